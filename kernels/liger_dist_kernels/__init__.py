@@ -1,0 +1,1 @@
+"""Triton kernels and their launch code. Internal to liger-dist: it knows nothing of autograd, models or engines."""

@@ -1,0 +1,35 @@
+"""Device functions that several kernels share. They behave alike on a GPU and in Triton's interpreter."""
+
+import triton
+import triton.language as tl
+
+from liger_dist_kernels.runtime import INTERPRETED
+
+_ROUND_BY_HAND = tl.constexpr(INTERPRETED)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """fp32 to `dtype`, rounding to nearest even. The interpreter's own cast to bf16 truncates."""
+    if _ROUND_BY_HAND and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """Store fp32 values in the pointer's own type."""
+    tl.store(pointer, narrow(value, pointer.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Good to a few fp32 steps. The series covers the range in which the quotient cancels."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    decay = tl.exp(-2 * tl.abs(x))
+    size = (1 - decay) / (1 + decay)
+    return tl.where(square < 0.0625, series, tl.where(x < 0, -size, size))

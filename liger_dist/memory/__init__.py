@@ -1,0 +1,1 @@
+"""What is kept for backward: the activation levels, host offload and the planner."""

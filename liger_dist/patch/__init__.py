@@ -1,0 +1,1 @@
+"""Recognise modules by what they compute, swap their forward, report, undo."""
