@@ -1,0 +1,44 @@
+"""Dynamic tanh, an element-wise stand-in for a norm."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_dist.ops._dispatch import kernels, math_dtype
+from liger_dist.ops._layer import affine, check_device, check_input, check_parameter, differentiate, evaluate, fusable
+
+
+def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """`weight * tanh(alpha * x) + bias`, computed in fp32 and rounded once to x's dtype.
+
+    x: (..., width), any strides. alpha: one element. weight, bias: (width,) or None. Keeps only its inputs for backward.
+    """
+    check_input("x", x)
+    if not isinstance(alpha, Tensor) or alpha.numel() != 1:
+        found = f"shape {tuple(alpha.shape)}" if isinstance(alpha, Tensor) else type(alpha).__name__
+        raise ValueError(f"alpha must be a tensor of one element, not {found}")
+    check_device("alpha", alpha, x)
+    check_parameter("weight", weight, x, x.shape[-1])
+    check_parameter("bias", bias, x, x.shape[-1])
+    if fusable(x, alpha, weight, bias):
+        return _DyT.apply(x, alpha, weight, bias)
+    return evaluate(_formula, x, alpha, weight, bias)
+
+
+def _formula(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    dtype = math_dtype(x)
+    return affine(torch.tanh(x.to(dtype) * alpha.reshape(()).to(dtype)), weight, bias).to(x.dtype)
+
+
+class _DyT(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, alpha, weight, bias)
+        return kernels("dyt").forward(x, alpha, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return tuple(differentiate(_formula, ctx.saved_tensors, ctx.needs_input_grad, grad))
+        return kernels("dyt").backward(grad, *ctx.saved_tensors, ctx.needs_input_grad)

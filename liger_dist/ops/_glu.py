@@ -1,0 +1,138 @@
+"""Gated activations: `activation(gate) * up`."""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_dist.ops._dispatch import kernels, math_dtype
+from liger_dist.ops._layer import check_device, check_input, differentiate, evaluate, fusable
+
+Activation = Literal["silu", "gelu_tanh", "gelu"]
+Approximate = Literal["tanh", "none"]
+
+_APPROXIMATE: dict[str, Approximate] = {"gelu_tanh": "tanh", "gelu": "none"}
+
+
+def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """`silu(gate) * up`, computed in fp32 and rounded once. Keeps only its inputs for backward.
+
+    gate, up: one shape, any strides. Without `up`, the halves of gate's last dimension are the gate and up, in that
+    order, and their gradients are written into one buffer.
+    """
+    return _glu(gate, up, "silu")
+
+
+def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Approximate = "tanh") -> Tensor:
+    """`gelu(gate, approximate) * up`; otherwise as `swiglu`."""
+    if approximate not in ("tanh", "none"):
+        raise ValueError(f'approximate must be "tanh" or "none", not {approximate!r}')
+    return _glu(gate, up, "gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+def glu_forward(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | None = None) -> Tensor:
+    """`activation(gate) * up`, outside autograd. `out` may be one of the inputs."""
+    _check_buffers(activation, gate, up, out)
+    out = gate.new_empty(gate.shape) if out is None else out
+    if fusable(gate, up, out):
+        kernels("glu").forward(gate, up, out, activation)
+    else:
+        out.detach().copy_(_formula(activation, gate.detach(), up.detach()))
+    return out
+
+
+def glu_backward(
+    grad: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    activation: Activation,
+    *,
+    grad_gate: Tensor | None = None,
+    grad_up: Tensor | None = None,
+    product: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`(grad_gate, grad_up)`, outside autograd. `product`, if given, receives what `glu_forward` gives.
+
+    Each output may be any one of the inputs.
+    """
+    _check_buffers(activation, gate, grad, up, grad_gate, grad_up, product)
+    grad_gate = gate.new_empty(gate.shape) if grad_gate is None else grad_gate
+    grad_up = up.new_empty(up.shape) if grad_up is None else grad_up
+    if fusable(grad, gate, up, grad_gate, grad_up, product):
+        kernels("glu").backward(grad, gate, up, grad_gate, grad_up, product, activation)
+        return grad_gate, grad_up
+    wide_grad, wide_gate, wide_up = (tensor.detach().to(math_dtype(gate)) for tensor in (grad, gate, up))
+    activated = _activate(activation, wide_gate)
+    if activation == "silu":
+        through = torch.ops.aten.silu_backward(wide_grad * wide_up, wide_gate)
+    else:
+        through = torch.ops.aten.gelu_backward(wide_grad * wide_up, wide_gate, approximate=_APPROXIMATE[activation])
+    # All are computed before the first is written, which may overwrite an input.
+    for target, value in ((grad_gate, through), (grad_up, wide_grad * activated), (product, activated * wide_up)):
+        if target is not None:
+            target.detach().copy_(value)
+    return grad_gate, grad_up
+
+
+def _check_buffers(activation: str, gate: Tensor, *others: Tensor | None) -> None:
+    if activation != "silu" and activation not in _APPROXIMATE:
+        raise ValueError(f'activation must be "silu", "gelu_tanh" or "gelu", not {activation!r}')
+    shape = gate.shape
+    for other in others:
+        if other is not None and other.shape != shape:
+            raise ValueError(f"every tensor must have gate's shape {tuple(shape)}, but one has {tuple(other.shape)}")
+
+
+def _glu(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    check_input("gate", gate)
+    if up is None:
+        if gate.shape[-1] % 2:
+            raise ValueError(f"a last dimension of {gate.shape[-1]} has no two halves; pass gate and up apart")
+    elif up.shape != gate.shape:
+        raise ValueError(f"up must have gate's shape {tuple(gate.shape)}, not {tuple(up.shape)}")
+    else:
+        check_device("up", up, gate)
+    if fusable(gate, up):
+        return _Glu.apply(gate, up, activation)
+    return evaluate(partial(_formula, activation), gate, up)
+
+
+def _activate(activation: Activation, gate: Tensor) -> Tensor:
+    return F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=_APPROXIMATE[activation])
+
+
+def _formula(activation: Activation, gate: Tensor, up: Tensor | None) -> Tensor:
+    if up is None:
+        gate, up = gate.chunk(2, -1)
+    product = _activate(activation, gate.to(math_dtype(gate))) * up
+    return product.to(torch.promote_types(gate.dtype, up.dtype))
+
+
+class _Glu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up)
+        if up is None:
+            gate, up = gate.chunk(2, -1)
+        dtype = gate.dtype if gate.dtype == up.dtype else torch.promote_types(gate.dtype, up.dtype)
+        out = torch.empty_like(gate, dtype=dtype, memory_format=torch.contiguous_format)
+        kernels("glu").forward(gate, up, out, activation)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        need_gate, need_up, _ = ctx.needs_input_grad
+        if torch.is_grad_enabled():
+            return *differentiate(partial(_formula, ctx.activation), (gate, up), (need_gate, need_up), grad), None
+        if up is None:
+            joint = torch.empty_like(gate, memory_format=torch.contiguous_format)
+            kernels("glu").backward(grad, *gate.chunk(2, -1), *joint.chunk(2, -1), None, ctx.activation)
+            return joint, None, None
+        grad_gate = torch.empty_like(gate, memory_format=torch.contiguous_format) if need_gate else None
+        grad_up = torch.empty_like(up, memory_format=torch.contiguous_format) if need_up else None
+        kernels("glu").backward(grad, gate, up, grad_gate, grad_up, None, ctx.activation)
+        return grad_gate, grad_up, None

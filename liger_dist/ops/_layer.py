@@ -1,0 +1,87 @@
+"""What the layer ops share. Each is defined by a plain formula, which also gives its PyTorch path."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_dist.ops._dispatch import on_triton
+
+Formula = Callable[..., Tensor]
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+def fusable(*tensors: Tensor | None) -> bool:
+    """Whether the kernels take all of these. A subclass (a `DTensor`, a fake tensor) has no memory that they can read."""
+    if torch.compiler.is_compiling():
+        return False
+    for tensor in tensors:  # noqa: SIM110 (a generator costs the host a microsecond)
+        if tensor is not None and not (type(tensor) in _ORDINARY and on_triton(tensor)):
+            return False
+    return True
+
+
+def check_parameter(name: str, parameter: Tensor | None, x: Tensor, size: int) -> None:
+    if parameter is None:
+        return
+    if parameter.shape != (size,):
+        remedy = "; if it is sharded, call the op inside its module's forward" if parameter.numel() < size else ""
+        raise ValueError(
+            f"{name} must have shape ({size},) for x of shape {tuple(x.shape)}, not {tuple(parameter.shape)}{remedy}"
+        )
+    check_device(name, parameter, x)
+
+
+def check_device(name: str, tensor: Tensor, first: Tensor) -> None:
+    if tensor.device != first.device:
+        raise ValueError(f"{name} is on {tensor.device} and the input on {first.device}; move them to one device")
+
+
+def check_input(name: str, x: Tensor, dims: int = 1) -> None:
+    if not x.is_floating_point():
+        raise TypeError(f"{name} must be a floating-point tensor, not {x.dtype}")
+    if x.dim() < dims:
+        raise ValueError(f"{name} must have {dims} or more dimensions, but has shape {tuple(x.shape)}")
+
+
+def affine(wide: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """`wide * weight + bias` in the type of `wide`."""
+    if weight is not None:
+        wide = wide * weight.to(wide.dtype)
+    return wide if bias is None else wide + bias.to(wide.dtype)
+
+
+def evaluate(formula: Formula, *inputs: Tensor | None) -> Tensor:
+    """The PyTorch path: like the kernels it keeps only the inputs. A compiler gets the bare formula, to fuse it."""
+    return formula(*inputs) if torch.compiler.is_compiling() else _Recomputed.apply(formula, *inputs)
+
+
+def differentiate(
+    formula: Formula, inputs: Sequence[Tensor | None], needs: Sequence[bool], grad: Tensor
+) -> list[Tensor | None]:
+    """The gradients of `formula`, from a second evaluation. Under `create_graph` they are differentiable in turn."""
+    graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, or the hooks on the caller's tensors would fire twice.
+        aliases = [
+            (tensor.view_as(tensor) if graph else tensor.detach().requires_grad_(need)) if tensor is not None else None
+            for tensor, need in zip(inputs, needs, strict=True)
+        ]
+        wanted = [alias for alias, need in zip(aliases, needs, strict=True) if need and alias is not None]
+        found = iter(torch.autograd.grad(formula(*aliases), wanted, grad, create_graph=graph))
+    return [next(found) if need else None for need in needs]
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, formula: Formula, *inputs: Tensor | None) -> Tensor:
+        ctx.formula = formula
+        ctx.save_for_backward(*inputs)
+        # Autograd forbids in-place changes to a result that it takes for a view.
+        return formula(*inputs).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *differentiate(ctx.formula, ctx.saved_tensors, ctx.needs_input_grad[1:], grad)

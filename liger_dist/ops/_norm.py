@@ -1,0 +1,115 @@
+"""RMSNorm and LayerNorm: one pair of kernels, since they differ only in centring and in where they round."""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_dist.ops._dispatch import kernels, math_dtype
+from liger_dist.ops._layer import affine, check_device, check_input, check_parameter, differentiate, evaluate, fusable
+
+Cast = Literal["before", "after"]
+
+# eps, the weight's offset, whether rows are centred, and whether they are rounded before the weight multiplies them.
+_Settings = tuple[float, float, bool, bool]
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, cast: Cast = "before") -> Tensor:
+    """`x * rsqrt(mean(x², -1) + eps) * (offset + weight)`, with statistics in fp32.
+
+    x: (..., width), any strides. weight: (width,), or None for no multiplier. Keeps x and weight for backward.
+    `cast="before"` rounds the normalised row to x's dtype and then multiplies, so the result's dtype is the promotion
+    of x's and weight's (Llama). `cast="after"` multiplies in fp32 and rounds once, to x's dtype (Gemma, `torch.nn`).
+    """
+    settings = _rms_settings(x, weight, eps, offset, cast)
+    if fusable(x, weight):
+        return _Norm.apply(x, weight, None, None, settings)
+    return evaluate(partial(_formula, settings), x, weight, None)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, cast: Cast = "before"
+) -> tuple[Tensor, Tensor]:
+    """`total = x + residual`, then `(rms_norm(total, ...), total)`, in one pass. Keeps total and weight for backward."""
+    settings = _rms_settings(x, weight, eps, offset, cast)
+    if residual.shape != x.shape:
+        raise ValueError(f"residual must have x's shape {tuple(x.shape)}, not {tuple(residual.shape)}")
+    check_device("residual", residual, x)
+    if fusable(x, residual, weight):
+        return _Norm.apply(x, weight, None, residual, settings)
+    total = x + residual
+    return evaluate(partial(_formula, settings), total, weight, None), total
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """`F.layer_norm` over the last dimension, computed in fp32 and rounded once to x's dtype, under autocast too.
+
+    x: (..., width), any strides. weight, bias: (width,) or None. Keeps only its inputs for backward.
+    """
+    check_input("x", x)
+    width = x.shape[-1]
+    check_parameter("weight", weight, x, width)
+    check_parameter("bias", bias, x, width)
+    settings = (float(eps), 0.0, True, False)
+    if fusable(x, weight, bias):
+        return _Norm.apply(x, weight, bias, None, settings)
+    return evaluate(partial(_formula, settings), x, weight, bias)
+
+
+def _rms_settings(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: Cast) -> _Settings:
+    check_input("x", x)
+    check_parameter("weight", weight, x, x.shape[-1])
+    if cast not in ("before", "after"):
+        raise ValueError(f'cast must be "before" or "after", not {cast!r}')
+    return float(eps), float(offset), False, cast == "before" and weight is not None
+
+
+def _formula(settings: _Settings, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    eps, offset, centre, round_first = settings
+    wide = x.to(math_dtype(x))
+    if centre:
+        # A shift changes nothing, except that the mean of a row far from zero is no longer rounded coarsely.
+        normed = F.layer_norm(wide - wide[..., :1].detach(), x.shape[-1:], eps=eps)
+    else:
+        normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    if weight is None:
+        return affine(normed, None, bias).to(x.dtype)
+    dtype = torch.promote_types(x.dtype, weight.dtype) if round_first else x.dtype
+    if round_first:
+        normed = normed.to(x.dtype).to(torch.promote_types(dtype, wide.dtype))
+    return affine(normed, offset + weight.to(normed.dtype) if offset else weight, bias).to(dtype)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: _Settings
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        out, total = kernels("norm").forward(x, weight, bias, residual, *settings)
+        ctx.settings = settings
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if total is None else total, weight, bias)
+        if total is None:
+            return out
+        if not (x.requires_grad or residual is None or residual.requires_grad):
+            ctx.mark_non_differentiable(total)
+        return out, total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        need_x, need_weight, need_bias, need_residual, _ = ctx.needs_input_grad
+        needs = (need_x or need_residual, need_weight, need_bias)
+        if grad is None:
+            grad_x, grad_weight, grad_bias = grad_total, None, None
+        elif torch.is_grad_enabled():
+            formula = partial(_formula, ctx.settings)
+            grad_x, grad_weight, grad_bias = differentiate(formula, ctx.saved_tensors, needs, grad)
+            if grad_x is not None and grad_total is not None:
+                grad_x = grad_x + grad_total
+        else:
+            grad_x, grad_weight, grad_bias = kernels("norm").backward(
+                grad, grad_total, *ctx.saved_tensors, needs, *ctx.settings
+            )
+        return grad_x if need_x else None, grad_weight, grad_bias, grad_x if need_residual else None, None
