@@ -1,0 +1,78 @@
+"""The forward of a recognised gated MLP."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from liger_dist import ops
+from liger_dist.patch.guard import Guarded
+from liger_dist.patch.probe import DTYPES, RANKS
+
+Activation = Literal["silu", "gelu_tanh", "gelu"]
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+}
+
+
+def gated_product(activation: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """`activation(gate) * up`. Without `up`, `gate` holds both, as its halves."""
+    plain = type(gate) is Tensor and gate.dtype in DTYPES and not gate.is_nested and (gate.is_cuda or gate.is_cpu)
+    if plain and (up is None or (type(up) is Tensor and up.dtype == gate.dtype and up.shape == gate.shape)):
+        if activation == "silu":
+            return ops.swiglu(gate, up)
+        return ops.geglu(gate, up, approximate="tanh" if activation == "gelu_tanh" else "none")
+    if up is None:
+        gate, up = gate.chunk(2, dim=-1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+class FusedMlp(Guarded):
+    """`down(activation(gate(x)) * up(x))`, where `gate`, `up` and `down` name children.
+
+    `up` is None for a joint projection, and `gate_first` then says that the gate is its first half. With two
+    projections it says that stock calls `gate` first, which decides who gets which of LoRA's dropout masks.
+    """
+
+    part = "mlp"
+
+    def __init__(
+        self,
+        module: nn.Module,
+        gate: str,
+        up: str | None,
+        down: str,
+        activation: Activation,
+        gate_first: bool,
+        bypassed: Sequence[str],
+    ) -> None:
+        super().__init__(module, bypassed)
+        self.gate, self.up, self.down = gate, up, down
+        self.activation = activation
+        self.gate_first = gate_first
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.applies() or kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or x.dim() not in RANKS:
+            return self.stock(*args, **kwargs)
+        return self.general(x)
+
+    def general(self, x: Tensor) -> Tensor:
+        """The children are called as modules, so adapters, quantised layers and the engines' hooks all run."""
+        children: dict[str, Any] = self.module._modules
+        if self.up is None:
+            gate, up = children[self.gate](x), None
+        elif self.gate_first:
+            gate, up = children[self.gate](x), children[self.up](x)
+        else:
+            up, gate = children[self.up](x), children[self.gate](x)
+        return children[self.down](self.product(gate, up))
+
+    def product(self, gate: Tensor, up: Tensor | None) -> Tensor:
+        """The input of `down`, from the outputs of the projections. A pure function of the two."""
+        if up is None and not self.gate_first:
+            up, gate = gate.chunk(2, dim=-1)
+        return gated_product(self.activation, gate, up)
