@@ -1,11 +1,11 @@
 """A fused forward that steps aside when its module is no longer the one that was probed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from copy import copy
 from functools import lru_cache
 from operator import attrgetter
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,11 +24,11 @@ def code_names(code: CodeType) -> set[str]:
 
 def class_names(cls: type[nn.Module]) -> frozenset[str]:
     """Every global and attribute that the methods of a module class name."""
-    return _class_names(cls, cls.forward)
+    return _class_names(cast(Hashable, cls), cls.forward)
 
 
 @lru_cache(maxsize=1024)
-def _class_names(cls: type, _forward: Any) -> frozenset[str]:
+def _class_names(cls: Any, _forward: Any) -> frozenset[str]:
     names: set[str] = set()
     for base in cls.__mro__:
         if base in nn.Module.__mro__ or base.__module__.startswith("torch.distributed."):

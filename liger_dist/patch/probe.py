@@ -60,6 +60,13 @@ def isolated() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def probing() -> Iterator[None]:
+    """The conditions in which stand-ins are run."""
+    with isolated(), torch.autocast("cpu", enabled=False):
+        yield
+
+
 @lru_cache(maxsize=64)
 def _draw(shape: tuple[int, ...], seed: int, scales: tuple[float, ...]) -> Tensor:
     # Through NumPy: torch's generator stays untouched, and neither `zero.Init` nor a default device has a say.
@@ -72,7 +79,10 @@ def _draw(shape: tuple[int, ...], seed: int, scales: tuple[float, ...]) -> Tenso
 def sample(shape: Sequence[int], seed: int, dtype: torch.dtype = torch.float32, *, spread: bool = False) -> Tensor:
     """A random leaf on the CPU. With `spread`, its rows differ in size by many orders."""
     scales = _ROW_SCALES[dtype == torch.float32] if spread else (1.0,)
-    return _draw(tuple(shape), seed, scales).to(dtype, copy=True).requires_grad_()
+    values = _draw(tuple(shape), seed, scales)
+    if dtype.is_complex:
+        values = torch.complex(values, _draw(tuple(shape), seed + 50, scales))
+    return values.to(dtype, copy=True).requires_grad_()
 
 
 def twin(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) -> nn.Module:
@@ -152,7 +162,7 @@ def judge(key: Callable[[], Hashable], decide: Callable[[], T]) -> T:
     A key holds the steps of one traced run. It thus changes with every setting, config entry or patched global that
     changes the formula, while the layers of one model share a verdict.
     """
-    with isolated(), torch.autocast("cpu", enabled=False):
+    with probing():
         name = key()
         if name not in _verdicts:
             try:
