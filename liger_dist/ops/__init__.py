@@ -1,9 +1,23 @@
 """Fused ops. Each runs Triton kernels on a GPU, and elsewhere a PyTorch path that keeps the same tensors."""
 
+from liger_dist.ops._cross_entropy import cross_entropy, linear_cross_entropy
 from liger_dist.ops._dyt import dyt
 from liger_dist.ops._glu import geglu, swiglu
 from liger_dist.ops._group_norm import group_norm
+from liger_dist.ops._logprobs import linear_logprobs
 from liger_dist.ops._norm import add_rms_norm, layer_norm, rms_norm
 from liger_dist.ops._rope import rope
 
-__all__ = ["add_rms_norm", "dyt", "geglu", "group_norm", "layer_norm", "rms_norm", "rope", "swiglu"]
+__all__ = [
+    "add_rms_norm",
+    "cross_entropy",
+    "dyt",
+    "geglu",
+    "group_norm",
+    "layer_norm",
+    "linear_cross_entropy",
+    "linear_logprobs",
+    "rms_norm",
+    "rope",
+    "swiglu",
+]

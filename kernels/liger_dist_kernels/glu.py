@@ -1,0 +1,136 @@
+"""Gated activations. A tile is read whole before any of it is written, so an output may be one of the inputs."""
+
+from functools import cache
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_dist_kernels.numerics import store
+from liger_dist_kernels.rows import Plan, load, own_tile, row_stride
+from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+
+
+@cache
+def _plan(width: int, backward: bool) -> Plan:
+    block = min(next_power_of_2(width), 1024)
+    return Plan(rows=1024 // block, block=block, warps=4)
+
+
+@triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The activation and its slope. Each is x times a distribution function."""
+    if ACTIVATION == "silu":
+        share = tl.sigmoid(x)
+        density = share * (1 - share)
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), and 1.5957... is 2 sqrt(2 / pi).
+        share = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+        density = share * (1 - share) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
+    else:
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    return x * share, share + x * density
+
+
+@triton.jit(do_not_specialize=["count"])
+def _forward(
+    gate_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    out: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
+    out_stride: tl.tensor,
+    count: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column, mask = own_tile(count, WIDTH, ROWS, BLOCK)
+    gate = load(gate_ptr + row * gate_stride + column, mask)
+    up = load(up_ptr + row * up_stride + column, mask)
+    activated, _ = _activate(gate, ACTIVATION)
+    store(out + row * out_stride + column, activated * up, mask)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _backward(
+    grad_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    grad_gate: tl.tensor,
+    grad_up: tl.tensor,
+    product: tl.tensor,
+    grad_stride: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
+    grad_gate_stride: tl.tensor,
+    grad_up_stride: tl.tensor,
+    product_stride: tl.tensor,
+    count: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column, mask = own_tile(count, WIDTH, ROWS, BLOCK)
+    grad = load(grad_ptr + row * grad_stride + column, mask)
+    gate = load(gate_ptr + row * gate_stride + column, mask)
+    up = load(up_ptr + row * up_stride + column, mask)
+    activated, slope = _activate(gate, ACTIVATION)
+    # This store comes first because it waits for all three loads, whichever threads made them.
+    if grad_gate is not None:
+        store(grad_gate + row * grad_gate_stride + column, grad * up * slope, mask)
+    if grad_up is not None:
+        store(grad_up + row * grad_up_stride + column, grad * activated, mask)
+    if product is not None:
+        store(product + row * product_stride + column, activated * up, mask)
+
+
+def _run(kernel: Any, inputs: tuple[Tensor, ...], outputs: tuple[Tensor | None, ...], activation: str) -> None:
+    width = inputs[0].shape[-1]
+    count = inputs[0].numel() // (width or 1)
+    tensors, strides, staged = [], [], []
+    for index, tensor in enumerate(inputs + outputs):
+        stride = width if tensor is None or tensor.is_contiguous() else row_stride(tensor)
+        if stride is None and tensor is not None:
+            given, tensor, stride = tensor.detach(), tensor.detach().contiguous(), width
+            if index >= len(inputs):
+                staged.append((given, tensor))
+        tensors.append(tensor)
+        strides.append(stride)
+    rows, block, warps, *_ = _plan(width, kernel is _backward)
+    grid = (cdiv(count, rows) * cdiv(width, block),)
+    launch(
+        kernel,
+        grid,
+        *tensors,
+        *strides,
+        count,
+        num_warps=warps,
+        ACTIVATION=activation,
+        WIDTH=width,
+        ROWS=rows,
+        BLOCK=block,
+    )
+    for given, written in staged:
+        given.copy_(written)
+
+
+def forward(gate: Tensor, up: Tensor, out: Tensor, activation: str) -> None:
+    _run(_forward, (gate, up), (out,), activation)
+
+
+def backward(
+    grad: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    grad_gate: Tensor | None,
+    grad_up: Tensor | None,
+    product: Tensor | None,
+    activation: str,
+) -> None:
+    """Fills those of the three outputs that are given."""
+    _run(_backward, (grad, gate, up), (grad_gate, grad_up, product), activation)

@@ -1,0 +1,322 @@
+"""RMSNorm and, with `CENTRE`, LayerNorm.
+
+Backward works out the statistics again from the row that it must load anyway, so forward stores none. A row that is
+wider than a tile has them measured by a pass of its own.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_dist_kernels.numerics import narrow, store
+from liger_dist_kernels.rows import (
+    Plan,
+    as_rows,
+    dense,
+    load,
+    new_partials,
+    new_rows,
+    own_tile,
+    store_partial,
+    sum_partials,
+    tile_rows,
+)
+from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+
+
+@cache
+def _forward_plan(width: int, centre: bool) -> Plan:
+    block = next_power_of_2(width) if width <= 16384 else 4096
+    return Plan(rows=max(2048 // block, 1), block=block, warps=max(block // 1024, 4))
+
+
+@cache
+def _backward_plan(width: int, centre: bool) -> Plan:
+    # 16 elements a thread and 16 warps a processor: the gradients' sums then stay in registers.
+    block = next_power_of_2(width) if width <= 8192 else 4096
+    warps = max(block // 512, 4)
+    return Plan(rows=max(2048 // block, 1), block=block, warps=warps, stages=3, programs_per_processor=16 // warps)
+
+
+@triton.jit
+def _mean(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.sum(x, 1, keep_dims=True) * (1.0 / WIDTH)
+
+
+@triton.jit
+def _multiplier(weight: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, OFFSET: tl.constexpr) -> tl.tensor:
+    if weight is None:
+        multiplier = tl.full(column.shape, 1.0, tl.float32)
+    elif OFFSET == 0:
+        multiplier = load(weight + column, column < WIDTH)
+    else:
+        multiplier = load(weight + column, column < WIDTH) + OFFSET
+    return multiplier
+
+
+@triton.jit
+def _deviations(
+    x: tl.tensor,
+    moments: tl.tensor,
+    row: tl.tensor,
+    count: tl.tensor,
+    mask: tl.tensor,
+    eps: tl.tensor,
+    dtype: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CENTRE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The centred rows, and the factor that normalises them."""
+    if moments is not None:
+        if CENTRE:
+            x = x - load(moments + row * 5, row < count) - load(moments + row * 5 + 1, row < count)
+        scale = load(moments + row * 5 + 2, row < count)
+    else:
+        if CENTRE:
+            x = tl.where(mask, x - _mean(x, WIDTH), 0.0)
+            if dtype == tl.float32:
+                # Far from zero the mean is rounded as coarsely as the elements are. This takes off what it missed.
+                x = tl.where(mask, x - _mean(x, WIDTH), 0.0)
+        # With eps = 0, the rows past the end would put NaN into the weight's gradient.
+        scale = tl.where(row < count, tl.rsqrt(_mean(x * x, WIDTH) + eps), 0.0)
+    return x, scale
+
+
+@triton.jit
+def _measure(
+    x_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    weight: tl.tensor,
+    moments: tl.tensor,
+    x_stride: tl.tensor,
+    grad_stride: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    OFFSET: tl.constexpr,
+    CENTRE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """For one wide row: a rough mean, its correction, the scale, and the two means that backward subtracts."""
+    row = tl.program_id(0).to(tl.int64)
+    lane = tl.arange(0, BLOCK)
+    shift = 0.0
+    if CENTRE:
+        shift = tl.sum(load(x_ptr + row * x_stride + lane, lane < WIDTH)) / BLOCK
+    sums = tl.zeros((BLOCK,), tl.float32)
+    squares, grads, products = sums, sums, sums
+    for start in range(0, WIDTH, BLOCK):
+        column = start + lane
+        x = tl.where(column < WIDTH, load(x_ptr + row * x_stride + column, column < WIDTH) - shift, 0.0)
+        squares += x * x
+        if CENTRE:
+            sums += x
+        if grad_ptr is not None:
+            grad = load(grad_ptr + row * grad_stride + column, column < WIDTH)
+            grad *= _multiplier(weight, column, WIDTH, OFFSET)
+            grads += grad
+            products += grad * x
+    mean, grad_mean = tl.sum(sums) / WIDTH, tl.sum(grads) / WIDTH
+    scale = tl.rsqrt(tl.maximum(tl.sum(squares) / WIDTH - mean * mean, 0.0, tl.PropagateNan.ALL) + eps)
+    tl.store(moments + row * 5, shift)
+    tl.store(moments + row * 5 + 1, mean)
+    tl.store(moments + row * 5 + 2, scale)
+    tl.store(moments + row * 5 + 3, (tl.sum(products) / WIDTH - mean * grad_mean) * scale)
+    tl.store(moments + row * 5 + 4, grad_mean)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _forward(
+    x_ptr: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    moments: tl.tensor,
+    out: tl.tensor,
+    total: tl.tensor,
+    count: tl.tensor,
+    x_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    OFFSET: tl.constexpr,
+    CENTRE: tl.constexpr,
+    ROUND_FIRST: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = (x_ptr if total is None else total).dtype.element_ty
+    row, column, mask = own_tile(count, WIDTH, ROWS, BLOCK)
+    x = load(x_ptr + row * x_stride + column, mask)
+    # Loaded in the tile's shape, parameters get its layout, and nothing is exchanged through shared memory.
+    column = tl.broadcast_to(column, (ROWS, BLOCK))
+    multiplier = _multiplier(weight, column, WIDTH, OFFSET)
+    if bias is not None:
+        shift = load(bias + column, column < WIDTH)
+    if residual is not None:
+        rounded = narrow(x + load(residual + row * residual_stride + column, mask), dtype)
+        tl.store(total + row * WIDTH + column, rounded, mask=mask)
+        x = rounded.to(tl.float32)
+    x, scale = _deviations(x, moments, row, count, mask, eps, dtype, WIDTH, CENTRE)
+    x *= scale
+    if ROUND_FIRST:
+        x = narrow(x, dtype).to(tl.float32)
+    x *= multiplier
+    if bias is not None:
+        x += shift
+    store(out + row * WIDTH + column, x, mask)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _backward(
+    x_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    grad_total: tl.tensor,
+    weight: tl.tensor,
+    moments: tl.tensor,
+    grad_x: tl.tensor,
+    weight_partials: tl.tensor,
+    bias_partials: tl.tensor,
+    count: tl.tensor,
+    x_stride: tl.tensor,
+    grad_stride: tl.tensor,
+    total_stride: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    OFFSET: tl.constexpr,
+    CENTRE: tl.constexpr,
+    ROUND_FIRST: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = x_ptr.dtype.element_ty
+    column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    multiplier = _multiplier(weight, tl.broadcast_to(column, (ROWS, BLOCK)), WIDTH, OFFSET)
+    weight_sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    bias_sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    for tile in tl.range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0), num_stages=STAGES):
+        row = tile_rows(tile, ROWS)
+        mask = (row < count) & (column < WIDTH)
+        x = load(x_ptr + row * x_stride + column, mask)
+        grad = load(grad_ptr + row * grad_stride + column, mask)
+        x, scale = _deviations(x, moments, row, count, mask, eps, dtype, WIDTH, CENTRE)
+        x *= scale
+        if weight_partials is not None:
+            weight_sums += grad * (narrow(x, dtype).to(tl.float32) if ROUND_FIRST else x)
+        if bias_partials is not None:
+            bias_sums += grad
+        if grad_x is not None:
+            grad *= multiplier
+            along = _mean(grad * x, WIDTH) if moments is None else load(moments + row * 5 + 3, row < count)
+            if CENTRE:
+                # At width 1 the gradient is exactly zero, which a fused multiply-subtract would miss by a rounding.
+                level = _mean(grad, WIDTH) if moments is None else load(moments + row * 5 + 4, row < count)
+                grad = grad - level if WIDTH > 1 else grad * 0.0
+            grad = (grad - x * along) * scale
+            if grad_total is not None:
+                grad += load(grad_total + row * total_stride + column, mask)
+            store(grad_x + row * WIDTH + column, grad, mask)
+    if weight_partials is not None:
+        store_partial(weight_partials, weight_sums, column, WIDTH)
+    if bias_partials is not None:
+        store_partial(bias_partials, bias_sums, column, WIDTH)
+
+
+def _moments(
+    x: Tensor, grad: Tensor | None, weight: Tensor | None, strides: tuple[int, int], eps: float, **constants: float
+) -> Tensor:
+    count = x.numel() // x.shape[-1]
+    moments = x.new_empty((count, 5), dtype=torch.float32)
+    launch(_measure, (count,), x, grad, weight, moments, *strides, eps, num_warps=8, **constants, BLOCK=4096)
+    return moments
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    eps: float,
+    offset: float,
+    centre: bool,
+    round_first: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The normalised rows, and `x + residual` if there is a residual."""
+    width = x.shape[-1]
+    count = x.numel() // (width or 1)
+    plan = _forward_plan(width, centre)
+    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    promote = round_first and weight is not None and weight.dtype != dtype
+    out_dtype = torch.float32 if promote else dtype
+    # PyTorch's LayerNorm gives a contiguous result, and models count on it when they take a view.
+    out = x.new_empty(x.shape) if centre and not x.is_contiguous() else new_rows(x, out_dtype)
+    x, x_stride = as_rows(x, out)
+    total, residual_stride, moments = None, 0, None
+    if residual is not None:
+        residual, residual_stride = as_rows(residual, out)
+        total = torch.empty_like(out, dtype=dtype)
+        if plan.block < width:
+            x, x_stride, residual = torch.add(x, residual, out=total), width, None
+    if plan.block < width:
+        moments = _moments(x, None, None, (x_stride, 0), eps, WIDTH=width, OFFSET=offset, CENTRE=centre)
+    launch(
+        _forward,
+        (cdiv(count, plan.rows) * cdiv(width, plan.block),),
+        *(x, dense(weight), dense(bias), residual, moments, out, total, count, x_stride, residual_stride, eps),
+        num_warps=plan.warps,
+        WIDTH=width,
+        OFFSET=offset,
+        CENTRE=centre,
+        ROUND_FIRST=round_first,
+        ROWS=plan.rows,
+        BLOCK=plan.block,
+    )
+    return out, total
+
+
+def backward(
+    grad: Tensor,
+    grad_total: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    needs: tuple[bool, bool, bool],
+    eps: float,
+    offset: float,
+    centre: bool,
+    round_first: bool,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of x (with `grad_total` added), weight and bias, for those that `needs` names."""
+    width = x.shape[-1]
+    count = x.numel() // (width or 1)
+    plan = _backward_plan(width, centre)
+    grid = plan.persistent_grid(count, width, x.device)
+    grad_x = new_rows(x, x.dtype) if needs[0] else None
+    order = x.contiguous() if grad_x is None else grad_x
+    x, x_stride = as_rows(order if grad_x is None else x, order)
+    grad, grad_stride = as_rows(grad, order)
+    grad_total, total_stride = (None, 0) if grad_total is None else as_rows(grad_total, order)
+    weight, moments = dense(weight), None
+    if plan.block < width:
+        moments = _moments(x, grad, weight, (x_stride, grad_stride), eps, WIDTH=width, OFFSET=offset, CENTRE=centre)
+    weight_partials = new_partials(needs[1], x, grid[0], width)
+    bias_partials = new_partials(needs[2], x, grid[0], width)
+    launch(
+        _backward,
+        grid,
+        *(x, grad, grad_total, weight, moments, grad_x, weight_partials, bias_partials),
+        *(count, x_stride, grad_stride, total_stride, eps),
+        num_warps=plan.warps,
+        WIDTH=width,
+        OFFSET=offset,
+        CENTRE=centre,
+        ROUND_FIRST=round_first,
+        ROWS=plan.rows,
+        BLOCK=plan.block,
+        # In fp32 one stage of a wide tile already fills much of the shared memory.
+        STAGES=plan.stages if grad.dtype != torch.float32 else min(plan.stages, 2),
+    )
+    return grad_x, *sum_partials(weight_partials, weight, bias_partials, bias)
