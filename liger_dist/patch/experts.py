@@ -33,7 +33,7 @@ def recognise(module: nn.Module) -> Swap | str | None:
         return None
     children = {name: child for name, child in module._modules.items() if child is not None}
     weightless = [name for name, child in children.items() if next(child.parameters(), None) is None]
-    inline = next((name for name in weightless if _only_multiplied(cls.forward, name)), None)
+    inline = next((name for name in weightless if _only_multiplied(getattr(cls, "forward", None), name)), None)
     if not has_method and inline is None:
         return None
     try:
@@ -92,7 +92,7 @@ class _Activated:
 
 
 @lru_cache(maxsize=256)
-def _only_multiplied(forward: Callable[..., Any], name: str) -> bool:
+def _only_multiplied(forward: Any, name: str) -> bool:
     """Whether `forward` uses the child `name` only as in `self.name(gate) * up`, and calls no method of its own."""
     try:
         nodes = list(ast.walk(ast.parse(dedent(inspect.getsource(forward)))))

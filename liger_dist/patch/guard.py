@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from copy import copy
-from functools import lru_cache
+from functools import cache, lru_cache
 from operator import attrgetter
 from types import CodeType
 from typing import Any, cast
@@ -10,10 +10,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from liger_dist.patch.report import say
 from liger_dist.patch.swap import Swap, foreign_hook
 from liger_dist.patch.trace import Declined
 
-_PLAIN = (bool, int, float, str, tuple, list, torch.dtype, type(None))
+_PLAIN = (bool, int, float, str, tuple, list, dict, torch.dtype, type(None))
+_TENSOR_NAMES = frozenset(dir(Tensor))
 _NOT_IN_FORWARD = ("__init__", "extra_repr", "reset_parameters")
 
 
@@ -24,7 +26,7 @@ def code_names(code: CodeType) -> set[str]:
 
 def class_names(cls: type[nn.Module]) -> frozenset[str]:
     """Every global and attribute that the methods of a module class name."""
-    return _class_names(cast(Hashable, cls), cls.forward)
+    return _class_names(cast(Hashable, cls), getattr(cls, "forward", None))  # a scripted module's class has none
 
 
 @lru_cache(maxsize=1024)
@@ -52,21 +54,22 @@ def _settings(owner: Any, names: frozenset[str], depth: int) -> Iterator[tuple[s
     for name in sorted(names & state.keys()):
         value = state[name]
         if isinstance(value, _PLAIN):
-            if not (isinstance(value, tuple | list) and any(isinstance(item, Tensor) for item in value)):
-                yield name, copy(value)
+            yield name, copy(getattr(owner, name))  # a config may map the name to another
         elif isinstance(value, Tensor) or name not in vars(owner):
             continue
         elif callable(value):
             yield name, value
         elif depth and hasattr(value, "__dict__"):
-            yield from ((f"{name}.{path}", inner) for path, inner in _settings(value, names, depth - 1))
+            # The code says `x.dtype`, and `save_pretrained` rewrites `config.dtype`.
+            inner = _settings(value, names - _TENSOR_NAMES, depth - 1)
+            yield from ((f"{name}.{path}", found) for path, found in inner)
 
 
 def settings_key(*modules: nn.Module) -> tuple[Any, ...]:
     """The classes and the plain settings of some modules, for a cache key."""
     return tuple(
-        (type(module), repr([item for item in settings(module).items() if isinstance(item[1], _PLAIN)]))
-        for module in modules
+        (type(each), type(each).forward, repr([item for item in settings(each).items() if isinstance(item[1], _PLAIN)]))
+        for each in modules
     )
 
 
@@ -93,6 +96,11 @@ def _watcher(child: nn.Module) -> str | None:
         return f"a hook ({hook})"
     moves_only = type(vars(child).get("_hf_hook")).__name__ in ("NoneType", "AlignDevicesHook")
     return "a forward of its own" if has_own_forward(child) or not moves_only else None
+
+
+@cache
+def _say_changed(kind: str) -> None:
+    say(f"liger-dist: a {kind} has changed since `apply`, and runs unfused; call `apply` again")
 
 
 class Guarded(Swap):
@@ -123,9 +131,12 @@ class Guarded(Swap):
         if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
             return False
         try:
-            return self._read(self.module) == self._probed and not any(map(_watcher, self.bypassed))
+            unchanged = self._read(self.module) == self._probed
         except (AttributeError, RuntimeError):  # a setting was deleted, or has become a tensor
-            return False
+            unchanged = False
+        if not unchanged:
+            _say_changed(type(self.module).__name__)
+        return unchanged and not any(map(_watcher, self.bypassed))
 
     def install(self) -> None:
         state = vars(self.module)

@@ -55,7 +55,9 @@ class _Probe:
         if not takes_one_tensor(type(module).forward):
             raise Declined("it takes more than one input")
         self.module, self.widths = module, widths
-        self.others = {name: child for name, child in module._modules.items() if name not in widths and child}
+        self.others = {
+            name: child for name, child in module._modules.items() if name not in widths and child is not None
+        }
         for name, child in self.others.items():
             if next(child.parameters(), None) is not None:
                 raise Declined(f"its child `{name}` has weights, and is no projection")

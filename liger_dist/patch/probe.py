@@ -96,7 +96,9 @@ def twin(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) -> nn.
     for name in ("forward", "_compiled_call_impl"):
         state.pop(name, None)
     state["_modules"] = {
-        name: child and twin(child, {}, training) for name, child in module._modules.items() if name not in stand_ins
+        name: None if child is None else twin(child, {}, training)
+        for name, child in module._modules.items()
+        if name not in stand_ins
     }
     state.update(stand_ins, training=training)
     return copy

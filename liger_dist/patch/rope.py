@@ -24,7 +24,7 @@ _ABSENT = object()
 
 def recognise(module: nn.Module) -> Swap | str | None:
     """The forward of a module that applies RoPE, the reason why it is left alone, or None if it applies none."""
-    forward = type(module).forward
+    forward = getattr(type(module), "forward", None)
     if not isinstance(forward, FunctionType):
         return None
     rebound = _rebound(forward)
@@ -62,7 +62,7 @@ class _Rebound:
             function: Any = self.scope.get(name)
             if signature := signature_of(function):
                 watched |= _helpers(function, self.scope)
-                call = RopeCall(function, signature)
+                call = RopeCall(function, signature, viewed=_views_after(self.chain[-1], name))
                 if (reason := call.refusal()) is None:
                     self.calls[name] = call
                 elif _NAMED_ROPE.search(name):
@@ -110,6 +110,12 @@ def _copy(function: FunctionType, scope: dict[str, Any], cells: tuple[CellType, 
     copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def _views_after(forward: FunctionType, name: str) -> bool:
+    """Whether `forward` calls some tensor's `view` further down than its first use of `name`."""
+    used = [step.argval for step in dis.get_instructions(forward) if step.opcode in dis.hasname]
+    return name not in used or not {"view", "view_as"}.isdisjoint(used[used.index(name) :])
 
 
 def _helpers(function: Any, scope: dict[str, Any]) -> set[str]:

@@ -15,6 +15,8 @@ from liger_dist.patch.probe import DTYPES, Run, probing, sample
 from liger_dist.patch.trace import Declined, Trace
 
 OTHER_INPUTS = "it takes other inputs than q, k and their tables"
+_OTHER_FORMULA = "it turns q and k in a way that `ops.rope` does not"
+_OTHER_RANK = "it is called with tensors of an unknown rank"
 
 # Leading dimensions, by rank: (b)atch, (h)eads, (s)equence, (m)odalities, 1. A table's b may be 1.
 _X_DIMS = {3: ("sh",), 4: ("bhs", "bsh")}
@@ -78,12 +80,20 @@ class _Layout:
         return [torch.cat(parts, -1) for parts in zip(kept, turned, strict=True)] if self.skip else turned
 
 
+class _Results(NamedTuple):
+    """What stock returns."""
+
+    container: type
+    dtypes: list[torch.dtype]
+    contiguous: bool
+
+
 class _Plan(NamedTuple):
     """For one form of call. `xs` and `tables` index its arguments, the positional ones first."""
 
     xs: list[int]
     tables: list[int]
-    layouts: list[tuple[_Layout, list[torch.dtype], type]]  # with the types of stock's results and of their container
+    layouts: list[tuple[_Layout, _Results]]
 
 
 def signature_of(function: Any) -> inspect.Signature | None:
@@ -102,10 +112,13 @@ def _table_names(names: Sequence[str]) -> list[str]:
 
 
 class RopeCall:
-    """Called as `function` is, with the same result."""
+    """Called as `function` is, with the same result.
 
-    def __init__(self, function: Callable[..., Any], signature: inspect.Signature) -> None:
-        self.function, self.signature = function, signature
+    The op keeps the strides of q and k. If the results may be `viewed`, they are made contiguous where stock's are.
+    """
+
+    def __init__(self, function: Callable[..., Any], signature: inspect.Signature, *, viewed: bool) -> None:
+        self.function, self.signature, self.viewed = function, signature, viewed
         names = list(signature.parameters)
         self._table_names = _table_names(names)
         self._x_names = names[: min(map(names.index, self._table_names))]
@@ -121,11 +134,12 @@ class RopeCall:
                 self._plans[form] = None
         if plan := self._plans[form]:
             xs, tables = [values[i] for i in plan.xs], [values[i] for i in plan.tables]
-            for layout, dtypes, container in plan.layouts:
+            for layout, (container, dtypes, contiguous) in plan.layouts:
                 if layout.fits(xs, tables):
                     # Under autocast the tables are often fp32 and q is not, and stock's result is then fp32.
                     xs = [x if x.dtype == dtype else x.to(dtype) for x, dtype in zip(xs, dtypes, strict=True)]
                     turned = layout.turn(ops.rope, xs, tables)
+                    turned = [y.contiguous() for y in turned] if contiguous and self.viewed else turned
                     return turned[0] if container is Tensor else container(turned)
         return self.function(*args, **kwargs)
 
@@ -147,6 +161,8 @@ class RopeCall:
                     self._plan((), xs | dict.fromkeys(self._table_names, table) | others)
                     return None
                 except Declined as reason:
+                    if not _vague(str(reason)):
+                        return str(reason)
                     reasons.append(str(reason))
         return min(reasons, key=_vague)
 
@@ -171,13 +187,15 @@ class RopeCall:
                 shape = (*(sizes[dim] for dim in (table_dims if i in tables else x_dims)), values[i].shape[-1])
                 dtype = torch.float32 if exact and not values[i].is_complex() else values[i].dtype
                 stand_ins[i] = sample(shape, seed, dtype)
+                if i in xs and x_dims == "bhs":  # as attention has it: a transposed view of the projection
+                    stand_ins[i] = stand_ins[i].transpose(1, 2).contiguous().transpose(1, 2)
             inputs = [stand_ins[i] for i in (*xs, *tables)]
             trace = Trace(inputs, visible=(x.shape[-1], table.shape[-1], table.shape[-1] // 2))
             named = dict(zip(kwargs, stand_ins[len(args) :], strict=True))
             result = trace.run(self.function, *stand_ins[: len(args)], **named)
             return Run(inputs, result if type(result) in (tuple, list) else (result,), trace), type(result)
 
-        layouts, reasons = [], ["it is called with tensors of an unknown rank"]
+        layouts, reasons = [], [_OTHER_RANK]
         lists = [tuple(value) for value in values if isinstance(value, list | tuple) and len(value) == 3]
         with probing():
             for dims in product(_X_DIMS.get(x.dim(), ()), _TABLE_DIMS.get(table.dim(), ())):
@@ -188,12 +206,13 @@ class RopeCall:
                 except Declined as reason:
                     reasons.append(str(reason))
                     continue
-                reasons.append("it turns q and k in a way that `ops.rope` does not")
+                reasons.append(_OTHER_FORMULA)
                 narrowest = max((t.dtype for t in typed.inputs), key=lambda dtype: torch.finfo(dtype).eps)
                 for layout in _layouts(*dims, x, table, lists[0] if lists else None):
                     formula = partial(_exact, layout, len(xs))
                     if all(each.equals(formula) for each in runs) and typed.equals(formula, narrowest.to_real()):
-                        layouts.append((layout, [y.dtype for y in typed.outputs], container))
+                        dense = all(y.is_contiguous() for y in typed.outputs)
+                        layouts.append((layout, _Results(container, [y.dtype for y in typed.outputs], dense)))
                         break
         if not layouts:
             raise Declined(min(reasons, key=_vague))
@@ -202,7 +221,7 @@ class RopeCall:
 
 def _vague(reason: str) -> int:
     """Most forms that we try simply have the wrong shapes, and their failure says least."""
-    return 2 if "rank" in reason else int("fails" in reason)
+    return 2 if reason.startswith("it fails") else {_OTHER_FORMULA: 1, _OTHER_RANK: 3}.get(reason, 0)
 
 
 _UNKNOWN = object()

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 _ARITHMETIC = "add sub rsub mul div truediv rdiv true_divide neg pow square sqrt rsqrt reciprocal"
 _FUNCTIONS = "mean sum var var_mean norm linalg_vector_norm layer_norm rms_norm group_norm silu gelu sigmoid tanh erf"
 _CASTS = "to float double half bfloat16 type type_as contiguous clone view_as_complex view_as_real"
-_LAYOUT = "getitem chunk split unbind narrow cat concat concatenate stack repeat_interleave expand"
+_LAYOUT = "getitem chunk split unbind cat concat concatenate stack repeat_interleave expand"
 _VIEWS = "view view_as reshape flatten unflatten squeeze unsqueeze transpose permute"
 _QUERIES = "device dtype ndim dim shape size is_floating_point is_complex"
 _SMOOTH = frozenset(" ".join((_ARITHMETIC, _FUNCTIONS, _CASTS, _LAYOUT, _VIEWS, _QUERIES)).split())
@@ -44,12 +44,11 @@ class Trace(TorchFunctionMode):
     `visible` says which sizes the code may look at; the caller then vouches for those sizes alone.
     """
 
-    def __init__(self, inputs: Iterable[Tensor], visible: Iterable[int] = (), also: Iterable[str] = ()) -> None:
+    def __init__(self, inputs: Iterable[Tensor], visible: Iterable[int] = ()) -> None:
         super().__init__()
         self.steps: list[tuple[Any, ...]] = []
         self.constants: set[float] = set()
         self._visible = set(visible)
-        self._allowed = _SMOOTH.union(also)
         self._seen = {id(tensor): (index, tensor) for index, tensor in enumerate(inputs)}
         self.recording = torch.is_grad_enabled()
         self._refusal: Declined | None = None
@@ -109,7 +108,9 @@ class Trace(TorchFunctionMode):
         if name == "dropout":
             if kwargs.get("p", args[1] if len(args) > 1 else 1):
                 raise Declined("it applies dropout")
-        elif name not in self._allowed or kwargs.get("rounding_mode"):
+        elif name == "getitem" and not _cuts_features_only(*args):
+            raise Declined("it depends on the size of its input")
+        elif name not in _SMOOTH or kwargs.get("rounding_mode"):
             raise Declined(f"it uses `{name}`, which no fused formula has")
 
     def _hide(self, size: int) -> int:
@@ -126,6 +127,17 @@ class Trace(TorchFunctionMode):
         if isinstance(value, float):
             self.constants.add(value)
         return repr(value)
+
+
+def _cuts_features_only(tensor: Tensor, index: Any) -> bool:
+    """`x[:, :4096]` leaves a small sample whole, and would pass for `x`."""
+    *leading, last = index if isinstance(index, tuple) else (index,)
+    if any(isinstance(item, slice) and item != slice(None) for item in leading):
+        return False
+    if not isinstance(last, slice) or last == slice(None):
+        return True
+    on_features = any(item is ... for item in leading) or sum(item is not None for item in leading) == tensor.dim() - 1
+    return on_features and all(abs(bound or 0) <= tensor.shape[-1] for bound in (last.start, last.stop))
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,56 @@
+"""A sample of the sweep, and proof that the sweep sees a fault."""
+
+from collections import Counter
+
+import pytest
+
+import liger_dist
+from scripts import sweep_models
+
+ALL = ["loss", "norm", "mlp", "rope"]
+SAMPLE = {
+    "cohere2": ALL,
+    "deepseek_v2": ALL,
+    "gemma4_text": ALL,
+    "glm4_moe": ALL,
+    "granitemoe": ALL,
+    "lfm2": ALL,
+    "olmo2": ALL,
+    "qwen3_next": ALL,
+    "stablelm": ALL,
+    "bitnet": ["loss", "norm", "rope"],
+    "gpt_neox": ["loss", "norm", "rope"],
+    "gpt_oss": ["loss", "norm", "rope"],
+    "gptj": ["loss", "norm", "rope"],
+    "nanochat": ["loss", "norm", "rope"],
+    "gpt2": ["loss", "norm"],
+    "opt": ["loss", "norm"],
+}
+
+
+@pytest.mark.parametrize("model_type", SAMPLE)
+def test_a_type_is_fused_and_equals_stock(model_type):
+    result = sweep_models.check(model_type)
+    assert (result.status, result.detail, result.fused) == ("same", "", SAMPLE[model_type])
+
+
+def test_a_gradient_that_is_a_little_off_is_a_difference(monkeypatch):
+    rms_norm = liger_dist.ops.rms_norm
+
+    def skewed(x, weight, *args, **kwargs):
+        return rms_norm(x, weight + 0.001 * (weight - weight.detach()), *args, **kwargs)
+
+    monkeypatch.setattr(liger_dist.ops, "rms_norm", skewed)
+    result = sweep_models.check("llama")
+    assert result.status == "differs"
+    assert "norm.weight" in result.detail
+
+
+def test_the_page_has_a_row_for_each_type():
+    results = [
+        sweep_models.Result("one", "same", fused=["loss", "rope"], skipped={"OneMLP": "it applies dropout"}),
+        sweep_models.Result("two", "untested"),
+    ]
+    page = sweep_models.page(results, Counter(loss=1, rope=1), 0.5)
+    assert "| `one` | yes |  |  | yes | `OneMLP`: it applies dropout |" in page
+    assert page.endswith("`two`\n")
