@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from liger_dist.patch.head import FusedLoss
 from liger_dist.patch.swap import swaps
 from liger_dist.train.data.batches import Batch
 from liger_dist.train.engines import Engine
@@ -18,7 +19,7 @@ def build_objective(job: Job, engine: Engine) -> Objective:
 
 
 def _cross_entropy(job: Job, engine: Engine) -> Objective:
-    fused = any(swap.part == "loss" for module in engine.module.modules() for swap in swaps(module))
+    fused = any(isinstance(swap, FusedLoss) for module in engine.module.modules() for swap in swaps(module))
     options: dict[str, Any] = {"use_cache": False} | ({"skip_logits": True} if fused else {})
     # Causal attention never sees padding on the right, and is faster without a mask. A router's own loss does see it.
     masked = getattr(engine.module.config, "output_router_logits", False)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from liger_dist.train.peers import Peers, follow
 
 def main(path: str, launcher: str) -> int:
     follow(int(launcher))
+    warnings.simplefilter("ignore", FutureWarning)  # what the libraries tell each other, once for each rank
     job = Job.read(Path(path))
     try:
         peers = Peers()

@@ -88,3 +88,13 @@ def metrics(output):
 
 def weights(folder):
     return AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+
+def run_jobs(folder, jobs, ranks, gpu=False):
+    """Run a list of option dicts in one start of the ranks, which costs more than they all do."""
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *meeting, f"--nproc-per-node={ranks}"]
+    command = [*torchrun, "-m", "tests.train.jobs", str(folder / "jobs.json")]
+    done = subprocess.run(command, env=environment(gpu), capture_output=True, text=True, timeout=850)
+    assert done.returncode == 0, done.stdout[-1500:] + done.stderr[-8000:]
