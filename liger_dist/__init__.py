@@ -1,8 +1,18 @@
 """Fused kernels and an activation-memory dial for DeepSpeed and FSDP jobs. Importing this patches nothing."""
 
+from importlib import import_module
+from types import ModuleType
+
 from liger_dist import ops
 from liger_dist.config import Config
 from liger_dist.patch.apply import apply, remove
+from liger_dist.patch.logprobs import logprobs
 from liger_dist.patch.report import Report
 
-__all__ = ["Config", "Report", "apply", "ops", "remove"]
+__all__ = ["Config", "Report", "apply", "logprobs", "ops", "remove"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("compat", "deepspeed", "fsdp", "losses", "nn"):
+        return import_module(f"liger_dist.{name}")
+    raise AttributeError(f"module 'liger_dist' has no attribute {name!r}")

@@ -25,3 +25,7 @@ def kernels(name: str) -> ModuleType:
 def math_dtype(x: Tensor) -> torch.dtype:
     """The type in which the PyTorch paths compute."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+# `torch.compiler.disable`, in the form that waits for the first call to import the compiler, and with it Triton.
+never_compiled = torch._disable_dynamo

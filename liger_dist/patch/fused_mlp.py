@@ -4,12 +4,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from liger_dist import ops
+from liger_dist.memory.mlp import in_tiles, whole_mlp
+from liger_dist.memory.scope import current
 from liger_dist.patch.guard import Guarded
 from liger_dist.patch.probe import DTYPES, RANKS
+from liger_dist.patch.swap import has_hooks, is_sharding_unit
+from liger_dist.patch.zero3 import under_zero3
 
 Activation = Literal["silu", "gelu_tanh", "gelu"]
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -58,7 +63,34 @@ class FusedMlp(Guarded):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.applies() or kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or x.dim() not in RANKS:
             return self.stock(*args, **kwargs)
-        return self.general(x)
+        scope = current()
+        if scope is None:
+            return self.general(x)
+        if (weights := self._bare_weights(x)) is not None:
+            return whole_mlp(scope, x, weights[:-1], weights[-1], self.activation, self.gate_first)
+        if scope.level != "mlp":
+            return self.general(x)
+        # A child that an engine gathers apart must be called equally often on all ranks, whatever their lengths.
+        inside = list(self.module.modules())[1:]
+        apart = any(
+            under_zero3(module) or (is_sharding_unit(module) and "ds_id" not in vars(module)) for module in inside
+        )
+        return in_tiles(self.general, x, None if apart else scope.tile_tokens)
+
+    def _bare_weights(self, x: Tensor) -> list[Tensor] | None:
+        """The projections' weights, `down` last, if calling the projections would do nothing but multiply by them."""
+        weights, autocast = [], torch.is_autocast_enabled(x.device.type)
+        for name in (self.gate, self.down) if self.up is None else (self.gate, self.up, self.down):
+            child: Any = self.module._modules[name]
+            if type(child) is not nn.Linear or "forward" in vars(child) or has_hooks(child) or child.bias is not None:
+                return None
+            weight = child.weight
+            if type(weight) not in (nn.Parameter, Tensor) or weight.ndim != 2 or weight.device != x.device:
+                return None
+            if x.dtype not in DTYPES or not (weight.dtype == x.dtype or (autocast and weight.dtype in DTYPES)):
+                return None
+            weights.append(weight)
+        return weights
 
     def general(self, x: Tensor) -> Tensor:
         """The children are called as modules, so adapters, quantised layers and the engines' hooks all run."""
@@ -69,7 +101,10 @@ class FusedMlp(Guarded):
             gate, up = children[self.gate](x), children[self.up](x)
         else:
             up, gate = children[self.up](x), children[self.gate](x)
-        return children[self.down](self.product(gate, up))
+        product = self.product(gate, up)
+        if (scope := current()) is not None:
+            scope.rebuildable(product, self.product, gate, up)
+        return children[self.down](product)
 
     def product(self, gate: Tensor, up: Tensor | None) -> Tensor:
         """The input of `down`, from the outputs of the projections. A pure function of the two."""

@@ -4,9 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from liger_dist import ops
+from liger_dist.memory.scope import current
 from liger_dist.patch.guard import Guarded
 from liger_dist.patch.probe import DTYPES, RANKS, isolated
 
@@ -61,8 +63,12 @@ class FusedNorm(Guarded):
         formula = self._formula_for(x, parameters)
         if formula is None:
             return self.stock(x)
-        self.formula = formula
-        return self.formula(x, *parameters)
+        output = formula(x, *parameters)
+        if (scope := current()) is not None and x.dim() < 4:  # a per-head norm feeds RoPE, which saves nothing
+            if scope.level != "layer" and dist.is_initialized():  # an engine may free the weights before the rebuild
+                parameters = [parameter.detach().clone() for parameter in parameters]
+            scope.rebuildable(output, formula, x, *parameters)
+        return output
 
     def _formula_for(self, x: Tensor, parameters: list[Any]) -> NormFormula | None:
         """The formula with stock's result type for these tensors, or None if stock has to run."""

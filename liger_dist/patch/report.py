@@ -18,6 +18,7 @@ class Report:
     fused: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     activations: str = "keep"
+    _said: set[str] = field(default_factory=set, repr=False, compare=False)
 
     def __str__(self) -> str:
         lines = [f"liger-dist: {len(self.fused)} fused, {len(self.skipped)} skipped, activations: {self.activations}"]
@@ -37,3 +38,17 @@ def say(message: object) -> None:
     """Print on rank 0 alone."""
     if not dist.is_initialized() or dist.get_rank() == 0:
         print(message, file=sys.stderr, flush=True)
+
+
+def announce(report: Report) -> None:
+    """Print the table, once."""
+    if "table" not in report._said:
+        report._said.add("table")
+        say(report)
+
+
+def note(report: Report, message: str) -> None:
+    """Print something that showed while the model ran, once."""
+    if message not in report._said:
+        report._said.add(message)
+        say(f"liger-dist: {message}")

@@ -44,6 +44,9 @@ class Swap:
         state["forward"] = self
         state.setdefault("_liger_dist_swaps", []).append(self)
 
+    def uninstall(self) -> None:
+        self.removed = True
+
 
 def swaps(module: nn.Module) -> list[Swap]:
     """What is installed on `module`, innermost first."""
@@ -51,20 +54,28 @@ def swaps(module: nn.Module) -> list[Swap]:
 
 
 def restore(module: nn.Module) -> None:
-    """Take our forwards off `module`. One that somebody has wrapped since stays in their chain, marked `removed`."""
-    state = module.__dict__
-    for swap in reversed(state.pop("_liger_dist_swaps", [])):
-        swap.removed = True
-        # Accelerate parks the forward that it wraps under one of the latter names.
-        for slot in ("forward", "_old_forward", "_original_forward"):
-            if state.get(slot) is not swap:
-                continue
-            if swap.previous is not None:
-                state[slot] = swap.previous
-            elif slot == "forward":
-                del state[slot]
-            else:
-                state[slot] = type(module).forward.__get__(module)
+    """Take all our forwards off `module`."""
+    for swap in swaps(module)[::-1]:
+        take_off(swap)
+
+
+def take_off(swap: Swap) -> None:
+    """A forward that somebody has wrapped since stays in their chain, marked `removed`."""
+    module, state = swap.module, swap.module.__dict__
+    swap.uninstall()
+    swaps(module).remove(swap)
+    if not swaps(module):
+        del state["_liger_dist_swaps"]
+    # Accelerate parks the forward that it wraps under one of the latter names.
+    for slot in ("forward", "_old_forward", "_original_forward"):
+        if state.get(slot) is not swap:
+            continue
+        if swap.previous is not None:
+            state[slot] = swap.previous
+        elif slot == "forward":
+            del state[slot]
+        else:
+            state[slot] = type(module).forward.__get__(module)
 
 
 def foreign_hook(module: nn.Module) -> str | None:
@@ -75,3 +86,27 @@ def foreign_hook(module: nn.Module) -> str | None:
             if not (getattr(hook, "__module__", None) or "").startswith(_ENGINE_PACKAGES):
                 return getattr(hook, "__qualname__", type(hook).__name__)
     return None
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside FSDP1's and torch's checkpointing wrappers."""
+    for name in ("_fsdp_wrapped_module", "_checkpoint_wrapped_module"):
+        if (inner := module._modules.get(name)) is not None:
+            return unwrapped(inner)
+    return module
+
+
+def is_sharding_unit(module: nn.Module) -> bool:
+    """Whether an engine gathers the weights of this module's children for the length of its call."""
+    wrapped = "_fsdp_wrapped_module" in module._modules or hasattr(type(module), "_get_fsdp_state")
+    return wrapped or bool(module.__dict__.get("_z3_leaf"))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of `module` does anything besides its forward."""
+    state = module.__dict__
+    return any(hook is not muted_hook for table in _HOOK_TABLES for hook in state[table].values())
+
+
+def muted_hook(*_: Any) -> None:
+    """Holds the place of an engine's hook that is not needed just now."""

@@ -1,0 +1,53 @@
+"""How the benchmarks time, weigh and print."""
+
+import gc
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def interleaved(candidates: dict[str, Callable[[], object]], repeats: int = 5) -> dict[str, float]:
+    """Median milliseconds of each candidate. They take turns, warm, because a card slows as it heats."""
+    times: dict[str, list[float]] = {name: [] for name in candidates}
+    for _ in range(2 + repeats):
+        for name, run in candidates.items():
+            times[name].append(elapsed(run))
+    return {name: statistics.median(found[2:]) for name, found in times.items()}
+
+
+def elapsed(run: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """The most that `run` holds at once, above what was allocated before it."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def show(title: str, rows: list[dict[str, Any]]) -> None:
+    """Print a Markdown table."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    table = [columns, *([_cell(row.get(column, "")) for column in columns] for row in rows)]
+    widths = [max(len(line[i]) for line in table) for i in range(len(columns))]
+    table.insert(1, ["-" * width for width in widths])
+    print(f"\n{title}\n")
+    for line in table:
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) + " |", flush=True)
+
+
+def _cell(value: object) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.0f}" if value >= 100 else f"{value:.1e}" if 0 < value < 0.01 else f"{value:.3g}"

@@ -1,0 +1,155 @@
+"""Cross-entropy over rows of logits: one pass for the statistics, and one for the gradient."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_dist_kernels.numerics import store
+from liger_dist_kernels.runtime import launch, next_power_of_2
+from liger_dist_kernels.softmax import row_unit, transform
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rows(
+    logits: tl.tensor,
+    grads: tl.tensor,
+    targets: tl.tensor,
+    class_weight: tl.tensor,
+    seeds: tl.tensor,
+    values: tl.tensor,
+    rows: int,
+    width: int,
+    row_stride: int,
+    column_stride: int,
+    grad_stride: int,
+    scale: float,
+    softcap: float,
+    smoothing: float,
+    z_loss: float,
+    SOFTCAP: tl.constexpr,
+    SMOOTH: tl.constexpr,
+    BY_PROBABILITY: tl.constexpr,
+    ACCURACY: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * row_stride
+    target = tl.load(targets + row)
+    picked, _ = transform(tl.load(logits + target * column_stride), scale, softcap, SOFTCAP)
+
+    # A finite start, so that a block of -inf logits gives zeros and no NaN.
+    top, total, moment = -1e38, 0.0, 0.0
+    weights, weighted, beaten = 0.0, 0.0, 0.0
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        inside = columns < width
+        raw = tl.load(logits + columns.to(tl.int64) * column_stride, inside, 0.0, eviction_policy="evict_last")
+        y, _ = transform(raw, scale, softcap, SOFTCAP)
+        if SMOOTH:
+            w = _class_weights(class_weight, columns, inside)
+            weights += tl.sum(w)
+            weighted += tl.sum(w * y)
+        y = tl.where(inside, y, float("-inf"))
+        if ACCURACY:  # argmax takes the first of equal logits
+            ahead = ((y > picked) & (columns != target)) | ((y == picked) & (columns < target))
+            beaten += tl.sum(ahead.to(tl.float32))
+        new_top = tl.maximum(top, tl.max(y))
+        decay, terms = tl.exp(top - new_top), tl.exp(y - new_top)
+        if ENTROPY:
+            moment = decay * (moment + total * (top - new_top)) + tl.sum(terms * tl.maximum(y - new_top, -1e38))
+        total = total * decay + tl.sum(terms)
+        top = new_top
+
+    log_total = tl.log(total)
+    lse, nll, entropy = top + log_total, top - picked + log_total, log_total - moment / total
+    hard = 1.0 - smoothing
+    if class_weight is not None:
+        hard *= tl.load(class_weight + target)
+    soft = smoothing / width
+    factor = 1.0
+    if BY_PROBABILITY:
+        factor = tl.exp(-nll)
+    penalty = z_loss * lse * lse
+    out = values + row
+    tl.store(out, factor * (hard * nll + soft * (weights * lse - weighted) + penalty))
+    tl.store(out + rows, entropy)
+    tl.store(out + 2 * rows, factor * penalty)
+    tl.store(out + 3 * rows, tl.where(beaten == 0, 1.0, 0.0))
+
+    if seeds is not None:
+        seed = tl.load(seeds + row) * factor * scale
+        on_softmax = seed * (hard + soft * weights + 2 * z_loss * lse)
+        on_target, on_all, on_entropy = seed * hard, seed * soft, 0.0
+        if ENTROPY:
+            on_entropy = tl.load(seeds + rows + row) * scale
+        inverse = 1.0
+        if NORMALISE:
+            bound = tl.abs(on_softmax) + tl.abs(on_target) + tl.abs(on_all * weights) + tl.abs(on_entropy) * 16
+            unit = row_unit(bound)
+            tl.store(out + 4 * rows, unit)
+            inverse = 1 / unit
+        tl.debug_barrier()  # `grads` may be `logits`, and every thread reads the target's
+        grads += row * grad_stride
+        for start in range(0, width, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            inside = columns < width
+            raw = tl.load(logits + columns.to(tl.int64) * column_stride, inside, 0.0, eviction_policy="evict_first")
+            y, slope = transform(raw, scale, softcap, SOFTCAP)
+            p = tl.exp(y - top) * (1 / total)
+            grad = p * on_softmax - tl.where(columns == target, on_target, 0.0)
+            if SMOOTH:
+                grad -= on_all * _class_weights(class_weight, columns, inside)
+            if ENTROPY:
+                grad -= on_entropy * (p * (tl.maximum(y - top, -1e38) - log_total + entropy))
+            store(grads + columns, grad * slope * inverse, inside)
+
+
+@triton.jit
+def _class_weights(class_weight: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if class_weight is None:
+        return inside.to(tl.float32)
+    else:
+        return tl.load(class_weight + columns, inside, 0.0)
+
+
+def rows(
+    logits: Tensor,
+    target: Tensor,
+    seeds: Tensor | None,
+    grads: Tensor | None,
+    *,
+    class_weight: Tensor | None,
+    label_smoothing: float,
+    z_loss: float,
+    scale: float,
+    softcap: float | None,
+    by_probability: bool,
+    accuracy: bool,
+    entropy: bool,
+) -> Tensor:
+    """(5, rows) in fp32: each row's loss, entropy, z-loss, whether it is predicted, and the unit of its gradient.
+
+    `seeds`, contiguous, holds the gradients of the first row of that result, and of the second with `entropy`. Given
+    them, the logits' gradient goes to `grads`. If that is `logits` itself, it is stored in each row's unit.
+    """
+    count, width = logits.shape
+    values = torch.empty(5, count, dtype=torch.float32, device=logits.device)
+    block = min(next_power_of_2(width), 16384)  # won on an H100 at 128256 columns
+    launch(
+        _rows,
+        (count,),
+        *(logits, grads, target, class_weight, seeds, values, count, width, *logits.stride()),
+        *(0 if grads is None else grads.stride(0), scale, softcap or 0.0, label_smoothing, z_loss),
+        SOFTCAP=softcap is not None,
+        SMOOTH=label_smoothing > 0,
+        BY_PROBABILITY=by_probability,
+        ACCURACY=accuracy,
+        ENTROPY=entropy,
+        NORMALISE=grads is logits,
+        BLOCK=block,
+        num_warps=max(block // 1024, 1),
+    )
+    return values

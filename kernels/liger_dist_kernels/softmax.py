@@ -1,0 +1,24 @@
+"""Device functions of the kernels that work on rows of logits."""
+
+import triton
+import triton.language as tl
+
+from liger_dist_kernels.numerics import tanh
+
+
+@triton.jit
+def transform(raw: tl.tensor, scale: float, softcap: float, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Logits in fp32 after the scale and then the softcap, and the softcap's slope there."""
+    y = raw.to(tl.float32) * scale
+    if SOFTCAP:
+        squashed = tanh(y * (1 / softcap))
+        return softcap * squashed, 1 - squashed * squashed
+    else:
+        return y, 1.0
+
+
+@triton.jit
+def row_unit(bound: tl.tensor) -> tl.tensor:
+    """The power of two in which a gradient of at most `bound` is stored, so that it fills the range of fp16."""
+    power = (bound.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.maximum(power * (1 / 8192), 7.888609052210118e-31)  # 2^-100

@@ -1,0 +1,3 @@
+from liger_dist.cli import main
+
+main()

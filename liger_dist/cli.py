@@ -1,0 +1,34 @@
+"""The command line."""
+
+import sys
+
+import typer
+
+from liger_dist.train.command import train
+
+app = typer.Typer(
+    help="Fused kernels and an activation-memory dial for DeepSpeed and FSDP jobs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+def run() -> None:
+    """torchrun, with every rank's model fused: liger-dist run --nproc-per-node 2 script.py args"""
+    from liger_dist import launcher
+
+    # Straight from argv: the parser here would swallow a `--` that is meant for the script.
+    launcher.run(sys.argv[2:])
+
+
+app.command()(train)
+
+
+def main() -> None:
+    try:
+        app(prog_name="liger-dist")
+    except (ValueError, OSError) as error:
+        print(f"liger-dist: {error}", file=sys.stderr)
+        sys.exit(2)

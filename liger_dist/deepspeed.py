@@ -1,0 +1,84 @@
+"""DeepSpeed: fuse a model as its engine is built, by the `"liger_dist"` entry of the engine's config."""
+
+import functools
+import inspect
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from liger_dist._imports import when_imported
+from liger_dist.config import Config
+from liger_dist.config_file import entry_of, read_object
+from liger_dist.patch.apply import apply, apply_once, report_of
+from liger_dist.patch.report import announce, say
+
+__all__ = ["initialize", "install"]
+
+
+def initialize(*args: Any, **kwargs: Any) -> Any:
+    """`deepspeed.initialize`, with the model fused as the `"liger_dist"` entry of the config says."""
+    import deepspeed
+
+    call = inspect.signature(deepspeed.initialize).bind(*args, **kwargs)
+    for name in ("config", "config_params"):
+        if call.arguments.get(name) is not None:
+            call.arguments[name] = read_config(call.arguments[name])
+    _prepare_for_cpu(deepspeed)
+    engine = deepspeed.DeepSpeedEngine
+    before = engine.__init__
+    _hook(deepspeed, None)
+    try:
+        return deepspeed.initialize(*call.args, **call.kwargs)
+    finally:
+        engine.__init__ = before
+
+
+def install() -> None:
+    """Make every engine that is built from now on, by Trainer and Accelerate too, read the entry."""
+    install_with(None)
+
+
+def install_with(default: Config | None) -> None:
+    """`default` stands in for the entry of a config that has none."""
+    when_imported("deepspeed", functools.partial(_hook, default=default))
+
+
+def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """A DeepSpeed config whose entry has been checked."""
+    config = read_object(source)
+    entry_of(config)
+    return config
+
+
+def _prepare_for_cpu(deepspeed: ModuleType) -> None:
+    # Without a GPU DeepSpeed would compile a C++ all-reduce on first use. Gloo's needs no compiler.
+    if not torch.cuda.is_available():
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def _hook(deepspeed: ModuleType, default: Config | None) -> None:
+    """Every way of building an engine ends in this constructor."""
+    build = deepspeed.DeepSpeedEngine.__init__
+    if hasattr(build, "liger_dist_default"):
+        build.liger_dist_default = default or build.liger_dist_default
+        return
+    _prepare_for_cpu(deepspeed)
+
+    @functools.wraps(build)
+    def fuse_and_build(engine: Any, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(build).bind(engine, *args, **kwargs).arguments
+        model, config = given["model"], given["config_class"]._param_dict
+        entry, default = entry_of(config), fuse_and_build.liger_dist_default  # type: ignore[attr-defined]
+        if entry is not None:
+            announce(apply(model, entry))
+        elif default is not None or report_of(model):
+            apply_once(model, default)
+        else:
+            say('liger-dist: nothing is fused, because the DeepSpeed config has no entry; add "liger_dist": true')
+        build(engine, *args, **kwargs)
+
+    fuse_and_build.liger_dist_default = default  # type: ignore[attr-defined]
+    deepspeed.DeepSpeedEngine.__init__ = fuse_and_build

@@ -1,0 +1,109 @@
+"""FSDP: wrap each layer, keep a tied head with its embedding, and fuse the model."""
+
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from liger_dist._imports import when_imported
+from liger_dist.config import Config
+from liger_dist.patch.apply import apply_once
+from liger_dist.patch.head_call import path_to_head
+from liger_dist.patch.layers import layers
+
+__all__ = ["auto_wrap_policy", "shard"]
+
+
+def auto_wrap_policy(model: nn.Module) -> Callable[..., bool]:
+    """Fuse `model`, unless `apply` has been called on it, and return a policy for `FullyShardedDataParallel`.
+
+    Each layer is a unit; the embedding and the head stay in the root, so they may be tied. FSDP1 flattens a unit's
+    parameters into one, so where only some are trained (LoRA, a frozen trunk) those are wrapped apart.
+    """
+    from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
+
+    apply_once(model)
+    units = _units(model)
+    taken = {parameter for unit in units for parameter in unit.parameters()}
+    shared = _shared(model)
+    apart = [leaf for unit in units for leaf in _minority(unit, set(unit.parameters()), shared)]
+    apart += _minority(model, set(model.parameters()) - taken, shared)
+    return functools.partial(lambda_auto_wrap_policy, lambda_fn={*units, *apart}.__contains__)
+
+
+def shard(model: nn.Module, **fully_shard_options: Any) -> nn.Module:
+    """Fuse `model`, unless `apply` has been called on it, and `fully_shard` each layer and then the root. Returns it."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    if not dist.is_initialized():
+        raise RuntimeError("shard needs a process group; start with torchrun, and call init_process_group() first")
+    apply_once(model)
+    if fully_shard_options.get("mesh") is None:
+        on_gpu = "nccl" in dist.get_backend() or any(parameter.is_cuda for parameter in model.parameters())
+        on_gpu = torch.cuda.is_available() and (on_gpu or dist.get_backend() != "gloo")
+        fully_shard_options["mesh"] = init_device_mesh("cuda" if on_gpu else "cpu", (dist.get_world_size(),))
+    for unit in (*_units(model), model):
+        fully_shard(unit, **fully_shard_options)
+    return model
+
+
+def install_with(config: Config) -> None:
+    """Fuse every model that is given to FSDP1 or FSDP2 from now on."""
+
+    def hook(owner: type, method: str, modules_of: Callable[..., tuple[nn.Module, ...]]) -> None:
+        original = getattr(owner, method)
+
+        @functools.wraps(original)
+        def fuse_first(self: Any, *args: Any, **kwargs: Any) -> Any:
+            # Layers are wrapped by the same calls, before or after the model that holds them.
+            for module in modules_of(*args, **kwargs):
+                if any(map(_is_task_model, module.modules())):
+                    apply_once(module, config)
+            return original(self, *args, **kwargs)
+
+        setattr(owner, method, fuse_first)
+
+    def hook_both(fsdp: Any) -> None:
+        hook(fsdp.FullyShardedDataParallel, "__init__", lambda module, *_, **__: (module,))
+        hook(fsdp._fully_shard._fsdp_state.FSDPState, "init", lambda modules, *_, **__: modules)
+
+    when_imported("torch.distributed.fsdp", hook_both)
+
+
+def _is_task_model(module: nn.Module) -> bool:
+    """Whether it has a head, or takes labels as a classifier does. A bare trunk does neither."""
+    return path_to_head(module) is not None or "labels" in inspect.signature(type(module).forward).parameters
+
+
+def _units(model: nn.Module) -> list[nn.Module]:
+    """The layers, except those that share a parameter with another part: only a unit round both can hold that."""
+    everywhere = _uses(model)
+    found = dict.fromkeys(layer for _, layer in layers(model))
+    return [layer for layer in found if all(everywhere[p] == uses for p, uses in _uses(layer).items())]
+
+
+def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def _shared(model: nn.Module) -> set[nn.Parameter]:
+    return {parameter for parameter, uses in _uses(model).items() if uses > 1}
+
+
+def _minority(unit: nn.Module, own: set[nn.Parameter], shared: set[nn.Parameter]) -> list[nn.Module]:
+    """The leaves to take out of `unit`, so that the rest of `own` is all trained or all frozen."""
+    if len({parameter.requires_grad for parameter in own}) < 2:
+        return []
+    leaves = [module for module in unit.modules() if not module._modules and module._parameters]
+    for trained in (True, False):
+        wanted = {parameter for parameter in own if parameter.requires_grad == trained}
+        chosen = [leaf for leaf in leaves if set() < set(leaf.parameters()) <= wanted - shared]
+        if {parameter for leaf in chosen for parameter in leaf.parameters()} == wanted:
+            return chosen
+    return []  # FSDP1 then asks for use_orig_params=True, which handles the mixture

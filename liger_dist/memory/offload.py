@@ -1,0 +1,164 @@
+"""Where a repeated layer keeps its few tensors: on the device, or in pinned host memory."""
+
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+# Pages of one size serve any length with little waste, where torch's pinned allocator rounds up to powers of two.
+_PAGE = 16 * 2**20
+_SMALLEST = 4096  # smaller tensors, such as a random seed, stay where they are
+
+
+class Offloader:
+    """One device's side stream and pinned pages. Every copy runs on that stream, so a freed page can be reused at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.stream = device, torch.cuda.Stream(device)
+        self.free: list[Tensor] = []
+        self.pinned_bytes = 0
+        self.newest: Any = lambda: None  # a weak reference to the shelf that closed last
+
+    def pages(self, size: int) -> list[Tensor]:
+        count = -(-size // _PAGE)
+        while len(self.free) < count:
+            self.free.append(torch.empty(_PAGE, dtype=torch.uint8, pin_memory=True))
+            self.pinned_bytes += _PAGE
+        return [self.free.pop() for _ in range(count)]
+
+    def copy(self, pairs: list[tuple[Tensor, Tensor]]) -> torch.cuda.Event:
+        """Queue `target.copy_(source)` behind the work that the device has been given so far."""
+        self.stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self.stream):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        return self.stream.record_event()
+
+
+def check_host_memory(needed: int, pinned: int) -> None:
+    """Pinned memory cannot be swapped out, so too much of it gets the job killed without a word."""
+    if needed <= pinned:
+        return
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    share = host_memory_available() // ranks
+    if needed - pinned > share:
+        raise MemoryError(
+            f'activations="offload" needs {needed / 2**30:.1f} GiB of host memory on each of this node\'s {ranks} ranks, '
+            f'and each has {(pinned + share) / 2**30:.1f} GiB; use "layer", or fewer tokens in a batch'
+        )
+
+
+def host_memory_available() -> int:
+    """The machine's, or the container's if that is less. Its file cache counts as free."""
+    available = psutil.virtual_memory().available
+    group = Path("/sys/fs/cgroup")
+    try:
+        statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        cached = int(statistics["inactive_file"]) + int(statistics["active_file"])
+        used = int((group / "memory.current").read_text()) - cached
+        return min(available, int((group / "memory.max").read_text()) - used)
+    except (OSError, ValueError, KeyError):  # no such group, or its limit is "max"
+        return available
+
+
+class Shelf:
+    """The tensors of one run of one layer. Without an offloader they simply stay.
+
+    With one, they are copied out while the next layer runs, and copied back while that layer's backward runs. Device
+    memory is let go only after the compute stream has been told to wait for the copy, so the allocator can hand it out
+    again at once, however far the host has run ahead.
+    """
+
+    class Item:
+        def __init__(self, tensor: Tensor) -> None:
+            self.tensor: Tensor | None = tensor.detach()
+            self.version = tensor._version
+            self.geometry = tensor.shape, tensor.stride()
+            self.dtype, self.pages = tensor.dtype, list[Tensor]()
+
+    def __init__(self, offloader: Offloader | None) -> None:
+        self._offloader, self._items = offloader, list[Shelf.Item]()
+        self._moved: list[Shelf.Item] = []
+        self._copying: torch.cuda.Event | None = None
+
+    def put(self, tensor: Tensor) -> "Shelf.Item":
+        self._items.append(Shelf.Item(tensor))
+        return self._items[-1]
+
+    def close(self) -> None:
+        """The layer's forward has ended."""
+        for item in self._items:
+            _check_unchanged(item)
+        if (offloader := self._offloader) is None:
+            return
+        self._earlier, offloader.newest = offloader.newest, weakref.ref(self)
+        if (earlier := self._earlier()) is not None:
+            earlier.release()
+        for item in self._items:
+            if item.tensor is not None and _movable(item.tensor, offloader.device):
+                item.pages = offloader.pages(item.tensor.nbytes)
+                self._moved.append(item)
+        self._copying = offloader.copy([(page, part) for item in self._moved for page, part in _paged(item)])
+
+    def fetch(self) -> None:
+        """The layer's repeat is about to start."""
+        if self._offloader is None:
+            return
+        self._prefetch()
+        self._wait()
+        if (earlier := self._earlier()) is not None:
+            earlier._prefetch()
+
+    def take(self, item: "Shelf.Item") -> Tensor:
+        _check_unchanged(item)
+        assert item.tensor is not None
+        return item.tensor.detach()
+
+    def release(self) -> None:
+        """Keep only the host's copy."""
+        self._wait()
+        for item in self._moved:
+            item.tensor = None
+
+    def _prefetch(self) -> None:
+        assert self._offloader is not None
+        absent = [item for item in self._moved if item.tensor is None]
+        for item in absent:
+            item.tensor = torch.empty_strided(*item.geometry, dtype=item.dtype, device=self._offloader.device)
+            item.version = -1
+        if absent:
+            self._copying = self._offloader.copy([(part, page) for item in absent for page, part in _paged(item)])
+
+    def _wait(self) -> None:
+        if self._offloader is not None and self._copying is not None:
+            torch.cuda.current_stream(self._offloader.device).wait_event(self._copying)
+            self._copying = None
+
+    def __del__(self) -> None:
+        if self._offloader is not None and torch is not None:
+            self._wait()
+            self._offloader.free += [page for item in self._moved for page in item.pages]
+
+
+def _check_unchanged(item: Shelf.Item) -> None:
+    if item.tensor is not None and item.version not in (-1, item.tensor._version):
+        raise RuntimeError(
+            'the model changes a layer\'s input in place, so it cannot be repeated; use activations="mlp"'
+        )
+
+
+def _movable(tensor: Tensor, device: torch.device) -> bool:
+    if type(tensor) is not Tensor or tensor.device != device or tensor.nbytes < _SMALLEST:
+        return False
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def _paged(item: Shelf.Item) -> list[tuple[Tensor, Tensor]]:
+    """Each page beside the bytes of the tensor that it holds."""
+    assert item.tensor is not None
+    parts = item.tensor.as_strided((item.tensor.numel(),), (1,)).view(torch.uint8).split(_PAGE)
+    return [(page[: len(part)], part) for page, part in zip(item.pages, parts, strict=True)]

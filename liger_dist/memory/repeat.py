@@ -1,0 +1,155 @@
+"""The `layer` and `offload` levels: one checkpoint round a layer, whose repeat is given what is dear to compute."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from liger_dist._shadow import shadowed
+from liger_dist.memory.offload import Offloader, Shelf
+from liger_dist.memory.scope import Scope, top_hooks
+
+_SDPA = (
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+)
+
+
+@contextmanager
+def native_linear() -> Iterator[None]:
+    """ZeRO-3's own `F.linear` saves after its GEMM, so a repeat could not stop before the last one."""
+    with shadowed(F, "linear", torch._C._nn.linear) if F.linear.__module__.startswith("deepspeed") else nullcontext():
+        yield
+
+
+class Repeat(Scope):
+    """Keeps the layer's input and attention's outputs; and the MLP's output, if something after it saves a tensor."""
+
+    def __init__(self, tile_tokens: int, offloader: Offloader | None) -> None:
+        super().__init__("layer", tile_tokens)
+        self._shelf = Shelf(offloader)
+        self._notes: list[Any] | None = None  # one for each dear call of the first run, in order
+        self._pending: deque[Any] = deque()
+        self._saves = 0
+
+    def run(self, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
+        first, needs_grad = [hidden], hidden.requires_grad
+
+        def once_or_again(_: Tensor) -> Any:
+            if first:
+                return self._scoped(forward, first.pop())
+            self._shelf.fetch()
+            try:
+                self._pending = deque(self._notes or ())
+                return self._scoped(forward, self._shelf.take(kept).requires_grad_(needs_grad))
+            finally:
+                self._shelf.release()
+
+        kept = self._shelf.put(hidden)
+        # The input goes by the shelf. The argument only tells the checkpoint whose random state to restore.
+        output = checkpoint(once_or_again, hidden.new_empty(0), use_reentrant=False)
+        self._notes = [self._shelved(note) for note in self._pending]
+        self._pending.clear()
+        self._shelf.close()
+        return output
+
+    def _scoped(self, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
+        hooks = top_hooks()
+        assert hooks is not None
+        self._pack = hooks[0]
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self, hooks[1]), _Attention(self), native_linear():
+                return forward(hidden)
+        finally:
+            del self._pack  # it holds the checkpoint, which holds this object
+
+    def __call__(self, tensor: Tensor) -> Any:
+        self._saves += 1
+        return self._pack(tensor)
+
+    def fill(self, out: Tensor, compute: Callable[[Tensor], None]) -> None:
+        if self._notes is None:
+            compute(out)
+            self._pending.append(_Result(out, self._saves))
+        elif (kept := self._pending.popleft()) is None:
+            compute(out)
+        else:
+            out.data.copy_(self._shelf.take(kept.value))
+
+    def attend(self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        device = args[0].device
+        generator = torch.cuda.default_generators[device.index] if args[0].is_cuda else torch.default_generator
+        if self._notes is None:
+            result = operator(*args, **kwargs)
+            self._pending.append(_Result(result, None, generator.get_state()))
+            return result
+        if (kept := self._pending.popleft()) is None:
+            return operator(*args, **kwargs)
+        # Attention's dropout drew random numbers, and a dropout after it must draw the ones that it drew before.
+        generator.set_state(kept.random_state)
+        return tree_map_only(Shelf.Item, self._shelf.take, kept.value)
+
+    def _shelved(self, result: "_Result") -> "_Result | None":
+        if result.saves == self._saves or result.changed():
+            return None
+        result.value = tree_map_only(Tensor, self._shelf.put, result.value)
+        return result
+
+
+class _Result:
+    def __init__(self, value: Any, saves: int | None, random_state: Tensor | None = None) -> None:
+        self.value, self.saves, self.random_state = value, saves, random_state
+        self._versions = self._current_versions()
+
+    def _current_versions(self) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor._version, self.value)
+
+    def changed(self) -> bool:
+        return self._current_versions() != self._versions
+
+
+class _Attention(TorchDispatchMode):
+    """Torch's selective checkpointing counts every op, and raises under ZeRO-3 with autocast. This sees attention alone."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, scope: Repeat) -> None:
+        super().__init__()
+        self._scope = scope
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_attention(operator):
+            return self._scope.attend(operator, args, kwargs or {})
+        return operator(*args, **(kwargs or {}))
+
+
+@cache
+def _is_attention(operator: Any) -> bool:
+    """One of PyTorch's fused kernels, or the forward of the flash-attn package."""
+    if not isinstance(operator, torch._ops.OpOverload) or operator._schema.is_mutable:
+        return False
+    name = operator._opname
+    return name in _SDPA or name in ("_flash_attn_forward", "_flash_attn_varlen_forward")
+
+
+def compiled_repeat(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The same level in the form that torch.compile traces."""
+    return checkpoint(lambda *inner: forward(*inner, **kwargs), *args, use_reentrant=False, context_fn=_keep_attention)
+
+
+def _keep_attention() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
+    return create_selective_checkpoint_contexts([getattr(torch.ops.aten, name).default for name in _SDPA])

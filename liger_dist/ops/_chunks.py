@@ -1,0 +1,177 @@
+"""The chunk loop: a head and a per-token loss as one op, so that the logits never exist whole."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from liger_dist.ops._dispatch import math_dtype
+from liger_dist.ops._head import Head
+from liger_dist.ops._head_gradients import HeadGradients, pack_rows
+from liger_dist.ops._tokens import Tokens
+
+_TILE_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Chunk:
+    head: Head
+    span: slice  # of the counted tokens
+    hidden: Tensor  # (rows, width)
+    seeds: Tensor | None  # (differentiable, rows): the gradients of the values; None if no gradient is wanted
+    scratch: Callable[[], Tensor]  # (rows, vocabulary), allocated when first asked for
+
+
+class RowLoss:
+    """What the loop computes for each token."""
+
+    values = 1  # how many a token
+    differentiable = 1  # the first so many of them
+    bytes_a_row = 0  # of logits that it holds beside the loop's scratch
+
+    def __call__(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        """The values, (values, rows), and one unit a row.
+
+        With seeds, the logits' gradient is left in the scratch, in those units. Without, the units mean nothing.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Loop:
+    tokens: Tokens
+    loss: RowLoss
+    scratch_mib: float
+    fp32_sum: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 < self.scratch_mib < float("inf"):
+            raise ValueError(f"loss_scratch_mib must be a positive number, not {self.scratch_mib!r}")
+
+    def summed(self, head: Head, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """`(values[0] * weights).sum()`, whose gradients are computed at once, and the detached values."""
+        tensors = head.hidden, head.weight, head.bias
+        # `ctx.needs_input_grad` stays true under no_grad.
+        needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors)
+        return _Summed.apply(*tensors, head.dtype, self, weights, needs)
+
+    def per_token(self, head: Head) -> Tensor:
+        """(values, counted tokens). Backward computes the logits again, since only then are the seeds known."""
+        return _PerToken.apply(head.hidden, head.weight, head.bias, head.dtype, self)
+
+    def run(self, head: Head, seeds: Tensor | None, needs: tuple[bool, ...]) -> tuple[Tensor, HeadGradients]:
+        spans = self._spans(head)
+        gradients = HeadGradients(head, self.tokens, needs, len(spans), self.fp32_sum)
+        values = head.hidden.new_empty(self.loss.values, len(self.tokens), dtype=math_dtype(head.hidden))
+        head, buffers = head.ready(), []
+
+        def scratch() -> Tensor:
+            if not buffers:
+                buffers.append(head.scratch(max(span.stop - span.start for span in spans)))
+            return buffers[0][: span.stop - span.start]
+
+        with torch.autocast(head.hidden.device.type, enabled=False):
+            for span in spans:
+                hidden = self.tokens.rows(head.hidden, span).to(head.dtype)
+                own_seeds = None if seeds is None else seeds[:, span].contiguous()
+                values[:, span], units = self.loss(Chunk(head, span, hidden, own_seeds, scratch))
+                if seeds is not None:
+                    gradients.add_parameters(hidden, scratch(), units)
+                    del hidden  # makes room for the next product
+                    gradients.add_hidden(span, head.weight, scratch(), units)
+        return values, gradients
+
+    def _spans(self, head: Head) -> list[slice]:
+        """As few chunks as fit, since each reads and writes the whole weight gradient, and of equal size."""
+        budget, count = self.scratch_mib * 2**20, len(self.tokens)
+        logits = head.bytes_a_row() + self.loss.bytes_a_row
+        beside = 2 * head.weight.shape[1] * head.dtype.itemsize  # copies of a hidden state: a tenth on top, at most
+        most = max(int(min(budget / logits, 1.09 * budget / (logits + beside))), 1)
+        chunks, tiles = -(-count // most), -(-count // _TILE_ROWS)
+        if not chunks:
+            return []
+        step, steps = (_TILE_ROWS, tiles) if -(-tiles // chunks) * _TILE_ROWS <= most else (1, count)
+        return [
+            slice(*ends) for ends in pairwise(min(-(-steps * i // chunks) * step, count) for i in range(chunks + 1))
+        ]
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+        dtype, loop, weights, needs = rest
+        seeds = weights[None] if any(needs) else None
+        values, ctx.gradients = loop.run(Head(hidden, weight, bias, dtype), seeds, needs)
+        ctx.mark_non_differentiable(values)
+        ctx.set_materialize_grads(False)
+        return (values[0] * weights).sum(), values
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 7
+        if torch.is_grad_enabled():
+            raise RuntimeError("the fused loss has no second derivative; for create_graph=True use unfused logits")
+        if ctx.gradients is None:
+            raise RuntimeError(
+                "the fused loss hands over its gradients once, and this is a second backward through it; "
+                'add the losses and call backward once, or use reduction="none"'
+            )
+        gradients, ctx.gradients = ctx.gradients, None
+        return *gradients.finish(grad), None, None, None, None
+
+
+class _PerToken(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        ctx.dtype, ctx.loop = rest
+        ctx.save_for_backward(hidden, weight, bias)
+        return ctx.loop.run(Head(hidden, weight, bias, ctx.dtype), None, (False,) * 3)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        seeds = grad[: ctx.loop.loss.differentiable]
+        _, gradients = ctx.loop.run(Head(hidden, weight, bias, ctx.dtype), seeds, ctx.needs_input_grad)
+        return *gradients.finish(None), None, None
+
+
+def by_formula(
+    formula: Callable[[Tensor, slice], Tensor], logits: Tensor, seeds: Tensor | None, grads: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The PyTorch path of a row kernel. `formula(logits[rows], rows)` gives (values, rows) in plain PyTorch.
+
+    It sees few rows at a time, so that its fp32 temporaries stay small beside the logits. With `seeds`, the gradient
+    goes to `grads`: in the returned units if that is `logits` itself, and as it is otherwise.
+    """
+    count, dtype = logits.shape[0], math_dtype(logits)
+    units, values = logits.new_ones(count, dtype=dtype), []
+    step = max(min(2**20 // logits.shape[1], -(-count // 8)), 1)
+    # The inner graph must stay out of any checkpoint or offload that is round the op.
+    with (
+        torch.set_grad_enabled(seeds is not None),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t),
+    ):
+        for start in range(0, max(count, 1), step):
+            rows = slice(start, start + step)
+            block = logits[rows].detach().to(dtype).requires_grad_(seeds is not None)
+            value = formula(block, rows)
+            values.append(value.detach())
+            if seeds is not None and grads is not None:
+                (grad,) = torch.autograd.grad(value[: seeds.shape[0]], block, seeds[:, rows])
+                if grads is logits:
+                    units[rows] = pack_rows(grad, grads[rows])
+                else:
+                    grads[rows] = grad
+    return torch.cat(values, dim=1), units
+
+
+def transformed(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+    """The scale, then the softcap."""
+    logits = logits if scale == 1 else logits * scale
+    return logits if softcap is None else softcap * torch.tanh(logits / softcap)

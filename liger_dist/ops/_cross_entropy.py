@@ -1,0 +1,197 @@
+"""`linear_cross_entropy` and `cross_entropy`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from liger_dist.config import nearest
+from liger_dist.ops._chunks import Loop
+from liger_dist.ops._cross_entropy_rows import CORRECT, LOSS, Z_LOSS, CrossEntropyRows, RowOptions
+from liger_dist.ops._dispatch import math_dtype, never_compiled
+from liger_dist.ops._head import Head
+from liger_dist.ops._tokens import Labels, Tokens
+
+
+class CrossEntropyOutput(NamedTuple):
+    """What the two ops return with `return_z_loss` or `return_accuracy`. The one not asked for is None."""
+
+    loss: Tensor  # includes the z-loss
+    z_loss: Tensor | None  # detached; weighted and reduced as the loss is
+    accuracy: Tensor | None  # the share of counted tokens whose argmax is the target; 0 or 1 a token with "none"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of both ops."""
+
+    ignore_index: int = -100
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+    class_weight: Tensor | None = None
+    token_weight: Tensor | None = None
+    z_loss: float = 0.0
+    scale: float = 1.0
+    softcap: float | None = None
+    scale_by_probability: bool = False
+    return_z_loss: bool = False
+    return_accuracy: bool = False
+
+    def rows(self, tokens: Tokens, vocabulary: int, dtype: torch.dtype) -> CrossEntropyRows:
+        if self.reduction not in ("mean", "sum", "none"):
+            raise ValueError(f'reduction must be "mean", "sum" or "none", not {self.reduction!r}')
+        if self.token_weight is not None and self.token_weight.shape != tokens.shape:
+            found = tuple(self.token_weight.shape)
+            raise ValueError(f"token_weight must have the labels' shape {tuple(tokens.shape)}, not {found}")
+        weight = self.class_weight
+        if weight is not None:
+            if weight.shape != (vocabulary,):
+                raise ValueError(f"class_weight must be ({vocabulary},), one a class, not {tuple(weight.shape)}")
+            if weight.requires_grad and torch.is_grad_enabled():
+                raise ValueError("class_weight gets no gradient, as in PyTorch; detach it, or use token_weight")
+            weight = weight.detach().to(tokens.target.device, dtype, copy=True).contiguous()
+        settings = self.label_smoothing, self.z_loss, self.scale, self.softcap, self.scale_by_probability
+        return CrossEntropyRows(tokens.target, RowOptions(weight, *settings, self.return_accuracy))
+
+
+@never_compiled
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    loss_scratch_mib: float = 1024,
+    accumulate_fp32: bool = False,
+    **options: Any,
+) -> Any:
+    """`cross_entropy(F.linear(hidden, weight, bias), target, **options)`, chunk by chunk.
+
+    hidden: (..., width); weight: (vocabulary, width); target: (...). Any strides. The logits take at most
+    `loss_scratch_mib`. Gradients are computed in forward, for those of hidden, weight and bias that need one, so there
+    is one backward only; `reduction="none"` computes the logits again in backward instead. `accumulate_fp32` sums the
+    weight's gradient in an fp32 buffer.
+    """
+    settings = _options(options)
+    head = Head.checked(hidden, weight, bias, target.shape)
+    tokens = Labels(target, settings.ignore_index).tokens(head.vocabulary, hidden.device)
+    return head_cross_entropy(head, tokens, settings, loss_scratch_mib, accumulate_fp32)
+
+
+def head_cross_entropy(
+    head: Head, tokens: Tokens, options: Options, scratch_mib: float, fp32_sum: bool = False, divisor: Any = None
+) -> Any:
+    """Dividing the loss here, and not afterwards, spares backward a pass over the weight's gradient."""
+    dtype = math_dtype(head.hidden)
+    rows = options.rows(tokens, head.vocabulary, dtype)
+    loop = Loop(tokens, rows, scratch_mib, fp32_sum)
+    weights = _weights(tokens, rows, options, dtype)
+    if divisor is not None:
+        weights = weights / (divisor.to(weights.device).reshape(()) if isinstance(divisor, Tensor) else divisor)
+    if options.reduction == "none":
+        return _result(tokens, options, weights, loop.per_token(head))
+    loss, values = loop.summed(head, weights.detach())
+    if weights.requires_grad:
+        loss = loss + (values[LOSS] * (weights - weights.detach())).sum()
+    return _result(tokens, options, weights, values, loss)
+
+
+@never_compiled
+def cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Any:
+    """`F.cross_entropy(softcap * tanh(scale * logits / softcap), target, ...)`, computed and returned in fp32.
+
+    logits: (..., classes), or PyTorch's (batch, classes, ...); target: class indices. Keeps the logits for backward,
+    and no copy of them. With every label ignored the loss is 0. The options:
+
+    ignore_index=-100, reduction="mean", label_smoothing=0.0, class_weight=None: PyTorch's (its `weight` is the last).
+    token_weight=None: multiplies each token's loss. The mean still divides by the count, or by the class weights.
+    z_loss=0.0: adds `z_loss * logsumexp(logits)²` to each token's loss.
+    scale=1.0, softcap=None: as above.
+    scale_by_probability=False: multiplies each token's loss by the detached probability of its target.
+    return_z_loss=False, return_accuracy=False: return the named tuple `(loss, z_loss, accuracy)`.
+    """
+    settings = _options(options)
+    logits = _classes_last(logits, target.shape)
+    dtype, classes = math_dtype(logits), logits.shape[-1]
+    tokens = Labels(target, settings.ignore_index).tokens(classes, logits.device)
+    rows = settings.rows(tokens, classes, dtype)
+    values = logits_values(logits, tokens, rows.options)
+    return _result(tokens, settings, _weights(tokens, rows, settings, dtype), values)
+
+
+def logits_values(logits: Tensor, tokens: Tokens, options: RowOptions) -> Tensor:
+    """(values, counted tokens), from logits that exist."""
+    return _OfLogits.apply(logits, tokens, options)
+
+
+class _OfLogits(torch.autograd.Function):
+    """Ignored rows run with class 0, since packing would copy the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tokens, options: RowOptions) -> Tensor:
+        ctx.tokens, ctx.rows = tokens, CrossEntropyRows(tokens.spread(tokens.target).view(-1), options)
+        ctx.save_for_backward(logits)
+        values, _ = ctx.rows.of_logits(logits.reshape(-1, logits.shape[-1]), slice(None), None, None)
+        return values.clone() if tokens.index is None else values[:, tokens.index]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (logits,), tokens = ctx.saved_tensors, ctx.tokens
+        flat = logits.reshape(-1, logits.shape[-1])
+        grads = flat.new_empty(flat.shape)
+        seeds = torch.stack([tokens.spread(seed).view(-1) for seed in grad[: ctx.rows.differentiable]])
+        ctx.rows.of_logits(flat, slice(None), seeds, grads)
+        if tokens.index is not None:  # an ignored row may hold anything, NaN too
+            ignored = ~tokens.spread(torch.ones_like(tokens.target, dtype=torch.bool)).view(-1)
+            grads.index_fill_(0, torch.nonzero_static(ignored, size=len(flat) - len(tokens))[:, 0], 0)
+        return grads.view(logits.shape), None, None
+
+
+def _options(keywords: dict[str, Any]) -> Options:
+    known = list(Options.__dataclass_fields__)
+    for key in keywords:
+        if key not in known:
+            raise TypeError(f"unknown option {key!r}{nearest(key, known)}; the options are {', '.join(known)}")
+    return Options(**keywords)
+
+
+def _classes_last(logits: Tensor, labels: torch.Size) -> Tensor:
+    shape = tuple(logits.shape)
+    if not logits.is_floating_point():
+        raise TypeError(f"logits must be floating-point, not {logits.dtype}")
+    last, second = bool(shape) and shape[:-1] == labels, logits.ndim > 2 and shape[:1] + shape[2:] == labels
+    if last and second:
+        raise ValueError(f"the classes of logits {shape} could be second or last; flatten to (tokens, classes)")
+    if not last and not second:
+        raise ValueError(f"labels {tuple(labels)} don't match logits {shape}; give one class index for each row")
+    return logits if last else logits.movedim(1, -1)
+
+
+def _weights(tokens: Tokens, rows: CrossEntropyRows, options: Options, dtype: torch.dtype) -> Tensor:
+    """What each counted token's loss is multiplied by."""
+    by_count = options.reduction == "mean" and rows.options.class_weight is None
+    weights = tokens.target.new_full((len(tokens),), 1 / max(len(tokens), 1) if by_count else 1, dtype=dtype)
+    if options.reduction == "mean" and rows.options.class_weight is not None:
+        total = rows.options.class_weight[tokens.target].sum()
+        weights = torch.where(total == 0, 0, weights / total)
+    if options.token_weight is not None:
+        weights = weights * tokens.pick(options.token_weight.to(weights.device)).to(dtype)
+    return weights
+
+
+def _result(tokens: Tokens, options: Options, weights: Tensor, values: Tensor, loss: Tensor | None = None) -> Any:
+    reduce: Callable[[Tensor], Tensor] = tokens.spread if options.reduction == "none" else torch.sum
+    loss = reduce(values[LOSS] * weights) if loss is None else loss
+    if not options.return_z_loss and not options.return_accuracy:
+        return loss
+    z_loss = accuracy = None
+    if options.return_z_loss:
+        z_loss = reduce(values[Z_LOSS] * weights).detach() if options.z_loss else torch.zeros_like(loss)
+    if options.return_accuracy:
+        correct = reduce(values[CORRECT].detach())
+        accuracy = correct if options.reduction == "none" else correct / max(len(tokens), 1)
+    return CrossEntropyOutput(loss, z_loss, accuracy)

@@ -1,0 +1,96 @@
+"""Cross-entropy for each row of logits, on whichever path suits: the Hopper GEMM, the row kernel or PyTorch."""
+
+import math
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from liger_dist.ops._chunks import Chunk, RowLoss, by_formula, transformed
+from liger_dist.ops._dispatch import kernels, on_triton
+
+# The values of a token.
+LOSS, ENTROPY, Z_LOSS, CORRECT = range(4)
+
+
+@dataclass(frozen=True)
+class RowOptions:
+    class_weight: Tensor | None = None
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    scale: float = 1.0
+    softcap: float | None = None
+    by_probability: bool = False
+    accuracy: bool = False
+    entropy: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.label_smoothing <= 1:
+            raise ValueError(f"label_smoothing must lie between 0 and 1, not {self.label_smoothing}")
+        if not 0 <= self.z_loss < math.inf:
+            raise ValueError(f"z_loss must be 0 or a positive number, not {self.z_loss}")
+        check_transform(self.scale, self.softcap)
+
+    @property
+    def plain(self) -> bool:
+        """Whether the loss is the target's negative log-probability and nothing more."""
+        extras = self.label_smoothing, self.z_loss, self.by_probability, self.accuracy, self.entropy
+        return self.class_weight is None and not any(extras)
+
+
+def check_transform(scale: float, softcap: float | None) -> None:
+    if isinstance(scale, Tensor) or isinstance(softcap, Tensor):
+        raise TypeError(
+            "scale and softcap are numbers and get no gradient; multiply the hidden states by a learnt scale"
+        )
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be a finite number, not {scale}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be a positive number, or None for no cap, not {softcap}")
+
+
+class CrossEntropyRows(RowLoss):
+    def __init__(self, target: Tensor, options: RowOptions) -> None:
+        self.target, self.options = target, options
+        self.values = 1 if options.plain else 4
+        self.differentiable = 2 if options.entropy else 1
+
+    def __call__(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        head, hidden, options = chunk.head, chunk.hidden, self.options
+        if options.plain and on_triton(hidden) and kernels("exp_gemm").fits(hidden, head.weight):
+            grads = None if chunk.seeds is None else chunk.scratch()
+            operands = hidden, head.weight, head.bias, self.target[chunk.span], chunk.seeds, grads
+            result = kernels("exp_gemm").rows(*operands, scale=float(options.scale), softcap=_float(options.softcap))
+            return result[:1], result[1]
+        logits = head.logits(hidden, chunk.scratch())
+        return self.of_logits(logits, chunk.span, chunk.seeds, logits)
+
+    def of_logits(
+        self, logits: Tensor, span: slice, seeds: Tensor | None, grads: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        target = self.target[span]
+        if not on_triton(logits):
+            return by_formula(lambda block, rows: self._formula(block, target[rows]), logits, seeds, grads)
+        options = {field.name: _float(getattr(self.options, field.name)) for field in fields(RowOptions)}
+        result = kernels("cross_entropy").rows(logits, target, seeds, grads, **options)
+        return result[: self.values], result[4]
+
+    def _formula(self, logits: Tensor, target: Tensor) -> Tensor:
+        options = self.options
+        logits = transformed(logits, options.scale, options.softcap)
+        logprobs = logits.log_softmax(1)
+        picked = logprobs.gather(1, target[:, None])[:, 0]
+        if options.plain:
+            return -picked[None]
+        loss = torch.nn.functional.cross_entropy(
+            logits, target, options.class_weight, reduction="none", label_smoothing=options.label_smoothing
+        )
+        factor = picked.detach().exp() if options.by_probability else 1
+        penalty = options.z_loss * logits.logsumexp(1).square()
+        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(1) if options.entropy else torch.zeros_like(loss)
+        return torch.stack((factor * (loss + penalty), entropy, factor * penalty, logits.argmax(1) == target))
+
+
+def _float(value: object) -> object:
+    """Triton would compile an integer argument apart, and the integer 1 as a constant."""
+    return float(value) if type(value) is int else value

@@ -1,0 +1,152 @@
+"""The gradients of a head, summed chunk by chunk and held until the incoming gradient is known.
+
+A chunk arrives as `grads`, in 16 bits, and `units`, one fp32 factor a token: the logits' gradient is their product. So
+nothing underflows in fp16 before the loss scale arrives, and the softmax needs no pass of its own to normalise it.
+"""
+
+import torch
+from torch import Tensor
+
+from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
+from liger_dist.ops._head import MOST_16_BIT_SUMMANDS, Head, add_product, slabs
+from liger_dist.ops._tokens import Tokens
+
+# A slab of the weight's gradient that stays in an H100's L2 between its GEMM and its fold.
+_SLAB_BYTES = 32 * 2**20
+
+
+class HeadGradients:
+    """Each of the three gets a buffer and a GEMM only if `needs` says so."""
+
+    def __init__(self, head: Head, tokens: Tokens, needs: tuple[bool, ...], chunks: int, fp32_sum: bool) -> None:
+        hidden, weight, bias = head.hidden, head.weight, head.bias
+        self._tokens = tokens
+        self._dtypes = (hidden.dtype, weight.dtype, None if bias is None else bias.dtype)
+        self._hidden = self._weight = self._bias = None
+        if needs[0]:
+            allocate = hidden.new_empty if tokens.index is None else hidden.new_zeros
+            dtype = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
+            self._hidden = allocate(hidden.shape, dtype=dtype)
+        if needs[1]:
+            self._weight = _WeightSum(weight, head.dtype, chunks, fp32_sum)
+        if bias is not None and needs[2]:
+            self._bias = bias.new_zeros(bias.shape, dtype=math_dtype(bias))
+
+    def add_parameters(self, hidden: Tensor, grads: Tensor, units: Tensor) -> None:
+        """Add a chunk to the gradients of the weight and the bias."""
+        if self._weight is None and self._bias is None:
+            return
+        common = None
+        if grads.dtype == torch.float16:  # the units themselves would underflow
+            common = units.amax()
+            units = units / common
+        if self._weight is not None:
+            scaled = hidden.new_empty(hidden.shape)
+            scale_rows(hidden, units, scaled)
+            self._weight.add(grads.T, scaled, common)
+        if self._bias is not None:
+            sums = self._bias.new_empty(grads.shape[1], 8)  # eight equal columns keep the GEMM aligned
+            columns = units.to(grads.dtype)[:, None].repeat(1, 8)
+            for part in slabs(grads.shape[1]):
+                add_product(sums[part], grads.T[part], columns, first=True)
+            self._bias += sums[:, 0] if common is None else sums[:, 0] * common
+
+    def add_hidden(self, span: slice, weight: Tensor, grads: Tensor, units: Tensor) -> None:
+        if self._hidden is None:
+            return
+        product = grads.new_empty(grads.shape[0], weight.shape[1], dtype=units.dtype)
+        for part in slabs(weight.shape[0]):
+            add_product(product, grads[:, part], weight[part], first=part.start == 0)
+        rows, index = self._hidden.view(-1, weight.shape[1]), self._tokens.index
+        if index is None:
+            scale_rows(product, units, rows[span])
+        else:
+            scale_rows(product, units, rows, index[span])
+
+    def finish(self, factor: Tensor | None) -> tuple[Tensor | None, ...]:
+        """The gradients times `factor`, in their tensors' types. This spends the buffers."""
+        weight = None if self._weight is None else self._weight.finish(factor)
+        grads = _scaled(self._hidden, factor), weight, _scaled(self._bias, factor)
+        return tuple(None if grad is None else grad.to(dtype) for grad, dtype in zip(grads, self._dtypes, strict=True))
+
+
+class _WeightSum:
+    """The weight's gradient, in a buffer of the weight's own size unless fp32 is asked for.
+
+    Where bf16 is too coarse (many chunks) or fp16 too narrow, the buffer holds fp16 rows with an fp32 unit each: eight
+    times finer than bf16, with the range of fp32. It is converted in place at the end.
+    """
+
+    def __init__(self, weight: Tensor, compute: torch.dtype, chunks: int, fp32_sum: bool) -> None:
+        self._dtype, self._empty = weight.dtype, True
+        dtype = math_dtype(weight) if fp32_sum else weight.dtype
+        packed = dtype.itemsize == 2 and (torch.float16 in (dtype, compute) or chunks > MOST_16_BIT_SUMMANDS)
+        self._total = weight.new_empty(weight.shape, dtype=torch.float16 if packed else dtype)
+        self._units = weight.new_empty(weight.shape[0], dtype=torch.float32) if packed else None
+
+    def add(self, a: Tensor, b: Tensor, unit: Tensor | None) -> None:
+        """Add `a @ b * unit`."""
+        total, (vocabulary, width) = self._total, self._total.shape
+        if self._units is None and unit is None:
+            for part in slabs(vocabulary):
+                add_product(total[part], a[part], b, self._empty)
+        else:
+            dtype = torch.float32 if a.dtype == torch.float16 else a.dtype
+            parts = slabs(vocabulary, _SLAB_BYTES // (width * dtype.itemsize))
+            buffer = total.new_empty(parts[0].stop, width, dtype=dtype)
+            for part in parts:
+                product = buffer[: part.stop - part.start]
+                add_product(product, a[part], b, first=True)
+                self._fold(part, product, unit)
+        self._empty = False
+
+    def _fold(self, part: slice, product: Tensor, unit: Tensor | None) -> None:
+        total = self._total[part]
+        if self._units is not None and on_triton(total):
+            kernels("rescale").fold(total, self._units[part], product, unit, self._empty)
+            return
+        value = product.float() if unit is None else product.mul_(unit)
+        if self._units is None:
+            total.copy_(value) if self._empty else total.add_(value)
+            return
+        if not self._empty:
+            value.addcmul_(total, self._units[part, None])
+        self._units[part] = pack_rows(value, total)
+
+    def finish(self, factor: Tensor | None) -> Tensor | None:
+        if self._empty:
+            return self._total.zero_()
+        if self._units is None:
+            return _scaled(self._total, factor)
+        out = self._total.view(self._dtype)
+        scale_rows(self._total, self._units if factor is None else self._units * factor, out)
+        return out
+
+
+def pack_rows(values: Tensor, out: Tensor) -> Tensor:
+    """Write `values` to `out` in units that fill the range of fp16, and return them: a power of two for each row."""
+    exponents = torch.linalg.vector_norm(values, float("inf"), dim=1).log2().floor() - 13
+    units = exponents.clamp(min=-100).exp2()
+    out.copy_(values.div_(units[:, None]))
+    return units
+
+
+def scale_rows(source: Tensor, units: Tensor, out: Tensor, index: Tensor | None = None) -> None:
+    """`out[index] = source * units[:, None]`, rounded once. `out` may lie in the memory of `source`."""
+    if on_triton(source):
+        kernels("rescale").scale_rows(source, units, out, index)
+        return
+    step = max(2**20 // source.shape[1], 1)
+    for start in range(0, source.shape[0], step):
+        rows = slice(start, start + step)
+        out[rows if index is None else index[rows]] = (source[rows] * units[rows, None]).to(out.dtype)
+
+
+def _scaled(values: Tensor | None, factor: Tensor | None) -> Tensor | None:
+    if values is None or factor is None:
+        return values
+    if on_triton(values):
+        kernels("rescale").scale(values, factor)
+    else:
+        values.mul_(factor.item() if values.is_cpu else factor)  # as a tensor it would be rounded to 16 bits first
+    return values

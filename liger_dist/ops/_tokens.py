@@ -1,0 +1,70 @@
+"""Which tokens count towards a loss."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens that are not ignored, packed together so that the others cost no GEMM time."""
+
+    shape: torch.Size  # of all the labels
+    index: Tensor | None  # positions in the flattened labels; None when every token counts
+    target: Tensor  # int64, and a copy: the caller may reuse the labels before backward
+
+    def __len__(self) -> int:
+        return self.target.shape[0]
+
+    def rows(self, matrix: Tensor, span: slice) -> Tensor:
+        """The rows of `matrix`, which has one for every token, that belong to a span of the counted ones."""
+        return matrix[span] if self.index is None else matrix.index_select(0, self.index[span])
+
+    def pick(self, values: Tensor) -> Tensor:
+        """One value for every token to one for each that counts."""
+        return self.rows(values.reshape(-1), slice(None))
+
+    def spread(self, values: Tensor) -> Tensor:
+        """The reverse of `pick`, with zeros for ignored tokens."""
+        if self.index is not None:
+            values = values.new_zeros(self.shape.numel()).index_copy(0, self.index, values)
+        return values.reshape(self.shape)
+
+
+class Labels:
+    """Labels that are being counted and checked.
+
+    The host needs the count to size the GEMMs. The copy is queued here and awaited in `tokens`, so a caller that makes
+    this object before the model's trunk runs never drains the device's queue.
+    """
+
+    def __init__(self, target: Tensor, ignore_index: int) -> None:
+        if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
+            raise TypeError(f"labels must be integer class indices, not {target.dtype}; for probabilities use kl_div")
+        self.shape, self.ignore_index = target.shape, ignore_index
+        flat = target.reshape(-1).long()
+        self._counted = flat != ignore_index
+        self._target = flat * self._counted
+        self._summary = torch.zeros(3, dtype=torch.int64)
+        self._arrived = None
+        if flat.numel():
+            summary = torch.stack((self._counted.sum(), *self._target.aminmax()))
+            self._summary = summary.to("cpu", non_blocking=flat.is_cuda)
+            if flat.is_cuda:
+                self._arrived = torch.cuda.current_stream(flat.device).record_event()
+
+    def tokens(self, vocabulary: int, device: torch.device) -> Tokens:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        count, lowest, highest = self._summary.tolist()
+        if lowest < 0 or highest >= vocabulary:
+            raise ValueError(
+                f"label {lowest if lowest < 0 else highest} is outside the vocabulary of {vocabulary}; "
+                f"resize the embeddings or mask it with {self.ignore_index}"
+            )
+        target = self._target.to(device)
+        if count == target.shape[0]:
+            return Tokens(self.shape, None, target)
+        index = torch.nonzero_static(self._counted.to(device), size=count).squeeze(1)
+        return Tokens(self.shape, index, target.index_select(0, index))

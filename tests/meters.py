@@ -1,0 +1,40 @@
+"""Count what a block of code computes and allocates, on any device."""
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Meter(TorchDispatchMode):
+    """`flops` of matrix products, `attentions` run forward, and the bytes made in the block: `live` now, and `peak`."""
+
+    def __init__(self):
+        super().__init__()
+        self.flops = self.attentions = self.peak = 0
+        self._storages = {}
+
+    @property
+    def live(self):
+        self._storages = {storage: size for storage, size in self._storages.items() if not storage.expired()}
+        return sum(self._storages.values())
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        given = {
+            StorageWeakRef(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)
+        }
+        result = operator(*args, **(kwargs or {}))
+        name = operator.overloadpacket.__name__.rstrip("_")
+        if name in ("mm", "addmm"):
+            a, b = args[name == "addmm" :][:2]
+            self.flops += 2 * a.numel() * b.shape[1]
+        self.attentions += name.startswith("_scaled_dot_product") and "backward" not in name
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not (
+                tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned()
+            ):
+                storage = StorageWeakRef(tensor.untyped_storage())
+                if storage not in given:
+                    self._storages[storage] = tensor.untyped_storage().nbytes()
+        self.peak = max(self.peak, self.live)
+        return result

@@ -1,0 +1,68 @@
+"""Tiny language models, batches, and one training step held against stock's."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import liger_dist
+from tests.compare import assert_close
+
+_SIZES = {
+    "vocab_size": 100,
+    "hidden_size": 32,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "initializer_range": 0.1,
+    "tie_word_embeddings": False,
+    "pad_token_id": None,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_QUIRKS = {
+    "gemma2": {"head_dim": 8, "final_logit_softcapping": 2.0, "tie_word_embeddings": True},
+    "granite": {"logits_scaling": 3.0},
+    "mixtral": {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
+    "qwen3": {"head_dim": 16},
+}
+
+
+def tiny(kind="llama", **settings):
+    """In fp32 and training mode, the same at each call."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_SIZES | _QUIRKS.get(kind, {}) | settings))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.train()
+
+
+def pair(kind="llama", options=None, device="cpu", **settings):
+    """The stock model, a fused twin, and its report."""
+    stock, fused = tiny(kind, **settings).to(device), tiny(kind, **settings).to(device)
+    return stock, fused, liger_dist.apply(fused, options)
+
+
+def batch(rows=2, length=11, seed=0, device="cpu"):
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(3, 100, (rows, length), generator=generator)
+    labels = ids.masked_fill(torch.rand(ids.shape, generator=generator) < 0.3, -100)
+    return {"input_ids": ids.to(device), "labels": labels.to(device)}
+
+
+def step(model, **inputs):
+    """The output and the gradients, with the same dropout masks at each call."""
+    model.zero_grad()
+    torch.manual_seed(1)
+    output = model(**inputs)
+    output["loss"].backward()
+    return output, {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same_step(stock, fused, tolerance=1e-5, **inputs):
+    (expected, right), (output, grads) = step(stock, **inputs), step(fused, **inputs)
+    assert_close(output["loss"], expected["loss"], tolerance, "loss")
+    assert grads.keys() == right.keys() and grads
+    for name, grad in grads.items():
+        assert_close(grad, right[name], tolerance, name)
+    return output
