@@ -1,0 +1,115 @@
+"""Losses over pairs of a chosen and a rejected answer. Each is a mean over the pairs."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_dist.losses._inputs import (
+    Result,
+    check_choice,
+    check_range,
+    masked,
+    mean,
+    result,
+    sequence_means,
+    token_mean,
+)
+
+
+def dpo(
+    logprobs: Tensor,
+    reference: Tensor,
+    mask: Tensor,
+    *,
+    beta: float = 0.1,
+    kind: str = "sigmoid",
+    label_smoothing: float = 0.0,
+) -> Result:
+    """With `h` the chosen answer's log-ratio to the reference model, less the rejected one's:
+
+    "sigmoid": `-log σ(beta·h)`, where `label_smoothing` is the share of pairs taken to be the wrong way round.
+    "hinge": `relu(1 - beta·h)`. "ipo": `(h - 1 / (2·beta))²`, each log-ratio divided by its answer's length.
+    """
+    check_choice("kind", kind, "sigmoid", "hinge", "ipo")
+    if label_smoothing and kind != "sigmoid":
+        raise ValueError(f'label_smoothing has no meaning with kind={kind!r}; drop it, or use "sigmoid"')
+    logprobs = masked(logprobs, mask)
+    ratios = logprobs - masked(reference.detach(), mask, "reference")
+    metrics = _metrics(logprobs.sum(1), ratios.sum(1), beta)
+    if kind == "ipo":
+        losses = (_lead(sequence_means(ratios, mask)) - 1 / (2 * beta)).square()
+    elif kind == "hinge":
+        losses = F.relu(1 - beta * _lead(ratios.sum(1)))
+    else:
+        losses = _logistic(beta * _lead(ratios.sum(1)), label_smoothing)
+    return result(mean(losses), metrics)
+
+
+def simpo(
+    logprobs: Tensor, mask: Tensor, *, beta: float = 2.0, gamma: float = 0.5, label_smoothing: float = 0.0
+) -> Result:
+    """`-log σ(beta·h - gamma)`, with `h` the chosen answer's mean log-probability less the rejected one's."""
+    scores = sequence_means(masked(logprobs, mask), mask)
+    return result(mean(_logistic(beta * _lead(scores) - gamma, label_smoothing)), _metrics(scores, scores, beta))
+
+
+def cpo(
+    logprobs: Tensor, mask: Tensor, *, beta: float = 0.1, nll_weight: float = 1.0, label_smoothing: float = 0.0
+) -> Result:
+    """`-log σ(beta·h) + nll_weight·nll`, with `h` the chosen answer's log-probability less the rejected one's.
+
+    `nll` is the mean over the chosen answers' tokens.
+    """
+    scores, nll = masked(logprobs, mask).sum(1), _chosen_nll(logprobs, mask)
+    loss = mean(_logistic(beta * _lead(scores), label_smoothing)) + nll_weight * nll
+    return result(loss, _metrics(scores, scores, beta) | {"nll_loss": nll})
+
+
+def orpo(
+    logprobs: Tensor, mask: Tensor, *, beta: float = 0.1, nll_weight: float = 1.0, nll_mask: Tensor | None = None
+) -> Result:
+    """`nll_weight·nll - beta·log σ(h)`, with `h` the log of the odds of the chosen answer over the rejected one's.
+
+    An answer's probability is the geometric mean over its tokens. `nll` is the mean over the chosen answers' tokens,
+    or over the chosen sequences' tokens in `nll_mask`: TRL takes the prompt too.
+    """
+    scores = sequence_means(masked(logprobs, mask), mask)
+    nll = _chosen_nll(logprobs, mask if nll_mask is None else nll_mask)
+    # A certain or empty answer has infinite odds.
+    log_odds = _lead(scores - torch.log(-torch.expm1(scores.clamp(max=-1e-12))))
+    ratio = F.logsigmoid(log_odds)
+    metrics = {"nll_loss": nll, "log_odds_ratio": ratio, "log_odds_chosen": log_odds}
+    return result(nll_weight * nll - beta * mean(ratio), _metrics(scores, scores, beta) | metrics)
+
+
+def _halves(values: Tensor) -> tuple[Tensor, Tensor]:
+    pairs, odd = divmod(len(values), 2)
+    if odd:
+        raise ValueError(f"{len(values)} sequences are not pairs; pass all the chosen and then all the rejected")
+    return values[:pairs], values[pairs:]
+
+
+def _lead(values: Tensor) -> Tensor:
+    return torch.sub(*_halves(values))
+
+
+def _logistic(margin: Tensor, label_smoothing: float) -> Tensor:
+    check_range("label_smoothing", label_smoothing, 0.5)
+    return -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
+
+
+def _chosen_nll(logprobs: Tensor, mask: Tensor) -> Tensor:
+    return -token_mean(_halves(masked(logprobs, mask))[0], _halves(mask)[0])
+
+
+def _metrics(logprobs: Tensor, scores: Tensor, beta: float) -> dict[str, Tensor]:
+    check_range("beta", beta, positive=True)
+    (chosen, rejected), logps = _halves(beta * scores.detach()), _halves(logprobs)
+    return {
+        "rewards/chosen": chosen,
+        "rewards/rejected": rejected,
+        "rewards/margins": chosen - rejected,
+        "rewards/accuracies": chosen > rejected,
+        "logps/chosen": logps[0],
+        "logps/rejected": logps[1],
+    }
