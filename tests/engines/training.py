@@ -1,0 +1,132 @@
+"""One rank of `test_training.py`: train each case under each engine, and hold the update against one stock process."""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from liger_dist.config import LEVELS
+from tests.compare import error
+from tests.engines.support import LEARNING_RATE, Engine, start
+from tests.support import batch, tiny
+
+STEPS, ACCUMULATION = 2, 2
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str = "llama"
+    level: str = "lean"
+    variant: str = "plain"
+
+    def __str__(self):
+        return f"{self.kind}-{self.level}-{self.variant}"
+
+
+VARIANTS = ("plain", "lora", "autocast", "lora+autocast", "dropout", "lora+dropout", "checkpointing", "reentrant")
+CASES = [
+    *(Case(kind) for kind in ("gemma2", "granite", "mixtral")),
+    *(Case(kind, variant="frozen trunk") for kind in ("llama", "gemma2")),
+    Case("gemma2", "layer"),
+    Case(level="mlp", variant="mlp only"),
+    Case(level="layer", variant="two forwards"),
+    Case(variant="zero.Init"),
+    *(Case(level=level, variant=variant) for level in LEVELS for variant in VARIANTS),
+]
+
+
+def build(case):
+    model = tiny(case.kind, **{"attention_dropout": 0.2} if "dropout" in case.variant else {})
+    if "lora" in case.variant:
+        import peft
+
+        dropout = 0.2 * ("dropout" in case.variant)
+        config = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False)
+        return peft.get_peft_model(model, config).train()
+    if case.variant == "frozen trunk":
+        model.requires_grad_(False).lm_head.requires_grad_(True)
+    if case.variant == "mlp only":  # the first trained module's input needs no gradient
+        model.requires_grad_(False).model.layers[0].mlp.requires_grad_(True)
+    return model
+
+
+def micro_batch(step, micro, rank, device):
+    """The ranks differ in length and in their number of tiles, and in the first step one has no labels."""
+    inputs = batch(2, 19 - 12 * rank + micro, 100 * step + 10 * micro + rank, device)
+    if step == 0 and rank == 1:
+        inputs["labels"].fill_(-100)
+    return inputs
+
+
+def loss_of(model, case, step, micro, rank, device):
+    """This micro-batch's share of the mean over all tokens of the step."""
+    everything = [micro_batch(step, m, r, "cpu") for m in range(ACCUMULATION) for r in range(dist.get_world_size())]
+    count = sum((inputs["labels"][:, 1:] >= 0).sum() for inputs in everything)
+    inputs = micro_batch(step, micro, rank, device) | {"num_items_in_batch": count, "use_cache": False}
+    torch.manual_seed(100 * step + 10 * micro + rank)
+    with torch.autocast(device.type, torch.bfloat16, enabled="autocast" in case.variant):
+        return sum(model(**inputs).loss for _ in range(1 + (case.variant == "two forwards")))
+
+
+def stock_update(case, device):
+    model = build(case).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    for step in range(STEPS):
+        for micro in range(ACCUMULATION):
+            for rank in range(dist.get_world_size()):
+                loss_of(model, case, step, micro, rank, device).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return update(case, dict(model.named_parameters()))
+
+
+def update(case, weights):
+    return {name: weights[name].detach().cpu() - start.detach() for name, start in build(case).named_parameters()}
+
+
+def our_update(engine_name, case, device):
+    model = build(case)
+    if case.variant in ("checkpointing", "reentrant"):
+        model.gradient_checkpointing_enable({"use_reentrant": case.variant == "reentrant"})
+    if case.variant == "zero.Init" and engine_name == "zero3":
+        import deepspeed
+
+        deepspeed.zero.Init(module=model.to(device), dtype=torch.float32)
+    # Tiles draw the masks of LoRA's dropout in another order than stock does.
+    options = {"activations": case.level, "mlp_tile_tokens": 8192 if case.variant == "lora+dropout" else 16}
+    engine = Engine(engine_name, model, device, options | {"loss_scratch_mib": 0.005, "strict": True}, ACCUMULATION)
+    for step in range(STEPS):
+        for micro in range(ACCUMULATION):
+            loss = loss_of(engine.model, case, step, micro, dist.get_rank(), device)
+            engine.backward_and_step(loss * dist.get_world_size())
+    return update(case, engine.weights())
+
+
+def main(output, *engines):
+    device, results, updates = start(), {}, {}
+
+    def stock(case):
+        key = Case(case.kind, variant=case.variant)
+        return updates.get(key) or updates.setdefault(key, stock_update(case, device))
+
+    for engine in engines:
+        for case in CASES:
+            print("running", engine, case)
+            ours = our_update(engine, case, device)
+            if dist.get_rank() == 0 and "autocast" in case.variant:
+                exact = stock(Case(variant=case.variant.replace("autocast", "").rstrip("+") or "plain"))
+                flat = [torch.cat([t.flatten() for t in each.values()]) for each in (ours, stock(case), exact)]
+                results[f"{engine} {case}"] = error(flat[0], flat[2]), 1.5 * error(flat[1], flat[2])
+            elif dist.get_rank() == 0:
+                results[f"{engine} {case}"] = max(error(ours[name], right) for name, right in stock(case).items()), 1e-4
+    if dist.get_rank() == 0:
+        Path(output).write_text(json.dumps(results))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
