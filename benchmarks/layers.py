@@ -210,7 +210,7 @@ def _host(case: Case, count: int = 100) -> dict[str, Any]:
 
 
 def run(quick: bool) -> list[dict[str, Any]]:
-    """Print both tables and return their rows. `quick` keeps to the five kernels that a decoder layer spends most in."""
+    """Print both tables and return their rows. `quick` keeps to the five main kernels."""
     cases = [case for case in CASES if not (quick and case.extra)]
     bandwidth = [_bandwidth(case) for case in cases]
     show(f"Layer kernels: share of copy bandwidth, {TOKENS} tokens, {torch.cuda.get_device_name()}", bandwidth)

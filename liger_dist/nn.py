@@ -121,7 +121,7 @@ def _projections(hidden: int, inner: int, bias: bool, device: Any, dtype: Any) -
 
 
 class CrossEntropyLoss(nn.Module):
-    """`torch.nn.CrossEntropyLoss` on class indices. `weight` weighs the classes; `options` are `ops.cross_entropy`'s."""
+    """`torch.nn.CrossEntropyLoss` on class indices. `options` are those of `ops.cross_entropy`."""
 
     weight: Tensor | None
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from liger_dist import nn
 from tests.compare import assert_close
+from tests.ops.layers import randn
 
 
 def assert_same(module, reference, x, *arguments):
@@ -41,7 +42,7 @@ def assert_same(module, reference, x, *arguments):
 def test_norms_are_torchs(device, name, arguments):
     module, stock = getattr(nn, name)(*arguments), getattr(torch.nn, name)
     module.load_state_dict(stock(*arguments).state_dict())
-    assert_same(module, stock.forward, torch.randn(2, 6, 8, device=device))
+    assert_same(module, stock.forward, randn((2, 6, 8), device))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -57,7 +58,7 @@ def test_another_width_is_refused_without_a_weight_too():
 
 
 def test_dyt(device):
-    module, x = nn.DyT(8, device=device), torch.randn(3, 8, device=device)
+    module, x = nn.DyT(8, device=device), randn((3, 8), device)
     assert_close(module(x), torch.tanh(x / 2))
     assert list(nn.DyT(8, bias=False).state_dict()) == ["alpha", "weight"]
     assert_same(module, lambda m, x: m.weight * torch.tanh(m.alpha * x) + m.bias, x)
@@ -72,7 +73,7 @@ def test_dyt(device):
     ],
 )
 def test_gated_mlps(device, build, activation):
-    x = torch.randn(2, 3, 8, device=device)
+    x = randn((2, 3, 8), device)
     assert_same(build(), lambda m, x: m.down_proj(activation(m.gate_proj(x)) * m.up_proj(x)), x)
 
 
@@ -80,7 +81,7 @@ def test_cross_entropy_loss_is_torchs(device):
     options = {"ignore_index": 2, "label_smoothing": 0.1, "reduction": "sum"}
     module, target = nn.CrossEntropyLoss(torch.rand(11), **options), torch.tensor([0, 2, 10, 5], device=device)
     assert list(module.state_dict()) == ["weight"]
-    x = torch.randn(4, 11, device=device)
+    x = randn((4, 11), device)
     assert_same(module, lambda m, x, target: F.cross_entropy(x, target, m.weight, **options), x, target)
 
 
@@ -90,7 +91,7 @@ def test_linear_cross_entropy_is_a_head_and_its_loss(device):
 
     module = nn.LinearCrossEntropy(8, 11, bias=True, label_smoothing=0.1, class_weight=torch.rand(11))
     module.load_state_dict(torch.nn.Linear(8, 11).state_dict())
-    x, target = torch.randn(4, 8, device=device), torch.tensor([0, -100, 10, 5], device=device)
+    x, target = randn((4, 8), device), torch.tensor([0, -100, 10, 5], device=device)
     assert_same(module, reference, x, target)
     assert_close(module(x), F.linear(x, module.weight, module.bias))
     assert module(x, target, reduction="none").shape == (4,)

@@ -76,7 +76,8 @@ def _deviations(
         scale = load(moments + row * 5 + 2, row < count)
     else:
         if CENTRE:
-            x = tl.where(mask, x - _mean(x, WIDTH), 0.0)
+            # A true quotient, so that a constant row becomes exactly zero, however small eps is.
+            x = tl.where(mask, x - tl.div_rn(tl.sum(x, 1, keep_dims=True), 1.0 * WIDTH), 0.0)
             if dtype == tl.float32:
                 # Far from zero the mean is rounded as coarsely as the elements are. This takes off what it missed.
                 x = tl.where(mask, x - _mean(x, WIDTH), 0.0)

@@ -12,7 +12,7 @@ from liger_dist.ops._layer import affine, check_device, check_input, check_param
 def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     """`weight * tanh(alpha * x) + bias`, computed in fp32 and rounded once to x's dtype.
 
-    x: (..., width), any strides. alpha: one element. weight, bias: (width,) or None. Keeps only its inputs for backward.
+    x: (..., width), any strides. alpha: one element. weight, bias: (width,) or None. Keeps its inputs for backward.
     """
     check_input("x", x)
     if not isinstance(alpha, Tensor) or alpha.numel() != 1:

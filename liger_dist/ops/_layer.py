@@ -14,7 +14,7 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def fusable(*tensors: Tensor | None) -> bool:
-    """Whether the kernels take all of these. A subclass (a `DTensor`, a fake tensor) has no memory that they can read."""
+    """Whether the kernels take these. A subclass (a `DTensor`, a fake tensor) has no memory for them to read."""
     if torch.compiler.is_compiling():
         return False
     for tensor in tensors:  # noqa: SIM110 (a generator costs the host a microsecond)

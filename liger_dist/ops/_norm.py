@@ -32,7 +32,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, cast: Cast = "before"
 ) -> tuple[Tensor, Tensor]:
-    """`total = x + residual`, then `(rms_norm(total, ...), total)`, in one pass. Keeps total and weight for backward."""
+    """`total = x + residual`, then `(rms_norm(total, ...), total)`, in one pass. Backward needs total and weight."""
     settings = _rms_settings(x, weight, eps, offset, cast)
     if residual.shape != x.shape:
         raise ValueError(f"residual must have x's shape {tuple(x.shape)}, not {tuple(residual.shape)}")

@@ -14,7 +14,7 @@ def randn(shape, device, dtype=torch.float32, layout="contiguous"):
     *lead, width = shape
 
     def fresh(*size):
-        return torch.randn(size, device=device).to(dtype)
+        return torch.randn(size).to(device, dtype)  # The same values on every device.
 
     if layout == "padded":
         return fresh(*lead, width + 3)[..., 1 : width + 1]

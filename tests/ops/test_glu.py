@@ -23,6 +23,7 @@ def reference(activation, gate, up=None):
 
 @DTYPES
 @ACTIVATIONS
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_matches_float64(device, dtype, activation):
     check(OPS[activation], partial(reference, activation), *3 * randn((2, 3, 1200), device, dtype))
     check(OPS[activation], partial(reference, activation), 3 * randn((2, 3, 2400), device, dtype))

@@ -41,6 +41,12 @@ def test_rows_far_from_zero_of_any_width(device, width):
     check(op, reference, randn((2, width), device) + 1e5, *randn((2, width), device))
 
 
+@DTYPES
+def test_constant_rows_become_zero(device, dtype):
+    x = (1e3 * randn((16, 1), device, dtype)).expand(16, 1000)
+    assert layer_norm(x, None, None, 1e-12).abs().max() < 1e-4
+
+
 def test_width_one_gives_the_bias(device):
     weight, bias = randn((2, 1), device)
     (out,) = check(op, reference, randn((9, 1), device) * 1e3, weight, bias, frozen=[0])

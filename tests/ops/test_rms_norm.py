@@ -51,6 +51,7 @@ def test_width_one(device):
 
 
 @pytest.mark.parametrize("eps", [0.0, 1e-6])
+@pytest.mark.filterwarnings("ignore:divide by zero")
 def test_rows_as_small_as_eps(device, eps):
     check(partial(rms_norm, eps=eps), partial(reference, eps=eps), randn((3, 48), device) / 1e3, randn((48,), device))
 
