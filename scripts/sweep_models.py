@@ -41,6 +41,9 @@ WORKER_BYTES = 6 << 30
 MAX_PARAMETERS = 40_000_000
 DOCS = Path(__file__).resolve().parents[1] / "docs" / "models.md"
 
+_OPS = dict.fromkeys(("rms_norm", "layer_norm", "group_norm", "dyt"), "norm")
+_OPS |= {"swiglu": "mlp", "geglu": "mlp", "rope": "rope"}
+
 VOCABULARY = 160
 LAYERS = 4
 _LAYER_COUNTS = r"num_(hidden_|encoder_|decoder_)?layers|n_layers?|(en|de)coder_layers|num_blocks|depth"
@@ -200,9 +203,8 @@ def reached() -> Iterator[set[str]]:
             parts.add(part)
         return op(x, *args, **kwargs)
 
-    names = {"norm": ("rms_norm", "layer_norm", "group_norm", "dyt"), "mlp": ("swiglu", "geglu"), "rope": ("rope",)}
     with ExitStack() as stack:
-        for part, name in ((part, name) for part in names for name in names[part]):
+        for name, part in _OPS.items():
             op = getattr(liger_dist.ops, name)
             stack.enter_context(mock.patch.object(liger_dist.ops, name, partial(spy, part, op)))
         yield parts
@@ -311,7 +313,7 @@ if it computes a formula that we have. A model that is missing below, or one wit
 
 | Part | Fused | Left alone |
 |---|---|---|
-| `loss` | The head and its cross-entropy | A model that computes its loss itself |
+| `loss` | The head and its cross-entropy | A head that is no plain `nn.Linear`; logits that are needed whole |
 | `norm` | RMSNorm, LayerNorm, GroupNorm, DyT | A norm with a gate, groups, or a weight for each head |
 | `mlp` | SwiGLU and GeGLU, with LoRA too, and the gate of MoE experts | Clamps, multipliers, dropout, no gate |
 | `rope` | Half-split, interleaved, partial, complex, multimodal | RoPE outside a function that attention calls |

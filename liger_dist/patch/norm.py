@@ -59,15 +59,15 @@ class _Probe:
 
     def run(self, case: Case, width: int, names: tuple[str, ...]) -> Run:
         x = sample(case.shape(width), 0, case.dtype, spread=True)
-        if self.groups:
-            x = x.detach().movedim(-1, 1).contiguous().requires_grad_()
+        given = x.movedim(-1, 1).contiguous() if self.groups else x  # results are compared with the features last
         tensors = {
             name: sample(shape if shape in ((), (1,)) and len(self.shapes) == 3 else (width,), seed, case.dtype)
             for seed, (name, shape) in enumerate(self.shapes.items(), start=1)
         }
         with torch.set_grad_enabled(case.grad):
-            trace = Trace((x, *tensors.values()))
-            y = call(trace, twin(self.module, tensors, case.training), "forward", x)
+            trace = Trace((given, *tensors.values()))
+            y = call(trace, twin(self.module, tensors, case.training), "forward", given)
+        y = y.movedim(1, -1) if self.groups and isinstance(y, Tensor) and y.dim() > 1 else y
         return Run((x, *(tensors[name] for name in names)), (y,), trace)
 
     def key(self) -> tuple[object, ...]:
@@ -90,8 +90,11 @@ class _Probe:
             if run.inputs[1].shape == run.inputs[2].shape and run.inputs[3].numel() == 1:
                 yield NormFormula("dyt")
             return
-        # The last is what `nn.RMSNorm(eps=None)` means.
-        for eps in (*sorted(c for c in run.trace.constants if 0 <= c < 1), torch.finfo(torch.float32).eps):
+        # Largest first, or 0 would pass for a tiny eps. The last is what `nn.RMSNorm(eps=None)` means.
+        for eps in (
+            *sorted((c for c in run.trace.constants if 0 <= c < 1), reverse=True),
+            torch.finfo(torch.float32).eps,
+        ):
             if self.groups and self.width % self.groups == 0:
                 yield NormFormula("group", eps, groups=self.groups)
             elif not self.groups:
@@ -130,7 +133,7 @@ def _exact(
     alpha: Tensor | None = None,
 ) -> Tensor:
     if formula.kind == "group":
-        return F.group_norm(x, formula.groups, weight, bias, formula.eps)
+        return F.group_norm(x.movedim(-1, 1), formula.groups, weight, bias, formula.eps).movedim(1, -1)
     if alpha is not None:
         y = torch.tanh(alpha * x)
     else:

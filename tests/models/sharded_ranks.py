@@ -62,7 +62,7 @@ def check_zero3():
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
         "optimizer": {"type": "Adam", "params": {"torch_adam": True}},
     }
-    stock = build("gemma2")
+    stock = build("gemma2", pad_token_id=None)
     with deepspeed.zero.Init(config_dict_or_path=config):
         model = type(stock)(stock.config)
         assert not model.model.norm.weight.numel()

@@ -74,7 +74,7 @@ def test_trains_in_step_with_stock(family):
         assert any(gradient.any() for name, gradient in found[0][1].items() if "vis" in name)
 
 
-@pytest.mark.parametrize("family", [pytest.param(f, marks=() if f == "llama" else pytest.mark.gpu) for f in FAMILIES])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_strays_from_fp32_no_further_than_stock(family):
     stock = without_routing_ties(family).bfloat16()
     exact, model = deepcopy(stock).float(), deepcopy(stock)

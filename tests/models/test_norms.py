@@ -134,6 +134,17 @@ def test_the_result_has_the_type_of_stock(name, autocast):
         assert_close(found, wanted, 8e-3)
 
 
+def test_norms_of_any_width_and_eps_are_recognised():
+    draw = random.Random(0)
+    for _ in range(12):
+        groups, eps = draw.choice((1, 4, 32)), 10.0 ** draw.randint(-12, -2)
+        width = groups * draw.choice((4, 5, 16, 100, 512))
+        for module in (nn.GroupNorm(groups, width, eps), nn.LayerNorm(width, eps), LlamaRMSNorm(width, eps)):
+            swap = norm.recognise(module)
+            assert not isinstance(swap, str), module
+            assert swap.formula.eps == eps
+
+
 def test_the_order_of_casts_is_recognised():
     casts = {name: norm.recognise(NORMS[name]()).formula.cast for name in ("llama", "gemma", "olmo2")}
     assert casts == {"llama": "before", "gemma": "after", "olmo2": "after"}
