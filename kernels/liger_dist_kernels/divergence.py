@@ -1,0 +1,96 @@
+"""KL and Jensen-Shannon divergences of log-probabilities that exist, term by term."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_dist_kernels.numerics import store
+from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+
+
+@triton.jit
+def _terms(
+    student: tl.tensor,
+    teacher: tl.tensor,
+    terms: tl.tensor,
+    sums: tl.tensor,
+    seeds: tl.tensor,
+    student_grad: tl.tensor,
+    teacher_grad: tl.tensor,
+    width: int,
+    student_row: int,
+    student_column: int,
+    teacher_row: int,
+    teacher_column: int,
+    seed_row: int,
+    seed_column: int,
+    beta: float,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(width, BLOCK)
+    row, columns = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    x = tl.load(student + row * student_row + columns * student_column, inside, 0.0).to(tl.float32)
+    y = tl.load(teacher + row * teacher_row + columns * teacher_column, inside, 0.0).to(tl.float32)
+
+    if KIND == "probabilities":
+        gap = tl.where(y == 0, 0.0, tl.log(tl.where(y == 0, 1.0, y)) - x)
+        term, by_x, by_y = y * gap, -y, tl.where(y == 0, 0.0, gap + 1)
+    else:
+        p, q = tl.exp(x), tl.exp(y)
+        if KIND == "forward":
+            term = _weighted(q, y - x)
+            by_x, by_y = -q, term + q
+        else:
+            log_m = tl.log((1 - beta) * p + (beta * q + 1e-37))
+            by_x, by_y = (1 - beta) * _weighted(p, x - log_m), beta * _weighted(q, y - log_m)
+            term = by_x + by_y
+
+    out = row * width + columns
+    if terms is not None:
+        store(terms + out, term, inside)
+    if sums is not None:
+        tl.store(sums + program, tl.sum(tl.where(inside, term, 0.0)))
+    if seeds is not None:
+        seed = tl.load(seeds + row * seed_row + columns * seed_column, inside, 0.0).to(tl.float32)
+        if student_grad is not None:
+            store(student_grad + out, _weighted(seed, by_x), inside)
+        if teacher_grad is not None:
+            store(teacher_grad + out, _weighted(seed, by_y), inside)
+
+
+@triton.jit
+def _weighted(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """The product, which is 0 for a weight of 0 whatever the value."""
+    return weight * tl.where(weight == 0, 0.0, value)
+
+
+def forward(student: Tensor, teacher: Tensor, kind: str, beta: float, terms: Tensor | None) -> Tensor:
+    """Of two (rows, width) tensors: fills and returns `terms`, or without it returns each row's sum in fp32."""
+    if terms is not None:
+        _launch(student, teacher, kind, beta, terms, None, None, None, None)
+        return terms
+    count, width = student.shape
+    sums = torch.empty(count, cdiv(width, _block(width)), dtype=torch.float32, device=student.device)
+    _launch(student, teacher, kind, beta, None, sums, None, None, None)
+    return sums.sum(1)
+
+
+def backward(
+    student: Tensor, teacher: Tensor, kind: str, beta: float, seeds: Tensor, grads: list[Tensor | None]
+) -> None:
+    """Fill those of the two contiguous `grads` that exist. seeds: (rows, width), any strides."""
+    _launch(student, teacher, kind, beta, None, None, seeds, *grads)
+
+
+def _block(width: int) -> int:
+    return min(next_power_of_2(width), 2048)
+
+
+def _launch(student: Tensor, teacher: Tensor, kind: str, beta: float, *buffers: Tensor | None) -> None:
+    (count, width), seeds = student.shape, buffers[2]
+    strides = *student.stride(), *teacher.stride(), *((0, 0) if seeds is None else seeds.stride())
+    grid = (count * cdiv(width, _block(width)),)
+    launch(_terms, grid, student, teacher, *buffers, width, *strides, float(beta), KIND=kind, BLOCK=_block(width))

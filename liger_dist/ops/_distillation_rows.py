@@ -1,0 +1,94 @@
+"""The distillation loss for each row of the student's logits, and the teacher's logits that it needs."""
+
+from dataclasses import asdict, dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_dist.ops._chunks import Chunk, RowLoss, by_formula, transformed
+from liger_dist.ops._cross_entropy_rows import check_transform
+from liger_dist.ops._dispatch import kernels, on_triton
+from liger_dist.ops._divergence import check_share, log_mixture
+from liger_dist.ops._head import ALIGNMENT, Head
+from liger_dist.ops._logprobs import tempered
+from liger_dist.ops._tokens import Tokens
+
+_NEVER = -1e30  # stands for a logit of -inf, as in the kernel
+
+
+@dataclass(frozen=True)
+class Settings:
+    beta: float = 0.5
+    temperature: float = 1.0
+    hard_weight: float = 0.0
+    scale: float = 1.0
+    softcap: float | None = None
+    teacher_scale: float = 1.0
+    teacher_softcap: float | None = None
+
+    def __post_init__(self) -> None:
+        check_share("beta", self.beta)
+        check_share("hard_weight", self.hard_weight)
+        tempered(self.scale, self.softcap, self.temperature)
+        check_transform(self.teacher_scale, self.teacher_softcap)
+
+
+class DistillationRows(RowLoss):
+    """teacher: its head, or its logits, (..., vocabulary). It is cut to `vocabulary` ids unless that is None."""
+
+    def __init__(self, teacher: Head | Tensor, vocabulary: int | None, tokens: Tokens, settings: Settings) -> None:
+        self.tokens, self.settings = tokens, settings
+        self.teacher: Head | Tensor
+        if isinstance(teacher, Head):
+            bias = None if teacher.bias is None else teacher.bias.detach()[:vocabulary]
+            weight = teacher.weight.detach()[:vocabulary]
+            self.teacher = replace(teacher, hidden=teacher.hidden.detach(), weight=weight, bias=bias).ready()
+            self.bytes_a_row = self.teacher.bytes_a_row()
+        else:
+            self.teacher = teacher.detach().reshape(-1, teacher.shape[-1])[:, :vocabulary]
+            self.bytes_a_row = 2 * self.teacher.shape[1] * teacher.dtype.itemsize  # picked, and then aligned
+
+    def __call__(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        return self.of_logits(chunk.head.logits(chunk.hidden, chunk.scratch()), chunk.span, chunk.seeds)
+
+    def of_logits(self, logits: Tensor, span: slice, seeds: Tensor | None) -> tuple[Tensor, Tensor]:
+        """With `seeds`, the gradient replaces `logits`, whose rows are `aligned`."""
+        teacher, target = self._teacher_logits(span), self.tokens.target[span]
+        if on_triton(logits) and on_triton(teacher):
+            result = kernels("distillation").rows(logits, teacher, target, seeds, **asdict(self.settings))
+            return result[:1], result[1]
+        return by_formula(lambda block, rows: self._formula(block, teacher[rows], target[rows]), logits, seeds, logits)
+
+    def _teacher_logits(self, span: slice) -> Tensor:
+        teacher = self.teacher
+        if isinstance(teacher, Head):
+            hidden = self.tokens.rows(teacher.hidden, span).to(teacher.dtype)
+            return teacher.logits(hidden, teacher.scratch(len(hidden)))
+        picked = self.tokens.rows(teacher, span)
+        return aligned(picked, len(picked)).copy_(picked)
+
+    def _formula(self, logits: Tensor, teacher: Tensor, target: Tensor) -> Tensor:
+        settings, beta = self.settings, self.settings.beta
+        own = transformed(logits, settings.scale, settings.softcap)
+        teacher = transformed(teacher.to(own.dtype), settings.teacher_scale, settings.teacher_softcap)
+        compared = F.pad(own, (0, teacher.shape[1] - own.shape[1]))  # or cut short
+        log_p, log_q = ((side.clamp(min=_NEVER) / settings.temperature).log_softmax(1) for side in (compared, teacher))
+        if beta in (0, 1):
+            loss = _kl(log_p, log_q) if beta else _kl(log_q, log_p)
+        else:
+            log_m = log_mixture(log_p, log_q, beta)
+            loss = beta * _kl(log_q, log_m) + (1 - beta) * _kl(log_p, log_m)
+        if weight := settings.hard_weight:
+            loss = (1 - weight) * loss + weight * F.cross_entropy(own, target, reduction="none")
+        return loss[None]
+
+
+def aligned(like: Tensor, rows: int) -> Tensor:
+    """Room for `rows` rows as wide as those of `like`, each padded as the kernel expects."""
+    width = like.shape[1]
+    return like.new_empty(rows, -(-width // ALIGNMENT) * ALIGNMENT)[:, :width]
+
+
+def _kl(log_a: Tensor, log_b: Tensor) -> Tensor:
+    return torch.linalg.vecdot(log_a.exp(), log_a - log_b)

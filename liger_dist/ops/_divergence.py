@@ -1,0 +1,148 @@
+"""`kl_div` and `jsd`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from liger_dist.ops._dispatch import kernels, math_dtype, never_compiled, on_triton
+
+
+@never_compiled
+def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """`F.kl_div`: `target * (log(target) - input)`, computed in fp32 and keeping only its two arguments.
+
+    reduction: "mean" over all elements, "batchmean", "sum", which give fp32; or "none". A target of 0 gives 0, whatever
+    the input. Both arguments are differentiable.
+    """
+    _check(input, target, reduction, ("mean", "batchmean", "sum", "none"))
+    batch = len(input) if input.ndim else 1
+    input, target = torch.broadcast_tensors(input, target)
+    kind = "forward" if log_target else "probabilities"
+    result = _Divergence.apply(input, target, kind, 0.0, reduction == "none")
+    if reduction == "none":
+        return result
+    return result.sum() / max({"mean": input.numel(), "batchmean": batch, "sum": 1}[reduction], 1)
+
+
+@never_compiled
+def jsd(
+    student_logprobs: Tensor,
+    teacher_logprobs: Tensor,
+    *,
+    beta: float = 0.5,
+    target: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """`beta·KL(teacher ‖ m) + (1 - beta)·KL(student ‖ m)` in fp32, where `m = beta·teacher + (1 - beta)·student`.
+
+    beta=0 is KL(teacher ‖ student) and beta=1 the reverse. Both arguments are (..., vocabulary), and differentiable.
+    target: (...); tokens where it is `ignore_index` don't count. reduction: "mean" or "sum" over tokens, or "none".
+    """
+    student, teacher = student_logprobs, teacher_logprobs
+    _check(student, teacher, reduction, ("mean", "sum", "none"))
+    check_share("beta", beta)
+    if student.shape != teacher.shape or not student.ndim:
+        raise ValueError(
+            f"the student {tuple(student.shape)} and the teacher {tuple(teacher.shape)} must have one shape, "
+            "(..., vocabulary); cut both sets of logits to the ids that they share before the log-softmax"
+        )
+    if target is not None and target.shape != student.shape[:-1]:
+        raise ValueError(f"target must be {tuple(student.shape[:-1])}, one a token, not {tuple(target.shape)}")
+    sides = (teacher, student) if beta == 1 else (student, teacher)
+    values = _Divergence.apply(*sides, "mixed" if 0 < beta < 1 else "forward", beta, False)
+    count: Any = max(values.numel(), 1)
+    if target is not None:
+        counted = target.to(values.device) != ignore_index
+        values, count = torch.where(counted, values, 0), counted.sum().clamp(min=1)
+    return values if reduction == "none" else values.sum() / (count if reduction == "mean" else 1)
+
+
+def check_share(name: str, value: float) -> None:
+    if isinstance(value, Tensor) or not 0 <= value <= 1:
+        raise ValueError(f"{name} must be a number between 0 and 1, not {value!r}")
+
+
+def _check(student: Tensor, teacher: Tensor, reduction: str, allowed: tuple[str, ...]) -> None:
+    if reduction not in allowed:
+        raise ValueError(f"reduction must be one of {', '.join(map(repr, allowed))}, not {reduction!r}")
+    if not student.is_floating_point() or not teacher.is_floating_point():
+        raise TypeError(
+            f"both distributions must be floating-point, not {student.dtype} and {teacher.dtype}; "
+            "for class indices use cross_entropy"
+        )
+    if student.device != teacher.device:
+        raise ValueError(f"the distributions are on {student.device} and {teacher.device}; move them to one")
+
+
+class _Divergence(torch.autograd.Function):
+    """Each term, or their sums over the last axis."""
+
+    @staticmethod
+    def forward(ctx: Any, student: Tensor, teacher: Tensor, kind: str, beta: float, each: bool) -> Tensor:
+        ctx.save_for_backward(student, teacher)
+        ctx.settings, ctx.each = (kind, beta), each
+        x, y = _matrix(student), _matrix(teacher)
+        out = x.new_empty(x.shape, dtype=torch.result_type(x, y)) if each else None
+        if on_triton(x) and on_triton(y):
+            out = kernels("divergence").forward(x, y, kind, beta, out)
+        else:
+            out = x.new_empty(len(x), dtype=_wide(x, y)) if out is None else out
+            for rows, (terms, _, _) in _by_rows(x, y, kind, beta):
+                out[rows] = terms if each else terms.sum(1)
+        # Not a view, so that the caller may change it in place.
+        return out.view(student.shape if each else student.shape[:-1]).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        sides = ctx.saved_tensors
+        x, y = map(_matrix, sides)
+        seeds = _matrix(grad) if ctx.each else grad.reshape(len(x), 1).expand(x.shape)
+        grads = [t.new_empty(t.shape) if need else None for t, need in zip((x, y), ctx.needs_input_grad, strict=False)]
+        if on_triton(x) and on_triton(y):
+            kernels("divergence").backward(x, y, *ctx.settings, seeds, grads)
+        else:
+            for rows, (_, *slopes) in _by_rows(x, y, *ctx.settings):
+                for out, slope in zip(grads, slopes, strict=True):
+                    if out is not None:
+                        out[rows] = _weighted(seeds[rows], slope)
+        return *(None if out is None else out.view(sides[0].shape) for out in grads), None, None, None
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)
+
+
+def _wide(x: Tensor, y: Tensor) -> torch.dtype:
+    return torch.promote_types(math_dtype(x), math_dtype(y))
+
+
+def _by_rows(student: Tensor, teacher: Tensor, kind: str, beta: float) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
+    """The PyTorch path: the terms and their two slopes, a few rows at a time."""
+    step, dtype = max(2**20 // max(student.shape[1], 1), 1), _wide(student, teacher)
+    for start in range(0, len(student), step):
+        rows = slice(start, start + step)
+        x, y = student[rows].to(dtype), teacher[rows].to(dtype)
+        if kind == "probabilities":
+            gap = y.log() - x
+            yield rows, (_weighted(y, gap), -y, torch.where(y == 0, 0, gap + 1))
+        elif kind == "forward":
+            terms = _weighted(q := y.exp(), y - x)
+            yield rows, (terms, -q, terms + q)
+        else:
+            log_m = log_mixture(x, y, beta)
+            by_x, by_y = (1 - beta) * _weighted(x.exp(), x - log_m), beta * _weighted(y.exp(), y - log_m)
+            yield rows, (by_x + by_y, by_x, by_y)
+
+
+def log_mixture(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    return torch.logaddexp(student + math.log1p(-beta), teacher + math.log(beta))
+
+
+def _weighted(weight: Tensor, value: Tensor) -> Tensor:
+    return torch.where(weight == 0, 0, weight * value)
