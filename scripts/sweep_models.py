@@ -128,9 +128,10 @@ def _shrunk(config: PretrainedConfig, exceptions: dict[str, Any], cut_lists: boo
 def tiny_configs(model_type: str, **overrides: Any) -> Iterator[Callable[[], PretrainedConfig]]:
     """Ways to shrink a type, the most faithful first."""
     default = AutoConfig.for_model(model_type)
+    config_class: Any = type(default)
     for cut_lists in (True, False):
         small = _shrunk(default, _EXCEPTIONS.get(model_type, {}), cut_lists) | overrides
-        yield partial(type(default), **small)
+        yield partial(config_class, **small)
 
 
 def randomise(model: nn.Module) -> None:
@@ -224,7 +225,7 @@ def check(model_type: str) -> Result:
     try:
         for options in ({}, {"activations": "keep"}):
             model = tiny_model(model_type)
-            report = liger_dist.apply(model, **options)
+            report = liger_dist.apply(model, options)
             with reached() as ran:
                 fault = difference(step(model), wanted)
             if list(model.state_dict()) != list(stock.state_dict()):
