@@ -4,9 +4,7 @@ import logging
 import os
 import shutil
 import signal
-import tempfile
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import psutil
 import torch
@@ -49,8 +47,7 @@ def launch(options: Options) -> int:
 
 
 def _dry_run(options: Options) -> int:
-    with tempfile.TemporaryDirectory(prefix="liger-dist-") as scratch:
-        job, data, tokenizer = prepare(options, Path(scratch))
+    job, data, tokenizer = prepare(options, scratch=None)
     print(f"{job.steps:,} steps with a batch of {job.recipe.batch_size}")
     for label, tokens in zip(("chosen", "rejected") if options.pairs else ("sequence",), data.first, strict=True):
         print(f"first {label}, with [[ ]] round what is trained on:\n{show(tokens, tokenizer)}")
@@ -96,12 +93,12 @@ def _forward_signals() -> None:
         for child in psutil.Process().children():
             with suppress(psutil.Error):
                 ranks += [child] if "liger_dist.train.rank" in child.cmdline() else []
-        if not ranks or (interrupted and number == signal.SIGINT):
-            raise SystemExit(128 + number)  # ranks leave when their launcher has gone
-        interrupted = True
+        at_once, interrupted = not ranks or (interrupted and number == signal.SIGINT), True
         for rank in ranks:
             with suppress(psutil.Error):
-                rank.send_signal(number)
+                rank.send_signal(signal.SIGKILL if at_once else number)
+        if at_once:
+            raise SystemExit(128 + number)
         with suppress(OSError, RuntimeError):  # the terminal has gone, or this interrupts a write to it
             say("liger-dist: stopping after this step, with a checkpoint (Ctrl-C stops at once)")
 

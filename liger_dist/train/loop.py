@@ -60,7 +60,9 @@ def _agree(job: Job, folder: Folder, peers: Peers) -> tuple[int, bool]:
     mine = job.identity | {"--steps": job.steps, "--lr": job.recipe.lr, "--nproc-per-node": job.recipe.ranks}
     for name in ("micro_batch_size", "save_every", "eval_every", "schedule", "warmup_steps"):
         mine[f"--{name.replace('_', '-')}"] = getattr(job.options, name)
-    mine |= {"--eval-data": bool(job.options.eval_data), "--model": None, "--teacher": bool(job.options.teacher)}
+    # Paths may differ from node to node.
+    mine["--eval-data"] = job.options.eval_data and Path(job.scratch, "eval-data", "tokens").stat().st_size
+    mine |= {"--model": None, "--teacher": bool(job.options.teacher)}
     everyone = peers.gather(mine)
     if flags := [flag for flag in mine if any(theirs[flag] != mine[flag] for theirs in everyone)]:
         raise TrainingError(f"the nodes were given different {', '.join(flags)}; run the same command on each")
@@ -111,7 +113,7 @@ class _Trainer:
 
     def _forwards(self, data: Store, indices: Sequence[int], forwards: int) -> dict[str, torch.Tensor]:
         """This rank's terms of the means over `indices`. In training mode their gradients accumulate."""
-        peers, sums = self._peers, {}
+        peers, sums = self._peers, dict[str, torch.Tensor]()
         for count, batch in enumerate(split(data, indices, peers.rank, peers.ranks, forwards, peers.device), start=1):
             terms = self._objective(batch)
             for name, term in terms.items():

@@ -57,8 +57,9 @@ def export(job: Job, trained: Any, weights: dict[str, Tensor], path: Path) -> No
     for parameter in model.parameters():
         if job.recipe.engine == "fsdp2":  # it hands over its master weights
             parameter.data = parameter.data.to(job.recipe.dtype)
-    model.generation_config = trained.generation_config
     model.save_pretrained(path)
+    # Written as it came. `save_pretrained` refuses some that `from_pretrained` accepts, which would lose the run.
+    trained.generation_config.to_json_file(path / "generation_config.json", use_diff=True)
     tokenizer = AutoTokenizer.from_pretrained(job.options.model)
     tokenizer.chat_template = job.chat_template or tokenizer.chat_template
     tokenizer.save_pretrained(path)

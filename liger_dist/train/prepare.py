@@ -15,8 +15,8 @@ from liger_dist.train.job import Job
 from liger_dist.train.options import Options
 
 
-def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, Any]:
-    """Tokenise the data into `scratch`. Returns the job, a summary of the training data, and the tokenizer."""
+def prepare(options: Options, scratch: Path | None) -> tuple[Job, Summary, Any]:
+    """Tokenise the data into `scratch`, if given. Returns the job, a summary of the data, and the tokenizer."""
     if options.lora and find_spec("peft") is None:
         raise ValueError("--lora needs peft: pip install 'liger-dist[lora]'")
     layout = Layout(options.pairs, Layout.parse_columns(options.columns), options.encoding)
@@ -33,7 +33,9 @@ def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, Any]:
 
     seq_len = options.seq_len or min(1024, *(_positions(config) or 1024 for config in configs.values()))
     sources = {"data": options.data} | ({"eval-data": options.eval_data} if options.eval_data else {})
-    summaries = {name: encode(source, layout, tokenizer, seq_len, scratch / name) for name, source in sources.items()}
+    summaries = {
+        name: encode(source, layout, tokenizer, seq_len, scratch and scratch / name) for name, source in sources.items()
+    }
     for name, summary in summaries.items():
         print(f"{name}: {summary}", flush=True)
         for model, config in configs.items():

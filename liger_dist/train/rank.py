@@ -1,6 +1,7 @@
 """What torchrun starts: `python -m liger_dist.train.rank JOB LAUNCHER_PID`."""
 
 import os
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -14,6 +15,7 @@ from liger_dist.train.peers import Peers, follow
 
 def main(path: str, launcher: str) -> int:
     follow(int(launcher))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts there is nothing to save
     warnings.simplefilter("ignore", FutureWarning)  # what the libraries tell each other, once for each rank
     job = Job.read(Path(path))
     try:

@@ -93,7 +93,11 @@ def deepspeed_config(options: Options, file: dict[str, Any], recipe: Recipe, ste
         "liger_dist": recipe.fusion,
         "zero_force_ds_cpu_optimizer": False,
     }
-    _section(options, config, "zero_optimization")["stage"] = int(recipe.engine.removeprefix("zero"))
+    zero = _section(options, config, "zero_optimization")
+    zero["stage"] = int(recipe.engine.removeprefix("zero"))
+    zero.pop("compute_grad_norm", None)  # the norm is how a broken gradient is noticed
+    # DeepSpeed's default is ten times this: a standing buffer of 1 GB in bf16, whatever the model's size.
+    zero.setdefault("reduce_bucket_size", 50_000_000)
     for precision in ("bf16", "fp16"):
         _section(options, config, precision)["enabled"] = recipe.precision == precision
     if "optimizer" in config:
@@ -123,8 +127,8 @@ def deepspeed_config(options: Options, file: dict[str, Any], recipe: Recipe, ste
 
 def _engine(options: Options, file: dict[str, Any]) -> str:
     stage = _get(file, "zero_optimization.stage")
-    if stage not in (None, 0, 1, 2, 3):
-        raise ValueError(f'{options.config}: "zero_optimization.stage" must be 0, 1, 2 or 3, not {stage!r}')
+    if stage not in (None, 1, 2, 3):
+        raise ValueError(f'{options.config}: "zero_optimization.stage" must be 1, 2 or 3, not {stage!r}')
     if stage is not None and options.engine not in (None, f"zero{stage}"):
         raise ValueError(f"--engine {options.engine}, but {options.config} has ZeRO stage {stage}; leave out --engine")
     return options.engine or f"zero{3 if stage is None else int(stage)}"

@@ -1,5 +1,9 @@
 """Checkpoints and the final model. Every rank calls these."""
 
+from typing import Any
+
+from torch import Tensor
+
 from liger_dist.train import models
 from liger_dist.train.engines import Engine
 from liger_dist.train.folder import Folder, discard, partial, publish, sync, write_record
@@ -24,7 +28,8 @@ def checkpoint(job: Job, folder: Folder, engine: Engine, peers: Peers, step: int
 
 def final(job: Job, folder: Folder, engine: Engine, peers: Peers) -> None:
     # One tensor at a time, so that no device ever holds the whole model.
-    weights, seen = {}, {}
+    weights: dict[str, Any] = {}
+    seen: dict[int, Tensor | None] = {}  # tied weights stay tied
     for name, tensor in engine.module.state_dict(keep_vars=True).items():
         if id(tensor) not in seen:
             with engine.gathered(tensor) as whole:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 ROOT = Path(__file__).parents[2]
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat", "log", "and", "then", "slept", "café"]
@@ -36,11 +36,11 @@ def build_tokenizer(words=WORDS):
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=CHAT)
 
 
-def save_model(folder, tokenizer, seed=0, **options):
+def save_model(folder, tokenizer, seed=0, kind="llama", **options):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     defaults = {"vocab_size": len(tokenizer), "tie_word_embeddings": True, "initializer_range": 0.1, **sizes}
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(LlamaConfig(**defaults | options)).save_pretrained(folder)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **defaults | options)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

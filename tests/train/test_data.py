@@ -165,6 +165,11 @@ def test_pairs_as_text_and_as_whole_conversations(read):
     assert [re.findall(r"\[\[(.*?)\]\]", side) for side in shown] == [["slept</s>"], ["ran</s>"]]
 
 
+def test_odd_text_is_kept_as_it_is_and_counted(read):
+    assert read("a.csv", "prompt,completion\n,cafe\u0301\n") == ["<s>[[cafe\u0301</s>]]"]
+    assert re.search("1 kept with an empty prompt.*\n.*1 kept with text that is not .* NFC", str(read.summary))
+
+
 def test_cut_and_dropped_rows_are_counted(read, tmp_path):
     rows = [("a", " cat"), ("a", " cat" * 9), ("a" + " cat" * 9, " sat"), ("a", ""), ("a", None)]
     write_rows(tmp_path / "a.jsonl", [{"prompt": prompt, "completion": answer} for prompt, answer in rows])
@@ -199,6 +204,7 @@ def test_cut_and_dropped_rows_are_counted(read, tmp_path):
         ("a.csv", table() + 'a,"b\nc,d\n', "line 5: broken CSV"),
         ("a.csv", "title\nprompt;answer\na;b\n", 'line 2: no "completion" among "prompt", "answer"'),
         ("a.csv", "text,Text\na,b\n", 'line 1: there are two columns called "text"'),
+        ("a.txt", "the cat sat on a mat\nand then a dog ran\0", "line 2: there is a NUL"),
         ("a.xlsx", "", "cannot tell the format"),
         ("a.txt", None, "no such file"),
     ],

@@ -53,9 +53,9 @@ def split(
 ) -> Iterator[Batch]:
     """This rank's part of the samples, in exactly `forwards` batches: sharded ranks must call the model in step."""
     samples = [store[index] for index in indices]
-    tokens = _trained(samples)
+    tokens, share = _trained(samples), samples[rank::ranks]
     for forward in range(forwards):
-        mine = samples[rank::ranks][forward::forwards]
+        mine = share[forward::forwards]
         # With nothing left, a rank runs a sample at no weight. Without any label, a stock model's loss is NaN.
         tensors = _collate(mine or [min(samples, key=lambda sample: len(sample[0]))])
         input_ids, labels, mask = (torch.from_numpy(tensor).to(device) for tensor in tensors)

@@ -1,5 +1,6 @@
 """Tokenise a source into the store: documents packed end to end, every other row a sequence of its own."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,19 +29,19 @@ class Summary:
     largest_id: int = 0
     digest: str = ""
     first: list[Tokens] = field(default_factory=list)
-    losses: dict[str, tuple[int, str]] = field(default_factory=dict)  # what befell rows: how many, and the first
+    notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # what befell rows: how many, and the first
 
     def note(self, what: str, where: str) -> None:
-        count, first = self.losses.get(what, (0, where))
-        self.losses[what] = count + 1, first
+        count, first = self.notes.get(what, (0, where))
+        self.notes[what] = count + 1, first
 
     def __str__(self) -> str:
         head = f"{self.rows:,} rows, {self.sequences:,} sequences, {self.tokens:,} tokens, {self.trained:,} trained on"
-        notes = (f"  {count:,} {what} (first: {where})" for what, (count, where) in self.losses.items())
+        notes = (f"  {count:,} {what} (first: {where})" for what, (count, where) in self.notes.items())
         return "\n".join([head, *notes])
 
 
-def encode(source: str | None, layout: Layout, tokenizer: Any, seq_len: int, folder: Path) -> Summary:
+def encode(source: str | None, layout: Layout, tokenizer: Any, seq_len: int, folder: Path | None) -> Summary:
     encoder = _Encoder(layout, tokenizer, seq_len)
     summary = encoder.summary
     summary.digest = store.write(folder, encoder.sequences(source))
@@ -77,9 +78,17 @@ class _Encoder:
         for row in sources.read(source, self._layout):
             self.summary.rows += row.first if isinstance(row, Passage) else 1
             if found := examples(row, self._layout, self._tokenizer, self._seq_len):
+                self._remark(found[0], row.where)
                 yield row.where, found
             else:
                 self.summary.note("dropped as empty", row.where)
+
+    def _remark(self, example: Example, where: str) -> None:
+        """Text is never altered, but these are seldom meant, and nobody would see them."""
+        if example.answers and example.answers[0][0] == 0:
+            self.summary.note("kept with an empty prompt", where)
+        if not unicodedata.is_normalized("NFC", example.text):
+            self.summary.note("kept with text that is not in Unicode's usual form, NFC", where)
 
     def _tokenise(self, batch: list[Example]) -> Iterator[Tokens]:
         # A prompt and its answer are tokenised as one text: apart, many tokenizers would put a space between them.

@@ -43,10 +43,7 @@ def blocks(path: Path, encoding: str | None) -> Iterator[str]:
             while block := text.read(_BLOCK):
                 if bad := NOT_TEXT.search(block):
                     line += block.count("\n", 0, bad.start())
-                    raise ValueError(
-                        f"{path}, line {line}: this is not {encoding.removesuffix('-sig').upper()} text; "
-                        "save the file as UTF-8, or name its encoding, such as --encoding cp1252"
-                    )
+                    raise ValueError(f"{path}, line {line}: {_complaint(bad[0], encoding)}")
                 line += block.count("\n")
                 yield block
     except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
@@ -66,6 +63,13 @@ def lines(path: Path, encoding: str | None) -> Iterator[str]:
             number, rest = number + 1, other
     if rest := rest.removesuffix("\x1a"):  # the end mark that Windows' `copy a+b` appends
         yield rest.lstrip("\ufeff") + "\n"
+
+
+def _complaint(character: str, encoding: str) -> str:
+    if character == "\0":
+        return "there is a NUL character; remove it, or if the file is UTF-16 give --encoding utf-16-le"
+    name = encoding.removesuffix("-sig").upper()
+    return f"this is not {name} text; save the file as UTF-8, or name its encoding, such as --encoding cp1252"
 
 
 def _encoding(start: bytes, named: str | None) -> str:

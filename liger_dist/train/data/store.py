@@ -4,6 +4,7 @@
 starts and stops. The files last for one launch.
 """
 
+import os
 from collections.abc import Iterable
 from hashlib import sha256
 from pathlib import Path
@@ -18,11 +19,13 @@ def ids(tokens: Tokens) -> Tokens:
     return np.where(tokens < 0, ~tokens, tokens)
 
 
-def write(folder: Path, sequences: Iterable[Tokens]) -> str:
-    """Store the sequences, and return a digest of them."""
-    folder.mkdir(parents=True, exist_ok=True)
+def write(folder: Path | None, sequences: Iterable[Tokens]) -> str:
+    """Store the sequences, if there is a folder, and return a digest of them."""
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / name if folder else os.devnull for name in ("tokens", "ends")]
     digest, end = sha256(), 0
-    with open(folder / "tokens", "wb") as tokens, open(folder / "ends", "wb") as ends:
+    with open(paths[0], "wb") as tokens, open(paths[1], "wb") as ends:
         ends.write(np.int64(0).tobytes())
         for sequence in sequences:
             end += len(sequence)

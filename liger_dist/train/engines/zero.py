@@ -30,9 +30,7 @@ class Zero:
         self.module = models.with_adapters(job, self._load(teacher=False), in_fp32=False)
         groups = models.parameter_groups(job, self.module)
         if "optimizer" in self._config:
-            given = {"model_parameters": [parameter for group in groups for parameter in group["params"]]}
-            if job.recipe.weight_decay:
-                given = {"model_parameters": groups}
+            given: dict[str, Any] = {"model_parameters": groups}
         else:
             given = {"optimizer": torch.optim.AdamW(groups, job.recipe.lr, fused=True)}
         self.model = initialize(model=self.module, config=copy.deepcopy(self._config), **given)[0]
@@ -57,7 +55,7 @@ class Zero:
         kept = ("train_micro_batch_size_per_gpu", "bf16", "fp16", "zero_optimization")
         config = {key: copy.deepcopy(self._config[key]) for key in kept} | {"liger_dist": fusion}
         config["zero_optimization"].pop("offload_optimizer", None)
-        return initialize(model=model, config=config)[0].eval()
+        return initialize(model=model, config=config)[0]
 
     def set_learning_rate(self, lr: float) -> float:
         if self.model.lr_scheduler is None:
@@ -74,7 +72,7 @@ class Zero:
         self.model.step()
         if not self.model.was_step_applied():
             return math.inf
-        return float(self.model.get_global_grad_norm() or 0)  # without ZeRO, it may not have been computed
+        return float(self.model.get_global_grad_norm())
 
     @contextmanager
     def gathered(self, tensor: Tensor) -> Iterator[Tensor]:
