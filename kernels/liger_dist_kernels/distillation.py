@@ -69,7 +69,7 @@ def _rows(
     loss = 0.0
     if HARD:
         target = tl.load(targets + row)
-        picked, _ = transform(tl.load(student + target), scale, softcap, SOFTCAP)
+        picked = transform(tl.load(student + target), scale, softcap, SOFTCAP)[0]
         loss = hard_weight * (hard_top - picked + tl.log(hard_total))
 
     # The student's KL to the mixture, and the divergence.
