@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from liger_dist.plan import plan
 from liger_dist.train.command import train
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ def run() -> None:
 
 
 app.command()(train)
+app.command()(plan)
 
 
 def main() -> None:
