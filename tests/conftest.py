@@ -19,6 +19,17 @@ if not GPU:
         importlib.import_module(f"liger_dist_kernels.{module.name}")
     del os.environ["TRITON_INTERPRET"]
 
+if not GPU and importlib.import_module("triton").__version__.startswith("3.6."):
+    # Its interpreter reads a loop's bounds with `int(array)`, which NumPy 2.4 refuses. Later versions don't.
+    _interpreter = importlib.import_module("triton.runtime.interpreter")
+    _patch_tensor = _interpreter._patch_lang_tensor
+
+    def _patch_index_too(tensor, scope):
+        _patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    _interpreter._patch_lang_tensor = _patch_index_too
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not GPU:

@@ -158,7 +158,7 @@ def _aliased(z):
 
 def _copied_then_changed(z):
     doubled = z * 2
-    z.add_(5 * z.sin())
+    z.add_(doubled.sin())
     return doubled + z
 
 
@@ -271,18 +271,20 @@ def test_under_autocast():
 
 
 @pytest.mark.parametrize("level", ["lean", "layer"])
-def test_a_compiled_model_compiles_its_trunk_whole_and_builds_no_logits(level):
+def test_a_compiled_model_compiles_its_trunk_whole_and_builds_no_logits(level, monkeypatch):
     stock, fused, _ = pair("gemma2", {"activations": level})
     graphs = []
 
     def backend(graph, inputs):
         graphs.append(
-            sum("linear" in line for line in graph.print_readable(False).splitlines() if "torch._C._nn" in line)
+            sum("torch._C._nn.linear(" in line for line in graph.print_readable(False).splitlines())
         )
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
     fused.compile(backend=backend)
+    # Where Hugging Face's `kernels` is installed, it sets a variable in each norm, which a traced checkpoint refuses.
+    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
     for _ in range(2):
         assert not isinstance(assert_same_step(stock, fused, **batch(), use_cache=False).logits, torch.Tensor)
     assert max(graphs) == 2 * 7

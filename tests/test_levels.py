@@ -61,10 +61,10 @@ def test_tiles_with_dropout_repeat_their_own_masks():
     _, grads = step(model, **batch(2, 20))
     name, weight = next((name, p) for name, p in model.named_parameters() if "0.mlp.up_proj.lora_A" in name)
     direction, losses = torch.randn_like(weight), []
-    for nudge in (1e-3, -2e-3):
+    for nudge in (1e-4, -2e-4):
         weight.data += nudge * direction
         losses.append(step(model, **batch(2, 20))[0].loss.item())
-    assert (losses[0] - losses[1]) / 2e-3 == pytest.approx((grads[name] * direction).sum().item(), rel=1e-2)
+    assert (losses[0] - losses[1]) / 2e-4 == pytest.approx((grads[name] * direction).sum().item(), rel=1e-2)
 
 
 @levels
@@ -161,8 +161,8 @@ def test_bytes_kept_and_work_repeated(level, widths, repeated):
 
 
 def test_a_norm_after_the_mlp_does_not_repeat_the_down_gemm():
-    flops = [per_layer(level, kind="gemma2")[1] for level in ("keep", "layer")]
-    assert flops[1] - flops[0] == 2 * 128 * 256 * (2 * 1024 + 2 * 32 + 2 * 8)
+    flops = [per_layer(level, kind="olmo2")[1] for level in ("keep", "layer")]
+    assert flops[1] - flops[0] == 2 * 128 * 256 * 256 * 10.5
 
 
 def test_layer_replaces_transformers_checkpointing():

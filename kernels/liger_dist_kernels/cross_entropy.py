@@ -20,6 +20,7 @@ def _rows(
     values: tl.tensor,
     rows: int,
     width: int,
+    reach: int,
     row_stride: int,
     column_stride: int,
     grad_stride: int,
@@ -38,7 +39,7 @@ def _rows(
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
     target = tl.load(targets + row)
-    picked, _ = transform(tl.load(logits + target * column_stride), scale, softcap, SOFTCAP)
+    picked = transform(tl.load(logits + target * column_stride), scale, softcap, SOFTCAP)[0]
 
     # A finite start, so that a block of -inf logits gives zeros and no NaN.
     top, total, moment = -1e38, 0.0, 0.0
@@ -46,12 +47,12 @@ def _rows(
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
-        raw = tl.load(logits + columns.to(tl.int64) * column_stride, inside, 0.0, eviction_policy="evict_last")
-        y, _ = transform(raw, scale, softcap, SOFTCAP)
+        raw = tl.load(logits + columns.to(tl.int64) * column_stride, columns < reach, eviction_policy="evict_last")
+        y = transform(raw, scale, softcap, SOFTCAP)[0]
         if SMOOTH:
             w = _class_weights(class_weight, columns, inside)
             weights += tl.sum(w)
-            weighted += tl.sum(w * y)
+            weighted += tl.sum(tl.where(inside, w * y, 0.0))
         y = tl.where(inside, y, float("-inf"))
         if ACCURACY:  # argmax takes the first of equal logits
             ahead = ((y > picked) & (columns != target)) | ((y == picked) & (columns < target))
@@ -96,7 +97,7 @@ def _rows(
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             inside = columns < width
-            raw = tl.load(logits + columns.to(tl.int64) * column_stride, inside, 0.0, eviction_policy="evict_first")
+            raw = tl.load(logits + columns.to(tl.int64) * column_stride, columns < reach, eviction_policy="evict_first")
             y, slope = transform(raw, scale, softcap, SOFTCAP)
             p = tl.exp(y - top) * (1 / total)
             grad = p * on_softmax - tl.where(columns == target, on_target, 0.0)
@@ -104,7 +105,7 @@ def _rows(
                 grad -= on_all * _class_weights(class_weight, columns, inside)
             if ENTROPY:
                 grad -= on_entropy * (p * (tl.maximum(y - top, -1e38) - log_total + entropy))
-            store(grads + columns, grad * slope * inverse, inside)
+            store(grads + columns, grad * slope * inverse, columns < reach)
 
 
 @triton.jit
@@ -133,15 +134,18 @@ def rows(
     """(5, rows) in fp32: each row's loss, entropy, z-loss, whether it is predicted, and the unit of its gradient.
 
     `seeds`, contiguous, holds the gradients of the first row of that result, and of the second with `entropy`. Given
-    them, the logits' gradient goes to `grads`. If that is `logits` itself, it is stored in each row's unit.
+    them, the logits' gradient goes to `grads`. If that is `logits` itself, a scratch with padded rows, it is stored
+    in each row's unit.
     """
     count, width = logits.shape
+    # Accesses are 16 bytes wide only under a mask that is aligned, so they run on into the scratch's padding.
+    reach = logits.stride(0) if grads is logits else width
     values = torch.empty(5, count, dtype=torch.float32, device=logits.device)
     block = min(next_power_of_2(width), 16384)  # won on an H100 at 128256 columns
     launch(
         _rows,
         (count,),
-        *(logits, grads, target, class_weight, seeds, values, count, width, *logits.stride()),
+        *(logits, grads, target, class_weight, seeds, values, count, width, reach, *logits.stride()),
         *(0 if grads is None else grads.stride(0), scale, softcap or 0.0, label_smoothing, z_loss),
         SOFTCAP=softcap is not None,
         SMOOTH=label_smoothing > 0,

@@ -12,16 +12,49 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 MAX_WARPS = 16 if torch.version.hip else 32
 
 
+# On ROCm Triton also specialises a kernel on the sizes of its tensors, which the key below leaves out.
+_DIRECT = not INTERPRETED and not torch.version.hip
+_compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, **constants: Any) -> None:
     """Run `kernel` on the device of its first argument, a tensor. An empty grid runs nothing.
 
     `args` are the kernel's run-time arguments, in order. `constants` are its `tl.constexpr` ones, which come last in
-    its signature, and Triton's own options.
+    its signature, and Triton's own options. Triton's dispatch costs the host several times what the launch does, so it
+    runs once for each form of call, and the compiled kernel is then launched directly.
     """
     if 0 in grid:
         return
-    with torch.cuda.device(args[0].get_device()):
-        kernel[grid](*args, num_warps=min(num_warps, MAX_WARPS), **constants)
+    device = args[0].get_device()
+    if not _DIRECT or device != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            kernel[grid](*args, num_warps=min(num_warps, MAX_WARPS), **constants)
+        return
+    # The form holds all that Triton specialises on: types, alignment, and whether an integer is 1 or has 64 bits.
+    form, values = [kernel.fn, device, num_warps, *constants.values()], []
+    for arg in args:
+        kind = type(arg)
+        if kind is int:
+            form.append(1 if arg == 1 else 2 * (arg & 15 == 0) + 4 * (not -0x80000000 <= arg <= 0x7FFFFFFF))
+        elif arg is None or kind is float:
+            form.append(kind)
+        elif isinstance(arg, torch.Tensor):
+            form.append(arg.dtype)
+            arg = arg.data_ptr()
+            form.append(arg & 15 == 0)
+        else:  # a tensor descriptor
+            form += arg.base.dtype, *arg.block_shape
+        values.append(arg)
+    known = _compiled.get(key := tuple(form))
+    if known is None:
+        compiled = kernel[grid](*args, num_warps=min(num_warps, MAX_WARPS), **constants)
+        trailing = [constants[name] for name in kernel.arg_names[len(args) :]]
+        _compiled[key] = compiled.run, compiled.function, compiled.packed_metadata, trailing
+        return
+    run, function, metadata, trailing = known
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    run(*(*grid, 1, 1)[:3], stream, function, metadata, None, None, None, *values, *trailing)
 
 
 @cache

@@ -14,7 +14,7 @@ from liger_dist.memory.scope import current
 from liger_dist.patch.guard import Guarded
 from liger_dist.patch.probe import DTYPES, RANKS
 from liger_dist.patch.swap import has_hooks, is_sharding_unit
-from liger_dist.patch.zero3 import under_zero3
+from liger_dist.patch.zero3 import children_muted, under_zero3
 
 Activation = Literal["silu", "gelu_tanh", "gelu"]
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -71,11 +71,9 @@ class FusedMlp(Guarded):
         if scope.level != "mlp":
             return self.general(x)
         # A child that an engine gathers apart must be called equally often on all ranks, whatever their lengths.
-        inside = list(self.module.modules())[1:]
-        apart = any(
-            under_zero3(module) or (is_sharding_unit(module) and "ds_id" not in vars(module)) for module in inside
-        )
-        return in_tiles(self.general, x, None if apart else scope.tile_tokens)
+        if any(map(_gathered_apart, list(self.module.modules())[1:])):
+            return in_tiles(self.general, x, None)
+        return in_tiles(children_muted(self.module)(self.general), x, scope.tile_tokens)
 
     def _bare_weights(self, x: Tensor) -> list[Tensor] | None:
         """The projections' weights, `down` last, if calling the projections would do nothing but multiply by them."""
@@ -111,3 +109,7 @@ class FusedMlp(Guarded):
         if up is None and not self.gate_first:
             up, gate = gate.chunk(2, dim=-1)
         return gated_product(self.activation, gate, up)
+
+
+def _gathered_apart(child: nn.Module) -> bool:
+    return under_zero3(child) if "ds_id" in vars(child) else is_sharding_unit(child)

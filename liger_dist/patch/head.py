@@ -123,7 +123,7 @@ class _Call:
             ):
                 options = {"reduction": "mean" if num_items_in_batch is None else "sum"}
                 if (loss := rows.source.loss(rows, counted, options, num_items_in_batch)) is not None:
-                    return loss
+                    return loss.reshape(getattr(num_items_in_batch, "shape", ()))
         logits = logits.real("loss_function") if isinstance(logits, LazyLogits) else logits
         return _stock_loss()(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
 

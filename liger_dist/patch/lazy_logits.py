@@ -141,15 +141,15 @@ class LazyLogits:
     @never_compiled
     def do(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """The tensor method `name`, recorded if there is a rule for it."""
-        rule = _RULES.get(name)
-        if rule is not None and not self.source.real and not kwargs and torch.is_grad_enabled() == self.grad_mode:
-            recipe = rule(self, *args)
+        rule, plain = _RULES.get(name), kwargs.keys() <= {"non_blocking", "device", "dtype"}
+        if rule is not None and not self.source.real and plain and torch.is_grad_enabled() == self.grad_mode:
+            recipe = rule(self, *args, *(value for key, value in kwargs.items() if key != "non_blocking"))
             in_place = name in ("__imul__", "__itruediv__")
             # A change in place would have to show through the handles that share this one's memory.
             if recipe is not None and not (in_place and len(self.source.handles) > 1):
                 result = self if in_place else LazyLogits(self.source, recipe, self)
                 result.recipe = recipe
-                result.steps.append(operator.methodcaller(name, *args))
+                result.steps.append(operator.methodcaller(name, *args, **kwargs))
                 return result
         args, kwargs = _all_real((args, kwargs), name)
         return getattr(self.real(name), name)(*args, **kwargs)

@@ -3,7 +3,7 @@
 import inspect
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,16 @@ from liger_dist.config import Config
 from liger_dist.memory.lean import Lean
 from liger_dist.memory.offload import Offloader, check_host_memory
 from liger_dist.memory.repeat import Repeat, compiled_repeat
-from liger_dist.memory.scope import top_hooks
+from liger_dist.memory.scope import Scope, top_hooks
 from liger_dist.ops._dispatch import never_compiled
+from liger_dist.patch.fit import Fit
 from liger_dist.patch.layers import can_repeat, layers
 from liger_dist.patch.report import Report, note
 from liger_dist.patch.swap import Swap
-from liger_dist.patch.zero3 import Unit, under_zero3
+from liger_dist.patch.zero3 import Unit, children_muted, under_zero3
 
 _REPEATING = ("layer", "offload", "fit")
+_Scope = TypeVar("_Scope", bound=Scope)
 
 
 def install_levels(model: nn.Module, config: Config, report: Report) -> None:
@@ -51,10 +53,20 @@ class Levels:
     def __init__(self, model: nn.Module, config: Config, report: Report) -> None:
         self.model, self.config, self.report = model, config, report
         self.layers: list[LayerAtLevel] = []
+        self.fit = Fit(model, config) if config.activations == "fit" else None
 
-    def choose(self, layer: "LayerAtLevel", hidden: Tensor) -> str:
+    def choose(self, layer: "LayerAtLevel", hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """The level of one call of a layer, whose input is `hidden`."""
-        return self.config.activations
+        if self.fit is None:
+            return self.config.activations
+        may_repeat = layer.module.training and not _has_cache(args, kwargs)
+        return self.fit.level(layer.module, hidden, (*args, *kwargs.values()), may_repeat)
+
+    def watched(self, scope: _Scope) -> _Scope:
+        """`fit` learns from a scope's lifetime which calls still wait for their backward."""
+        if self.fit is not None:
+            self.fit.watch(scope)
+        return scope
 
 
 class LayersOwner(Swap):
@@ -116,18 +128,19 @@ class LayerAtLevel(Swap):
             return self.stock(*args, **kwargs)
         return self._eager(args, kwargs)
 
+    @never_compiled
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden, config = args[0] if args else kwargs.get("hidden_states"), self.levels.config
         if type(hidden) is not Tensor or not _ours_to_decide():
             return self._forward(*args, **kwargs)
-        level = self.levels.choose(self, hidden)
+        level = self.levels.choose(self, hidden, args, kwargs)
         if level in _REPEATING and not (self.repeatable and self.module.training):
             level = "mlp"
         if level in _REPEATING and _has_cache(args, kwargs):
             note(self.levels.report, 'layers that are given a key-value cache run at "mlp"; pass use_cache=False')
             level = "mlp"
         if level not in _REPEATING:
-            return Lean(level, config.mlp_tile_tokens).run(self._forward, args, kwargs)
+            return self.levels.watched(Lean(level, config.mlp_tile_tokens)).run(self._forward, args, kwargs)
 
         # The closure must not hold the input, or offloading it would free nothing.
         positional, args = bool(args), args[1:]
@@ -140,12 +153,12 @@ class LayerAtLevel(Swap):
                 return self._forward(hidden_states=hidden, **kwargs)
 
         offloader = self._offloader(hidden) if level == "offload" and hidden.is_cuda else None
-        return Repeat(config.mlp_tile_tokens, offloader).run(forward, hidden)
+        return self.levels.watched(Repeat(config.mlp_tile_tokens, offloader)).run(forward, hidden)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.unit is None:
             return self.stock(*args, **kwargs)
-        with self.unit.children_muted():
+        with children_muted(self.module):
             return self.stock(*args, **kwargs)
 
     def own_checkpoint_off(self) -> AbstractContextManager[None]:

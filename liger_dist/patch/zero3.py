@@ -21,9 +21,6 @@ class Unit:
         from deepspeed.runtime.zero import register_external_parameter
 
         self._layer = layer
-        inside = [module for module in layer.modules() if module is not layer]
-        tables = [table for module in inside for table in (module._forward_pre_hooks, module._forward_hooks)]
-        self._hooks = [(table, key, hook) for table in tables for key, hook in table.items() if _gathers(hook)]
         known = layer.__dict__.get("_external_params", {})
         own = set(layer.parameters(recurse=False))
         self._added = [p for p in layer.parameters() if hasattr(p, "ds_id") and p not in own and id(p) not in known]
@@ -36,18 +33,20 @@ class Unit:
         for parameter in self._added:
             unregister_external_parameter(self._layer, parameter)
 
-    @contextmanager
-    def children_muted(self) -> Iterator[None]:
-        """The modules inside run without ZeRO-3's hooks, and with everybody else's."""
-        for hooks, key, _ in self._hooks:
-            if key in hooks:
-                hooks[key] = muted_hook
-        try:
-            yield
-        finally:
-            for hooks, key, hook in self._hooks:
-                if key in hooks:
-                    hooks[key] = hook
+
+@contextmanager
+def children_muted(owner: nn.Module) -> Iterator[None]:
+    """Inside a unit: the modules in `owner` run without ZeRO-3's hooks, and with everybody else's."""
+    inside = list(owner.modules())[1:] if "ds_id" in owner.__dict__ else []
+    tables = [table for module in inside for table in (module._forward_pre_hooks, module._forward_hooks)]
+    muted = [(table, key, hook) for table in tables for key, hook in table.items() if _gathers(hook)]
+    for table, key, _ in muted:
+        table[key] = muted_hook
+    try:
+        yield
+    finally:
+        for table, key, hook in muted:
+            table[key] = hook
 
 
 def under_zero3(module: nn.Module) -> bool:
