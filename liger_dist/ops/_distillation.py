@@ -34,6 +34,7 @@ def linear_distillation(
     ignore_index: int = -100,
     reduction: str = "mean",
     loss_scratch_mib: float = 1024,
+    accumulate_fp32: bool = False,
 ) -> Tensor:
     """`(1 - hard_weight) * jsd(student, teacher, beta) + hard_weight * cross_entropy(student, target)`, chunk by chunk.
 
@@ -44,6 +45,7 @@ def linear_distillation(
 
     The teacher is a constant and gets no gradient, even if it requires one. The student's gradients are computed in
     forward, so there is one backward only. Both sides' logits together take at most `loss_scratch_mib`.
+    `accumulate_fp32` sums the weight's gradient in an fp32 buffer.
     """
     if reduction not in ("mean", "sum"):
         raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}; `jsd` gives a value for each token')
@@ -55,10 +57,8 @@ def linear_distillation(
         raise type(error)(f"for the teacher, {error}") from None
     if teacher_hidden.device != hidden.device:
         raise ValueError(f"the student is on {hidden.device} and the teacher on {teacher_hidden.device}; move one")
-    divisor = 1 if reduction == "sum" else None
-    return distillation(
-        student, teacher, Labels(target, ignore_index), settings, loss_scratch_mib, divisor, pad_student
-    )
+    labels, divisor = Labels(target, ignore_index), 1 if reduction == "sum" else None
+    return distillation(student, teacher, labels, settings, loss_scratch_mib, divisor, pad_student, accumulate_fp32)
 
 
 def distillation(
@@ -69,18 +69,18 @@ def distillation(
     scratch_mib: float,
     divisor: Tensor | float | None,
     pad_student: bool = False,
+    fp32_sum: bool = False,
 ) -> Tensor:
     """Each side is a head, or logits that exist. The sum is divided by `divisor`: by default, by the tokens' count."""
-    like, vocabulary = (
-        (student.hidden, student.vocabulary) if isinstance(student, Head) else (student, student.size(-1))
-    )
+    like = student.hidden if isinstance(student, Head) else student
+    vocabulary = student.vocabulary if isinstance(student, Head) else student.shape[-1]
     tokens = labels.tokens(vocabulary, like.device)
     rows = DistillationRows(teacher, None if pad_student else vocabulary, tokens, settings)
-    weights = like.new_ones(len(tokens), dtype=math_dtype(like))
     divisor = max(len(tokens), 1) if divisor is None else divisor
-    weights = weights / (divisor.detach().to(like.device).reshape(()) if isinstance(divisor, Tensor) else divisor)
+    divisor = divisor.detach().to(like.device).reshape(()) if isinstance(divisor, Tensor) else divisor
+    weights = like.new_ones(len(tokens), dtype=math_dtype(like)) / divisor
     if isinstance(student, Head):
-        return Loop(tokens, rows, scratch_mib).summed(student, weights)[0]
+        return Loop(tokens, rows, scratch_mib, fp32_sum).summed(student, weights)[0]
     return _OfLogits.apply(student, rows, weights, scratch_mib, torch.is_grad_enabled() and student.requires_grad)
 
 

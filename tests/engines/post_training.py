@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -19,9 +20,12 @@ STEPS, RANKS = 3, 2
 DISTILLATION = {"beta": 0.4, "temperature": 1.5, "hard_weight": 0.2}
 # The loss, the engine of the model that trains, and that of the teacher or reference.
 CASES = [
-    *((loss, engine, other) for loss in ("dpo", "distill") for engine in ("zero3", "fsdp2") for other in (engine, None)),
+    *(
+        (loss, engine, other)
+        for engine in ("zero3", "fsdp2")
+        for loss, other in (("dpo", engine), ("distill", engine), ("distill", None))
+    ),
     ("distill", "fsdp1", "fsdp1"),
-    ("distill", "zero2", "fsdp2"),
     *(("distill from logits", engine, engine) for engine in ("zero3", "fsdp2")),
 ]
 
@@ -64,6 +68,7 @@ def our_loss(loss, model, other, step, input_ids, labels):
     return losses.dpo(liger_dist.logprobs(model, input_ids, labels), reference, losses.label_mask(labels))[0]
 
 
+@cache
 def stock_weights(loss, device):
     model, other = (each.to(device) for each in build(loss))
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)

@@ -1,0 +1,307 @@
+"""Liger's chunked preference and RL losses, with the tuples that it returns.
+
+`compiled` allows torch.compile, which our kernels never need. `chunk_size`, if given, sets the size of the scratch.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from liger_dist import losses, ops
+from liger_dist.compat._arguments import only, scratch_mib
+from liger_dist.compat._losses import Fields
+from liger_dist.losses._inputs import token_mean
+
+_Result = tuple[Tensor, tuple[Tensor, ...]]
+_Head = tuple[Any, Any, Tensor | None]  # hidden states, weight, bias
+
+
+class _Chunked(Fields):
+    chunk_size: int | None
+    ignore_index: int
+    use_ref_model: bool
+    _sequences_a_unit = 2  # of `chunk_size`
+
+    def _logprobs(self, head: _Head, target: Tensor, **options: Any) -> Tensor:
+        hidden, weight, bias = head
+        scratch = scratch_mib(self.chunk_size, self._sequences_a_unit * target.shape[-1] * len(weight), weight)
+        options |= {"bias": bias, "ignore_index": self.ignore_index, "loss_scratch_mib": scratch}
+        return ops.linear_logprobs(hidden, weight, target, **options)
+
+    @torch.no_grad()
+    def _reference(self, head: _Head, target: Tensor, **options: Any) -> Tensor:
+        if not self.use_ref_model:
+            for name, value in zip(("ref_input", "ref_weight", "ref_bias"), head, strict=True):
+                only(name, value, None, remedy="set use_ref_model=True")
+            return torch.zeros_like(target, dtype=torch.float32)
+        if head[0] is None or head[1] is None:
+            raise ValueError("use_ref_model=True needs ref_input and ref_weight; pass them, or turn it off")
+        return self._logprobs(head, target, **options)
+
+    def _scores(self, logprobs: Tensor, target: Tensor, average: bool) -> Tensor:
+        """(sequences, 1): the losses then see each sequence as one token."""
+        lengths = (target != self.ignore_index).sum(1, keepdim=True).clamp(min=1)
+        return logprobs.sum(1, keepdim=True) / (lengths if average else 1)
+
+
+@torch.no_grad()
+def _logit_sums(head: _Head) -> Tensor:
+    """Of each sequence. A sum of logits is linear, so it needs none of them."""
+    hidden, weight, bias = head
+    sums = (hidden.sum(1, dtype=torch.float32) * weight.sum(0, dtype=torch.float32)).sum(1)
+    return sums if bias is None else sums + hidden.shape[1] * bias.sum(dtype=torch.float32)
+
+
+def _all(scores: Tensor) -> Tensor:
+    return torch.ones_like(scores, dtype=torch.bool)
+
+
+class _Paired(_Chunked):
+    beta: float
+    compute_nll_loss: bool
+
+    def _policy(self, head: _Head, target: Tensor, average: bool, nll_target: Tensor | None = None) -> tuple[Any, ...]:
+        """Each sequence's score, and the chosen ones' negative log-likelihood."""
+        pairs, counted = len(target) // 2, target != self.ignore_index
+        both, nll_mask = target, counted[:pairs]
+        if nll_target is not None:
+            nll_mask = nll_target[:pairs] != self.ignore_index
+            if (nll_mask & counted[:pairs] & (nll_target[:pairs] != target[:pairs])).any():
+                raise ValueError("nll_target and target name different tokens at one position; shift them alike")
+            both = torch.cat((torch.where(nll_mask, nll_target[:pairs], target[:pairs]), target[pairs:]))
+        logprobs = self._logprobs(head, both)
+        nll = -token_mean(logprobs[:pairs], nll_mask) if self.compute_nll_loss else logprobs.new_zeros(())
+        return self._scores(logprobs * counted, target, average), nll
+
+    def _outputs(self, head: _Head, scores: Tensor, nll: Tensor, ratios: Tensor) -> tuple[Tensor, ...]:
+        means = _logit_sums(head).view(2, -1).mean(1) / (head[0].shape[1] * len(head[1]))
+        return *scores.detach().view(2, -1), *means, nll.detach(), *(self.beta * ratios.detach()).view(2, -1)
+
+
+@dataclass(eq=False)
+class LigerFusedLinearDPOLoss(_Paired):
+    ignore_index: int = -100
+    beta: float = 0.1
+    alpha: float = 1.0
+    compute_nll_loss: bool = False
+    compiled: bool = True
+    use_ref_model: bool = True
+    average_log_prob: bool = False
+    chunk_size: int | None = None
+    loss_type: str = "sigmoid"
+    label_smoothing: float = 0.0
+    discopop_tau: float = 0.05
+
+    def _check(self) -> None:
+        only("loss_type", self.loss_type, "sigmoid", "hinge", remedy="write it over `ops.linear_logprobs`")
+        remedy = "Liger's loss of this type ignores it, and `liger_dist.losses.dpo` applies it"
+        only("label_smoothing", self.label_smoothing, 0.0, remedy=remedy)
+        only("discopop_tau", self.discopop_tau, 0.05)
+
+    def forward(
+        self,
+        lin_weight: Tensor,
+        _input: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        ref_input: Tensor | None = None,
+        ref_weight: Tensor | None = None,
+        ref_bias: Tensor | None = None,
+    ) -> _Result:
+        head, average = (_input, lin_weight, bias), self.average_log_prob
+        reference = self._scores(self._reference((ref_input, ref_weight, ref_bias), target), target, average)
+        scores, nll = self._policy(head, target, average)
+        loss, _ = losses.dpo(scores, reference, _all(scores), beta=self.beta, kind=self.loss_type)
+        return loss + self.alpha * nll, self._outputs(head, scores, nll, scores - reference)
+
+
+@dataclass(eq=False)
+class LigerFusedLinearORPOLoss(_Paired):
+    ignore_index: int = -100
+    beta: float = 0.1
+    compute_nll_loss: bool = True
+    compiled: bool = True
+    chunk_size: int | None = None
+
+    def forward(
+        self,
+        lin_weight: Tensor,
+        _input: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        nll_target: Tensor | None = None,
+    ) -> _Result:
+        head = _input, lin_weight, bias
+        scores, nll = self._policy(head, target, True, nll_target)
+        loss, metrics = losses.orpo(scores, _all(scores), beta=self.beta, nll_weight=0)
+        return loss + nll, (
+            *self._outputs(head, scores, nll, scores),
+            metrics["log_odds_ratio"],
+            metrics["log_odds_chosen"],
+        )
+
+
+class _ReferenceFree(_Paired):
+    alpha: float
+    label_smoothing: float
+    average_log_prob: bool
+    gamma: float
+
+    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> _Result:
+        head = _input, lin_weight, bias
+        scores, nll = self._policy(head, target, self.average_log_prob)
+        options = {"beta": self.beta, "gamma": self.gamma, "label_smoothing": self.label_smoothing}
+        loss, _ = losses.simpo(scores, _all(scores), **options)
+        return loss + self.alpha * nll, self._outputs(head, scores, nll, scores)
+
+
+@dataclass(eq=False)
+class LigerFusedLinearCPOLoss(_ReferenceFree):
+    ignore_index: int = -100
+    beta: float = 0.1
+    alpha: float = 1.0
+    label_smoothing: float = 0.0
+    compute_nll_loss: bool = True
+    compiled: bool = True
+    average_log_prob: bool = False
+    chunk_size: int | None = None
+
+    gamma = 0.0
+
+
+@dataclass(eq=False)
+class LigerFusedLinearSimPOLoss(_ReferenceFree):
+    ignore_index: int = -100
+    beta: float = 0.1
+    alpha: float = 1.0
+    label_smoothing: float = 0.0
+    compute_nll_loss: bool = True
+    compiled: bool = True
+    gamma: float = 0.5
+    chunk_size: int | None = None
+
+    average_log_prob = True
+
+
+@dataclass(eq=False)
+class LigerFusedLinearKTOLoss(_Chunked):
+    ignore_index: int = -100
+    beta: float = 0.1
+    compiled: bool = True
+    use_ref_model: bool = False
+    average_log_prob: bool = False
+    chunk_size: int | None = None
+
+    _sequences_a_unit = 1
+
+    def forward(
+        self,
+        _input: Tensor,
+        lin_weight: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        preference_labels: Tensor | None = None,
+        ref_input: Tensor | None = None,
+        ref_weight: Tensor | None = None,
+        ref_bias: Tensor | None = None,
+        kl: Tensor | None = None,
+    ) -> _Result:
+        if preference_labels is None:
+            raise ValueError("KTO needs preference_labels: one bool a sequence, true where it is desirable")
+        head, average = (_input, lin_weight, bias), self.average_log_prob
+        reference = self._scores(self._reference((ref_input, ref_weight, ref_bias), target), target, average)
+        scores = self._scores(self._logprobs(head, target), target, average)
+        # Added to the reference, since Liger takes a negative `kl` as it is and `losses.kto` would not.
+        point = 0 if kl is None else torch.as_tensor(kl, device=scores.device).reshape(-1, 1)
+        loss, _ = losses.kto(scores, reference + point, _all(scores), preference_labels, beta=self.beta)
+        each = scores.detach()[:, 0], _logit_sums(head), self.beta * (scores.detach() - reference)[:, 0]
+        return loss, tuple((values * side).sum() for values in each for side in (preference_labels, ~preference_labels))
+
+
+@dataclass(eq=False)
+class LigerFusedLinearGRPOLoss(_Chunked):
+    beta: float = 0.04
+    compiled: bool = True
+    use_ref_model: bool = True
+    chunk_size: int | None = None
+    epsilon_low: float = 0.2
+    epsilon_high: float = 0.2
+    loss_type: str = "dapo"
+    max_completion_length: int | None = None
+    importance_sampling_level: str = "token"
+    sapo_temperature_pos: float = 1.0
+    sapo_temperature_neg: float = 1.05
+    temperature: float = 1.0
+    delta: None = None
+    use_bias_correction_kl: bool = False
+    vespo_k_pos: float = 2.0
+    vespo_lambda_pos: float = 3.0
+    vespo_k_neg: float = 3.0
+    vespo_lambda_neg: float = 2.0
+
+    ignore_index = -100
+    _sequences_a_unit = 1
+
+    def _check(self) -> None:
+        remedy = "write it over `ops.linear_logprobs`"
+        only("loss_type", self.loss_type, "grpo", "bnpo", "dr_grpo", "dapo", remedy=remedy)
+        for name, field in self.__dataclass_fields__.items():
+            if name.startswith(("sapo", "vespo", "delta")):
+                only(name, getattr(self, name), field.default, remedy=remedy)
+        if self.use_bias_correction_kl:
+            remedy = "with use_bias_correction_kl, `liger_dist.losses.grpo` weighs the KL by each token's own ratio"
+            only("importance_sampling_level", self.importance_sampling_level, "token", remedy=remedy)
+        if self.loss_type == "dr_grpo" and not self.max_completion_length:
+            raise ValueError('loss_type="dr_grpo" divides by max_completion_length; pass it')
+
+    def forward(
+        self,
+        _input: Tensor,
+        lin_weight: Tensor,
+        selected_token_ids: Tensor,
+        attention_mask: Tensor,
+        advantages: Tensor,
+        bias: Tensor | None = None,
+        ref_per_token_logps: Tensor | None = None,
+        old_per_token_logps: Tensor | None = None,
+        ref_input: Tensor | None = None,
+        ref_weight: Tensor | None = None,
+        ref_bias: Tensor | None = None,
+        vllm_is_ratio: Tensor | None = None,
+        num_items_in_batch: Tensor | float | None = None,
+    ) -> _Result:
+        mask, reference = attention_mask.bool(), ref_per_token_logps
+        target = selected_token_ids.masked_fill(~mask, self.ignore_index)
+        if reference is None:
+            reference = self._reference((ref_input, ref_weight, ref_bias), target, temperature=self.temperature)
+        else:
+            only("ref_input", ref_input, None, remedy="ref_per_token_logps already gives the reference")
+            only("use_ref_model", self.use_ref_model, True, remedy="ref_per_token_logps is a reference")
+        logprobs = self._logprobs((_input, lin_weight, bias), target, temperature=self.temperature)
+        if vllm_is_ratio is not None:
+            advantages = advantages[:, None] * vllm_is_ratio.reshape(len(mask), -1)
+        loss, metrics = losses.grpo(
+            *(logprobs, advantages, mask),
+            old=old_per_token_logps,
+            reference=reference if self.use_ref_model else logprobs,
+            beta=self.beta,
+            epsilon=self.epsilon_low,
+            epsilon_high=self.epsilon_high,
+            ratio=self.importance_sampling_level,
+            weighted_kl=self.use_bias_correction_kl,
+            divide_by=self._divisor(mask, num_items_in_batch),
+        )
+        return loss, (*([metrics["kl"]] if self.beta else []), metrics["clip_ratio/region_mean"])
+
+    def _divisor(self, mask: Tensor, num_items_in_batch: Tensor | float | None) -> Any:
+        if self.loss_type != "dapo":
+            fixed = len(mask) * (self.max_completion_length or 0)
+            return {"grpo": "sequence", "bnpo": "token", "dr_grpo": fixed}[self.loss_type]
+        # A rank's share of all ranks' tokens, since gradients are averaged over the ranks.
+        count = mask.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
+        if num_items_in_batch is None and dist.is_initialized():
+            dist.all_reduce(count)
+        return (count / (dist.get_world_size() if dist.is_initialized() else 1)).clamp(min=1)
