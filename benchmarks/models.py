@@ -1,9 +1,10 @@
 """The models of the step benchmark, with random weights, and each way of running them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -35,10 +36,10 @@ def build(name: str, weights_of: nn.Module | None = None) -> nn.Module:
     return model.train()
 
 
-def prepare(variant: str, model: nn.Module, call: Callable[..., object] | None = None) -> Callable[[Tensor], None]:
+def prepare(variant: str, model: nn.Module, engine: Sequence[Any] = ()) -> Callable[[Tensor], None]:
     """A function that runs forward and backward. `variant` is words joined by " + ", such as "Liger + GC".
 
-    Ours are a level's name, or "fit 20GiB". `call` stands for the model where an engine wraps it.
+    Ours are a level's name, or "fit 20GiB". `engine` holds DeepSpeed's, once it has been built round the model.
     """
     words = variant.split(" + ")
     patches: list[Callable[[], object]] = []
@@ -62,14 +63,14 @@ def prepare(variant: str, model: nn.Module, call: Callable[..., object] | None =
                 targets = nn.functional.pad(ids[:, 1:], (0, 1), value=-100).flatten()
                 loss = compiled(model.model(ids).last_hidden_state.flatten(0, 1), model.lm_head.weight, targets, None)
             else:
-                loss = (call or model)(input_ids=ids, labels=ids).loss
-            getattr(call, "backward", Tensor.backward)(loss)
+                loss = (engine[0] if engine else model)(input_ids=ids, labels=ids).loss
+            (engine[0] if engine else Tensor).backward(loss)
 
     return run
 
 
 def _liger(model: nn.Module, tiled: bool) -> Callable[[], object]:
-    """Liger also patches the model's Python module, which the other variants share: that is done for a step at a time."""
+    """Liger also patches the model's Python module, which the variants share: that is done a step at a time."""
     import liger_kernel.transformers as liger
 
     module = import_module(type(model).__module__)

@@ -16,6 +16,7 @@ import torch
 from benchmarks.models import build, prepare
 from benchmarks.timing import interleaved, peak_bytes, show
 from liger_dist.config import LEVELS
+from liger_dist.patch.fit import predicted_peak
 
 GIB = 2**30
 LIGER_GC, LIGER_ALL = "Liger + GC", "Liger + tiled MLP + GC + offload"
@@ -45,8 +46,8 @@ WORKS = [
     Work(
         "Qwen3 0.6B",
         *(4, 2048),
-        ("stock", "Liger", "compile", "lean", "mlp"),
-        (("lean", "Liger", 1.9, None),),
+        ("stock", "Liger", LIGER_GC, "compile", "lean", "mlp", "layer"),
+        (("lean", "Liger", 1.9, None), ("lean", "compile", 1.0, None)),
     ),
     Work("Llama 3 8B", 4, 2048, (LIGER_GC, "fit", "mlp"), (("fit", LIGER_GC, 1.20, None),), repeats=3),
     Work(
@@ -64,6 +65,10 @@ def steps_of(work: Work, variants: list[str]) -> tuple[dict[str, Callable[[], No
     base = build(work.model)
     # With no learning rate the weights stay random, and so does the power that the card draws.
     optimizer = torch.optim.AdamW(base.parameters(), lr=0.0, fused=True)
+    for parameter in base.parameters():  # so that even the first step finds the optimizer's state
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
     ids = torch.randint(base.config.vocab_size, (work.rows, work.length), device="cuda")
 
     def step(run: Callable[[torch.Tensor], None]) -> None:
@@ -75,14 +80,13 @@ def steps_of(work: Work, variants: list[str]) -> tuple[dict[str, Callable[[], No
 
 
 def measure(work: Work, quick: bool) -> list[dict[str, Any]]:
-    from liger_dist.patch.fit import predicted_peak
-
     absent = ["compile"] * quick + ["Liger"] * (not find_spec("liger_kernel"))
     steps, base = steps_of(work, [variant for variant in work.variants if not any(w in variant for w in absent)])
     times, rows = interleaved(steps, work.repeats), []
     for variant, step in steps.items():
         peak = peak_bytes(step)
         row = {"work": str(work), "variant": variant, "ms": times[variant], "GiB": peak / GIB}
+        row["tokens"] = work.rows * work.length
         row["GiB in all"] = torch.cuda.max_memory_allocated() / GIB
         if variant in LEVELS:
             row["planned"] = predicted_peak(base, work.rows, work.length, variant) / GIB
@@ -107,7 +111,10 @@ def run(quick: bool, names: list[str] | None = None) -> list[dict[str, Any]]:
     for work in WORKS:
         if not names or any(name in str(work) for name in names):
             found = measure(work, quick)
-            show(str(work), [{key: value for key, value in row.items() if key != "work"} for row in found])
+            show(
+                str(work),
+                [{key: value for key, value in row.items() if key not in ("work", "tokens")} for row in found],
+            )
             rows += found
             targets += verdicts(work, found)
             torch.compiler.reset()

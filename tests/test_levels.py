@@ -28,7 +28,7 @@ def at(level):
 def with_lora(model, targets="all-linear", dropout=0.0):
     peft = pytest.importorskip("peft")
     torch.manual_seed(2)
-    config = peft.LoraConfig(r=2, target_modules=targets, lora_dropout=dropout, init_lora_weights=False)
+    config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=targets, lora_dropout=dropout, init_lora_weights=False)
     return peft.get_peft_model(model, config).train()
 
 

@@ -141,7 +141,7 @@ def rows(
     # Accesses are 16 bytes wide only under a mask that is aligned, so they run on into the scratch's padding.
     reach = logits.stride(0) if grads is logits else width
     values = torch.empty(5, count, dtype=torch.float32, device=logits.device)
-    block = min(next_power_of_2(width), 16384)  # won on an H100 at 128256 columns
+    block = min(next_power_of_2(width), 16384)
     launch(
         _rows,
         (count,),

@@ -31,7 +31,8 @@ def _forward_plan(width: int) -> Plan:
 @cache
 def _backward_plan(width: int) -> Plan:
     block = min(next_power_of_2(width), 1024)
-    return Plan(rows=2048 // block, block=block, warps=4, stages=3, programs_per_processor=4)
+    # Won on an H100 at 65536 x 4096.
+    return Plan(rows=2048 // block, block=block, warps=8, stages=4, programs_per_processor=2)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -24,8 +24,9 @@ _ON_HOST = tl.constexpr(INTERPRETED)
 _HEADROOM = tl.constexpr(30.0)
 _LIMIT = tl.constexpr(58.0)
 
-TILING = {"BM": 128, "BN": 256, "BK": 64, "GROUP": 16, "SPLIT": False, "num_warps": 8, "num_stages": 3}
-PROGRAMS_PER_PROCESSOR = 1
+# Won on an H100 at widths 1024 to 4096, among eleven tilings. The epilogue takes a tile in halves, which leaves shared
+# memory for a fourth stage.
+_TILING = {"BM": 128, "BN": 256, "BK": 64, "GROUP": 16, "num_warps": 8, "num_stages": 4}
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -84,7 +85,7 @@ def _exponentials(
     SOFTCAP: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For a tile from column `first` on: its unnormalised gradient, and each row's sum and height without its target."""
+    """For a tile from column `first` on: its unnormalised gradient, and each row's sum and height, target aside."""
     columns = tl.arange(0, raw.shape[1])
     if bias is not None:
         raw += tl.load(bias + first + columns, columns < width - first, 0.0).to(tl.float32)[None, :]
@@ -125,7 +126,6 @@ def _gemm(
     BN: tl.constexpr,
     BK: tl.constexpr,
     GROUP: tl.constexpr,
-    SPLIT: tl.constexpr,
 ) -> None:
     down, across = tl.cdiv(rows, BM), tl.cdiv(width, BN)
     tiles = tl.where(again > tl.load(overflow), 0, down * across)
@@ -145,17 +145,16 @@ def _gemm(
         row = m * BM + tl.arange(0, BM)
         shift = tl.load(state + row, row < rows, 0.0)
         target = tl.load(targets + row, row < rows, 0).to(tl.int32)
-        if SPLIT:
-            raw, right = tl.split(tl.permute(tl.reshape(raw, (BM, 2, BN // 2)), (0, 2, 1)))
-        grad, total, top = _exponentials(raw, n * BN, shift, target, bias, width, scale, softcap, SOFTCAP, RAGGED)
-        if grads is not None:
-            grads.store([m * BM, n * BN], grad)
-        if SPLIT:
-            half = n * BN + BN // 2
-            grad, more, other = _exponentials(right, half, shift, target, bias, width, scale, softcap, SOFTCAP, RAGGED)
-            total, top = total + more, tl.maximum(top, other)
+        halves = tl.split(tl.permute(tl.reshape(raw, (BM, 2, BN // 2)), (0, 2, 1)))
+        total, top = tl.zeros((BM,), tl.float32), tl.full((BM,), float("-inf"), tl.float32)
+        for half in tl.static_range(2):
+            first = n * BN + half * (BN // 2)
+            grad, more, height = _exponentials(
+                halves[half], first, shift, target, bias, width, scale, softcap, SOFTCAP, RAGGED
+            )
+            total, top = total + more, tl.maximum(top, height)
             if grads is not None:
-                grads.store([m * BM, half], grad)
+                grads.store([m * BM, first], grad)
         out = partials + n.to(tl.int64) * 2 * rows + row
         tl.store(out, total, row < rows)
         tl.store(out + rows, top, row < rows)
@@ -248,8 +247,8 @@ def rows(
     `seeds` holds the gradients of the losses. Without them and `grads`, no logit is ever written.
     """
     (count, depth), width = hidden.shape, weight.shape[0]
-    bm, bn, bk = TILING["BM"], TILING["BN"], TILING["BK"]
-    across, programs = cdiv(width, bn), processors(hidden.device) * PROGRAMS_PER_PROCESSOR
+    bm, bn, bk = _TILING["BM"], _TILING["BN"], _TILING["BK"]
+    across, programs = cdiv(width, bn), processors(hidden.device)
     state, values, partials = (hidden.new_empty(n, count, dtype=torch.float32) for n in (3, 2, 2 * across))
     overflow = hidden.new_empty(1, dtype=torch.int32)
     capping = (scale, softcap or 0.0)
@@ -263,7 +262,7 @@ def rows(
     operands = (
         TensorDescriptor.from_tensor(hidden, [bm, bk]),
         TensorDescriptor.from_tensor(weight, [bn, bk]),
-        None if grads is None else TensorDescriptor.from_tensor(grads, [bm, bn // 2 if TILING["SPLIT"] else bn]),
+        None if grads is None else TensorDescriptor.from_tensor(grads, [bm, bn // 2]),
     )
     for again in (0, 1):
         launch(
@@ -273,7 +272,7 @@ def rows(
             SOFTCAP=softcap is not None,
             RAGGED=width % bn != 0,
             PROGRAMS=programs,
-            **TILING,
+            **_TILING,
         )
         launch(
             _finish,

@@ -18,9 +18,9 @@ from liger_dist_kernels.runtime import launch, next_power_of_2
 
 @cache
 def _plan(channels: int, backward: bool) -> Plan:
-    """`rows` is channels at a time, of the `channels` in a group."""
+    """`rows` is channels at a time, of the `channels` in a group. Won on an H100 at the benchmark's shape."""
     rows = min(next_power_of_2(channels), 8)
-    return Plan(rows=rows, block=(2048 if backward else 4096) // rows, warps=8)
+    return Plan(rows=rows, block=4096 // rows, warps=8 if backward else 4)
 
 
 @triton.jit

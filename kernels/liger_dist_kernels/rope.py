@@ -15,10 +15,10 @@ from liger_dist_kernels.runtime import launch, next_power_of_2
 
 @cache
 def _plan(rot: int, heads: int) -> Plan:
-    """`rows` is heads at a time, and `block` is pairs."""
+    """`rows` is heads at a time, and `block` is pairs. Won on an H100 with 16 or 32 heads of 64 or 128."""
     block = next_power_of_2(rot // 2)
     rows = min(next_power_of_2(heads), max(1024 // block, 1))
-    return Plan(rows=rows, block=block, warps=2 if rows * block > 256 else 1)
+    return Plan(rows=rows, block=block, warps=max(rows * block // 256, 1))
 
 
 @triton.jit

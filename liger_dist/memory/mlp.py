@@ -18,90 +18,130 @@ from liger_dist.ops._head import MOST_16_BIT_SUMMANDS, add_product
 
 
 @dataclass(frozen=True)
-class _Form:
+class Mlp:
+    """`(activation(x @ gate.T) * (x @ up.T)) @ down.T` on rows of tokens, outside autograd.
+
+    `weights` are gate, up and down, or one joint weight and down. Without `tile_tokens` the projections are kept for
+    backward. With it they are computed a tile at a time, and again in backward.
+    """
+
     activation: Activation
     gate_first: bool  # of a joint projection's halves
     dtype: torch.dtype
-    tile_tokens: int
+    tile_tokens: int | None
 
-    def gate_and_up(self, projected: Sequence[Tensor]) -> Sequence[Tensor]:
+    @classmethod
+    def at(cls, scope: Scope, activation: Activation, gate_first: bool, dtype: torch.dtype) -> "Mlp":
+        return cls(activation, gate_first, dtype, None if scope.level == "lean" else scope.tile_tokens)
+
+    def kept(self, rows: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+        return [] if self.tile_tokens else self._project(self._cast(rows), [self._cast(w) for w in weights[:-1]])
+
+    def forward(self, rows: Tensor, kept: Sequence[Tensor], weights: Sequence[Tensor], out: Tensor) -> Tensor:
+        inward, down = [] if kept else [self._cast(weight) for weight in weights[:-1]], self._cast(weights[-1])
+        for tokens, part in zip(self._tiles(rows), self._tiles(out), strict=True):
+            gate, up = self._gate_and_up(kept or self._project(self._cast(tokens), inward))
+            torch.mm(glu_forward(gate, up, self.activation, None if kept else gate), down.T, out=part)
+            del gate, up  # before the next tile's are made
+        return out
+
+    def backward(
+        self,
+        rows: Tensor,
+        grad: Tensor,
+        kept: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        needs: Sequence[bool],
+        grad_rows: Tensor | None,
+    ) -> list[Tensor | None]:
+        """The gradients of the weights that `needs` names. The rows' goes to `grad_rows`, which may be `rows`."""
+        tiles = [self._tiles(tensor) for tensor in (rows, grad, rows if grad_rows is None else grad_rows)]
+        wide = len(tiles[0]) > MOST_16_BIT_SUMMANDS
+        totals = [
+            weight.new_empty(weight.shape, dtype=math_dtype(weight) if wide else weight.dtype) if needed else None
+            for weight, needed in zip(weights, needs, strict=True)
+        ]
+        weights = [self._cast(weight) for weight in weights]
+        for index, (tokens, incoming, outgoing) in enumerate(zip(*tiles, strict=True)):
+            grads = self._tile_backward(self._cast(tokens), incoming, kept, weights, totals, index == 0)
+            for position, weight in enumerate(weights[:-1] if grad_rows is not None else ()):
+                add_product(outgoing, grads[position], weight, position == 0)
+            del grads
+        return totals
+
+    def _tile_backward(
+        self,
+        tokens: Tensor,
+        incoming: Tensor,
+        kept: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        totals: Sequence[Tensor | None],
+        first: bool,
+    ) -> Sequence[Tensor]:
+        """Add a tile to `totals`, and return the gradients of its projections."""
+        projected = kept or self._project(tokens, weights[:-1])
+        # Projections that were computed again are ours to overwrite. So is `inner`, which becomes the product.
+        grads = [torch.empty_like(tensor) for tensor in kept] or projected
+        inner = torch.mm(incoming, weights[-1])
+        (gate, up), (grad_gate, grad_up) = self._gate_and_up(projected), self._gate_and_up(grads)
+        product = None if totals[-1] is None else inner
+        glu_backward(inner, gate, up, self.activation, grad_gate=grad_gate, grad_up=grad_up, product=product)
+        factors = [*((grad, tokens) for grad in grads), (incoming, inner)]
+        for total, (output_grad, source) in zip(totals, factors, strict=True):
+            if total is not None:
+                add_product(total, output_grad.T, source, first)
+        return grads
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
+
+    def _tiles(self, rows: Tensor) -> Sequence[Tensor]:
+        return rows.split(self.tile_tokens) if self.tile_tokens and len(rows) > self.tile_tokens else (rows,)
+
+    @staticmethod
+    def _project(tokens: Tensor, inward: Sequence[Tensor]) -> list[Tensor]:
+        return [torch.mm(tokens, weight.T) for weight in inward]
+
+    def _gate_and_up(self, projected: Sequence[Tensor]) -> Sequence[Tensor]:
         return projected if len(projected) == 2 else projected[0].chunk(2, -1)[:: 1 if self.gate_first else -1]
 
-    def tiles(self, tokens: int) -> list[slice]:
-        return [slice(start, start + self.tile_tokens) for start in range(0, max(tokens, 1), self.tile_tokens)]
 
-
-def whole_mlp(
-    scope: Scope, x: Tensor, inward: Sequence[Tensor], down: Tensor, activation: Activation, gate_first: bool
-) -> Tensor:
-    """`(activation(x @ gate.T) * (x @ up.T)) @ down.T`, where `inward` is `(gate, up)` or one joint weight.
-
-    At `lean` it keeps x and the projections. Above, it keeps x alone and works in tiles.
-    """
-    kind, keep = x.device.type, scope.level == "lean"
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x.dtype
-    rows = x.detach().reshape(-1, x.shape[-1])
-    form = _Form(activation, gate_first, dtype, max(len(rows), 1) if keep else scope.tile_tokens)
-
-    def project(tile: slice) -> list[Tensor]:
-        tokens = rows[tile].to(dtype)
-        return [torch.mm(tokens, weight.detach().to(dtype).T) for weight in inward]
+def whole_mlp(scope: Scope, x: Tensor, weights: Sequence[Tensor], activation: Activation, gate_first: bool) -> Tensor:
+    """`Mlp` as one autograd node, at the scope's level."""
+    kind = x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    mlp = Mlp.at(scope, activation, gate_first, dtype)
+    with torch.no_grad():
+        rows = x.reshape(-1, x.shape[-1])
+        kept = mlp.kept(rows, weights)
+    # The node saves before its output is computed. A checkpoint's repeat stops at the last save, and skips the GEMMs.
+    out = _Mlp.apply(mlp, kept, x, *weights)
 
     def compute(out: Tensor) -> None:
-        out, weight = out.view(-1, out.shape[-1]), down.detach().to(dtype).T
-        for tile in form.tiles(len(rows)):
-            gate, up = form.gate_and_up(kept or project(tile))
-            torch.mm(glu_forward(gate, up, activation, None if keep else gate), weight, out=out[tile])
+        with torch.no_grad():
+            mlp.forward(rows, kept, weights, out.data.view(len(rows), out.shape[-1]))
 
-    kept = project(slice(None)) if keep else []
-    # The node saves before its output is computed. A checkpoint's repeat stops at the last save, and so skips the GEMMs.
-    out = _Mlp.apply(form, kept, x, down, *inward)
-    scope.fill(out, lambda out: compute(out.data))
+    scope.fill(out, compute)
     return out
 
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: _Form, kept: list[Tensor], x: Tensor, down: Tensor, *inward: Tensor) -> Tensor:
-        ctx.form, ctx.weights = form, len(inward)
-        ctx.save_for_backward(x, down, *inward, *kept)
-        return x.new_empty(*x.shape[:-1], down.shape[0], dtype=form.dtype)
+    def forward(ctx: Any, mlp: Mlp, kept: list[Tensor], x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.mlp, ctx.weights = mlp, len(weights)
+        ctx.save_for_backward(x, *weights, *kept)
+        return x.new_empty(*x.shape[:-1], weights[-1].shape[0], dtype=mlp.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        form, (x, *rest) = ctx.form, ctx.saved_tensors
-        weights, kept = rest[: 1 + ctx.weights], rest[1 + ctx.weights :]
-        down, *inward = (weight.to(form.dtype) for weight in weights)
+        x, *saved = ctx.saved_tensors
+        need_x, *needs = ctx.needs_input_grad[2:]
         rows, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
-        tiles, (need_x, *need_weights) = form.tiles(len(rows)), ctx.needs_input_grad[2:]
-        grad_x = rows.new_empty(rows.shape) if need_x else None
-        grad_down, *grad_inward = (
-            weight.new_empty(
-                weight.shape, dtype=math_dtype(weight) if len(tiles) > MOST_16_BIT_SUMMANDS else weight.dtype
-            )
-            if needed
-            else None
-            for weight, needed in zip(weights, need_weights, strict=True)
-        )
+        grad_rows = rows.new_empty(rows.shape) if need_x else None
         with torch.autocast(x.device.type, enabled=False):
-            for tile in tiles:
-                tokens, incoming, first = rows[tile].to(form.dtype), grad[tile], tile.start == 0
-                projected = kept or [torch.mm(tokens, weight.T) for weight in inward]
-                # Projections that were computed again are ours to overwrite. So is `inner`, which becomes the product.
-                grads = [torch.empty_like(tensor) for tensor in kept] or projected
-                inner, (grad_gate, grad_up) = torch.mm(incoming, down), form.gate_and_up(grads)
-                outputs = {"grad_gate": grad_gate, "grad_up": grad_up, "product": None if grad_down is None else inner}
-                glu_backward(inner, *form.gate_and_up(projected), form.activation, **outputs)  # type: ignore[call-arg]
-                if grad_down is not None:
-                    add_product(grad_down, incoming.T, inner, first)
-                for position, (weight, total, each) in enumerate(zip(inward, grad_inward, grads, strict=True)):
-                    if total is not None:
-                        add_product(total, each.T, tokens, first)
-                    if grad_x is not None:
-                        add_product(grad_x[tile], each, weight, position == 0)
-                del projected, grads, inner, outputs, grad_gate, grad_up, each  # before the next tile's are made
-        return None, None, None if grad_x is None else grad_x.view(x.shape), grad_down, *grad_inward
+            totals = ctx.mlp.backward(rows, grad, saved[ctx.weights :], saved[: ctx.weights], needs, grad_rows)
+        return None, None, None if grad_rows is None else grad_rows.view(x.shape), *totals
 
 
 def in_tiles(function: Callable[[Tensor], Tensor], x: Tensor, tile_tokens: int | None) -> Tensor:

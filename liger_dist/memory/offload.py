@@ -11,11 +11,11 @@ from torch import Tensor
 
 # Pages of one size serve any length with little waste, where torch's pinned allocator rounds up to powers of two.
 _PAGE = 16 * 2**20
-_SMALLEST = 4096  # smaller tensors, such as a random seed, stay where they are
+_SMALLEST = 256  # smaller tensors, such as a random seed, stay where they are
 
 
 class Offloader:
-    """One device's side stream and pinned pages. Every copy runs on that stream, so a freed page can be reused at once."""
+    """One device's side stream and pinned pages. All copies run on that stream, so a freed page is safe to reuse."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream = device, torch.cuda.Stream(device)
@@ -47,8 +47,8 @@ def check_host_memory(needed: int, pinned: int) -> None:
     share = host_memory_available() // ranks
     if needed - pinned > share:
         raise MemoryError(
-            f'activations="offload" needs {needed / 2**30:.1f} GiB of host memory on each of this node\'s {ranks} ranks, '
-            f'and each has {(pinned + share) / 2**30:.1f} GiB; use "layer", or fewer tokens in a batch'
+            f'activations="offload" needs {needed / 2**30:.1f} GiB of host memory on each of this node\'s {ranks} '
+            f'ranks, and each has {(pinned + share) / 2**30:.1f} GiB; use "layer", or fewer tokens in a batch'
         )
 
 

@@ -119,7 +119,7 @@ class _Result:
 
 
 class _Attention(TorchDispatchMode):
-    """Torch's selective checkpointing counts every op, and raises under ZeRO-3 with autocast. This sees attention alone."""
+    """Torch's selective checkpointing counts every op, and raises under ZeRO-3 with autocast. This counts attention."""
 
     supports_higher_order_operators = True
 

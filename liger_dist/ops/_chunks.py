@@ -64,7 +64,8 @@ class Loop:
         return _PerToken.apply(head.hidden, head.weight, head.bias, head.dtype, self)
 
     def run(self, head: Head, seeds: Tensor | None, needs: tuple[bool, ...]) -> tuple[Tensor, HeadGradients]:
-        spans = self._spans(head)
+        width, logit_bytes = head.weight.shape[1], head.bytes_a_row() + self.loss.bytes_a_row
+        spans = chunk_spans(len(self.tokens), logit_bytes, width * head.dtype.itemsize, width, self.scratch_mib)
         gradients = HeadGradients(head, self.tokens, needs, len(spans), self.fp32_sum)
         values = head.hidden.new_empty(self.loss.values, len(self.tokens), dtype=math_dtype(head.hidden))
         head, buffers = head.ready(), []
@@ -85,19 +86,19 @@ class Loop:
                     gradients.add_hidden(span, head.weight, scratch(), units)
         return values, gradients
 
-    def _spans(self, head: Head) -> list[slice]:
-        """As few chunks as fit, since each reads and writes the whole weight gradient, and of equal size."""
-        budget, count = self.scratch_mib * 2**20, len(self.tokens)
-        logits = head.bytes_a_row() + self.loss.bytes_a_row
-        beside = 2 * head.weight.shape[1] * head.dtype.itemsize  # copies of a hidden state: a tenth on top, at most
-        most = max(int(min(budget / logits, 1.09 * budget / (logits + beside))), 1)
-        chunks, tiles = -(-count // most), -(-count // _TILE_ROWS)
-        if not chunks:
-            return []
-        step, steps = (_TILE_ROWS, tiles) if -(-tiles // chunks) * _TILE_ROWS <= most else (1, count)
-        return [
-            slice(*ends) for ends in pairwise(min(-(-steps * i // chunks) * step, count) for i in range(chunks + 1))
-        ]
+
+def chunk_spans(count: int, logit_bytes: int, hidden_bytes: int, width: int, scratch_mib: float) -> list[slice]:
+    """Equal chunks, and few, since each reads and writes the whole weight gradient. The sizes are one token's."""
+    budget = scratch_mib * 2**20
+    # Two copies of a chunk's hidden states come on top of the logits, and may take a tenth as much.
+    most = max(int(min(budget / logit_bytes, 1.09 * budget / (logit_bytes + 2 * hidden_bytes))), 1)
+    # A scratch that is larger than both the weight and 512 MiB gains about 1% on an H100, so that memory is saved.
+    enough = max(width, 2**29 / logit_bytes)
+    chunks, tiles = max(-(-count // most), min(round(count / enough), 4)), -(-count // _TILE_ROWS)
+    if not chunks:
+        return []
+    step, steps = (_TILE_ROWS, tiles) if chunks <= tiles and -(-tiles // chunks) * _TILE_ROWS <= most else (1, count)
+    return [slice(*ends) for ends in pairwise(min(-(-steps * i // chunks) * step, count) for i in range(chunks + 1))]
 
 
 class _Summed(torch.autograd.Function):

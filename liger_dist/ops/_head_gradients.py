@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
-from liger_dist.ops._head import MOST_16_BIT_SUMMANDS, Head, add_product, slabs
+from liger_dist.ops._head import ALIGNMENT, MOST_16_BIT_SUMMANDS, Head, add_product, slabs
 from liger_dist.ops._tokens import Tokens
 
 # A slab of the weight's gradient that stays in an H100's L2 between its GEMM and its fold.
@@ -54,9 +54,7 @@ class HeadGradients:
     def add_hidden(self, span: slice, weight: Tensor, grads: Tensor, units: Tensor) -> None:
         if self._hidden is None:
             return
-        product = grads.new_empty(grads.shape[0], weight.shape[1], dtype=units.dtype)
-        for part in slabs(weight.shape[0]):
-            add_product(product, grads[:, part], weight[part], first=part.start == 0)
+        product = _long_product(grads, weight, units.dtype)
         rows, index = self._hidden.view(-1, weight.shape[1]), self._tokens.index
         if index is None:
             scale_rows(product, units, rows[span])
@@ -68,6 +66,24 @@ class HeadGradients:
         weight = None if self._weight is None else self._weight.finish(factor)
         grads = _scaled(self._hidden, factor), weight, _scaled(self._bias, factor)
         return tuple(None if grad is None else grad.to(dtype) for grad, dtype in zip(grads, self._dtypes, strict=True))
+
+
+def _long_product(grads: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`grads @ weight`. A result of fewer tiles than the card has processors is summed from parts that fill it."""
+    (vocabulary, width), done = weight.shape, 0
+    tiles = -(-len(grads) // 128) * -(-width // 256)
+    idle = kernels("runtime").processors(grads.device) if grads.is_cuda and grads.dtype.itemsize == 2 else 0
+    parts = min(4 * idle // tiles, vocabulary // 4096) if tiles < 0.9 * idle else 0
+    if parts > 1:
+        done = vocabulary // (parts * ALIGNMENT) * parts * ALIGNMENT
+        left, right = grads[:, :done].unflatten(1, (parts, -1)).transpose(0, 1), weight[:done].unflatten(0, (parts, -1))
+        product = torch.bmm(left, right, out_dtype=dtype).sum(0)
+        grads, weight = grads[:, done:], weight[done:]
+    else:
+        product = grads.new_empty(len(grads), width, dtype=dtype)
+    for part in slabs(vocabulary - done) if done < vocabulary else ():
+        add_product(product, grads[:, part], weight[part], first=done + part.start == 0)
+    return product
 
 
 class _WeightSum:

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from liger_dist.ops._dispatch import kernels, math_dtype
+from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
 from liger_dist.ops._layer import affine, check_device, check_input, check_parameter, differentiate, evaluate, fusable
 
 Cast = Literal["before", "after"]
 
 # eps, the weight's offset, whether rows are centred, and whether they are rounded before the weight multiplies them.
-_Settings = tuple[float, float, bool, bool]
+NormSettings = tuple[float, float, bool, bool]
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, cast: Cast = "before") -> Tensor:
@@ -58,7 +58,32 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     return evaluate(partial(_formula, settings), x, weight, bias)
 
 
-def _rms_settings(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: Cast) -> _Settings:
+def norm_forward(x: Tensor, weight: Tensor, residual: Tensor | None, settings: NormSettings) -> tuple[Tensor, Any]:
+    """Outside autograd, for plain tensors: the norm of `x + residual`, and that sum if there is a residual."""
+    if on_triton(x):
+        return kernels("norm").forward(x, weight, None, residual, *settings)
+    total = None if residual is None else x + residual
+    return _formula(settings, x if total is None else total, weight, None), total
+
+
+def norm_backward(
+    grad: Tensor,
+    grad_total: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    need_x: bool,
+    need_weight: bool,
+    settings: NormSettings,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of `norm_forward`'s sum, with `grad_total` added, and of its weight."""
+    needs = need_x, need_weight, False
+    if on_triton(x):
+        return kernels("norm").backward(grad, grad_total, x, weight, None, needs, *settings)[:2]
+    grad_x, grad_weight, _ = differentiate(partial(_formula, settings), (x, weight, None), needs, grad)
+    return grad_x if grad_x is None or grad_total is None else grad_x + grad_total, grad_weight
+
+
+def _rms_settings(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: Cast) -> NormSettings:
     check_input("x", x)
     check_parameter("weight", weight, x, x.shape[-1])
     if cast not in ("before", "after"):
@@ -66,7 +91,7 @@ def _rms_settings(x: Tensor, weight: Tensor | None, eps: float, offset: float, c
     return float(eps), float(offset), False, cast == "before" and weight is not None
 
 
-def _formula(settings: _Settings, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def _formula(settings: NormSettings, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     eps, offset, centre, round_first = settings
     wide = x.to(math_dtype(x))
     if centre:
@@ -85,7 +110,7 @@ def _formula(settings: _Settings, x: Tensor, weight: Tensor | None, bias: Tensor
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: _Settings
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: NormSettings
     ) -> Tensor | tuple[Tensor, Tensor]:
         out, total = kernels("norm").forward(x, weight, bias, residual, *settings)
         ctx.settings = settings

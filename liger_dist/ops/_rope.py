@@ -10,7 +10,7 @@ from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._layer import check_device, check_input, fusable
 
 # Whether pairs are interleaved, the dimension of the heads, and the multimodal sections.
-_Settings = tuple[bool, int, tuple[int, ...] | None]
+RopeSettings = tuple[bool, int, tuple[int, ...] | None]
 
 
 @overload
@@ -66,7 +66,7 @@ def rope(
     return _Rope.apply(q, k, cos, sin, settings, False, None)
 
 
-def _check(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: _Settings) -> None:
+def _check(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: RopeSettings) -> None:
     _, heads_dim, sections = settings
     if heads_dim not in (1, 2):
         raise ValueError(f"unsqueeze_dim is the dimension of the heads, 1 or 2, not {heads_dim!r}")
@@ -102,7 +102,7 @@ def _check(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, setting
 
 
 def _formula(
-    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: _Settings, transpose: bool
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: RopeSettings, transpose: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The op is linear in q and k, and `transpose` gives its transpose: the backward."""
     interleaved, heads_dim, sections = settings
@@ -121,12 +121,12 @@ def _formula(
             return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
         return torch.cat((-x[..., rot // 2 :], x[..., : rot // 2]), -1)
 
-    def turn(x: Tensor) -> Tensor:
+    def one(x: Tensor) -> Tensor:
         part = x[..., :rot].to(math_dtype(x))
         turned = (part * cosines + (-rotate(part * sines) if transpose else rotate(part) * sines)).to(x.dtype)
         return turned if rot == x.shape[-1] else torch.cat((turned, x[..., rot:]), -1)
 
-    return turn(q), None if k is None else turn(k)
+    return one(q), None if k is None else one(k)
 
 
 def _buffer(x: Tensor, strides: tuple[int, ...] | None) -> Tensor:
@@ -136,9 +136,10 @@ def _buffer(x: Tensor, strides: tuple[int, ...] | None) -> Tensor:
     return out if out.stride(3) == 1 else x.new_empty(x.shape)
 
 
-def _turn(
-    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: _Settings, transpose: bool, strides: Any
+def turn(
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: RopeSettings, transpose: bool, strides: Any
 ) -> tuple[Tensor, Tensor | None]:
+    """Outside autograd. `transpose` turns gradients back, and `strides` are those of the two results."""
     q_out = _buffer(q, strides and strides[0])
     k_out = None if k is None else _buffer(k, strides and strides[1])
     if fusable(q, k, sin, cos if sin is not None else cos.real):
@@ -156,11 +157,11 @@ class _Rope(torch.autograd.Function):
         k: Tensor | None,
         cos: Tensor,
         sin: Tensor | None,
-        settings: _Settings,
+        settings: RopeSettings,
         transpose: bool,
         strides: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        q_out, k_out = _turn(q, k, cos, sin, settings, transpose, strides)
+        q_out, k_out = turn(q, k, cos, sin, settings, transpose, strides)
         # Gradients get the layout of the inputs, whatever attention hands back: the projections then need no copy.
         ctx.state = settings, not transpose, (q_out.stride(), None if k_out is None else k_out.stride())
         ctx.save_for_backward(cos, sin)
@@ -172,10 +173,10 @@ class _Rope(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_q: Tensor | None, grad_k: Tensor | None) -> tuple[Tensor | None, ...]:
         settings, transpose, strides = ctx.state
-        turn = _Rope.apply if torch.is_grad_enabled() else _turn
+        back = _Rope.apply if torch.is_grad_enabled() else turn
         cos, sin = ctx.saved_tensors
         if grad_q is not None:
-            grad_q, grad_k = turn(grad_q, grad_k, cos, sin, settings, transpose, strides)
+            grad_q, grad_k = back(grad_q, grad_k, cos, sin, settings, transpose, strides)
         elif grad_k is not None:
-            grad_k, _ = turn(grad_k, None, cos, sin, settings, transpose, strides[1:])
+            grad_k, _ = back(grad_k, None, cos, sin, settings, transpose, strides[1:])
         return grad_q, grad_k, None, None, None, None, None

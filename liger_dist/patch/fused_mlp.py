@@ -66,8 +66,8 @@ class FusedMlp(Guarded):
         scope = current()
         if scope is None:
             return self.general(x)
-        if (weights := self._bare_weights(x)) is not None:
-            return whole_mlp(scope, x, weights[:-1], weights[-1], self.activation, self.gate_first)
+        if (weights := self.bare_weights(x)) is not None:
+            return whole_mlp(scope, x, weights, self.activation, self.gate_first)
         if scope.level != "mlp":
             return self.general(x)
         # A child that an engine gathers apart must be called equally often on all ranks, whatever their lengths.
@@ -75,12 +75,12 @@ class FusedMlp(Guarded):
             return in_tiles(self.general, x, None)
         return in_tiles(children_muted(self.module)(self.general), x, scope.tile_tokens)
 
-    def _bare_weights(self, x: Tensor) -> list[Tensor] | None:
+    def bare_weights(self, x: Tensor) -> list[Tensor] | None:
         """The projections' weights, `down` last, if calling the projections would do nothing but multiply by them."""
         weights, autocast = [], torch.is_autocast_enabled(x.device.type)
         for name in (self.gate, self.down) if self.up is None else (self.gate, self.up, self.down):
             child: Any = self.module._modules[name]
-            if type(child) is not nn.Linear or "forward" in vars(child) or has_hooks(child) or child.bias is not None:
+            if not bare_linear(child) or child.bias is not None:
                 return None
             weight = child.weight
             if type(weight) not in (nn.Parameter, Tensor) or weight.ndim != 2 or weight.device != x.device:
@@ -109,6 +109,11 @@ class FusedMlp(Guarded):
         if up is None and not self.gate_first:
             up, gate = gate.chunk(2, dim=-1)
         return gated_product(self.activation, gate, up)
+
+
+def bare_linear(module: nn.Module) -> bool:
+    """Whether a call of `module` is `F.linear` and nothing more."""
+    return type(module) is nn.Linear and "forward" not in module.__dict__ and not has_hooks(module)
 
 
 def _gathered_apart(child: nn.Module) -> bool:

@@ -59,8 +59,8 @@ class FusedNorm(Guarded):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.applies() or kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or x.dim() not in RANKS:
             return self.stock(*args, **kwargs)
-        parameters = [getattr(self.module, name, None) for name in self.names]
-        formula = self._formula_for(x, parameters)
+        parameters: list[Any] = [getattr(self.module, name, None) for name in self.names]
+        formula = self.formula_for(x, parameters)
         if formula is None:
             return self.stock(x)
         output = formula(x, *parameters)
@@ -70,7 +70,7 @@ class FusedNorm(Guarded):
             scope.rebuildable(output, formula, x, *parameters)
         return output
 
-    def _formula_for(self, x: Tensor, parameters: list[Any]) -> NormFormula | None:
+    def formula_for(self, x: Tensor, parameters: list[Any]) -> NormFormula | None:
         """The formula with stock's result type for these tensors, or None if stock has to run."""
         if any(type(parameter) not in (nn.Parameter, Tensor) for parameter in parameters):  # a DTensor, say
             return None

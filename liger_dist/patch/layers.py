@@ -8,7 +8,7 @@ from liger_dist.patch.swap import unwrapped
 
 
 def layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The outermost modules that transformers calls layers, or that stand in a ModuleList and hold a Linear and more."""
+    """The outermost modules that transformers calls layers, or that stand in a ModuleList and hold a Linear."""
     for name, child in model.named_children():
         inner = unwrapped(child)
         if can_repeat(inner) or (isinstance(model, nn.ModuleList) and _is_block(inner)):

@@ -13,8 +13,9 @@ from liger_dist.config import Config
 from liger_dist.memory.lean import Lean
 from liger_dist.memory.offload import Offloader, check_host_memory
 from liger_dist.memory.repeat import Repeat, compiled_repeat
-from liger_dist.memory.scope import Scope, top_hooks
+from liger_dist.memory.scope import Scope, current, top_hooks
 from liger_dist.ops._dispatch import never_compiled
+from liger_dist.patch.block import Blocks
 from liger_dist.patch.fit import Fit
 from liger_dist.patch.layers import can_repeat, layers
 from liger_dist.patch.report import Report, note
@@ -22,6 +23,7 @@ from liger_dist.patch.swap import Swap
 from liger_dist.patch.zero3 import Unit, children_muted, under_zero3
 
 _REPEATING = ("layer", "offload", "fit")
+_NO_CACHE = (Tensor, tuple, list, dict, str, int, float, type(None))
 _Scope = TypeVar("_Scope", bound=Scope)
 
 
@@ -111,6 +113,7 @@ class LayerAtLevel(Swap):
         super().__init__(layer)
         self.levels, self.repeatable = levels, can_repeat(layer)
         self.unit: Unit | None = None
+        self.blocks = Blocks(layer)
 
     def uninstall(self) -> None:
         super().uninstall()
@@ -132,7 +135,7 @@ class LayerAtLevel(Swap):
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden, config = args[0] if args else kwargs.get("hidden_states"), self.levels.config
         if type(hidden) is not Tensor or not _ours_to_decide():
-            return self._forward(*args, **kwargs)
+            return self._at_level(None, args, kwargs)
         level = self.levels.choose(self, hidden, args, kwargs)
         if level in _REPEATING and not (self.repeatable and self.module.training):
             level = "mlp"
@@ -140,7 +143,7 @@ class LayerAtLevel(Swap):
             note(self.levels.report, 'layers that are given a key-value cache run at "mlp"; pass use_cache=False')
             level = "mlp"
         if level not in _REPEATING:
-            return self.levels.watched(Lean(level, config.mlp_tile_tokens)).run(self._forward, args, kwargs)
+            return self._at_level(self.levels.watched(Lean(level, config.mlp_tile_tokens)), args, kwargs)
 
         # The closure must not hold the input, or offloading it would free nothing.
         positional, args = bool(args), args[1:]
@@ -149,17 +152,19 @@ class LayerAtLevel(Swap):
         def forward(hidden: Tensor) -> Any:
             with self.own_checkpoint_off():
                 if positional:
-                    return self._forward(hidden, *args, **kwargs)
-                return self._forward(hidden_states=hidden, **kwargs)
+                    return self._at_level(current(), (hidden, *args), kwargs)
+                return self._at_level(current(), (), {**kwargs, "hidden_states": hidden})
 
         offloader = self._offloader(hidden) if level == "offload" and hidden.is_cuda else None
         return self.levels.watched(Repeat(config.mlp_tile_tokens, offloader)).run(forward, hidden)
 
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.unit is None:
-            return self.stock(*args, **kwargs)
-        with children_muted(self.module):
-            return self.stock(*args, **kwargs)
+    def _at_level(self, scope: Scope | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with nullcontext() if self.unit is None else children_muted(self.module):
+            block = None if scope is None or self.previous else self.blocks.match(args, kwargs)
+            if block is None or scope is None:
+                return scope.run(self.stock, args, kwargs) if isinstance(scope, Lean) else self.stock(*args, **kwargs)
+            # Its two nodes keep the right tensors by themselves. `fit` needs the hooks, to see when they are let go.
+            return scope.run(block, (scope,), {}) if isinstance(scope, Lean) and self.levels.fit else block(scope)
 
     def own_checkpoint_off(self) -> AbstractContextManager[None]:
         """Our repeat replaces transformers' checkpointing, and never nests in it."""
@@ -184,6 +189,6 @@ def _ours_to_decide() -> bool:
 
 
 def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return any(
-        hasattr(type(value), "get_seq_length") or "Cache" in type(value).__name__ for value in (*args, *kwargs.values())
-    )
+    """Not every model's cache derives from transformers' class."""
+    objects = [value for value in (*args, *kwargs.values()) if not isinstance(value, _NO_CACHE)]
+    return any(hasattr(value, "get_seq_length") or "Cache" in type(value).__name__ for value in objects)

@@ -34,6 +34,11 @@ def recognise(module: nn.Module) -> Swap | str | None:
         return str(reason)
 
 
+def rope_calls(forward: Any) -> dict[str, RopeCall]:
+    """By global name, the RoPE functions of a class's forward. The same object for as long as they stay the same."""
+    return _rebound(forward).calls if isinstance(forward, FunctionType) else {}
+
+
 class FusedRope(Guarded):
     part = "rope"
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist import ops
+from liger_dist.ops._rope import RopeSettings
 from liger_dist.patch.probe import DTYPES, Run, probing, sample
 from liger_dist.patch.trace import Declined, Trace
 
@@ -126,13 +127,7 @@ class RopeCall:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
-        form = (*kwargs, *map(_form, values))
-        if form not in self._plans:
-            try:
-                self._plans[form] = None if _UNKNOWN in form else self._plan(args, kwargs)
-            except Declined:
-                self._plans[form] = None
-        if plan := self._plans[form]:
+        if plan := self._known_plan(args, kwargs):
             xs, tables = [values[i] for i in plan.xs], [values[i] for i in plan.tables]
             for layout, (container, dtypes, contiguous) in plan.layouts:
                 if layout.fits(xs, tables):
@@ -142,6 +137,24 @@ class RopeCall:
                     turned = [y.contiguous() for y in turned] if contiguous and self.viewed else turned
                     return turned[0] if container is Tensor else container(turned)
         return self.function(*args, **kwargs)
+
+    def plain_settings(self, args: Sequence[Any], kwargs: dict[str, Any]) -> RopeSettings:
+        """For a call `(q, k, cos, sin)` that is `ops.rope` as it stands, its settings with the heads in dimension 2."""
+        plan = self._known_plan(args, kwargs)
+        for layout, results in plan.layouts if plan and (plan.xs, plan.tables) == ([0, 1], [2, 3]) else ():
+            plain = layout.pairs != "regrouped" and layout == _Layout("bhs", "bs", "whole", layout.pairs, False, None)
+            if plain and results.dtypes == [args[0].dtype] * 2:
+                return layout.pairs == "interleaved", 2, None
+        raise Declined(_OTHER_FORMULA)
+
+    def _known_plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Plan | None:
+        form = (*kwargs, *map(_form, (*args, *kwargs.values())))
+        if form not in self._plans:
+            try:
+                self._plans[form] = None if _UNKNOWN in form else self._plan(args, kwargs)
+            except Declined:
+                self._plans[form] = None
+        return self._plans[form]
 
     def refusal(self) -> str | None:
         """Why none of the usual forms of call can be fused, if none can."""

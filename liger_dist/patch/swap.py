@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import nn
@@ -42,10 +43,19 @@ class Swap:
         state = self.module.__dict__
         self.previous = state.get("forward")
         state["forward"] = self
+        state["_replicate_for_data_parallel"] = partial(_stock_replica, self.module)
         state.setdefault("_liger_dist_swaps", []).append(self)
 
     def uninstall(self) -> None:
         self.removed = True
+
+
+def _stock_replica(module: nn.Module) -> nn.Module:
+    """`nn.DataParallel` copies a module's `__dict__`, and a forward of ours in it would use the original's weights."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    for name in ("forward", "_liger_dist_swaps", "_replicate_for_data_parallel"):
+        replica.__dict__.pop(name, None)
+    return replica
 
 
 def swaps(module: nn.Module) -> list[Swap]:
@@ -66,6 +76,7 @@ def take_off(swap: Swap) -> None:
     swaps(module).remove(swap)
     if not swaps(module):
         del state["_liger_dist_swaps"]
+        state.pop("_replicate_for_data_parallel", None)
     # Accelerate parks the forward that it wraps under one of the latter names.
     for slot in ("forward", "_old_forward", "_original_forward"):
         if state.get(slot) is not swap:
@@ -91,8 +102,8 @@ def foreign_hook(module: nn.Module) -> str | None:
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside FSDP1's and torch's checkpointing wrappers."""
     for name in ("_fsdp_wrapped_module", "_checkpoint_wrapped_module"):
-        if (inner := module._modules.get(name)) is not None:
-            return unwrapped(inner)
+        if name in module._modules:
+            return unwrapped(getattr(module, name))
     return module
 
 
@@ -105,6 +116,8 @@ def is_sharding_unit(module: nn.Module) -> bool:
 def has_hooks(module: nn.Module) -> bool:
     """Whether a call of `module` does anything besides its forward."""
     state = module.__dict__
+    if not (state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]):
+        return bool(state["_backward_pre_hooks"])
     return any(hook is not muted_hook for table in _HOOK_TABLES for hook in state[table].values())
 
 

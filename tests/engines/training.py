@@ -44,7 +44,9 @@ def build(case):
         import peft
 
         dropout = 0.2 * ("dropout" in case.variant)
-        config = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False)
+        config = peft.LoraConfig(
+            r=2, lora_alpha=2, target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False
+        )
         return peft.get_peft_model(model, config).train()
     if case.variant == "frozen trunk":
         model.requires_grad_(False).lm_head.requires_grad_(True)

@@ -300,7 +300,7 @@ def test_fp32_parameters_under_autocast_run_in_bf16_and_get_fp32_gradients(devic
     with torch.autocast(device.type, torch.bfloat16):
         check(hidden, weight, bias, target, tolerance=TOLERANCE[torch.bfloat16], reduction=reduction)
         loss = ops.linear_cross_entropy(hidden, weight, target)
-    assert 1e-6 < error(loss, reference(hidden @ weight.T, target))
+    assert error(loss, reference(hidden @ weight.T, target)) > 1e-6
 
 
 @pytest.mark.parametrize(("width", "vocabulary"), [(1, 9), (8, 1), (24, 50257)])

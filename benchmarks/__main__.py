@@ -1,0 +1,39 @@
+"""Run the benchmarks, print their tables, and keep the figures and the plot."""
+
+import argparse
+import gc
+import json
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from benchmarks.plot import draw
+
+PARTS = ("loss", "layers", "post_training", "step", "longest", "cold", "sharded")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--quick", action="store_true", help="leave out the peers that are slow to start")
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="a folder for the results")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}; choose from {', '.join(PARTS)}")
+    if not torch.cuda.is_available():
+        sys.exit("the benchmarks need a GPU")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    options.output.mkdir(parents=True, exist_ok=True)
+    results = {}
+    for part in options.parts or PARTS:
+        results[part] = import_module(f"benchmarks.{part}").run(options.quick)
+        (options.output / "results.json").write_text(json.dumps(results, indent=1))
+        gc.collect()
+        torch.cuda.empty_cache()
+    if "step" in results:
+        draw(results["step"], options.output / "speed-memory.png")
+
+
+main()
