@@ -17,7 +17,7 @@ from tests.compare import assert_close
 from tests.train import support
 from tests.train.support import finish, metrics, start, weights
 
-STEPS = 40
+STEPS = 60
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +82,17 @@ def kill_during_a_save(output, **options):
     finish(process, -signal.SIGKILL)
 
 
+def fill_the_disk(output, **options):
+    """Resume with a limit on the size of files that a checkpoint is past."""
+
+    def small_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    before = saved(output)
+    said = finish(start(preexec_fn=small_disk, **options, output=output, resume=True, save_every=1), 1)
+    assert "error: cannot write to" in said and saved(output) == before and not list(output.rglob("*.partial"))
+
+
 def running(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
@@ -98,7 +109,7 @@ def assert_same_run(output, expected, exactly=True):
         assert_close(actual[name], tensor, 0 if exactly else 1e-5, name)
 
 
-def test_zero3_killed_in_a_save_and_then_orphaned_ends_as_an_unbroken_run(tmp_path, job, unbroken):
+def test_zero3_killed_in_a_save_orphaned_and_out_of_disk_ends_as_an_unbroken_run(tmp_path, job, unbroken):
     kill_during_a_save(tmp_path, **job)
 
     process, ranks = training(tmp_path, **job)
@@ -107,11 +118,12 @@ def test_zero3_killed_in_a_save_and_then_orphaned_ends_as_an_unbroken_run(tmp_pa
     time.sleep(0.5)
     assert not any(map(running, ranks)) and saved(tmp_path)[-1] < STEPS
 
+    fill_the_disk(tmp_path, **job, nproc_per_node=2)
     with open(tmp_path / "metrics.jsonl", "a") as file:
         file.write('{"step": 9')  # as a kill in mid-write leaves it
     output = finish(start(**job, output=tmp_path, resume=True, save_every=10, nproc_per_node=2))
     assert_same_run(tmp_path, unbroken / "zero3")
-    assert saved(tmp_path) == [30, 40] and f"step {STEPS}/{STEPS}" in output and "tokens/s" in output
+    assert saved(tmp_path) == [50, 60] and f"step {STEPS}/{STEPS}" in output and "tokens/s" in output
     assert not list(tmp_path.rglob("*.partial")) and not list(tmp_path.glob(".node*"))
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
@@ -136,12 +148,7 @@ def test_fsdp2_survives_a_kill_a_dead_rank_sigterm_and_a_full_disk_and_resumes_o
     finish(start(**job, output=two, resume=True, nproc_per_node=2))
     assert_same_run(two, unbroken / "fsdp2")
 
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    before = saved(one)
-    output = finish(start(preexec_fn=small_disk, **job, output=one, resume=True, save_every=1), 1)
-    assert "error: cannot write to" in output and saved(one) == before and not list(one.rglob("*.partial"))
+    fill_the_disk(one, **job)
     finish(start(**job, output=one, resume=True))
     assert_same_run(one, unbroken / "fsdp2", exactly=False)
 
@@ -157,8 +164,8 @@ def test_two_nodes_equal_one(tmp_path, job, unbroken):
     finally:
         nodes[1].kill()
     assert_same_run(tmp_path, unbroken / "zero3")
-    record = json.loads((tmp_path / "checkpoints" / "step-00000040" / "checkpoint.json").read_text())
-    assert (record["format"], record["step"], record["ranks"]) == (1, 40, 2)
+    record = json.loads((tmp_path / "checkpoints" / "step-00000060" / "checkpoint.json").read_text())
+    assert (record["format"], record["step"], record["ranks"]) == (1, STEPS, 2)
 
 
 @pytest.mark.gpu

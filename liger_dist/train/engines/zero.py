@@ -80,7 +80,14 @@ class Zero:
             yield tensor
 
     def save(self, path: Path) -> None:
-        self.model.save_checkpoint(str(path), _TAG, exclude_frozen_parameters=self._job.options.lora)
+        try:
+            self.model.save_checkpoint(str(path), _TAG, exclude_frozen_parameters=self._job.options.lora)
+        except RuntimeError:
+            # torch.save drops the system's reason for a failed write. Writing on in the ruined files brings it back.
+            for ruined in path.rglob("*.pt"):
+                with open(ruined, "ab") as file:
+                    file.write(bytes(1 << 20))
+            raise
 
     def load(self, path: Path) -> None:
         loaded, _ = self.model.load_checkpoint(str(path), _TAG, load_module_strict=not self._job.options.lora)
