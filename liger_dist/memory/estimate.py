@@ -117,7 +117,8 @@ class Estimate:
     def at_start(self) -> Moment:
         """When the first layer is called."""
         inputs = self.shared + self.layers[0].stream * self.call.batch.tokens
-        return self._moment("start", self._gradients(0, forward=True), 0, inputs, 0)
+        moment = self._moment("start", self._gradients(0, forward=True), 0, inputs, 0)
+        return moment._replace(buffers=self.footprint.gathered_first)
 
     def in_layer(self, position: int, level: str, before: int = 0) -> Moment:
         cost, footprint = self.cost(position, level), self.footprint
@@ -132,7 +133,7 @@ class Estimate:
     def at_loss(self, last_level: str, before: int = 0) -> Moment:
         cost = self.cost(len(self.layers) - 1, last_level)
         activations = before + self.shared + cost.kept + cost.lingering + self._last_hidden_states()
-        gradients = self._gradients(0, forward=True) + self._head_gradient()
+        gradients = self._gradients(0, forward=True) + self._early_gradient()
         return self._moment("loss", gradients, 0, activations, self._loss_working())
 
     def at_end(self) -> Moment:
@@ -152,10 +153,10 @@ class Estimate:
         return Moment("optimizer", footprint.weights, footprint.optimizer, gradients, 0, 0, footprint.step)
 
     def left_for_backward(self) -> int:
-        """What the call leaves behind beside its layers: the fused loss has computed its gradients already."""
+        """What the call leaves behind beside what its layers keep."""
         head, tokens = self.head, self.call.batch.tokens
-        logits = 4 * tokens * head.vocabulary if head and not head.fused else 0
-        return self.shared + self._last_hidden_states() + self._head_gradient() + logits
+        logits = (4 + head.dtype.itemsize) * tokens * head.vocabulary if head and not head.fused else 0
+        return self.shared + self._last_hidden_states() + self._early_gradient() + logits
 
     def _moment(self, name: str, gradients: int, buffers: int, activations: int, working: int) -> Moment:
         held = self.footprint
@@ -179,6 +180,10 @@ class Estimate:
 
     def _head_gradient(self) -> int:
         return self._head_trained * self.footprint.gradient_size
+
+    def _early_gradient(self) -> int:
+        """The fused loss computes the head's gradient in forward."""
+        return self._head_gradient() if self.head and self.head.fused else 0
 
     def _last_hidden_states(self) -> int:
         """The last norm's input and output."""

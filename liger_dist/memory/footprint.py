@@ -41,6 +41,7 @@ class Footprint:
     growth: float  # what stays of it, once the engine has taken it
     standing_gradients: int = 0  # allocated for good
     buffers: int = 0  # through forward and backward
+    gathered_first: int = 0  # the part of those that is there when the first layer starts
     layer_buffers: int = 0  # beside those, in a layer's backward
     root_buffers: int = 0  # beside those, at the end of backward
     root_whole: bool = False  # whether the head's gradient stays whole until the end of backward
@@ -82,9 +83,11 @@ def zero(parameters: Parameters, optimizer: Optimizer, ranks: int, config: Mappi
     bucket, contiguous = number("reduce_bucket_size", 5e8), options.get("contiguous_gradients", True)
     # The step works on an fp32 copy of its gradients, under ZeRO-3 a sub-group at a time.
     stepped = min(share, number("sub_group_size", 1e9) + parameters.largest // ranks) if stage == 3 else share
-    step = 4 * (stepped * (summed_size < 4 or stage < 3) + optimizer.working(stepped, stepped))
+    joined = stepped * summed_size * (stage == 3 and summed_size < 4)  # flattened first, and then widened
+    step = 4 * stepped + max(joined, 4 * optimizer.working(stepped, stepped))
     if stage < 2:
-        found = Footprint(weights, state, size, summed_size, root_buffers=min(bucket, trained) * size, step=step)
+        flattened = min(bucket if stage else 5 * 10**8, trained) * size  # without ZeRO the bucket is no option
+        found = Footprint(weights, state, size, summed_size, root_buffers=flattened, step=step)
     elif stage == 2:
         # A tensor that is larger than a bucket is reduced alone. Either way the ranks' slices are copied once more.
         in_flight = min(bucket, trained) * size
@@ -100,7 +103,7 @@ def zero(parameters: Parameters, optimizer: Optimizer, ranks: int, config: Mappi
         buffers = min(gathered, parameters.elements) * weights // parameters.elements
         weights //= ranks
         standing = share * summed_size * (not offloaded("offload_optimizer")) + bucket * size * bool(contiguous)
-        found = Footprint(weights, state, size, 0, standing, buffers, in_flight, in_flight, step=step)
+        found = Footprint(weights, state, size, 0, standing, buffers, 0, in_flight, in_flight, step=step)
         if offloaded("offload_param"):
             found = replace(found, weights=0, host=weights)
     if stage and offloaded("offload_optimizer"):
@@ -142,6 +145,7 @@ def fsdp(parameters: Parameters, optimizer: Optimizer, settings: Fsdp) -> Footpr
         size,
         parameters.stored_size / ranks,
         buffers=int(gathered_size * (parameters.root + parameters.layer if settings.reshard else parameters.elements)),
+        gathered_first=int(gathered_size * (parameters.root + parameters.layer)),
         layer_buffers=layer * settings.version * settings.reshard + reducing(parameters.layer_trained),
         root_buffers=reducing(parameters.root_trained),
         root_whole=True,

@@ -78,8 +78,8 @@ def layer_cost(layer: Layer, level: str, batch: Batch, tile_tokens: int, gradien
     for block in layer.blocks:
         kept, working = _block_bytes(block, level, batch, tile_tokens, gradient_size)
         held += kept
-        # Beside the block's own: the stream's gradient, the block's input, and the gradient of that.
-        peak = max(peak, held + working + gradients + 3 * stream)
+        # With the stream's gradient; and, where a GEMM is the height, its input and the gradient of that.
+        peak = max(peak, held + working + gradients + (1 if block.attention else 3) * stream)
         gradients -= block.trained * gradient_size
         if repeat or (level == "mlp" and block.tiles):
             time += block.multiplied
@@ -109,7 +109,7 @@ def _block_bytes(block: Block, level: str, batch: Batch, tile_tokens: int, gradi
     if (attention := block.attention) is not None:
         pairs = tokens * batch.length
         kept += attention.pair_kept * pairs
-        working += attention.pair_working * pairs
+        working = max(working, attention.pair_working * pairs)  # the scores are gone before the rest is made
         if attention.masked(batch):
             kept += attention.mask_kept * pairs + attention.repeated_heads * tokens
     return kept, working

@@ -6,6 +6,7 @@ Fused modules, attention, experts and adapters are counted from their weights' s
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -57,16 +58,17 @@ class BlockReader:
     def blocks(self, layer: nn.Module, config: Any) -> tuple[Block, ...]:
         width = self.width(layer)
         found = [block for child in layer.children() for block in self._blocks(child, config, width)]
-        # The norms run between the others, in an order that their places in the layer don't tell.
         norms, rest = [b for b in found if not b.multiplied], [b for b in found if b.multiplied]
+        after: list[Block] = []
         if any(re.match("post_(feedforward|mlp|ff)", name) for name in layer._modules):
             # A norm follows each block. Nothing saves its output, and a repeat is given the MLP's. A block that no norm
             # precedes keeps its own input.
-            stream, before = width * self.dtype.itemsize, max(len(norms) - len(rest), 0)
-            norms[before:] = [replace(norm, rebuilt=0) for norm in norms[before:]]
-            norms.append(Block(max(len(rest) - before, 0) * stream))
+            before = max(len(norms) - len(rest), 0)
+            norms, after = norms[:before], [replace(norm, rebuilt=0) for norm in norms[before:]]
+            norms += [Block(width * self.dtype.itemsize)] * (len(rest) - before)
             rest = [replace(b, replayed=width * self.size) if b.tiles == "whole" else b for b in rest]
-        return (*norms, *rest)
+        # The norms run between the others, wherever the layer lists them.
+        return tuple(block for group in zip_longest(norms, rest, after) for block in group if block is not None)
 
     def _blocks(self, module: nn.Module, config: Any, width: int) -> Iterator[Block]:
         module = unwrapped(module)

@@ -11,9 +11,9 @@ from liger_dist.memory.layer_cost import Layer
 from liger_dist.patch.fit_blocks import BlockReader
 from liger_dist.patch.fit_engine import Weight
 from liger_dist.patch.head import FusedLoss
-from liger_dist.patch.head_call import modules_along, path_to_head
+from liger_dist.patch.head_call import path_to_head
 from liger_dist.patch.layers import can_repeat, layers
-from liger_dist.patch.swap import swaps
+from liger_dist.patch.swap import swaps, unwrapped
 
 
 def stacks_of(model: nn.Module) -> dict[str, list[nn.Module]]:
@@ -72,14 +72,15 @@ def _parameters(reader: BlockReader, stacks: tuple[tuple[Layer, ...], ...]) -> P
 
 def _output_layer(model: nn.Module, reader: BlockReader, tables: list[Weight]) -> OutputLayer | None:
     for module in model.modules():
-        if (path := path_to_head(module)) is None:
+        # During a forward a stand-in shadows the head, so the model can neither be asked for it nor give it by name.
+        loss = next((swap for swap in swaps(module) if isinstance(swap, FusedLoss)), None)
+        if (path := loss.path if loss else path_to_head(module)) is None:
             continue
-        matrices = [w for w in reader.within(modules_along(module, path)[-1]) if len(w.shape) == 2]
-        if not matrices:
-            continue
-        weight = max(matrices, key=lambda w: w.elements)
-        losses = [swap for each in model.modules() for swap in swaps(each) if isinstance(swap, FusedLoss)]
-        fused = any(swap.name in swap.report.fused and swap.reason_to_skip() is None for swap in losses)
-        dtype, (vocabulary, width) = reader.autocast or reader.dtype, weight.shape
-        return OutputLayer(vocabulary, width, dtype, weight.trained, weight in tables, dtype != weight.used, fused)
+        head: Any = module
+        for name in path:
+            head = unwrapped(head)._modules[name]
+        if matrices := [w for w in reader.within(head) if len(w.shape) == 2]:
+            weight, dtype = max(matrices, key=lambda w: w.elements), reader.autocast or reader.dtype
+            (vocabulary, width), fused = weight.shape, loss is not None and loss.name in loss.report.fused
+            return OutputLayer(vocabulary, width, dtype, weight.trained, weight in tables, dtype != weight.used, fused)
     return None
