@@ -5,26 +5,23 @@ import os
 import runpy
 import sys
 
-from liger_dist import deepspeed, fsdp
+from liger_dist import compat, deepspeed, fsdp
 from liger_dist.config import Config
 
 
-def main() -> None:
-    options, kind, script, *arguments = sys.argv[1:]
+def main(options: str, kind: str, script: str, *arguments: str) -> None:
     entry = json.loads(options)
     default = None if entry is None else Config.parse(entry)
     deepspeed.install_with(default)
-    if default is not None:
-        fsdp.install_with(default)
+    fsdp.install_with(default)
+    compat.install_with(default)
     sys.argv = [script, *arguments]
     if kind == "module":
         runpy.run_module(script, run_name="__main__", alter_sys=True)
-    elif not os.path.exists(script):
-        sys.exit(f"liger-dist: the script {script} does not exist; check the path, which starts at {os.getcwd()}")
     else:
         sys.path[0] = os.path.dirname(os.path.realpath(script))
         runpy.run_path(script, run_name="__main__")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

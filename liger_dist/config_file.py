@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ ENTRY = "liger_dist"
 
 
 def read_object(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
-    """A dict as it is; else the object in a file, in the text itself, or in base64, as DeepSpeed's launcher sends it."""
+    """A dict as it is; else the object in a file, in the text itself, or in base64, as DeepSpeed may send it."""
     if isinstance(source, Mapping):
         return source if isinstance(source, dict) else dict(source)
     name = os.fspath(source)
@@ -38,9 +39,11 @@ def read_object(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str,
 
 def entry_of(deepspeed_config: Mapping[str, Any]) -> Config | None:
     """The checked `"liger_dist"` entry. DeepSpeed would ignore a misspelt one in silence."""
-    for key in deepspeed_config:
-        if key != ENTRY and re.sub(r"[\W_]", "", str(key)).lower() == "ligerdist":
+    for key, section in deepspeed_config.items():
+        if key != ENTRY and get_close_matches(re.sub(r"[\W_]", "", str(key)).lower(), ["ligerdist"], cutoff=0.85):
             raise ValueError(f'the DeepSpeed config has the key "{key}"; spell it "{ENTRY}"')
+        if key != ENTRY and isinstance(section, Mapping) and ENTRY in section:
+            raise ValueError(f'the DeepSpeed config has "{ENTRY}" inside "{key}"; move it to the top level')
     return Config.parse(deepspeed_config[ENTRY]) if deepspeed_config.get(ENTRY) is not None else None
 
 

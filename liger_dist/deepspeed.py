@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from liger_dist import _trainer
 from liger_dist._imports import when_imported
 from liger_dist.config import Config
 from liger_dist.config_file import entry_of, read_object
@@ -44,6 +45,7 @@ def install() -> None:
 def install_with(default: Config | None) -> None:
     """`default` stands in for the entry of a config that has none."""
     when_imported("deepspeed", functools.partial(_hook, default=default))
+    _trainer.install()
 
 
 def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
@@ -72,8 +74,12 @@ def _hook(deepspeed: ModuleType, default: Config | None) -> None:
         given = inspect.signature(build).bind(engine, *args, **kwargs).arguments
         model, config = given["model"], given["config_class"]._param_dict
         entry, default = entry_of(config), fuse_and_build.liger_dist_default  # type: ignore[attr-defined]
-        if entry is not None:
-            announce(apply(model, entry))
+        if entry is not None and not vars(model).pop(_trainer.ENTRY_APPLIED, False):
+            # Trainer builds a second engine when it trains after it has evaluated.
+            before, report = report_of(model), apply(model, entry)
+            if report == before:
+                report._said = before._said
+            announce(report)
         elif default is not None or report_of(model):
             apply_once(model, default)
         else:

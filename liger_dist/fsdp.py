@@ -12,9 +12,10 @@ from torch import nn
 
 from liger_dist._imports import when_imported
 from liger_dist.config import Config
-from liger_dist.patch.apply import apply_once
+from liger_dist.patch.apply import apply_once, report_of
 from liger_dist.patch.head_call import path_to_head
 from liger_dist.patch.layers import layers
+from liger_dist.patch.report import say
 
 __all__ = ["auto_wrap_policy", "shard"]
 
@@ -37,7 +38,7 @@ def auto_wrap_policy(model: nn.Module) -> Callable[..., bool]:
 
 
 def shard(model: nn.Module, **fully_shard_options: Any) -> nn.Module:
-    """Fuse `model`, unless `apply` has been called on it, and `fully_shard` each layer and then the root. Returns it."""
+    """Fuse `model`, unless `apply` has been called on it, and `fully_shard` each layer, then the root. Returns it."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -53,8 +54,9 @@ def shard(model: nn.Module, **fully_shard_options: Any) -> nn.Module:
     return model
 
 
-def install_with(config: Config) -> None:
-    """Fuse every model that is given to FSDP1 or FSDP2 from now on."""
+def install_with(config: Config | None) -> None:
+    """Fuse every model that is given to FSDP1, FSDP2 or DDP from now on. Without a config, only say how to."""
+    hint = functools.cache(say)
 
     def hook(owner: type, method: str, modules_of: Callable[..., tuple[nn.Module, ...]]) -> None:
         original = getattr(owner, method)
@@ -63,8 +65,12 @@ def install_with(config: Config) -> None:
         def fuse_first(self: Any, *args: Any, **kwargs: Any) -> Any:
             # Layers are wrapped by the same calls, before or after the model that holds them.
             for module in modules_of(*args, **kwargs):
-                if any(map(_is_task_model, module.modules())):
+                if not any(map(_is_task_model, module.modules())):
+                    continue
+                if config is not None or report_of(module):
                     apply_once(module, config)
+                else:
+                    hint("liger-dist: nothing is fused, for lack of a DeepSpeed config; pass --fuse to the launcher")
             return original(self, *args, **kwargs)
 
         setattr(owner, method, fuse_first)
@@ -73,7 +79,16 @@ def install_with(config: Config) -> None:
         hook(fsdp.FullyShardedDataParallel, "__init__", lambda module, *_, **__: (module,))
         hook(fsdp._fully_shard._fsdp_state.FSDPState, "init", lambda modules, *_, **__: modules)
 
+    def hook_accelerate(accelerate: Any) -> None:
+        # Before it wraps the forward in autocast: to undo that, it needs its own wrapper to be the outermost.
+        def to_train(model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> tuple[Any, ...]:
+            return () if evaluation_mode else (model,)
+
+        hook(accelerate.Accelerator, "prepare_model", to_train)
+
     when_imported("torch.distributed.fsdp", hook_both)
+    when_imported("accelerate.accelerator", hook_accelerate)
+    hook(nn.parallel.DistributedDataParallel, "__init__", lambda module, *_, **__: (module,))
 
 
 def _is_task_model(module: nn.Module) -> bool:

@@ -17,13 +17,17 @@ from liger_dist.ops._tokens import Labels
 from liger_dist.patch.head_call import DeferredHead, modules_along, obstacle
 from liger_dist.patch.lazy_logits import LazyLogits, SkippedLogits
 from liger_dist.patch.report import Report, note
-from liger_dist.patch.swap import Swap, unwrapped
+from liger_dist.patch.swap import Swap, swaps, unwrapped
+
+NEVER_CALLED = "the forward never calls the head; a trainer may have put a fused loss of its own there"
 
 
 class FusedLoss(Swap):
     """The forward of a model that has a head."""
 
     part = "loss"
+    skip_by_default: bool | None = None  # set by a trainer's hook, which knows better than the training mode does
+    reached = False
 
     def __init__(self, model: nn.Module, path: tuple[str, ...], name: str, config: Config, report: Report) -> None:
         super().__init__(model)
@@ -35,12 +39,13 @@ class FusedLoss(Swap):
 
     def __call__(self, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
         labels, position = kwargs.get("labels"), self._labels_position
+        self.reached = True
         if position is not None and position < len(args):
             labels = args[position]
         if self.consumer is None:
             if skip_logits and labels is None:
                 raise ValueError("skip_logits=True leaves nothing to return without labels; pass labels, or drop it")
-            if self.removed or not (self.module.training if skip_logits is None else skip_logits):
+            if self.removed or not (self.skips_logits() if skip_logits is None else skip_logits):
                 return self.stock(*args, **kwargs)
             if labels is None:
                 if skip_logits is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
@@ -56,6 +61,21 @@ class FusedLoss(Swap):
         with ExitStack() as stack:
             call = _Call(self, stack, labels, kwargs.get("shift_labels"))
             return call.finish(self.stock(*args, **kwargs))
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """As a bound method has it. Accelerate wraps this and binds the result anew, to a copy of the model too."""
+        position = swaps(self.module).index(self)
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return (self if module is self.module else swaps(module)[position])(*args, **kwargs)
+
+        forward.__signature__ = inspect.signature(type(self.module).forward)  # type: ignore[attr-defined]
+        return forward
+
+    def skips_logits(self) -> bool:
+        """Whether a call with labels builds no logits, when it doesn't say."""
+        return self.module.training if self.skip_by_default is None else self.skip_by_default
 
     def reason_to_skip(self) -> str | None:
         modules = modules_along(self.module, self.path)
@@ -123,7 +143,8 @@ class _Call:
             ):
                 options = {"reduction": "mean" if num_items_in_batch is None else "sum"}
                 if (loss := rows.source.loss(rows, counted, options, num_items_in_batch)) is not None:
-                    return loss.reshape(getattr(num_items_in_batch, "shape", ()))
+                    # No view: Trainer multiplies it in place, which takes FSDP's backward hook off a view.
+                    return loss.reshape(getattr(num_items_in_batch, "shape", ())).clone()
         logits = logits.real("loss_function") if isinstance(logits, LazyLogits) else logits
         return _stock_loss()(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
 
@@ -133,7 +154,7 @@ class _Call:
             output["logits"] = self.consumer(output["logits"])
         output = _replace_handles(output)
         if self.reason is None and not self.sources:
-            self.swap.skip("the forward never calls the head; a trainer may have put a fused loss of its own there")
+            self.swap.skip(NEVER_CALLED)
         return output
 
 

@@ -138,7 +138,7 @@ class DeferredHead(Source):
         if logits.ndim != 2 or not indices or not usual:
             return NotImplemented
         loss = self.loss(logits, Labels(target, ignore_index), options)
-        return NotImplemented if loss is None else loss
+        return NotImplemented if loss is None else loss.clone()  # never a view, which may not be changed in place
 
 
 def exact(returned: Tensor, computed: Tensor) -> Tensor:
