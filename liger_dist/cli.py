@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from liger_dist.check.command import check
 from liger_dist.plan import plan
 from liger_dist.train.command import train
 
@@ -25,6 +26,7 @@ def run() -> None:
 
 
 app.command()(train)
+app.command()(check)
 app.command()(plan)
 
 

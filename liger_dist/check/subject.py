@@ -1,0 +1,146 @@
+"""The model that is compared: the user's own where it fits and has weights, and else a shrunken copy."""
+
+import copy
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+ROWS = 2
+_CPU_PARAMETERS = 400_000_000  # beyond which float64 takes minutes
+_RANDOM = re.compile(r"dropout|pdrop|layerdrop|jitter|drop_path|noise")
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_INNER = ("intermediate_size", "moe_intermediate_size", "ffn_dim", "n_inner")
+
+
+class Subject:
+    """Builds the same model, with the same values, in any type."""
+
+    def __init__(self, name: str, dtype: torch.dtype, length: int, device: torch.device) -> None:
+        self.config, self.device = AutoConfig.from_pretrained(name), device
+        kinds: tuple[Any, ...] = AutoModelForCausalLM, AutoModelForImageTextToText
+        self._kind: Any = next((kind for kind in kinds if type(self.config) in kind._model_mapping), None)
+        if self._kind is None:
+            raise ValueError(f"{name} is a {self.config.model_type}, which is no causal language model")
+        self.whole = self._outline(self.config)
+        self.config = _without_dropout(self.config)
+        text = self.config.get_text_config()
+        self.length = min(length, getattr(text, "max_position_embeddings", None) or length)
+        model, why = None, "it is too large to compare here"
+        if getattr(self.config, "quantization_config", None):
+            del self.config.quantization_config
+            why = "its weights are quantised"
+        elif self._fits():
+            try:
+                model = self._kind.from_pretrained(name, config=copy.deepcopy(self.config), dtype=dtype)
+            except OSError as error:
+                why = f"its weights can't be read ({str(error).splitlines()[0].rstrip('.')})"
+        self.description = "the model itself"
+        if model is None:
+            self._shrink()
+            model = self._random(dtype)
+            sizes = f"{text.num_hidden_layers} layers, width {text.hidden_size}, vocabulary {text.vocab_size}"
+            self.description = f"a shrunken copy with random weights ({sizes}), because {why}"
+        self._weights = model.state_dict()
+
+    def build(self, dtype: torch.dtype) -> Any:
+        # Grouped matrix products have no float64.
+        plain = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
+        with self.device:
+            model = self._kind.from_config(copy.deepcopy(self.config), dtype=dtype, **plain)
+        model.load_state_dict(self._weights)
+        return model.train()
+
+    def _random(self, dtype: torch.dtype) -> Any:
+        torch.manual_seed(0)
+        model = self._kind.from_config(copy.deepcopy(self.config), dtype=dtype)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms of all ones and biases of zero would hide a fault in their use
+                parameter.data += 0.1 * torch.randn_like(parameter)
+        return model
+
+    def _outline(self, config: Any) -> Any:
+        with torch.device("meta"):
+            return self._kind.from_config(copy.deepcopy(config))
+
+    def _fits(self) -> bool:
+        """Whether a stock step in float64 does, with room to spare."""
+        text = self.config.get_text_config()
+        parameters = sum(parameter.numel() for parameter in self._outline(self.config).parameters())
+        layer = 40 * text.hidden_size + 2 * getattr(text, "num_attention_heads", 0) * self.length
+        activations = ROWS * self.length * (4 * text.vocab_size + text.num_hidden_layers * layer)
+        needed, host = 8 * (2 * parameters + activations), psutil.virtual_memory().available
+        if self.device.type == "cuda":
+            return needed < 0.7 * torch.cuda.mem_get_info(self.device)[0] and 16 * parameters < 0.7 * host
+        return needed + 8 * parameters < 0.7 * host and parameters <= _CPU_PARAMETERS
+
+    def _shrink(self) -> None:
+        for _ in _smaller(self.config):
+            if self._fits():
+                return
+        raise ValueError(f"even a shrunken copy has no room for {self.length} tokens here; lower --seq-len")
+
+
+def _parts(config: Any) -> list[Any]:
+    inner = (getattr(config, name, None) for name in getattr(config, "sub_configs", {}))
+    return [config, *(part for each in inner if each is not None for part in _parts(each))]
+
+
+def _without_dropout(config: Any) -> Any:
+    """Masks differ from one type to the next, so nothing could be compared under them."""
+    for part in _parts(config):
+        for key, value in list(vars(part).items()):
+            if type(value) is float and _RANDOM.search(key):
+                setattr(part, key, 0.0)
+    return config
+
+
+def _smaller(config: Any) -> Iterator[None]:
+    """Shrinks `config` step by step. Widths go last, because the kernels' settings depend on them."""
+    for part in _parts(config):
+        _fewer_layers(part)
+    yield
+    text = config.get_text_config()
+    experts = max(8, 2 * (getattr(text, "n_group", None) or 1), 2 * (getattr(text, "num_experts_per_tok", None) or 1))
+    for keys, least in ((_EXPERTS, experts), (("vocab_size",), 16000), (_INNER, 1024)):
+        while _halve(text, keys, least):
+            _keep_tokens_inside(config)
+            yield
+    heads, groups = getattr(text, "num_attention_heads", 1), getattr(text, "num_key_value_heads", None)
+    while heads % 2 == 0 and _halve(text, ("hidden_size",), 64):
+        text.num_attention_heads = heads = heads // 2
+        if groups:
+            text.num_key_value_heads = groups = max(n for n in range(1, groups + 1) if heads % n == 0)
+        yield
+
+
+def _fewer_layers(config: Any) -> None:
+    """Two, or as many as it takes to have one of each kind."""
+    count = getattr(config, "num_hidden_layers", None)
+    if type(count) is not int:
+        return
+    lists = {key: value for key, value in vars(config).items() if isinstance(value, list) and len(value) == count}
+    firsts = [value.index(item) for value in lists.values() for item in value if isinstance(item, str | int)]
+    kept = min(count, max(1, getattr(config, "first_k_dense_replace", None) or 0, *firsts) + 1)
+    if not getattr(config, "num_kv_shared_layers", None):  # these count from the end
+        config.num_hidden_layers = kept
+        vars(config).update({key: value[:kept] for key, value in lists.items()})
+
+
+def _halve(config: Any, keys: tuple[str, ...], least: int) -> bool:
+    sizes = {key: size for key in keys if type(size := getattr(config, key, None)) is int and size >= 2 * least}
+    for key, size in sizes.items():
+        setattr(config, key, size // 2)
+    return bool(sizes)
+
+
+def _keep_tokens_inside(config: Any) -> None:
+    vocabulary = config.get_text_config().vocab_size
+    for part in _parts(config):
+        for key, value in list(vars(part).items()):
+            ids = value if isinstance(value, list) else [value]
+            if key.endswith("_token_id") and any(type(each) is int and each >= vocabulary for each in ids):
+                setattr(part, key, 0)
