@@ -90,7 +90,7 @@ class Job:
 
     def estimate(self, *shape):
         """The one that `fit` works with."""
-        self.fuse("fit").forward(*shape)
+        self.fuse("fit", memory_budget="1TiB").forward(*shape)
         fit = fit_of(self.model)
         return fit._survey.estimate(fit._latest.call)
 
@@ -185,6 +185,11 @@ def test_fit_gives_stocks_gradients_at_mixed_levels():
     fused.gradient_checkpointing_enable()
     assert_same_step(stock, fused, **batch(2, 128))
     assert len(set(fit_of(fused)._latest.levels)) > 1
+
+
+def test_reading_the_model_draws_no_random_number():
+    stock, fused, _ = pair("gpt2", {"activations": "fit"})  # its MLP has dropout, and is run on `meta`
+    assert_same_step(stock, fused, **batch())
 
 
 def test_fit_follows_the_length_and_says_little(capsys):
@@ -354,5 +359,5 @@ def test_fit_stays_within_three_budgets_on_the_gpu():
     job.fuse("lean").step(8, 2048)
     for budget in budgets(job, 8, 2048):
         job.fuse("mlp").peak(8, 2048)
-        allowed = budget + job.beside
+        allowed = budget + job.beside + 2**26  # which `fit` sets aside for cuBLAS
         assert 0.8 * allowed < job.fuse("fit", memory_budget=allowed).peak(8, 2048) + job.beside <= allowed

@@ -29,6 +29,10 @@ from liger_dist.patch.probe import isolated, twin
 from liger_dist.patch.report import say
 from liger_dist.patch.swap import swaps, unwrapped
 
+# On a GPU, and not there yet in the first forward: cuBLAS's workspaces for this thread and for backward's. Later it is
+# room for blocks that the allocator hands out larger than they were asked for.
+_WORKSPACES = 64 * 2**20
+
 
 @dataclass
 class _Run:
@@ -50,6 +54,7 @@ class Fit:
         self._survey: _Survey | None = None
         self._runs: list[_Run] = []  # that wait for their backward
         self._running: dict[int, _Run] = {}  # by stack
+        self._latest: _Run | None = None
         self._expected: list[Call] | None = None  # the calls of the step before
         self._slowest: dict[int, tuple[int, ...]] = {}
 
@@ -60,6 +65,8 @@ class Fit:
         """`others` are the layer's other arguments."""
         if self._survey is None:
             self._survey = _Survey(self.model, self.config, hidden)
+        if layer not in self._survey.places:  # it has been put inside a wrapper that passes for the layer
+            return "mlp"
         stack, position = self._survey.places[layer]
         run = self._running.get(stack)
         if run is None or position <= run.position:
@@ -70,7 +77,8 @@ class Fit:
 
     def watch(self, scope: Scope) -> None:
         """`scope` runs the layer whose level was asked for last."""
-        self._latest.scope = weakref.ref(scope)
+        if self._latest is not None:
+            self._latest.scope = weakref.ref(scope)
 
     def _plan(self, stack: int, hidden: Tensor, others: Iterable[Any], may_repeat: bool) -> _Run:
         held = [run for run in self._runs if run.waiting()]
@@ -90,11 +98,12 @@ class Fit:
         beside = sum(run.kept for run in held)
         if hidden.is_cuda:  # whatever else is there: another model, a cache, gradients that wait to be reduced
             allocated = torch.cuda.memory_stats_as_nested_dict(hidden.device)["allocated_bytes"]["all"]["current"]
-            beside = max(beside, allocated - survey.start(call))
+            beside = max(beside, allocated - survey.start(call)) + _WORKSPACES
         levels = self._choose(call, allowed, beside)
         if (group := survey.groups[stack]) is not None:
             levels = _agreed(levels, len(survey.outline.stacks[stack]), group, hidden.device)
         if levels is None:
+            survey.refused = True
             raise MemoryError(self._shortfall(call, allowed, beside))
         kept, peak = survey.weigh(call, levels)
         self._announce(call, levels, peak + beside)
@@ -170,6 +179,7 @@ class _Survey:
         self.config, self.surroundings = config, Surroundings(model)
         self._losses = [swap for module in model.modules() for swap in swaps(module) if isinstance(swap, FusedLoss)]
         self._state = self._read_state(hidden)
+        self.refused = False  # the remedy may be another optimizer or engine, which the next call must look for
         reader = BlockReader(
             self.surroundings.weights, hidden.dtype, _autocast(hidden), hidden.is_cuda, on_triton(hidden)
         )
@@ -182,10 +192,12 @@ class _Survey:
         self.places = {layer: (i, j) for i, stack in enumerate(stacks.values()) for j, layer in enumerate(stack)}
         self.groups = [next(filter(None, map(shard_group, stack)), None) for stack in stacks.values()]
         self.budget = parse_bytes(config.memory_budget) if config.memory_budget else _default_budget(hidden.device)
-        self.plan, self.weigh, self.start = (lru_cache(1024)(f) for f in (self._plan, self._weigh, self._start))
+        self.plan = lru_cache(1024)(self._plan)
+        self.weigh = lru_cache(1024)(self._weigh)
+        self.start = lru_cache(1024)(self._start)
 
     def outdated(self, hidden: Tensor) -> bool:
-        return self._read_state(hidden) != self._state
+        return self.refused or self._read_state(hidden) != self._state
 
     def estimate(self, call: Call) -> Estimate:
         return Estimate(self.outline, self.footprint, self.config, call)

@@ -121,9 +121,9 @@ class BlockReader:
             working += _WHOLE_MLP_TEMPORARIES * wide
             return Block(2 * inner, inner, working, multiplied=multiplied, tiles="whole")
         kept, copies = sum(p.kept for p in projections), sum(p.copy for p in projections)
-        working = max(working, _GLU_TEMPORARIES * wide, inner + max(p.working for p in projections))
+        most = max(working, _GLU_TEMPORARIES * wide, inner + max(p.working for p in projections))
         rebuilt = copies + inner * (not down.kept)
-        return Block(2 * inner + kept, rebuilt, working, multiplied=multiplied, tiles="children")
+        return Block(2 * inner + kept, rebuilt, most, multiplied=multiplied, tiles="children")
 
     def _experts(self, module: nn.Module, config: Any, width: int) -> Block:
         """For each expert of a token: its input, the projections, the activation's result, and its output."""
@@ -154,7 +154,7 @@ class BlockReader:
         if len(inward) == 1 and swaps(module):  # the values are a view, which keeps the unrotated queries and keys
             kept += (projected + queries) // 2 * size
         # Gradients of the output and the three inputs, with a GPU kernel's fp32 sum and its ungrouped heads.
-        working = (queries + projected) * size + (4 * queries + repeated * size if self.cuda else 0)
+        working: float = (queries + projected) * size + (4 * queries + repeated * size if self.cuda else 0)
         if not self.kernels:
             working += 4 * _NORM_TEMPORARIES * queries
         dropout = bool(_setting(("attention_dropout", "attn_pdrop"), module, config))

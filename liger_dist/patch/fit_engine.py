@@ -5,6 +5,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -92,8 +93,9 @@ class Surroundings:
 
     def accumulating(self) -> bool:
         """Whether the gradients of an earlier batch are there."""
-        if "micro_steps" in vars(root := self._root()):  # DeepSpeed takes them off the parameters
-            return root.gradient_accumulation_steps() > 1  # type: ignore[union-attr, operator]
+        root: Any = self._root()
+        if root is not None and "micro_steps" in vars(root):  # DeepSpeed takes them off the parameters
+            return root.gradient_accumulation_steps() > 1
         return any(t.grad is not None or getattr(t, "_saved_grad_shard", None) is not None for t in self._stepped)
 
     def footprint(self, parameters: Parameters, device: torch.device) -> Footprint:
@@ -128,10 +130,9 @@ class Surroundings:
         options = {} if optimizer is None else optimizer.defaults
         slots: float = 2
         if optimizer is not None and optimizer.state:
-            states = [value for state in optimizer.state.values() for value in state.values()]
-            stepped = sum(_bytes(tensor) for tensor in optimizer.state if isinstance(tensor, Tensor))
-            if stepped:
-                slots = sum(_bytes(value) for value in states if isinstance(value, Tensor)) / stepped
+            # The median, because a few parameters are gathered just now, and larger than their state was made for.
+            states = [(tensor, state) for tensor, state in optimizer.state.items() if _bytes(tensor)]
+            slots = median([sum(map(_bytes, state.values())) / _bytes(tensor) for tensor, state in states] or [slots])
         elif isinstance(optimizer, torch.optim.SGD):
             slots = bool(options["momentum"])
         elif optimizer is not None:
@@ -143,8 +144,9 @@ class Surroundings:
         return Optimizer(slots, "all" if together else "one by one")
 
 
-def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+def _bytes(value: Any) -> int:
+    """Of a tensor. A step count, or anything else, has none."""
+    return value.numel() * value.element_size() if isinstance(value, Tensor) and value.ndim else 0
 
 
 def _first(root: nn.Module, class_name: str) -> Any:
