@@ -119,7 +119,7 @@ class Fit:
         if self._expected is None and call.stack != survey.outline.main:  # how much will follow is not known yet
             allowed = allowed[2:] or allowed[1:]
         # Rounded, so that batches of nearly one length share a plan.
-        roomy = room - room % max(survey.budget // 512, 1)
+        roomy = room - room % (1 << max(room.bit_length() - 10, 0))
         if levels := survey.plan(_rounded(call), tuple(map(_rounded, later)), allowed, roomy):
             return levels
         if later and survey.plan(call, (), allowed, room):

@@ -1,6 +1,5 @@
 """One rank of `test_fit.py`: train at `fit` under each engine, with ranks whose batches need different levels."""
 
-import gc
 import json
 import sys
 from pathlib import Path
@@ -8,21 +7,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-import liger_dist
 from liger_dist.memory.planner import CHOICES, least_budget
-from liger_dist.patch.levels import LayerAtLevel
-from liger_dist.patch.swap import swaps
 from tests.compare import error
 from tests.engines.support import LEARNING_RATE, Engine, start
 from tests.engines.training import Case, build, update
 from tests.support import batch
+from tests.test_plan import fit_of
 
 OPTIONS = {"activations": "fit", "mlp_tile_tokens": 16, "loss_scratch_mib": 0.005}
 STEPS = 2
-
-
-def fit_of(model):
-    return next(s for module in model.modules() for s in swaps(module) if isinstance(s, LayerAtLevel)).levels.fit
 
 
 def inputs(step, rank, device):
@@ -61,7 +54,9 @@ def train(name, case, device):
         engine.backward_and_step(engine.model(**inputs(step, dist.get_rank(), device)).loss)
         chosen.append(max(map(CHOICES.index, fit._latest.levels)))
     ours, stock = update(case, engine.weights()), stock_update(case, device)
-    return {"error": max(error(ours[key], right) for key, right in stock.items()), "dearest": chosen}
+    worst, held = max(error(ours[key], right) for key, right in stock.items()), fit._survey.footprint
+    whole = sum(parameter.nbytes for parameter in build(case).parameters())
+    return {"error": worst, "dearest": chosen, "share of the weights": held.weights / whole}
 
 
 def refusal(device):
