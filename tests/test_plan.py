@@ -240,6 +240,17 @@ def test_state_that_does_not_exist_yet_is_counted(make, slots):
     del optimizer
 
 
+def test_the_buckets_of_ddp_are_counted():
+    model = pair(options={"activations": "fit"})[1]
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapper = torch.nn.parallel.DistributedDataParallel(model)
+        wrapper(**batch()).loss.backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert fit_of(model)._survey.footprint.standing_gradients == sum(p.nbytes for p in model.parameters())
+
+
 def test_fit_notices_frozen_weights_and_a_call_without_labels():
     model = pair(options={"activations": "fit"})[1]
     model(**batch())
