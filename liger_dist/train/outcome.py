@@ -42,7 +42,8 @@ def note_failure(job: Job, rank: int, error: BaseException) -> int:
 
 
 def explain(job: Job, error: BaseException) -> str | None:
-    if isinstance(error, TrainingError):
+    # The planner's refusal knows better what would fit.
+    if isinstance(error, TrainingError) or (isinstance(error, MemoryError) and "memory_budget" in str(error)):
         return str(error)
     # Savers wrap the system's error in their own, or keep only its text.
     story = "".join(traceback.format_exception(error))

@@ -230,6 +230,8 @@ def test_out_of_memory_suggests_the_next_level(job):
         torch.empty(1 << 60, dtype=torch.uint8)
     assert "out of memory; try --activations mlp, or --micro-batch-size 4" in outcome.explain(job(), caught.value)
     assert "try --activations offload" in outcome.explain(job(activations="layer"), torch.OutOfMemoryError())
+    refusal = 'A "memory_budget" of 9 bytes would do'
+    assert outcome.explain(job(memory_budget="1MiB"), MemoryError(refusal)) == refusal
     assert "try --fuse" in outcome.explain(job(fuse=False), torch.OutOfMemoryError())
 
 

@@ -29,6 +29,7 @@ CASES = {
     **{f"{engine}-new": {"engine": engine, "random_init": True, "activations": "layer"} for engine in SHARDED},
     **{f"{engine}-dpo": {"engine": engine, "loss": "dpo"} for engine in ("zero2", *SHARDED)},
     **{f"{engine}-teacher": {"engine": engine, "teacher": "teacher"} for engine in SHARDED},
+    **{f"{engine}-fit": {"engine": engine, "memory_budget": "4GiB"} for engine in SHARDED},
     "dpo-stock": {"loss": "dpo", "fuse": False, "beta": 0.5},
     "teacher-stock": {"engine": "fsdp2", "teacher": "teacher", "fuse": False},
     "orpo": {"loss": "orpo"},
