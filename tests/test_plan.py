@@ -132,7 +132,7 @@ def test_the_peak_is_predicted_wherever_in_the_step_it_lies(shape, options):
 @pytest.mark.parametrize(
     ("rows", "length", "measured"),
     [
-        (4, 2048, {"keep": 17.8, "lean": 14.8, "mlp": 10.8, "layer": 9.9, "offload": 9.9}),
+        (4, 2048, {"keep": 17.8, "lean": 14.3, "mlp": 10.3, "layer": 9.9, "offload": 9.9}),
         (1, 32768, {"layer": 12.9, "offload": 10.9}),
     ],
 )

@@ -214,7 +214,8 @@ class BlockReader:
         # The output of a norm that is not fused cannot be rebuilt, and neither can an input that is no norm's.
         kept += inputs * self.size * ("Norm" in type(module).__name__ or inputs != width)
         multiplied = sum(p.inputs * p.outputs for p in projections)
-        return Block(kept, 0, (3 if projections else 4) * largest, multiplied=multiplied)
+        # In backward: the gradients of a product's two factors, or the temporaries of element-wise code.
+        return Block(kept, 0, (2 if projections else 4) * largest, multiplied=multiplied)
 
     def _trace(self, module: nn.Module, inputs: int) -> tuple[float, float] | None:
         """Bytes a token that stock saves for backward, in all and in its largest tensor, beside input and weights."""
