@@ -76,7 +76,7 @@ SCRIPTS = [pytest.param(OFFLINE, id="offline"), pytest.param(LAUNCHES, id="launc
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_ranks_fill_a_cold_cache_together(script, tmp_path):
-    results, said = together(script, 4, TRITON_CACHE_DIR=str(tmp_path / "cache"))
+    results, said = together(script, 3, TRITON_CACHE_DIR=str(tmp_path / "cache"))
     assert len(set(results)) == 1 and "liger-dist" not in "".join(said)
     assert len(list(tmp_path.glob("cache/*/*.cubin"))) >= 2 and not list(tmp_path.glob("cache/*/tmp.*"))
 

@@ -26,6 +26,7 @@ class FusedLoss(Swap):
     """The forward of a model that has a head."""
 
     part = "loss"
+    of_model = True
     skip_by_default: bool | None = None  # set by a trainer's hook, which knows better than the training mode does
     reached = False
 
@@ -35,6 +36,7 @@ class FusedLoss(Swap):
         # Set for one call by `logprobs` and `distill`: it turns the logits, lazy or real, into what replaces them.
         self.consumer: Callable[[Any], Tensor] | None = None
         names = list(inspect.signature(type(model).forward).parameters)[1:]
+        self.forward.__func__ = _Unbound(self)  # type: ignore[attr-defined]
         self._labels_position = names.index("labels") if "labels" in names else None
 
     def __call__(self, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
@@ -62,17 +64,6 @@ class FusedLoss(Swap):
             call = _Call(self, stack, labels, kwargs.get("shift_labels"))
             return call.finish(self.stock(*args, **kwargs))
 
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        """As a bound method has it. Accelerate wraps this and binds the result anew, to a copy of the model too."""
-        position = swaps(self.module).index(self)
-
-        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return (self if module is self.module else swaps(module)[position])(*args, **kwargs)
-
-        forward.__signature__ = inspect.signature(type(self.module).forward)  # type: ignore[attr-defined]
-        return forward
-
     def skips_logits(self) -> bool:
         """Whether a call with labels builds no logits, when it doesn't say."""
         return self.module.training if self.skip_by_default is None else self.skip_by_default
@@ -91,6 +82,20 @@ class FusedLoss(Swap):
             self.report.fused.pop(self.name, None)
             self.report.skipped[self.name] = reason
             note(self.report, f"{self.name} is not fused: {reason}")
+
+
+class _Unbound:
+    """A swap as the function of a method. Accelerate wraps that and binds it anew, to a copy of the model too."""
+
+    def __init__(self, swap: Swap) -> None:
+        self._swap, self._position = swap, len(swaps(swap.module))
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._swap if module is self._swap.module else swaps(module)[self._position])(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self._swap.module).forward)
 
 
 class _Call:

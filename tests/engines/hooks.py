@@ -1,6 +1,7 @@
 """One rank of `test_launcher.py`: build engines in each of the ways that there are, and record what was fused."""
 
 import contextlib
+import gc
 import io
 import json
 import sys
@@ -35,6 +36,8 @@ def main(folder, order):
         liger_dist.deepspeed.install()
         assert "deepspeed" not in sys.modules
     import deepspeed
+
+    gc.freeze()  # DeepSpeed collects often, and would walk all that has been imported
 
     def engine(entry=None, initialize=deepspeed.initialize, source=None):
         config = {"train_micro_batch_size_per_gpu": 1} | ({} if entry is None else {"liger_dist": entry})
