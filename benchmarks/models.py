@@ -39,7 +39,8 @@ def build(name: str, weights_of: nn.Module | None = None) -> nn.Module:
 def prepare(variant: str, model: nn.Module, engine: Sequence[Any] = ()) -> Callable[[Tensor], None]:
     """A function that runs forward and backward. `variant` is words joined by " + ", such as "Liger + GC".
 
-    Ours are a level's name, or "fit 20GiB". `engine` holds DeepSpeed's, once it has been built round the model.
+    "compile" is torch.compile on each layer and on the loss function, and "compile + head" takes the head into the
+    latter's graph. Ours are a level's name, or "fit 20GiB". `engine` holds DeepSpeed's, once it has been built round the model.
     """
     words = variant.split(" + ")
     patches: list[Callable[[], object]] = []
@@ -53,13 +54,15 @@ def prepare(variant: str, model: nn.Module, engine: Sequence[Any] = ()) -> Calla
     if "compile" in words:
         for layer in model.model.layers:
             layer.compile(dynamic=False)
+    if words == ["compile"]:
+        model.loss_function = torch.compile(model.loss_function, dynamic=False)
     compiled = torch.compile(eager, dynamic=False)
 
     def run(ids: Tensor) -> None:
         with ExitStack() as stack:
             for make in patches:
                 stack.enter_context(make())
-            if words[0] == "compile":
+            if "head" in words:
                 targets = nn.functional.pad(ids[:, 1:], (0, 1), value=-100).flatten()
                 loss = compiled(model.model(ids).last_hidden_state.flatten(0, 1), model.lm_head.weight, targets, None)
             else:

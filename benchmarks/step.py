@@ -40,13 +40,13 @@ WORKS = [
     Work(
         "Llama 3.2 1B",
         *(4, 2048),
-        ("stock", "Liger", LIGER_GC, "compile", *LEVELS, "lean + compile", "fit 14GiB", "fit 12GiB", "fit 10.5GiB"),
+        ("stock", "Liger", LIGER_GC, "compile", "compile + head", *LEVELS, "lean + compile", "fit 14GiB", "fit 12GiB", "fit 10.5GiB"),
         (("lean", "Liger", 1.10, 0.78), ("mlp", "Liger", 0.98, 0.40), ("lean", "compile", 1.0, 0.6)),
     ),
     Work(
         "Qwen3 0.6B",
         *(4, 2048),
-        ("stock", "Liger", LIGER_GC, "compile", "lean", "mlp", "layer"),
+        ("stock", "Liger", LIGER_GC, "compile", "compile + head", "lean", "mlp", "layer"),
         (("lean", "Liger", 1.9, None), ("lean", "compile", 1.0, None)),
     ),
     Work("Llama 3 8B", 4, 2048, (LIGER_GC, "fit", "mlp"), (("fit", LIGER_GC, 1.20, None),), repeats=3),

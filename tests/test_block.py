@@ -6,6 +6,8 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import liger_dist
+from liger_dist.ops._heads import HeadSettings, turned_heads, turned_heads_backward
+from tests.compare import assert_close
 from tests.support import assert_same_step, batch, pair, tiny
 
 
@@ -48,6 +50,21 @@ def test_any_one_part_may_be_the_only_one_trained(trained):
             parameter.requires_grad_(trained in name)
     assert_same_step(stock, fused, **batch())
     assert blocks(fused, **batch()) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("size", "rows", "offset"), [(8, 1, 0.0), (24, 3, 1.0), (128, 1, 0.0)])
+@torch.no_grad()
+def test_head_norms_with_rope_equal_float64(triton_device, size, rows, offset, dtype):
+    settings = HeadSettings(((1e-3, offset, False, True),) * 2, (False, 2, None))
+    shapes = [(3, 7, 5, size), (3, 7, 2, size)] * 2 + [(size,)] * 2 + [(rows, 7, size)] * 2
+    tensors, results = [torch.randn(shape, device=triton_device).to(dtype) for shape in shapes], []
+    for q, k, grad_q, grad_k, *weights, cos, sin in (tensors, [tensor.double() for tensor in tensors]):
+        grads = grad_q.transpose(1, 2).contiguous().transpose(1, 2), grad_k
+        backward = turned_heads_backward(settings, grads, (q, k), weights, cos, sin, (True, True))
+        results.append((*turned_heads(settings, (q, k), weights, cos, sin), *backward))
+    for found, right in zip(*results, strict=True):
+        assert_close(found, right)
 
 
 def _hook(name):

@@ -271,23 +271,31 @@ def test_under_autocast():
 
 
 @pytest.mark.parametrize("level", ["lean", "layer"])
-def test_a_compiled_model_compiles_its_trunk_whole_and_builds_no_logits(level, monkeypatch):
+def test_a_compiled_model_compiles_its_trunk_whole_and_builds_no_logits(level):
     stock, fused, _ = pair("gemma2", {"activations": level})
     graphs = []
 
     def backend(graph, inputs):
-        graphs.append(
-            sum("torch._C._nn.linear(" in line for line in graph.print_readable(False).splitlines())
-        )
+        graphs.append(sum("torch._C._nn.linear(" in line for line in graph.print_readable(False).splitlines()))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
     fused.compile(backend=backend)
     # Where Hugging Face's `kernels` is installed, it sets a variable in each norm, which a traced checkpoint refuses.
-    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
-    for _ in range(2):
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        assert_same_step(stock, fused, **batch(), use_cache=False)
         assert not isinstance(assert_same_step(stock, fused, **batch(), use_cache=False).logits, torch.Tensor)
     assert max(graphs) == 2 * 7
+
+
+def test_layers_that_are_compiled_one_by_one_share_one_graph():
+    stock, fused, _ = pair(num_hidden_layers=3)
+    graphs = []
+    torch.compiler.reset()
+    for layer in fused.model.layers:
+        layer.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
+    assert_same_step(stock, fused, **batch(), use_cache=False)
+    assert len(graphs) == 1
 
 
 def test_offloaded_weights_of_a_device_map():

@@ -152,7 +152,8 @@ def _gemm(
             grad, more, height = _exponentials(
                 halves[half], first, shift, target, bias, width, scale, softcap, SOFTCAP, RAGGED
             )
-            total, top = total + more, tl.maximum(top, height)
+            total = tl.where(first < width, total + more, total)
+            top = tl.where(first < width, tl.maximum(top, height), top)
             if grads is not None:
                 grads.store([m * BM, first], grad)
         out = partials + n.to(tl.int64) * 2 * rows + row
@@ -270,7 +271,7 @@ def rows(
             (programs,),
             *(state, overflow, partials, target, bias, *operands, count, again, width, depth, *capping),
             SOFTCAP=softcap is not None,
-            RAGGED=width % bn != 0,
+            RAGGED=width % (bn // 2) != 0,
             PROGRAMS=programs,
             **_TILING,
         )

@@ -14,17 +14,16 @@ from torch.autograd.function import once_differentiable
 
 from liger_dist.memory.mlp import Mlp
 from liger_dist.memory.scope import Scope
+from liger_dist.ops._heads import HeadSettings, turned_heads, turned_heads_backward
 from liger_dist.ops._norm import NormSettings, norm_backward, norm_forward
-from liger_dist.ops._rope import RopeSettings, turn
 
 
 @dataclass(frozen=True)
 class Form:
     first_norm: NormSettings
     last_norm: NormSettings
-    head_norms: tuple[NormSettings, ...]  # of q and k, or none
     head_size: int
-    rope: RopeSettings  # for heads in dimension 2
+    heads: HeadSettings
 
 
 def before_attention(
@@ -50,15 +49,10 @@ def after_attention(
         rows = x.reshape(-1, x.shape[-1])
         normed, h = norm_forward(_linear(attended.reshape(len(rows), -1), weight, bias), norm, rows, form.last_norm)
         kept = mlp.kept(normed, mlp_weights)
-    # As in `whole_mlp`, the node saves before its output is computed.
-    out = _After.apply(form, mlp, [h, *kept], x, attended, weight, bias, norm, *mlp_weights)
-
-    def compute(out: Tensor) -> None:
-        with torch.no_grad():
-            mlp.forward(normed, kept, mlp_weights, out.data.view(rows.shape)).add_(h)
-
-    scope.fill(out, compute)
-    return out
+    return scope.node(
+        lambda: _After.apply(form, mlp, [h, *kept], x, attended, weight, bias, norm, *mlp_weights),
+        lambda out: mlp.forward(normed, kept, mlp_weights, out.view(h.shape)).add_(h),
+    )
 
 
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -76,11 +70,8 @@ class _Before(torch.autograd.Function):
         normed, _ = norm_forward(x.reshape(-1, width), norm, None, form.first_norm)
         q, k, v = (_linear(normed, *rest[i : i + 2]).view(batch, length, -1, form.head_size) for i in (0, 2, 4))
         ctx.form = form
-        ctx.save_for_backward(x, cos, sin, norm, *rest[:6:2], *rest[6:], *((q, k) if form.head_norms else ()))
-        if form.head_norms:
-            q, _ = norm_forward(q, rest[6], None, form.head_norms[0])
-            k, _ = norm_forward(k, rest[7], None, form.head_norms[1])
-        turned: Any = turn(q, k, cos, sin, form.rope, False, None)
+        ctx.save_for_backward(x, cos, sin, norm, *rest[:6:2], *rest[6:], *((q, k) if rest[6:] else ()))
+        turned = turned_heads(form.heads, (q, k), rest[6:], cos, sin)
         outputs = x.detach(), turned[0].transpose(1, 2), turned[1].transpose(1, 2), v.transpose(1, 2)
         if not ctx.needs_input_grad[1]:
             ctx.mark_non_differentiable(outputs[0])
@@ -93,15 +84,8 @@ class _Before(torch.autograd.Function):
         _, need_x, _, _, need_norm, *needs = ctx.needs_input_grad
         rows, (batch, length, _) = x.reshape(-1, x.shape[-1]), x.shape
         q, k, v = (grad.transpose(1, 2) for grad in incoming)
-        dense = [(length * t.shape[2] * t.shape[3], t.shape[2] * t.shape[3], t.shape[3], 1) for t in (q, k)]
-        grads: list[Any] = [*turn(q, k, cos, sin, form.rope, True, dense), v]
-        of_head_norms = []
-        for i, settings in enumerate(form.head_norms):
-            grads[i], of_weight = norm_backward(
-                grads[i], None, saved[5 + i], saved[3 + i], True, needs[6 + i], settings
-            )
-            of_head_norms.append(of_weight)
-        grads = [grad.reshape(batch * length, -1) for grad in grads]
+        of_heads = turned_heads_backward(form.heads, (q, k), saved[5:], saved[3:5], cos, sin, needs[6:])
+        grads = [grad.reshape(batch * length, -1) for grad in (*of_heads[:2], v)]
 
         normed = norm_forward(rows, norm, None, form.first_norm)[0] if any(needs[:6:2]) else None
         of_linears = [g for i in range(3) for g in _linear_gradients(grads[i], normed, needs[2 * i : 2 * i + 2])]
@@ -110,7 +94,7 @@ class _Before(torch.autograd.Function):
             total = torch.mm(grads[0], saved[0], out=normed).addmm_(grads[1], saved[1]).addmm_(grads[2], saved[2])
             residual = grad_x.reshape(rows.shape) if need_x else None
             of_x, of_norm = norm_backward(total, residual, rows, norm, need_x, need_norm, form.first_norm)
-        return None, None if of_x is None else of_x.view(x.shape), None, None, of_norm, *of_linears, *of_head_norms
+        return None, None if of_x is None else of_x.view(x.shape), None, None, of_norm, *of_linears, *of_heads[2:]
 
 
 class _After(torch.autograd.Function):

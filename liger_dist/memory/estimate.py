@@ -9,6 +9,7 @@ import torch
 from liger_dist.config import Config
 from liger_dist.memory.footprint import Footprint, Parameters
 from liger_dist.memory.layer_cost import Batch, Cost, Layer, layer_cost
+from liger_dist.ops._chunks import largest_chunk
 from liger_dist.ops._head import Head
 from liger_dist.ops._head_gradients import _SLAB_BYTES
 
@@ -198,8 +199,7 @@ class Estimate:
             return working + tokens * head.vocabulary * (size + 12)
         weight = torch.empty(head.vocabulary, head.width, device="meta")
         row = Head(weight, weight, None, head.dtype).bytes_a_row()
-        # The most that a chunk can have: how many labels are ignored is not known yet.
-        rows = min(tokens, max(int(self.config.loss_scratch_mib * 2**20 / row), 1))
+        rows = largest_chunk(tokens, row, head.width * size, head.width, self.config.loss_scratch_mib)
         slab = min(_SLAB_BYTES, self._head_gradient()) * (rows < tokens)
         working += rows * row + max(4 * rows * head.width, 2 * size * rows * head.width + slab)
         if not self.outline.kernels:  # fp32 copies of a few rows, or of a piece of each factor of a GEMM

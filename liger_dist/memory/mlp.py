@@ -114,15 +114,10 @@ def whole_mlp(scope: Scope, x: Tensor, weights: Sequence[Tensor], activation: Ac
     with torch.no_grad():
         rows = x.reshape(-1, x.shape[-1])
         kept = mlp.kept(rows, weights)
-    # The node saves before its output is computed. A checkpoint's repeat stops at the last save, and skips the GEMMs.
-    out = _Mlp.apply(mlp, kept, x, *weights)
-
-    def compute(out: Tensor) -> None:
-        with torch.no_grad():
-            mlp.forward(rows, kept, weights, out.data.view(len(rows), out.shape[-1]))
-
-    scope.fill(out, compute)
-    return out
+    return scope.node(
+        lambda: _Mlp.apply(mlp, kept, x, *weights),
+        lambda out: mlp.forward(rows, kept, weights, out.view(len(rows), out.shape[-1])),
+    )
 
 
 class _Mlp(torch.autograd.Function):

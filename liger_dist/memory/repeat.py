@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import _StopRecomputationError, checkpoint, create_selective_checkpoint_contexts
 
 from liger_dist._shadow import shadowed
 from liger_dist.memory.offload import Offloader, Shelf
@@ -41,6 +41,7 @@ class Repeat(Scope):
         self._notes: list[Any] | None = None  # one for each dear call of the first run, in order
         self._pending: deque[Any] = deque()
         self._saves = 0
+        self._stop: bool | None = None  # inside `node`: whether the repeat has all that it needs
 
     def run(self, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
         first, needs_grad = [hidden], hidden.requires_grad
@@ -75,16 +76,28 @@ class Repeat(Scope):
 
     def __call__(self, tensor: Tensor) -> Any:
         self._saves += 1
-        return self._pack(tensor)
+        try:
+            return self._pack(tensor)
+        except _StopRecomputationError:
+            # Raised inside an autograd function, it becomes a SystemError while torch records its memory history.
+            if self._stop is None:
+                raise
+            self._stop = True
+            return tensor.detach()
 
-    def fill(self, out: Tensor, compute: Callable[[Tensor], None]) -> None:
+    def node(self, save: Callable[[], Tensor], compute: Callable[[Tensor], object]) -> Tensor:
+        self._stop = False
+        try:
+            out = save()
+            if self._stop:
+                raise _StopRecomputationError
+        finally:
+            self._stop = None
+        kept = None if self._notes is None else self._pending.popleft()
+        super().node(lambda: out, compute if kept is None else lambda data: data.copy_(self._shelf.take(kept.value)))
         if self._notes is None:
-            compute(out)
             self._pending.append(_Result(out, self._saves))
-        elif (kept := self._pending.popleft()) is None:
-            compute(out)
-        else:
-            out.data.copy_(self._shelf.take(kept.value))
+        return out
 
     def attend(self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = args[0].device

@@ -23,9 +23,15 @@ class Scope:
     def rebuildable(self, output: Tensor, rebuild: Callable[..., Tensor], *inputs: Tensor | None) -> None:
         """Note that `output` need not be kept, since it is `rebuild(*inputs)` and those are kept anyway."""
 
-    def fill(self, out: Tensor, compute: Callable[[Tensor], None]) -> None:
-        """`compute(out)`, which is too dear to do twice."""
-        compute(out)
+    def node(self, save: Callable[[], Tensor], compute: Callable[[Tensor], object]) -> Tensor:
+        """`save` applies an autograd function that leaves its output empty, and `compute` then fills it.
+
+        A checkpoint's repeat stops at the last save, and so skips the computing.
+        """
+        out = save()
+        with torch.no_grad():
+            compute(out.data)
+        return out
 
 
 def top_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:

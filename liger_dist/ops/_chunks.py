@@ -65,7 +65,8 @@ class Loop:
 
     def run(self, head: Head, seeds: Tensor | None, needs: tuple[bool, ...]) -> tuple[Tensor, HeadGradients]:
         width, logit_bytes = head.weight.shape[1], head.bytes_a_row() + self.loss.bytes_a_row
-        spans = chunk_spans(len(self.tokens), logit_bytes, width * head.dtype.itemsize, width, self.scratch_mib)
+        most = largest_chunk(len(self.tokens), logit_bytes, width * head.dtype.itemsize, width, self.scratch_mib)
+        spans = _spans(len(self.tokens), most)
         gradients = HeadGradients(head, self.tokens, needs, len(spans), self.fp32_sum)
         values = head.hidden.new_empty(self.loss.values, len(self.tokens), dtype=math_dtype(head.hidden))
         head, buffers = head.ready(), []
@@ -87,17 +88,23 @@ class Loop:
         return values, gradients
 
 
-def chunk_spans(count: int, logit_bytes: int, hidden_bytes: int, width: int, scratch_mib: float) -> list[slice]:
-    """Equal chunks, and few, since each reads and writes the whole weight gradient. The sizes are one token's."""
+def largest_chunk(count: int, logit_bytes: int, hidden_bytes: int, width: int, scratch_mib: float) -> int:
+    """The most tokens in a chunk, for `count` tokens or any fewer. The sizes are one token's."""
     budget = scratch_mib * 2**20
     # Two copies of a chunk's hidden states come on top of the logits, and may take a tenth as much.
-    most = max(int(min(budget / logit_bytes, 1.09 * budget / (logit_bytes + 2 * hidden_bytes))), 1)
-    # A scratch that is larger than both the weight and 512 MiB gains about 1% on an H100, so that memory is saved.
-    enough = max(width, 2**29 / logit_bytes)
-    chunks, tiles = max(-(-count // most), min(round(count / enough), 4)), -(-count // _TILE_ROWS)
+    fitting = max(int(min(budget / logit_bytes, 1.09 * budget / (logit_bytes + 2 * hidden_bytes))), 1)
+    # A scratch that is larger than both the weight and 512 MiB gains about 1% on an H100, so that memory is saved,
+    # as long as the chunks stay few enough to be summed in 16 bits.
+    enough = max(width + _TILE_ROWS, 2**29 // logit_bytes, -(-count // (4 * _TILE_ROWS)) * _TILE_ROWS)
+    return max(min(fitting, enough, count), 1)
+
+
+def _spans(count: int, most: int) -> list[slice]:
+    """As few chunks as there can be, since each reads and writes the whole weight gradient, and of equal size."""
+    chunks, tiles = -(-count // most), -(-count // _TILE_ROWS)
     if not chunks:
         return []
-    step, steps = (_TILE_ROWS, tiles) if chunks <= tiles and -(-tiles // chunks) * _TILE_ROWS <= most else (1, count)
+    step, steps = (_TILE_ROWS, tiles) if -(-tiles // chunks) * _TILE_ROWS <= most else (1, count)
     return [slice(*ends) for ends in pairwise(min(-(-steps * i // chunks) * step, count) for i in range(chunks + 1))]
 
 

@@ -13,7 +13,12 @@ _KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 def on_triton(x: Tensor) -> bool:
     """Whether `x` goes to the Triton kernels. They compute in fp32, so float64 always takes the PyTorch path."""
-    return x.dtype in _KERNEL_DTYPES and (x.is_cuda or (x.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"))
+    return x.dtype in _KERNEL_DTYPES and (x.is_cuda or runs_kernels(x))
+
+
+def runs_kernels(x: Tensor) -> bool:
+    """Whether the device of `x` does: a GPU, or the CPU under Triton's interpreter."""
+    return x.is_cuda or (x.is_cpu and os.environ.get("TRITON_INTERPRET") == "1")
 
 
 @cache

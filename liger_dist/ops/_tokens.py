@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from liger_dist.ops._dispatch import kernels, runs_kernels
 
 
 @dataclass(frozen=True)
@@ -43,16 +46,17 @@ class Labels:
         if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
             raise TypeError(f"labels must be integer class indices, not {target.dtype}; for probabilities use kl_div")
         self.shape, self.ignore_index = target.shape, ignore_index
-        flat = target.reshape(-1).long()
-        self._counted = flat != ignore_index
-        self._target = flat * self._counted
-        self._summary = torch.zeros(3, dtype=torch.int64)
-        self._arrived = None
-        if flat.numel():
-            summary = torch.stack((self._counted.sum(), *self._target.aminmax()))
-            self._summary = summary.to("cpu", non_blocking=flat.is_cuda)
-            if flat.is_cuda:
-                self._arrived = torch.cuda.current_stream(flat.device).record_event()
+        flat, self._arrived = target.reshape(-1), None
+        if runs_kernels(flat):
+            self._index, self._target, summary = (flat.new_empty(n, dtype=torch.int64) for n in (len(flat), len(flat), 3))
+            kernels("labels").pack(flat.contiguous(), ignore_index, self._index, self._target, summary)
+        else:
+            self._index = (flat.long() != ignore_index).nonzero()[:, 0]
+            self._target = flat[self._index].long()
+            summary = torch.stack((self._index.new_tensor(len(self._index)), *F.pad(self._target, (0, 1)).aminmax()))
+        self._summary = summary.to("cpu", non_blocking=flat.is_cuda)
+        if flat.is_cuda:
+            self._arrived = torch.cuda.current_stream(flat.device).record_event()
 
     def tokens(self, vocabulary: int, device: torch.device) -> Tokens:
         if self._arrived is not None:
@@ -63,8 +67,5 @@ class Labels:
                 f"label {lowest if lowest < 0 else highest} is outside the vocabulary of {vocabulary}; "
                 f"resize the embeddings or mask it with {self.ignore_index}"
             )
-        target = self._target.to(device)
-        if count == target.shape[0]:
-            return Tokens(self.shape, None, target)
-        index = torch.nonzero_static(self._counted.to(device), size=count).squeeze(1)
-        return Tokens(self.shape, index, target.index_select(0, index))
+        index = None if count == self.shape.numel() else self._index[:count].to(device)
+        return Tokens(self.shape, index, self._target[:count].to(device))

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from liger_dist.memory.block import Form, after_attention, before_attention
 from liger_dist.memory.mlp import Mlp
 from liger_dist.memory.scope import Scope
+from liger_dist.ops._heads import HeadSettings
 from liger_dist.patch.dataflow import ABSENT, Dataflow, Symbol, Watched
 from liger_dist.patch.fused_mlp import FusedMlp, bare_linear
 from liger_dist.patch.fused_norm import FusedNorm
@@ -191,7 +192,7 @@ class _Block:
         """None unless calling each part would do just what the two nodes do."""
         x = values[0]
         for swap in self._swaps:
-            if swap.module.__dict__.get("forward") is not swap or has_hooks(swap.module) or not swap.applies():
+            if swap.module.__dict__.get("forward") != swap.forward or has_hooks(swap.module) or not swap.applies():
                 return None
         mlp = self._mlp.bare_weights(x)
         if mlp is None or not all(map(bare_linear, self._linears)):
@@ -237,7 +238,7 @@ class _Block:
             if formula is None or formula.kind != "rms" or formula.dtype != x.dtype:
                 return None
             settings.append((float(formula.eps), float(formula.offset), False, formula.cast == "before"))
-        return Form(settings[0], settings[1], tuple(settings[2:]), self._head_size, self._turn)
+        return Form(settings[0], settings[1], self._head_size, HeadSettings(tuple(settings[2:]), self._turn))
 
 
 _ORDINARY = (nn.Parameter, Tensor)

@@ -142,7 +142,7 @@ class Guarded(Swap):
         state = vars(self.module)
         if _under_accelerate(self.module):
             # Beneath the hook, which brings the weights and the input to their device.
-            state["_old_forward"] = self
+            state["_old_forward"] = self.forward
             state.setdefault("_liger_dist_swaps", []).append(self)
         else:
             super().install()

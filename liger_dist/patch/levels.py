@@ -74,6 +74,8 @@ class Levels:
 class LayersOwner(Swap):
     """The forward of a model: it prepares what must be settled before a layer's own hooks run."""
 
+    of_model = True
+
     def __init__(self, model: nn.Module, own: "list[LayerAtLevel]", config: Config) -> None:
         super().__init__(model)
         self.layers, self.level = own, config.activations

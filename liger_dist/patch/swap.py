@@ -19,11 +19,15 @@ class Swap:
     """
 
     part: ClassVar[str]  # what the report calls it
+    of_model: ClassVar[bool] = False
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.previous: Callable[..., Any] | None = None
         self.removed = False
+        # What stands in the module. torch.compile compiles each layer anew unless the forwards inside it are methods.
+        # A whole model's must not be one: Accelerate would bind its function to the model.
+        self.forward: Callable[..., Any] = self if self.of_model else self.__call__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -42,7 +46,7 @@ class Swap:
     def install(self) -> None:
         state = self.module.__dict__
         self.previous = state.get("forward")
-        state["forward"] = self
+        state["forward"] = self.forward
         state["_replicate_for_data_parallel"] = partial(_stock_replica, self.module)
         state.setdefault("_liger_dist_swaps", []).append(self)
 
@@ -79,7 +83,7 @@ def take_off(swap: Swap) -> None:
         state.pop("_replicate_for_data_parallel", None)
     # Accelerate parks the forward that it wraps under one of the latter names.
     for slot in ("forward", "_old_forward", "_original_forward"):
-        if state.get(slot) is not swap:
+        if state.get(slot) != swap.forward:
             continue
         if swap.previous is not None:
             state[slot] = swap.previous
