@@ -121,7 +121,7 @@ def _smooths_next_tokens(trainer: Any, swap: FusedLoss, given: dict[str, Any]) -
             note(swap.report, f"Trainer smooths the labels of a {model._get_name()} without shifting them by one token")
         return False
     split = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_enabled", False)
-    plain = model is swap.module and model.config.return_dict and "return_dict" not in given["inputs"]
+    plain = bool(model.config.return_dict) and "return_dict" not in given["inputs"] and model is swap.module
     return plain and not split and swap.reason_to_skip() is None
 
 

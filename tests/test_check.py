@@ -42,6 +42,16 @@ def test_a_right_model_passes_in_fp32_and_bf16(kind, tmp_path):
         assert words in printed
 
 
+def test_a_router_whose_choice_a_rounding_tips_is_no_mismatch(tmp_path):
+    model = tiny("mixtral")
+    for layer in model.model.layers:  # near ties for every token
+        layer.mlp.gate.weight.data = layer.mlp.gate.weight[:1] + 0.01 * layer.mlp.gate.weight
+    model.save_pretrained(tmp_path / "model")
+    printed = check(tmp_path / "model", *config(tmp_path, {"activations": "layer"}, bf16={"enabled": True}))
+    errors = re.findall(r"^  (?:stock|fused) +\S+ +\S+ +(\S+)", printed[printed.index("float32") :], re.M)
+    assert len(errors) == 4 and max(map(float, errors)) < 0.05
+
+
 def test_it_shows_the_memory_and_time_of_both(tmp_path):
     entry = {"loss_scratch_mib": 1, "activations": "layer"}
     flags = config(tmp_path, entry, fp16={"enabled": True})
@@ -80,8 +90,9 @@ def test_a_norm_that_is_wrong_only_in_16_bits_fails(tmp_path, monkeypatch):
     right = ops.rms_norm
     wrong = with_gradient_times(1.3, right)
     monkeypatch.setattr(ops, "rms_norm", lambda x, *a, **k: (wrong if x.dtype == torch.bfloat16 else right)(x, *a, **k))
-    check(saved(tmp_path), *config(tmp_path))
-    assert "MISMATCH" in check(tmp_path / "model", *config(tmp_path, bf16={"enabled": True}), status=1)
+    entry = {"activations": "keep", "mlp": False, "rope": False}
+    check(saved(tmp_path), *config(tmp_path, entry))
+    assert "MISMATCH" in check(tmp_path / "model", *config(tmp_path, entry, bf16={"enabled": True}), status=1)
 
 
 def test_a_model_without_weights_keeps_a_layer_of_each_kind(tmp_path):

@@ -1,5 +1,6 @@
 """One forward and backward: its loss and gradients, and what it costs."""
 
+import os
 import time
 from itertools import accumulate
 from typing import Any
@@ -32,6 +33,7 @@ def cost(model: Any, batch: dict[str, Any]) -> tuple[int, float]:
     """Peak bytes beyond the weights, and seconds. The model must have run before, so that nothing compiles."""
     device = batch["input_ids"].device
     if device.type == "cpu":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             _step(model, batch)
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

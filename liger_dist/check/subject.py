@@ -110,7 +110,7 @@ def _smaller(config: Any) -> Iterator[None]:
             _keep_tokens_inside(config)
             yield
     heads, groups = getattr(text, "num_attention_heads", 1), getattr(text, "num_key_value_heads", None)
-    while heads % 2 == 0 and _halve(text, ("hidden_size",), 64):
+    while heads % 2 == 0 and text.hidden_size % 16 == 0 and _halve(text, ("hidden_size",), 64):
         text.num_attention_heads = heads = heads // 2
         if groups:
             text.num_key_value_heads = groups = max(n for n in range(1, groups + 1) if heads % n == 0)
@@ -133,7 +133,7 @@ def _fewer_layers(config: Any) -> None:
 def _halve(config: Any, keys: tuple[str, ...], least: int) -> bool:
     sizes = {key: size for key in keys if type(size := getattr(config, key, None)) is int and size >= 2 * least}
     for key, size in sizes.items():
-        setattr(config, key, size // 2)
+        setattr(config, key, size // 16 * 8 if key in _INNER else size // 2)  # grouped products need aligned rows
     return bool(sizes)
 
 

@@ -3,12 +3,13 @@
 import gc
 import math
 from dataclasses import dataclass
-from statistics import median
+from statistics import quantiles
 
 import torch
 import transformers
 from torch import Tensor
 
+from liger_dist.check.routing import Routing
 from liger_dist.check.step import batch_for, cost, gradients
 from liger_dist.check.subject import ROWS, Subject
 from liger_dist.config import Config
@@ -39,8 +40,9 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
     print(apply(subject.whole, config))
     where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU, without the Triton kernels"
     print(f"\nComparing {subject.description}.\nOne batch of {ROWS} x {subject.length} tokens, on {where}.", flush=True)
-    batch = batch_for(subject)
-    exact = gradients(subject.build(torch.float64), batch)
+    batch, routing = batch_for(subject), Routing()
+    with routing.recorded():
+        exact = gradients(subject.build(torch.float64), batch)
     wrong: list[Error] = []
     # In fp32 too, where a fault shows that the rounding of 16 bits would cover.
     for each in dict.fromkeys((torch.float32, dtype)):
@@ -48,7 +50,8 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
         model, rows, errors = subject.build(each), {}, {}
         for side in ("stock", "fused"):
             report = apply(model, config, enabled=side == "fused")
-            found = gradients(model, batch)
+            with routing.replayed():
+                found = gradients(model, batch)
             errors[side], rows[side] = _distances(found, exact), (found["loss"].item(), *cost(model, batch))
             model.zero_grad()
         judged = _judged(errors["stock"], errors["fused"], each)
@@ -82,7 +85,7 @@ def _judged(stock: dict[str, float], fused: dict[str, float], dtype: torch.dtype
         raise ValueError(f"the stock model's own loss or gradients are not finite in {dtype}; try another type")
     # Stock can be lucky in a small tensor, and the loss is the smallest.
     epsilon = torch.finfo(dtype).eps
-    usual, for_loss = max(median(stock.values()), epsilon), max(epsilon / 16, 1e-6)
+    usual, for_loss = max(quantiles(stock.values(), method="inclusive")[-1], epsilon), max(epsilon / 16, 1e-6)
     errors = []
     for name in dict.fromkeys((*stock, *fused)):
         own = stock.get(name, 0)

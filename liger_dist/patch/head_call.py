@@ -72,7 +72,7 @@ class DeferredHead(Source):
         self._grad_mode = torch.is_grad_enabled()
         # `out_features` can be stale after a resize. A weight that FSDP1 has flattened has only it to go by.
         weight = getattr(self._linear, "weight", None)
-        shape = getattr(weight, "ds_shape", None) or getattr(weight, "shape", ())
+        shape: Any = getattr(weight, "ds_shape", None) or getattr(weight, "shape", ())
         self.vocabulary = shape[0] if len(shape) == 2 else self._linear.out_features  # type: ignore[assignment]
         self.scratch_mib = scratch_mib
         self.fused = self.closed = False
@@ -131,7 +131,7 @@ class DeferredHead(Source):
         return self.fuse(logits, op)
 
     def cross_entropy(self, logits: LazyLogits, target: Any, **keywords: Any) -> Any:  # type: ignore[override]
-        options = {key: keywords.pop(key) for key in ("reduction", "label_smoothing") if key in keywords}
+        options: dict[str, Any] = {key: keywords.pop(key) for key in keywords.keys() & {"reduction", "label_smoothing"}}
         options["class_weight"], ignore_index = keywords.pop("weight", None), keywords.pop("ignore_index", -100)
         indices = isinstance(target, Tensor) and not target.is_floating_point() and target.shape == logits.shape[:1]
         usual = all(value is None for value in keywords.values()) and torch.is_grad_enabled() == self._grad_mode
