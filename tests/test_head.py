@@ -291,9 +291,14 @@ def test_a_compiled_model_compiles_its_trunk_whole_and_builds_no_logits(level):
 def test_layers_that_are_compiled_one_by_one_share_one_graph():
     stock, fused, _ = pair(num_hidden_layers=3)
     graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
     torch.compiler.reset()
     for layer in fused.model.layers:
-        layer.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
+        layer.compile(backend=backend, fullgraph=True)
     assert_same_step(stock, fused, **batch(), use_cache=False)
     assert len(graphs) == 1
 

@@ -10,7 +10,7 @@ from liger_dist_kernels.runtime import launch, next_power_of_2
 from liger_dist_kernels.softmax import row_unit, transform
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "targets"])
 def _rows(
     logits: tl.tensor,
     grads: tl.tensor,
@@ -18,12 +18,12 @@ def _rows(
     class_weight: tl.tensor,
     seeds: tl.tensor,
     values: tl.tensor,
-    rows: int,
-    width: int,
-    reach: int,
-    row_stride: int,
-    column_stride: int,
-    grad_stride: int,
+    rows: tl.tensor,
+    width: tl.tensor,
+    reach: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    grad_stride: tl.tensor,
     scale: float,
     softcap: float,
     smoothing: float,

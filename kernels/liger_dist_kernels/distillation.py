@@ -31,11 +31,11 @@ def _rows(
     targets: tl.tensor,
     seeds: tl.tensor,
     values: tl.tensor,
-    rows: int,
-    width: int,
-    teacher_width: int,
-    stride: int,
-    teacher_stride: int,
+    rows: tl.tensor,
+    width: tl.tensor,
+    teacher_width: tl.tensor,
+    stride: tl.tensor,
+    teacher_stride: tl.tensor,
     scale: float,
     softcap: float,
     teacher_scale: float,
@@ -126,7 +126,13 @@ def _rows(
 
 @triton.jit
 def _read(
-    logits: tl.tensor, columns: tl.tensor, stride: int, width: int, scale: float, softcap: float, SOFTCAP: tl.constexpr
+    logits: tl.tensor,
+    columns: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    scale: float,
+    softcap: float,
+    SOFTCAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # The mask ends with the row's padding, which is aligned: one that ends at an odd width forbids wide loads.
     y, slope = transform(tl.load(logits + columns, columns < stride, 0.0), scale, softcap, SOFTCAP)
@@ -134,7 +140,7 @@ def _read(
 
 
 @triton.jit
-def _compared(own: tl.tensor, columns: tl.tensor, width: int, teacher_width: int) -> tl.tensor:
+def _compared(own: tl.tensor, columns: tl.tensor, width: tl.tensor, teacher_width: tl.tensor) -> tl.tensor:
     """The student's logits over the teacher's ids: cut short, or padded with zeros."""
     return tl.where(columns < teacher_width, tl.where(columns < width, own, 0.0), _NEVER)
 

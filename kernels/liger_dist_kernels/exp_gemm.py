@@ -29,7 +29,7 @@ _LIMIT = tl.constexpr(58.0)
 _TILING = {"BM": 128, "BN": 256, "BK": 64, "GROUP": 16, "num_warps": 8, "num_stages": 4}
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "targets"])
 def _targets(
     state: tl.tensor,
     overflow: tl.tensor,
@@ -37,10 +37,10 @@ def _targets(
     weight: tl.tensor,
     bias: tl.tensor,
     targets: tl.tensor,
-    rows: int,
-    depth: int,
-    hidden_stride: int,
-    weight_stride: int,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    hidden_stride: tl.tensor,
+    weight_stride: tl.tensor,
     scale: float,
     softcap: float,
     SOFTCAP: tl.constexpr,
@@ -79,7 +79,7 @@ def _exponentials(
     shift: tl.tensor,
     target: tl.tensor,
     bias: tl.tensor,
-    width: int,
+    width: tl.tensor,
     scale: float,
     softcap: float,
     SOFTCAP: tl.constexpr,
@@ -103,7 +103,7 @@ def _exponentials(
     return narrow(grad, tl.bfloat16), tl.sum(terms, 1), tl.max(bits, 1)
 
 
-@triton.jit(do_not_specialize=["rows", "again"])
+@triton.jit(do_not_specialize=["rows", "again", "targets"])
 def _gemm(
     state: tl.tensor,
     overflow: tl.tensor,
@@ -113,10 +113,10 @@ def _gemm(
     hidden: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     grads: tl.tensor_descriptor,
-    rows: int,
-    again: int,
-    width: int,
-    depth: int,
+    rows: tl.tensor,
+    again: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
     scale: float,
     softcap: float,
     SOFTCAP: tl.constexpr,
@@ -170,7 +170,7 @@ def _place(tile: tl.tensor, down: tl.tensor, across: tl.tensor, GROUP: tl.conste
     return band + within % height, within // height
 
 
-@triton.jit(do_not_specialize=["rows", "again"])
+@triton.jit(do_not_specialize=["rows", "again", "targets"])
 def _finish(
     state: tl.tensor,
     overflow: tl.tensor,
@@ -179,10 +179,10 @@ def _finish(
     seeds: tl.tensor,
     grads: tl.tensor,
     values: tl.tensor,
-    rows: int,
-    again: int,
-    across: int,
-    grad_stride: int,
+    rows: tl.tensor,
+    again: tl.tensor,
+    across: tl.tensor,
+    grad_stride: tl.tensor,
     scale: float,
     ROWS: tl.constexpr,
     TILES: tl.constexpr,

@@ -13,8 +13,8 @@ def _pack(
     index: tl.tensor,
     target: tl.tensor,
     summary: tl.tensor,
-    size: int,
-    ignore_index: int,
+    size: tl.tensor,
+    ignore_index: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     count = 0

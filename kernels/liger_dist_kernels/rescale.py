@@ -15,8 +15,8 @@ def _scale_rows(
     units: tl.tensor,
     out: tl.tensor,
     index: tl.tensor,
-    width: int,
-    stride: int,
+    width: tl.tensor,
+    stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -34,7 +34,7 @@ def scale_rows(source: Tensor, units: Tensor, out: Tensor, index: Tensor | None 
 
 
 @triton.jit
-def _scale(values: tl.tensor, factor: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
+def _scale(values: tl.tensor, factor: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
     by = tl.load(factor)
     if by != 1:
         for block in range(tl.program_id(0), tl.cdiv(size, BLOCK), tl.num_programs(0)):
@@ -53,7 +53,7 @@ def _fold(
     units: tl.tensor,
     part: tl.tensor,
     part_unit: tl.tensor,
-    width: int,
+    width: tl.tensor,
     FIRST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:

@@ -23,6 +23,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
     `args` are the kernel's run-time arguments, in order. `constants` are its `tl.constexpr` ones, which come last in
     its signature, and Triton's own options. Triton's dispatch costs the host several times what the launch does, so it
     runs once for each form of call, and the compiled kernel is then launched directly.
+
+    Annotate a kernel's integers as `tl.tensor`: with `int` they have 32 bits, and a stride of 1 is not seen as such.
     """
     if 0 in grid:
         return

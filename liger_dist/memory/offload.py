@@ -108,10 +108,14 @@ class Shelf:
         """The layer's repeat is about to start."""
         if self._offloader is None:
             return
-        self._prefetch()
+        self._bring_back(self._moved)
         self._wait()
-        if (earlier := self._earlier()) is not None:
-            earlier._prefetch()
+        self.prefetch(1)
+
+    def prefetch(self, count: int | None = None) -> None:
+        """Start to bring back the first `count` tensors of the layer before."""
+        if self._offloader is not None and (earlier := self._earlier()) is not None:
+            earlier._bring_back(earlier._moved[:count])
 
     def take(self, item: "Shelf.Item") -> Tensor:
         _check_unchanged(item)
@@ -124,9 +128,9 @@ class Shelf:
         for item in self._moved:
             item.tensor = None
 
-    def _prefetch(self) -> None:
+    def _bring_back(self, items: "list[Shelf.Item]") -> None:
         assert self._offloader is not None
-        absent = [item for item in self._moved if item.tensor is None]
+        absent = [item for item in items if item.tensor is None]
         for item in absent:
             item.tensor = torch.empty_strided(*item.geometry, dtype=item.dtype, device=self._offloader.device)
             item.version = -1

@@ -67,9 +67,16 @@ class Repeat(Scope):
     def _scoped(self, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
         hooks = top_hooks()
         assert hooks is not None
-        self._pack = hooks[0]
+        self._pack, unpack = hooks
+
+        def unpack_and_prefetch(packed: tuple[Any, bool]) -> Tensor:
+            tensor = unpack(packed[0])
+            if packed[1]:  # attention's backward, the layer's peak, is over
+                self._shelf.prefetch()
+            return tensor
+
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self, hooks[1]), _Attention(self), native_linear():
+            with torch.autograd.graph.saved_tensors_hooks(self, unpack_and_prefetch), _Attention(self), native_linear():
                 return forward(hidden)
         finally:
             del self._pack  # it holds the checkpoint, which holds this object
@@ -77,13 +84,13 @@ class Repeat(Scope):
     def __call__(self, tensor: Tensor) -> Any:
         self._saves += 1
         try:
-            return self._pack(tensor)
+            return self._pack(tensor), self._saves == 1
         except _StopRecomputationError:
             # Raised inside an autograd function, it becomes a SystemError while torch records its memory history.
             if self._stop is None:
                 raise
             self._stop = True
-            return tensor.detach()
+            return tensor.detach(), False
 
     def node(self, save: Callable[[], Tensor], compute: Callable[[Tensor], object]) -> Tensor:
         self._stop = False

@@ -182,7 +182,7 @@ class _Block:
         return linear, norm, source, shape[1]
 
     def outdated(self) -> bool:
-        for owner, name, value in self._flow.reads:
+        for owner, name, value in self._flow.reads.values():
             now = getattr(owner, name, ABSENT)
             if now is not value and (type(now) is not type(value) or now != value):
                 return True

@@ -60,7 +60,7 @@ class Dataflow:
 
     def __init__(self) -> None:
         self.calls: list[Symbol] = []
-        self.reads: list[tuple[Any, str, Any]] = []
+        self.reads: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.measured: list[Symbol] = []
         self.entered: list[nn.Module] = []
         self.sizes = tuple(Symbol(self, "size", index) for index in range(3))
@@ -78,7 +78,7 @@ class Dataflow:
         function: Any = type(module).forward
         ropes = rope_calls(function)
         self.entered.append(module)
-        self.reads.append((type(module), "forward", function))
+        self.reads[id(type(module)), "forward"] = type(module), "forward", function
         while hasattr(function, "__wrapped__"):
             renamed = inspect.getclosurevars(function).nonlocals.get("old_name")
             if not function.__code__.co_filename.endswith(_TRANSPARENT) or renamed in kwargs:
@@ -113,7 +113,7 @@ class Watched:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._owner, name, ABSENT)
-        self._flow.reads.append((self._owner, name, value))
+        self._flow.reads[id(self._owner), name] = self._owner, name, value
         if value is ABSENT:
             raise AttributeError(name)
         if isinstance(value, nn.Module) or name == "config":

@@ -87,7 +87,9 @@ class Engine:
             zero = {"stage": int(name[-1]), "reduce_bucket_size": 10000, "allgather_bucket_size": 10000}
             if name == "zero3":
                 zero |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
-                zero |= {"stage3_prefetch_bucket_size": 1000}
+                # On CUDA tensors gloo gets ZeRO-3's reduce-scatter wrong, with an unpatched model too.
+                scatters = device.type == "cpu" or dist.get_backend() == "nccl"
+                zero |= {"stage3_prefetch_bucket_size": 1000, "reduce_scatter": scatters}
             config = {
                 "train_micro_batch_size_per_gpu": 1,
                 "gradient_accumulation_steps": accumulation,
