@@ -22,7 +22,7 @@ from liger_dist import ops
 
 TOKENS = 65536
 EPS = 1e-6
-# Steps in one timing. Queued back to back, they hide the host's time, which has a table of its own.
+# Steps in one timing. They are queued ahead, since the host's time has a table of its own.
 STEPS = 4
 # We must reach this share of the better peer's speed, and take at most this share of Liger's host time.
 SPEED_TARGET = 0.97
@@ -148,8 +148,11 @@ CASES = [
 ]
 
 
-def _steps(function: Callable[..., Any], inputs: list[Tensor], count: int) -> Callable[[], None]:
-    """Forward and backward, `count` times, on tensors of its own: Liger overwrites inputs and gradients."""
+def _steps(function: Callable[..., Any], inputs: list[Tensor], count: int, together: bool = False) -> Callable[[], None]:
+    """Forward and backward, `count` times, on tensors of its own: Liger overwrites inputs and gradients.
+
+    `together` gives them all one backward, as in a model, so that starting autograd's thread counts once.
+    """
     inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
     wanted = [x for x in inputs if x.requires_grad]
     results = function(*inputs)
@@ -159,15 +162,20 @@ def _steps(function: Callable[..., Any], inputs: list[Tensor], count: int) -> Ca
         for _ in range(count):
             torch.autograd.grad(function(*inputs), wanted, grads)
 
-    return steps
+    def in_one_graph() -> None:
+        results = [function(*inputs) for _ in range(count)]
+        outputs = [out for result in results for out in (result if isinstance(result, tuple) else (result,))]
+        torch.autograd.grad(outputs, wanted, grads * count)
+
+    return in_one_graph if together else steps
 
 
-def _liger(case: Case, inputs: list[Tensor], count: int) -> dict[str, Callable[[], None]]:
+def _liger(case: Case, inputs: list[Tensor], count: int, together: bool = False) -> dict[str, Callable[[], None]]:
     """Liger as a candidate, if it is installed and runs this case."""
     if find_spec("liger_kernel") is None:
         return {}
     try:
-        steps = _steps(partial(case.liger, import_module("liger_kernel.transformers.functional")), inputs, count)
+        steps = _steps(partial(case.liger, import_module("liger_kernel.transformers.functional")), inputs, count, together)
         steps()
     except Exception as error:
         print(f"Liger failed on {case.name}: {error!r:.200}")
@@ -182,7 +190,7 @@ def _bandwidth(case: Case) -> dict[str, Any]:
     source = torch.randn(2**29, device="cuda", dtype=torch.bfloat16)
     target = torch.empty_like(source)
     candidates |= _liger(case, inputs, STEPS)
-    times = interleaved({**candidates, "copy": lambda: [target.copy_(source) for _ in range(STEPS)]})
+    times = interleaved({**candidates, "copy": lambda: [target.copy_(source) for _ in range(STEPS)]}, head_start=True)
     floor = times.pop("copy") * case.passes * inputs[0].nbytes / (2 * source.nbytes)
     shares = {name: 100 * floor / ms for name, ms in times.items()}
     goal = SPEED_TARGET * max(shares["compile"], shares.get("Liger", 0))
@@ -190,10 +198,10 @@ def _bandwidth(case: Case) -> dict[str, Any]:
     return {**row, "target": goal, "result": "pass" if shares["ours"] >= goal else "miss"}
 
 
-def _host(case: Case, count: int = 100) -> dict[str, Any]:
+def _host(case: Case, together: bool, count: int = 50) -> dict[str, Any]:
     inputs = case.inputs(8)
-    candidates = {"ours": _steps(case.ours, inputs, count), "eager": _steps(case.eager, inputs, count)}
-    candidates |= _liger(case, inputs, count)
+    candidates = {"ours": _steps(case.ours, inputs, count, together), "eager": _steps(case.eager, inputs, count, together)}
+    candidates |= _liger(case, inputs, count, together)
     rounds: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(6):
         for name, steps in candidates.items():
@@ -202,7 +210,7 @@ def _host(case: Case, count: int = 100) -> dict[str, Any]:
             steps()
             rounds[name].append((time.perf_counter() - start) * 1e6 / count)
     times = {name: statistics.median(found[1:]) for name, found in rounds.items()}
-    row: dict[str, Any] = {"kernel": case.name, "measure": "host µs", **times}
+    row: dict[str, Any] = {"kernel": case.name, "measure": "µs, in a graph" if together else "µs, alone", **times}
     if "Liger" in times:
         goal = HOST_TARGET * times["Liger"]
         row |= {"target": goal, "result": "pass" if times["ours"] <= goal else "miss"}
@@ -214,7 +222,7 @@ def run(quick: bool) -> list[dict[str, Any]]:
     cases = [case for case in CASES if not (quick and case.extra)]
     bandwidth = [_bandwidth(case) for case in cases]
     show(f"Layer kernels: share of copy bandwidth, {TOKENS} tokens, {torch.cuda.get_device_name()}", bandwidth)
-    host = [_host(case) for case in cases]
+    host = [_host(case, together) for together in (False, True) for case in cases]
     show("Layer kernels: host time of forward plus backward on 8 tokens, autograd's own included", host)
     return bandwidth + host
 

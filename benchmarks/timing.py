@@ -8,18 +8,23 @@ from typing import Any
 import torch
 
 
-def interleaved(candidates: dict[str, Callable[[], object]], repeats: int = 5) -> dict[str, float]:
-    """Median milliseconds of each candidate. They take turns, warm, because a card slows as it heats."""
+def interleaved(candidates: dict[str, Callable[[], object]], repeats: int = 5, head_start: bool = False) -> dict[str, float]:
+    """Median milliseconds of each candidate. They take turns, warm, because a card slows as it heats.
+
+    With `head_start` the card is kept busy for 10 ms beforehand, so that the host's time doesn't count.
+    """
     times: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(2 + repeats):
         for name, run in candidates.items():
-            times[name].append(elapsed(run))
+            times[name].append(elapsed(run, head_start))
     return {name: statistics.median(found[2:]) for name, found in times.items()}
 
 
-def elapsed(run: Callable[[], object]) -> float:
+def elapsed(run: Callable[[], object], head_start: bool = False) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
+    if head_start:
+        torch.cuda._sleep(2 * 10**7)
     start.record()
     run()
     end.record()

@@ -5,14 +5,13 @@ notes how far the row rises above that shift. If any row comes near overflow, th
 That launch is always queued and usually finds nothing to do, so the host never waits for the answer.
 """
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from liger_dist_kernels.hopper import halves, place, product
 from liger_dist_kernels.numerics import narrow, store
 from liger_dist_kernels.runtime import INTERPRETED, cdiv, launch, next_power_of_2, processors
 from liger_dist_kernels.softmax import transform
@@ -132,25 +131,22 @@ def _gemm(
     # The epilogue counts tiles apart from the loads, so that the next tile's loads can be issued ahead of it.
     finished = tl.program_id(0) - PROGRAMS
     for tile in tl.range(tl.program_id(0), tiles, PROGRAMS, flatten=True):
-        m, n = _place(tile, down, across, GROUP)
+        m, n = place(tile, down, across, GROUP)
         raw = tl.zeros((BM, BN), tl.float32)
         for k in range(tl.cdiv(depth, BK)):
-            x, w = hidden.load([m * BM, k * BK]), weight.load([n * BN, k * BK])
-            if _ON_HOST:
-                x, w = x.to(tl.float32), w.to(tl.float32)
-            raw = tl.dot(x, w.T, raw)
+            raw = product(hidden.load([m * BM, k * BK]), weight.load([n * BN, k * BK]).T, raw)
 
         finished += PROGRAMS
-        m, n = _place(finished, down, across, GROUP)
+        m, n = place(finished, down, across, GROUP)
         row = m * BM + tl.arange(0, BM)
         shift = tl.load(state + row, row < rows, 0.0)
         target = tl.load(targets + row, row < rows, 0).to(tl.int32)
-        halves = tl.split(tl.permute(tl.reshape(raw, (BM, 2, BN // 2)), (0, 2, 1)))
+        parts = halves(raw)
         total, top = tl.zeros((BM,), tl.float32), tl.full((BM,), float("-inf"), tl.float32)
         for half in tl.static_range(2):
             first = n * BN + half * (BN // 2)
             grad, more, height = _exponentials(
-                halves[half], first, shift, target, bias, width, scale, softcap, SOFTCAP, RAGGED
+                parts[half], first, shift, target, bias, width, scale, softcap, SOFTCAP, RAGGED
             )
             total = tl.where(first < width, total + more, total)
             top = tl.where(first < width, tl.maximum(top, height), top)
@@ -159,15 +155,6 @@ def _gemm(
         out = partials + n.to(tl.int64) * 2 * rows + row
         tl.store(out, total, row < rows)
         tl.store(out + rows, top, row < rows)
-
-
-@triton.jit
-def _place(tile: tl.tensor, down: tl.tensor, across: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles run in bands of GROUP rows of tiles, whose hidden states stay in L2 while the weight streams past."""
-    band = tile // (GROUP * across) * GROUP
-    height = tl.minimum(down - band, GROUP)
-    within = tile - band * across
-    return band + within % height, within // height
 
 
 @triton.jit(do_not_specialize=["rows", "again", "targets"])
@@ -215,21 +202,6 @@ def _finish(
     risen = live & (top > _LIMIT)
     tl.store(state + row, shift + top, risen)
     tl.store(overflow + tl.zeros_like(row), 1, risen)
-
-
-def fits(hidden: Tensor, weight: Tensor) -> bool:
-    """Whether this card has the copy engine and the tiles that the GEMM is tuned for, and can read these operands."""
-    return (
-        hidden.dtype == torch.bfloat16
-        and (INTERPRETED or _is_hopper(hidden.device))
-        and all(t.stride(1) == 1 and t.stride(0) % 8 == 0 and t.data_ptr() % 16 == 0 for t in (hidden, weight))
-        and all(t.stride(0) >= t.shape[1] for t in (hidden, weight))
-    )
-
-
-@cache
-def _is_hopper(device: torch.device) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def rows(

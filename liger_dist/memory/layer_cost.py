@@ -90,7 +90,7 @@ def layer_cost(layer: Layer, level: str, batch: Batch, tile_tokens: int, gradien
     time *= tokens * (1 + _ELEMENT_WISE + _COPYING * (level == "offload"))
     if level == "layer":
         return Cost(shelf + casts, int(peak), 0, int(time))
-    return Cost(casts, int(peak) + shelf, shelf, int(time) + 1)  # the layer before is fetched meanwhile
+    return Cost(casts, int(peak) + stream, shelf, int(time) + 1)  # the input of the layer before is fetched meanwhile
 
 
 def _block_bytes(block: Block, level: str, batch: Batch, tile_tokens: int, gradient_size: int) -> tuple[float, float]:

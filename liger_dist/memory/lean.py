@@ -28,7 +28,7 @@ class Lean(Scope):
 
     def __call__(self, tensor: Tensor) -> Any:
         if type(tensor) is Tensor and self._recipes and tensor.layout == torch.strided and not tensor.is_nested:
-            found = self._recipes.get(tensor.data_ptr() - tensor.storage_offset() * tensor.element_size())
+            found = self._recipes.get(tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size())
             if found is not None and found[0].dtype != tensor.dtype:
                 found = None
             found = found or self._source_of_cast(tensor)

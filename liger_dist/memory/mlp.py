@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -12,9 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from liger_dist.memory.repeat import native_linear
 from liger_dist.memory.scope import Scope
-from liger_dist.ops._dispatch import math_dtype
+from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
 from liger_dist.ops._glu import Activation, glu_backward, glu_forward
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS, add_product
+
+
+EPILOGUE = __import__("os").environ.get("EPILOGUE", "fb")
 
 
 @dataclass(frozen=True)
@@ -35,15 +39,20 @@ class Mlp:
         return cls(activation, gate_first, dtype, None if scope.level == "lean" else scope.tile_tokens)
 
     def kept(self, rows: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-        return [] if self.tile_tokens else self._project(self._cast(rows), [self._cast(w) for w in weights[:-1]])
+        """Buffers for the projections that are kept. `forward` fills them."""
+        return [] if self.tile_tokens else [rows.new_empty(len(rows), len(w), dtype=self.dtype) for w in weights[:-1]]
 
     def forward(self, rows: Tensor, kept: Sequence[Tensor], weights: Sequence[Tensor], out: Tensor) -> Tensor:
-        inward, down = [] if kept else [self._cast(weight) for weight in weights[:-1]], self._cast(weights[-1])
+        weights, kept = [self._cast(weight) for weight in weights], [tensor.data for tensor in kept]
         for tokens, part in zip(self._tiles(rows), self._tiles(out), strict=True):
-            gate, up = self._gate_and_up(kept or self._project(self._cast(tokens), inward))
-            torch.mm(glu_forward(gate, up, self.activation, None if kept else gate), down.T, out=part)
-            del gate, up  # before the next tile's are made
+            torch.mm(self._product(self._cast(tokens), kept, weights), weights[-1].T, out=part)
         return out
+
+    def _product(self, tokens: Tensor, kept: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+        if "f" in EPILOGUE and on_triton(tokens) and kernels("glu_gemm").pays(tokens, *weights):
+            return kernels("glu_gemm").forward(tokens, weights[0], weights[1], kept, self.activation)
+        gate, up = self._gate_and_up(self._project(tokens, weights, kept))
+        return glu_forward(gate, up, self.activation, None if kept else gate)
 
     def backward(
         self,
@@ -79,13 +88,18 @@ class Mlp:
         first: bool,
     ) -> Sequence[Tensor]:
         """Add a tile to `totals`, and return the gradients of its projections."""
-        projected = kept or self._project(tokens, weights[:-1])
-        # Projections that were computed again are ours to overwrite. So is `inner`, which becomes the product.
+        projected = kept or self._project(tokens, weights)
+        # Projections that were computed again are ours to overwrite.
         grads = [torch.empty_like(tensor) for tensor in kept] or projected
-        inner = torch.mm(incoming, weights[-1])
-        (gate, up), (grad_gate, grad_up) = self._gate_and_up(projected), self._gate_and_up(grads)
-        product = None if totals[-1] is None else inner
-        glu_backward(inner, gate, up, self.activation, grad_gate=grad_gate, grad_up=grad_up, product=product)
+        inner: Any
+        if "b" in EPILOGUE and on_triton(incoming) and kernels("glu_gemm").pays(incoming, *weights):
+            inner = None if totals[-1] is None else torch.empty_like(projected[0])
+            kernels("glu_gemm").backward(incoming, weights[-1], projected, grads, inner, self.activation)
+        else:
+            inner = torch.mm(incoming, weights[-1])  # which the product then replaces
+            (gate, up), (grad_gate, grad_up) = self._gate_and_up(projected), self._gate_and_up(grads)
+            product = None if totals[-1] is None else inner
+            glu_backward(inner, gate, up, self.activation, grad_gate=grad_gate, grad_up=grad_up, product=product)
         factors = [*((grad, tokens) for grad in grads), (incoming, inner)]
         for total, (output_grad, source) in zip(totals, factors, strict=True):
             if total is not None:
@@ -99,8 +113,8 @@ class Mlp:
         return rows.split(self.tile_tokens) if self.tile_tokens and len(rows) > self.tile_tokens else (rows,)
 
     @staticmethod
-    def _project(tokens: Tensor, inward: Sequence[Tensor]) -> list[Tensor]:
-        return [torch.mm(tokens, weight.T) for weight in inward]
+    def _project(tokens: Tensor, weights: Sequence[Tensor], outs: Sequence[Tensor] = ()) -> list[Tensor]:
+        return [torch.mm(tokens, weight.T, out=out) for weight, out in zip_longest(weights[:-1], outs)]
 
     def _gate_and_up(self, projected: Sequence[Tensor]) -> Sequence[Tensor]:
         return projected if len(projected) == 2 else projected[0].chunk(2, -1)[:: 1 if self.gate_first else -1]

@@ -69,7 +69,7 @@ class Loop:
         spans = _spans(len(self.tokens), most)
         gradients = HeadGradients(head, self.tokens, needs, len(spans), self.fp32_sum)
         values = head.hidden.new_empty(self.loss.values, len(self.tokens), dtype=math_dtype(head.hidden))
-        head, buffers = head.ready(), []
+        head, buffers = head.ready(), list[Tensor]()
 
         def scratch() -> Tensor:
             if not buffers:

@@ -125,7 +125,8 @@ class _Block:
         _fill(passed + (() if self._update is None else (self._update.args[::3], self._update.kwargs)), values)
         stand_in = like.new_empty(1, 1, 1, size)
         self._turn = rope.target.plain_settings((stand_in, stand_in, *_fill(self._tables, values)), rope.kwargs)
-        self._head_size, self._form = size, None
+        self._head_size = size
+        self._form: Form | None = None
 
     def _symbol(self, value: Any, path: tuple[int, ...]) -> Any:
         if type(value) is tuple:
@@ -198,7 +199,7 @@ class _Block:
         if mlp is None or not all(map(bare_linear, self._linears)):
             return None
         linears = [tensor for linear in self._linears for tensor in (linear.weight, linear.bias)]
-        norms = [getattr(swap.module, swap.names[0]) if len(swap.names) == 1 else None for swap in self._norms]
+        norms: list[Any] = [getattr(swap.module, swap.names[0]) if len(swap.names) == 1 else None for swap in self._norms]
         dtype, device = x.dtype, x.device
         for tensor in (*linears, *norms, *mlp):
             if tensor is not None and (
@@ -227,7 +228,7 @@ class _Block:
                 self._attention.module, q, k, v, *rest, **keywords
             )
             gated = Mlp.at(scope, self._mlp.activation, self._mlp.gate_first, dtype)
-            return after_attention(scope, form, gated, residual, attended, *linears[6:], norms[1], mlp)
+            return after_attention(scope, form, gated, residual, attended, linears[6], linears[7], norms[1], mlp)
 
         return run
 

@@ -17,7 +17,7 @@ from liger_dist.ops._tokens import Labels
 from liger_dist.patch.head_call import DeferredHead, modules_along, obstacle
 from liger_dist.patch.lazy_logits import LazyLogits, SkippedLogits
 from liger_dist.patch.report import Report, note
-from liger_dist.patch.swap import Swap, swaps, unwrapped
+from liger_dist.patch.swap import Swap, unwrapped
 
 NEVER_CALLED = "the forward never calls the head; a trainer may have put a fused loss of its own there"
 
@@ -36,7 +36,6 @@ class FusedLoss(Swap):
         # Set for one call by `logprobs` and `distill`: it turns the logits, lazy or real, into what replaces them.
         self.consumer: Callable[[Any], Tensor] | None = None
         names = list(inspect.signature(type(model).forward).parameters)[1:]
-        self.forward.__func__ = _Unbound(self)  # type: ignore[attr-defined]
         self._labels_position = names.index("labels") if "labels" in names else None
 
     def __call__(self, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
@@ -82,20 +81,6 @@ class FusedLoss(Swap):
             self.report.fused.pop(self.name, None)
             self.report.skipped[self.name] = reason
             note(self.report, f"{self.name} is not fused: {reason}")
-
-
-class _Unbound:
-    """A swap as the function of a method. Accelerate wraps that and binds it anew, to a copy of the model too."""
-
-    def __init__(self, swap: Swap) -> None:
-        self._swap, self._position = swap, len(swaps(swap.module))
-
-    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return (self._swap if module is self._swap.module else swaps(module)[self._position])(*args, **kwargs)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(type(self._swap.module).forward)
 
 
 class _Call:

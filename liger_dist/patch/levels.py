@@ -187,7 +187,8 @@ def _ours_to_decide() -> bool:
     """False without gradients, and inside somebody's checkpoint or saved-tensor hooks, in forward or in the repeat."""
     if not torch.is_grad_enabled() or top_hooks() is not None or torch._C._current_graph_task_id() != -1:
         return False
-    return torch._C._autograd._saved_tensors_hooks_is_enabled() and not torch._C._are_functorch_transforms_active()
+    allowed = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is None
+    return allowed and not torch._C._are_functorch_transforms_active()
 
 
 def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

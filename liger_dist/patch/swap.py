@@ -26,8 +26,10 @@ class Swap:
         self.previous: Callable[..., Any] | None = None
         self.removed = False
         # What stands in the module. torch.compile compiles each layer anew unless the forwards inside it are methods.
-        # A whole model's must not be one: Accelerate would bind its function to the model.
+        # A whole model's only looks like one, since Accelerate binds its function to the model.
         self.forward: Callable[..., Any] = self if self.of_model else self.__call__
+        if self.of_model:
+            self.__func__ = _Unbound(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -52,6 +54,20 @@ class Swap:
 
     def uninstall(self) -> None:
         self.removed = True
+
+
+class _Unbound:
+    """A swap as the function of a method. Accelerate wraps that and binds it anew, to a copy of the model too."""
+
+    def __init__(self, swap: Swap) -> None:
+        self._swap, self._position = swap, len(swaps(swap.module))
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._swap if module is self._swap.module else swaps(module)[self._position])(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self._swap.module).forward)
 
 
 def _stock_replica(module: nn.Module) -> nn.Module:

@@ -90,6 +90,7 @@ class Engine:
                 # On CUDA tensors gloo gets ZeRO-3's reduce-scatter wrong, with an unpatched model too.
                 scatters = device.type == "cpu" or dist.get_backend() == "nccl"
                 zero |= {"stage3_prefetch_bucket_size": 1000, "reduce_scatter": scatters}
+                zero["reduce_bucket_size"] = 40000  # a gradient that overflows it is reduce-scattered all the same
             config = {
                 "train_micro_batch_size_per_gpu": 1,
                 "gradient_accumulation_steps": accumulation,

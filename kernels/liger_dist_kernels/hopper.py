@@ -1,0 +1,51 @@
+"""What the GEMMs for Hopper share."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_dist_kernels.runtime import INTERPRETED
+
+_ON_HOST = tl.constexpr(INTERPRETED)
+
+
+def fits(*operands: Tensor) -> bool:
+    """Whether this card has the copy engine and the tiles that the GEMMs are tuned for, and can read these matrices."""
+    return (INTERPRETED or _is_hopper(operands[0].device)) and all(map(_readable, operands))
+
+
+def _readable(matrix: Tensor) -> bool:
+    (rows, width), (stride, step) = matrix.shape, matrix.stride()
+    aligned = step == 1 and stride % 8 == 0 and stride >= width and matrix.data_ptr() % 16 == 0
+    return aligned and rows > 0 and matrix.dtype == torch.bfloat16
+
+
+@cache
+def _is_hopper(device: torch.device) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+
+
+@triton.jit
+def place(tile: tl.tensor, down: tl.tensor, across: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles run in bands of GROUP rows of tiles, whose left operand stays in L2 while the weight streams past."""
+    band = tile // (GROUP * across) * GROUP
+    height = tl.minimum(down - band, GROUP)
+    within = tile - band * across
+    return band + within % height, within // height
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b`. The interpreter has no bf16 arithmetic."""
+    if _ON_HOST:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total)
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and the right half. An epilogue that takes them in turn needs less shared memory."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
