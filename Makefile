@@ -6,6 +6,9 @@ TORCH ?= torch==2.13.0
 # Two ranks, unless there is exactly one GPU.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 
+# Packages are compiled as they are first imported. Without that cache every rank starts three times as slowly.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: train test lint bench
 
 train: $(VENV)/installed

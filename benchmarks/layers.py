@@ -148,7 +148,9 @@ CASES = [
 ]
 
 
-def _steps(function: Callable[..., Any], inputs: list[Tensor], count: int, together: bool = False) -> Callable[[], None]:
+def _steps(
+    function: Callable[..., Any], inputs: list[Tensor], count: int, together: bool = False
+) -> Callable[[], None]:
     """Forward and backward, `count` times, on tensors of its own: Liger overwrites inputs and gradients.
 
     `together` gives them all one backward, as in a model, so that starting autograd's thread counts once.
@@ -175,7 +177,9 @@ def _liger(case: Case, inputs: list[Tensor], count: int, together: bool = False)
     if find_spec("liger_kernel") is None:
         return {}
     try:
-        steps = _steps(partial(case.liger, import_module("liger_kernel.transformers.functional")), inputs, count, together)
+        steps = _steps(
+            partial(case.liger, import_module("liger_kernel.transformers.functional")), inputs, count, together
+        )
         steps()
     except Exception as error:
         print(f"Liger failed on {case.name}: {error!r:.200}")
@@ -200,7 +204,10 @@ def _bandwidth(case: Case) -> dict[str, Any]:
 
 def _host(case: Case, together: bool, count: int = 50) -> dict[str, Any]:
     inputs = case.inputs(8)
-    candidates = {"ours": _steps(case.ours, inputs, count, together), "eager": _steps(case.eager, inputs, count, together)}
+    candidates = {
+        "ours": _steps(case.ours, inputs, count, together),
+        "eager": _steps(case.eager, inputs, count, together),
+    }
     candidates |= _liger(case, inputs, count, together)
     rounds: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(6):

@@ -40,7 +40,8 @@ def prepare(variant: str, model: nn.Module, engine: Sequence[Any] = ()) -> Calla
     """A function that runs forward and backward. `variant` is words joined by " + ", such as "Liger + GC".
 
     "compile" is torch.compile on each layer and on the loss function, and "compile + head" takes the head into the
-    latter's graph. Ours are a level's name, or "fit 20GiB". `engine` holds DeepSpeed's, once it has been built round the model.
+    latter's graph. Ours are a level's name, or "fit 20GiB".
+    `engine` holds DeepSpeed's, once it has been built round the model.
     """
     words = variant.split(" + ")
     patches: list[Callable[[], object]] = []

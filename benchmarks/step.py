@@ -40,7 +40,18 @@ WORKS = [
     Work(
         "Llama 3.2 1B",
         *(4, 2048),
-        ("stock", "Liger", LIGER_GC, "compile", "compile + head", *LEVELS, "lean + compile", "fit 14GiB", "fit 12GiB", "fit 10.5GiB"),
+        (
+            "stock",
+            "Liger",
+            LIGER_GC,
+            "compile",
+            "compile + head",
+            *LEVELS,
+            "lean + compile",
+            "fit 14GiB",
+            "fit 12GiB",
+            "fit 10.5GiB",
+        ),
         (("lean", "Liger", 1.10, 0.78), ("mlp", "Liger", 0.98, 0.40), ("lean", "compile", 1.0, 0.6)),
     ),
     Work(

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 
-def interleaved(candidates: dict[str, Callable[[], object]], repeats: int = 5, head_start: bool = False) -> dict[str, float]:
+def interleaved(
+    candidates: dict[str, Callable[[], object]], repeats: int = 5, head_start: bool = False
+) -> dict[str, float]:
     """Median milliseconds of each candidate. They take turns, warm, because a card slows as it heats.
 
     With `head_start` the card is kept busy for 10 ms beforehand, so that the host's time doesn't count.

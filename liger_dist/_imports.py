@@ -10,7 +10,7 @@ from typing import Any
 
 
 def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
-    """A script may set environment variables before it imports DeepSpeed, and one that never does shouldn't pay for it."""
+    """A script may set environment variables before it imports DeepSpeed, or may never import it."""
     if name in sys.modules:
         action(sys.modules[name])
     else:

@@ -32,6 +32,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import liger_dist
 from liger_dist.config import PARTS
+from liger_dist.patch import block
 
 FLOORS = {"loss": 130, "norm": 150, "mlp": 80, "rope": 100}
 APPLY_SECONDS = 2.0
@@ -204,10 +205,15 @@ def reached() -> Iterator[set[str]]:
             parts.add(part)
         return op(x, *args, **kwargs)
 
+    def spy_on_layer(first_node: Callable[..., Any], *args: Any) -> Any:
+        parts.update(_OPS.values())
+        return first_node(*args)
+
     with ExitStack() as stack:
         for name, part in _OPS.items():
             op = getattr(liger_dist.ops, name)
             stack.enter_context(mock.patch.object(liger_dist.ops, name, partial(spy, part, op)))
+        stack.enter_context(mock.patch.object(block, "before_attention", partial(spy_on_layer, block.before_attention)))
         yield parts
 
 

@@ -1,4 +1,4 @@
-"""The whole MLP as one node, in bf16, where Hopper takes the activation into its GEMMs."""
+"""The whole MLP as one node, in bf16."""
 
 import pytest
 import torch
@@ -28,7 +28,11 @@ def check(device, sizes, level, tile_tokens, activation, trained):
 @pytest.mark.parametrize(("level", "tile_tokens"), [("lean", 1), ("mlp", 100), ("mlp", 20)])
 @pytest.mark.parametrize(
     ("sizes", "activation", "trained"),
-    [((130, 72, 264), "silu", (1, 1, 1, 1)), ((9, 16, 40), "gelu_tanh", (1, 0, 1, 0)), ((30, 7, 13), "gelu", (0, 1, 1, 1))],
+    [
+        ((130, 72, 264), "silu", (1, 1, 1, 1)),
+        ((9, 16, 40), "gelu_tanh", (1, 0, 1, 0)),
+        ((30, 7, 13), "gelu", (0, 1, 1, 1)),
+    ],
 )
 def test_it_equals_float64(device, sizes, level, tile_tokens, activation, trained):
     check(device, sizes, level, tile_tokens, activation, trained)
@@ -36,5 +40,5 @@ def test_it_equals_float64(device, sizes, level, tile_tokens, activation, traine
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("level", "activation"), [("lean", "silu"), ("mlp", "silu"), ("lean", "gelu_tanh")])
-def test_real_sizes_with_ragged_tiles(level, activation):
+def test_real_sizes(level, activation):
     check("cuda", (12001, 1032, 3088), level, 6100, activation, (1, 1, 1, 1))

@@ -20,7 +20,7 @@ def _plan(width: int) -> Plan:
 
 
 @triton.jit
-def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The activation and its slope. Each is x times a distribution function."""
     if ACTIVATION == "silu":
         share = tl.sigmoid(x)
@@ -52,7 +52,7 @@ def _forward(
     row, column, mask = own_tile(count, WIDTH, ROWS, BLOCK)
     gate = load(gate_ptr + row * gate_stride + column, mask)
     up = load(up_ptr + row * up_stride + column, mask)
-    activated, _ = activate(gate, ACTIVATION)
+    activated, _ = _activate(gate, ACTIVATION)
     store(out + row * out_stride + column, activated * up, mask)
 
 
@@ -80,7 +80,7 @@ def _backward(
     grad = load(grad_ptr + row * grad_stride + column, mask)
     gate = load(gate_ptr + row * gate_stride + column, mask)
     up = load(up_ptr + row * up_stride + column, mask)
-    activated, slope = activate(gate, ACTIVATION)
+    activated, slope = _activate(gate, ACTIVATION)
     # This store comes first because it waits for all three loads, whichever threads made them.
     if grad_gate is not None:
         store(grad_gate + row * grad_gate_stride + column, grad * up * slope, mask)

@@ -1,4 +1,4 @@
-"""What the GEMMs for Hopper share."""
+"""The parts of a persistent GEMM for Hopper that don't depend on its epilogue."""
 
 from functools import cache
 
@@ -13,7 +13,7 @@ _ON_HOST = tl.constexpr(INTERPRETED)
 
 
 def fits(*operands: Tensor) -> bool:
-    """Whether this card has the copy engine and the tiles that the GEMMs are tuned for, and can read these matrices."""
+    """Whether this card has the copy engine and the tiles that the GEMM is tuned for, and can read these matrices."""
     return (INTERPRETED or _is_hopper(operands[0].device)) and all(map(_readable, operands))
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from liger_dist.memory.mlp import Mlp
 from liger_dist.memory.scope import Scope
+from liger_dist.ops._first_order import first_order
 from liger_dist.ops._heads import HeadSettings, turned_heads, turned_heads_backward
 from liger_dist.ops._norm import NormSettings, norm_backward, norm_forward
 
@@ -78,7 +78,7 @@ class _Before(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_x: Tensor, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         form, (x, cos, sin, norm, *saved) = ctx.form, ctx.saved_tensors
         _, need_x, _, _, need_norm, *needs = ctx.needs_input_grad
@@ -106,7 +106,7 @@ class _After(torch.autograd.Function):
         return x.new_empty(x.shape)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         attended, weight, norm, *saved = ctx.saved_tensors
         mlp_weights, (h, *kept) = saved[: ctx.weights], saved[ctx.weights :]

@@ -44,7 +44,7 @@ class Block:
     trained: int = 0  # elements
     casts: int = 0  # bytes of autocast's copies of its weights
     multiplied: float = 0  # weights that a token meets in a repeat
-    tiles: Literal["whole", "children"] | None = None  # how a fused MLP runs
+    tiles: Literal["whole", "children", "experts"] | None = None  # how a fused MLP runs
     attention: Attention | None = None
 
 
@@ -103,7 +103,9 @@ def _block_bytes(block: Block, level: str, batch: Batch, tile_tokens: int, gradi
         # The tiles' working set is gone before the fp32 sums are rounded.
         return 0, max(block.working * tile + max(wide_sums - gradient_size * block.trained, 0), wide_sums) + block.casts
     if block.tiles and level == "mlp":
-        return block.casts, (block.kept + block.rebuilt + block.working) * tile
+        return block.casts, (block.kept + block.rebuilt + block.working) * (
+            tokens if block.tiles == "experts" else tile
+        )
     kept = (block.kept + block.rebuilt * (level not in ("lean", "mlp"))) * tokens + block.casts
     working = block.working * tokens
     if (attention := block.attention) is not None:

@@ -8,17 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from liger_dist.memory.repeat import native_linear
 from liger_dist.memory.scope import Scope
-from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
+from liger_dist.ops._dispatch import math_dtype
+from liger_dist.ops._first_order import first_order
 from liger_dist.ops._glu import Activation, glu_backward, glu_forward
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS, add_product
-
-
-EPILOGUE = __import__("os").environ.get("EPILOGUE", "fb")
 
 
 @dataclass(frozen=True)
@@ -49,8 +46,6 @@ class Mlp:
         return out
 
     def _product(self, tokens: Tensor, kept: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-        if "f" in EPILOGUE and on_triton(tokens) and kernels("glu_gemm").pays(tokens, *weights):
-            return kernels("glu_gemm").forward(tokens, weights[0], weights[1], kept, self.activation)
         gate, up = self._gate_and_up(self._project(tokens, weights, kept))
         return glu_forward(gate, up, self.activation, None if kept else gate)
 
@@ -91,15 +86,10 @@ class Mlp:
         projected = kept or self._project(tokens, weights)
         # Projections that were computed again are ours to overwrite.
         grads = [torch.empty_like(tensor) for tensor in kept] or projected
-        inner: Any
-        if "b" in EPILOGUE and on_triton(incoming) and kernels("glu_gemm").pays(incoming, *weights):
-            inner = None if totals[-1] is None else torch.empty_like(projected[0])
-            kernels("glu_gemm").backward(incoming, weights[-1], projected, grads, inner, self.activation)
-        else:
-            inner = torch.mm(incoming, weights[-1])  # which the product then replaces
-            (gate, up), (grad_gate, grad_up) = self._gate_and_up(projected), self._gate_and_up(grads)
-            product = None if totals[-1] is None else inner
-            glu_backward(inner, gate, up, self.activation, grad_gate=grad_gate, grad_up=grad_up, product=product)
+        inner = torch.mm(incoming, weights[-1])  # which the product then replaces
+        (gate, up), (grad_gate, grad_up) = self._gate_and_up(projected), self._gate_and_up(grads)
+        product = None if totals[-1] is None else inner
+        glu_backward(inner, gate, up, self.activation, grad_gate=grad_gate, grad_up=grad_up, product=product)
         factors = [*((grad, tokens) for grad in grads), (incoming, inner)]
         for total, (output_grad, source) in zip(totals, factors, strict=True):
             if total is not None:
@@ -142,7 +132,7 @@ class _Mlp(torch.autograd.Function):
         return x.new_empty(*x.shape[:-1], weights[-1].shape[0], dtype=mlp.dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         need_x, *needs = ctx.needs_input_grad[2:]

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from liger_dist.ops._dispatch import math_dtype
+from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
 from liger_dist.ops._head_gradients import HeadGradients, pack_rows
 from liger_dist.ops._tokens import Tokens
@@ -119,11 +119,10 @@ class _Summed(torch.autograd.Function):
         return (values[0] * weights).sum(), values
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 7
-        if torch.is_grad_enabled():
-            raise RuntimeError("the fused loss has no second derivative; for create_graph=True use unfused logits")
         if ctx.gradients is None:
             raise RuntimeError(
                 "the fused loss hands over its gradients once, and this is a second backward through it; "
@@ -141,7 +140,7 @@ class _PerToken(torch.autograd.Function):
         return ctx.loop.run(Head(hidden, weight, bias, ctx.dtype), None, (False,) * 3)[0]
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias = ctx.saved_tensors
         seeds = grad[: ctx.loop.loss.differentiable]

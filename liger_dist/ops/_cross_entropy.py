@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from liger_dist.config import nearest
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy_rows import CORRECT, LOSS, Z_LOSS, CrossEntropyRows, RowOptions
 from liger_dist.ops._dispatch import math_dtype, never_compiled
+from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
 from liger_dist.ops._tokens import Labels, Tokens
 
@@ -138,7 +138,7 @@ class _OfLogits(torch.autograd.Function):
         return values.clone() if tokens.index is None else values[:, tokens.index]
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (logits,), tokens = ctx.saved_tensors, ctx.tokens
         flat = logits.reshape(-1, logits.shape[-1])

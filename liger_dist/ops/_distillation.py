@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._dispatch import math_dtype, never_compiled
 from liger_dist.ops._distillation_rows import DistillationRows, Settings, aligned
+from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
 from liger_dist.ops._tokens import Labels
 
@@ -106,7 +106,7 @@ class _OfLogits(torch.autograd.Function):
         return (values * weights).sum()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads, units, index = ctx.saved_tensors
         out, width = grads.new_zeros(ctx.shape), ctx.shape[-1]

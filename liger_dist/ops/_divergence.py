@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from liger_dist.ops._dispatch import kernels, math_dtype, never_compiled, on_triton
+from liger_dist.ops._first_order import first_order
 
 
 @never_compiled
@@ -98,7 +98,7 @@ class _Divergence(torch.autograd.Function):
         return out.view(student.shape if each else student.shape[:-1]).detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sides = ctx.saved_tensors
         x, y = map(_matrix, sides)

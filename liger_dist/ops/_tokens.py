@@ -48,7 +48,9 @@ class Labels:
         self.shape, self.ignore_index = target.shape, ignore_index
         flat, self._arrived = target.reshape(-1), None
         if runs_kernels(flat):
-            self._index, self._target, summary = (flat.new_empty(n, dtype=torch.int64) for n in (len(flat), len(flat), 3))
+            self._index, self._target, summary = (
+                flat.new_empty(n, dtype=torch.int64) for n in (len(flat), len(flat), 3)
+            )
             kernels("labels").pack(flat.contiguous(), ignore_index, self._index, self._target, summary)
         else:
             self._index = (flat.long() != ignore_index).nonzero()[:, 0]

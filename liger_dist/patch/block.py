@@ -199,7 +199,9 @@ class _Block:
         if mlp is None or not all(map(bare_linear, self._linears)):
             return None
         linears = [tensor for linear in self._linears for tensor in (linear.weight, linear.bias)]
-        norms: list[Any] = [getattr(swap.module, swap.names[0]) if len(swap.names) == 1 else None for swap in self._norms]
+        norms: list[Any] = [
+            getattr(swap.module, swap.names[0]) if len(swap.names) == 1 else None for swap in self._norms
+        ]
         dtype, device = x.dtype, x.device
         for tensor in (*linears, *norms, *mlp):
             if tensor is not None and (

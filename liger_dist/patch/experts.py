@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from liger_dist.memory.scope import current
 from liger_dist.patch.fused_mlp import ACTIVATIONS, Activation, gated_product
 from liger_dist.patch.guard import Guarded, class_names, settings_key
 from liger_dist.patch.probe import CASES, Case, Run, call, judge, sample, twin
@@ -60,9 +62,15 @@ class FusedExperts(Guarded):
         self.inline = inline
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.applies() or _GATE in (state := vars(self.module)):
+        if not self.applies() or _GATE in vars(self.module):
             return self.stock(*args, **kwargs)
-        shadows: dict[str, Any] = {}
+        if (scope := current()) is not None and scope.level == "mlp":
+            # In one piece: nothing has shown that these experts treat each token alone.
+            return checkpoint(partial(self._gated, **kwargs), *args, use_reentrant=False)
+        return self._gated(*args, **kwargs)
+
+    def _gated(self, *args: Any, **kwargs: Any) -> Any:
+        state, shadows = vars(self.module), dict[str, Any]()
         own_code = True
         if hasattr(type(self.module), _GATE):
             shadows[_GATE] = partial(gated_product, self.activation)

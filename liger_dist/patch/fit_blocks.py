@@ -135,7 +135,8 @@ class BlockReader:
         temporaries = 0 if self.kernels or not fused else 4 * _GLU_TEMPORARIES * inner
         # The routing weights are fp32, and so are their product with the outputs and its gradient.
         working = max(12 * width, sum(inward) * size, temporaries)
-        return Block(count * kept, 0, count * working, multiplied=count * (sum(inward) + inner) * width)
+        multiplied = count * (sum(inward) + inner) * width
+        return Block(count * kept, 0, count * working, multiplied=multiplied, tiles="experts" if fused else None)
 
     def _attention(self, module: nn.Module, config: Any, width: int) -> Block:
         projections = self._projections(module)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from liger_dist import ops
 from liger_dist.ops._rope import RopeSettings
 from liger_dist.patch.probe import DTYPES, Run, probing, sample
+from liger_dist.patch.report import say
 from liger_dist.patch.trace import Declined, Trace
 
 OTHER_INPUTS = "it takes other inputs than q, k and their tables"
@@ -152,8 +153,9 @@ class RopeCall:
         if form not in self._plans:
             try:
                 self._plans[form] = None if _UNKNOWN in form else self._plan(args, kwargs)
-            except Declined:
+            except Declined as reason:
                 self._plans[form] = None
+                say(f"liger-dist: one form of call of a RoPE function is not fused: {reason}")
         return self._plans[form]
 
     def refusal(self) -> str | None:

@@ -1,5 +1,6 @@
 """One rank of `test_training.py`: train each case under each engine, and hold the update against one stock process."""
 
+import gc
 import json
 import sys
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ CASES = [
     *(Case(kind) for kind in ("gemma2", "granite", "mixtral")),
     *(Case(kind, variant="frozen trunk") for kind in ("llama", "gemma2")),
     Case("gemma2", "layer"),
+    Case("mixtral", "mlp"),
     Case(level="mlp", variant="mlp only"),
     Case(level="layer", variant="two forwards"),
     Case(variant="zero.Init"),
@@ -109,6 +111,8 @@ def our_update(engine_name, case, device):
 
 def main(output, *engines):
     device, results, updates = start(), {}, {}
+    build(Case(variant="lora"))
+    gc.freeze()  # DeepSpeed collects garbage often, which is slow with all that is imported by now
 
     def stock(case):
         key = Case(case.kind, variant=case.variant)

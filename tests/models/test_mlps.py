@@ -71,7 +71,7 @@ def test_a_fused_mlp_equals_stock(name):
     make, expected = GATED[name]
     stock = make().to(DEVICE)
     fused = install(mlp, deepcopy(stock))
-    swap = fused.forward
+    swap = fused.forward.__self__
     assert (swap.gate, swap.up, swap.activation, swap.gate_first, swap.down) == (*expected, "c")
     for shape in ((5, 16), (2, 3, 16)):
         assert_same_module(fused, stock, 3 * torch.randn(shape, device=DEVICE))
