@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 OURS, PEERS = "#1f63c6", "#6b6f76"
 LEVELS = ("lean", "mlp", "layer")
 NAMES = {"stock": "stock", "Liger": "Liger", "Liger + GC": "Liger + checkpointing", "compile": "torch.compile"}
+PLACES = {"layer": ((-5, -3), "right"), "Liger + GC": ((0, -14), "left"), "compile": ((7, -3), "left")}
 
 
 def draw(rows: list[dict[str, Any]], path: Path) -> None:
@@ -25,12 +26,11 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
         axes.plot(*zip(*(points[name] for name in NAMES if name in points), strict=True), "s", color=PEERS)
         for name, point in points.items():
             if name in LEVELS or name in NAMES:
-                ours = name in LEVELS
-                offset, colour = (0, 7) if ours else (0, -14), OURS if ours else PEERS
-                align = "left" if "GC" in name else "center"
+                offset, align = PLACES.get(name, ((0, 7) if name in LEVELS else (0, -14), "center"))
+                colour = OURS if name in LEVELS else PEERS
                 axes.annotate(NAMES.get(name, name), point, offset, textcoords="offset points", ha=align, color=colour)
         axes.set(title=work, xlabel="GiB above weights and optimizer state", ylabel="thousand tokens a second")
-        axes.set_xlim(0, 1.1 * max(memory for memory, _ in points.values()))
+        axes.set_xlim(-1, 1.1 * max(memory for memory, _ in points.values()))
         axes.set_ylim(0, 1.15 * max(speed for _, speed in points.values()))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(loc="lower right", frameon=False)

@@ -215,6 +215,41 @@ def test_too_little_host_memory_is_said_beforehand(monkeypatch):
     offload.check_host_memory(2**50, 2**50)
 
 
+class InstantOffloader:
+    """Pages on the CPU, and copies that are done at once."""
+
+    device, newest = torch.device("cpu"), staticmethod(lambda: None)
+
+    def __init__(self):
+        self.free = []
+
+    def pages(self, size):
+        return [torch.empty(offload._PAGE, dtype=torch.uint8) for _ in range(0, size, offload._PAGE)]
+
+    def copy(self, pairs):
+        for target, source in pairs:
+            target.copy_(source)
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_shelved_tensor_comes_back_whole_or_raises_if_it_was_changed_on_its_way(changed, monkeypatch):
+    monkeypatch.setattr(offload, "_PAGE", 1000)
+    offloader, tensor = InstantOffloader(), torch.randn(5, 7, 30).transpose(0, 1)
+    first, second = offload.Shelf(offloader), offload.Shelf(offloader)
+    item = first.put(tensor)
+    first.close()
+    if changed:
+        tensor.add_(1)
+    second.close()
+    assert item.tensor is None
+    first.fetch()
+    if changed:
+        with pytest.raises(RuntimeError, match="in place"):
+            first.take(item)
+    else:
+        assert torch.equal(first.take(item), tensor) and first.take(item).stride() == tensor.stride()
+
+
 @pytest.mark.gpu
 def test_offload_reuses_its_pages_and_is_exact_at_size():
     from liger_dist.patch.levels import _offloader_of

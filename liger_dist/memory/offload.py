@@ -76,7 +76,7 @@ class Shelf:
     class Item:
         def __init__(self, tensor: Tensor) -> None:
             self.tensor: Tensor | None = tensor.detach()
-            self.version = tensor._version
+            self.version, self.spoilt = tensor._version, False
             self.geometry = tensor.shape, tensor.stride()
             self.dtype, self.pages = tensor.dtype, list[Tensor]()
 
@@ -126,7 +126,7 @@ class Shelf:
         """Keep only the host's copy."""
         self._wait()
         for item in self._moved:
-            item.tensor = None
+            item.spoilt, item.tensor = _changed(item), None  # a change may have overtaken the copy
 
     def _bring_back(self, items: "list[Shelf.Item]") -> None:
         assert self._offloader is not None
@@ -148,8 +148,12 @@ class Shelf:
             self._offloader.free += [page for item in self._moved for page in item.pages]
 
 
+def _changed(item: Shelf.Item) -> bool:
+    return item.spoilt or (item.tensor is not None and item.version not in (-1, item.tensor._version))
+
+
 def _check_unchanged(item: Shelf.Item) -> None:
-    if item.tensor is not None and item.version not in (-1, item.tensor._version):
+    if _changed(item):
         raise RuntimeError(
             'the model changes a layer\'s input in place, so it cannot be repeated; use activations="mlp"'
         )
