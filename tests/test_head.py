@@ -144,6 +144,25 @@ def test_a_users_loss_function_and_a_hook_on_the_head_are_left_alone():
     assert "hook" in report.skipped["lm_head"]
 
 
+class Halved(torch.Tensor):
+    """A weight with a matrix product of its own, as quantised ones have."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is not F.linear:
+            return super().__torch_function__(function, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args) / 2
+
+
+def test_a_head_weight_of_a_special_kind_keeps_its_own_product():
+    stock, fused, report = pair()
+    for model in (stock, fused):
+        model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().as_subclass(Halved), requires_grad=False)
+    assert_same_step(stock, fused, **batch())
+    assert "Halved" in report.skipped["lm_head"]
+
+
 def _in_place(z):
     z /= 3
     z *= 1.5

@@ -103,9 +103,8 @@ def _block_bytes(block: Block, level: str, batch: Batch, tile_tokens: int, gradi
         # The tiles' working set is gone before the fp32 sums are rounded.
         return 0, max(block.working * tile + max(wide_sums - gradient_size * block.trained, 0), wide_sums) + block.casts
     if block.tiles and level == "mlp":
-        return block.casts, (block.kept + block.rebuilt + block.working) * (
-            tokens if block.tiles == "experts" else tile
-        )
+        at_once = tokens if block.tiles == "experts" else tile
+        return block.casts, (block.kept + block.rebuilt + block.working) * at_once
     kept = (block.kept + block.rebuilt * (level not in ("lean", "mlp"))) * tokens + block.casts
     working = block.working * tokens
     if (attention := block.attention) is not None:

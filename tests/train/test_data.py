@@ -75,7 +75,7 @@ def test_files_as_people_save_them_give_the_same_tokens(read, name):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         for end in ("\n", "\r\n", "\r"):
             assert read(name, FORMS[name].replace("\n", end).encode(encoding)) == SHOWN, (encoding, end)
-    assert read(name + ".gz", gzip.compress(FORMS[name].encode())) == SHOWN
+    assert read(name + ".gz", gzip.compress(FORMS[name].encode(), mtime=0)) == SHOWN
     assert read(name, FORMS[name].replace("\ufeff", "").encode("cp1252"), encoding="cp1252") == SHOWN
 
 
@@ -198,7 +198,7 @@ def test_cut_and_dropped_rows_are_counted(read, tmp_path):
         ("a.jsonl", '{"messages": [{"role": "robot", "content": "a"}]}', "line 1: message 1 .* role 'robot'"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "nothing to train on(?s:.*)no answer"),
         ("a.jsonl", LINES.encode("cp1252"), "line 2: this is not UTF-8 text.*--encoding"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cannot read on"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "cannot read on"),
         ("a.jsonl", "", "nothing to train on"),
         ("a.csv", table() + "a,b,c\n", "line 5: 3 cells under a header of 2"),
         ("a.csv", table() + 'a,"b\nc,d\n', "line 5: broken CSV"),
