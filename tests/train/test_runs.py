@@ -89,7 +89,9 @@ def fill_the_disk(output, **options):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
     before = saved(output)
-    said = finish(start(preexec_fn=small_disk, **options, output=output, resume=True, save_every=1), 1)
+    # Under the limit Python would leave cut-off bytecode in the environment, which breaks every later import.
+    env = support.environment(PYTHONDONTWRITEBYTECODE="1")
+    said = finish(start(env, small_disk, **options, output=output, resume=True, save_every=1), 1)
     assert "error: cannot write to" in said and saved(output) == before and not list(output.rglob("*.partial"))
 
 
