@@ -141,8 +141,17 @@ def test_only_the_exact_dataflow_matches(kind):
     stock, fused = tiny(), tiny()
     stock.model.layers[0].__class__ = fused.model.layers[0].__class__ = kind
     liger_dist.apply(fused)
-    assert blocks(fused, **batch()) == 1 + (kind is Usual)
+    assert blocks(fused, **batch()) == 1 + (kind in (Usual, ByMask))
     assert_same_step(stock, fused, **batch(length=12))
+
+
+def test_a_layer_that_works_on_its_mask_runs_its_own_forward():
+    stock, fused = tiny(), tiny()
+    stock.model.layers[0].__class__ = fused.model.layers[0].__class__ = ByMask
+    liger_dist.apply(fused)
+    inputs = batch() | {"attention_mask": torch.arange(11).expand(2, 11) < torch.tensor([[11], [7]])}
+    assert (blocks(fused, **batch()), blocks(fused, **inputs)) == (2, 1)
+    assert_same_step(stock, fused, **inputs)
 
 
 def test_a_data_parallel_replica_runs_on_its_own_weights():

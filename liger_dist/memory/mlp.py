@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from liger_dist.memory.repeat import native_linear
 from liger_dist.memory.scope import Scope
 from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._glu import Activation, glu_backward, glu_forward
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS, add_product
+from liger_dist.ops._linear import native_linear
 
 
 @dataclass(frozen=True)

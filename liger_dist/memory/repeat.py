@@ -1,21 +1,20 @@
 """The `layer` and `offload` levels: one checkpoint round a layer, whose repeat is given what is dear to compute."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import _StopRecomputationError, checkpoint, create_selective_checkpoint_contexts
 
-from liger_dist._shadow import shadowed
 from liger_dist.memory.offload import Offloader, Shelf
 from liger_dist.memory.scope import Scope, top_hooks
+from liger_dist.ops._linear import native_linear
 
 _SDPA = (
     "_scaled_dot_product_flash_attention",
@@ -23,13 +22,6 @@ _SDPA = (
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_cudnn_attention",
 )
-
-
-@contextmanager
-def native_linear() -> Iterator[None]:
-    """ZeRO-3's own `F.linear` saves after its GEMM, so a repeat could not stop before the last one."""
-    with shadowed(F, "linear", torch._C._nn.linear) if F.linear.__module__.startswith("deepspeed") else nullcontext():
-        yield
 
 
 class Repeat(Scope):

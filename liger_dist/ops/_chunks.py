@@ -12,6 +12,8 @@ from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
 from liger_dist.ops._head_gradients import HeadGradients, pack_rows
+from liger_dist.ops._linear import linear_order
+from liger_dist.ops._order import hand_over
 from liger_dist.ops._tokens import Tokens
 
 _TILE_ROWS = 128
@@ -57,11 +59,15 @@ class Loop:
         tensors = head.hidden, head.weight, head.bias
         # `ctx.needs_input_grad` stays true under no_grad.
         needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors)
-        return _Summed.apply(*tensors, head.dtype, self, weights, needs)
+        loss, values = _Summed.apply(*tensors, head.dtype, self, weights, needs)
+        hand_over(loss, linear_order(head.weight, head.bias, head.dtype))
+        return loss, values
 
     def per_token(self, head: Head) -> Tensor:
         """(values, counted tokens). Backward computes the logits again, since only then are the seeds known."""
-        return _PerToken.apply(head.hidden, head.weight, head.bias, head.dtype, self)
+        values = _PerToken.apply(head.hidden, head.weight, head.bias, head.dtype, self)
+        hand_over(values, linear_order(head.weight, head.bias, head.dtype))
+        return values
 
     def run(self, head: Head, seeds: Tensor | None, needs: tuple[bool, ...]) -> tuple[Tensor, HeadGradients]:
         width, logit_bytes = head.weight.shape[1], head.bytes_a_row() + self.loss.bytes_a_row

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._layer import affine, check_device, check_input, check_parameter, differentiate, evaluate, fusable
+from liger_dist.ops._order import hand_over
 
 
 def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -21,9 +22,10 @@ def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) ->
     check_device("alpha", alpha, x)
     check_parameter("weight", weight, x, x.shape[-1])
     check_parameter("bias", bias, x, x.shape[-1])
-    if fusable(x, alpha, weight, bias):
-        return _DyT.apply(x, alpha, weight, bias)
-    return evaluate(_formula, x, alpha, weight, bias)
+    inputs = x, alpha, weight, bias
+    out = _DyT.apply(*inputs) if fusable(*inputs) else evaluate(_formula, *inputs)
+    hand_over(out, (bias, weight, alpha))
+    return out
 
 
 def _formula(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -10,15 +10,16 @@ from liger_dist.ops._dispatch import on_triton
 
 Formula = Callable[..., Tensor]
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
+# A subclass (a `DTensor`, a fake or a quantised tensor) has operations of its own, and may have no memory to read.
+ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def fusable(*tensors: Tensor | None) -> bool:
-    """Whether the kernels take these. A subclass (a `DTensor`, a fake tensor) has no memory for them to read."""
+    """Whether the kernels take these."""
     if torch.compiler.is_compiling():
         return False
     for tensor in tensors:  # noqa: SIM110 (a generator costs the host a microsecond)
-        if tensor is not None and not (type(tensor) in _ORDINARY and on_triton(tensor)):
+        if tensor is not None and not (type(tensor) in ORDINARY and on_triton(tensor)):
             return False
     return True
 

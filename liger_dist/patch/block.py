@@ -8,7 +8,7 @@ A small model is bound by the host's time for each call and node, and this form 
 or one with a hook, an adapter or mixed types, runs its own forward over the fused modules.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ from liger_dist.memory.block import Form, after_attention, before_attention
 from liger_dist.memory.mlp import Mlp
 from liger_dist.memory.scope import Scope
 from liger_dist.ops._heads import HeadSettings
+from liger_dist.ops._layer import ORDINARY
+from liger_dist.ops._linear import linear_order
+from liger_dist.ops._order import hand_over
 from liger_dist.patch.dataflow import ABSENT, Dataflow, Symbol, Watched
 from liger_dist.patch.fused_mlp import FusedMlp, bare_linear
 from liger_dist.patch.fused_norm import FusedNorm
@@ -55,12 +58,7 @@ class Blocks:
         return None if block is None else block.bind(values)
 
     def _trace(self, values: tuple[Any, ...], positional: int, names: list[str]) -> "_Block | None":
-        # A mask is None on one rank and not on another. The ranks must still build the same graph, since ZeRO fills
-        # its buckets in the order in which gradients arrive.
-        masks = {positional + i for i, name in enumerate(names) if "mask" in name}
         try:
-            for mask in (None, values[0]):
-                _Block(self._layer, tuple(mask if i in masks else v for i, v in enumerate(values)), positional, names)
             return _Block(self._layer, values, positional, names)
         except Declined:
             return None
@@ -205,7 +203,7 @@ class _Block:
         dtype, device = x.dtype, x.device
         for tensor in (*linears, *norms, *mlp):
             if tensor is not None and (
-                type(tensor) not in _ORDINARY or tensor.dtype != dtype or tensor.device != device
+                type(tensor) not in ORDINARY or (tensor.dtype, tensor.device) != (dtype, device)
             ):
                 return None
         cos, sin = _fill(self._tables, values)
@@ -221,6 +219,7 @@ class _Block:
 
         def run(scope: Scope) -> Tensor:
             residual, q, k, v = before_attention(form, x, cos, sin, norms[0], linears[:6], norms[2:])
+            hand_over(q, self._backward_order(norms, mlp))
             if (update := self._update) is not None:
                 cache, *rest = _fill((update.args[0], *update.args[3:]), values)
                 k, v = cache.update(k, v, *rest, **_fill(update.kwargs, values))
@@ -230,9 +229,19 @@ class _Block:
                 self._attention.module, q, k, v, *rest, **keywords
             )
             gated = Mlp.at(scope, self._mlp.activation, self._mlp.gate_first, dtype)
-            return after_attention(scope, form, gated, residual, attended, linears[6], linears[7], norms[1], mlp)
+            out = after_attention(scope, form, gated, residual, attended, linears[6], linears[7], norms[1], mlp)
+            hand_over(out, self._backward_order(norms, mlp))
+            return out
 
         return run
+
+    def _backward_order(self, norms: list[Tensor], mlp: list[Tensor]) -> Iterator[Tensor | None]:
+        """The parameters, from the module that stock calls last to the one that it calls first."""
+        owned: dict[nn.Module, Any] = {swap.module: (weight,) for swap, weight in zip(self._norms, norms, strict=True)}
+        owned |= {linear: linear_order(linear.weight, linear.bias, linear.weight.dtype) for linear in self._linears}
+        owned[self._mlp.module] = self._mlp.backward_order(mlp)
+        for call in reversed(self._flow.calls):
+            yield from owned[call.target] if call.kind == "module" else ()
 
     def _learn(self, x: Tensor, weights: list[Any]) -> Form | None:
         settings = []
@@ -242,9 +251,6 @@ class _Block:
                 return None
             settings.append((float(formula.eps), float(formula.offset), False, formula.cast == "before"))
         return Form(settings[0], settings[1], self._head_size, HeadSettings(tuple(settings[2:]), self._turn))
-
-
-_ORDINARY = (nn.Parameter, Tensor)
 
 
 def _swap(module: nn.Module, kind: type) -> Any:

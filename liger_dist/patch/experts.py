@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from liger_dist.memory.scope import current
-from liger_dist.patch.fused_mlp import ACTIVATIONS, Activation, gated_product
+from liger_dist.ops._glu import Activation
+from liger_dist.patch.fused_mlp import ACTIVATIONS, gated_product
 from liger_dist.patch.guard import Guarded, class_names, settings_key
 from liger_dist.patch.probe import CASES, Case, Run, call, judge, sample, twin
 from liger_dist.patch.swap import Swap

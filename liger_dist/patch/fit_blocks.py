@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist.memory.layer_cost import Attention, Block
-from liger_dist.memory.repeat import native_linear
+from liger_dist.ops._linear import native_linear
 from liger_dist.patch.experts import FusedExperts
 from liger_dist.patch.fit_engine import Weight, Weights
 from liger_dist.patch.fused_mlp import FusedMlp

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +11,15 @@ from torch.nn import functional as F
 from liger_dist import ops
 from liger_dist.memory.mlp import in_tiles, whole_mlp
 from liger_dist.memory.scope import current
+from liger_dist.ops._glu import Activation
+from liger_dist.ops._layer import ORDINARY
+from liger_dist.ops._linear import linear_is_plain
+from liger_dist.ops._order import hand_over
 from liger_dist.patch.guard import Guarded
 from liger_dist.patch.probe import DTYPES, RANKS
 from liger_dist.patch.swap import has_hooks, is_sharding_unit
 from liger_dist.patch.zero3 import children_muted, under_zero3
 
-Activation = Literal["silu", "gelu_tanh", "gelu"]
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -67,7 +70,9 @@ class FusedMlp(Guarded):
         if scope is None:
             return self.general(x)
         if (weights := self.bare_weights(x)) is not None:
-            return whole_mlp(scope, x, weights, self.activation, self.gate_first)
+            output = whole_mlp(scope, x, weights, self.activation, self.gate_first)
+            hand_over(output, self.backward_order(weights))
+            return output
         if scope.level != "mlp":
             return self.general(x)
         # A child that an engine gathers apart must be called equally often on all ranks, whatever their lengths.
@@ -83,12 +88,17 @@ class FusedMlp(Guarded):
             if not bare_linear(child) or child.bias is not None:
                 return None
             weight = child.weight
-            if type(weight) not in (nn.Parameter, Tensor) or weight.ndim != 2 or weight.device != x.device:
+            if type(weight) not in ORDINARY or weight.ndim != 2 or weight.device != x.device:
                 return None
             if x.dtype not in DTYPES or not (weight.dtype == x.dtype or (autocast and weight.dtype in DTYPES)):
                 return None
             weights.append(weight)
         return weights
+
+    def backward_order(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        """`bare_weights` in the reverse of the order in which stock calls the projections."""
+        *inward, down = weights
+        return [down, *(inward[::-1] if self.gate_first else inward)]
 
     def general(self, x: Tensor) -> Tensor:
         """The children are called as modules, so adapters, quantised layers and the engines' hooks all run."""
@@ -112,8 +122,10 @@ class FusedMlp(Guarded):
 
 
 def bare_linear(module: nn.Module) -> bool:
-    """Whether a call of `module` is `F.linear` and nothing more."""
-    return type(module) is nn.Linear and "forward" not in module.__dict__ and not has_hooks(module)
+    """Whether a call of `module` is a matrix product and nothing more."""
+    return (
+        type(module) is nn.Linear and "forward" not in module.__dict__ and not has_hooks(module) and linear_is_plain()
+    )
 
 
 def _gathered_apart(child: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from liger_dist import ops
 from liger_dist.memory.scope import current
+from liger_dist.ops._layer import ORDINARY
 from liger_dist.patch.guard import Guarded
 from liger_dist.patch.probe import DTYPES, RANKS, isolated
 
@@ -72,7 +73,7 @@ class FusedNorm(Guarded):
 
     def formula_for(self, x: Tensor, parameters: list[Any]) -> NormFormula | None:
         """The formula with stock's result type for these tensors, or None if stock has to run."""
-        if any(type(parameter) not in (nn.Parameter, Tensor) for parameter in parameters):  # a DTensor, say
+        if any(type(parameter) not in ORDINARY for parameter in parameters):  # a DTensor, say
             return None
         device = x.device
         if device.type not in ("cuda", "cpu") or x.is_nested or not x.numel():

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from liger_dist._shadow import shadowed
 from liger_dist.ops._cross_entropy import Options, head_cross_entropy
 from liger_dist.ops._head import Head
+from liger_dist.ops._layer import ORDINARY
+from liger_dist.ops._linear import linear_is_plain
 from liger_dist.ops._tokens import Labels
 from liger_dist.patch.lazy_logits import LazyLogits, Recipe, SkippedLogits, Source
 from liger_dist.patch.swap import foreign_hook, is_sharding_unit, unwrapped
@@ -38,9 +40,11 @@ def obstacle(modules: list[nn.Module]) -> str | None:
     """Why the head at the end of `modules` cannot be fused."""
     head = modules[-1]
     linear = getattr(head, "_fsdp_wrapped_module", head)
-    if type(linear).forward is not nn.Linear.forward:
+    if type(linear).forward is not nn.Linear.forward or type(linear).__call__ is not nn.Module.__call__:
         kind = f"{type(linear).__module__}.{type(linear).__name__}"
         return f"the head is a {kind} and no plain nn.Linear, and the fused loss would bypass it"
+    if not linear_is_plain():
+        return "nn.Linear.forward or F.linear has been replaced, and the fused loss would bypass that"
     own = linear.__dict__.get(_forward_slot(linear))
     if own is not None and getattr(own, "__func__", None) is not nn.Linear.forward:
         return "the head's forward has been replaced"
@@ -71,7 +75,8 @@ class DeferredHead(Source):
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._grad_mode = torch.is_grad_enabled()
         # `out_features` can be stale after a resize. A weight that FSDP1 has flattened has only it to go by.
-        weight = getattr(self._linear, "weight", None)
+        # Not read as an attribute: ZeRO-3 would gather it, and from then on hold it whole through every step.
+        weight = self._linear._parameters.get("weight", vars(self._linear).get("weight"))
         shape: Any = getattr(weight, "ds_shape", None) or getattr(weight, "shape", ())
         self.vocabulary = shape[0] if len(shape) == 2 else self._linear.out_features  # type: ignore[assignment]
         self.scratch_mib = scratch_mib
@@ -102,11 +107,12 @@ class DeferredHead(Source):
 
     def fuse(self, logits: LazyLogits, op: Callable[[Head], Tensor]) -> Tensor | None:
         """`op` on the head and the handle's hidden states. None if the weight turns out to be of a special kind."""
-        linear, results = self._linear, []
+        linear, results, kinds = self._linear, [], []
 
         def forward(hidden: Tensor) -> Tensor:
             weight, bias = linear.weight, linear.bias
-            if type(weight) not in (Tensor, nn.Parameter) or type(hidden) is not Tensor:
+            kinds.append(type(weight).__name__)
+            if type(weight) not in ORDINARY or type(hidden) is not Tensor:
                 return nn.Linear.forward(linear, hidden)  # type: ignore[arg-type]
             results.append(op(Head.checked(hidden, weight, bias, hidden.shape[:-1])))  # type: ignore[arg-type]
             return results[0]
@@ -115,7 +121,7 @@ class DeferredHead(Source):
         with shadowed(linear, _forward_slot(linear), forward):
             result = self._call(logits.recipe.hidden)
         if not results:
-            self._on_build(f"the head's weight is a {type(linear.weight).__name__}, with a matrix product of its own")
+            self._on_build(f"the head's weight is a {kinds[0]}, with a matrix product of its own")
             self.realise("", self._call(self._hidden))
             return None
         self.fused = True

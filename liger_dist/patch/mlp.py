@@ -7,7 +7,8 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from liger_dist.patch.fused_mlp import ACTIVATIONS, Activation, FusedMlp
+from liger_dist.ops._glu import Activation
+from liger_dist.patch.fused_mlp import ACTIVATIONS, FusedMlp
 from liger_dist.patch.guard import settings_key
 from liger_dist.patch.probe import CASES, Case, Run, call, judge, sample, takes_one_tensor, twin
 from liger_dist.patch.swap import Swap

@@ -10,6 +10,7 @@ from torch import nn
 # These hooks gather and release weights. They never read what a module returns as activations or logits.
 _ENGINE_PACKAGES = ("deepspeed.", "torch.distributed.fsdp.", "torch.distributed._composable", "liger_dist.")
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_GLOBAL_HOOKS = tuple(getattr(nn.modules.module, f"_global{table}") for table in _HOOK_TABLES)
 
 
 class Swap:
@@ -112,10 +113,21 @@ def take_off(swap: Swap) -> None:
 def foreign_hook(module: nn.Module) -> str | None:
     """The name of a hook on `module` that belongs to no sharding engine."""
     for table in _HOOK_TABLES:
-        for hook in module.__dict__[table].values():
-            hook = getattr(hook, "func", hook)
-            if not (getattr(hook, "__module__", None) or "").startswith(_ENGINE_PACKAGES):
-                return getattr(hook, "__qualname__", type(hook).__name__)
+        if module.__dict__[table] and (name := _first_outside(module.__dict__[table], _ENGINE_PACKAGES)):
+            return name
+    return _global_hook() if any(_GLOBAL_HOOKS) else None
+
+
+def _global_hook() -> str | None:
+    """The name of a hook on all modules. Those of torch's own counters only look, and should see what really runs."""
+    return next(filter(None, (_first_outside(hooks, ("torch.",)) for hooks in _GLOBAL_HOOKS)), None)
+
+
+def _first_outside(hooks: dict[int, Any], packages: tuple[str, ...]) -> str | None:
+    for hook in hooks.values():
+        hook = getattr(hook, "func", hook)
+        if not (getattr(hook, "__module__", None) or "").startswith(packages):
+            return getattr(hook, "__qualname__", type(hook).__name__)
     return None
 
 
@@ -136,6 +148,8 @@ def is_sharding_unit(module: nn.Module) -> bool:
 def has_hooks(module: nn.Module) -> bool:
     """Whether a call of `module` does anything besides its forward."""
     state = module.__dict__
+    if type(module).__call__ is not nn.Module.__call__ or (any(_GLOBAL_HOOKS) and _global_hook()):
+        return True
     if not (state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]):
         return bool(state["_backward_pre_hooks"])
     return any(hook is not muted_hook for table in _HOOK_TABLES for hook in state[table].values())

@@ -36,6 +36,10 @@ CASES = [
     Case(level="mlp", variant="mlp only"),
     Case(level="layer", variant="two forwards"),
     Case(variant="zero.Init"),
+    Case("qwen3", variant="rank 0 watches"),
+    Case("gemma2", "mlp", "rank 0 watches"),
+    Case("phi", variant="rank 0 reads logits"),
+    Case("phi", variant="rank 0 repeats"),
     *(Case(level=level, variant=variant) for level in LEVELS for variant in VARIANTS),
 ]
 
@@ -70,6 +74,8 @@ def loss_of(model, case, step, micro, rank, device):
     everything = [micro_batch(step, m, r, "cpu") for m in range(ACCUMULATION) for r in range(dist.get_world_size())]
     count = sum((inputs["labels"][:, 1:] >= 0).sum() for inputs in everything)
     inputs = micro_batch(step, micro, rank, device) | {"num_items_in_batch": count, "use_cache": False}
+    if case.variant == "rank 0 reads logits" and rank == 0:
+        inputs["skip_logits"] = False
     torch.manual_seed(100 * step + 10 * micro + rank)
     with torch.autocast(device.type, torch.bfloat16, enabled="autocast" in case.variant):
         return sum(model(**inputs).loss for _ in range(1 + (case.variant == "two forwards")))
@@ -101,11 +107,18 @@ def our_update(engine_name, case, device):
         deepspeed.zero.Init(module=model.to(device), dtype=torch.float32)
     # Tiles draw the masks of LoRA's dropout in another order than stock does.
     options = {"activations": case.level, "mlp_tile_tokens": 8192 if case.variant == "lora+dropout" else 16}
+    if case.variant == "rank 0 watches" and dist.get_rank() == 0:  # as a logger does
+        model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: None)
+    if case.variant == "rank 0 repeats" and dist.get_rank() == 0:  # as `fit` may choose
+        options["activations"] = "layer"
     engine = Engine(engine_name, model, device, options | {"loss_scratch_mib": 0.005, "strict": True}, ACCUMULATION)
     for step in range(STEPS):
         for micro in range(ACCUMULATION):
             loss = loss_of(engine.model, case, step, micro, dist.get_rank(), device)
             engine.backward_and_step(loss * dist.get_world_size())
+    # ZeRO-3 ties a weight that is read outside its module to the caller, and then holds it whole for all of that call.
+    head = id(model.get_output_embeddings().weight) if engine_name == "zero3" else None
+    assert not any(head in vars(module).get("_external_params", ()) for module in model.modules())
     return update(case, engine.weights())
 
 

@@ -12,7 +12,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 import liger_dist
-from scripts.sweep_models import reached
+from scripts.sweep.compare import reached
 from tests.compare import assert_close
 from tests.models.tiny import batch, build
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import liger_dist
 from liger_dist.config import PARTS
-from scripts.sweep_models import reached
+from scripts.sweep.compare import reached
 from tests.compare import assert_close, error
 from tests.models.checks import DEVICE, assert_same_step, flat, step
 from tests.models.tiny import FAMILIES, batch, build

@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM
 
 import liger_dist
 from liger_dist.patch import experts, mlp, norm, rope
-from scripts.sweep_models import randomise, reached
+from scripts.sweep.compare import reached
+from scripts.sweep.shrink import randomise
 from tests.compare import assert_close
 from tests.models.checks import DEVICE, assert_same_step, step
 from tests.models.tiny import batch, build

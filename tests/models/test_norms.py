@@ -17,7 +17,7 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from liger_dist.patch import norm
 from liger_dist.patch.swap import restore
-from scripts.sweep_models import randomise
+from scripts.sweep.shrink import randomise
 from tests.compare import assert_close
 from tests.models.checks import DEVICE, assert_same_module, fused_nodes, install
 

@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 import liger_dist
 from liger_dist.patch import rope
-from scripts.sweep_models import reached
+from scripts.sweep.compare import reached
 from tests.models.checks import DEVICE, assert_same_module, assert_same_step, install, step
 from tests.models.tiny import batch, build
 

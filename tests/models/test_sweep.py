@@ -5,7 +5,9 @@ from collections import Counter
 import pytest
 
 import liger_dist
-from scripts import sweep_models
+from liger_dist.patch import block
+from scripts.sweep.compare import Result, check
+from scripts.sweep.page import page
 
 ALL = ["loss", "norm", "mlp", "rope"]
 SAMPLE = {
@@ -30,7 +32,7 @@ SAMPLE = {
 
 @pytest.mark.parametrize("model_type", SAMPLE)
 def test_a_type_is_fused_and_equals_stock(model_type):
-    result = sweep_models.check(model_type)
+    result = check(model_type)
     assert (result.status, result.detail, result.fused) == ("same", "", SAMPLE[model_type])
 
 
@@ -41,16 +43,23 @@ def test_a_gradient_that_is_a_little_off_is_a_difference(monkeypatch):
         return rms_norm(x, weight + 0.001 * (weight - weight.detach()), *args, **kwargs)
 
     monkeypatch.setattr(liger_dist.ops, "rms_norm", skewed)
-    result = sweep_models.check("llama")
+    result = check("llama")
     assert result.status == "differs"
     assert "norm.weight" in result.detail
 
 
+def test_gradients_in_another_order_are_a_difference(monkeypatch):
+    monkeypatch.setattr(block, "hand_over", lambda *_: None)
+    result = check("llama")
+    assert result.status == "differs"
+    assert "arrives in the turn of" in result.detail
+
+
 def test_the_page_has_a_row_for_each_type():
     results = [
-        sweep_models.Result("one", "same", fused=["loss", "rope"], skipped={"OneMLP": "it applies dropout"}),
-        sweep_models.Result("two", "untested"),
+        Result("one", "same", fused=["loss", "rope"], skipped={"OneMLP": "it applies dropout"}),
+        Result("two", "untested"),
     ]
-    page = sweep_models.page(results, Counter(loss=1, rope=1), 0.5)
-    assert "| `one` | yes |  |  | yes | `OneMLP`: it applies dropout |" in page
-    assert page.endswith("`two`\n")
+    text = page(results, Counter(loss=1, rope=1), 0.5)
+    assert "| `one` | yes |  |  | yes | `OneMLP`: it applies dropout |" in text
+    assert text.endswith("`two`\n")

@@ -5,7 +5,7 @@ from copy import deepcopy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from scripts.sweep_models import VOCABULARY, randomise, tiny_model
+from scripts.sweep.shrink import VOCABULARY, randomise, tiny_model
 
 IMAGE, IMAGE_START, IMAGE_END, VIDEO = range(VOCABULARY - 4, VOCABULARY)
 

@@ -1,0 +1,62 @@
+"""`nn.Linear` as it is just now, for the fused forms that stand in for it. ZeRO-3 and other libraries replace it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from liger_dist._shadow import shadowed
+
+_TORCHS = torch._C._nn.linear
+
+
+def linear_is_plain() -> bool:
+    """Whether it still computes `x @ weight.T + bias` and nothing more."""
+    known = F.linear is _TORCHS or F.linear is _native or _is_zero3s()
+    return known and _home(nn.Linear.forward) == "torch.nn.modules.linear"
+
+
+def linear_order(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Iterator[Tensor | None]:
+    """The two in the order in which their gradients arrive, from a product in `dtype`.
+
+    PyTorch's reaches the weight through a transpose, which holds it up. A cast by autocast holds up the bias too.
+    """
+    cast = bias is not None and bias.dtype != dtype
+    weight_first = F.linear is not _TORCHS or (cast and (weight.dtype == dtype or _weight_is_cast_last()))
+    yield from (weight, bias) if weight_first else (bias, weight)
+
+
+@contextmanager
+def native_linear() -> Iterator[None]:
+    """ZeRO-3's own `F.linear` saves after its GEMM, so a repeat could not stop before the last one."""
+    with shadowed(F, "linear", _native) if _is_zero3s() else nullcontext():
+        yield
+
+
+def _native(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # The view is older than the weight's transpose, so the bias's gradient comes second, as it does with ZeRO-3's.
+    return _TORCHS(input, weight, None if bias is None else bias.view_as(bias))
+
+
+def _is_zero3s() -> bool:
+    return _home(F.linear) == "deepspeed.runtime.zero.linear"
+
+
+def _home(function: Any) -> str | None:
+    """The module that defines `function`. A wrapper copies `__module__` from what it wraps."""
+    return getattr(function, "__globals__", {}).get("__name__")
+
+
+@cache
+def _weight_is_cast_last() -> bool:
+    """The casts are the arguments of one C++ call, so their order is the choice of the compiler that built torch."""
+    weight, bias = (torch.ones(size, dtype=torch.float32, device="cpu", requires_grad=True) for size in ((1, 1), 1))
+    unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with unseen, torch.autocast("cpu", torch.bfloat16):
+        product: Any = _TORCHS(weight.detach(), weight, bias).grad_fn
+    (bias_cast, _), _, (transpose, _) = product.next_functions
+    return transpose.next_functions[0][0]._sequence_nr() > bias_cast._sequence_nr()

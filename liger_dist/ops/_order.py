@@ -1,0 +1,26 @@
+"""Make a fused node hand over its parameters' gradients in the order in which stock code does.
+
+ZeRO fills its buckets as gradients arrive, and sums them across ranks by position. Ranks may run a module in different
+forms: one has a logger's hook on it, asks for the logits, or needs another level. If their orders differed, ZeRO would
+add one parameter's gradient to another's, and say nothing where the sizes allow it.
+"""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Of the nodes that are ready, autograd runs the one with the highest sequence number. Every accumulator has this one,
+# so those that one node makes ready run in whatever order its heap gives.
+_HIGHEST = 2**64 - 1
+
+
+def hand_over(output: Tensor, parameters: Iterable[Tensor | None]) -> None:
+    """Accumulate the gradients that the node of `output` computes in this order. One rank alone has none to keep to."""
+    if torch.compiler.is_compiling() or not dist.is_initialized() or dist.get_world_size() == 1 or not output.grad_fn:
+        return
+    places = {id(parameter): place for place, parameter in enumerate(parameters)}
+    for node, _ in output.grad_fn.next_functions:
+        if (parameter := getattr(node, "variable", None)) is not None and id(parameter) in places:
+            node._set_sequence_nr(_HIGHEST - places[id(parameter)])  # type: ignore[union-attr]

@@ -1,0 +1,1 @@
+"""Every causal LM of the installed transformers, shrunken, against stock."""

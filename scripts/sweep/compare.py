@@ -1,0 +1,112 @@
+"""Hold one type, fused, against stock."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import liger_dist
+from liger_dist.config import PARTS
+from liger_dist.patch import block
+from scripts.sweep.shrink import step, tiny_model
+
+TOLERANCE = 2e-4  # of each gradient's length, in fp32
+
+OPTIONS = ({}, {"activations": "mlp", "mlp_tile_tokens": 16}, {"activations": "layer"}, {"activations": "keep"})
+
+_OPS = dict.fromkeys(("rms_norm", "layer_norm", "group_norm", "dyt"), "norm")
+_OPS |= {"swiglu": "mlp", "geglu": "mlp", "rope": "rope"}
+
+
+@dataclass
+class Result:
+    model_type: str
+    status: str  # "same", "differs" or "untested"
+    detail: str = ""
+    fused: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # reason by class
+
+
+def difference(found: tuple[Tensor, dict[str, Tensor]], stock: tuple[Tensor, dict[str, Tensor]]) -> str | None:
+    if not torch.allclose(found[0], stock[0], rtol=1e-5, atol=0):
+        return f"the loss is {found[0].item()}, and stock's is {stock[0].item()}"
+    if found[1].keys() != stock[1].keys():
+        return f"only one of the two has a gradient for {sorted(found[1].keys() ^ stock[1].keys())[0]}"
+    for name, expected in zip(found[1], stock[1], strict=True):
+        if name != expected:
+            return f"the gradient of {name} arrives in the turn of {expected}, which ZeRO would add it to"
+    # A gradient that is zero on paper, such as that of a key's bias, is all rounding error.
+    floor = 1e-7 * max(gradient.norm() for gradient in stock[1].values())
+    for name, wanted in stock[1].items():
+        if not (distance := (found[1][name] - wanted).norm()) <= TOLERANCE * wanted.norm() + floor:
+            return f"the gradient of {name} is off by {distance / wanted.norm():.1e} of its length"
+    return None
+
+
+@contextmanager
+def reached() -> Iterator[set[str]]:
+    """The parts whose ops really run. The probes call them too, but in float64."""
+    parts: set[str] = set()
+
+    def spy(part: str, op: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.dtype != torch.float64:
+            parts.add(part)
+        return op(x, *args, **kwargs)
+
+    def spy_on_layer(first_node: Callable[..., Any], *args: Any) -> Any:
+        parts.update(_OPS.values())
+        return first_node(*args)
+
+    with ExitStack() as stack:
+        for name, part in _OPS.items():
+            op = getattr(liger_dist.ops, name)
+            stack.enter_context(mock.patch.object(liger_dist.ops, name, partial(spy, part, op)))
+        stack.enter_context(mock.patch.object(block, "before_attention", partial(spy_on_layer, block.before_attention)))
+        yield parts
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+
+
+@contextmanager
+def as_one_of_two_ranks() -> Iterator[None]:
+    """The order of the gradients is kept only where there are other ranks. Nothing here sends anything to them."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def check(model_type: str) -> Result:
+    """One type against stock: with the default options, in tiles, repeated, and with every activation kept."""
+    try:
+        stock = tiny_model(model_type)
+    except Exception as error:
+        return Result(model_type, "untested", _describe(error))
+    wanted = step(stock)
+    try:
+        for options in OPTIONS:
+            model = tiny_model(model_type)
+            report = liger_dist.apply(model, options)
+            with reached() as ran, as_one_of_two_ranks():
+                fault = difference(step(model), wanted)
+            if list(model.state_dict()) != list(stock.state_dict()):
+                fault = "the keys of state_dict differ"
+            if fault:
+                return Result(model_type, "differs", f"{fault}, with options {options}")
+    except Exception as error:
+        return Result(model_type, "differs", _describe(error))
+    # The head leaves `fused` by itself when a step has not reached it.
+    fused = [part for part in PARTS if part in report.fused.values() and part in {"loss", *ran}]
+    classes = {name: type(module).__name__ for name, module in model.named_modules()}
+    skipped = {classes.get(name, name): reason for name, reason in report.skipped.items()}
+    return Result(model_type, "same", fused=fused, skipped=skipped)

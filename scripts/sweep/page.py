@@ -1,0 +1,78 @@
+"""The text of docs/models.md."""
+
+from collections import Counter
+
+import torch
+import transformers
+
+from liger_dist.config import PARTS
+from scripts.sweep.compare import TOLERANCE, Result
+
+
+def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
+    tested = [result for result in results if result.status == "same"]
+    untested = ", ".join(f"`{result.model_type}`" for result in results if result.status == "untested")
+    rows = [
+        f"| `{result.model_type}` | {' | '.join('yes' if part in result.fused else '' for part in PARTS)} | "
+        f"{'; '.join(f'`{name}`: {reason}' for name, reason in result.skipped.items())} |"
+        for result in tested
+    ]
+    return _PAGE.format(
+        versions=f"transformers {transformers.__version__} and torch {torch.__version__}",
+        total=len(results),
+        tested=len(tested),
+        tolerance=TOLERANCE,
+        seconds=seconds,
+        rows="\n".join(rows),
+        untested=untested or "None.",
+        **{part: counts[part] for part in PARTS},
+    )
+
+
+_PAGE = """\
+<!-- Written by scripts/sweep/page.py. Edit the text there. -->
+# Models
+
+liger-dist has no list of supported models. `apply` runs each module's own code on small stand-in tensors, and fuses it
+if it computes a formula that we have. A model that is missing below, or one with remote code, is treated the same way:
+`print(liger_dist.apply(model))` shows what was fused, and why the rest was not.
+
+| Part | Fused | Left alone |
+|---|---|---|
+| `loss` | The head and its cross-entropy | A head that is no plain `nn.Linear`; logits that are needed whole |
+| `norm` | RMSNorm, LayerNorm, GroupNorm, DyT | A norm with a gate, groups, or a weight for each head |
+| `mlp` | SwiGLU and GeGLU, with LoRA too, and the gate of MoE experts | Clamps, multipliers, dropout, no gate |
+| `rope` | Half-split, interleaved, partial, complex, multimodal | RoPE outside a function that attention calls |
+
+A fused module runs its stock code when a setting that it reads has changed since `apply` (call `apply` again), for
+float64 and for tensor subclasses such as `DTensor`. Norms, MLPs and RoPE do so under `torch.compile` too, which fuses
+them by itself.
+
+## The sweep
+
+`python -m scripts.sweep` shrinks every causal LM to four layers, randomises its weights, and takes one training
+step in fp32 on the CPU, without liger-dist and at four of its levels. With {versions}, {tested} of {total} types
+shrink. All of those have stock's loss, stock's `state_dict` keys, and each gradient within {tolerance:g} of its length
+and in stock's turn.
+
+| Types with the loss fused | a norm | an MLP | RoPE |
+|---|---|---|---|
+| {loss} | {norm} | {mlp} | {rope} |
+
+On an 80-layer Llama on `meta`, `apply` took {seconds:.1f} s of one CPU core.
+
+## By model type
+
+"yes" means that the fused op ran. An empty cell with no reason beside it means that the model, in its default
+configuration, has no such part or none that we recognise.
+
+| Type | Loss | Norm | MLP | RoPE | Left alone |
+|---|---|---|---|---|---|
+{rows}
+
+## Not tested
+
+The sweep builds no tiny version of these on which stock itself takes a step from `input_ids` and `labels`:
+
+{untested}
+"""

@@ -1,0 +1,144 @@
+"""Build a tiny version of any model type, with weights that hide no fault."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
+
+MAX_PARAMETERS = 40_000_000
+VOCABULARY = 160
+LAYERS = 4
+_LAYER_COUNTS = r"num_(hidden_|encoder_|decoder_)?layers|n_layers?|(en|de)coder_layers|num_blocks|depth"
+_SIZES = {
+    VOCABULARY: r"(decoder_|unpadded_|pronunciation_|shape_)?vocab_size(_per_layer_input)?|.*_group_vocab",
+    101: r"ngram_vocab_size_base",
+    64: r"hidden_size|d_model|n_embd|(emb|embed|embedding|word_embed_proj|ple_embed)_dim|lru_width|.*embedding_size"
+    r"|(out|backbone)_hidden_size",
+    96: r".*intermediate_size(_mlp)?|.*ffn_(dim|hidden_size)|d_inner|dff|dim_ff|feed_forward_size",
+    4: r"(.*_)?attention_heads|n_heads?|num_(kv_)?heads|(linear|index|indexer)_(n|num)_(key_|value_)?heads"
+    r"|num_query_groups",
+    2: r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|n_group|topk_group|num_expert_group",
+    8: r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num|rotary_dim|.*chunk_size|mamba_d_state"
+    r"|(ssm_)?state_size",
+    16: r"(swa_|v_|index_|indexer_|qk_nope_|qk_rope_|linear_|linear_key_|linear_value_)?head_dim|d_head|dim_head"
+    r"|kv_channels|attention_head_size|.*_lora_rank|hc_lowrank|hidden_size_per_layer_input|adapter_rank",
+}
+# What the rules above get wrong, for the text part of a model.
+_EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
+_EXCEPTIONS: dict[str, dict[str, Any]] = {
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": _EXPERTS,
+    "dots1": _EXPERTS,
+    "gemma3n_text": {"num_kv_shared_layers": 1},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 16},
+    "mamba2": {"num_heads": 8},
+    "ministral": {"head_dim": 16},
+    "nemotron": {"num_key_value_heads": 2},
+    "reformer": {"axial_pos_embds_dim": (32, 32), "axial_pos_shape": (4, 6), "attn_layers": ["local"] * 2}
+    | {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},  # it seeds its dropout from the clock
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attn_layer_period": 1, "attn_layer_offset": 0, "layers_block_type": ["hybrid"] * 4},
+}
+
+
+def _shrunk(config: PretrainedConfig, exceptions: dict[str, Any], cut_lists: bool) -> dict[str, Any]:
+    """The arguments that make a tiny config of the same class."""
+    values = vars(config)
+    layers = getattr(config, "num_hidden_layers", None)
+    small: dict[str, Any] = {}
+    for key, value in values.items():
+        size = next((size for size, names in _SIZES.items() if re.fullmatch(names, key)), None)
+        if isinstance(value, PretrainedConfig):
+            inner = _shrunk(value, exceptions if key == "text_config" else {}, cut_lists)
+            small[key] = inner | ({"model_type": value.model_type} if value.model_type else {})
+        elif type(value) is int and re.fullmatch(_LAYER_COUNTS, key):
+            small[key] = LAYERS
+        elif type(value) is int and size is not None and value > 0:
+            small[key] = min(value, size)
+        elif type(value) is int and key.endswith("num_key_value_heads"):
+            small[key] = 4 if value == values.get("num_attention_heads") else min(value, 2)
+        elif re.search(r"(pad|bos|eos|sep|mask|start)_token_id$", key) and value is not None:
+            small[key] = value if type(value) is int and value < 4 else 1
+        elif isinstance(value, list) and size is not None and len(value) == layers:
+            small[key] = [size] * LAYERS
+        elif isinstance(value, list) and len(value) == layers and cut_lists:
+            # Every kind of layer, and the last one last.
+            kinds = list(dict.fromkeys(value))[: LAYERS - 1]
+            small[key] = [*(kinds * LAYERS)[: LAYERS - 1], value[-1]]
+    if "is_decoder" in values:
+        small["is_decoder"] = True
+    if "qk_rope_head_dim" in small and "qk_head_dim" in values:
+        small.pop("head_dim", None)
+    for key in ("first_k_dense_replace", "num_dense_layers"):
+        if type(values.get(key)) is int:
+            small[key] = min(values[key], 1)
+    return small | ({} if "text_config" in small else exceptions)
+
+
+def tiny_configs(model_type: str, **overrides: Any) -> Iterator[Callable[[], PretrainedConfig]]:
+    """Ways to shrink a type, the most faithful first."""
+    default = AutoConfig.for_model(model_type)
+    config_class: Any = type(default)
+    for cut_lists in (True, False):
+        small = _shrunk(default, _EXCEPTIONS.get(model_type, {}), cut_lists) | overrides
+        yield partial(config_class, **small)
+
+
+def randomise(model: nn.Module) -> None:
+    """Fresh weights hide faults: a norm's are all ones, gates are closed, and attention is nearly uniform."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.is_floating_point() and parameter.dim() > 1:
+                parameter.normal_(std=0.1)
+            elif parameter.is_floating_point():
+                parameter.nan_to_num_(0, 0, 0).clamp_(-10, 10).add_(torch.randn_like(parameter), alpha=0.2)
+
+
+def tiny_model(model_type: str, **overrides: Any) -> nn.Module:
+    """A tiny causal LM, in training mode, on which stock takes a step. Raises if there is none."""
+    errors = []
+    for make_config in tiny_configs(model_type, **overrides):
+        try:
+            with torch.device("meta"):
+                size = sum(p.numel() for p in AutoModelForCausalLM.from_config(make_config()).parameters())
+            if size > MAX_PARAMETERS:
+                raise ValueError(f"{size:,} parameters remain")
+            torch.manual_seed(0)
+            model = AutoModelForCausalLM.from_config(make_config(), dtype=torch.float32).train()
+            randomise(model)
+            loss, gradients = step(model)
+            if not all(tensor.isfinite().all() for tensor in (loss, *gradients.values())):
+                raise ValueError("stock's loss or gradients are not finite")
+            return model
+        except Exception as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def step(model: nn.Module) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss on one fixed batch, with the same dropout each time, and the gradients in the order of their arrival."""
+    torch.manual_seed(1)
+    ids = torch.randint(4, VOCABULARY - 32, (2, 24))
+    labels = ids.masked_fill(torch.rand(ids.shape) < 0.2, -100)
+    # Some models keep statistics from step to step.
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    gradients: dict[str, Any] = {}
+    with ExitStack() as hooks:
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                arrive = partial(lambda name, parameter: gradients.update({name: parameter.grad}), name)
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(arrive))
+        loss = model(input_ids=ids, labels=labels, use_cache=False).loss
+        loss.backward()
+    model.zero_grad()
+    for buffer, before in buffers:
+        buffer.data = before
+    return loss.detach(), gradients
