@@ -13,6 +13,7 @@ from liger_dist._imports import when_imported
 from liger_dist._shadow import shadowed
 from liger_dist.config_file import entry_of
 from liger_dist.patch.apply import apply
+from liger_dist.patch.causal_loss import targets
 from liger_dist.patch.head import NEVER_CALLED, FusedLoss
 from liger_dist.patch.head_call import exact
 from liger_dist.patch.lazy_logits import SkippedLogits
@@ -91,7 +92,7 @@ def compute_loss(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Call
     def loss_of(logits: Any) -> Tensor:
         loss = F.cross_entropy(
             logits.float().reshape(-1, logits.shape[-1]),
-            F.pad(labels[..., 1:], (0, 1), value=smoother.ignore_index).flatten().to(logits.device),
+            targets(labels, None, smoother.ignore_index).flatten().to(logits.device),
             ignore_index=smoother.ignore_index,
             reduction="mean" if count is None else "sum",
             label_smoothing=smoother.epsilon,

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules import module as modules
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.loss import loss_utils
 
 from tests.support import assert_same_step, batch, pair
 
@@ -54,6 +55,17 @@ def test_a_class_with_a_call_of_its_own(name):
         module = model.get_submodule(name)
         module.__class__ = type("Louder", (type(module),), {"__call__": _doubled(nn.Module.__call__)})
     assert_same_step(stock, fused, **batch())
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(loss_utils, "ForCausalLMLoss"), (loss_utils, "fixed_cross_entropy"), (F, "cross_entropy")]
+)
+def test_a_replaced_loss(owner, name, monkeypatch):
+    monkeypatch.setattr(owner, name, _doubled(getattr(owner, name)))
+    monkeypatch.setitem(loss_utils.LOSS_MAPPING, "ForCausalLM", loss_utils.ForCausalLMLoss)
+    stock, fused, report = pair()
+    assert_same_step(stock, fused, **batch())
+    assert "replaced" in report.skipped["lm_head"]
 
 
 def test_torchs_own_observers_see_the_fused_model():

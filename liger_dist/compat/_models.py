@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_dist import ops
@@ -15,7 +14,8 @@ from liger_dist._shadow import shadowed
 from liger_dist.compat._arguments import only
 from liger_dist.config import Config, nearest
 from liger_dist.patch.apply import apply, report_of
-from liger_dist.patch.head import FusedLoss, _causal_loss
+from liger_dist.patch.causal_loss import has_stock_loss, targets
+from liger_dist.patch.head import FusedLoss
 from liger_dist.patch.head_call import path_to_head
 from liger_dist.patch.report import announce
 from liger_dist.patch.swap import Swap, swaps
@@ -69,13 +69,13 @@ class _LossOfLogits(Swap):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            if not self.removed and _causal_loss(self.module):
+            if not self.removed and has_stock_loss(self.module):
                 stack.enter_context(shadowed(self.module, "_loss_function", _causal_lm_loss))
             return self.stock(*args, **kwargs)
 
 
 def _install_cross_entropy(model: nn.Module) -> dict[str, str]:
-    found = {name: module for name, module in model.named_modules() if path_to_head(module) and _causal_loss(module)}
+    found = {name: module for name, module in model.named_modules() if path_to_head(module) and has_stock_loss(module)}
     for module in found.values():
         _LossOfLogits(module).install()
     return {f"{name}.loss_function".lstrip("."): "loss" for name in found}
@@ -90,7 +90,7 @@ def _causal_lm_loss(
     shift_labels: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
-    target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+    target = targets(labels, shift_labels, ignore_index)
     reduction = "mean" if num_items_in_batch is None else "sum"
     loss = ops.cross_entropy(
         logits.reshape(-1, vocab_size), target.flatten(), ignore_index=ignore_index, reduction=reduction

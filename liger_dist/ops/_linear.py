@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from liger_dist._home import home
 from liger_dist._shadow import shadowed
 
 _TORCHS = torch._C._nn.linear
@@ -17,7 +18,7 @@ _TORCHS = torch._C._nn.linear
 def linear_is_plain() -> bool:
     """Whether it still computes `x @ weight.T + bias` and nothing more."""
     known = F.linear is _TORCHS or F.linear is _native or _is_zero3s()
-    return known and _home(nn.Linear.forward) == "torch.nn.modules.linear"
+    return known and home(nn.Linear.forward) == "torch.nn.modules.linear"
 
 
 def linear_order(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Iterator[Tensor | None]:
@@ -43,12 +44,7 @@ def _native(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def _is_zero3s() -> bool:
-    return _home(F.linear) == "deepspeed.runtime.zero.linear"
-
-
-def _home(function: Any) -> str | None:
-    """The module that defines `function`. A wrapper copies `__module__` from what it wraps."""
-    return getattr(function, "__globals__", {}).get("__name__")
+    return home(F.linear) == "deepspeed.runtime.zero.linear"
 
 
 @cache

@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_dist._shadow import shadowed
 from liger_dist.config import Config
 from liger_dist.ops._dispatch import never_compiled
 from liger_dist.ops._tokens import Labels
+from liger_dist.patch.causal_loss import has_stock_loss, own_loss, stock_loss, targets
 from liger_dist.patch.head_call import DeferredHead, modules_along, obstacle
 from liger_dist.patch.lazy_logits import LazyLogits, SkippedLogits
 from liger_dist.patch.report import Report, note
@@ -69,9 +69,7 @@ class FusedLoss(Swap):
 
     def reason_to_skip(self) -> str | None:
         modules = modules_along(self.module, self.path)
-        if any(_own_loss(unwrapped(module)) for module in modules[:-1]):
-            return "the model has a loss_function of its own"
-        return obstacle(modules)
+        return next(filter(None, (own_loss(unwrapped(module)) for module in modules[:-1])), None) or obstacle(modules)
 
     def skip(self, reason: str) -> None:
         """Record a reason that showed only when the model ran."""
@@ -99,7 +97,7 @@ class _Call:
         stack.callback(self._close)
         stack.enter_context(shadowed(unwrapped(modules[-2]), swap.path[-1], _StandIn(modules[-1], self)))
         for module in modules[:-1]:
-            if self.consumer is None and _causal_loss(module):
+            if self.consumer is None and has_stock_loss(module):
                 stack.enter_context(shadowed(module, "_loss_function", self._loss_function))
                 if self.early is None and isinstance(labels, Tensor):
                     self.early = _identity(labels, shift_labels, -100), _shifted(labels, shift_labels, -100)
@@ -136,7 +134,7 @@ class _Call:
                     # No view: Trainer multiplies it in place, which takes FSDP's backward hook off a view.
                     return loss.reshape(getattr(num_items_in_batch, "shape", ())).clone()
         logits = logits.real("loss_function") if isinstance(logits, LazyLogits) else logits
-        return _stock_loss()(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+        return stock_loss()(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
 
     @never_compiled
     def finish(self, output: Any) -> Any:
@@ -186,36 +184,10 @@ def _replace_handles(output: Any) -> Any:
 
 
 def _shifted(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Labels:
-    if shift_labels is None:
-        shift_labels = F.pad(labels[..., 1:], (0, min(labels.shape[-1], 1)), value=ignore_index)
-    return Labels(shift_labels.reshape(-1), ignore_index)
+    return Labels(targets(labels, shift_labels, ignore_index).reshape(-1), ignore_index)
 
 
 def _identity(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> tuple[Any, ...]:
     """Equal only for the same tensor, unchanged. An inference tensor has no version, so it never is."""
     tensor = labels if shift_labels is None else shift_labels
     return id(tensor), object() if tensor.is_inference() else tensor._version, shift_labels is None, ignore_index
-
-
-def _stock_loss() -> Callable[..., Tensor]:
-    from transformers.loss.loss_utils import ForCausalLMLoss
-
-    return ForCausalLMLoss
-
-
-def _own_loss(module: nn.Module) -> bool:
-    """Whether the instance or a subclass has replaced transformers' choice of loss."""
-    if "_loss_function" in module.__dict__ or "_loss_function" in module._modules:
-        return module._loss_function is not _stock_loss()
-    getter = getattr(inspect.getattr_static(type(module), "loss_function", None), "fget", None)
-    return hasattr(type(module), "loss_function") and getattr(getter, "__module__", "") != "transformers.modeling_utils"
-
-
-def _causal_loss(module: nn.Module) -> bool:
-    """Whether `module.loss_function` is transformers' causal loss. Asking for it would log a warning."""
-    if not hasattr(type(module), "loss_function"):
-        return False
-    from transformers.loss.loss_utils import LOSS_MAPPING
-
-    chosen = LOSS_MAPPING.get(getattr(module, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
-    return module.__dict__.get("_loss_function", chosen) is _stock_loss()

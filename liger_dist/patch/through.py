@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_dist.config import Config
 from liger_dist.ops._head import Head
+from liger_dist.patch.causal_loss import targets
 from liger_dist.patch.head import FusedLoss
 from liger_dist.patch.head_call import DeferredHead, exact, path_to_head
 from liger_dist.patch.lazy_logits import LazyLogits
@@ -48,13 +48,13 @@ def through_head(model: nn.Module, inputs: dict[str, Any], op: HeadOp, fallback:
     return exact(output["logits"], computed[0])
 
 
-def next_tokens(input_ids: Tensor, labels: Tensor, ignore_index: int = -100) -> Tensor:
-    """The target of each position: the next label, and none at the last."""
+def next_tokens(input_ids: Tensor, labels: Tensor) -> Tensor:
+    """The targets of labels that a user has given beside `input_ids`."""
     if labels.shape != input_ids.shape:
         raise ValueError(
             f"labels must have the shape of input_ids, {tuple(input_ids.shape)}, not {tuple(labels.shape)}"
         )
-    return F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    return targets(labels)
 
 
 def _loss_swap(model: nn.Module) -> tuple[FusedLoss, bool]:
