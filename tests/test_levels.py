@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 import liger_dist
 from liger_dist.config import LEVELS
 from liger_dist.memory import offload
+from liger_dist.memory.repeat import Repeat
+from liger_dist.patch.levels import _offloader_of
 from tests.compare import error
 from tests.conftest import GPU
 from tests.meters import Meter
@@ -250,10 +252,19 @@ def test_a_shelved_tensor_comes_back_whole_or_raises_if_it_was_changed_on_its_wa
         assert torch.equal(first.take(item), tensor) and first.take(item).stride() == tensor.stride()
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "mixtral", "phi"])
+def test_a_model_whose_tensors_go_by_the_pages_equals_stock(kind, monkeypatch):
+    monkeypatch.setattr(offload, "_PAGE", 1000)
+    offloader = InstantOffloader()
+    monkeypatch.setattr("liger_dist.patch.levels.Repeat", lambda tile_tokens, _: Repeat(tile_tokens, offloader))
+    stock, fused, _ = pair(kind, {"activations": "offload"}, num_hidden_layers=3)
+    for seed in range(2):
+        assert_same_step(stock, fused, **batch(seed=seed))
+    assert offloader.free
+
+
 @pytest.mark.gpu
 def test_offload_reuses_its_pages_and_is_exact_at_size():
-    from liger_dist.patch.levels import _offloader_of
-
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 8}
     models = [tiny(**sizes, initializer_range=0.02).to("cuda", torch.bfloat16) for _ in range(2)]
     liger_dist.apply(models[0], activations="layer"), liger_dist.apply(models[1], activations="offload")

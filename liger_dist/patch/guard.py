@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from liger_dist.patch.report import say
 from liger_dist.patch.swap import Swap, foreign_hook
 from liger_dist.patch.trace import Declined
+from liger_dist.patch.zero3 import children_muted
 
 _PLAIN = (bool, int, float, str, tuple, list, dict, torch.dtype, type(None))
 _TENSOR_NAMES = frozenset(dir(Tensor))
@@ -137,6 +138,13 @@ class Guarded(Swap):
         if not unchanged:
             _say_changed(type(self.module).__name__)
         return unchanged and not any(map(_watcher, self.bypassed))
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not self.bypassed or "ds_id" not in vars(self.module):
+            return super().stock(*args, **kwargs)
+        # ZeRO-3 needs all ranks to call the same modules, and the others may be running the fused form.
+        with children_muted(self.module, self.bypassed):
+            return super().stock(*args, **kwargs)
 
     def install(self) -> None:
         state = vars(self.module)

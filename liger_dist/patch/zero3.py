@@ -5,7 +5,7 @@ differ in it. DeepSpeed's own "leaf" mark would do that too, but it reduces a le
 which fires before they exist when that input needs no gradient.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,9 +35,12 @@ class Unit:
 
 
 @contextmanager
-def children_muted(owner: nn.Module) -> Iterator[None]:
-    """Inside a unit: the modules in `owner` run without ZeRO-3's hooks, and with everybody else's."""
-    inside = list(owner.modules())[1:] if "ds_id" in owner.__dict__ else []
+def children_muted(owner: nn.Module, only: Sequence[nn.Module] = ()) -> Iterator[None]:
+    """The modules in `owner`, or `only` those, run without ZeRO-3's hooks, and with everybody else's.
+
+    They must lie inside a unit, or have no weights.
+    """
+    inside = (only or list(owner.modules())[1:]) if "ds_id" in owner.__dict__ else []
     tables = [table for module in inside for table in (module._forward_pre_hooks, module._forward_hooks)]
     muted = [(table, key, hook) for table in tables for key, hook in table.items() if _gathers(hook)]
     for table, key, _ in muted:

@@ -38,6 +38,7 @@ CASES = [
     Case(variant="zero.Init"),
     Case("qwen3", variant="rank 0 watches"),
     Case("gemma2", "mlp", "rank 0 watches"),
+    Case("llama", "keep", "rank 0 watches"),
     Case("phi", variant="rank 0 reads logits"),
     Case("phi", variant="rank 0 repeats"),
     *(Case(level=level, variant=variant) for level in LEVELS for variant in VARIANTS),
@@ -107,11 +108,12 @@ def our_update(engine_name, case, device):
         deepspeed.zero.Init(module=model.to(device), dtype=torch.float32)
     # Tiles draw the masks of LoRA's dropout in another order than stock does.
     options = {"activations": case.level, "mlp_tile_tokens": 8192 if case.variant == "lora+dropout" else 16}
-    if case.variant == "rank 0 watches" and dist.get_rank() == 0:  # as a logger does
-        model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: None)
     if case.variant == "rank 0 repeats" and dist.get_rank() == 0:  # as `fit` may choose
         options["activations"] = "layer"
     engine = Engine(engine_name, model, device, options | {"loss_scratch_mib": 0.005, "strict": True}, ACCUMULATION)
+    if case.variant == "rank 0 watches" and dist.get_rank() == 0:  # as a logger does
+        for module in model.model.layers[0].modules():
+            module.register_forward_hook(lambda *_: None)
     for step in range(STEPS):
         for micro in range(ACCUMULATION):
             loss = loss_of(engine.model, case, step, micro, dist.get_rank(), device)
