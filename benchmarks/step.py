@@ -16,7 +16,7 @@ import torch
 from benchmarks.models import build, prepare
 from benchmarks.timing import interleaved, peak_bytes, show
 from liger_dist.config import LEVELS
-from liger_dist.patch.fit import predicted_peak
+from liger_dist.patch.planned import predicted_peak
 
 GIB = 2**30
 LIGER_GC, LIGER_ALL = "Liger + GC", "Liger + tiled MLP + GC + offload"

@@ -15,7 +15,7 @@ from liger_dist.memory.estimate import Call, Estimate, Moment
 from liger_dist.memory.footprint import Footprint, Fsdp, Optimizer, Parameters
 from liger_dist.memory.layer_cost import Batch
 from liger_dist.memory.planner import CHOICES, fastest, least_budget, longest, size, summary, usable
-from liger_dist.patch.fit import planned_outline
+from liger_dist.patch.planned import planned_outline
 
 _PARTS = ("weights", "optimizer", "gradients", "engine's buffers", "activations", "working set")
 

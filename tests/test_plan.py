@@ -19,8 +19,8 @@ from liger_dist.memory.estimate import Call, Estimate
 from liger_dist.memory.footprint import Optimizer, unsharded
 from liger_dist.memory.layer_cost import Batch
 from liger_dist.memory.planner import CHOICES, fastest, least_budget
-from liger_dist.patch.fit import planned_outline, predicted_peak
 from liger_dist.patch.levels import LayerAtLevel
+from liger_dist.patch.planned import planned_outline, predicted_peak
 from liger_dist.patch.swap import swaps
 from tests.meters import Meter
 from tests.support import assert_same_step, batch, pair, tiny

@@ -11,7 +11,7 @@ from liger_dist.memory.footprint import Footprint, Parameters
 from liger_dist.memory.layer_cost import Batch, Cost, Layer, layer_cost
 from liger_dist.ops._chunks import largest_chunk
 from liger_dist.ops._head import Head
-from liger_dist.ops._head_gradients import _SLAB_BYTES
+from liger_dist.ops._head_gradients import SLAB_BYTES
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ class Estimate:
         weight = torch.empty(head.vocabulary, head.width, device="meta")
         row = Head(weight, weight, None, head.dtype).bytes_a_row()
         rows = largest_chunk(tokens, row, head.width * size, head.width, self.config.loss_scratch_mib)
-        slab = min(_SLAB_BYTES, self._head_gradient()) * (rows < tokens)
+        slab = min(SLAB_BYTES, self._head_gradient()) * (rows < tokens)
         working += rows * row + max(4 * rows * head.width, 2 * size * rows * head.width + slab)
         if not self.outline.kernels:  # fp32 copies of a few rows, or of a piece of each factor of a GEMM
             few_rows = min(2**20, -(-rows // 8) * head.vocabulary)

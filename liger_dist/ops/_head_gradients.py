@@ -12,7 +12,7 @@ from liger_dist.ops._head import ALIGNMENT, MOST_16_BIT_SUMMANDS, Head, add_prod
 from liger_dist.ops._tokens import Tokens
 
 # A slab of the weight's gradient that stays in an H100's L2 between its GEMM and its fold.
-_SLAB_BYTES = 32 * 2**20
+SLAB_BYTES = 32 * 2**20
 
 
 class HeadGradients:
@@ -108,7 +108,7 @@ class _WeightSum:
                 add_product(total[part], a[part], b, self._empty)
         else:
             dtype = torch.float32 if a.dtype == torch.float16 else a.dtype
-            parts = slabs(vocabulary, _SLAB_BYTES // (width * dtype.itemsize))
+            parts = slabs(vocabulary, SLAB_BYTES // (width * dtype.itemsize))
             buffer = total.new_empty(parts[0].stop, width, dtype=dtype)
             for part in parts:
                 product = buffer[: part.stop - part.start]

@@ -13,19 +13,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from liger_dist.config import Config, parse_bytes
-from liger_dist.memory import footprint
-from liger_dist.memory.estimate import Call, Estimate, Outline
+from liger_dist.memory.estimate import Call, Estimate
 from liger_dist.memory.layer_cost import Batch
 from liger_dist.memory.offload import host_memory_available
 from liger_dist.memory.planner import CHOICES, fastest, least_budget, longest, size, summary, usable
 from liger_dist.memory.scope import Scope
 from liger_dist.ops._dispatch import on_triton
 from liger_dist.patch.fit_blocks import BlockReader
-from liger_dist.patch.fit_engine import Surroundings, shard_group, weights_of
+from liger_dist.patch.fit_engine import Surroundings, shard_group
 from liger_dist.patch.fit_model import outline_of, stacks_of
 from liger_dist.patch.head import FusedLoss
 from liger_dist.patch.head_call import modules_along
-from liger_dist.patch.probe import isolated, twin
+from liger_dist.patch.probe import isolated
 from liger_dist.patch.report import say
 from liger_dist.patch.swap import swaps, unwrapped
 
@@ -256,35 +255,3 @@ def _default_budget(device: torch.device) -> int:
         return usable(min(free + torch.cuda.memory_reserved(device), allowed))
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return host_memory_available() // ranks + psutil.Process().memory_info().rss
-
-
-def planned_outline(
-    model: nn.Module, config: Config, dtype: torch.dtype, gpu: bool = True, mixed: bool = False
-) -> Outline:
-    """Of `model` as `config` would fuse it, computing in `dtype`. The model itself is not touched.
-
-    `mixed` says that an engine casts every weight to `dtype` as it gathers it.
-    """
-    from liger_dist.patch.apply import apply
-
-    copy = twin(model, {}, training=True)
-    for module in copy.modules():
-        vars(module).pop("_liger_dist_swaps", None)
-    apply(copy, config, activations="keep", strict=False)
-    if not stacks_of(copy):
-        raise ValueError(f"no layers were found in {type(model).__name__}, so there is nothing to plan")
-    weights = weights_of(copy)
-    for own in weights.values() if mixed else ():
-        own.update({name: weight._replace(used=dtype) for name, weight in own.items()})
-    return outline_of(copy, BlockReader(weights, dtype, None, gpu, gpu))
-
-
-def predicted_peak(model: nn.Module, rows: int, length: int, level: str, **options: Any) -> int:
-    """Bytes in all of a step in one process, with fused AdamW. A model on `meta` is taken to run on a GPU."""
-    config, weight = Config.parse(options), next(model.parameters())
-    outline = planned_outline(model, config, weight.dtype, gpu=not weight.is_cpu)
-    held = footprint.unsharded(outline.parameters, footprint.Optimizer())
-    estimate = Estimate(
-        outline, held, config, Call(outline.main, Batch(rows, length), constant=not outline.embedding_trained)
-    )
-    return estimate.peak(estimate.uniform("layer" if level == "offload" and weight.is_cpu else level)).total

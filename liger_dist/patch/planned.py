@@ -1,0 +1,46 @@
+"""Estimates for a model that is not running: what it would need if it were fused."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from liger_dist.config import Config
+from liger_dist.memory import footprint
+from liger_dist.memory.estimate import Call, Estimate, Outline
+from liger_dist.memory.layer_cost import Batch
+from liger_dist.patch.apply import apply
+from liger_dist.patch.fit_blocks import BlockReader
+from liger_dist.patch.fit_engine import weights_of
+from liger_dist.patch.fit_model import outline_of, stacks_of
+from liger_dist.patch.probe import twin
+
+
+def planned_outline(
+    model: nn.Module, config: Config, dtype: torch.dtype, gpu: bool = True, mixed: bool = False
+) -> Outline:
+    """Of `model` as `config` would fuse it, computing in `dtype`. The model itself is not touched.
+
+    `mixed` says that an engine casts every weight to `dtype` as it gathers it.
+    """
+    copy = twin(model, {}, training=True)
+    for module in copy.modules():
+        vars(module).pop("_liger_dist_swaps", None)
+    apply(copy, config, activations="keep", strict=False)
+    if not stacks_of(copy):
+        raise ValueError(f"no layers were found in {type(model).__name__}, so there is nothing to plan")
+    weights = weights_of(copy)
+    for own in weights.values() if mixed else ():
+        own.update({name: weight._replace(used=dtype) for name, weight in own.items()})
+    return outline_of(copy, BlockReader(weights, dtype, None, gpu, gpu))
+
+
+def predicted_peak(model: nn.Module, rows: int, length: int, level: str, **options: Any) -> int:
+    """Bytes in all of a step in one process, with fused AdamW. A model on `meta` is taken to run on a GPU."""
+    config, weight = Config.parse(options), next(model.parameters())
+    outline = planned_outline(model, config, weight.dtype, gpu=not weight.is_cpu)
+    held = footprint.unsharded(outline.parameters, footprint.Optimizer())
+    estimate = Estimate(
+        outline, held, config, Call(outline.main, Batch(rows, length), constant=not outline.embedding_trained)
+    )
+    return estimate.peak(estimate.uniform("layer" if level == "offload" and weight.is_cpu else level)).total
