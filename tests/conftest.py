@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import pkgutil
@@ -29,6 +30,10 @@ if not GPU and importlib.import_module("triton").__version__.startswith("3.6."):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     _interpreter._patch_lang_tensor = _patch_index_too
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the tests have imported
 
 
 def pytest_runtest_setup(item):

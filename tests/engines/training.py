@@ -126,8 +126,6 @@ def our_update(engine_name, case, device):
 
 def main(output, *engines):
     device, results, updates = start(), {}, {}
-    build(Case(variant="lora"))
-    gc.freeze()  # DeepSpeed collects garbage often, which is slow with all that is imported by now
 
     def stock(case):
         key = Case(case.kind, variant=case.variant)
@@ -136,6 +134,7 @@ def main(output, *engines):
     for engine in engines:
         for case in CASES:
             print("running", engine, case)
+            gc.freeze()  # DeepSpeed collects garbage often, and would walk all imports and earlier engines each time
             ours = our_update(engine, case, device)
             if dist.get_rank() == 0 and "autocast" in case.variant:
                 exact = stock(Case(variant=case.variant.replace("autocast", "").rstrip("+") or "plain"))

@@ -1,5 +1,6 @@
 """Run under torchrun: many jobs in one start of the ranks. Each leaves its output folder, with `error` if it failed."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from liger_dist.train.prepare import prepare
 peers = Peers()
 for flags in json.loads(Path(sys.argv[1]).read_text()):
     print("job", flags, flush=True)
+    gc.freeze()  # DeepSpeed collects garbage often, and would walk all imports and earlier engines each time
     peers.signal = flags.pop("signal", 0) * (peers.rank == peers.ranks - 1)  # as if the last rank alone had got it
     options = Options(**flags, nproc_per_node=peers.ranks)
     folder = Folder(options.output)
