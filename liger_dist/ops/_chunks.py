@@ -15,6 +15,7 @@ from liger_dist.ops._head_gradients import HeadGradients, pack_rows
 from liger_dist.ops._linear import linear_order
 from liger_dist.ops._order import hand_over
 from liger_dist.ops._tokens import Tokens
+from liger_dist.ops._unseen import unseen_saves
 
 _TILE_ROWS = 128
 
@@ -60,13 +61,13 @@ class Loop:
         # `ctx.needs_input_grad` stays true under no_grad.
         needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors)
         loss, values = _Summed.apply(*tensors, head.dtype, self, weights, needs)
-        hand_over(loss, linear_order(head.weight, head.bias, head.dtype))
+        hand_over(linear_order(head.weight, head.bias, head.dtype), loss)
         return loss, values
 
     def per_token(self, head: Head) -> Tensor:
         """(values, counted tokens). Backward computes the logits again, since only then are the seeds known."""
         values = _PerToken.apply(head.hidden, head.weight, head.bias, head.dtype, self)
-        hand_over(values, linear_order(head.weight, head.bias, head.dtype))
+        hand_over(linear_order(head.weight, head.bias, head.dtype), values)
         return values
 
     def run(self, head: Head, seeds: Tensor | None, needs: tuple[bool, ...]) -> tuple[Tensor, HeadGradients]:
@@ -165,11 +166,7 @@ def by_formula(
     count, dtype = logits.shape[0], math_dtype(logits)
     units, values = logits.new_ones(count, dtype=dtype), []
     step = max(min(2**20 // logits.shape[1], -(-count // 8)), 1)
-    # The inner graph must stay out of any checkpoint or offload that is round the op.
-    with (
-        torch.set_grad_enabled(seeds is not None),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t),
-    ):
+    with torch.set_grad_enabled(seeds is not None), unseen_saves():
         for start in range(0, max(count, 1), step):
             rows = slice(start, start + step)
             block = logits[rows].detach().to(dtype).requires_grad_(seeds is not None)

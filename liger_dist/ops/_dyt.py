@@ -24,7 +24,7 @@ def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) ->
     check_parameter("bias", bias, x, x.shape[-1])
     inputs = x, alpha, weight, bias
     out = _DyT.apply(*inputs) if fusable(*inputs) else evaluate(_formula, *inputs)
-    hand_over(out, (bias, weight, alpha))
+    hand_over((bias, weight, alpha), out)
     return out
 
 

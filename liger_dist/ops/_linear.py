@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from liger_dist._home import home
 from liger_dist._shadow import shadowed
+from liger_dist.ops._unseen import unseen_saves
 
 _TORCHS = torch._C._nn.linear
 
@@ -51,8 +52,7 @@ def _is_zero3s() -> bool:
 def _weight_is_cast_last() -> bool:
     """The casts are the arguments of one C++ call, so their order is the choice of the compiler that built torch."""
     weight, bias = (torch.ones(size, dtype=torch.float32, device="cpu", requires_grad=True) for size in ((1, 1), 1))
-    unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with unseen, torch.autocast("cpu", torch.bfloat16):
+    with unseen_saves(), torch.autocast("cpu", torch.bfloat16):
         product: Any = _TORCHS(weight.detach(), weight, bias).grad_fn
     (bias_cast, _), _, (transpose, _) = product.next_functions
     return transpose.next_functions[0][0]._sequence_nr() > bias_cast._sequence_nr()

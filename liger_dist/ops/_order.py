@@ -16,11 +16,12 @@ from torch import Tensor
 _HIGHEST = 2**64 - 1
 
 
-def hand_over(output: Tensor, parameters: Iterable[Tensor | None]) -> None:
-    """Accumulate the gradients that the node of `output` computes in this order. One rank alone has none to keep to."""
-    if torch.compiler.is_compiling() or not dist.is_initialized() or dist.get_world_size() == 1 or not output.grad_fn:
+def hand_over(parameters: Iterable[Tensor | None], *outputs: Tensor) -> None:
+    """Accumulate in this order the gradients that the nodes of `outputs` compute. A lone rank needs no order."""
+    if torch.compiler.is_compiling() or not dist.is_initialized() or dist.get_world_size() == 1:
         return
-    places = {id(parameter): place for place, parameter in enumerate(parameters)}
-    for node, _ in output.grad_fn.next_functions:
+    following = [node for output in outputs if output.grad_fn for node, _ in output.grad_fn.next_functions]
+    places = {id(parameter): place for place, parameter in enumerate(parameters)} if following else {}
+    for node in following:
         if (parameter := getattr(node, "variable", None)) is not None and id(parameter) in places:
             node._set_sequence_nr(_HIGHEST - places[id(parameter)])  # type: ignore[union-attr]

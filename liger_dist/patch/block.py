@@ -203,7 +203,7 @@ class _Block:
         dtype, device = x.dtype, x.device
         for tensor in (*linears, *norms, *mlp):
             if tensor is not None and (
-                type(tensor) not in ORDINARY or (tensor.dtype, tensor.device) != (dtype, device)
+                type(tensor) not in ORDINARY or tensor.dtype != dtype or tensor.device != device
             ):
                 return None
         cos, sin = _fill(self._tables, values)
@@ -219,7 +219,6 @@ class _Block:
 
         def run(scope: Scope) -> Tensor:
             residual, q, k, v = before_attention(form, x, cos, sin, norms[0], linears[:6], norms[2:])
-            hand_over(q, self._backward_order(norms, mlp))
             if (update := self._update) is not None:
                 cache, *rest = _fill((update.args[0], *update.args[3:]), values)
                 k, v = cache.update(k, v, *rest, **_fill(update.kwargs, values))
@@ -230,7 +229,7 @@ class _Block:
             )
             gated = Mlp.at(scope, self._mlp.activation, self._mlp.gate_first, dtype)
             out = after_attention(scope, form, gated, residual, attended, linears[6], linears[7], norms[1], mlp)
-            hand_over(out, self._backward_order(norms, mlp))
+            hand_over(self._backward_order(norms, mlp), q, out)
             return out
 
         return run

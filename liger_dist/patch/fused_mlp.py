@@ -71,7 +71,7 @@ class FusedMlp(Guarded):
             return self.general(x)
         if (weights := self.bare_weights(x)) is not None:
             output = whole_mlp(scope, x, weights, self.activation, self.gate_first)
-            hand_over(output, self.backward_order(weights))
+            hand_over(self.backward_order(weights), output)
             return output
         if scope.level != "mlp":
             return self.general(x)

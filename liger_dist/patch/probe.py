@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from liger_dist.ops._unseen import unseen_saves
 from liger_dist.patch.trace import Declined, Trace
 
 T = TypeVar("T")
@@ -55,8 +56,7 @@ CASES = (
 @contextmanager
 def isolated() -> Iterator[None]:
     """Leave whatever surrounds the caller: `no_grad`, a checkpoint's hooks, a dispatch mode that counts or replays."""
-    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with torch.inference_mode(False), torch.enable_grad(), hooks, _disable_current_modes():
+    with torch.inference_mode(False), torch.enable_grad(), unseen_saves(), _disable_current_modes():
         yield
 
 

@@ -131,11 +131,14 @@ def step(model: nn.Module) -> tuple[Tensor, dict[str, Tensor]]:
     # Some models keep statistics from step to step.
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     gradients: dict[str, Any] = {}
+
+    def arrive(name: str, parameter: Tensor) -> None:
+        gradients[name] = parameter.grad
+
     with ExitStack() as hooks:
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                arrive = partial(lambda name, parameter: gradients.update({name: parameter.grad}), name)
-                hooks.enter_context(parameter.register_post_accumulate_grad_hook(arrive))
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(arrive, name)))
         loss = model(input_ids=ids, labels=labels, use_cache=False).loss
         loss.backward()
     model.zero_grad()
