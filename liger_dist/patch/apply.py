@@ -70,6 +70,8 @@ def _fuse(model: nn.Module, config: Config, report: Report) -> None:
                 elif found is not None:
                     found.install()
                     report.fused[name] = part
+        if config.mlp and name not in report.fused and (reason := mlp.unknown_form(module)):
+            report.skipped.setdefault(name, reason)
     install_levels(model, config, report)
     if config.loss:
         _fuse_heads(model, config, report)

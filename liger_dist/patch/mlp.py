@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from liger_dist.ops._glu import Activation
 from liger_dist.patch.fused_mlp import ACTIVATIONS, FusedMlp
-from liger_dist.patch.guard import settings_key
+from liger_dist.patch.guard import class_names, settings_key
 from liger_dist.patch.probe import CASES, Case, Run, call, judge, sample, takes_one_tensor, twin
 from liger_dist.patch.swap import Swap
 from liger_dist.patch.trace import Declined, Trace
 
 _NAMED_AN_MLP = re.compile(r"mlp|feedforward|ffn|glu|gated|expert", re.IGNORECASE)
+_NAMED_GATED = re.compile(r"(moe|glu|gatedact)$", re.IGNORECASE)
 
 
 def recognise(module: nn.Module) -> Swap | str | None:
@@ -30,6 +31,17 @@ def recognise(module: nn.Module) -> Swap | str | None:
     except Declined as reason:
         # The name decides only whether a refusal is worth a line in the report.
         return str(reason) if _NAMED_AN_MLP.search(type(module).__name__) else None
+
+
+def unknown_form(module: nn.Module) -> str | None:
+    """For a module that no recogniser has claimed: a line for the report, if it looks like a gated MLP or experts."""
+    if _NAMED_GATED.search(type(module).__name__) and any(map(_is_activation, module.children())):
+        return "its activation stands in no form of gated MLP or experts that we recognise"
+    return None
+
+
+def _is_activation(child: nn.Module) -> bool:
+    return next(child.parameters(), None) is None and bool(class_names(type(child)) & {"silu", "gelu"})
 
 
 def _widths(child: nn.Module | None) -> tuple[int, int] | None:

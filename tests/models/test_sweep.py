@@ -36,6 +36,15 @@ def test_a_type_is_fused_and_equals_stock(model_type):
     assert (result.status, result.detail, result.fused) == ("same", "", SAMPLE[model_type])
 
 
+@pytest.mark.parametrize(
+    ("model_type", "module"), [("cpmant", "CpmAntDenseGatedACT"), ("dbrx", "DbrxExpertGLU"), ("jetmoe", "JetMoeMoE")]
+)
+def test_a_gate_in_an_unknown_form_is_left_alone_and_reported(model_type, module):
+    result = check(model_type)
+    assert result.status == "same"
+    assert "no form of gated MLP" in result.skipped[module]
+
+
 def test_a_gradient_that_is_a_little_off_is_a_difference(monkeypatch):
     rms_norm = liger_dist.ops.rms_norm
 
