@@ -3,7 +3,6 @@
 import math
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ import torch
 import liger_dist
 from liger_dist import losses
 from tests.compare import assert_close
+from tests.engines.support import ROOT
 from tests.support import batch, tiny
 
 LENGTHS = 5, 2, 4, 1, 3, 5
@@ -169,7 +169,7 @@ def test_bad_input_is_named():
 
 
 def test_the_example_learns_with_kto_and_with_grpo(capsys):
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "kto_grpo.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / "kto_grpo.py"), run_name="__main__")
     results = re.findall(r"(\w+): mean reward (\S+) before, (\S+) after", capsys.readouterr().out)
     assert [name for name, _, _ in results] == ["KTO", "GRPO"]
     assert all(float(before) < 0.6 and float(after) > 0.8 for _, before, after in results), results

@@ -1,7 +1,5 @@
 """One of two CPU ranks: `apply` on models whose weights an engine has already taken apart."""
 
-import sys
-
 import deepspeed
 import torch
 import torch.distributed as dist
@@ -95,7 +93,7 @@ def check_dtensors():
 
 if __name__ == "__main__":
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
+    dist.init_process_group("gloo")
     check_zero3()
     check_fsdp(lambda model: fsdp1(model, use_orig_params=True))
     check_fsdp(lambda model: fsdp1(model, use_orig_params=False))

@@ -1,7 +1,6 @@
 """A tiny model and tokenizer made on the spot, sample data, and ways to run the trainer."""
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -11,7 +10,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-ROOT = Path(__file__).parents[2]
+from tests.engines.support import environment as ranks_environment
+
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat", "log", "and", "then", "slept", "café"]
 CHAT = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
@@ -56,9 +56,8 @@ def sample_rows(columns, count, seed=0):
 
 
 def environment(gpu=False, **more):
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
     hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    return os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"} | hidden | more
+    return ranks_environment(HF_HUB_OFFLINE="1") | hidden | more
 
 
 def flags(**options):

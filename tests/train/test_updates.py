@@ -17,6 +17,7 @@ from liger_dist.train.data.batches import samples_of
 from liger_dist.train.data.store import Store, ids
 from liger_dist.train.job import Job
 from tests.compare import assert_close, error
+from tests.engines.support import ROOT
 from tests.train import support
 from tests.train.support import metrics, weights
 
@@ -73,7 +74,7 @@ def runs(request, tmp_path_factory, model, tokenizer):
         "moe": {"kind": "mixtral", "num_local_experts": 2, "num_key_value_heads": 1, "tie_word_embeddings": False},
     }
     paths = {name: support.save_model(folder / f"model-{name}", tokenizer, **it) for name, it in variants.items()}
-    paths |= {"auto": str(folder / "auto.json"), "offload": str(support.ROOT / "configs" / "zero3_offload.json")}
+    paths |= {"auto": str(folder / "auto.json"), "offload": str(ROOT / "configs" / "zero3_offload.json")}
 
     def job(name, case):
         columns = ["prompt", "chosen", "rejected"] if "loss" in case else ["prompt", "completion"]
