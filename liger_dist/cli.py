@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import sys
 
 import typer
@@ -31,6 +32,9 @@ app.command()(plan)
 
 
 def main() -> None:
+    # Users' text and file names may hold what the locale lacks. Under `run` the stream may be their script's.
+    if sys.argv[1:2] != ["run"] and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="liger-dist")
     except (ValueError, OSError) as error:

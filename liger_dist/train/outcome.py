@@ -35,7 +35,7 @@ def note_failure(job: Job, rank: int, error: BaseException) -> int:
         traceback.print_exception(error)
         cause = f"rank {rank} failed: {type(error).__name__}: {error}"
     try:
-        Path(job.scratch, f"failure-{rank}").write_text(cause)
+        Path(job.scratch, f"failure-{rank}").write_text(cause, errors="backslashreplace")
     except OSError:
         print(f"error: {cause}", file=sys.stderr, flush=True)
     return 1

@@ -53,6 +53,12 @@ def test_a_dry_run_counts_and_shows_and_writes_nothing(base, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_dry_run_escapes_what_the_terminal_cannot_show(base, tmp_path):
+    data = support.write_rows(tmp_path / "b.jsonl", [{"prompt": "a", "completion": " café"}])
+    process = support.start(support.environment(PYTHONIOENCODING="ascii"), **base | {"data": data}, dry_run=True)
+    assert r"<s>a[[ caf\xe9</s>]]" in support.finish(process)
+
+
 def test_without_data_it_reads_pythons_help_topics(model):
     assert "assert" in train(model=model, seq_len=64, dry_run=True)
 
@@ -233,6 +239,14 @@ def test_out_of_memory_suggests_the_next_level(job):
     refusal = 'A "memory_budget" of 9 bytes would do'
     assert outcome.explain(job(memory_budget="1MiB"), MemoryError(refusal)) == refusal
     assert "try --fuse" in outcome.explain(job(fuse=False), torch.OutOfMemoryError())
+
+
+def test_a_cause_that_the_locale_cannot_encode_is_still_reported(job, capsys):
+    failed = job()
+    cause = outcome.TrainingError("cannot read caf\udce9")  # a Latin-1 file name, as Python holds it under UTF-8
+    status = outcome.note_failure(failed, 0, cause)
+    assert outcome.report(failed, Folder(failed.options.output), {0: status}) == 1
+    assert r"error: cannot read caf\udce9" in capsys.readouterr().err
 
 
 def test_a_full_disk_is_recognised_inside_another_error(job):
