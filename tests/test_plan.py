@@ -232,9 +232,12 @@ def test_the_error_says_how_much_is_missing_and_both_remedies_work():
     ("make", "slots"),
     [(torch.optim.AdamW, 2), (torch.optim.SGD, 0), (lambda p: torch.optim.SGD(p, momentum=0.9), 1), (list, 2)],
 )
-def test_state_that_does_not_exist_yet_is_counted(make, slots):
+@pytest.mark.parametrize("frozen", [False, True], ids=["", "after gc.freeze"])
+def test_state_that_does_not_exist_yet_is_counted(make, slots, frozen):
     model = pair(options={"activations": "fit"})[1]
     optimizer = make(model.parameters())
+    if frozen:
+        gc.freeze()
     model(**batch())
     assert fit_of(model)._survey.footprint.optimizer == slots * sum(p.nbytes for p in model.parameters())
     del optimizer

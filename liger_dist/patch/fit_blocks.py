@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist.memory.layer_cost import Attention, Block
-from liger_dist.ops._linear import native_linear
+from liger_dist.ops._linear import linear_is_plain, native_linear
 from liger_dist.patch.experts import FusedExperts
 from liger_dist.patch.fit_engine import Weight, Weights
 from liger_dist.patch.fused_mlp import FusedMlp
@@ -117,7 +117,7 @@ class BlockReader:
             type(child) is nn.Linear and "bias" not in self.weights[child] and not foreign_hook(child)
             for child in children
         )
-        if bare and not any(map(is_sharding_unit, children)):
+        if bare and linear_is_plain() and not any(map(is_sharding_unit, children)):
             working += _WHOLE_MLP_TEMPORARIES * wide
             return Block(2 * inner, inner, working, multiplied=multiplied, tiles="whole")
         kept, copies = sum(p.kept for p in projections), sum(p.copy for p in projections)

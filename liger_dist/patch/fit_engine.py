@@ -66,11 +66,26 @@ def shard_group(layer: nn.Module) -> Any:
     return None
 
 
+def _modules_and_optimizers(model: nn.Module) -> list[Any]:
+    def listed() -> list[Any]:
+        return [found for found in gc.get_objects() if issubclass(type(found), (nn.Module, torch.optim.Optimizer))]
+
+    live = listed()
+    if any(each is model for each in live):
+        return live
+    # `gc.freeze` has hidden the model, and perhaps what was built round it.
+    gc.unfreeze()
+    try:
+        return listed()
+    finally:
+        gc.freeze()
+
+
 class Surroundings:
     """A model holds no reference to its wrappers or its optimizer, so they are looked for among the live objects."""
 
     def __init__(self, model: nn.Module) -> None:
-        live = [found for found in gc.get_objects() if issubclass(type(found), (nn.Module, torch.optim.Optimizer))]
+        live = _modules_and_optimizers(model)
         parents = {id(child): each for each in live for child in vars(each).get("_modules", {}).values()}
         root = model
         while (parent := parents.pop(id(root), None)) is not None:
