@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import _StopRecomputationError, checkpoint, create_selective_checkpoint_contexts
 
 from liger_dist.memory.offload import Offloader, Shelf
@@ -84,6 +84,10 @@ class Repeat(Scope):
             self._stop = True
             return tensor.detach(), False
 
+    def no_attention(self) -> AbstractContextManager[Any]:
+        # Watching sends every op through Python.
+        return _pop_mode_temporarily() if type(_get_current_dispatch_mode()) is _Attention else super().no_attention()
+
     def node(self, save: Callable[[], Tensor], compute: Callable[[Tensor], object]) -> Tensor:
         self._stop = False
         try:
@@ -123,8 +127,8 @@ class _Result:
         self.value, self.saves, self.random_state = value, saves, random_state
         self._versions = self._current_versions()
 
-    def _current_versions(self) -> Any:
-        return tree_map_only(Tensor, lambda tensor: tensor._version, self.value)
+    def _current_versions(self) -> list[int]:
+        return [leaf._version for leaf in tree_leaves(self.value) if isinstance(leaf, Tensor)]
 
     def changed(self) -> bool:
         return self._current_versions() != self._versions

@@ -1,6 +1,7 @@
 """How the fused modules inside a layer learn that layer's level."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ class Scope:
 
     def rebuildable(self, output: Tensor, rebuild: Callable[..., Tensor], *inputs: Tensor | None) -> None:
         """Note that `output` need not be kept, since it is `rebuild(*inputs)` and those are kept anyway."""
+
+    def no_attention(self) -> AbstractContextManager[Any]:
+        """For a stretch that is known to have none, and so need not be watched for it."""
+        return nullcontext()
 
     def node(self, save: Callable[[], Tensor], compute: Callable[[Tensor], object]) -> Tensor:
         """`save` applies an autograd function that leaves its output empty, and `compute` then fills it.

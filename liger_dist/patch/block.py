@@ -218,7 +218,8 @@ class _Block:
             return None
 
         def run(scope: Scope) -> Tensor:
-            residual, q, k, v = before_attention(form, x, cos, sin, norms[0], linears[:6], norms[2:])
+            with scope.no_attention():
+                residual, q, k, v = before_attention(form, x, cos, sin, norms[0], linears[:6], norms[2:])
             if (update := self._update) is not None:
                 cache, *rest = _fill((update.args[0], *update.args[3:]), values)
                 k, v = cache.update(k, v, *rest, **_fill(update.kwargs, values))
@@ -228,7 +229,8 @@ class _Block:
                 self._attention.module, q, k, v, *rest, **keywords
             )
             gated = Mlp.at(scope, self._mlp.activation, self._mlp.gate_first, dtype)
-            out = after_attention(scope, form, gated, residual, attended, linears[6], linears[7], norms[1], mlp)
+            with scope.no_attention():
+                out = after_attention(scope, form, gated, residual, attended, linears[6], linears[7], norms[1], mlp)
             hand_over(self._backward_order(norms, mlp), q, out)
             return out
 
