@@ -1,7 +1,6 @@
 """Dynamic tanh: `weight * tanh(alpha * x) + bias`."""
 
-from functools import cache
-
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,16 +18,14 @@ from liger_dist_kernels.rows import (
     sum_partials,
     tile_rows,
 )
-from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, next_power_of_2
 
 
-@cache
 def _forward_plan(width: int) -> Plan:
     block = min(next_power_of_2(width), 1024)
     return Plan(rows=4096 // block, block=block, warps=4)
 
 
-@cache
 def _backward_plan(width: int) -> Plan:
     block = min(next_power_of_2(width), 1024)
     # Won on an H100 at 65536 x 4096.
@@ -99,15 +96,24 @@ def _backward(
         store_partial(weight_partials, weight_sums, column, WIDTH)
 
 
-def forward(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    width = x.shape[-1]
-    count = x.numel() // (width or 1)
-    rows, block, warps, *_ = _forward_plan(width)
-    out = new_rows(x, x.dtype)
-    x, stride = as_rows(x, out)
-    arguments = x, alpha, dense(weight), dense(bias), out, count, stride
+@by_sizes
+def _forward_launch(size: int, width: int, stride: int) -> Launch:
+    count, (rows, block, warps, *_) = size // (width or 1), _forward_plan(width)
     grid = (cdiv(count, rows) * cdiv(width, block),)
-    launch(_forward, grid, *arguments, num_warps=warps, WIDTH=width, ROWS=rows, BLOCK=block)
+    return Launch(_forward, grid, count, stride, num_warps=warps, WIDTH=width, ROWS=rows, BLOCK=block)
+
+
+@by_sizes
+def _backward_launch(size: int, width: int, strides: tuple[int, int], device: torch.device) -> Launch:
+    count, plan = size // (width or 1), _backward_plan(width)
+    tiling = {"ROWS": plan.rows, "BLOCK": plan.block, "STAGES": plan.stages, "num_warps": plan.warps}
+    return Launch(_backward, plan.persistent_grid(count, width, device), count, *strides, WIDTH=width, **tiling)
+
+
+def forward(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    width, out = x.shape[-1], new_rows(x)
+    x, stride = as_rows(x, out, width)
+    _forward_launch(x.numel(), width, stride)(x, alpha, dense(weight), dense(bias), out)
     return out
 
 
@@ -116,24 +122,13 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     """The gradients of x, alpha, weight and bias, for those that `needs` names."""
     width = x.shape[-1]
-    count = x.numel() // (width or 1)
-    plan = _backward_plan(width)
-    programs, blocks = plan.persistent_grid(count, width, x.device)
-    grad_x = new_rows(x, x.dtype) if needs[0] else None
+    grad_x = new_rows(x) if needs[0] else None
     order = x.contiguous() if grad_x is None else grad_x
-    x, x_stride = as_rows(order if grad_x is None else x, order)
-    grad, grad_stride = as_rows(grad, order)
+    x, x_stride = as_rows(order if grad_x is None else x, order, width)
+    grad, grad_stride = as_rows(grad, order, width)
+    run = _backward_launch(x.numel(), width, (x_stride, grad_stride), x.device)
+    programs, blocks, _ = run.grid
     alpha_partials = new_partials(needs[1], x, programs * blocks, 1)
     weight_partials, bias_partials = (new_partials(need, x, programs, width) for need in needs[2:])
-    launch(
-        _backward,
-        (programs, blocks),
-        *(x, grad, alpha, dense(weight), grad_x, alpha_partials, weight_partials, bias_partials),
-        *(count, x_stride, grad_stride),
-        num_warps=plan.warps,
-        WIDTH=width,
-        ROWS=plan.rows,
-        BLOCK=plan.block,
-        STAGES=plan.stages,
-    )
+    run(x, grad, alpha, dense(weight), grad_x, alpha_partials, weight_partials, bias_partials)
     return grad_x, sum_partials(alpha_partials, alpha)[0], *sum_partials(weight_partials, weight, bias_partials, bias)

@@ -1,18 +1,17 @@
 """Gated activations. A tile is read whole before any of it is written, so an output may be one of the inputs."""
 
-from functools import cache
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from liger_dist_kernels.numerics import store
 from liger_dist_kernels.rows import Plan, load, own_tile, row_stride
-from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, next_power_of_2
 
 
-@cache
 def _plan(width: int) -> Plan:
     """As fast as a copy on an H100 at 65536 x 14336, in both directions."""
     block = min(next_power_of_2(width), 1024)
@@ -20,7 +19,7 @@ def _plan(width: int) -> Plan:
 
 
 @triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The activation and its slope. Each is x times a distribution function."""
     if ACTIVATION == "silu":
         share = tl.sigmoid(x)
@@ -52,7 +51,7 @@ def _forward(
     row, column, mask = own_tile(count, WIDTH, ROWS, BLOCK)
     gate = load(gate_ptr + row * gate_stride + column, mask)
     up = load(up_ptr + row * up_stride + column, mask)
-    activated, _ = _activate(gate, ACTIVATION)
+    activated, _ = activate(gate, ACTIVATION)
     store(out + row * out_stride + column, activated * up, mask)
 
 
@@ -80,7 +79,7 @@ def _backward(
     grad = load(grad_ptr + row * grad_stride + column, mask)
     gate = load(gate_ptr + row * gate_stride + column, mask)
     up = load(up_ptr + row * up_stride + column, mask)
-    activated, slope = _activate(gate, ACTIVATION)
+    activated, slope = activate(gate, ACTIVATION)
     # This store comes first because it waits for all three loads, whichever threads made them.
     if grad_gate is not None:
         store(grad_gate + row * grad_gate_stride + column, grad * up * slope, mask)
@@ -90,38 +89,41 @@ def _backward(
         store(product + row * product_stride + column, activated * up, mask)
 
 
-def _run(kernel: Any, inputs: tuple[Tensor, ...], outputs: tuple[Tensor | None, ...], activation: str) -> None:
-    width = inputs[0].shape[-1]
-    count = inputs[0].numel() // (width or 1)
-    tensors, strides, staged = [], [], []
-    for index, tensor in enumerate(inputs + outputs):
-        stride = width if tensor is None or tensor.is_contiguous() else row_stride(tensor)
-        if stride is None and tensor is not None:
-            given, tensor, stride = tensor.detach(), tensor.detach().contiguous(), width
-            if index >= len(inputs):
-                staged.append((given, tensor))
-        tensors.append(tensor)
-        strides.append(stride)
+@by_sizes
+def _launch(backward: bool, shape: torch.Size, activation: str, strides: tuple[int, ...] | None) -> Launch:
+    """Without `strides` every tensor is contiguous."""
+    width, count = shape[-1], shape[:-1].numel()
     rows, block, warps, *_ = _plan(width)
-    grid = (cdiv(count, rows) * cdiv(width, block),)
-    launch(
-        kernel,
-        grid,
-        *tensors,
-        *strides,
-        count,
-        num_warps=warps,
-        ACTIVATION=activation,
-        WIDTH=width,
-        ROWS=rows,
-        BLOCK=block,
-    )
+    kernel, tensors = (_backward, 6) if backward else (_forward, 3)
+    grid, numbers = (cdiv(count, rows) * cdiv(width, block),), (*(strides or (width,) * tensors), count)
+    return Launch(kernel, grid, *numbers, num_warps=warps, ACTIVATION=activation, WIDTH=width, ROWS=rows, BLOCK=block)
+
+
+def _run(backward: bool, activation: str, *tensors: Any) -> None:
+    """`tensors` are the kernel's: its inputs, then its outputs."""
+    shape = tensors[0].shape
+    for tensor in tensors:
+        if tensor is not None and not tensor.is_contiguous():
+            break
+    else:
+        _launch(backward, shape, activation, None)(*tensors)
+        return
+    rows, strides, staged = [], [], []
+    for index, tensor in enumerate(tensors):
+        stride = shape[-1] if tensor is None else row_stride(tensor)
+        if stride is None:
+            given, tensor, stride = tensor.detach(), tensor.detach().contiguous(), shape[-1]
+            if index >= (3 if backward else 2):
+                staged.append((given, tensor))
+        rows.append(tensor)
+        strides.append(stride)
+    _launch(backward, shape, activation, tuple(strides))(*rows)
     for given, written in staged:
         given.copy_(written)
 
 
 def forward(gate: Tensor, up: Tensor, out: Tensor, activation: str) -> None:
-    _run(_forward, (gate, up), (out,), activation)
+    _run(False, activation, gate, up, out)
 
 
 def backward(
@@ -134,4 +136,4 @@ def backward(
     activation: str,
 ) -> None:
     """Fills those of the three outputs that are given."""
-    _run(_backward, (grad, gate, up), (grad_gate, grad_up, product), activation)
+    _run(True, activation, grad, gate, up, grad_gate, grad_up, product)

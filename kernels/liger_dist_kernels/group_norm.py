@@ -4,23 +4,14 @@ The size of a channel is a sequence length or an image size, so nothing is speci
 its body twice, and takes the copy with 16-byte accesses when the size allows.
 """
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from liger_dist_kernels.numerics import store
-from liger_dist_kernels.rows import Plan, dense, load, new_partials, sum_partials
-from liger_dist_kernels.runtime import launch, next_power_of_2
-
-
-@cache
-def _plan(channels: int, backward: bool) -> Plan:
-    """`rows` is channels at a time, of the `channels` in a group. Won on an H100 at the benchmark's shape."""
-    rows = min(next_power_of_2(channels), 8)
-    return Plan(rows=rows, block=4096 // rows, warps=8 if backward else 4)
+from liger_dist_kernels.rows import dense, load, new_partials, sum_partials
+from liger_dist_kernels.runtime import Launch, by_sizes, next_power_of_2
 
 
 @triton.jit
@@ -173,23 +164,21 @@ def _backward(
         )
 
 
+@by_sizes
+def _launch(backward: bool, shape: torch.Size, groups: int, *eps: float) -> Launch:
+    """`ROWS` is channels at a time. The tiling won on an H100 at the benchmark's shape."""
+    channels = shape[1] // groups
+    rows = min(next_power_of_2(channels), 8)
+    kernel, warps = (_backward, 8) if backward else (_forward, 4)
+    constants = {"GROUPS": groups, "CHANNELS": channels, "ROWS": rows, "BLOCK": 4096 // rows}
+    return Launch(kernel, (shape[0] * groups,), shape[2:].numel(), *eps, num_warps=warps, **constants)
+
+
 def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> tuple[Tensor, Tensor]:
     """The result, and for each group a rough mean, its correction and the scale. x is not empty."""
-    x = x.contiguous()
-    batch, width = x.shape[:2]
-    rows, block, warps, *_ = _plan(width // groups, False)
-    out, moments = torch.empty_like(x), x.new_empty((batch, groups, 3), dtype=torch.float32)
-    arguments = x, dense(weight), dense(bias), out, moments, x.numel() // (batch * width), eps
-    launch(
-        _forward,
-        (batch * groups,),
-        *arguments,
-        num_warps=warps,
-        GROUPS=groups,
-        CHANNELS=width // groups,
-        ROWS=rows,
-        BLOCK=block,
-    )
+    x, shape = x.contiguous(), x.shape
+    out, moments = torch.empty_like(x), x.new_empty(shape[0], groups, 3, dtype=torch.float32)
+    _launch(False, shape, groups, eps)(x, dense(weight), dense(bias), out, moments)
     return out, moments
 
 
@@ -197,20 +186,8 @@ def backward(
     grad: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, moments: Tensor, needs: tuple[bool, ...]
 ) -> tuple[Tensor | None, ...]:
     """The gradients of x, weight and bias, for those that `needs` names."""
-    x = x.contiguous()
-    (batch, width), groups = x.shape[:2], moments.shape[1]
-    plan = _plan(width // groups, True)
+    x, shape = x.contiguous(), x.shape
     grad_x = torch.empty_like(x) if needs[0] else None
-    weight_partials, bias_partials = new_partials(needs[1], x, batch, width), new_partials(needs[2], x, batch, width)
-    launch(
-        _backward,
-        (batch * groups,),
-        *(x, grad.contiguous(), moments.contiguous(), dense(weight), grad_x, weight_partials, bias_partials),
-        x.numel() // (batch * width),
-        num_warps=plan.warps,
-        GROUPS=groups,
-        CHANNELS=width // groups,
-        ROWS=plan.rows,
-        BLOCK=plan.block,
-    )
-    return grad_x, *sum_partials(weight_partials, weight, bias_partials, bias)
+    partials = new_partials(needs[1], x, shape[0], shape[1]), new_partials(needs[2], x, shape[0], shape[1])
+    _launch(True, shape, moments.shape[1])(x, grad.contiguous(), moments.contiguous(), dense(weight), grad_x, *partials)
+    return grad_x, *sum_partials(partials[0], weight, partials[1], bias)

@@ -24,7 +24,10 @@ from liger_dist_kernels.rows import (
     sum_partials,
     tile_rows,
 )
-from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, launch, next_power_of_2
+
+# eps, the weight's offset, whether rows are centred, and whether they are rounded before the weight multiplies them.
+Settings = tuple[float, float, bool, bool]
 
 
 @cache
@@ -228,54 +231,61 @@ def _backward(
 
 
 def _moments(
-    x: Tensor, grad: Tensor | None, weight: Tensor | None, strides: tuple[int, int], eps: float, **constants: float
+    x: Tensor, grad: Tensor | None, weight: Tensor | None, strides: tuple[int, int], settings: Settings
 ) -> Tensor:
-    count = x.numel() // x.shape[-1]
-    moments = x.new_empty((count, 5), dtype=torch.float32)
-    launch(_measure, (count,), x, grad, weight, moments, *strides, eps, num_warps=8, **constants, BLOCK=4096)
+    (eps, offset, centre, _), width = settings, x.shape[-1]
+    moments = x.new_empty((x.numel() // width, 5), dtype=torch.float32)
+    arguments = x, grad, weight, moments, *strides, eps
+    launch(_measure, (len(moments),), *arguments, num_warps=8, WIDTH=width, OFFSET=offset, CENTRE=centre, BLOCK=4096)
     return moments
 
 
+def _constants(width: int, plan: Plan, settings: Settings) -> dict[str, float]:
+    constants = dict(zip(("OFFSET", "CENTRE", "ROUND_FIRST"), settings[1:], strict=True))
+    return constants | {"WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block, "num_warps": plan.warps}
+
+
+@by_sizes
+def _forward_launch(size: int, width: int, strides: tuple[int, int], settings: Settings) -> Launch:
+    count, plan = size // (width or 1), _forward_plan(width)
+    grid = (cdiv(count, plan.rows) * cdiv(width, plan.block),)
+    return Launch(_forward, grid, count, *strides, settings[0], **_constants(width, plan, settings))
+
+
+@by_sizes
+def _backward_launch(
+    size: int, width: int, strides: tuple[int, ...], settings: Settings, dtype: torch.dtype, device: torch.device
+) -> Launch:
+    count, plan = size // (width or 1), _backward_plan(width)
+    # In fp32 one stage of a wide tile already fills much of the shared memory.
+    stages = min(plan.stages, 2) if dtype == torch.float32 else plan.stages
+    grid = plan.persistent_grid(count, width, device)
+    return Launch(_backward, grid, count, *strides, settings[0], **_constants(width, plan, settings), STAGES=stages)
+
+
 def forward(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    eps: float,
-    offset: float,
-    centre: bool,
-    round_first: bool,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: Settings
 ) -> tuple[Tensor, Tensor | None]:
     """The normalised rows, and `x + residual` if there is a residual."""
-    width = x.shape[-1]
-    count = x.numel() // (width or 1)
-    plan = _forward_plan(width)
-    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    (_, _, centre, round_first), width, dtype = settings, x.shape[-1], x.dtype
+    if residual is not None and residual.dtype != dtype:
+        dtype = torch.promote_types(dtype, residual.dtype)
     promote = round_first and weight is not None and weight.dtype != dtype
     out_dtype = torch.float32 if promote else dtype
     # PyTorch's LayerNorm gives a contiguous result, and models count on it when they take a view.
     out = x.new_empty(x.shape) if centre and not x.is_contiguous() else new_rows(x, out_dtype)
-    x, x_stride = as_rows(x, out)
+    x, x_stride = as_rows(x, out, width)
     total, residual_stride, moments = None, 0, None
+    wide = _forward_plan(width).block < width
     if residual is not None:
-        residual, residual_stride = as_rows(residual, out)
+        residual, residual_stride = as_rows(residual, out, width)
         total = torch.empty_like(out, dtype=dtype)
-        if plan.block < width:
+        if wide:
             x, x_stride, residual = torch.add(x, residual, out=total), width, None
-    if plan.block < width:
-        moments = _moments(x, None, None, (x_stride, 0), eps, WIDTH=width, OFFSET=offset, CENTRE=centre)
-    launch(
-        _forward,
-        (cdiv(count, plan.rows) * cdiv(width, plan.block),),
-        *(x, dense(weight), dense(bias), residual, moments, out, total, count, x_stride, residual_stride, eps),
-        num_warps=plan.warps,
-        WIDTH=width,
-        OFFSET=offset,
-        CENTRE=centre,
-        ROUND_FIRST=round_first,
-        ROWS=plan.rows,
-        BLOCK=plan.block,
-    )
+    if wide:
+        moments = _moments(x, None, None, (x_stride, 0), settings)
+    run = _forward_launch(x.numel(), width, (x_stride, residual_stride), settings)
+    run(x, dense(weight), dense(bias), residual, moments, out, total)
     return out, total
 
 
@@ -286,39 +296,20 @@ def backward(
     weight: Tensor | None,
     bias: Tensor | None,
     needs: tuple[bool, bool, bool],
-    eps: float,
-    offset: float,
-    centre: bool,
-    round_first: bool,
+    settings: Settings,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of x (with `grad_total` added), weight and bias, for those that `needs` names."""
     width = x.shape[-1]
-    count = x.numel() // (width or 1)
-    plan = _backward_plan(width)
-    grid = plan.persistent_grid(count, width, x.device)
-    grad_x = new_rows(x, x.dtype) if needs[0] else None
+    grad_x = new_rows(x) if needs[0] else None
     order = x.contiguous() if grad_x is None else grad_x
-    x, x_stride = as_rows(order if grad_x is None else x, order)
-    grad, grad_stride = as_rows(grad, order)
-    grad_total, total_stride = (None, 0) if grad_total is None else as_rows(grad_total, order)
+    x, x_stride = as_rows(order if grad_x is None else x, order, width)
+    grad, grad_stride = as_rows(grad, order, width)
+    grad_total, total_stride = (None, 0) if grad_total is None else as_rows(grad_total, order, width)
     weight, moments = dense(weight), None
-    if plan.block < width:
-        moments = _moments(x, grad, weight, (x_stride, grad_stride), eps, WIDTH=width, OFFSET=offset, CENTRE=centre)
-    weight_partials = new_partials(needs[1], x, grid[0], width)
-    bias_partials = new_partials(needs[2], x, grid[0], width)
-    launch(
-        _backward,
-        grid,
-        *(x, grad, grad_total, weight, moments, grad_x, weight_partials, bias_partials),
-        *(count, x_stride, grad_stride, total_stride, eps),
-        num_warps=plan.warps,
-        WIDTH=width,
-        OFFSET=offset,
-        CENTRE=centre,
-        ROUND_FIRST=round_first,
-        ROWS=plan.rows,
-        BLOCK=plan.block,
-        # In fp32 one stage of a wide tile already fills much of the shared memory.
-        STAGES=plan.stages if grad.dtype != torch.float32 else min(plan.stages, 2),
-    )
+    if _backward_plan(width).block < width:
+        moments = _moments(x, grad, weight, (x_stride, grad_stride), settings)
+    run = _backward_launch(x.numel(), width, (x_stride, grad_stride, total_stride), settings, grad.dtype, x.device)
+    weight_partials = new_partials(needs[1], x, run.grid[0], width)
+    bias_partials = new_partials(needs[2], x, run.grid[0], width)
+    run(x, grad, grad_total, weight, moments, grad_x, weight_partials, bias_partials)
     return grad_x, *sum_partials(weight_partials, weight, bias_partials, bias)

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_dist_kernels.numerics import store
-from liger_dist_kernels.rows import load, sum_partials, tile_rows
-from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2, processors
+from liger_dist_kernels.rows import load, new_partials, sum_partials, tile_rows
+from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, next_power_of_2, processors
 
 
 @triton.jit
@@ -98,6 +98,19 @@ def _both(
     _heads(k, k_weight, k_grad, k_out, k_partials, common, K_HEADS, HALF, OFFSET, ROWS, BLOCK)
 
 
+@by_sizes
+def _launch(
+    shape: torch.Size, k_heads: int, tables: int, eps: float, offset: float, backward: bool, device: torch.device
+) -> Launch:
+    batch, length, q_heads, size = shape
+    block = next_power_of_2(size // 2)
+    rows = max(1024 // block, 1)
+    tiles = cdiv(batch * length * q_heads, rows)
+    grid = (min(tiles, 6 * processors(device)) if backward else tiles,)
+    constants = {"Q_HEADS": q_heads, "K_HEADS": k_heads, "HALF": size // 2, "OFFSET": offset}
+    return Launch(_both, grid, batch * length, tables * length, eps, **constants, ROWS=rows, BLOCK=block)
+
+
 def run(
     heads: tuple[Tensor, Tensor],
     weights: tuple[Tensor, Tensor],
@@ -113,23 +126,9 @@ def run(
     heads, grads: (batch, length, heads, size), contiguous. cos, sin: (batch or 1, length, size).
     """
     q, k = heads
-    batch, length, q_heads, size = q.shape
-    block = next_power_of_2(size // 2)
-    rows = max(1024 // block, 1)
-    tiles = cdiv(batch * length * q_heads, rows)
-    programs = tiles if grads is None else min(tiles, 6 * processors(q.device))
+    both = _launch(q.shape, k.shape[2], cos.shape[0], eps, offset, grads is not None, q.device)
     outs = torch.empty_like(q), torch.empty_like(k)
-    partials = [q.new_empty(programs, size, dtype=torch.float32) if needed else None for needed in needs]
-    launch(
-        _both,
-        (programs,),
-        *(q, k, weights[0].contiguous(), weights[1].contiguous(), *(grads or (None, None)), *outs, *partials),
-        *(cos.contiguous(), sin.contiguous(), batch * length, len(cos) * length, eps),
-        Q_HEADS=q_heads,
-        K_HEADS=k.shape[2],
-        HALF=size // 2,
-        OFFSET=offset,
-        ROWS=rows,
-        BLOCK=block,
-    )
+    partials = [new_partials(needed, q, both.grid[0], q.shape[3]) for needed in needs]
+    inputs = q, k, weights[0].contiguous(), weights[1].contiguous(), *(grads or (None, None))
+    both(*inputs, *outs, *partials, cos.contiguous(), sin.contiguous())
     return *outs, *sum_partials(partials[0], weights[0], partials[1], weights[1])

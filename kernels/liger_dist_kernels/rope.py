@@ -1,6 +1,5 @@
 """Rotary position embedding. A program turns every head of one token, of q and of k, with one read of the tables."""
 
-from functools import cache
 from math import gcd
 
 import torch
@@ -10,10 +9,14 @@ from torch import Tensor
 
 from liger_dist_kernels.numerics import store
 from liger_dist_kernels.rows import Plan, load
-from liger_dist_kernels.runtime import launch, next_power_of_2
+from liger_dist_kernels.runtime import Launch, by_sizes, next_power_of_2
+
+# Whether pairs are interleaved, the dimension of the heads, and the multimodal sections.
+Settings = tuple[bool, int, tuple[int, ...] | None]
+
+_NOWHERE: tuple[int, ...] = (0, 0, 0)
 
 
-@cache
 def _plan(rot: int, heads: int) -> Plan:
     """`rows` is heads at a time, and `block` is pairs. Won on an H100 with 16 or 32 heads of 64 or 128."""
     block = next_power_of_2(rot // 2)
@@ -151,41 +154,27 @@ def _turn(
         _turn_heads(k, k_out, k_step, k_out_step, matrix, K_HEADS, DIM, ROT, INTERLEAVED, ROWS, BLOCK)
 
 
-def turn(
-    q: Tensor,
-    k: Tensor | None,
-    q_out: Tensor,
-    k_out: Tensor | None,
-    cos: Tensor,
-    sin: Tensor | None,
-    interleaved: bool,
-    heads_dim: int,
-    sections: tuple[int, ...] | None,
+@by_sizes
+def _launch(
+    shape: torch.Size,
+    k_shape: torch.Size | None,
+    table: torch.Size,
+    steps: tuple[tuple[int, ...], ...],
+    settings: Settings,
     transpose: bool,
-) -> None:
-    """Fill `q_out` and `k_out`, whose features are contiguous. `transpose` turns gradients back."""
-    if q.stride(3) != 1:
-        q = q.contiguous()
-    if k is not None and k.stride(3) != 1:
-        k = k.contiguous()
-    if sin is None:
-        cos = torch.view_as_real(cos.resolve_conj().contiguous()).flatten(-2)
-    elif cos.stride(-1) != 1 or cos.stride() != sin.stride():
-        cos, sin = cos.contiguous(), sin.contiguous()
-    shape, table, table_strides = q.shape, cos.shape, cos.stride()
+) -> Launch:
+    """`steps` are the strides of q, k, their two results and the table."""
+    interleaved, heads_dim, sections = settings
     length, dim, rot = shape[3 - heads_dim], shape[3], table[-1]
-    strides: list[int] = []
-    for tensor in (q, k, q_out, k_out):
-        steps = (0, 0, 0) if tensor is None else tensor.stride()
-        strides += steps[0], steps[heads_dim], steps[3 - heads_dim]
+    strides = [each[i] for each in steps[:4] for i in (0, heads_dim, 3 - heads_dim)]
     shared = len(table) == 2 or table[-3] == 1
-    strides += table_strides[0] if sections else 0, 0 if shared else table_strides[-3], table_strides[-2]
-    q_heads, k_heads = shape[heads_dim], 0 if k is None else k.shape[heads_dim]
+    strides += steps[4][0] if sections else 0, 0 if shared else steps[4][-3], steps[4][-2]
+    q_heads, k_heads = shape[heads_dim], 0 if k_shape is None else k_shape[heads_dim]
     plan = _plan(rot, max(q_heads, k_heads))
-    launch(
+    return Launch(
         _turn,
         (shape[0] * length,),
-        *(q, k, q_out, k_out, cos, sin, length, *strides),
+        *(length, *strides),
         num_warps=plan.warps,
         Q_HEADS=q_heads,
         K_HEADS=k_heads,
@@ -199,3 +188,35 @@ def turn(
         ROWS=plan.rows,
         BLOCK=plan.block,
     )
+
+
+def _by_features(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """x with contiguous features, and its strides."""
+    steps = x.stride()
+    return (x, steps) if steps[3] == 1 else (x := x.contiguous(), x.stride())
+
+
+def turn(
+    q: Tensor,
+    k: Tensor | None,
+    q_out: Tensor,
+    k_out: Tensor | None,
+    cos: Tensor,
+    sin: Tensor | None,
+    settings: Settings,
+    transpose: bool,
+) -> None:
+    """Fill `q_out` and `k_out`, whose features are contiguous. `transpose` turns gradients back."""
+    if sin is None:
+        cos = torch.view_as_real(cos.resolve_conj().contiguous()).flatten(-2)
+    table_steps = cos.stride()
+    if sin is not None and (table_steps[-1] != 1 or table_steps != sin.stride()):
+        cos, sin = cos.contiguous(), sin.contiguous()
+        table_steps = cos.stride()
+    q, q_steps = _by_features(q)
+    if k is None or k_out is None:
+        k_shape, steps = None, (q_steps, _NOWHERE, q_out.stride(), _NOWHERE, table_steps)
+    else:
+        k, k_steps = _by_features(k)
+        k_shape, steps = k.shape, (q_steps, k_steps, q_out.stride(), k_out.stride(), table_steps)
+    _launch(q.shape, k_shape, cos.shape, steps, settings, transpose)(q, k, q_out, k_out, cos, sin)

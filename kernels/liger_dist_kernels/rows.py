@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_dist_kernels.numerics import store
-from liger_dist_kernels.runtime import cdiv, launch, processors
+from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, processors
 
 
 class Plan(NamedTuple):
@@ -46,19 +46,19 @@ def row_stride(x: Tensor) -> int | None:
     return stride
 
 
-def new_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+def new_rows(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A dense buffer with contiguous rows, laid out as an element-wise op on x would: heads stay transposed."""
-    out = torch.empty_like(x, dtype=dtype)
-    return out if out.stride(-1) == 1 else x.new_empty(x.shape, dtype=dtype)
+    out = torch.empty_like(x) if dtype is None else torch.empty_like(x, dtype=dtype)
+    return out if out.is_contiguous() or out.stride(-1) == 1 else x.new_empty(x.shape, dtype=dtype)
 
 
-def as_rows(x: Tensor, like: Tensor) -> tuple[Tensor, int]:
+def as_rows(x: Tensor, like: Tensor, width: int) -> tuple[Tensor, int]:
     """x, copied if it must be, and its row stride, so that its rows come in the order of the dense buffer `like`."""
     if x.stride() == like.stride():
-        return x, x.shape[-1]
+        return x, width
     stride = row_stride(x) if like.is_contiguous() else None
     if stride is None:
-        return torch.empty_like(like, dtype=x.dtype).copy_(x), x.shape[-1]
+        return torch.empty_like(like, dtype=x.dtype).copy_(x), width
     return x, stride
 
 
@@ -123,7 +123,7 @@ def _sum_partials(
 
 def new_partials(needed: bool, like: Tensor, count: int, width: int) -> Tensor | None:
     """A row for each program, since atomic adds would make a weight's gradient differ from run to run."""
-    return like.new_empty((count, width), dtype=torch.float32) if needed else None
+    return like.new_empty(count, width, dtype=torch.float32) if needed else None
 
 
 def sum_partials(
@@ -132,9 +132,12 @@ def sum_partials(
     """The gradients of weight and bias in their own dtypes, in one launch. None for one that has no partials."""
     if partials is None or weight is None:
         return None, None if bias_partials is None else sum_partials(bias_partials, bias)[0]
-    count, width = partials.shape
     grad_weight = torch.empty_like(weight)
     grad_bias = None if bias_partials is None or bias is None else torch.empty_like(bias)
-    grid = (cdiv(width, 16), 1 if grad_bias is None else 2)
-    launch(_sum_partials, grid, partials, grad_weight, bias_partials, grad_bias, count, WIDTH=width, num_warps=8)
+    _sum_launch(*partials.shape, 1 if grad_bias is None else 2)(partials, grad_weight, bias_partials, grad_bias)
     return grad_weight, grad_bias
+
+
+@by_sizes
+def _sum_launch(count: int, width: int, sums: int) -> Launch:
+    return Launch(_sum_partials, (cdiv(width, 16), sums), count, WIDTH=width, num_warps=8)

@@ -1,38 +1,44 @@
-"""The one way in which kernels are launched."""
+"""How kernels are launched: `launch` for any call, and `Launch` for one that a model repeats."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 import triton
+from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # A workgroup has at most 1024 threads, and ROCm's warps have 64.
 MAX_WARPS = 16 if torch.version.hip else 32
 
-
-# On ROCm Triton also specialises a kernel on the sizes of its tensors, which the key below leaves out.
+# On ROCm Triton also specialises a kernel on the sizes of its tensors, which the keys below leave out.
 _DIRECT = not INTERPRETED and not torch.version.hip
-_compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+# Triton's launcher, and the arguments that it takes before and after the kernel's run-time ones.
+_Compiled = tuple[Any, tuple[Any, ...], tuple[Any, ...]]
+_compiled: dict[tuple[Any, ...], _Compiled] = {}
+
+# For a function that builds a `Launch` from sizes. It is bounded because lengths change from batch to batch.
+by_sizes = lru_cache(maxsize=256)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, **constants: Any) -> _Compiled | None:
     """Run `kernel` on the device of its first argument, a tensor. An empty grid runs nothing.
 
     `args` are the kernel's run-time arguments, in order. `constants` are its `tl.constexpr` ones, which come last in
     its signature, and Triton's own options. Triton's dispatch costs the host several times what the launch does, so it
-    runs once for each form of call, and the compiled kernel is then launched directly.
+    runs once for each form of call, and the compiled kernel is then launched directly. That kernel is returned.
 
     Annotate a kernel's integers as `tl.tensor`: with `int` they have 32 bits, and a stride of 1 is not seen as such.
     """
     if 0 in grid:
-        return
+        return None
     device = args[0].get_device()
     if not _DIRECT or device != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             kernel[grid](*args, num_warps=min(num_warps, MAX_WARPS), **constants)
-        return
+        return None
     # The form holds all that Triton specialises on: types, alignment, and whether an integer is 1 or has 64 bits.
     form, values = [kernel.fn, device, num_warps, *constants.values()], []
     for arg in args:
@@ -41,7 +47,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
             form.append(1 if arg == 1 else 2 * (arg & 15 == 0) + 4 * (not -0x80000000 <= arg <= 0x7FFFFFFF))
         elif arg is None or kind is float:
             form.append(kind)
-        elif isinstance(arg, torch.Tensor):
+        elif isinstance(arg, Tensor):
             form.append(arg.dtype)
             arg = arg.data_ptr()
             form.append(arg & 15 == 0)
@@ -51,12 +57,44 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
     known = _compiled.get(key := tuple(form))
     if known is None:
         compiled = kernel[grid](*args, num_warps=min(num_warps, MAX_WARPS), **constants)
-        trailing = [constants[name] for name in kernel.arg_names[len(args) :]]
-        _compiled[key] = compiled.run, compiled.function, compiled.packed_metadata, trailing
-        return
-    run, function, metadata, trailing = known
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    run(*(*grid, 1, 1)[:3], stream, function, metadata, None, None, None, *values, *trailing)
+        trailing = tuple(constants[name] for name in kernel.arg_names[len(args) :])
+        known = _compiled[key] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), trailing
+    else:
+        run, leading, trailing = known
+        run(*(*grid, 1, 1)[:3], torch._C._cuda_getCurrentRawStream(device), *leading, *values, *trailing)
+    return known
+
+
+class Launch:
+    """A call of `launch` in which all is settled but the tensors, which come first in the kernel's signature.
+
+    Only their types and addresses are looked at again, which halves the host's time.
+    """
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], *numbers: float, **constants: Any) -> None:
+        self._kernel, self.grid, self._numbers, self._constants = kernel, (*grid, 1, 1)[:3], numbers, constants
+        self._aligned: dict[tuple[Any, ...], _Compiled] = {}
+
+    def __call__(self, *tensors: Any) -> None:
+        device, low_bits = tensors[0].get_device(), 0
+        form: list[Any] = [device]
+        addresses: list[int | None] = []
+        for tensor in tensors:
+            if tensor is None:
+                form.append(None)
+                addresses.append(None)
+            else:
+                form.append(tensor.dtype)
+                addresses.append(address := tensor.data_ptr())
+                low_bits |= address & 15
+        known = self._aligned.get(tuple(form))
+        if known is not None and not low_bits and device == torch._C._cuda_getDevice():
+            run, leading, trailing = known
+            run(*self.grid, torch._C._cuda_getCurrentRawStream(device), *leading, *addresses, *trailing)
+            return
+        known = launch(self._kernel, self.grid, *tensors, *self._numbers, **self._constants)
+        if known is not None and not low_bits:
+            self._aligned[tuple(form)] = known[0], known[1], self._numbers + known[2]
 
 
 @cache

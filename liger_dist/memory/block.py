@@ -15,6 +15,7 @@ from liger_dist.memory.mlp import Mlp
 from liger_dist.memory.scope import Scope
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._heads import HeadSettings, turned_heads, turned_heads_backward
+from liger_dist.ops._layer import Node
 from liger_dist.ops._norm import NormSettings, norm_backward, norm_forward
 
 
@@ -63,7 +64,7 @@ def _linear_gradients(grad: Tensor, rows: Tensor | None, needs: Sequence[bool]) 
     return torch.mm(grad.T, rows) if needs[0] and rows is not None else None, grad.sum(0) if needs[1] else None
 
 
-class _Before(torch.autograd.Function):
+class _Before(Node):
     @staticmethod
     def forward(ctx: Any, form: Form, x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor, *rest: Any) -> Any:
         batch, length, width = x.shape
@@ -97,7 +98,7 @@ class _Before(torch.autograd.Function):
         return None, None if of_x is None else of_x.view(x.shape), None, None, of_norm, *of_linears, *of_heads[2:]
 
 
-class _After(torch.autograd.Function):
+class _After(Node):
     @staticmethod
     def forward(ctx: Any, form: Form, mlp: Mlp, computed: list[Tensor], x: Tensor, *rest: Any) -> Tensor:
         attended, weight, _, norm, *mlp_weights = rest

@@ -1,6 +1,7 @@
 """The chunk loop: a head and a per-token loss as one op, so that the logits never exist whole."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,7 @@ from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
 from liger_dist.ops._head_gradients import HeadGradients, pack_rows
+from liger_dist.ops._layer import Node
 from liger_dist.ops._linear import linear_order
 from liger_dist.ops._order import hand_over
 from liger_dist.ops._tokens import Tokens
@@ -83,7 +85,8 @@ class Loop:
                 buffers.append(head.scratch(max(span.stop - span.start for span in spans)))
             return buffers[0][: span.stop - span.start]
 
-        with torch.autocast(head.hidden.device.type, enabled=False):
+        kind = head.hidden.device.type
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
             for span in spans:
                 hidden = self.tokens.rows(head.hidden, span).to(head.dtype)
                 own_seeds = None if seeds is None else seeds[:, span].contiguous()
@@ -115,7 +118,7 @@ def _spans(count: int, most: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(min(-(-steps * i // chunks) * step, count) for i in range(chunks + 1))]
 
 
-class _Summed(torch.autograd.Function):
+class _Summed(Node):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         dtype, loop, weights, needs = rest

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype
-from liger_dist.ops._layer import affine, check_device, check_input, check_parameter, differentiate, evaluate, fusable
+from liger_dist.ops._layer import (
+    Node,
+    affine,
+    check_device,
+    check_input,
+    check_parameter,
+    differentiate,
+    evaluate,
+    fusable,
+)
 from liger_dist.ops._order import hand_over
 
 
@@ -33,7 +42,7 @@ def _formula(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | Non
     return affine(torch.tanh(x.to(dtype) * alpha.reshape(()).to(dtype)), weight, bias).to(x.dtype)
 
 
-class _DyT(torch.autograd.Function):
+class _DyT(Node):
     @staticmethod
     def forward(ctx: Any, x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, alpha, weight, bias)

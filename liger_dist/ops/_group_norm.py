@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype
-from liger_dist.ops._layer import affine, check_input, check_parameter, differentiate, evaluate, fusable
+from liger_dist.ops._layer import Node, affine, check_input, check_parameter, differentiate, evaluate, fusable
 
 
 def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -34,7 +34,7 @@ def _formula(groups: int, eps: float, x: Tensor, weight: Tensor | None, bias: Te
     return affine(normed.movedim(1, -1), weight, bias).movedim(-1, 1).to(x.dtype)
 
 
-class _GroupNorm(torch.autograd.Function):
+class _GroupNorm(Node):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Tensor:
         out, moments = kernels("group_norm").forward(x, weight, bias, groups, eps)

@@ -38,8 +38,9 @@ class Head:
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ValueError(f"bias must be ({weight.shape[0]},), one a row of the weight, not {tuple(bias.shape)}")
         operands = [tensor for tensor in (hidden, weight, bias) if tensor is not None]
-        if len(devices := {str(tensor.device) for tensor in operands}) > 1:
-            raise ValueError(f"hidden states, weight and bias are on {' and '.join(sorted(devices))}; move them to one")
+        if len(devices := {tensor.device for tensor in operands}) > 1:
+            names = " and ".join(sorted(map(str, devices)))
+            raise ValueError(f"hidden states, weight and bias are on {names}; move them to one")
         dtypes = {tensor.dtype for tensor in operands}
         if not all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in dtypes):
             raise TypeError(f"the head takes fp16, bf16, fp32 or fp64, not {sorted(map(str, dtypes))}; dequantise it")

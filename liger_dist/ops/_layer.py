@@ -24,6 +24,16 @@ def fusable(*tensors: Tensor | None) -> bool:
     return True
 
 
+class Node(torch.autograd.Function):
+    """`apply` skips the microseconds that PyTorch spends on `torch.func`, unless that is at work."""
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:  # type: ignore[override]
+        if torch._C._are_functorch_transforms_active():
+            return super().apply(*args)
+        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+
+
 def check_parameter(name: str, parameter: Tensor | None, x: Tensor, size: int) -> None:
     if parameter is None:
         return

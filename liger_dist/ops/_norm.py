@@ -8,7 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
-from liger_dist.ops._layer import affine, check_device, check_input, check_parameter, differentiate, evaluate, fusable
+from liger_dist.ops._layer import (
+    Node,
+    affine,
+    check_device,
+    check_input,
+    check_parameter,
+    differentiate,
+    evaluate,
+    fusable,
+)
 
 Cast = Literal["before", "after"]
 
@@ -61,7 +70,7 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 def norm_forward(x: Tensor, weight: Tensor, residual: Tensor | None, settings: NormSettings) -> tuple[Tensor, Any]:
     """Outside autograd, for plain tensors: the norm of `x + residual`, and that sum if there is a residual."""
     if on_triton(x):
-        return kernels("norm").forward(x, weight, None, residual, *settings)
+        return kernels("norm").forward(x, weight, None, residual, settings)
     total = None if residual is None else x + residual
     return _formula(settings, x if total is None else total, weight, None), total
 
@@ -78,7 +87,7 @@ def norm_backward(
     """The gradients of `norm_forward`'s sum, with `grad_total` added, and of its weight."""
     needs = need_x, need_weight, False
     if on_triton(x):
-        return kernels("norm").backward(grad, grad_total, x, weight, None, needs, *settings)[:2]
+        return kernels("norm").backward(grad, grad_total, x, weight, None, needs, settings)[:2]
     grad_x, grad_weight, _ = differentiate(partial(_formula, settings), (x, weight, None), needs, grad)
     return grad_x if grad_x is None or grad_total is None else grad_x + grad_total, grad_weight
 
@@ -107,12 +116,12 @@ def _formula(settings: NormSettings, x: Tensor, weight: Tensor | None, bias: Ten
     return affine(normed, offset + weight.to(normed.dtype) if offset else weight, bias).to(dtype)
 
 
-class _Norm(torch.autograd.Function):
+class _Norm(Node):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: NormSettings
     ) -> Tensor | tuple[Tensor, Tensor]:
-        out, total = kernels("norm").forward(x, weight, bias, residual, *settings)
+        out, total = kernels("norm").forward(x, weight, bias, residual, settings)
         ctx.settings = settings
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if total is None else total, weight, bias)
@@ -135,6 +144,6 @@ class _Norm(torch.autograd.Function):
                 grad_x = grad_x + grad_total
         else:
             grad_x, grad_weight, grad_bias = kernels("norm").backward(
-                grad, grad_total, *ctx.saved_tensors, needs, *ctx.settings
+                grad, grad_total, *ctx.saved_tensors, needs, ctx.settings
             )
         return grad_x if need_x else None, grad_weight, grad_bias, grad_x if need_residual else None, None

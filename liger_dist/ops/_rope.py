@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype
-from liger_dist.ops._layer import check_device, check_input, fusable
+from liger_dist.ops._layer import Node, check_device, check_input, fusable
 
 # Whether pairs are interleaved, the dimension of the heads, and the multimodal sections.
 RopeSettings = tuple[bool, int, tuple[int, ...] | None]
@@ -131,7 +131,8 @@ def _formula(
 
 def _buffer(x: Tensor, strides: tuple[int, ...] | None) -> Tensor:
     if strides is not None:
-        return x.new_empty_strided(x.shape, strides)
+        # Strides that were a buffer's are dense, so `empty_like`, which is quicker, keeps them.
+        return torch.empty_like(x) if x.stride() == strides else x.new_empty_strided(x.shape, strides)
     out = torch.empty_like(x)
     return out if out.stride(3) == 1 else x.new_empty(x.shape)
 
@@ -143,13 +144,13 @@ def turn(
     q_out = _buffer(q, strides and strides[0])
     k_out = None if k is None else _buffer(k, strides and strides[1])
     if fusable(q, k, sin, cos if sin is not None else cos.real):
-        kernels("rope").turn(q, k, q_out, k_out, cos, sin, *settings, transpose)
+        kernels("rope").turn(q, k, q_out, k_out, cos, sin, settings, transpose)
         return q_out, k_out
     q, k = _formula(q, k, cos, sin, settings, transpose)
     return q_out.copy_(q), None if k is None or k_out is None else k_out.copy_(k)
 
 
-class _Rope(torch.autograd.Function):
+class _Rope(Node):
     @staticmethod
     def forward(
         ctx: Any,

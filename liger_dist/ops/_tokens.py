@@ -38,26 +38,26 @@ class Tokens:
 class Labels:
     """Labels that are being counted and checked.
 
-    The host needs the count to size the GEMMs. The copy is queued here and awaited in `tokens`, so a caller that makes
-    this object before the model's trunk runs never drains the device's queue.
+    The host needs the count to size the GEMMs. With `early` its copy is queued here and awaited in `tokens`, so a
+    caller that makes this object before the model's trunk runs never drains the device's queue.
     """
 
-    def __init__(self, target: Tensor, ignore_index: int) -> None:
+    def __init__(self, target: Tensor, ignore_index: int, early: bool = False) -> None:
         if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
             raise TypeError(f"labels must be integer class indices, not {target.dtype}; for probabilities use kl_div")
         self.shape, self.ignore_index = target.shape, ignore_index
         flat, self._arrived = target.reshape(-1), None
         if runs_kernels(flat):
-            self._index, self._target, summary = (
-                flat.new_empty(n, dtype=torch.int64) for n in (len(flat), len(flat), 3)
-            )
+            sizes = flat.numel(), flat.numel(), 3
+            self._index, self._target, summary = (flat.new_empty(n, dtype=torch.int64) for n in sizes)
             kernels("labels").pack(flat.contiguous(), ignore_index, self._index, self._target, summary)
         else:
             self._index = (flat.long() != ignore_index).nonzero()[:, 0]
             self._target = flat[self._index].long()
             summary = torch.stack((self._index.new_tensor(len(self._index)), *F.pad(self._target, (0, 1)).aminmax()))
-        self._summary = summary.to("cpu", non_blocking=flat.is_cuda)
-        if flat.is_cuda:
+        self._summary = summary
+        if early and flat.is_cuda:
+            self._summary = summary.to("cpu", non_blocking=True)
             self._arrived = torch.cuda.current_stream(flat.device).record_event()
 
     def tokens(self, vocabulary: int, device: torch.device) -> Tokens:

@@ -38,7 +38,7 @@ def distill(
     """
     settings = Settings(beta, temperature, hard_weight)
     _check_vocabularies(student, teacher)
-    targets = Labels(next_tokens(input_ids, labels), -100)
+    targets = Labels(next_tokens(input_ids, labels), -100, early=True)
     inputs = {"use_cache": False, **model_kwargs, "input_ids": input_ids}
     # Emptied by the one call that uses it: the models' hooks may keep these closures alive until backward.
     taught = [_teach(teacher, inputs)]

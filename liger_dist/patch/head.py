@@ -184,7 +184,7 @@ def _replace_handles(output: Any) -> Any:
 
 
 def _shifted(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Labels:
-    return Labels(targets(labels, shift_labels, ignore_index).reshape(-1), ignore_index)
+    return Labels(targets(labels, shift_labels, ignore_index).reshape(-1), ignore_index, early=True)
 
 
 def _identity(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> tuple[Any, ...]:

@@ -28,7 +28,7 @@ def logprobs(
     position t holds `log p(labels[t + 1])`: 0 where that label is -100, and at the last position. The model's own scale
     and softcap apply, and then `temperature`. With `entropy` the result is the pair `(logprobs, entropy)`.
     """
-    targets = Labels(next_tokens(input_ids, labels), -100)
+    targets = Labels(next_tokens(input_ids, labels), -100, early=True)
     inverse, _ = tempered(1.0, None, temperature)
 
     def check(positions: torch.Size) -> None:

@@ -109,6 +109,26 @@ def test_compiles_into_one_graph(triton_device, name):
 
 
 @pytest.mark.gpu
+def test_a_settled_launch_follows_types_alignment_and_streams(name):
+    def shifted(x):
+        return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x.detach()).requires_grad_()
+
+    for dtype in (torch.bfloat16, torch.float32, torch.bfloat16):
+        op, inputs = case(name, "cuda", 2, 16, dtype)
+        first = gradients(op, inputs)
+        for index in range(len(inputs)):
+            moved = [shifted(x) if i == index else x for i, x in enumerate(inputs)]
+            for found, right in zip(gradients(op, moved), first, strict=True):
+                assert_close(found, right.double())
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = [torch.zeros_like(x) for x in inputs]
+            torch.cuda._sleep(10**7)
+            late = [target.copy_(x.detach()).requires_grad_() for target, x in zip(late, inputs, strict=True)]
+            assert all(map(torch.equal, gradients(op, late), first))
+
+
+@pytest.mark.gpu
 def test_frozen_inputs_get_no_buffer(name):
     def allocations(inputs):
         out = as_tuple(op(*inputs))[0]
