@@ -9,13 +9,14 @@ from liger_dist.patch.fused_mlp import ACTIVATIONS
 from tests.compare import assert_close
 
 
-def check(device, sizes, level, tile_tokens, activation, trained):
+def check(device, sizes, level, tile_tokens, activation, trained, joint=False):
     tokens, width, inner = sizes
     shapes = (1, tokens, width), (inner, width), (inner, width), (width, inner)
     tensors = [torch.randn(shape, device=device) / (shape[1] ** 0.5 if len(shape) == 2 else 1) for shape in shapes]
     tensors = [tensor.bfloat16().requires_grad_(bool(on)) for tensor, on in zip(tensors, trained, strict=True)]
     x, gate, up, down = wide = [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in tensors]
-    found = whole_mlp(Scope(level, tile_tokens), tensors[0], tensors[1:], activation, True)
+    weights = [torch.cat((tensors[2], tensors[1])), tensors[3]] if joint else tensors[1:]
+    found = whole_mlp(Scope(level, tile_tokens), tensors[0], weights, activation, not joint)
     right = (ACTIVATIONS[activation](x @ gate.T) * (x @ up.T)) @ down.T
     assert_close(found, right)
     seed = torch.randn_like(found)
@@ -40,5 +41,6 @@ def test_it_equals_float64(device, sizes, level, tile_tokens, activation, traine
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("level", "activation"), [("lean", "silu"), ("mlp", "silu"), ("lean", "gelu_tanh")])
-def test_real_sizes(level, activation):
-    check("cuda", (12001, 1032, 3088), level, 6100, activation, (1, 1, 1, 1))
+@pytest.mark.parametrize("joint", [False, True], ids=["apart", "joint, up first"])
+def test_real_sizes(level, activation, joint):
+    check("cuda", (12001, 1032, 5640), level, 6100, activation, (1, 1, 1, 1), joint)

@@ -11,10 +11,16 @@ from liger_dist_kernels.runtime import INTERPRETED
 
 _ON_HOST = tl.constexpr(INTERPRETED)
 
+# Whether `warp_gemm` may be used. It orders its warps by hand, in a language that is still experimental, so a release
+# of Triton is added only after the code that it compiles has been held against float64 on a GPU.
+RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
+WARPS_APART = not INTERPRETED and not torch.version.hip and triton.__version__.startswith(RELEASES)
+
 
 def fits(*operands: Tensor) -> bool:
     """Whether this card has the copy engine and the tiles that the GEMM is tuned for, and can read these matrices."""
-    return (INTERPRETED or _is_hopper(operands[0].device)) and all(map(_readable, operands))
+    device = operands[0].device
+    return (INTERPRETED or _is_hopper(device)) and all(_readable(each) and each.device == device for each in operands)
 
 
 def _readable(matrix: Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from liger_dist.memory.scope import Scope
 from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._first_order import first_order
-from liger_dist.ops._glu import Activation, glu_backward, glu_forward
+from liger_dist.ops._glu import Activation, glu_backward, glu_forward, projected_glu
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS, add_product
 from liger_dist.ops._linear import native_linear
 
@@ -46,6 +46,9 @@ class Mlp:
         return out
 
     def _product(self, tokens: Tensor, kept: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+        halves = self._gate_and_up(weights[:-1], 0), kept and self._gate_and_up(kept)
+        if (product := projected_glu(tokens, *halves, self.activation)) is not None:
+            return product
         gate, up = self._gate_and_up(self._project(tokens, weights, kept))
         return glu_forward(gate, up, self.activation, None if kept else gate)
 
@@ -106,8 +109,8 @@ class Mlp:
     def _project(tokens: Tensor, weights: Sequence[Tensor], outs: Sequence[Tensor] = ()) -> list[Tensor]:
         return [torch.mm(tokens, weight.T, out=out) for weight, out in zip_longest(weights[:-1], outs)]
 
-    def _gate_and_up(self, projected: Sequence[Tensor]) -> Sequence[Tensor]:
-        return projected if len(projected) == 2 else projected[0].chunk(2, -1)[:: 1 if self.gate_first else -1]
+    def _gate_and_up(self, parts: Sequence[Tensor], dim: int = -1) -> Sequence[Tensor]:
+        return parts if len(parts) == 2 else parts[0].chunk(2, dim)[:: 1 if self.gate_first else -1]
 
 
 def whole_mlp(scope: Scope, x: Tensor, weights: Sequence[Tensor], activation: Activation, gate_first: bool) -> Tensor:

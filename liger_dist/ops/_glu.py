@@ -1,5 +1,6 @@
 """Gated activations: `activation(gate) * up`."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype
-from liger_dist.ops._layer import check_device, check_input, differentiate, evaluate, fusable
+from liger_dist.ops._layer import Node, check_device, check_input, differentiate, evaluate, fusable
 
 Activation = Literal["silu", "gelu_tanh", "gelu"]
 Approximate = Literal["tanh", "none"]
@@ -35,11 +36,27 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Approximate = 
 def glu_forward(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | None = None) -> Tensor:
     """`activation(gate) * up`, outside autograd. `out` may be one of the inputs."""
     _check_buffers(activation, gate, up, out)
-    out = gate.new_empty(gate.shape) if out is None else out
+    out = _new_like(gate) if out is None else out
     if fusable(gate, up, out):
         kernels("glu").forward(gate, up, out, activation)
     else:
         out.detach().copy_(_formula(activation, gate.detach(), up.detach()))
+    return out
+
+
+def projected_glu(
+    tokens: Tensor, weights: Sequence[Tensor], kept: Sequence[Tensor], activation: Activation
+) -> Tensor | None:
+    """`glu_forward` of the gate's and up's projections, in their GEMM. None where that is impossible or no faster.
+
+    Outside autograd. `kept`, unless it is empty, receives the two projections.
+    """
+    if not (tokens.is_cuda and fusable(tokens, *weights) and kernels("hopper").WARPS_APART):
+        return None
+    if not kernels("glu_gemm").takes(tokens, weights, kept):
+        return None
+    out = tokens.new_empty(tokens.shape[0], weights[0].shape[0])
+    kernels("glu_gemm").project(tokens, weights, kept, out, activation)
     return out
 
 
@@ -58,8 +75,8 @@ def glu_backward(
     Each output may be any one of the inputs.
     """
     _check_buffers(activation, gate, grad, up, grad_gate, grad_up, product)
-    grad_gate = gate.new_empty(gate.shape) if grad_gate is None else grad_gate
-    grad_up = up.new_empty(up.shape) if grad_up is None else grad_up
+    grad_gate = _new_like(gate) if grad_gate is None else grad_gate
+    grad_up = _new_like(up) if grad_up is None else grad_up
     if fusable(grad, gate, up, grad_gate, grad_up, product):
         kernels("glu").backward(grad, gate, up, grad_gate, grad_up, product, activation)
         return grad_gate, grad_up
@@ -110,15 +127,19 @@ def _formula(activation: Activation, gate: Tensor, up: Tensor | None) -> Tensor:
     return product.to(torch.promote_types(gate.dtype, up.dtype))
 
 
-class _Glu(torch.autograd.Function):
+def _new_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
+
+
+class _Glu(Node):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
         ctx.activation = activation
         ctx.save_for_backward(gate, up)
         if up is None:
             gate, up = gate.chunk(2, -1)
-        dtype = gate.dtype if gate.dtype == up.dtype else torch.promote_types(gate.dtype, up.dtype)
-        out = torch.empty_like(gate, dtype=dtype, memory_format=torch.contiguous_format)
+        alike = gate.dtype == up.dtype
+        out = _new_like(gate) if alike else gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
         kernels("glu").forward(gate, up, out, activation)
         return out
 
@@ -129,10 +150,10 @@ class _Glu(torch.autograd.Function):
         if torch.is_grad_enabled():
             return *differentiate(partial(_formula, ctx.activation), (gate, up), (need_gate, need_up), grad), None
         if up is None:
-            joint = torch.empty_like(gate, memory_format=torch.contiguous_format)
+            joint = _new_like(gate)
             kernels("glu").backward(grad, *gate.chunk(2, -1), *joint.chunk(2, -1), None, ctx.activation)
             return joint, None, None
-        grad_gate = torch.empty_like(gate, memory_format=torch.contiguous_format) if need_gate else None
-        grad_up = torch.empty_like(up, memory_format=torch.contiguous_format) if need_up else None
+        grad_gate = _new_like(gate) if need_gate else None
+        grad_up = _new_like(up) if need_up else None
         kernels("glu").backward(grad, gate, up, grad_gate, grad_up, None, ctx.activation)
         return grad_gate, grad_up, None

@@ -1,0 +1,90 @@
+"""A gated MLP's two projections as one GEMM for Hopper, with the activation and the product in its epilogue."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from liger_dist_kernels import warp_gemm
+from liger_dist_kernels.glu import activate
+from liger_dist_kernels.hopper import fits
+from liger_dist_kernels.runtime import cdiv, launch, processors
+from liger_dist_kernels.warp_gemm import COLUMNS, ROWS, SIDE, described, put
+
+# A tile holds so many columns of the gate, and the same ones of up.
+_WIDTH = gl.constexpr(COLUMNS.value // 2)
+# Both from an H100 at depths 576 to 8192, where this GEMM saves 5 to 15%. The pass that it spares costs at least what
+# so much more depth would; and with fewer elements it saves the card less than its six descriptors cost the host.
+_PASS_DEPTH, _LEAST_PRODUCT = 160, 2**25
+
+
+@gluon.jit
+def _nothing(data: gl.tuple, top: gl.tensor) -> gl.tensor:
+    return top
+
+
+@gluon.jit
+def _rounded(x: gl.tensor) -> gl.tensor:
+    """To bf16, in pairs. The compiler would take them singly, in the unit that the activation needs."""
+    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.bfloat16, True, 2)
+
+
+@gluon.jit
+def _gate(data: gl.tuple, _: gl.tensor, squares: gl.tuple, top: gl.tensor, n: gl.tensor, buffers: gl.tuple) -> None:
+    for i in gl.static_range(2):
+        first = n * _WIDTH + i * SIDE
+        # Rounded first, so that backward, which starts from these, finds the same product.
+        gate, up = _rounded(squares[i]), _rounded(squares[2 + i])
+        if data[1] is not None:
+            put(data[1], top, first, gate, buffers[i])
+            put(data[2], top, first, up, buffers[1 - i])
+        activated, _ = activate(gate.to(gl.float32), data[3])
+        put(data[0], top, first, _rounded(activated * up.to(gl.float32)), buffers[i])
+
+
+@gluon.jit(do_not_specialize=["down", "across", "steps"])
+def _project(
+    drawn: gl.tensor,
+    tokens: gl.tensor,
+    gate_weight: gl.tensor,
+    up_weight: gl.tensor,
+    product: gl.tensor,
+    gate: gl.tensor,
+    up: gl.tensor,
+    down: gl.tensor,
+    across: gl.tensor,
+    steps: gl.tensor,
+    ACTIVATION: gl.constexpr,
+) -> None:
+    walk = down * across, down, across, steps
+    warp_gemm.run(tokens, (gate_weight, up_weight), walk, drawn, (product, gate, up, ACTIVATION), _nothing, _gate)
+
+
+def takes(tokens: Tensor, weights: Sequence[Tensor], kept: Sequence[Tensor]) -> bool:
+    """Whether `project` can, and the pass that it saves outweighs the processors that idle in its last round."""
+    (count, depth), width, programs = tokens.shape, weights[0].shape[0], processors(tokens.device)
+    if count * width < _LEAST_PRODUCT or width % 8 or not weights[0].shape == weights[1].shape == (width, depth):
+        return False
+    rounds = cdiv(cdiv(count, ROWS.value) * cdiv(width, _WIDTH.value), programs)
+    idle = rounds * programs * ROWS.value * _WIDTH.value / (count * width) - 1
+    return idle <= _PASS_DEPTH / depth and fits(tokens, *weights, *kept)
+
+
+def project(tokens: Tensor, weights: Sequence[Tensor], kept: Sequence[Tensor], out: Tensor, activation: str) -> None:
+    """`out = activation(tokens @ weights[0].T) * (tokens @ weights[1].T)`. `kept`, unless empty, gets the factors."""
+    (count, depth), width = tokens.shape, out.shape[1]
+    walk = cdiv(count, ROWS.value), cdiv(width, _WIDTH.value), cdiv(depth, SIDE.value)
+    operands = described(tokens), *(described(weight, _WIDTH.value) for weight in weights)
+    results = map(described, (out, *(kept or (None, None))))
+    launch(
+        _project,
+        (processors(out.device),),
+        out.new_zeros(1, dtype=torch.int32),
+        *operands,
+        *results,
+        *walk,
+        ACTIVATION=activation,
+        **warp_gemm.OPTIONS,
+    )

@@ -1,0 +1,190 @@
+"""A persistent GEMM for Hopper whose epilogue runs beside its products. It is in Gluon, which has no interpreter.
+
+One warp copies operands into a ring of stages. Two warpgroups each multiply half the rows of a tile of 128 × 256, and
+wait for nothing but the ring. So they drift apart, and one uses the tensor cores while the other is in its epilogue.
+On an H100 exp then costs 1% over cuBLAS at depth 1024, where it costs 18% in a kernel whose warps move in step.
+
+Programs draw their tiles from a counter. With fixed shares, one that had to wait for a processor that NCCL holds would
+double the time.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from liger_dist_kernels.hopper import halves, place
+
+# A tile's size. Its depth, a warpgroup's share of its rows, and an epilogue's share of its columns are all SIDE.
+ROWS, COLUMNS, SIDE = gl.constexpr(128), gl.constexpr(256), gl.constexpr(64)
+# Four stages and the epilogues' buffers fill the shared memory, and three warpgroups of 168 the registers.
+_STAGES = gl.constexpr(4)
+OPTIONS = {"num_warps": 4, "maxnreg": 168}
+
+_SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+_WHOLE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+
+# Releases of Triton differ in these names.
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """`hopper.fits` has made Triton's checks, which cost the host more than a launch."""
+
+
+def described(matrix: Tensor | None, rows: int = SIDE.value) -> Any:
+    """`matrix` for the copy engine, in blocks of `rows` × SIDE. Only a right operand has more rows than SIDE."""
+    if matrix is None:
+        return None
+    return _Descriptor(matrix, matrix.shape, matrix.stride(), [rows, SIDE.value], _SHARED)
+
+
+@gluon.jit
+def _copy(left: gl.tensor, rights: gl.tuple, ring: gl.tuple, walk: gl.tuple, drawn: gl.tensor) -> None:
+    lefts, stacked, full, empty, _ = ring
+    tiles, down, across, steps = walk
+    SHARE: gl.constexpr = COLUMNS // len(rights)
+    stage, lap = 0, 0
+    tile = _draw(drawn, ring, stage, lap)
+    while tile < tiles:
+        m, n = place(tile, down, across, 16)
+        for step in range(steps):
+            mbarrier.wait(empty.index(stage), lap ^ 1)  # passes at once on the first lap
+            filled = full.index(stage)
+            mbarrier.expect(filled, (ROWS + COLUMNS) * SIDE * 2)
+            for i in gl.static_range(len(rights)):
+                _load(rights[i], [n * SHARE, step * SIDE], filled, stacked.index(stage).slice(i * SHARE, SHARE))
+            for i in gl.static_range(2):
+                _load(left, [m * ROWS + i * SIDE, step * SIDE], filled, lefts.index(2 * stage + i))
+            stage, lap = _next(stage, lap)
+        tile = _draw(drawn, ring, stage, lap)
+    mbarrier.arrive(full.index(stage))  # a stage with no operands, whose ticket ends the work
+
+
+@gluon.jit
+def _draw(drawn: gl.tensor, ring: gl.tuple, stage: gl.tensor, lap: gl.tensor) -> gl.tensor:
+    """Take the next tile that no program has, and write its number on the ticket of its first stage."""
+    _, _, _, empty, tickets = ring
+    tile = gl.atomic_add(drawn, 1, sem="relaxed")
+    mbarrier.wait(empty.index(stage), lap ^ 1)
+    tickets.index(stage).store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    _barrier()
+    return tile
+
+
+@gluon.jit
+def _ticket(ring: gl.tuple, stage: gl.tensor, lap: gl.tensor) -> gl.tensor:
+    _, _, full, _, tickets = ring
+    mbarrier.wait(full.index(stage), lap)
+    return gl.max(tickets.index(stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@gluon.jit
+def _next(stage: gl.tensor, lap: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    return (stage + 1) % _STAGES, lap ^ (stage + 1) // _STAGES
+
+
+@gluon.jit
+def _multiply(
+    ring: gl.tuple,
+    walk: gl.tuple,
+    buffers: gl.tensor,
+    data: gl.tuple,
+    BEFORE: gl.constexpr,
+    AFTER: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    lefts, stacked, full, empty, _ = ring
+    tiles, down, across, steps = walk
+    own = buffers.index(2 * HALF), buffers.index(2 * HALF + 1)
+    stage, lap, last = 0, 0, 0
+    product = gl.zeros((SIDE, COLUMNS), gl.float32, _WHOLE)
+    tile = _ticket(ring, stage, lap)
+    while tile < tiles:
+        m, n = place(tile, down, across, 16)
+        top = m * ROWS + HALF * SIDE
+        early = BEFORE(data, top)
+        pending = hopper.warpgroup_mma_init(product)
+        for step in range(steps):
+            mbarrier.wait(full.index(stage), lap)
+            a, b = lefts.index(2 * stage + HALF), stacked.index(stage).permute((1, 0))
+            pending = hopper.warpgroup_mma(a, b, pending, use_acc=step > 0, is_async=True)
+            # One product stays in flight, so it is the stage before that is free.
+            pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(pending,)))
+            _release(empty.index(last), step > 0)
+            last = stage
+            stage, lap = _next(stage, lap)
+        product = hopper.warpgroup_mma_wait(0, deps=(pending,))
+        _release(empty.index(last), True)
+        left, right = halves(product)
+        AFTER(data, early, _squares(left) + _squares(right), top, n, own)
+        tile = _ticket(ring, stage, lap)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _release(empty: gl.tensor, condition: gl.tensor) -> None:
+    _barrier()  # one thread speaks for all four warps
+    mbarrier.arrive(empty, pred=condition)
+
+
+@gluon.jit
+def _squares(half: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    left, right = halves(half)
+    return gl.convert_layout(left, SQUARE), gl.convert_layout(right, SQUARE)
+
+
+@gluon.jit
+def put(out: gl.tensor, top: gl.tensor, first: gl.tensor, square: gl.tensor, buffer: gl.tensor) -> None:
+    """Store a square of bf16. An epilogue must use its two buffers in turn, and each as often as the other."""
+    tma.store_wait(1)
+    _barrier()  # only the thread that started that store has waited for it
+    buffer.store(square)
+    hopper.fence_async_shared()
+    _store(out, [top, first], buffer)
+
+
+@gluon.jit
+def run(
+    left: gl.tensor,
+    rights: gl.tuple,
+    walk: gl.tuple,
+    drawn: gl.tensor,
+    data: gl.tuple,
+    BEFORE: gl.constexpr,
+    AFTER: gl.constexpr,
+) -> None:
+    """`left @ right.T`. Several `rights` share a tile's columns. `walk` is the tiles in all, down, across and deep.
+
+    `drawn` points to a zero, from which the programs count the tiles that they take.
+    For the SIDE rows from `top` on, in column `n` of tiles, a warpgroup calls `early = BEFORE(data, top)`, multiplies,
+    and calls `AFTER(data, early, squares, top, n, buffers)` with the product as four fp32 squares.
+    """
+    lefts = gl.allocate_shared_memory(gl.bfloat16, [2 * _STAGES, SIDE, SIDE], left.layout)
+    stacked = gl.allocate_shared_memory(gl.bfloat16, [_STAGES, COLUMNS, SIDE], left.layout)
+    buffers = gl.allocate_shared_memory(gl.bfloat16, [4, SIDE, SIDE], left.layout)
+    full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
+    tickets = gl.allocate_shared_memory(gl.int32, [_STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    for stage in gl.static_range(_STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=2)
+    hopper.fence_async_shared()
+    ring = lefts, stacked, full, empty, tickets
+    gl.warp_specialize(
+        [
+            (_multiply, (ring, walk, buffers, data, BEFORE, AFTER, 0)),
+            (_multiply, (ring, walk, buffers, data, BEFORE, AFTER, 1)),
+            (_copy, (left, rights, ring, walk, drawn)),
+        ],
+        [4, 1],  # the warps of the last two, and then their registers
+        [232, 40],
+    )

@@ -1,0 +1,102 @@
+"""The GEMMs whose warps run apart. The interpreter cannot run them, so without a GPU they are only compiled."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+
+from liger_dist import ops
+from liger_dist.ops._dispatch import kernels
+from liger_dist.ops._glu import glu_forward, projected_glu
+from liger_dist.patch.fused_mlp import ACTIVATIONS
+from liger_dist_kernels import hopper
+from tests.compare import assert_close
+from tests.conftest import GPU
+from tests.engines.support import ROOT, environment
+from tests.ops.test_cross_entropy import check, problem
+
+on_hopper = pytest.mark.skipif(
+    not (GPU and hopper.WARPS_APART and torch.cuda.get_device_capability()[0] == 9), reason="needs a Hopper GPU"
+)
+MOST_SHARED_BYTES = 227 * 1024
+
+
+@pytest.mark.skipif(not triton.__version__.startswith(hopper.RELEASES), reason="this Triton takes the plain form")
+def test_they_compile_within_the_shared_memory_with_this_release_of_triton():
+    command = [sys.executable, "-m", "tests.ops.offline"]
+    done = subprocess.run(command, env=environment(), cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+    shared = dict(line.split() for line in done.stdout.splitlines())
+    assert shared.keys() == {"gemm", "_project"}
+    assert max(map(int, shared.values())) <= MOST_SHARED_BYTES
+
+
+def sizes(rng):
+    """Rows, depth and columns: less than a tile, ragged, or several rounds of tiles."""
+    return rng.choice([1, 63, 65, 129, 1000, 4099]), rng.choice([8, 64, 72, 264, 1024]), rng.choice([8, 136, 640, 5000])
+
+
+def inside(rows, columns):
+    """A matrix in the middle of a buffer of NaN, and a test that nothing round it was written."""
+    buffer = torch.full((rows + 130, columns + 144), torch.nan, device="cuda", dtype=torch.bfloat16)
+    return buffer[1 : rows + 1, 8 : columns + 8], lambda: (~buffer.isnan()).sum() == rows * columns
+
+
+@on_hopper
+@pytest.mark.parametrize("seed", range(24))
+def test_the_gated_gemm_equals_float64_and_keeps_within_its_matrices(seed):
+    count, depth, width = sizes(random.Random(seed))
+    activation, keeps = list(ACTIVATIONS)[seed % 3], seed % 2
+    tokens = inside(count, depth)[0].normal_()
+    weights = [inside(width, depth)[0].normal_(std=depth**-0.5) for _ in range(2)]
+    (out, *kept), untouched = zip(*(inside(count, width) for _ in range(1 + 2 * keeps)), strict=True)
+    kernels("glu_gemm").project(tokens, weights, kept, out, activation)
+    gate, up = (tokens.double() @ weight.double().T for weight in weights)
+    for found, right in zip((out, *kept), (ACTIVATIONS[activation](gate) * up, gate, up), strict=False):
+        assert_close(found, right)
+    assert all(test() for test in untouched)
+    if kept:  # what backward computes again
+        assert torch.equal(out, glu_forward(*kept, activation))
+
+
+@on_hopper
+def test_the_gated_gemm_declines_what_it_cannot_read_or_would_slow():
+    def taken(count, depth, width, dtype=torch.bfloat16, offset=0):
+        tokens, weight = (torch.ones(n * depth + offset, device="cuda", dtype=dtype)[offset:] for n in (count, width))
+        return projected_glu(tokens.view(count, depth), [weight.view(width, depth)] * 2, [], "silu") is not None
+
+    assert taken(8192, 1024, 8192)
+    assert not any((taken(256, 1024, 8192), taken(8192, 1020, 8192), taken(8192, 1024, 8188)))
+    assert not any((taken(8192, 1024, 8192, torch.float16), taken(8192, 1024, 8192, offset=1)))
+
+
+@on_hopper
+@pytest.mark.parametrize("apart", [True, False], ids=["warps apart", "plain Triton"])
+@pytest.mark.parametrize("seed", range(16))
+def test_both_forms_of_the_loss_equal_float64(seed, apart, monkeypatch):
+    monkeypatch.setattr(hopper, "WARPS_APART", apart)
+    rng = random.Random(seed)
+    count, depth, vocabulary = sizes(rng)
+    tensors = problem("cuda", torch.bfloat16, (count + 8,), depth, vocabulary + seed % 3, bias=seed % 2)
+    check(*tensors, softcap=30.0 if seed % 4 > 1 else None, reduction="none" if seed % 8 > 5 else "mean")
+
+
+@on_hopper
+def test_many_runs_beside_other_work_give_the_same_bits():
+    hidden, weight, _, target = problem("cuda", torch.bfloat16, (4096,), 328, 32768, bias=False)
+    noise, side = torch.empty(2**27, device="cuda"), torch.cuda.Stream()
+
+    def results():
+        with torch.cuda.stream(side):
+            noise.normal_()
+        loss = ops.linear_cross_entropy(hidden, weight, target)
+        kept = [hidden.new_empty(4096, 16384) for _ in range(2)]
+        product = projected_glu(hidden.detach(), weight.detach().chunk(2), kept, "silu")
+        return loss, *torch.autograd.grad(loss, (hidden, weight)), product, *kept
+
+    first = results()
+    assert all(all(map(torch.equal, first, results())) for _ in range(100))
+    side.synchronize()
