@@ -153,23 +153,38 @@ def _steps(
 ) -> Callable[[], None]:
     """Forward and backward, `count` times, on tensors of its own: Liger overwrites inputs and gradients.
 
-    `together` gives them all one backward, as in a model, so that starting autograd's thread counts once.
+    `together` gives them all one backward, as in a model, so that starting autograd's thread counts once. Each then
+    has its own inputs, or autograd's sums of their gradients would count too.
     """
-    inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
-    wanted = [x for x in inputs if x.requires_grad]
-    results = function(*inputs)
+    sets = count if together else 1
+    copies = [[x.detach().clone().requires_grad_(x.requires_grad) for x in inputs] for _ in range(sets)]
+    wanted = [x for copy in copies for x in copy if x.requires_grad]
+    results = function(*copies[0])
     grads = [torch.randn_like(out) for out in (results if isinstance(results, tuple) else (results,))]
 
     def steps() -> None:
         for _ in range(count):
-            torch.autograd.grad(function(*inputs), wanted, grads)
+            torch.autograd.grad(function(*copies[0]), wanted, grads)
 
     def in_one_graph() -> None:
-        results = [function(*inputs) for _ in range(count)]
+        results = [function(*copy) for copy in copies]
         outputs = [out for result in results for out in (result if isinstance(result, tuple) else (result,))]
         torch.autograd.grad(outputs, wanted, grads * count)
 
     return in_one_graph if together else steps
+
+
+class _Idle(torch.autograd.Function):
+    """The floor of the host's time: a node that allocates its result and its gradients, and computes nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return torch.empty_like(inputs[0])
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple([torch.empty_like(x) if x.requires_grad else None for x in ctx.saved_tensors])
 
 
 def _liger(case: Case, inputs: list[Tensor], count: int, together: bool = False) -> dict[str, Callable[[], None]]:
@@ -204,13 +219,11 @@ def _bandwidth(case: Case) -> dict[str, Any]:
 
 def _host(case: Case, together: bool, count: int = 50) -> dict[str, Any]:
     inputs = case.inputs(8)
-    candidates = {
-        "ours": _steps(case.ours, inputs, count, together),
-        "eager": _steps(case.eager, inputs, count, together),
-    }
+    functions = {"ours": case.ours, "eager": case.eager, "idle node": _Idle.apply}
+    candidates = {name: _steps(function, inputs, count, together) for name, function in functions.items()}
     candidates |= _liger(case, inputs, count, together)
     rounds: dict[str, list[float]] = {name: [] for name in candidates}
-    for _ in range(6):
+    for _ in range(16):
         for name, steps in candidates.items():
             torch.cuda.synchronize()
             start = time.perf_counter()

@@ -46,10 +46,10 @@ CASES = [
     replace(LLAMA, name="Llama, one token added", vocabulary=128257, target=1.15),
     # Nothing was tuned on the rest.
     replace(LLAMA, name="Llama, ten times the tokens", tokens=81920, target=None, peers=False),
-    Case("GPT-2 XL", 8192, 1600, 50257, peers=False),
-    Case("Mistral 7B", 16384, 4096, 32768, peers=False),
-    Case("Qwen2.5 14B, short batch", 1000, 5120, 152064, peers=False),
-    Case("SmolLM2 135M", 4096, 576, 49152, peers=False),
+    Case("GPT-2 XL", 8192, 1600, 50257),
+    Case("Mistral 7B", 16384, 4096, 32768),
+    Case("Qwen2.5 14B, short batch", 1000, 5120, 152064),
+    Case("SmolLM2 135M", 4096, 576, 49152),
 ]
 
 
@@ -114,7 +114,7 @@ def measure(case: Case, quick: bool) -> list[dict[str, Any]]:
         return torch.autograd.grad(loss(hidden, weight, target, softcap=case.softcap), trained)
 
     steps = {name: partial(step, loss) for name, loss in losses.items()}
-    times = interleaved({"floor": floor(hidden, weight, target), **steps}, repeats=3 if case.tokens > 20000 else 5)
+    times = interleaved({"floor": floor(hidden, weight, target), **steps}, repeats=3 if case.tokens > 20000 else 7)
     exact, rows = exact_gradients(case, hidden, weight, target), []
     for name, run_step in steps.items():
         scratch = (peak_bytes(run_step) - sum(tensor.nbytes for tensor in trained)) / 2**20

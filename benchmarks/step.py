@@ -30,7 +30,7 @@ class Work:
     variants: tuple[str, ...]
     # Our variant, the peer, the least speed and the most memory, as multiples of the peer's.
     targets: tuple[tuple[str, str, float, float | None], ...]
-    repeats: int = 5
+    repeats: int = 7
 
     def __str__(self) -> str:
         return f"{self.model}, {self.rows} × {self.length}"

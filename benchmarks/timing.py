@@ -1,6 +1,7 @@
 """How the benchmarks time, weigh and print."""
 
 import gc
+import random
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +10,16 @@ import torch
 
 
 def interleaved(
-    candidates: dict[str, Callable[[], object]], repeats: int = 5, head_start: bool = False
+    candidates: dict[str, Callable[[], object]], repeats: int = 7, head_start: bool = False
 ) -> dict[str, float]:
     """Median milliseconds of each candidate. They take turns, warm, because a card slows as it heats.
 
+    The order is shuffled for each round: whoever follows a light candidate finds the card cool, and gains up to 3%.
     With `head_start` the card is kept busy for 10 ms beforehand, so that the host's time doesn't count.
     """
     times: dict[str, list[float]] = {name: [] for name in candidates}
-    for _ in range(2 + repeats):
-        for name, run in candidates.items():
+    for turn in range(2 + repeats):
+        for name, run in random.Random(turn).sample(list(candidates.items()), len(candidates)):
             times[name].append(elapsed(run, head_start))
     return {name: statistics.median(found[2:]) for name, found in times.items()}
 
