@@ -25,9 +25,6 @@ from liger_dist_kernels.softmax import transform
 _HEADROOM = tl.constexpr(30.0)
 _LIMIT = tl.constexpr(58.0)
 
-# Of a tile, in both forms of the GEMM. Each takes a tile in halves or less.
-_COLUMNS = 256
-
 
 @triton.jit(do_not_specialize=["rows", "targets"])
 def _targets(
@@ -133,7 +130,7 @@ def rows(
     `seeds` holds the gradients of the losses. Without them and `grads`, no logit is ever written.
     """
     (count, depth), width = hidden.shape, weight.shape[0]
-    across, form = cdiv(width, _COLUMNS), _with_warps() if hopper.WARPS_APART else exp_tiles
+    across, form = cdiv(width, hopper.COLUMNS.value), _with_warps() if hopper.WARPS_APART else exp_tiles
     state, values, partials = (hidden.new_empty(n, count, dtype=torch.float32) for n in (3, 2, 2 * across))
     overflow = hidden.new_empty(4, dtype=torch.int32)  # the flag, and then a count of tiles for each launch
     capping = (scale, softcap or 0.0)
@@ -151,7 +148,7 @@ def rows(
             (processors(hidden.device),),
             *(state, overflow, partials, target, bias, *operands, count, again, width, depth, *capping),
             SOFTCAP=softcap is not None,
-            RAGGED=width % (_COLUMNS // 2) != 0,
+            RAGGED=width % (hopper.COLUMNS.value // 2) != 0,
             **form.OPTIONS,
         )
         launch(

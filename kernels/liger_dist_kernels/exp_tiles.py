@@ -7,22 +7,20 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from liger_dist_kernels.hopper import halves, place, product
-from liger_dist_kernels.numerics import narrow
-from liger_dist_kernels.runtime import INTERPRETED
+from liger_dist_kernels.hopper import COLUMNS, halves, place, product
+from liger_dist_kernels.numerics import ON_HOST, narrow
 
 LOG2E = tl.constexpr(1.4426950408889634)
-_ON_HOST = tl.constexpr(INTERPRETED)
 
 # Won on an H100 at widths 1024 to 4096, among eleven tilings. The epilogue takes a tile in halves, which leaves shared
 # memory for a fourth stage.
-OPTIONS = {"BM": 128, "BN": 256, "BK": 64, "GROUP": 16, "num_warps": 8, "num_stages": 4}
+OPTIONS = {"BM": 128, "BN": COLUMNS.value, "BK": 64, "GROUP": 16, "num_warps": 8, "num_stages": 4}
 
 
 @triton.jit
 def _fast_tanh(x: tl.tensor) -> tl.tensor:
     """The card's own tanh: one instruction, good to 2^-11, where stock rounds its result to bf16's 2^-9."""
-    if _ON_HOST:
+    if ON_HOST:
         return 2 / (1 + tl.exp(-2 * x)) - 1
     else:
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

@@ -8,7 +8,8 @@ from triton.experimental.gluon import language as gl
 
 from liger_dist_kernels import warp_gemm
 from liger_dist_kernels.exp_tiles import exponentials
-from liger_dist_kernels.warp_gemm import COLUMNS, ROWS, SIDE, SQUARE, described, put
+from liger_dist_kernels.hopper import COLUMNS
+from liger_dist_kernels.warp_gemm import ROWS, SIDE, SQUARE, described, put
 
 OPTIONS = warp_gemm.OPTIONS
 

@@ -9,9 +9,9 @@ from triton.experimental.gluon import language as gl
 
 from liger_dist_kernels import warp_gemm
 from liger_dist_kernels.glu import activate
-from liger_dist_kernels.hopper import fits
+from liger_dist_kernels.hopper import COLUMNS, fits
 from liger_dist_kernels.runtime import cdiv, launch, processors
-from liger_dist_kernels.warp_gemm import COLUMNS, ROWS, SIDE, described, put
+from liger_dist_kernels.warp_gemm import ROWS, SIDE, described, put
 
 # A tile holds so many columns of the gate, and the same ones of up.
 _WIDTH = gl.constexpr(COLUMNS.value // 2)

@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from liger_dist_kernels.numerics import ON_HOST
 from liger_dist_kernels.runtime import INTERPRETED
 
-_ON_HOST = tl.constexpr(INTERPRETED)
+# Of a tile, in every form of the GEMM. An epilogue takes them in halves or less.
+COLUMNS = tl.constexpr(256)
 
 # Whether `warp_gemm` may be used. It orders its warps by hand, in a language that is still experimental, so a release
 # of Triton is added only after the code that it compiles has been held against float64 on a GPU.
@@ -46,7 +48,7 @@ def place(tile: tl.tensor, down: tl.tensor, across: tl.tensor, GROUP: tl.constex
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b`. The interpreter has no bf16 arithmetic."""
-    if _ON_HOST:
+    if ON_HOST:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total)
 

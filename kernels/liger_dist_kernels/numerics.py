@@ -5,13 +5,13 @@ import triton.language as tl
 
 from liger_dist_kernels.runtime import INTERPRETED
 
-_ROUND_BY_HAND = tl.constexpr(INTERPRETED)
+ON_HOST = tl.constexpr(INTERPRETED)
 
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """fp32 to `dtype`, rounding to nearest even. The interpreter's own cast to bf16 truncates."""
-    if _ROUND_BY_HAND and dtype == tl.bfloat16:
+    if ON_HOST and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
         return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)

@@ -17,10 +17,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from liger_dist_kernels.hopper import halves, place
+from liger_dist_kernels.hopper import COLUMNS, halves, place
 
-# A tile's size. Its depth, a warpgroup's share of its rows, and an epilogue's share of its columns are all SIDE.
-ROWS, COLUMNS, SIDE = gl.constexpr(128), gl.constexpr(256), gl.constexpr(64)
+# A tile is ROWS × COLUMNS. Its depth, a warpgroup's share of its rows and an epilogue's of its columns are all SIDE.
+ROWS, SIDE = gl.constexpr(128), gl.constexpr(64)
 # Four stages and the epilogues' buffers fill the shared memory, and three warpgroups of 168 the registers.
 _STAGES = gl.constexpr(4)
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
