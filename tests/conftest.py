@@ -6,6 +6,8 @@ import pkgutil
 import pytest
 import torch
 
+import tests.startup.sitecustomize  # noqa: F401
+
 GPU = torch.cuda.is_available()
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")

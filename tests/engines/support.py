@@ -26,7 +26,8 @@ def free_port():
 
 
 def environment(**extra):
-    paths = [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    ours = (ROOT, ROOT / "kernels", ROOT / "tests/startup")
+    paths = [*map(str, ours), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", **extra}
 
 
