@@ -1,12 +1,11 @@
 import gc
-import importlib
 import os
-import pkgutil
 
 import pytest
 import torch
 
 import tests.startup.sitecustomize  # noqa: F401
+from tests import interpreter
 
 GPU = torch.cuda.is_available()
 
@@ -15,23 +14,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 torch.set_num_threads(1)
 
 if not GPU:
-    # Triton chooses its interpreter when a kernel is defined. Our ops read the variable again at each call, so one
-    # process can then test both paths.
-    os.environ["TRITON_INTERPRET"] = "1"
-    for module in pkgutil.iter_modules(importlib.import_module("liger_dist_kernels").__path__):
-        importlib.import_module(f"liger_dist_kernels.{module.name}")
-    del os.environ["TRITON_INTERPRET"]
-
-if not GPU and importlib.import_module("triton").__version__.startswith("3.6."):
-    # Its interpreter reads a loop's bounds with `int(array)`, which NumPy 2.4 refuses. Later versions don't.
-    _interpreter = importlib.import_module("triton.runtime.interpreter")
-    _patch_tensor = _interpreter._patch_lang_tensor
-
-    def _patch_index_too(tensor, scope):
-        _patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    _interpreter._patch_lang_tensor = _patch_index_too
+    interpreter.install()
 
 
 def pytest_collection_finish():
