@@ -9,28 +9,35 @@ from liger_dist_kernels.runtime import launch, next_power_of_2, processors
 from liger_dist_kernels.softmax import row_unit
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts"])
 def _scale_rows(
     source: tl.tensor,
     units: tl.tensor,
     out: tl.tensor,
     index: tl.tensor,
+    parts: tl.tensor,
     width: tl.tensor,
     stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
-    value = tl.load(source + row * stride + columns, columns < width).to(tl.float32) * tl.load(units + row)
+    value = tl.load(source + row * stride + columns, columns < width).to(tl.float32)
+    for part in range(1, parts):
+        value += tl.load(source + (part * tl.num_programs(0) + row) * stride + columns, columns < width).to(tl.float32)
+    value *= tl.load(units + row)
     if index is not None:
         row = tl.load(index + row)
     store(out + row * width + columns, value, columns < width)
 
 
 def scale_rows(source: Tensor, units: Tensor, out: Tensor, index: Tensor | None = None) -> None:
-    """`out[index] = source * units[:, None]`. `out` is contiguous, and may lie in the memory of `source`."""
-    rows, width = source.shape
-    launch(_scale_rows, (rows,), source, units, out, index, width, source.stride(0), **_whole_row(width))
+    """`out[index] = source * units[:, None]`. `out` is contiguous, and may lie in the memory of `source`.
+
+    A source of three dimensions is contiguous, and is summed over the first.
+    """
+    parts, rows, width = (1, *source.shape)[-3:]
+    launch(_scale_rows, (rows,), source, units, out, index, parts, width, source.stride(-2), **_whole_row(width))
 
 
 @triton.jit

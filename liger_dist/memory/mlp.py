@@ -15,6 +15,7 @@ from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._glu import Activation, glu_backward, glu_forward, projected_glu
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS, add_product
+from liger_dist.ops._layer import Node
 from liger_dist.ops._linear import native_linear
 
 
@@ -49,7 +50,8 @@ class Mlp:
         halves = self._gate_and_up(weights[:-1], 0), kept and self._gate_and_up(kept)
         if (product := projected_glu(tokens, *halves, self.activation)) is not None:
             return product
-        gate, up = self._gate_and_up(self._project(tokens, weights, kept))
+        projected = self._project(tokens, weights, kept)
+        gate, up = halves[1] or self._gate_and_up(projected)
         return glu_forward(gate, up, self.activation, None if kept else gate)
 
     def backward(
@@ -127,7 +129,7 @@ def whole_mlp(scope: Scope, x: Tensor, weights: Sequence[Tensor], activation: Ac
     )
 
 
-class _Mlp(torch.autograd.Function):
+class _Mlp(Node):
     @staticmethod
     def forward(ctx: Any, mlp: Mlp, kept: list[Tensor], x: Tensor, *weights: Tensor) -> Tensor:
         ctx.mlp, ctx.weights = mlp, len(weights)

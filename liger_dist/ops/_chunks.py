@@ -142,7 +142,7 @@ class _Summed(Node):
         return *gradients.finish(grad), None, None, None, None
 
 
-class _PerToken(torch.autograd.Function):
+class _PerToken(Node):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
         ctx.dtype, ctx.loop = rest

@@ -13,6 +13,7 @@ from liger_dist.ops._cross_entropy_rows import CORRECT, LOSS, Z_LOSS, CrossEntro
 from liger_dist.ops._dispatch import math_dtype, never_compiled
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
+from liger_dist.ops._layer import Node
 from liger_dist.ops._tokens import Labels, Tokens
 
 
@@ -127,7 +128,7 @@ def logits_values(logits: Tensor, tokens: Tokens, options: RowOptions) -> Tensor
     return _OfLogits.apply(logits, tokens, options)
 
 
-class _OfLogits(torch.autograd.Function):
+class _OfLogits(Node):
     """Ignored rows run with class 0, since packing would copy the logits."""
 
     @staticmethod

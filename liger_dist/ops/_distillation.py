@@ -10,6 +10,7 @@ from liger_dist.ops._dispatch import math_dtype, never_compiled
 from liger_dist.ops._distillation_rows import DistillationRows, Settings, aligned
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
+from liger_dist.ops._layer import Node
 from liger_dist.ops._tokens import Labels
 
 
@@ -84,7 +85,7 @@ def distillation(
     return _OfLogits.apply(student, rows, weights, scratch_mib, torch.is_grad_enabled() and student.requires_grad)
 
 
-class _OfLogits(torch.autograd.Function):
+class _OfLogits(Node):
     """Keeps the gradient of the counted rows in place of the logits, so that the teacher need not outlive forward."""
 
     @staticmethod

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype, never_compiled, on_triton
 from liger_dist.ops._first_order import first_order
+from liger_dist.ops._layer import Node
 
 
 @never_compiled
@@ -79,7 +80,7 @@ def _check(student: Tensor, teacher: Tensor, reduction: str, allowed: tuple[str,
         raise ValueError(f"the distributions are on {student.device} and {teacher.device}; move them to one")
 
 
-class _Divergence(torch.autograd.Function):
+class _Divergence(Node):
     """Each term, or their sums over the last axis."""
 
     @staticmethod

@@ -69,20 +69,22 @@ class HeadGradients:
 
 
 def _long_product(grads: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """`grads @ weight`. A result of fewer tiles than the card has processors is summed from parts that fill it."""
-    (vocabulary, width), done = weight.shape, 0
-    tiles = -(-len(grads) // 128) * -(-width // 256)
+    """`grads @ weight`. A result of fewer tiles than the card has processors comes as a stack of parts that fill it."""
+    (count, vocabulary), width, done = grads.shape, weight.shape[1], 0
+    tiles = -(-count // 128) * -(-width // 256)
     idle = kernels("runtime").processors(grads.device) if grads.is_cuda and grads.dtype.itemsize == 2 else 0
     parts = min(4 * idle // tiles, vocabulary // 4096) if tiles < 0.9 * idle else 0
     if parts > 1:
         done = vocabulary // (parts * ALIGNMENT) * parts * ALIGNMENT
-        left, right = grads[:, :done].unflatten(1, (parts, -1)).transpose(0, 1), weight[:done].unflatten(0, (parts, -1))
-        product = torch.bmm(left, right, out_dtype=dtype).sum(0)
-        grads, weight = grads[:, done:], weight[done:]
+        left, right = grads[:, :done].view(count, parts, -1).transpose(0, 1), weight[:done].view(parts, -1, width)
+        product = torch.bmm(left, right, out_dtype=dtype)
+        first = product[0]
     else:
-        product = grads.new_empty(len(grads), width, dtype=dtype)
-    for part in slabs(vocabulary - done) if done < vocabulary else ():
-        add_product(product, grads[:, part], weight[part], first=done + part.start == 0)
+        product = first = grads.new_empty(count, width, dtype=dtype)
+    for part in slabs(vocabulary):
+        if part.stop > done:
+            rest = slice(max(part.start, done), part.stop)
+            add_product(first, grads[:, rest], weight[rest], first=rest.start == 0)
     return product
 
 
@@ -148,7 +150,10 @@ def pack_rows(values: Tensor, out: Tensor) -> Tensor:
 
 
 def scale_rows(source: Tensor, units: Tensor, out: Tensor, index: Tensor | None = None) -> None:
-    """`out[index] = source * units[:, None]`, rounded once. `out` may lie in the memory of `source`."""
+    """`out[index] = source * units[:, None]`, rounded once. `out` may lie in the memory of `source`.
+
+    On a GPU `source` may be a stack of parts, which are summed.
+    """
     if on_triton(source):
         kernels("rescale").scale_rows(source, units, out, index)
         return

@@ -85,7 +85,7 @@ def differentiate(
     return [next(found) if need else None for need in needs]
 
 
-class _Recomputed(torch.autograd.Function):
+class _Recomputed(Node):
     @staticmethod
     def forward(ctx: Any, formula: Formula, *inputs: Tensor | None) -> Tensor:
         ctx.formula = formula

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_dist import ops
+from liger_dist.ops._head_gradients import scale_rows
 from tests.compare import TOLERANCE, assert_close, error
 from tests.meters import Meter
 
@@ -319,6 +320,26 @@ def test_inside_a_checkpoint_and_a_compiled_function():
     checkpointed = torch.utils.checkpoint.checkpoint(loss, hidden, use_reentrant=False)
     for result in (checkpointed, torch.compile(loss, backend="eager")(hidden)):
         assert_close(torch.autograd.grad(result, weight)[0], expected)
+
+
+@pytest.mark.parametrize("parts", [1, 2, 5])
+def test_a_product_in_parts_is_summed_as_its_rows_are_scaled_and_placed(triton_device, parts):
+    stack, units = torch.randn(parts, 3, 21, device=triton_device), torch.rand(3, device=triton_device)
+    out, index = stack.new_zeros(5, 21), torch.tensor([4, 0, 2], device=triton_device)
+    scale_rows(stack, units, out, index)
+    assert_close(out[index], stack.double().sum(0) * units[:, None])
+    assert not out[1::2].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_few_tokens_on_any_long_vocabulary(seed):
+    rng = random.Random(seed)
+    vocabulary = rng.choice([8192, 20480, rng.randrange(8192, 60000)]) + seed % 2
+    sizes = (rng.choice([1, 130, 700, 2500]),), rng.choice([64, 200, 576]), vocabulary
+    hidden, weight, bias, target = problem("cuda", (torch.bfloat16, torch.float16)[seed % 4 // 3], *sizes)
+    weight = weight.T.contiguous().T if seed % 3 == 0 else weight
+    check(hidden, weight, bias, target, reduction="sum")
 
 
 @pytest.mark.gpu
