@@ -1,4 +1,4 @@
-"""The 1B model's first step in a new process whose kernel caches are empty.
+"""The 1B model's first step in a new process: with empty kernel caches, and then with what that process left in them.
 
 python -m benchmarks.cold [--quick]
 """
@@ -14,17 +14,20 @@ from benchmarks.step import WORKS, steps_of
 from benchmarks.timing import elapsed, show
 
 
-def first_step(variant: str) -> float:
-    with tempfile.TemporaryDirectory() as empty:
-        environment = {**os.environ, "TRITON_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
+def first_steps(variant: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "TRITON_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
         command = [sys.executable, "-m", "benchmarks.cold", "--time", variant]
-        return float(subprocess.check_output(command, env=environment, text=True).split()[-1])
+        return {
+            state: float(subprocess.check_output(command, env=environment, text=True).split()[-1])
+            for state in ("cold", "warm")
+        }
 
 
 def run(quick: bool) -> list[dict[str, Any]]:
     variants = ["lean"] if quick else ["lean", *["Liger"] * bool(find_spec("liger_kernel")), "compile"]
-    rows = [{"variant": variant, "seconds": first_step(variant)} for variant in variants]
-    show(f"{WORKS[0]}: the first step, with cold caches", rows)
+    rows = [{"variant": variant, **first_steps(variant)} for variant in variants]
+    show(f"{WORKS[0]}: seconds for the first step", rows)
     return rows
 
 

@@ -16,6 +16,9 @@ from torch import Tensor
 
 from benchmarks.timing import interleaved, peak_bytes, show
 from liger_dist import ops
+from liger_dist.ops._cross_entropy import Options, head_cross_entropy
+from liger_dist.ops._head import Head
+from liger_dist.ops._tokens import Labels
 
 MOST_SCRATCH_MIB = 1.1 * 1024
 MOST_ERROR = 4e-3, 4.5e-3  # of the gradients of the hidden states and of the weight
@@ -89,6 +92,13 @@ def floor(hidden: Tensor, weight: Tensor, target: Tensor) -> Callable[[], None]:
     return run
 
 
+def as_in_a_model(hidden: Tensor, weight: Tensor, target: Tensor) -> Callable[..., Tensor]:
+    """Our loss with its labels counted beforehand, so that it never waits for the card."""
+    head = Head.checked(hidden, weight, None, target.shape)
+    tokens = Labels(target, -100).tokens(head.vocabulary, hidden.device)
+    return lambda *_, softcap: head_cross_entropy(head, tokens, Options(softcap=softcap), 1024)
+
+
 def exact_gradients(case: Case, hidden: Tensor, weight: Tensor, target: Tensor) -> list[Tensor]:
     """In fp32, with TF32 products: they take the bf16 inputs exactly, and add 2e-4 at most."""
     wide = [tensor.detach().float().requires_grad_(tensor.requires_grad) for tensor in (hidden, weight)]
@@ -114,7 +124,10 @@ def measure(case: Case, quick: bool) -> list[dict[str, Any]]:
         return torch.autograd.grad(loss(hidden, weight, target, softcap=case.softcap), trained)
 
     steps = {name: partial(step, loss) for name, loss in losses.items()}
-    times = interleaved({"floor": floor(hidden, weight, target), **steps}, repeats=3 if case.tokens > 20000 else 7)
+    gemms, repeats = floor(hidden, weight, target), 3 if case.tokens > 20000 else 7
+    times = interleaved({"floor": gemms, **steps}, repeats)
+    queued = {"floor": gemms, "ours": partial(step, as_in_a_model(hidden, weight, target))}
+    ahead = interleaved(queued, repeats, head_start=True)
     exact, rows = exact_gradients(case, hidden, weight, target), []
     for name, run_step in steps.items():
         scratch = (peak_bytes(run_step) - sum(tensor.nbytes for tensor in trained)) / 2**20
@@ -124,6 +137,7 @@ def measure(case: Case, quick: bool) -> list[dict[str, Any]]:
         row |= dict(zip(("hidden error", "weight error"), errors, strict=False))
         if name == "liger-dist":
             met = scratch <= MOST_SCRATCH_MIB and all(e <= most for e, most in zip(errors, MOST_ERROR, strict=False))
+            row["host ahead"] = ahead["ours"] / ahead["floor"]
             row |= {"target": case.target or "", "met": "yes" if met and ratio <= (case.target or ratio) else "NO"}
         rows.append(row)
     return rows
