@@ -136,9 +136,10 @@ def measure(case: Case, quick: bool) -> list[dict[str, Any]]:
         row = {"case": case.name, "by": name, "ms": times[name], "÷ floor": ratio, "scratch MiB": scratch}
         row |= dict(zip(("hidden error", "weight error"), errors, strict=False))
         if name == "liger-dist":
-            met = scratch <= MOST_SCRATCH_MIB and all(e <= most for e, most in zip(errors, MOST_ERROR, strict=False))
-            row["host ahead"] = ahead["ours"] / ahead["floor"]
-            row |= {"target": case.target or "", "met": "yes" if met and ratio <= (case.target or ratio) else "NO"}
+            kept = scratch <= MOST_SCRATCH_MIB and all(e <= most for e, most in zip(errors, MOST_ERROR, strict=False))
+            row |= {"within bounds": "yes" if kept else "NO", "host ahead": ahead["ours"] / ahead["floor"]}
+            if case.target:
+                row |= {"target": case.target, "met": "yes" if ratio <= case.target else "NO"}
         rows.append(row)
     return rows
 
