@@ -9,7 +9,7 @@ import torch
 from liger_dist.config import Config
 from liger_dist.memory.footprint import Footprint, Parameters
 from liger_dist.memory.layer_cost import Batch, Cost, Layer, layer_cost
-from liger_dist.ops._chunks import largest_chunk
+from liger_dist.ops._chunks import formula_rows, largest_chunk
 from liger_dist.ops._head import Head
 from liger_dist.ops._head_gradients import SLAB_BYTES
 
@@ -203,7 +203,7 @@ class Estimate:
         slab = min(SLAB_BYTES, self._head_gradient()) * (rows < tokens)
         working += rows * row + max(4 * rows * head.width, 2 * size * rows * head.width + slab)
         if not self.outline.kernels:  # fp32 copies of a few rows, or of a piece of each factor of a GEMM
-            few_rows = min(2**20, -(-rows // 8) * head.vocabulary)
+            few_rows = min(formula_rows(rows, head.vocabulary), rows) * head.vocabulary
             pieces = min(2**21 // max(rows, head.width), head.vocabulary) * (rows + head.width) * (size < 4)
             working += 4 * max(5 * few_rows, pieces)
         return working

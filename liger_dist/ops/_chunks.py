@@ -163,12 +163,11 @@ def by_formula(
 ) -> tuple[Tensor, Tensor]:
     """The PyTorch path of a row kernel. `formula(logits[rows], rows)` gives (values, rows) in plain PyTorch.
 
-    It sees few rows at a time, so that its fp32 temporaries stay small beside the logits. With `seeds`, the gradient
-    goes to `grads`: in the returned units if that is `logits` itself, and as it is otherwise.
+    With `seeds`, the gradient goes to `grads`: in the returned units if that is `logits` itself, and else as it is.
     """
     count, dtype = logits.shape[0], math_dtype(logits)
     units, values = logits.new_ones(count, dtype=dtype), []
-    step = max(min(2**20 // logits.shape[1], -(-count // 8)), 1)
+    step = formula_rows(*logits.shape)
     with torch.set_grad_enabled(seeds is not None), unseen_saves():
         for start in range(0, max(count, 1), step):
             rows = slice(start, start + step)
@@ -182,6 +181,11 @@ def by_formula(
                 else:
                     grads[rows] = grad
     return torch.cat(values, dim=1), units
+
+
+def formula_rows(count: int, vocabulary: int) -> int:
+    """How many rows `by_formula` takes at a time: so few that its fp32 temporaries stay small beside the logits."""
+    return max(min(2**20 // vocabulary, -(-count // 8)), 2**10 // vocabulary, 1)
 
 
 def transformed(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
