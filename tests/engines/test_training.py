@@ -8,11 +8,12 @@ from tests.engines.support import ENGINES, launch
 from tests.engines.training import CASES
 
 
+@pytest.mark.timeout(1500)
 @pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.gpu)], ids=["gloo", "nccl"])
-@pytest.mark.parametrize("engine", ENGINES)
-def test_weights_end_as_in_one_stock_process(engine, ranks, tmp_path):
-    output = launch("tests.engines.training", tmp_path / "errors.json", engine, ranks=ranks)
+def test_weights_end_as_in_one_stock_process(ranks, tmp_path):
+    engines = sorted(ENGINES)  # ZeRO-3 comes last, since it replaces `F.linear` for good
+    output = launch("tests.engines.training", tmp_path / "errors.json", *engines, ranks=ranks, timeout=1400)
     errors = json.loads((tmp_path / "errors.json").read_text())
-    assert len(errors) == len(CASES)
+    assert len(errors) == len(ENGINES) * len(CASES)
     assert {case: error for case, (error, bound) in errors.items() if not error <= bound} == {}
-    assert output.count("fused    loss") == len(CASES)  # the report, from rank 0 alone
+    assert output.count("fused    loss") == len(errors)  # the report, from rank 0 alone

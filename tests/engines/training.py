@@ -4,6 +4,7 @@ import gc
 import json
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -70,11 +71,15 @@ def micro_batch(step, micro, rank, device):
     return inputs
 
 
+@cache
+def counted_tokens(step):
+    everything = [micro_batch(step, m, r, "cpu") for m in range(ACCUMULATION) for r in range(dist.get_world_size())]
+    return sum((inputs["labels"][:, 1:] >= 0).sum() for inputs in everything)
+
+
 def loss_of(model, case, step, micro, rank, device):
     """This micro-batch's share of the mean over all tokens of the step."""
-    everything = [micro_batch(step, m, r, "cpu") for m in range(ACCUMULATION) for r in range(dist.get_world_size())]
-    count = sum((inputs["labels"][:, 1:] >= 0).sum() for inputs in everything)
-    inputs = micro_batch(step, micro, rank, device) | {"num_items_in_batch": count, "use_cache": False}
+    inputs = micro_batch(step, micro, rank, device) | {"num_items_in_batch": counted_tokens(step), "use_cache": False}
     if case.variant == "rank 0 reads logits" and rank == 0:
         inputs["skip_logits"] = False
     torch.manual_seed(100 * step + 10 * micro + rank)
@@ -94,8 +99,15 @@ def stock_update(case, device):
     return update(case, dict(model.named_parameters()))
 
 
+@cache
+def first_weights(kind, variant):
+    return {name: weight.detach() for name, weight in build(Case(kind, variant=variant)).named_parameters()}
+
+
 def update(case, weights):
-    return {name: weights[name].detach().cpu() - start.detach() for name, start in build(case).named_parameters()}
+    return {
+        name: weights[name].detach().cpu() - start for name, start in first_weights(case.kind, case.variant).items()
+    }
 
 
 def our_update(engine_name, case, device):

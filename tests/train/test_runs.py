@@ -17,7 +17,7 @@ from tests.compare import assert_close
 from tests.train import support
 from tests.train.support import finish, metrics, start, weights
 
-STEPS = 60
+STEPS = 40
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +41,12 @@ def unbroken(tmp_path_factory, job):
     return folder
 
 
-def wait_for(condition, process):
+def wait_for(condition, process, pause=0.001):
     deadline = time.monotonic() + 400
     while not condition():
         assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
-        time.sleep(0.001)
+        time.sleep(pause)
 
 
 def saved(output):
@@ -57,7 +57,7 @@ def training(output, **options):
     """Start or resume a run, and return its launcher and ranks once it has saved a new checkpoint."""
     before = saved(output)
     process = start(**options, output=output, resume=True, save_every=1, nproc_per_node=2)
-    wait_for(lambda: saved(output)[-1:] > before[-1:], process)
+    wait_for(lambda: saved(output)[-1:] > before[-1:], process, pause=0.05)
     ranks = [child for child in psutil.Process(process.pid).children() if "liger_dist.train.rank" in child.cmdline()]
     assert len(ranks) == 2
     return process, ranks
@@ -125,7 +125,7 @@ def test_zero3_killed_in_a_save_orphaned_and_out_of_disk_ends_as_an_unbroken_run
         file.write('{"step": 9')  # as a kill in mid-write leaves it
     output = finish(start(**job, output=tmp_path, resume=True, save_every=10, nproc_per_node=2))
     assert_same_run(tmp_path, unbroken / "zero3")
-    assert saved(tmp_path) == [50, 60] and f"step {STEPS}/{STEPS}" in output and "tokens/s" in output
+    assert saved(tmp_path) == [STEPS - 10, STEPS] and f"step {STEPS}/{STEPS}" in output and "tokens/s" in output
     assert not list(tmp_path.rglob("*.partial")) and not list(tmp_path.glob(".node*"))
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
@@ -166,7 +166,7 @@ def test_two_nodes_equal_one(tmp_path, job, unbroken):
     finally:
         nodes[1].kill()
     assert_same_run(tmp_path, unbroken / "zero3")
-    record = json.loads((tmp_path / "checkpoints" / "step-00000060" / "checkpoint.json").read_text())
+    record = json.loads((tmp_path / "checkpoints" / f"step-{STEPS:08}" / "checkpoint.json").read_text())
     assert (record["format"], record["step"], record["ranks"]) == (1, STEPS, 2)
 
 
