@@ -5,10 +5,10 @@ from types import ModuleType
 
 from liger_dist import ops
 from liger_dist.config import Config
+from liger_dist.head.distill import distill
+from liger_dist.head.logprobs import logprobs
 from liger_dist.patch.apply import apply, remove
-from liger_dist.patch.distill import distill
-from liger_dist.patch.logprobs import logprobs
-from liger_dist.patch.report import Report
+from liger_dist.report import Report
 
 __all__ = ["Config", "Report", "apply", "distill", "logprobs", "ops", "remove"]
 

@@ -1,3 +1,3 @@
-from liger_dist.cli import main
+from liger_dist.commands.cli import main
 
 main()

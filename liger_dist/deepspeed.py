@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from liger_dist import _trainer
 from liger_dist._imports import when_imported
 from liger_dist.config import Config
-from liger_dist.config_file import entry_of, read_object
+from liger_dist.engines.config_file import entry_of, read_object
+from liger_dist.integrations import trainer
 from liger_dist.patch.apply import apply, apply_once, report_of
-from liger_dist.patch.report import announce, say
+from liger_dist.report import announce, say
 
 __all__ = ["initialize", "install"]
 
@@ -45,7 +45,7 @@ def install() -> None:
 def install_with(default: Config | None) -> None:
     """`default` stands in for the entry of a config that has none."""
     when_imported("deepspeed", functools.partial(_hook, default=default))
-    _trainer.install()
+    trainer.install()
 
 
 def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def _hook(deepspeed: ModuleType, default: Config | None) -> None:
         given = inspect.signature(build).bind(engine, *args, **kwargs).arguments
         model, config = given["model"], given["config_class"]._param_dict
         entry, default = entry_of(config), fuse_and_build.liger_dist_default  # type: ignore[attr-defined]
-        if entry is not None and not vars(model).pop(_trainer.ENTRY_APPLIED, False):
+        if entry is not None and not vars(model).pop(trainer.ENTRY_APPLIED, False):
             # Trainer builds a second engine when it trains after it has evaluated.
             before, report = report_of(model), apply(model, entry)
             if report == before:

@@ -12,10 +12,10 @@ from torch import nn
 
 from liger_dist._imports import when_imported
 from liger_dist.config import Config
+from liger_dist.head.call import path_to_head
 from liger_dist.patch.apply import apply_once, report_of
-from liger_dist.patch.head_call import path_to_head
-from liger_dist.patch.layers import layers
-from liger_dist.patch.report import say
+from liger_dist.recognition.stacks import layers
+from liger_dist.report import say
 
 __all__ = ["auto_wrap_policy", "shard"]
 

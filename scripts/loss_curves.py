@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from liger_dist.train.metrics import read_lines
-from liger_dist.train.plot import plot
+from liger_dist.commands.train.metrics import read_lines
+from liger_dist.commands.train.plot import plot
 
 
 def main(path: str, *flags: str) -> None:

@@ -13,12 +13,12 @@ from liger_dist._imports import when_imported
 from liger_dist._shadow import shadowed
 from liger_dist.compat._arguments import only
 from liger_dist.config import Config, nearest
+from liger_dist.head.call import path_to_head
+from liger_dist.head.causal_loss import has_stock_loss, targets
+from liger_dist.head.fused import FusedLoss
+from liger_dist.modules.swap import Swap, swaps
 from liger_dist.patch.apply import apply, report_of
-from liger_dist.patch.causal_loss import has_stock_loss, targets
-from liger_dist.patch.head import FusedLoss
-from liger_dist.patch.head_call import path_to_head
-from liger_dist.patch.report import announce
-from liger_dist.patch.swap import Swap, swaps
+from liger_dist.report import announce
 
 _PREFIX = "apply_liger_kernel_to_"
 _POSITIONS = "rope", "cross_entropy", "fused_linear_cross_entropy", "rms_norm", "swiglu", "model"

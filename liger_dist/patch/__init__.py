@@ -1,1 +1,1 @@
-"""Recognise modules by what they compute, swap their forward, report, undo."""
+"""`apply` and `remove`: walk the model, install, undo."""

@@ -6,12 +6,13 @@ from typing import Any
 from torch import nn
 
 from liger_dist.config import PARTS, Config
-from liger_dist.patch import experts, mlp, norm, rope
-from liger_dist.patch.head import FusedLoss
-from liger_dist.patch.head_call import path_to_head
+from liger_dist.head.call import path_to_head
+from liger_dist.head.fused import FusedLoss
+from liger_dist.modules import experts, rope
+from liger_dist.modules.swap import Swap, restore
 from liger_dist.patch.levels import install_levels
-from liger_dist.patch.report import Report, announce
-from liger_dist.patch.swap import Swap, restore
+from liger_dist.recognition import mlp, norm
+from liger_dist.report import Report, announce
 
 # A recogniser changes nothing. It returns the fused forward, the reason why a module of its kind is left alone, or None
 # for a module of another kind.

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from liger_dist._shadow import shadowed
 from liger_dist.config import Config
-from liger_dist.memory.lean import Lean
-from liger_dist.memory.offload import Offloader, check_host_memory
-from liger_dist.memory.repeat import Repeat, compiled_repeat
-from liger_dist.memory.scope import Scope, current, top_hooks
+from liger_dist.engines.zero3 import Unit, children_muted, under_zero3
+from liger_dist.modules.layer import Blocks
+from liger_dist.modules.swap import Swap
 from liger_dist.ops._dispatch import never_compiled
-from liger_dist.patch.block import Blocks
-from liger_dist.patch.fit import Fit
-from liger_dist.patch.layers import can_repeat, layers
-from liger_dist.patch.report import Report, note
-from liger_dist.patch.swap import Swap
-from liger_dist.patch.zero3 import Unit, children_muted, under_zero3
+from liger_dist.planner.fit import Fit
+from liger_dist.recognition.stacks import can_repeat, layers
+from liger_dist.recompute.checkpoint import Repeat, compiled_repeat
+from liger_dist.recompute.lean import Lean
+from liger_dist.recompute.offload import Offloader, check_host_memory
+from liger_dist.recompute.scope import Scope, current, top_hooks
+from liger_dist.report import Report, note
 
 _REPEATING = ("layer", "offload", "fit")
 _NO_CACHE = (Tensor, tuple, list, dict, str, int, float, type(None))

@@ -6,14 +6,14 @@ import torch
 from torch import nn
 
 from liger_dist.config import Config
-from liger_dist.memory import footprint
-from liger_dist.memory.estimate import Call, Estimate, Outline
-from liger_dist.memory.layer_cost import Batch
+from liger_dist.engines import engine as footprint
+from liger_dist.engines.live import weights_of
 from liger_dist.patch.apply import apply
-from liger_dist.patch.fit_blocks import BlockReader
-from liger_dist.patch.fit_engine import weights_of
-from liger_dist.patch.fit_model import outline_of, stacks_of
-from liger_dist.patch.probe import twin
+from liger_dist.planner.estimate import Call, Estimate, Outline
+from liger_dist.planner.foreign import BlockReader
+from liger_dist.planner.outline import outline_of, stacks_of
+from liger_dist.recognition.probe import twin
+from liger_dist.recompute.cost import Batch
 
 
 def planned_outline(

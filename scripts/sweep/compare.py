@@ -14,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import liger_dist
 from liger_dist.config import PARTS
-from liger_dist.patch import block
+from liger_dist.modules import layer as block
 from scripts.sweep.shrink import step, tiny_model
 
 TOLERANCE = 2e-4  # of each gradient's length, in fp32

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from liger_dist.memory.planner import CHOICES, least_budget
+from liger_dist.planner.choice import CHOICES, least_budget
 from tests.compare import error
 from tests.engines.support import LEARNING_RATE, Engine, start
 from tests.engines.training import Case, build, update
+from tests.planner.test_plan import fit_of
 from tests.support import batch
-from tests.test_plan import fit_of
 
 OPTIONS = {"activations": "fit", "mlp_tile_tokens": 16, "loss_scratch_mib": 0.005}
 STEPS = 2

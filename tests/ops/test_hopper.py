@@ -9,9 +9,9 @@ import torch
 import triton
 
 from liger_dist import ops
+from liger_dist.modules.mlp import ACTIVATIONS
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._glu import glu_forward, projected_glu
-from liger_dist.patch.fused_mlp import ACTIVATIONS
 from liger_dist_kernels import hopper
 from tests.compare import assert_close
 from tests.conftest import GPU

@@ -1,0 +1,1 @@
+"""The command line: run, plan, check and train."""

@@ -1,0 +1,58 @@
+"""One forward and backward: its loss and gradients, and what it costs."""
+
+import os
+import time
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_dist.commands.check.subject import ROWS, Subject
+
+
+def batch_for(subject: Subject) -> dict[str, Any]:
+    """Random tokens, with a prompt that has no labels."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(subject.config.get_text_config().vocab_size, (ROWS, subject.length), generator=generator)
+    labels = ids.clone()
+    labels[0, : subject.length // 4] = -100
+    return {"input_ids": ids.to(subject.device), "labels": labels.to(subject.device), "use_cache": False}
+
+
+def gradients(model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
+    """By the parameters' names, on the CPU. The loss stands under "loss"."""
+    scale = 1024 if model.dtype == torch.float16 else 1  # as a loss scaler would
+    loss = _step(model, batch, scale)
+    found = {name: p.grad.cpu().float() / scale for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return {"loss": loss.cpu().double(), **found}
+
+
+def cost(model: Any, batch: dict[str, Any]) -> tuple[int, float]:
+    """Peak bytes beyond the weights, and seconds. The model must have run before, so that nothing compiles."""
+    device = batch["input_ids"].device
+    if device.type == "cpu":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            _step(model, batch)
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+        return max(accumulate(changes)), _seconds(model, batch)
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    seconds = min(_seconds(model, batch) for _ in range(5))
+    return torch.cuda.max_memory_allocated(device) - before, seconds
+
+
+def _seconds(model: Any, batch: dict[str, Any]) -> float:
+    model.zero_grad()
+    start = time.perf_counter()
+    _step(model, batch).item()  # waits for the device, whose stream the backward has joined
+    return time.perf_counter() - start
+
+
+def _step(model: Any, batch: dict[str, Any], scale: float = 1) -> Tensor:
+    loss = model(**batch, return_dict=True).loss
+    (loss * scale).backward()
+    return loss.detach()

@@ -1,0 +1,103 @@
+"""Hold the fused step against float64, with stock's own distance from that as the measure."""
+
+import gc
+import math
+from dataclasses import dataclass
+from statistics import quantiles
+
+import torch
+import transformers
+from torch import Tensor
+
+from liger_dist.commands.check.routing import Routing
+from liger_dist.commands.check.step import batch_for, cost, gradients
+from liger_dist.commands.check.subject import ROWS, Subject
+from liger_dist.config import Config
+from liger_dist.patch.apply import apply
+
+MULTIPLE = 4  # of stock's rounding error, which ours may reach
+
+
+@dataclass(frozen=True)
+class Error:
+    """Of one tensor, relative to its length in float64."""
+
+    name: str
+    stock: float
+    fused: float
+    allowed: float
+
+    @property
+    def excess(self) -> float:
+        return math.inf if math.isnan(self.fused) else self.fused / self.allowed
+
+
+def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
+    """Prints the comparison, and returns whether the two agree."""
+    transformers.logging.disable_progress_bar()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    subject = Subject(name, dtype, length, device)
+    print(apply(subject.whole, config))
+    where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU, without the Triton kernels"
+    print(f"\nComparing {subject.description}.\nOne batch of {ROWS} x {subject.length} tokens, on {where}.", flush=True)
+    batch, routing = batch_for(subject), Routing()
+    with routing.recorded():
+        exact = gradients(subject.build(torch.float64), batch)
+    wrong: list[Error] = []
+    # In fp32 too, where a fault shows that the rounding of 16 bits would cover.
+    for each in dict.fromkeys((torch.float32, dtype)):
+        gc.collect()
+        model, rows, errors = subject.build(each), {}, {}
+        for side in ("stock", "fused"):
+            report = apply(model, config, enabled=side == "fused")
+            with routing.replayed():
+                found = gradients(model, batch)
+            errors[side], rows[side] = _distances(found, exact), (found["loss"].item(), *cost(model, batch))
+            model.zero_grad()
+        judged = _judged(errors["stock"], errors["fused"], each)
+        _print_table(each, rows, judged)
+        wrong += [error for error in judged if error.excess > 1]
+        del model
+    if config.loss and "loss" not in report.fused.values():
+        print("\nThe loss is not fused, so the logits are built.")
+    for error in sorted(wrong, key=lambda error: -error.excess)[:5]:
+        print(f"  {error.name}: error {error.fused:.2e}, against stock's {error.stock:.2e}")
+    if wrong:
+        print(
+            f'\nMISMATCH in {len(wrong)} tensors. Turn "loss", "norm", "mlp" and "rope" off in turn to find the part.'
+        )
+    else:
+        print(f"\nOK: the loss and all {len(exact) - 1} gradients are within {MULTIPLE} times stock's rounding error.")
+    return not wrong
+
+
+def _distances(found: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[str, float]:
+    """A gradient that is missing is one of zeros."""
+    distances, zero = {}, torch.zeros(())
+    for name in dict.fromkeys((*exact, *found)):
+        right = exact.get(name, zero).double()
+        distances[name] = (found.get(name, zero) - right).norm().item() / (right.norm().item() or 1)
+    return distances
+
+
+def _judged(stock: dict[str, float], fused: dict[str, float], dtype: torch.dtype) -> list[Error]:
+    if not all(map(math.isfinite, stock.values())):
+        raise ValueError(f"the stock model's own loss or gradients are not finite in {dtype}; try another type")
+    # Stock can be lucky in a small tensor, and the loss is the smallest.
+    epsilon = torch.finfo(dtype).eps
+    usual, for_loss = max(quantiles(stock.values(), method="inclusive")[-1], epsilon), max(epsilon / 16, 1e-6)
+    errors = []
+    for name in dict.fromkeys((*stock, *fused)):
+        own = stock.get(name, 0)
+        errors.append(Error(name, own, fused.get(name, 0), MULTIPLE * max(own, for_loss if name == "loss" else usual)))
+    return errors
+
+
+def _print_table(dtype: torch.dtype, rows: dict[str, tuple[float, int, float]], errors: list[Error]) -> None:
+    worst = max(errors[1:], key=lambda error: error.excess)
+    print(f"\n{str(dtype).removeprefix('torch.'):<9}{'loss':>11}{'loss error':>12}{'gradient error':>16}", end="")
+    print(f"{'peak MiB':>11}{'ms':>10}")
+    for side, (loss, peak, seconds) in rows.items():
+        print(f"  {side:<7}{loss:>11.6f}{getattr(errors[0], side):>12.1e}{getattr(worst, side):>16.1e}", end="")
+        print(f"{peak / 2**20:>11.1f}{seconds * 1000:>10.1f}")
+    print(f"  The gradient is that of {worst.name}, the furthest out.", flush=True)

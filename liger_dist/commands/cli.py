@@ -1,0 +1,42 @@
+"""The command line."""
+
+import io
+import sys
+
+import typer
+
+from liger_dist.commands.check.command import check
+from liger_dist.commands.plan import plan
+from liger_dist.commands.train.command import train
+
+app = typer.Typer(
+    help="Fused kernels and an activation-memory dial for DeepSpeed and FSDP jobs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+def run() -> None:
+    """torchrun, with every rank's model fused: liger-dist run --nproc-per-node 2 script.py args"""
+    from liger_dist.commands import run as launcher
+
+    # Straight from argv: the parser here would swallow a `--` that is meant for the script.
+    launcher.run(sys.argv[2:])
+
+
+app.command()(train)
+app.command()(check)
+app.command()(plan)
+
+
+def main() -> None:
+    # Users' text and file names may hold what the locale lacks. Under `run` the stream may be their script's.
+    if sys.argv[1:2] != ["run"] and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="liger-dist")
+    except (ValueError, OSError) as error:
+        print(f"liger-dist: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,44 @@
+"""What the loop asks of DeepSpeed and of FSDP2."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from liger_dist.commands.train.job import Job
+
+
+class Engine(Protocol):
+    model: Any  # what to call
+    module: Any  # the transformers or PEFT model inside it
+
+    def frozen(self, teacher: bool) -> Any:
+        """The teacher, or else the model as it was before training, sharded as the trained one is."""
+
+    def set_learning_rate(self, lr: float) -> float:
+        """Set the next step's rate, unless the engine has a schedule of its own. Returns the rate in force."""
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Add the gradient of `loss`, averaged over the ranks. `last` marks the step's last call."""
+
+    def step(self) -> float:
+        """Clip and update. Returns the gradient's norm; if that is not finite, no weight has changed."""
+
+    def gathered(self, tensor: Tensor) -> AbstractContextManager[Tensor]:
+        """The whole of an entry of the state dict. All ranks call it."""
+
+    def save(self, path: Path) -> None: ...
+
+    def load(self, path: Path) -> None: ...
+
+
+def build_engine(job: Job, device: torch.device) -> Engine:
+    if job.recipe.engine == "fsdp2":
+        from liger_dist.commands.train.engines.fsdp2 import Fsdp2
+
+        return Fsdp2(job, device)
+    from liger_dist.commands.train.engines.zero import Zero
+
+    return Zero(job, device)

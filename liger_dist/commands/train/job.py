@@ -1,0 +1,67 @@
+"""A job: the flags with every default settled. The launcher checks it, and hands it to the ranks as JSON."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from liger_dist.commands.train.options import Options
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What flags, a DeepSpeed JSON and the machine decide together."""
+
+    engine: str
+    ranks: int
+    precision: str
+    batch_size: int
+    micro_batch_size: int
+    lr: float
+    weight_decay: float
+    max_grad_norm: float
+    fusion: dict[str, Any]  # the "liger_dist" entry
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    @property
+    def forwards(self) -> int:
+        """How many times each rank runs the model in a step."""
+        return math.ceil(self.batch_size / (self.micro_batch_size * self.ranks))
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    recipe: Recipe
+    steps: int
+    deepspeed: dict[str, Any] | None
+    chat_template: str | None  # one that replaces the tokenizer's
+    identity: dict[str, Any]  # what must stay the same when the run resumes, by the flag that sets it
+    scratch: str  # this node's folder for tokens and for the ranks' last words
+
+    def learning_rate(self, step: int) -> float:
+        """The rate of a step, counted from 1. No step has rate 0."""
+        warmup = self.options.warmup_steps or 0
+        if step <= warmup:
+            return self.recipe.lr * step / warmup
+        done = (step - warmup - 1) / (self.steps - warmup)
+        factors = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
+        return self.recipe.lr * factors[self.options.schedule or "cosine"]
+
+    def write(self) -> Path:
+        path = Path(self.scratch, "job.json")
+        path.write_text(json.dumps(asdict(self)))
+        return path
+
+    @classmethod
+    def read(cls, path: Path) -> "Job":
+        values = json.loads(path.read_text())
+        return cls(**values | {"options": Options(**values["options"]), "recipe": Recipe(**values["recipe"])})

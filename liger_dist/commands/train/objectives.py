@@ -1,0 +1,111 @@
+"""What a batch costs. Each objective returns this batch's terms of the step's means, `"loss"` among them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from liger_dist import distill, logprobs, losses, ops
+from liger_dist.commands.train.data.batches import Batch
+from liger_dist.commands.train.engines import Engine
+from liger_dist.commands.train.job import Job
+from liger_dist.head.fused import FusedLoss
+from liger_dist.head.through import next_tokens
+from liger_dist.modules.swap import swaps
+
+Objective = Callable[[Batch], dict[str, Tensor]]
+
+
+def build_objective(job: Job, engine: Engine) -> Objective:
+    if job.options.teacher:
+        return _distillation(job, engine)
+    return (_preference if job.options.pairs else _cross_entropy)(job, engine)
+
+
+def _cross_entropy(job: Job, engine: Engine) -> Objective:
+    options: dict[str, Any] = {"use_cache": False} | ({"skip_logits": True} if _fused(engine) else {})
+    # Causal attention never sees padding on the right, and is faster without a mask. A router's own loss does see it.
+    masked = getattr(engine.module.config, "output_router_logits", False)
+
+    def objective(batch: Batch) -> dict[str, Tensor]:
+        mask = batch.attention_mask if masked else None
+        loss = engine.model(input_ids=batch.input_ids, labels=batch.labels, attention_mask=mask, **options).loss
+        return {"loss": loss * batch.token_share}
+
+    return objective
+
+
+def _preference(job: Job, engine: Engine) -> Objective:
+    name, options = job.options.loss, _given(job, "beta")
+    reference = engine.frozen(teacher=False) if name == "dpo" else None
+    score = logprobs if _fused(engine) else _stock_logprobs
+    # These losses compare log-probabilities, and dropout would put its noise into the difference.
+    for module in engine.module.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        elif isinstance(getattr(module, "attention_dropout", None), float):
+            module.attention_dropout = 0.0
+
+    def objective(batch: Batch) -> dict[str, Tensor]:
+        more: dict[str, Any] = {}
+        if reference is not None:
+            with torch.no_grad():
+                more["reference"] = score(reference, batch.input_ids, batch.labels)
+        elif name != "simpo":
+            # The loss is a mean over pairs, and this part of it is one over tokens.
+            more["nll_weight"] = batch.token_share / (batch.sample_share or 1)
+        values, mask = score(engine.model, batch.input_ids, batch.labels), losses.label_mask(batch.labels)
+        loss, metrics = getattr(losses, name)(values, mask=mask, **options, **more)
+        terms = {"loss": loss} | metrics
+        return {key: it * (batch.token_share if key == "nll_loss" else batch.sample_share) for key, it in terms.items()}
+
+    return objective
+
+
+def _distillation(job: Job, engine: Engine) -> Objective:
+    teacher, options = engine.frozen(teacher=True), _given(job, "beta", "temperature", "hard_weight")
+    loss = distill if _fused(engine) else _stock_distill
+
+    def objective(batch: Batch) -> dict[str, Tensor]:
+        return {"loss": loss(engine.model, teacher, batch.input_ids, batch.labels, **options) * batch.token_share}
+
+    return objective
+
+
+# `logprobs` and `distill` fuse the head of any model. With fusing off, these two build its logits instead.
+def _stock_logprobs(model: Any, input_ids: Tensor, labels: Tensor) -> Tensor:
+    targets = next_tokens(input_ids, labels)
+    return -F.cross_entropy(_logits(model, input_ids), targets.flatten(), reduction="none").view_as(targets)
+
+
+def _stock_distill(
+    student: Any,
+    teacher: Any,
+    input_ids: Tensor,
+    labels: Tensor,
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    hard_weight: float = 0.0,
+) -> Tensor:
+    with torch.no_grad():
+        theirs = _logits(teacher, input_ids)
+    ours, targets = _logits(student, input_ids), next_tokens(input_ids, labels).flatten()
+    shared = min(ours.shape[1], theirs.shape[1])
+    sides = ((logits[:, :shared] / temperature).log_softmax(1) for logits in (ours, theirs))
+    soft = ops.jsd(*sides, beta=beta, target=targets)
+    return (1 - hard_weight) * soft + hard_weight * F.cross_entropy(ours, targets)
+
+
+def _logits(model: Any, input_ids: Tensor) -> Tensor:
+    return model(input_ids=input_ids, use_cache=False).logits.float().flatten(0, 1)
+
+
+def _fused(engine: Engine) -> bool:
+    return any(isinstance(swap, FusedLoss) for module in engine.module.modules() for swap in swaps(module))
+
+
+def _given(job: Job, *names: str) -> dict[str, Any]:
+    """Flags that were left out keep the loss function's own defaults."""
+    return {name: value for name in names if (value := getattr(job.options, name)) is not None}

@@ -1,0 +1,89 @@
+"""A rank's ties to the others: the process group, requests to stop, and leaving when they have gone."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from liger_dist.commands.train.outcome import LOST_PEER
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+_PULSE = 0.25  # seconds
+_SILENCE = timedelta(minutes=5)  # after which a node that neither answers nor hangs up counts as dead
+_PATIENCE = timedelta(hours=2)  # ranks wait this long for one that is alive: downloading, or writing the model
+
+
+def follow(launcher: int) -> None:
+    """Leave when the launcher has. torchrun gives each rank its own session, so they would train on as orphans."""
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(_PULSE)
+        os._exit(LOST_PEER)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class Peers:
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.local_rank = int(os.environ["LOCAL_RANK"])
+        self.signal = 0  # the one that asked this rank to stop
+        if torch.cuda.is_available():
+            self.device = torch.device("cuda", self.local_rank)
+            torch.cuda.set_device(self.device)
+        dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+
+    def defer_signals(self) -> None:
+        """From now on a signal is a request, which the ranks answer together between steps."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda number, frame: setattr(self, "signal", number))
+
+    def reduce(self, values: list[float], op: Any = dist.ReduceOp.SUM) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, op)
+        return tensor.tolist()
+
+    def barrier(self) -> None:
+        self.reduce([0])
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * self.ranks
+        dist.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Leave as soon as any rank has died, on any node.
+
+        NCCL waits for a dead peer until its timeout, and gloo notices the closed socket at once. So a thread keeps up a
+        pulse over gloo, until every rank has said that it is done.
+        """
+        if self.ranks == 1:
+            yield
+            return
+        group, done = dist.new_group(backend="gloo", timeout=_SILENCE), threading.Event()
+
+        def pulse() -> None:
+            everyone = torch.zeros(1)
+            while not everyone.item():
+                time.sleep(_PULSE)
+                try:
+                    dist.all_reduce(everyone.fill_(done.is_set()), dist.ReduceOp.MIN, group)
+                except RuntimeError:
+                    os._exit(LOST_PEER)
+
+        thread = threading.Thread(target=pulse, daemon=True)
+        thread.start()
+        yield
+        done.set()
+        thread.join()

@@ -1,0 +1,38 @@
+"""What torchrun starts: `python -m liger_dist.commands.train.rank JOB LAUNCHER_PID`."""
+
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import torch.distributed as dist
+
+from liger_dist.commands.train import outcome
+from liger_dist.commands.train.job import Job
+from liger_dist.commands.train.peers import Peers, follow
+
+
+def main(path: str, launcher: str) -> int:
+    follow(int(launcher))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts there is nothing to save
+    warnings.simplefilter("ignore", FutureWarning)  # what the libraries tell each other, once for each rank
+    job = Job.read(Path(path))
+    try:
+        peers = Peers()
+        with peers.watched():
+            from liger_dist.commands.train.loop import run  # slow to import, so only now that failures are noticed
+
+            if stopped_by := run(job, peers):
+                outcome.note_stop(job, stopped_by)
+        dist.destroy_process_group()
+    except BaseException as error:  # torch's CheckpointException is no Exception
+        status = outcome.note_failure(job, int(os.environ["RANK"]), error)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)  # an orderly exit would wait for collectives that will never finish
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

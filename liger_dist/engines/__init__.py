@@ -1,0 +1,1 @@
+"""DeepSpeed, FSDP and DDP: what each shards and holds."""

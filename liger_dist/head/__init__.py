@@ -1,0 +1,1 @@
+"""A model's head and its loss as one op: lazy logits, the fused call, log-probabilities and distillation."""

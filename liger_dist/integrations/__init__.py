@@ -1,0 +1,1 @@
+"""What is particular to transformers' Trainer and to TRL."""

@@ -1,0 +1,142 @@
+"""transformers' Trainer: tell a fused model when its logits will be read, and fuse label smoothing."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_dist._imports import when_imported
+from liger_dist._shadow import shadowed
+from liger_dist.engines.config_file import entry_of
+from liger_dist.head.call import exact
+from liger_dist.head.causal_loss import targets
+from liger_dist.head.fused import NEVER_CALLED, FusedLoss
+from liger_dist.head.lazy_logits import SkippedLogits
+from liger_dist.modules.swap import swaps
+from liger_dist.patch.apply import apply
+from liger_dist.report import note
+
+ENTRY_APPLIED = "_liger_dist_entry_applied"  # a mark on the model, which the next engine takes off
+
+
+@functools.cache
+def install() -> None:
+    """A Trainer whose model we have not fused runs as it did."""
+    when_imported("transformers.trainer", _hook)
+
+
+def _hook(module: ModuleType) -> None:
+    for replacement in (training_step, prediction_step, compute_loss):
+        name = replacement.__name__
+        setattr(module.Trainer, name, _where_fused(getattr(module.Trainer, name), replacement))
+    module.Trainer.train = _entry_first(module.Trainer.train)
+
+
+def _entry_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`use_liger_kernel` fuses before there is an engine, and its options go on top of the entry's."""
+
+    @functools.wraps(original)
+    def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if trainer.args.use_liger_kernel and trainer.is_deepspeed_enabled:
+            entry = entry_of(trainer.accelerator.state.deepspeed_plugin.deepspeed_config)
+            if entry is not None:
+                apply(trainer.model, entry)
+                vars(trainer.model)[ENTRY_APPLIED] = True
+        return original(trainer, *args, **kwargs)
+
+    return train
+
+
+def _where_fused(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, trainer, *args, **kwargs)
+        given = signature.bind(trainer, *args, **kwargs).arguments
+        found = (swap for part in given["model"].modules() for swap in swaps(part) if isinstance(swap, FusedLoss))
+        swap = next(found, None)
+        return run() if swap is None else replacement(trainer, swap, given, run)
+
+    return method
+
+
+def training_step(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    if reader := _reader_of_logits(trainer):
+        swap.skip(f"{reader} reads the logits, so they are built")
+    with shadowed(swap, "skip_by_default", False if reader else None):
+        loss = run()
+    if not swap.reached:
+        swap.skip(NEVER_CALLED)
+    return loss
+
+
+def prediction_step(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    skip = bool(given["prediction_loss_only"]) and not _reader_of_logits(trainer)
+    # With Liger's flag on, Trainer would ask for no logits even where it goes on to compute the loss from them.
+    with shadowed(swap, "skip_by_default", skip), shadowed(trainer.args, "use_liger_kernel", False):
+        return run()
+
+
+def compute_loss(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    """Trainer smooths labels by withholding them from the model, and taking a loss of its own from the logits."""
+    smoother, labels = trainer.label_smoother, given["inputs"].get("labels")
+    if not (swap.skips_logits() and isinstance(labels, Tensor) and _smooths_next_tokens(trainer, swap, given)):
+        return run()
+    count, computed = given.get("num_items_in_batch"), []
+
+    def loss_of(logits: Any) -> Tensor:
+        loss = F.cross_entropy(
+            logits.float().reshape(-1, logits.shape[-1]),
+            targets(labels, None, smoother.ignore_index).flatten().to(logits.device),
+            ignore_index=smoother.ignore_index,
+            reduction="mean" if count is None else "sum",
+            label_smoothing=smoother.epsilon,
+        )
+        computed.append(loss if count is None else loss / count)
+        return computed[0]
+
+    def take_loss(outputs: Any, *_: Any, **__: Any) -> Tensor:
+        loss, outputs["logits"] = outputs["logits"], SkippedLogits()
+        return exact(loss, computed[0]).clone()  # Trainer multiplies it in place
+
+    with shadowed(swap, "consumer", loss_of), shadowed(trainer, "label_smoother", take_loss):
+        return run()
+
+
+def _smooths_next_tokens(trainer: Any, swap: FusedLoss, given: dict[str, Any]) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.trainer_pt_utils import LabelSmoother
+
+    if type(trainer.label_smoother) is not LabelSmoother or trainer.compute_loss_func is not None:
+        return False
+    model = trainer.accelerator.unwrap_model(given["model"])
+    model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    # Trainer shifts the labels by the name of the class, which FSDP2 changes.
+    if model._get_name() not in (causal := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
+        if any(base.__name__ in causal for base in type(model).__mro__):
+            note(swap.report, f"Trainer smooths the labels of a {model._get_name()} without shifting them by one token")
+        return False
+    split = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_enabled", False)
+    plain = bool(model.config.return_dict) and "return_dict" not in given["inputs"] and model is swap.module
+    return plain and not split and swap.reason_to_skip() is None
+
+
+def _reader_of_logits(trainer: Any) -> str | None:
+    """A subclass's `compute_loss` that names the logits. One that reads them unseen gets an error with the remedy."""
+    for owner in type(trainer).__mro__:
+        if owner.__module__ == "transformers.trainer":
+            break
+        code = getattr(inspect.unwrap(vars(owner).get("compute_loss", object)), "__code__", None)
+        if code is not None and _names_logits(code):
+            return f"{owner.__name__}.compute_loss"
+    return None
+
+
+def _names_logits(code: CodeType) -> bool:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return "logits" in (*code.co_names, *code.co_varnames, *code.co_consts) or any(map(_names_logits, inner))

@@ -1,1 +1,0 @@
-"""What is kept for backward: the activation levels, host offload and the planner."""

@@ -1,0 +1,136 @@
+"""Recognise gated MLPs: SwiGLU and GeGLU, with two projections going in or a joint one."""
+
+import re
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+from liger_dist.modules.guard import class_names, settings_key
+from liger_dist.modules.mlp import ACTIVATIONS, FusedMlp
+from liger_dist.modules.swap import Swap
+from liger_dist.ops._glu import Activation
+from liger_dist.recognition.probe import CASES, Case, Run, call, judge, sample, takes_one_tensor, twin
+from liger_dist.recognition.trace import Declined, Trace
+
+_NAMED_AN_MLP = re.compile(r"mlp|feedforward|ffn|glu|gated|expert", re.IGNORECASE)
+_NAMED_GATED = re.compile(r"(moe|glu|gatedact)$", re.IGNORECASE)
+
+
+def recognise(module: nn.Module) -> Swap | str | None:
+    """The fused forward of a gated MLP, the reason why it is left alone, or None for a module of another kind."""
+    if not 2 <= len(module._modules) <= 8:
+        return None
+    widths = {name: found for name, child in module._modules.items() if (found := _widths(child))}
+    if not _could_be_gated(list(widths.values())):
+        return None
+    try:
+        probe = _Probe(module, widths)
+        return FusedMlp(module, *judge(probe.key, probe.decide), bypassed=list(probe.others))
+    except Declined as reason:
+        # The name decides only whether a refusal is worth a line in the report.
+        return str(reason) if _NAMED_AN_MLP.search(type(module).__name__) else None
+
+
+def unknown_form(module: nn.Module) -> str | None:
+    """For a module that no recogniser has claimed: a line for the report, if it looks like a gated MLP or experts."""
+    if _NAMED_GATED.search(type(module).__name__) and any(map(_is_activation, module.children())):
+        return "its activation stands in no form of gated MLP or experts that we recognise"
+    return None
+
+
+def _is_activation(child: nn.Module) -> bool:
+    return next(child.parameters(), None) is None and bool(class_names(type(child)) & {"silu", "gelu"})
+
+
+def _widths(child: nn.Module | None) -> tuple[int, int] | None:
+    """The features in and out of a Linear, of an adapter or quantised layer that stands for one, or of a Conv1D."""
+    for names in (("in_features", "out_features"), ("nx", "nf")):
+        inner, outer = (getattr(child, name, None) for name in names)
+        if isinstance(inner, int) and isinstance(outer, int):
+            return inner, outer
+    return None
+
+
+def _could_be_gated(widths: list[tuple[int, int]]) -> bool:
+    if len(widths) == 2:
+        return widths[0][1] == 2 * widths[1][0] or widths[1][1] == 2 * widths[0][0]
+    return len(widths) == 3 and any(
+        widths[i - 1] == widths[i - 2] and widths[i - 1][1] == widths[i][0] for i in range(3)
+    )
+
+
+class _Probe:
+    """Each projection is replaced by a function that notes its input and returns a random tensor."""
+
+    def __init__(self, module: nn.Module, widths: dict[str, tuple[int, int]]) -> None:
+        if not takes_one_tensor(type(module).forward):
+            raise Declined("it takes more than one input")
+        self.module, self.widths = module, widths
+        self.others = {
+            name: child for name, child in module._modules.items() if name not in widths and child is not None
+        }
+        for name, child in self.others.items():
+            if next(child.parameters(), None) is not None:
+                raise Declined(f"its child `{name}` has weights, and is no projection")
+        self.order: list[str] = []
+
+    def run(self, case: Case, x_dtype: torch.dtype | None = None, *, rows: bool = True) -> Run:
+        """Inputs: x, then what each projection returned. Outputs: what each was given, then the module's result."""
+
+        def draw(width: int, seed: int, dtype: torch.dtype) -> Tensor:
+            return sample(case.shape(width) if rows else (1, 1, width), seed, dtype, spread=True)
+
+        def project(name: str, x: Tensor) -> Tensor:
+            trace.note(name, x)
+            calls.append((name, x))
+            return results[name]
+
+        calls: list[tuple[str, Tensor]] = []
+        x = draw(self.input_width(), 0, x_dtype or case.dtype)
+        results = {name: draw(self.widths[name][1], seed, case.dtype) for seed, name in enumerate(self.widths, 1)}
+        copy = twin(self.module, {name: partial(project, name) for name in results}, case.training)
+        with torch.set_grad_enabled(case.grad):
+            trace = Trace((x, *results.values()), visible={width for pair in self.widths.values() for width in pair})
+            y = call(trace, copy, "forward", x)
+        order = [name for name, _ in calls]
+        if sorted(order) != sorted(results) or order != (self.order or order):
+            raise Declined("it does not call each of its projections once")
+        self.order = order
+        return Run((x, *(results[name] for name in order)), (*(given for _, given in calls), y), trace)
+
+    def input_width(self) -> int:
+        pairs = list(self.widths.values())
+        if len(pairs) == 3:
+            return max(pairs, key=pairs.count)[0]
+        return pairs[0][0] if pairs[0][1] == 2 * pairs[1][0] else pairs[1][0]
+
+    def key(self) -> tuple[object, ...]:
+        steps = [tuple(self.run(Case(training=mode), rows=False).trace.steps) for mode in (True, False)]
+        return "mlp", settings_key(self.module, *self.others.values()), tuple(self.widths.items()), *steps
+
+    def decide(self) -> tuple[str, str | None, str, Activation, bool]:
+        first = self.run(Case())
+        *ins, down = self.order
+        fits = len({self.widths[name] for name in ins}) == 1 and self.widths[ins[0]][1] * len(ins) % 2 == 0
+        for activation, gate_first in product(ACTIVATIONS, (True, False)) if fits else ():
+            formula = partial(_exact, activation, gate_first)
+            if not first.equals(formula):
+                continue
+            if not all(self.run(case).equals(formula, case.dtype) for case in CASES):
+                raise Declined("its formula changes with the mode, or with the rank or type of its input")
+            # As under autocast: the projections return a narrower type than they were given.
+            mixed = self.run(Case(dtype=torch.bfloat16), torch.float32)
+            if [y.dtype for y in mixed.outputs] != [torch.float32] * len(ins) + [torch.bfloat16] * 2:
+                raise Declined("it casts what goes into or comes out of a projection")
+            gate, *up = ins if gate_first else reversed(ins)
+            return gate, up[0] if up else None, down, activation, gate_first
+        raise Declined("it computes neither SwiGLU nor GeGLU")
+
+
+def _exact(activation: Activation, gate_first: bool, x: Tensor, *results: Tensor) -> tuple[Tensor, ...]:
+    *ins, y = results
+    halves = ins if len(ins) == 2 else ins[0].chunk(2, dim=-1)
+    gate, up = halves if gate_first else reversed(halves)
+    return (*(x for _ in ins), ACTIVATIONS[activation](gate) * up, y)

@@ -1,0 +1,28 @@
+"""Find the repeated layers of a model: the units of sharding and of the activation levels."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from liger_dist.modules.swap import unwrapped
+
+
+def layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost modules that transformers calls layers, or that stand in a ModuleList and hold a Linear."""
+    for name, child in model.named_children():
+        inner = unwrapped(child)
+        if can_repeat(inner) or (isinstance(model, nn.ModuleList) and _is_block(inner)):
+            yield prefix + name, inner
+        else:
+            yield from layers(child, f"{prefix}{name}.")
+
+
+def can_repeat(layer: nn.Module) -> bool:
+    """Whether transformers declares that this layer's forward may run again in backward."""
+    return any(base.__name__ == "GradientCheckpointingLayer" for base in type(layer).__mro__)
+
+
+def _is_block(module: nn.Module) -> bool:
+    inside = list(module.modules())[1:]
+    called = type(module).forward is not nn.Module.forward
+    return called and any(isinstance(m, nn.Linear) for m in inside) and not any(map(can_repeat, inside))

@@ -1,0 +1,90 @@
+"""The `lean` level: where autograd would save a norm's output or a gated product, it gets a recipe for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_dist.recompute.scope import Scope
+
+
+class Lean(Scope):
+    def __init__(self, level: str, tile_tokens: int) -> None:
+        super().__init__(level, tile_tokens)
+        # By address. Holding each output until the layer ends keeps its address from being given out again.
+        self._recipes: dict[int, tuple[Tensor, int, _Recipe]] = {}
+
+    def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self, _unpack):
+                return forward(*args, **kwargs)
+        finally:
+            self._recipes.clear()
+
+    def rebuildable(self, output: Tensor, rebuild: Callable[..., Tensor], *inputs: Tensor | None) -> None:
+        if output.numel() and output.is_contiguous() and output.storage_offset() == 0:
+            self._recipes[output.data_ptr()] = output, output._version, _Recipe(rebuild, inputs)
+
+    def __call__(self, tensor: Tensor) -> Any:
+        if type(tensor) is Tensor and self._recipes and tensor.layout == torch.strided and not tensor.is_nested:
+            found = self._recipes.get(tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size())
+            if found is not None and found[0].dtype != tensor.dtype:
+                found = None
+            found = found or self._source_of_cast(tensor)
+            if found is not None and found[0]._version == found[1] and found[2].intact():
+                found[2].users += 1
+                return found[2], tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        return _kept(tensor)
+
+    def _source_of_cast(self, tensor: Tensor) -> "tuple[Tensor, int, _Recipe] | None":
+        """Under autocast, and in LoRA, a Linear saves a cast copy of its input."""
+        copy = tensor if tensor._base is None else tensor._base
+        node = copy.grad_fn
+        if node is None or type(node).__name__ != "ToCopyBackward0" or copy._version or not copy.is_contiguous():
+            return None
+        source = node.next_functions[0][0]
+        for found in self._recipes.values():
+            output = found[0]
+            if output.grad_fn is source and output.shape == copy.shape and output.device == copy.device:
+                return found if copy.dtype == tensor.dtype else None
+        return None
+
+
+class _Recipe:
+    """Rebuilds a tensor once for all who saved it, and lets it go after the last of them."""
+
+    def __init__(self, rebuild: Callable[..., Tensor], inputs: tuple[Tensor | None, ...]) -> None:
+        self._rebuild, self._inputs = rebuild, [None if tensor is None else _kept(tensor) for tensor in inputs]
+        self.users = self._served = 0
+        self._built: Tensor | None = None
+
+    def intact(self) -> bool:
+        return all(kept is None or kept[0]._version == kept[1] for kept in self._inputs)
+
+    def get(self) -> Tensor:
+        built = self._built
+        if built is None:
+            with torch.no_grad():
+                built = self._rebuild(*(None if kept is None else _unpack(kept) for kept in self._inputs)).contiguous()
+        self._served += 1
+        self._built = built if self._served % self.users else None
+        return built
+
+
+def _kept(tensor: Tensor) -> tuple[Tensor, int]:
+    # A Parameter is kept as itself, so that ZeRO-3 can empty and refill it. An output would keep its own node alive.
+    return tensor if tensor.is_leaf else tensor.detach(), tensor._version
+
+
+def _unpack(packed: tuple[Any, ...]) -> Tensor:
+    if len(packed) > 2:
+        recipe, dtype, *geometry = packed
+        return recipe.get().to(dtype).as_strided(*geometry)
+    tensor, version = packed
+    if tensor._version != version:  # autograd makes this check only where no hooks are installed
+        raise RuntimeError(
+            f"a tensor of shape {tuple(tensor.shape)} that is needed for gradient computation has been modified by an "
+            "inplace operation; clone it before changing it"
+        )
+    return tensor

@@ -1,0 +1,254 @@
+"""What the command settles or refuses before any rank starts."""
+
+import dataclasses
+import errno
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from liger_dist.commands.cli import app
+from liger_dist.commands.train import launch, outcome
+from liger_dist.commands.train.folder import Folder, write_record
+from liger_dist.commands.train.options import Options
+from liger_dist.commands.train.prepare import prepare
+from tests.commands.train import support
+
+
+@pytest.fixture(autouse=True)
+def _no_ranks_and_no_gpu(monkeypatch):
+    monkeypatch.setattr(launch, "_run_ranks", lambda job: pytest.fail("the ranks were started"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture
+def base(tmp_path, model):
+    data = support.write_rows(tmp_path / "a.jsonl", [{"prompt": "a cat", "completion": " sat"}] * 20)
+    return {"model": model, "data": data, "output": str(tmp_path / "out")}
+
+
+@pytest.fixture
+def job(tmp_path, base):
+    def job(config=None, **options):
+        if config is not None:
+            (tmp_path / "config.json").write_text(json.dumps(config))
+            options["config"] = str(tmp_path / "config.json")
+        return prepare(Options(**base | options), tmp_path / "scratch")[0]
+
+    return job
+
+
+def train(**options):
+    return CliRunner().invoke(app, ["train", *support.flags(**options)], catch_exceptions=False).output
+
+
+def test_a_dry_run_counts_and_shows_and_writes_nothing(base, tmp_path):
+    output = train(**base, dry_run=True)
+    assert "20 rows, 20 sequences, 100 tokens, 40 trained on" in output
+    assert "3 steps with a batch of 8" in output and "<s>a cat[[ sat</s>]]" in output
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_dry_run_escapes_what_the_terminal_cannot_show(base, tmp_path):
+    data = support.write_rows(tmp_path / "b.jsonl", [{"prompt": "a", "completion": " café"}])
+    process = support.start(support.environment(PYTHONIOENCODING="ascii"), **base | {"data": data}, dry_run=True)
+    assert r"<s>a[[ caf\xe9</s>]]" in support.finish(process)
+
+
+def test_without_data_it_reads_pythons_help_topics(model):
+    assert "assert" in train(model=model, seq_len=64, dry_run=True)
+
+
+def test_the_command_line_imports_nothing_heavy():
+    code = "import sys, liger_dist.commands.cli; print({'transformers', 'deepspeed', 'datasets', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], env=support.environment(), text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"activations": "laer"}, 'did you mean "layer"'),
+        ({"memory_budget": "70"}, "is not a size"),
+        ({"no_fuse": True, "activations": "mlp"}, "--no-fuse trains the stock model"),
+        ({"lr": "inf"}, "--lr cannot be inf"),
+        ({"resume": True, "overwrite": True}, "give one"),
+        ({"nnodes": 2}, "--nnodes needs --master-addr"),
+        ({"node_rank": 1}, "must be below --nnodes 1"),
+        ({"temperature": 2}, "--temperature needs --teacher"),
+        ({"encoding": "hex"}, "--encoding hex is unknown"),
+        ({"columns": "promt=a"}, 'did you mean "prompt"'),
+        ({"loss": "dpo"}, 'line 1: no "chosen" and no "rejected"'),
+        ({"model": "./nowhere"}, "--model ./nowhere: no such folder"),
+        ({"eval_data": "nowhere.txt"}, "nowhere.txt: no such file"),
+        ({"precision": "fp16"}, "fp16 needs a GPU"),
+    ],
+)
+def test_bad_flags(base, options, complaint):
+    with pytest.raises(ValueError, match=re.escape(complaint)):
+        train(**base | options)
+
+
+def test_more_ranks_than_gpus(base, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(ValueError, match="--nproc-per-node 2 needs a GPU for each rank, and 1 can be seen"):
+        train(**base, nproc_per_node=2)
+
+
+def test_a_teacher_with_another_tokenizer(base, tmp_path):
+    teacher = support.save_model(tmp_path / "teacher", support.build_tokenizer(["other", "words"]))
+    with pytest.raises(ValueError, match=r"tokenizer of --teacher .*teacher differs from that of --model .* is '"):
+        train(**base, teacher=teacher)
+
+
+def test_a_model_that_lacks_what_the_run_needs(base, tmp_path, tokenizer):
+    base["model"] = support.save_model(tmp_path / "model", tokenizer, vocab_size=100)
+    with pytest.raises(ValueError, match="has a vocabulary of 100"):
+        train(**base)
+    (tmp_path / "model" / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match="no weights; --random-init"):
+        train(**base)
+    for path in (tmp_path / "model").glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(ValueError, match="tokenizer"):
+        train(**base, random_init=True)
+
+
+def test_a_chat_template_can_be_supplied(base, tmp_path, tokenizer):
+    base["model"] = support.save_model(tmp_path / "model", tokenizer)
+    (tmp_path / "model" / "chat_template.jinja").rename(tmp_path / "chat.jinja")
+    talk = [{"role": "user", "content": "a cat"}, {"role": "assistant", "content": "sat"}]
+    base["data"] = support.write_rows(tmp_path / "chat.jsonl", [{"messages": talk}])
+    with pytest.raises(ValueError, match="no chat template; give --chat-template"):
+        train(**base)
+    assert "assistant\n[[sat</s>]]" in train(**base, chat_template=tmp_path / "chat.jinja", dry_run=True)
+
+
+def test_a_flag_beats_the_json_and_the_json_beats_the_default(job):
+    config = {
+        "train_micro_batch_size_per_gpu": 3,
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": 0.5,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.25, "eps": "auto"}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto", "total_num_steps": "auto"}},
+        "zero_optimization": {"stage": 2},
+        "liger_dist": {"activations": "mlp", "rope": False},
+    }
+    plain = job(config, nproc_per_node=2)
+    assert dataclasses.astuple(plain.recipe)[:-1] == ("zero2", 2, "bf16", 12, 3, 0.25, 0.0, 0.5)
+    assert plain.deepspeed["scheduler"]["params"] == {"warmup_max_lr": 0.25, "total_num_steps": 2}
+    assert "eps" not in plain.deepspeed["optimizer"]["params"]
+
+    flagged = job(config, lr=0.5, batch_size=7, precision="fp32", activations="layer", schedule="linear").deepspeed
+    assert flagged["optimizer"]["params"]["lr"] == 0.5 and flagged["gradient_accumulation_steps"] == 3
+    assert not flagged["bf16"]["enabled"] and "scheduler" not in flagged
+    assert (flagged["liger_dist"]["activations"], flagged["liger_dist"]["rope"]) == ("layer", False)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "complaint"),
+    [
+        ({"liger_dist": {"nrom": True}}, {}, 'did you mean "norm"'),
+        ({"zero_optimization": {"stage": 2}}, {"engine": "zero3"}, "has ZeRO stage 2"),
+        ({"zero_optimization": {"stage": 3, "ofload_param": {}}}, {}, "ofload_param"),
+        ({"train_batch_size": "8"}, {}, '"train_batch_size" must be a positive int'),
+        ({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}, {}, "make 4"),
+        ({"tensor_parallel": {"autotp_size": 2}}, {}, 'does not support "tensor_parallel"'),
+    ],
+)
+def test_bad_json(job, config, options, complaint):
+    with pytest.raises(ValueError, match=re.escape(complaint)):
+        job(config, **options)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"), [("constant", [4, 4, 4, 4]), ("linear", [4, 3, 2, 1]), ("cosine", [4, 3.4142, 2, 0.5858])]
+)
+def test_schedules(job, schedule, rates):
+    settled = job(lr=4.0, steps=6, warmup_steps=2, schedule=schedule)
+    assert [settled.learning_rate(step) for step in range(1, 7)] == pytest.approx([2, 4, *rates], rel=1e-4)
+
+
+@pytest.fixture
+def held(base, job):
+    """An output folder whose run has a checkpoint at step 2."""
+    folder, first = Folder(base["output"]), job()
+    folder.checkpoint(2).mkdir(parents=True)
+    write_record(folder.record, first, None)
+    write_record(folder.checkpoint(2) / "checkpoint.json", first, 2)
+    (folder.path / "notes.txt").write_text("mine")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({}, "holds a run .* --resume to go on with it, --overwrite to delete it"),
+        ({"overwrite": True, "data": "nowhere.txt"}, "no such file"),
+        ({"resume": True, "seed": 1, "batch_size": 2}, "--batch-size was 8, not 2; --seed was 0, not 1"),
+        ({"resume": True, "columns": "text=prompt"}, "--data was"),
+        ({"resume": True, "nproc_per_node": 2}, "saved by 1 ranks, and DeepSpeed cannot resume it on 2"),
+        ({"resume": True, "steps": 1}, "has reached step 2"),
+    ],
+)
+def test_a_held_run_is_not_touched_unless_it_can_go_on(base, held, options, complaint):
+    before = held.record.read_text()
+    with pytest.raises(ValueError, match=complaint):
+        train(**base | options)
+    assert held.saved_steps() == [2] and held.record.read_text() == before
+
+
+def test_overwrite_deletes_the_run_alone_and_never_its_own_input(base, job, held, tokenizer):
+    with pytest.raises(ValueError, match=r"--model .* would be overwritten"):
+        train(**base | {"model": support.save_model(held.final, tokenizer)}, overwrite=True)
+    held.begin(job(overwrite=True))
+    assert sorted(path.name for path in held.path.iterdir()) == [".lock", "notes.txt", "run.json"]
+
+
+def test_a_finished_run_without_a_checkpoint_is_not_started_again(base, job, held):
+    held.begin(job(overwrite=True))
+    held.final.mkdir()
+    write_record(held.record, job(), 3)
+    with pytest.raises(ValueError, match="finished without a checkpoint"):
+        train(**base, resume=True, steps=9)
+
+
+def test_a_checkpoint_of_another_format_is_refused(base, held):
+    (held.checkpoint(2) / "checkpoint.json").write_text('{"format": 2}')
+    with pytest.raises(ValueError, match="has format 2, and this liger-dist reads 1"):
+        train(**base, resume=True)
+
+
+def test_two_launchers_cannot_share_a_folder(base, held):
+    with held.locked(), pytest.raises(ValueError, match="another run is writing"):
+        train(**base, resume=True)
+
+
+def test_out_of_memory_suggests_the_next_level(job):
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    assert "out of memory; try --activations mlp, or --micro-batch-size 4" in outcome.explain(job(), caught.value)
+    assert "try --activations offload" in outcome.explain(job(activations="layer"), torch.OutOfMemoryError())
+    refusal = 'A "memory_budget" of 9 bytes would do'
+    assert outcome.explain(job(memory_budget="1MiB"), MemoryError(refusal)) == refusal
+    assert "try --fuse" in outcome.explain(job(fuse=False), torch.OutOfMemoryError())
+
+
+def test_a_cause_that_the_locale_cannot_encode_is_still_reported(job, capsys):
+    failed = job()
+    cause = outcome.TrainingError("cannot read caf\udce9")  # a Latin-1 file name, as Python holds it under UTF-8
+    status = outcome.note_failure(failed, 0, cause)
+    assert outcome.report(failed, Folder(failed.options.output), {0: status}) == 1
+    assert r"error: cannot read caf\udce9" in capsys.readouterr().err
+
+
+def test_a_full_disk_is_recognised_inside_another_error(job):
+    error = RuntimeError("unexpected pos 64 vs 0")
+    error.__context__ = OSError(errno.ENOSPC, "No space left on device")
+    assert "the disk is full" in outcome.explain(job(), error)
+    assert outcome.explain(job(), RuntimeError("unexpected pos 64 vs 0")) is None

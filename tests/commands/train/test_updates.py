@@ -1,0 +1,233 @@
+"""Every engine and loss against one stock process in float64, which sees each sequence alone and unpadded."""
+
+import json
+import math
+import signal
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from liger_dist.commands.train import models
+from liger_dist.commands.train.data.batches import samples_of
+from liger_dist.commands.train.data.store import Store, ids
+from liger_dist.commands.train.job import Job
+from tests.commands.train import support
+from tests.commands.train.support import metrics, weights
+from tests.compare import assert_close, error
+from tests.engines.support import ROOT
+
+SHARDED = ("zero3", "fsdp2")
+# Five rows on two ranks, two at a time: the ranks' token counts differ, and one has nothing for its second forward.
+CASES = {
+    **{engine: {"engine": engine} for engine in ("zero2", *SHARDED)},
+    **{f"{engine}-stock": {"engine": engine, "fuse": False} for engine in SHARDED},
+    **{f"{engine}-lora": {"engine": engine, "lora": True} for engine in ("zero2", *SHARDED)},
+    **{f"{engine}-new": {"engine": engine, "random_init": True, "activations": "layer"} for engine in SHARDED},
+    **{f"{engine}-dpo": {"engine": engine, "loss": "dpo"} for engine in ("zero2", *SHARDED)},
+    **{f"{engine}-teacher": {"engine": engine, "teacher": "teacher"} for engine in SHARDED},
+    **{f"{engine}-fit": {"engine": engine, "memory_budget": "4GiB"} for engine in SHARDED},
+    "dpo-stock": {"loss": "dpo", "fuse": False, "beta": 0.5},
+    "teacher-stock": {"engine": "fsdp2", "teacher": "teacher", "fuse": False},
+    "orpo": {"loss": "orpo"},
+    "simpo": {"engine": "fsdp2", "loss": "simpo"},
+    "cpo": {"engine": "fsdp2", "loss": "cpo", "lora": True},
+    "config": {"config": "auto"},
+    "config-offload": {"config": "offload"},
+    "gpt2-lora": {"engine": "fsdp2", "model": "gpt2", "lora": True},
+    "moe": {"model": "moe"},
+}
+HALVES = {
+    **{f"{engine}-{half}": {"engine": engine, "precision": half} for engine in SHARDED for half in ("bf16", "fp16")},
+    **{f"{engine}-bf16-lora": {"engine": engine, "precision": "bf16", "lora": True} for engine in SHARDED},
+    **{f"{engine}-bf16-teacher": {"engine": engine, "precision": "bf16", "teacher": "teacher"} for engine in SHARDED},
+}
+RESUMED = ("zero2", "zero3-lora", "fsdp2-lora", "zero3-dpo", "zero3-bf16", "fsdp2-fp16", "dropout")
+OTHERS = {
+    "dropout": {"engine": "fsdp2", "model": "dropout"},
+    **{f"{engine}-nan": {"engine": engine, "lr": 1e30, "save_every": 1} for engine in SHARDED},
+}
+CONFIG = {
+    "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": "auto"},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}},
+    "train_batch_size": "auto",
+    "liger_dist": {"activations": "mlp"},
+}
+
+
+# On a GPU machine the same cases run as one NCCL rank too, on the Triton kernels.
+@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def runs(request, tmp_path_factory, model, tokenizer):
+    folder = tmp_path_factory.mktemp("updates")
+    (folder / "auto.json").write_text(json.dumps(CONFIG))
+    # By default ZeRO-3 leaves every parameter of so small a model whole.
+    (folder / "shard.json").write_text('{"zero_optimization": {"stage3_param_persistence_threshold": 0}}')
+    on_gpu = request.param == "gpu"
+    variants = {
+        "teacher": {"seed": 1, "hidden_size": 48, "vocab_size": len(tokenizer) + 7},
+        "dropout": {"attention_dropout": 0.3},
+        "gpt2": {"kind": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+        "moe": {"kind": "mixtral", "num_local_experts": 2, "num_key_value_heads": 1, "tie_word_embeddings": False},
+    }
+    paths = {name: support.save_model(folder / f"model-{name}", tokenizer, **it) for name, it in variants.items()}
+    paths |= {"auto": str(folder / "auto.json"), "offload": str(ROOT / "configs" / "zero3_offload.json")}
+
+    def job(name, case):
+        columns = ["prompt", "chosen", "rejected"] if "loss" in case else ["prompt", "completion"]
+        options = {
+            "model": model,
+            "data": support.write_rows(folder / f"{name}.jsonl", support.sample_rows(columns, 8)),
+            "eval_data": support.write_rows(folder / f"{name}-eval.jsonl", support.sample_rows(columns, 5, seed=1)),
+            "output": str(folder / name),
+        }
+        options |= {"steps": 3, "eval_every": 2, "batch_size": 5, "micro_batch_size": 2, "precision": "fp32"}
+        options |= {"lr": 1e-3, "warmup_steps": 1, "weight_decay": 0.5}
+        options |= {"beta": 0.3, "temperature": 2.0, "hard_weight": 0.25} if "teacher" in case else {}
+        if case.get("engine", "zero3") == "zero3" and name != "zero3":
+            options["config"] = str(folder / "shard.json")
+        return options | case | {key: paths[value] for key, value in case.items() if value in paths}
+
+    cases = {name: case for name, case in (CASES | HALVES | OTHERS).items() if find_spec("peft") or "lora" not in case}
+    if not on_gpu:
+        del cases["zero3-fp16"]
+    jobs = [job(name, case) for name, case in cases.items()]
+    for name in filter(cases.__contains__, RESUMED):
+        jobs += [job(f"{name}-resumed", cases[name]) | more for more in ({"signal": signal.SIGTERM}, {"resume": True})]
+    support.run_jobs(folder, jobs, ranks=1 if on_gpu else 2, gpu=on_gpu)
+    return lambda name: folder / name if (folder / name).exists() else pytest.skip("needs peft, or a GPU")
+
+
+def logprobs(model, tokens):
+    """The distribution at each position that predicts a trained token, and that token."""
+    tensor, trained = torch.from_numpy(ids(tokens)).long(), torch.from_numpy(tokens >= 0)[1:]
+    return model(tensor[None]).logits[0, :-1][trained].log_softmax(-1), tensor[1:][trained]
+
+
+def taken(model, tokens):
+    distribution, targets = logprobs(model, tokens)
+    return distribution.gather(1, targets[:, None])[:, 0]
+
+
+def stock_loss(options, model, frozen, samples):
+    if options.teacher:
+        return torch.cat([distillation(options, model, frozen, tokens) for (tokens,) in samples]).mean()
+    chosen = [taken(model, sample[0]) for sample in samples]
+    nll = -torch.cat(chosen).mean()
+    if options.loss == "ce":
+        return nll
+    losses = []
+    for good, (first, second) in zip(chosen, samples, strict=True):
+        bad = taken(model, second)
+        if options.loss == "dpo":
+            gain = good.sum() - taken(frozen, first).sum() - bad.sum() + taken(frozen, second).sum()
+            losses.append(-F.logsigmoid((options.beta or 0.1) * gain))
+        elif options.loss == "orpo":
+            losses.append(nll - 0.1 * F.logsigmoid(good.mean().exp().logit() - bad.mean().exp().logit()))
+        elif options.loss == "simpo":
+            losses.append(-F.logsigmoid(2.0 * (good.mean() - bad.mean()) - 0.5))
+        else:
+            losses.append(nll - F.logsigmoid(0.1 * (good.sum() - bad.sum())))
+    return torch.stack(losses).mean()
+
+
+def distillation(options, student, teacher, tokens):
+    ours = logprobs(student, tokens)[0]
+    theirs = logprobs(teacher, tokens)[0][:, : ours.shape[1]]
+    q, p = ((side / options.temperature).softmax(-1) for side in (ours, theirs))
+    beta, mixture = options.beta, options.beta * p + (1 - options.beta) * q
+    soft = (beta * p * (p / mixture).log() + (1 - beta) * q * (q / mixture).log()).sum(-1)
+    return (1 - options.hard_weight) * soft - options.hard_weight * taken(student, tokens)
+
+
+def stock_run(output):
+    """The metrics of one plain process, and its weights before and after."""
+    job = Job.read(output / ".node-0" / "job.json")
+    options = job.options
+    data, held_out = (Store(Path(job.scratch, name), options.pairs) for name in ("data", "eval-data"))
+    frozen = models.load(job, torch.float32, teacher=bool(options.teacher)).double().requires_grad_(False)
+    model = models.load(job, torch.float32)
+    model.set_experts_implementation("eager")  # the grouped product has no float64
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    model = models.with_adapters(job, model, in_fp32=True).double()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [{"params": [it], "weight_decay": 0.5 * (it.ndim > 1)} for it in trained]
+    optimizer, lines = torch.optim.AdamW(groups), []
+    for step, lr in enumerate((1e-3, 1e-3, 5e-4), start=1):
+        loss = stock_loss(options, model, frozen, [data[index] for index in samples_of(step, 5, len(data), 0)])
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+        lines.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": lr})
+        if step > 1:
+            lines[-1]["eval_loss"] = stock_loss(options, model, frozen, [held_out[i] for i in range(5)]).item()
+    return lines, before, (model.merge_and_unload() if options.lora else model).state_dict()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_update_is_that_of_one_stock_process_on_the_whole_batch(runs, name):
+    lines, before, after = stock_run(runs(name))
+    for line, expected in zip(metrics(runs(name)), lines, strict=True):
+        assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+    actual = weights(runs(name) / "final")
+    assert actual.keys() == after.keys()
+    for key, start in before.items():
+        # The change itself. Adam divides by the gradient's size, which magnifies fp32's rounding where that is tiny.
+        assert_close(actual[key].double() - start, after[key] - start, 2e-3, key)
+
+
+@pytest.mark.parametrize("name", HALVES)
+def test_16_bit_runs_follow_the_stock_loss_and_save_in_their_type(runs, name):
+    lines, before, _ = stock_run(runs(name))
+    ours = metrics(runs(name))
+    assert ours[0]["loss"] == pytest.approx(lines[0]["loss"], rel=1e-2)
+    actual = weights(runs(name) / "final")
+    key = "model.layers.0.mlp.up_proj.weight"
+    assert actual[key].dtype == (torch.float16 if "fp16" in name else torch.bfloat16)
+    if "bf16" in name:  # fp16 may skip its first steps, to find its loss scale
+        for metric, tolerance in (("loss", 1e-2), ("grad_norm", 5e-2)):
+            assert [line[metric] for line in ours] == pytest.approx([line[metric] for line in lines], rel=tolerance)
+        assert error(actual[key], before[key].bfloat16()) > 0
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_run_that_one_rank_was_asked_to_stop_resumes_to_the_same_weights(runs, name, request):
+    whole, resumed = runs(name), runs(f"{name}-resumed")
+    assert [path.name for path in (resumed / "checkpoints").iterdir()] == ["step-00000001"]
+    assert [line["step"] for line in metrics(resumed)] == [1, 2, 3]
+    # A GPU adds up attention's and the embedding's gradients in no fixed order.
+    rounding = 0 if request.node.callspec.params["runs"] == "cpu" else None
+    actual = weights(resumed / "final")
+    for key, tensor in weights(whole / "final").items():
+        assert_close(actual[key], tensor, rounding, key)
+
+
+@pytest.mark.parametrize("engine", SHARDED)
+def test_a_diverging_run_stops_with_the_cause_and_saves_nothing_after_it(runs, engine):
+    output = runs(f"{engine}-nan")
+    failed = len(metrics(output)) + 1
+    assert f"at step {failed}; try a lower --lr" in (output / "error").read_text()
+    assert all(math.isfinite(line["loss"]) for line in metrics(output))
+    assert max(path.name for path in (output / "checkpoints").iterdir()) == f"step-{failed - 1:08d}"
+    assert not (output / "final").exists()
+
+
+def test_the_output_has_a_stock_model_its_tokenizer_and_tensorboard_events(runs, tokenizer):
+    output = runs("fsdp2")
+    assert json.loads((output / "final" / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+    assert AutoTokenizer.from_pretrained(output / "final").get_vocab() == tokenizer.get_vocab()
+    events = EventAccumulator(str(output / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in events] == pytest.approx([line["loss"] for line in metrics(output)])
+
+
+def test_the_saved_adapter_gives_the_merged_model(runs, model):
+    output, peft = runs("zero3-lora"), pytest.importorskip("peft")
+    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), output / "final" / "adapter")
+    tokens = torch.arange(20)[None]
+    assert_close(adapted(tokens).logits, AutoModelForCausalLM.from_pretrained(output / "final")(tokens).logits)

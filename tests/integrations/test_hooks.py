@@ -1,0 +1,76 @@
+"""The Trainer hooks, in one process with no engine."""
+
+import copy
+import inspect
+import math
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from transformers import Trainer, TrainingArguments
+
+import liger_dist
+from liger_dist.integrations import trainer as _trainer
+from tests.integrations.cases import rows
+from tests.support import batch, pair, tiny
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def trainer_of(model, folder, **more):
+    _trainer.install()
+    arguments = TrainingArguments(folder, max_steps=2, save_strategy="no", disable_tqdm=True, **more)
+    return Trainer(model, arguments, train_dataset=rows(16, 0), eval_dataset=rows(4, 1))
+
+
+def test_a_forward_that_is_put_over_ours_is_said_once(tmp_path, capsys):
+    _, model, report = pair(vocab_size=200)
+    model.forward = type(model).forward.__get__(model)  # as TRL does, for its own fused head
+    trainer_of(model, tmp_path).train()
+    assert capsys.readouterr().err.count("a fused loss of its own") == 1 and "lm_head" in report.skipped
+
+
+def test_a_model_that_we_have_not_fused_gets_no_argument_of_ours(tmp_path):
+    model, calls = tiny(vocab_size=200), []
+    model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True)
+    trainer_of(model, tmp_path).evaluate()
+    assert calls and not any("skip_logits" in kwargs for kwargs in calls)
+
+
+def test_the_model_keeps_its_logits_after_a_loss_only_evaluation(tmp_path):
+    model = tiny(vocab_size=200)
+    liger_dist.apply(model)
+    trainer_of(model, tmp_path).evaluate()
+    assert torch.is_tensor(model(**batch(device=model.device)).logits)
+
+
+def test_accelerate_can_wrap_our_forward_copy_it_and_unwrap_it():
+    stock, model, _ = pair()
+    accelerator = Accelerator(mixed_precision="bf16")
+    model, inputs = accelerator.prepare(model), batch(device=accelerator.device)
+    assert inspect.signature(model.forward) == inspect.signature(stock.forward)
+    twin = copy.deepcopy(model)
+    twin.lm_head.weight.data.zero_()
+    assert twin(**inputs).loss.item() == pytest.approx(math.log(100))
+    output = accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**inputs)
+    assert not torch.is_tensor(output.logits)
+    torch.testing.assert_close(output.loss.cpu(), stock(**batch()).loss)
+
+
+@pytest.mark.parametrize("count", [None, 7])
+@pytest.mark.parametrize("kind", ["gemma2", "granite", "mixtral"])
+def test_label_smoothing_is_fused_with_the_quirks_of_the_model(kind, count, tmp_path):
+    stock, fused, _ = pair(kind, output_router_logits=kind == "mixtral")
+    results = []
+    for model in (stock, fused):
+        trainer = trainer_of(model, tmp_path, label_smoothing_factor=0.3)
+        loss, outputs = trainer.compute_loss(model, batch(device=model.device), True, count)
+        assert torch.is_tensor(outputs.logits) == (model is stock)
+        results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
+    torch.testing.assert_close(*results)

@@ -1,0 +1,74 @@
+"""A sample of the sweep, and proof that the sweep sees a fault."""
+
+from collections import Counter
+
+import pytest
+
+import liger_dist
+from liger_dist.modules import layer as block
+from scripts.sweep.compare import Result, check
+from scripts.sweep.page import page
+
+ALL = ["loss", "norm", "mlp", "rope"]
+SAMPLE = {
+    "cohere2": ALL,
+    "deepseek_v2": ALL,
+    "gemma4_text": ALL,
+    "glm4_moe": ALL,
+    "granitemoe": ALL,
+    "lfm2": ALL,
+    "olmo2": ALL,
+    "qwen3_next": ALL,
+    "stablelm": ALL,
+    "bitnet": ["loss", "norm", "rope"],
+    "gpt_neox": ["loss", "norm", "rope"],
+    "gpt_oss": ["loss", "norm", "rope"],
+    "gptj": ["loss", "norm", "rope"],
+    "nanochat": ["loss", "norm", "rope"],
+    "gpt2": ["loss", "norm"],
+    "opt": ["loss", "norm"],
+}
+
+
+@pytest.mark.parametrize("model_type", SAMPLE)
+def test_a_type_is_fused_and_equals_stock(model_type):
+    result = check(model_type)
+    assert (result.status, result.detail, result.fused) == ("same", "", SAMPLE[model_type])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "module"), [("cpmant", "CpmAntDenseGatedACT"), ("dbrx", "DbrxExpertGLU"), ("jetmoe", "JetMoeMoE")]
+)
+def test_a_gate_in_an_unknown_form_is_left_alone_and_reported(model_type, module):
+    result = check(model_type)
+    assert result.status == "same"
+    assert "no form of gated MLP" in result.skipped[module]
+
+
+def test_a_gradient_that_is_a_little_off_is_a_difference(monkeypatch):
+    rms_norm = liger_dist.ops.rms_norm
+
+    def skewed(x, weight, *args, **kwargs):
+        return rms_norm(x, weight + 0.001 * (weight - weight.detach()), *args, **kwargs)
+
+    monkeypatch.setattr(liger_dist.ops, "rms_norm", skewed)
+    result = check("llama")
+    assert result.status == "differs"
+    assert "norm.weight" in result.detail
+
+
+def test_gradients_in_another_order_are_a_difference(monkeypatch):
+    monkeypatch.setattr(block, "hand_over", lambda *_: None)
+    result = check("llama")
+    assert result.status == "differs"
+    assert "arrives in the turn of" in result.detail
+
+
+def test_the_page_has_a_row_for_each_type():
+    results = [
+        Result("one", "same", fused=["loss", "rope"], skipped={"OneMLP": "it applies dropout"}),
+        Result("two", "untested"),
+    ]
+    text = page(results, Counter(loss=1, rope=1), 0.5)
+    assert "| `one` | yes |  |  | yes | `OneMLP`: it applies dropout |" in text
+    assert text.endswith("`two`\n")

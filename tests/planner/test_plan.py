@@ -1,0 +1,377 @@
+"""The memory arithmetic against measured bytes, the choice against brute force, and `fit` and `plan` in use."""
+
+import copy
+import gc
+import json
+import random
+import re
+from itertools import product
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, LlavaConfig, LlavaForConditionalGeneration
+from typer.testing import CliRunner
+
+import liger_dist
+from liger_dist.commands.cli import app
+from liger_dist.config import Config
+from liger_dist.engines.engine import Optimizer, unsharded
+from liger_dist.modules.swap import swaps
+from liger_dist.patch.levels import LayerAtLevel
+from liger_dist.patch.planned import planned_outline, predicted_peak
+from liger_dist.planner.choice import CHOICES, fastest, least_budget
+from liger_dist.planner.estimate import Call, Estimate
+from liger_dist.recompute.cost import Batch
+from tests.meters import Meter
+from tests.support import assert_same_step, batch, pair, tiny
+
+GIB = 2**30
+SMALL = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3, "num_key_value_heads": 2}
+OPTIONS = {"mlp_tile_tokens": 64, "loss_scratch_mib": 1}
+LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 6, "vocab_size": 32000}
+LARGE |= {"num_attention_heads": 16, "num_key_value_heads": 4, "initializer_range": 0.02}
+LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True}
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+
+
+def fit_of(model):
+    return next(s for module in model.modules() for s in swaps(module) if isinstance(s, LayerAtLevel)).levels.fit
+
+
+def llama_config(sizes):
+    return AutoConfig.for_model("llama", **sizes, num_attention_heads=32, num_key_value_heads=8, vocab_size=128256)
+
+
+def hollow(sizes):
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(llama_config(sizes), dtype=torch.bfloat16)
+
+
+class Job:
+    """A model with fused AdamW, and the bytes of its steps: the weights and the optimizer's state too."""
+
+    def __init__(self, kind="llama", device="cpu", lora=None, autocast=False, **settings):
+        model = tiny(kind, **SMALL | settings).to(device, torch.float32 if autocast else torch.bfloat16)
+        if lora is not None:
+            peft = pytest.importorskip("peft")
+            model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=lora))
+        self.model, self.device, self.autocast = model.train(), device, autocast
+        self.optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0, fused=True)
+        self.state = sum(p.nbytes * (1 + 2 * p.requires_grad) for p in model.parameters())
+        self.step(1, 8)
+
+    def fuse(self, activations, **options):
+        liger_dist.apply(self.model, OPTIONS if self.device == "cpu" else {}, activations=activations, **options)
+        return self
+
+    def forward(self, rows, length, padded=False):
+        ids = torch.randint(100, (rows, length), device=self.device)
+        mask = torch.ones_like(ids).tril(length - 3) if padded else None
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.autocast):
+            return self.model(input_ids=ids, labels=ids, attention_mask=mask, use_cache=False)
+
+    def step(self, *shape, forwards=1, batches=1):
+        for _ in range(batches):
+            outputs = [self.forward(*shape) for _ in range(forwards)]
+            sum(output.loss for output in outputs).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def peak(self, *shape, **how):
+        if self.device == "cpu":
+            with Meter() as meter:
+                self.step(*shape, **how)
+            return self.state + meter.peak
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        self.beside = torch.cuda.memory_allocated() - self.state  # cuBLAS's workspace, and other tests' leavings
+        self.step(*shape, **how)
+        return torch.cuda.max_memory_allocated() - self.beside
+
+    def estimate(self, *shape):
+        """The one that `fit` works with."""
+        self.fuse("fit", memory_budget="1TiB").forward(*shape)
+        fit = fit_of(self.model)
+        return fit._survey.estimate(fit._latest.call)
+
+
+CASES = {
+    "llama": {},
+    "wide vocabulary": {"vocab_size": 4000, "tie_word_embeddings": True},
+    "padded": {},
+    "eager": {"attn_implementation": "eager"},
+    "autocast": {"autocast": True},
+    "lora": {"lora": 0.0},
+    "lora with dropout": {"lora": 0.1},
+    "sliding window": {"kind": "mistral", "sliding_window": 32},
+    **{kind: {"kind": kind} for kind in ("qwen3", "gemma2", "olmo2", "phi3", "mixtral", "gpt2", "starcoder2")},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_estimate_is_what_a_step_holds(case):
+    job, shape = Job(**CASES[case]), (2, 96, case == "padded")
+    estimate = job.estimate(*shape)
+    with Meter() as meter:
+        output = job.fuse("lean").forward(*shape)
+    kept = sum(estimate.cost(position, "lean").kept for position in range(3)) + estimate.left_for_backward()
+    assert kept == pytest.approx(meter.live, rel=0.1)
+    del output
+    for level in ("lean", "mlp", "layer"):
+        assert estimate.peak([level] * 3).total == pytest.approx(job.fuse(level).peak(*shape), rel=0.1), level
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"), [((1, 8), {}), ((7, 33), {}), ((1, 400), {}), ((2, 96), {"loss": False})], ids=str
+)
+def test_the_peak_is_predicted_wherever_in_the_step_it_lies(shape, options):
+    job = Job(vocab_size=2000).fuse("mlp", **options)
+    assert predicted_peak(job.model, *shape, "mlp", **OPTIONS, **options) == pytest.approx(job.peak(*shape), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "measured"),
+    [
+        (4, 2048, {"keep": 17.8, "lean": 14.3, "mlp": 10.3, "layer": 9.9, "offload": 9.9}),
+        (1, 32768, {"layer": 12.9, "offload": 10.9}),
+    ],
+)
+def test_llama_1b_is_planned_as_an_h100_measured_it(rows, length, measured):
+    """GiB in all, from `python -m benchmarks.step`."""
+    model = hollow(LLAMA_1B)
+    planned = {level: predicted_peak(model, rows, length, level) / GIB for level in measured}
+    assert planned == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_choice_is_the_fastest_that_fits(seed):
+    draw = random.Random(seed)
+    model, config = tiny(draw.choice(["llama", "mixtral", "gemma2"]), num_hidden_layers=4), Config(mlp_tile_tokens=64)
+    outline = planned_outline(model, config, torch.float32)
+    call = Call(0, Batch(draw.randint(1, 4), draw.randint(100, 400)), accumulating=draw.random() < 0.5)
+    estimate = Estimate(outline, unsharded(outline.parameters, Optimizer()), config, call)
+    peaks = {levels: estimate.peak(levels).total for levels in product(CHOICES, repeat=4)}
+    times = {levels: sum(estimate.cost(*each).time for each in enumerate(levels)) for levels in peaks}
+    least = min(peaks.values())
+    assert least_budget([estimate], CHOICES) == least and fastest([estimate], CHOICES, least - 1) is None
+    for budget in (least, *draw.sample(list(peaks.values()), 20)):
+        chosen = tuple(fastest([estimate], CHOICES, budget))
+        assert peaks[chosen] <= budget
+        assert times[chosen] == min(times[levels] for levels, peak in peaks.items() if peak <= budget)
+
+
+def budgets(job, *shape):
+    """Three, between the least that will do and what `lean` needs."""
+    estimate = job.estimate(*shape)
+    least = least_budget([estimate], CHOICES[: 4 if job.device == "cuda" else 3])
+    most = estimate.peak(estimate.uniform("lean")).total
+    return [int(least + share * (most - least)) for share in (0.9, 0.45, 0.05)]
+
+
+def test_fit_stays_within_three_budgets():
+    job, plans = Job(num_hidden_layers=8), set()
+    for budget in budgets(job, 2, 128):
+        assert 0.85 * budget < job.fuse("fit", memory_budget=budget).peak(2, 128) <= budget
+        plans.add(fit_of(job.model)._latest.levels)
+    assert len(plans) == 3
+
+
+def test_fit_gives_stocks_gradients_at_mixed_levels():
+    stock, fused, _ = pair(num_hidden_layers=6)
+    outline, config = planned_outline(stock, Config(), torch.float32, gpu=False), Config(**OPTIONS)
+    estimate = Estimate(outline, unsharded(outline.parameters, Optimizer()), config, Call(0, Batch(2, 128)))
+    budget = estimate.peak(["layer"] * 3 + ["mlp"] * 3).total
+    liger_dist.apply(fused, config, activations="fit", memory_budget=budget)
+    fused.gradient_checkpointing_enable()
+    assert_same_step(stock, fused, **batch(2, 128))
+    assert len(set(fit_of(fused)._latest.levels)) > 1
+
+
+def test_reading_the_model_draws_no_random_number():
+    stock, fused, _ = pair("gpt2", {"activations": "fit"})  # its MLP has dropout, and is run on `meta`
+    assert_same_step(stock, fused, **batch())
+
+
+def test_fit_follows_the_length_and_says_little(capsys):
+    job = Job(num_hidden_layers=8)
+    job.fuse("fit", memory_budget=budgets(job, 2, 128)[-1])
+    capsys.readouterr()
+    plans = {}
+    for length in (*range(8, 129, 8), 8):
+        job.forward(2, length)
+        plans[length] = set(fit_of(job.model)._latest.levels)
+    assert plans[8] == {"lean"} and "layer" in plans[128]
+    said = capsys.readouterr().err.splitlines()
+    assert "fit runs model.layers at 8 x lean for 2 x 8 tokens" in said[0] and 1 < len(said) <= 9
+
+
+@pytest.mark.parametrize("how", [{"forwards": 2}, {"batches": 2}], ids=str)
+def test_fit_counts_what_an_earlier_call_has_left(how):
+    job = Job(num_hidden_layers=5)
+    budget = budgets(job, 2, 128)[0]
+    assert job.fuse("lean").peak(2, 128, **how) > budget
+    job.fuse("fit", memory_budget=budget).step(2, 128, **how)  # the first step cannot know that a second call follows
+    assert job.peak(2, 128, **how) <= budget
+
+
+def test_the_error_says_how_much_is_missing_and_both_remedies_work():
+    job = Job()
+    budget = job.state * 2
+    with pytest.raises(MemoryError, match=r"is [\d.]+ MiB short for 2 x 512 tokens") as refusal:
+        job.fuse("fit", memory_budget=budget).forward(2, 512)
+    enough, length = map(int, re.search(r"of (\d+) bytes would do, or at most 2 x (\d+)", str(refusal.value)).groups())
+    assert job.peak(2, length) <= budget
+    with pytest.raises(MemoryError):
+        job.forward(2, length + 1)
+    assert job.fuse("fit", memory_budget=enough).peak(2, 512) <= enough
+    with pytest.raises(MemoryError, match="no shorter batch"):
+        job.fuse("fit", memory_budget=job.state).forward(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "slots"),
+    [(torch.optim.AdamW, 2), (torch.optim.SGD, 0), (lambda p: torch.optim.SGD(p, momentum=0.9), 1), (list, 2)],
+)
+@pytest.mark.parametrize("frozen", [False, True], ids=["", "after gc.freeze"])
+def test_state_that_does_not_exist_yet_is_counted(make, slots, frozen):
+    model = pair(options={"activations": "fit"})[1]
+    optimizer = make(model.parameters())
+    if frozen:
+        gc.freeze()
+    model(**batch())
+    assert fit_of(model)._survey.footprint.optimizer == slots * sum(p.nbytes for p in model.parameters())
+    del optimizer
+
+
+def test_the_buckets_of_ddp_are_counted():
+    model = pair(options={"activations": "fit"})[1]
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapper = torch.nn.parallel.DistributedDataParallel(model)
+        wrapper(**batch()).loss.backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert fit_of(model)._survey.footprint.standing_gradients == sum(p.nbytes for p in model.parameters())
+
+
+def test_fit_notices_frozen_weights_and_a_call_without_labels():
+    model = pair(options={"activations": "fit"})[1]
+    model(**batch())
+    assert fit_of(model)._survey.outline.head.fused
+    model.model.layers.requires_grad_(False)
+    model(batch()["input_ids"])
+    outline = fit_of(model)._survey.outline
+    assert not outline.head.fused and outline.parameters.layer_trained == 0
+
+
+def test_a_copy_of_a_model_plans_for_itself():
+    stock, fused, _ = pair(options={"activations": "fit"})
+    fused(**batch())
+    twin = copy.deepcopy(fused)
+    assert_same_step(stock, twin, **batch())
+    assert fit_of(twin).model is twin
+
+
+def test_a_vision_tower_and_the_text_share_one_budget():
+    vision = {"model_type": "clip_vision_model", "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
+    vision |= {"num_attention_heads": 4, "image_size": 32, "patch_size": 4}
+    text = tiny(**SMALL | {"num_hidden_layers": 6}).config
+    config = LlavaConfig(vision_config=vision, text_config=text, image_token_index=0, vision_feature_layer=-1)
+    model, inputs = LlavaForConditionalGeneration(config).train(), batch(2, 96)
+    inputs["input_ids"][:, :64], inputs["pixel_values"] = 0, torch.randn(2, 3, 32, 32)
+
+    def peak():
+        model.zero_grad()
+        with Meter() as meter:
+            model(**inputs, use_cache=False).loss.backward()
+        return meter.peak + 3 * sum(p.nbytes for p in model.parameters())
+
+    liger_dist.apply(model, OPTIONS)
+    budget = int(0.8 * peak())
+    liger_dist.apply(model, OPTIONS, activations="fit", memory_budget=budget)
+    assert peak() <= budget and peak() <= budget
+    assert len(fit_of(model)._running) == 2
+
+
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    llama_config(LLAMA_8B).save_pretrained(folder)
+    return folder
+
+
+def plan(folder, flags):
+    result = CliRunner().invoke(app, ["plan", "--model", str(folder), *flags.split()])
+    rows = {line[:17].strip(): line[17:].split() for line in result.stdout.splitlines()}
+    return result, rows
+
+
+def entry(result):
+    return json.loads("{" + result.stdout.splitlines()[-1] + "}")["liger_dist"]
+
+
+def test_plan_prints_the_shared_arithmetic_and_an_entry_to_paste(llama_8b):
+    result, rows = plan(llama_8b, "--seq-len 2048 --micro-batch-size 4 --gpu-memory 79GiB")
+    assert result.exit_code == 0 and entry(result) == {"activations": "lean"}
+    assert rows["peak"][1] == f"{predicted_peak(hollow(LLAMA_8B), 4, 2048, 'lean') / GIB:.2f}"
+    assert rows["weights"][0] == f"{8_030_261_248 * 2 / GIB:.2f}" and rows["fits"][:2] == ["no", "yes"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "weights", "optimizer"),
+    [("zero2", 2, 12 / 8), ("zero3", 2 / 8, 12 / 8), ("fsdp1", 4 / 8, 8 / 8), ("fsdp2", 4 / 8, 8 / 8)],
+)
+def test_plan_shards_as_each_engine_does_and_its_longest_sequence_is_the_limit(llama_8b, engine, weights, optimizer):
+    result, rows = plan(llama_8b, f"--seq-len 65536 --gpus 8 --engine {engine}")
+    assert Config.parse(entry(result)).activations == "fit"
+    found = [float(rows[part][0]) * GIB / 8_030_261_248 for part in ("weights", "optimizer")]
+    assert found == pytest.approx([weights, optimizer], rel=0.01)
+    most = int(rows["longest sequence"][-1])
+    results = [plan(llama_8b, f"--seq-len {n} --gpus 8 --engine {engine}")[0] for n in (most, most + 1)]
+    assert [each.exit_code for each in results] == [0, 1] and "too much" in results[1].stdout
+
+
+def test_plan_reads_a_deepspeed_config_and_adapters(llama_8b, tmp_path):
+    pytest.importorskip("peft")
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": "auto"}
+    config = {"bf16": {"enabled": "auto"}, "zero_optimization": zero, "train_micro_batch_size_per_gpu": 3}
+    (path := tmp_path / "ds.json").write_text(json.dumps(config | {"liger_dist": {"mlp_tile_tokens": 512}}))
+    result, rows = plan(llama_8b, f"--seq-len 512 --config {path} --lora --lora-rank 8")
+    assert "20,971,520 trained" in result.stdout and "3 x 512 tokens" in result.stdout
+    assert rows["optimizer"][0] == "0.00" and "host memory" in result.stdout
+    assert entry(result) == {"activations": "lean", "mlp_tile_tokens": 512}
+    assert "asks for ZeRO stage 2" in str(plan(llama_8b, f"--seq-len 8 --config {path} --engine zero3")[0].exception)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--gpu-memory 80", "--gpu-memory: '80' is not a size"),
+        ("--engine none --gpus 2", "runs on one GPU"),
+        ("--lora-rank 4", "without --lora"),
+        ("--config absent.json", "does not exist"),
+    ],
+)
+def test_plan_names_a_bad_flag(llama_8b, flags, message):
+    assert message in str(plan(llama_8b, f"--seq-len 8 {flags}")[0].exception)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["llama", "padded", "autocast", "lora with dropout", "qwen3", "mixtral"])
+def test_the_estimate_is_what_the_gpu_allocates(case):
+    job, shape = Job(device="cuda", **LARGE | CASES[case]), (4, 2048, case == "padded")
+    estimate, ratios = job.estimate(*shape), {}
+    for level in CHOICES:
+        job.fuse(level).step(*shape)
+        ratios[level] = estimate.peak([level] * 6).total / job.peak(*shape)
+    assert ratios == pytest.approx(dict.fromkeys(CHOICES, 1), abs=0.1)
+
+
+@pytest.mark.gpu
+def test_fit_stays_within_three_budgets_on_the_gpu():
+    job = Job(device="cuda", **LARGE)
+    job.fuse("lean").step(8, 2048)
+    for budget in budgets(job, 8, 2048):
+        job.fuse("mlp").peak(8, 2048)
+        allowed = budget + job.beside + 2**26  # which `fit` sets aside for cuBLAS
+        assert 0.8 * allowed < job.fuse("fit", memory_budget=allowed).peak(8, 2048) + job.beside <= allowed
