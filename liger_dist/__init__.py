@@ -7,10 +7,13 @@ from liger_dist import ops
 from liger_dist.config import Config
 from liger_dist.head.distill import distill
 from liger_dist.head.logprobs import logprobs
+from liger_dist.patch import pickles
 from liger_dist.patch.apply import apply, remove
 from liger_dist.report import Report
 
 __all__ = ["Config", "Report", "apply", "distill", "logprobs", "ops", "remove"]
+
+pickles.register()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,10 +1,14 @@
 """Every option, as one frozen dataclass."""
 
+import numbers
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
+from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any
+
+import numpy as np
 
 LEVELS = ("keep", "lean", "mlp", "layer", "offload")
 PARTS = ("loss", "norm", "mlp", "rope")
@@ -32,22 +36,45 @@ class Config:
     strict: bool = False
 
     def __post_init__(self) -> None:
-        _raise_on(_faults(asdict(self)))
+        vars(self).update({key: plain(value) for key, value in vars(self).items()})
+        _raise_on(_faults(vars(self)))
 
     @classmethod
     def parse(cls, entry: "Config | Mapping[str, Any] | bool | None" = None, **options: Any) -> "Config":
         """The entry as JSON gives it, with `options` on top. One error lists everything that is wrong."""
         if isinstance(entry, Config):
-            entry = asdict(entry)
+            entry = entry_for(entry)
         elif isinstance(entry, bool):
             entry = {"enabled": entry}
         elif entry is None:
             entry = {}
         elif not isinstance(entry, Mapping):
             raise ValueError(f'"liger_dist" must be true, false or an object of options, not {entry!r}')
-        values = {**entry, **options}
+        values = {key: plain(value) for key, value in {**entry, **options}.items()}
         _raise_on(_faults(values))
-        return cls(**values)
+        config = cls(**values)
+        vars(config)["_named"] = frozenset(values)
+        return config
+
+
+def entry_for(config: Config) -> dict[str, Any]:
+    """The keys that the user gave, even at their defaults: a level that is asked for differs from one that is not."""
+    named = vars(config).get("_named", ())
+    values = {field: getattr(config, field.name) for field in fields(config)}
+    return {field.name: value for field, value in values.items() if field.name in named or value != field.default}
+
+
+def plain(value: Any) -> Any:
+    """A number or a truth value of NumPy's, or of any other library, as Python's own. Anything else as it is."""
+    if type(value) in (int, float, bool, type(None)):
+        return value
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
+        value = value.item()
+        if isinstance(value, bool):
+            return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real | Decimal) else value
 
 
 def parse_bytes(size: str | int) -> int:

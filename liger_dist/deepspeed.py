@@ -2,16 +2,16 @@
 
 import functools
 import inspect
-import os
-from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from liger_dist._imports import when_imported
+from liger_dist._internals.engines import skip_cpu_all_reduce
 from liger_dist.config import Config
-from liger_dist.engines.config_file import entry_of, read_object
+from liger_dist.engines.deepspeed_json import DeepSpeedJson
+from liger_dist.engines.live import watch_engines
 from liger_dist.integrations import trainer
 from liger_dist.patch.apply import apply, apply_once, report_of
 from liger_dist.report import announce, say
@@ -26,8 +26,9 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(deepspeed.initialize).bind(*args, **kwargs)
     for name in ("config", "config_params"):
         if call.arguments.get(name) is not None:
-            call.arguments[name] = read_config(call.arguments[name])
+            call.arguments[name] = DeepSpeedJson(call.arguments[name]).values
     _prepare_for_cpu(deepspeed)
+    watch_engines()  # before the constructor is put aside below
     engine = deepspeed.DeepSpeedEngine
     before = engine.__init__
     _hook(deepspeed, None)
@@ -44,21 +45,14 @@ def install() -> None:
 
 def install_with(default: Config | None) -> None:
     """`default` stands in for the entry of a config that has none."""
+    watch_engines()
     when_imported("deepspeed", functools.partial(_hook, default=default))
     trainer.install()
 
 
-def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
-    """A DeepSpeed config whose entry has been checked."""
-    config = read_object(source)
-    entry_of(config)
-    return config
-
-
 def _prepare_for_cpu(deepspeed: ModuleType) -> None:
-    # Without a GPU DeepSpeed would compile a C++ all-reduce on first use. Gloo's needs no compiler.
     if not torch.cuda.is_available():
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        skip_cpu_all_reduce(deepspeed)
 
 
 def _hook(deepspeed: ModuleType, default: Config | None) -> None:
@@ -72,8 +66,8 @@ def _hook(deepspeed: ModuleType, default: Config | None) -> None:
     @functools.wraps(build)
     def fuse_and_build(engine: Any, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(build).bind(engine, *args, **kwargs).arguments
-        model, config = given["model"], given["config_class"]._param_dict
-        entry, default = entry_of(config), fuse_and_build.liger_dist_default  # type: ignore[attr-defined]
+        model, entry = given["model"], DeepSpeedJson(given["config"]).entry
+        default = fuse_and_build.liger_dist_default  # type: ignore[attr-defined]
         if entry is not None and not vars(model).pop(trainer.ENTRY_APPLIED, False):
             # Trainer builds a second engine when it trains after it has evaluated.
             before, report = report_of(model), apply(model, entry)

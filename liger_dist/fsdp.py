@@ -1,7 +1,6 @@
 """FSDP: wrap each layer, keep a tied head with its embedding, and fuse the model."""
 
 import functools
-import inspect
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +10,10 @@ import torch.distributed as dist
 from torch import nn
 
 from liger_dist._imports import when_imported
+from liger_dist._internals.engines import FSDP2_STATE
+from liger_dist._internals.modules import children, parameters
 from liger_dist.config import Config
-from liger_dist.head.call import path_to_head
+from liger_dist.head.call import is_task_model
 from liger_dist.patch.apply import apply_once, report_of
 from liger_dist.recognition.stacks import layers
 from liger_dist.report import say
@@ -65,7 +66,7 @@ def install_with(config: Config | None) -> None:
         def fuse_first(self: Any, *args: Any, **kwargs: Any) -> Any:
             # Layers are wrapped by the same calls, before or after the model that holds them.
             for module in modules_of(*args, **kwargs):
-                if not any(map(_is_task_model, module.modules())):
+                if not any(map(is_task_model, module.modules())):
                     continue
                 if config is not None or report_of(module):
                     apply_once(module, config)
@@ -77,7 +78,8 @@ def install_with(config: Config | None) -> None:
 
     def hook_both(fsdp: Any) -> None:
         hook(fsdp.FullyShardedDataParallel, "__init__", lambda module, *_, **__: (module,))
-        hook(fsdp._fully_shard._fsdp_state.FSDPState, "init", lambda modules, *_, **__: modules)
+        if FSDP2_STATE:
+            hook(FSDP2_STATE.value, "init", lambda modules, *_, **__: modules)
 
     def hook_accelerate(accelerate: Any) -> None:
         # Before it wraps the forward in autocast: to undo that, it needs its own wrapper to be the outermost.
@@ -89,11 +91,6 @@ def install_with(config: Config | None) -> None:
     when_imported("torch.distributed.fsdp", hook_both)
     when_imported("accelerate.accelerator", hook_accelerate)
     hook(nn.parallel.DistributedDataParallel, "__init__", lambda module, *_, **__: (module,))
-
-
-def _is_task_model(module: nn.Module) -> bool:
-    """Whether it has a head, or takes labels as a classifier does. A bare trunk does neither."""
-    return path_to_head(module) is not None or "labels" in inspect.signature(type(module).forward).parameters
 
 
 def _units(model: nn.Module) -> list[nn.Module]:
@@ -115,7 +112,7 @@ def _minority(unit: nn.Module, own: set[nn.Parameter], shared: set[nn.Parameter]
     """The leaves to take out of `unit`, so that the rest of `own` is all trained or all frozen."""
     if len({parameter.requires_grad for parameter in own}) < 2:
         return []
-    leaves = [module for module in unit.modules() if not module._modules and module._parameters]
+    leaves = [module for module in unit.modules() if not children(module) and parameters(module)]
     for trained in (True, False):
         wanted = {parameter for parameter in own if parameter.requires_grad == trained}
         chosen = [leaf for leaf in leaves if set() < set(leaf.parameters()) <= wanted - shared]

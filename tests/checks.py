@@ -3,6 +3,7 @@
 import torch
 
 from liger_dist.modules.swap import Swap
+from liger_dist.recognition.trace import Declined
 from tests.compare import assert_close
 from tests.conftest import GPU
 from tests.families import batch
@@ -45,9 +46,17 @@ def fused_nodes(tensor):
     return [each.__name__ for each in functions if each and each.__module__.startswith("liger_dist.")]
 
 
-def install(recogniser, module):
+def recognise(kind, module):
+    """The swap, None, or the reason why there is none."""
+    try:
+        return kind.of(module)
+    except Declined as reason:
+        return str(reason)
+
+
+def install(kind, module):
     """Fuse `module` alone, and return it."""
-    swap = recogniser.recognise(module)
+    swap = recognise(kind, module)
     assert isinstance(swap, Swap), swap
     swap.install()
     return module

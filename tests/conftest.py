@@ -12,6 +12,8 @@ GPU = torch.cuda.is_available()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 torch.set_num_threads(1)
+with torch.device("meta"):  # which notes torch's constructors once, and must not meet the `device` fixture's
+    torch.empty(0)
 
 if not GPU:
     interpreter.install()

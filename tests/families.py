@@ -5,7 +5,7 @@ from copy import deepcopy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from scripts.sweep.shrink import VOCABULARY, randomise, tiny_model
+from scripts.sweep.shrink import VOCABULARY, loaded_back, randomise, tiny_model
 
 IMAGE, IMAGE_START, IMAGE_END, VIDEO = range(VOCABULARY - 4, VOCABULARY)
 
@@ -75,7 +75,7 @@ FAMILIES = [name for name in (*_LANGUAGE_MODELS, *_VISION_LANGUAGE_MODELS) if no
 
 
 def build(model_type, **config_overrides):
-    """A model in fp32 and in training mode, the same at each call. Any causal LM's type works."""
+    """Saved and loaded back, in fp32 and in training mode, the same at each call. Any causal LM's type works."""
     if model_type in _LANGUAGE_MODELS:
         auto, options = AutoModelForCausalLM, _LANGUAGE_MODELS[model_type]
     elif model_type in _VISION_LANGUAGE_MODELS:
@@ -85,7 +85,7 @@ def build(model_type, **config_overrides):
     torch.manual_seed(0)
     model = auto.from_config(AutoConfig.for_model(model_type, **deepcopy(options) | config_overrides))
     randomise(model)
-    return model.train()
+    return loaded_back(model)
 
 
 def batch(model, seed=0, rows=2, length=12):

@@ -4,6 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import liger_dist
+from scripts.sweep.shrink import loaded_back
 from tests.compare import assert_close
 
 _SIZES = {
@@ -28,13 +29,13 @@ _QUIRKS = {
 
 
 def tiny(kind="llama", **settings):
-    """In fp32 and training mode, the same at each call."""
+    """Saved and loaded back, in fp32 and training mode, the same at each call."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_SIZES | _QUIRKS.get(kind, {}) | settings))
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
-    return model.train()
+    return loaded_back(model)
 
 
 def pair(kind="llama", options=None, device="cpu", **settings):

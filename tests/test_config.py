@@ -9,7 +9,7 @@ import pytest
 import liger_dist
 from liger_dist import Config
 from liger_dist.config import parse_bytes
-from liger_dist.engines.config_file import entry_of, read_object
+from liger_dist.engines.deepspeed_json import entry_of, read_object
 from tests.engines.support import ROOT
 from tests.support import tiny
 

@@ -29,7 +29,7 @@ def _forward_plan(width: int) -> Plan:
 def _backward_plan(width: int) -> Plan:
     block = min(next_power_of_2(width), 1024)
     # Won on an H100 at 65536 x 4096.
-    return Plan(rows=2048 // block, block=block, warps=8, stages=4, programs_per_processor=2)
+    return Plan(rows=2048 // block, block=block, warps=8, stages=4, programs_per_multiprocessor=2)
 
 
 @triton.jit(do_not_specialize=["count"])

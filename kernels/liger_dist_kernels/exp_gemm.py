@@ -17,7 +17,7 @@ from torch import Tensor
 from liger_dist_kernels import exp_tiles, hopper
 from liger_dist_kernels.exp_tiles import LOG2E
 from liger_dist_kernels.numerics import store
-from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2, processors
+from liger_dist_kernels.runtime import cdiv, launch, multiprocessors, next_power_of_2
 from liger_dist_kernels.softmax import transform
 
 # In bits. The first shift lies this far above the target's logit, and a row may rise this far above its shift: together
@@ -145,7 +145,7 @@ def rows(
     for again in (0, 1):
         launch(
             form.gemm,
-            (processors(hidden.device),),
+            (multiprocessors(hidden.device),),
             *(state, overflow, partials, target, bias, *operands, count, again, width, depth, *capping),
             SOFTCAP=softcap is not None,
             RAGGED=width % (hopper.COLUMNS.value // 2) != 0,

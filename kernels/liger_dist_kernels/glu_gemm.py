@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from liger_dist_kernels import warp_gemm
 from liger_dist_kernels.glu import activate
 from liger_dist_kernels.hopper import COLUMNS, fits
-from liger_dist_kernels.runtime import cdiv, launch, processors
+from liger_dist_kernels.runtime import cdiv, launch, multiprocessors
 from liger_dist_kernels.warp_gemm import ROWS, SIDE, described, put
 
 # A tile holds so many columns of the gate, and the same ones of up.
@@ -62,14 +62,14 @@ def _project(
     warp_gemm.run(tokens, (gate_weight, up_weight), walk, drawn, (product, gate, up, ACTIVATION), _nothing, _gate)
 
 
-def takes(tokens: Tensor, weights: Sequence[Tensor], kept: Sequence[Tensor]) -> bool:
-    """Whether `project` can, and the pass that it saves outweighs the processors that idle in its last round."""
-    (count, depth), width, programs = tokens.shape, weights[0].shape[0], processors(tokens.device)
-    if count * width < _LEAST_PRODUCT or width % 8 or not weights[0].shape == weights[1].shape == (width, depth):
+def pays(tokens: Tensor, width: int) -> bool:
+    """Whether the pass that `project` saves outweighs the multiprocessors that idle in its last round."""
+    (count, depth), programs = tokens.shape, multiprocessors(tokens.device)
+    if count * width < _LEAST_PRODUCT or width % 8:
         return False
     rounds = cdiv(cdiv(count, ROWS.value) * cdiv(width, _WIDTH.value), programs)
     idle = rounds * programs * ROWS.value * _WIDTH.value / (count * width) - 1
-    return idle <= _PASS_DEPTH / depth and fits(tokens, *weights, *kept)
+    return idle <= _PASS_DEPTH / depth and fits(tokens)
 
 
 def project(tokens: Tensor, weights: Sequence[Tensor], kept: Sequence[Tensor], out: Tensor, activation: str) -> None:
@@ -80,7 +80,7 @@ def project(tokens: Tensor, weights: Sequence[Tensor], kept: Sequence[Tensor], o
     results = map(described, (out, *(kept or (None, None))))
     launch(
         _project,
-        (processors(out.device),),
+        (multiprocessors(out.device),),
         out.new_zeros(1, dtype=torch.int32),
         *operands,
         *results,

@@ -39,10 +39,10 @@ def _forward_plan(width: int) -> Plan:
 
 @cache
 def _backward_plan(width: int) -> Plan:
-    """Within 4% of the best on an H100 at the same sizes. With 16 warps a processor the sums stay in registers."""
+    """Within 4% of the best on an H100 at the same sizes. With 16 warps a multiprocessor the sums stay in registers."""
     block = next_power_of_2(width) if width <= 8192 else 4096
     warps = max(block // 512, 4)
-    return Plan(rows=max(1024 // block, 1), block=block, warps=warps, stages=3, programs_per_processor=16 // warps)
+    return Plan(rows=max(1024 // block, 1), block=block, warps=warps, stages=3, programs_per_multiprocessor=16 // warps)
 
 
 @triton.jit
@@ -254,26 +254,31 @@ def _forward_launch(size: int, width: int, strides: tuple[int, int], settings: S
 
 @by_sizes
 def _backward_launch(
-    size: int, width: int, strides: tuple[int, ...], settings: Settings, dtype: torch.dtype, device: torch.device
+    size: int, width: int, strides: tuple[int, ...], settings: Settings, fp32: bool, device: torch.device
 ) -> Launch:
     count, plan = size // (width or 1), _backward_plan(width)
     # In fp32 one stage of a wide tile already fills much of the shared memory.
-    stages = min(plan.stages, 2) if dtype == torch.float32 else plan.stages
+    stages = min(plan.stages, 2) if fp32 else plan.stages
     grid = plan.persistent_grid(count, width, device)
     return Launch(_backward, grid, count, *strides, settings[0], **_constants(width, plan, settings), STAGES=stages)
 
 
 def forward(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: Settings
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    settings: Settings,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The normalised rows, and `x + residual` if there is a residual."""
     (_, _, centre, round_first), width, dtype = settings, x.shape[-1], x.dtype
     if residual is not None and residual.dtype != dtype:
         dtype = torch.promote_types(dtype, residual.dtype)
     promote = round_first and weight is not None and weight.dtype != dtype
-    out_dtype = torch.float32 if promote else dtype
+    out_dtype = out_dtype or (torch.float32 if promote else dtype)
     # PyTorch's LayerNorm gives a contiguous result, and models count on it when they take a view.
-    out = x.new_empty(x.shape) if centre and not x.is_contiguous() else new_rows(x, out_dtype)
+    out = x.new_empty(x.shape, dtype=out_dtype) if centre and not x.is_contiguous() else new_rows(x, out_dtype)
     x, x_stride = as_rows(x, out, width)
     total, residual_stride, moments = None, 0, None
     wide = _forward_plan(width).block < width
@@ -308,7 +313,8 @@ def backward(
     weight, moments = dense(weight), None
     if _backward_plan(width).block < width:
         moments = _moments(x, grad, weight, (x_stride, grad_stride), settings)
-    run = _backward_launch(x.numel(), width, (x_stride, grad_stride, total_stride), settings, grad.dtype, x.device)
+    fp32 = torch.float32 in (grad.dtype, x.dtype)
+    run = _backward_launch(x.numel(), width, (x_stride, grad_stride, total_stride), settings, fp32, x.device)
     weight_partials = new_partials(needs[1], x, run.grid[0], width)
     bias_partials = new_partials(needs[2], x, run.grid[0], width)
     run(x, grad, grad_total, weight, moments, grad_x, weight_partials, bias_partials)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from liger_dist_kernels.numerics import store
 from liger_dist_kernels.rows import load, new_partials, sum_partials, tile_rows
-from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, next_power_of_2, processors
+from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, multiprocessors, next_power_of_2
 
 
 @triton.jit
@@ -106,7 +106,7 @@ def _launch(
     block = next_power_of_2(size // 2)
     rows = max(1024 // block, 1)
     tiles = cdiv(batch * length * q_heads, rows)
-    grid = (min(tiles, 6 * processors(device)) if backward else tiles,)
+    grid = (min(tiles, 6 * multiprocessors(device)) if backward else tiles,)
     constants = {"Q_HEADS": q_heads, "K_HEADS": k_heads, "HALF": size // 2, "OFFSET": offset}
     return Launch(_both, grid, batch * length, tables * length, eps, **constants, ROWS=rows, BLOCK=block)
 
@@ -121,7 +121,7 @@ def run(
     grads: tuple[Tensor, Tensor] | None = None,
     needs: tuple[bool, bool] = (False, False),
 ) -> tuple[Tensor | None, ...]:
-    """Normed and turned q and k; or, given the `grads` of those, the gradients of q and k. Then those of the weights.
+    """Normed and rotated q and k; or, given the `grads` of those, the gradients of q and k. Then those of the weights.
 
     heads, grads: (batch, length, heads, size), contiguous. cos, sin: (batch or 1, length, size).
     """

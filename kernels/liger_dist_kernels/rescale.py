@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_dist_kernels.numerics import store
-from liger_dist_kernels.runtime import launch, next_power_of_2, processors
+from liger_dist_kernels.runtime import launch, multiprocessors, next_power_of_2
 from liger_dist_kernels.softmax import row_unit
 
 
@@ -51,7 +51,7 @@ def _scale(values: tl.tensor, factor: tl.tensor, size: tl.tensor, BLOCK: tl.cons
 
 def scale(values: Tensor, factor: Tensor) -> None:
     """`values *= factor`. The usual factor is 1, and then no memory is touched, without the host having to know."""
-    launch(_scale, (processors(values.device) * 8,), values, factor, values.numel(), BLOCK=8192, num_warps=8)
+    launch(_scale, (multiprocessors(values.device) * 8,), values, factor, values.numel(), BLOCK=8192, num_warps=8)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Rotary position embedding. A program turns every head of one token, of q and of k, with one read of the tables."""
+"""Rotary position embedding. A program rotates every head of one token, of q and of k, with one read of the tables."""
 
 from math import gcd
 
@@ -59,7 +59,7 @@ def _load_table(
 
 
 @triton.jit
-def _turn_heads(
+def _rotate_heads(
     x: tl.tensor,
     out: tl.tensor,
     head_stride: tl.tensor,
@@ -97,7 +97,7 @@ def _aligned(stride: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
 
 # Strides change with the length, so Triton must not specialise on them. ALIGN says what it needs to know of them.
 @triton.jit(do_not_specialize=range(6, 22))
-def _turn(
+def _rotate(
     q: tl.tensor,
     k: tl.tensor,
     q_out: tl.tensor,
@@ -146,12 +146,12 @@ def _turn(
     q += batch * _aligned(q_batch, ALIGN) + position * _aligned(q_position, ALIGN)
     q_out += batch * _aligned(q_out_batch, ALIGN) + position * _aligned(q_out_position, ALIGN)
     q_step, q_out_step = _aligned(q_head, ALIGN), _aligned(q_out_head, ALIGN)
-    _turn_heads(q, q_out, q_step, q_out_step, matrix, Q_HEADS, DIM, ROT, INTERLEAVED, ROWS, BLOCK)
+    _rotate_heads(q, q_out, q_step, q_out_step, matrix, Q_HEADS, DIM, ROT, INTERLEAVED, ROWS, BLOCK)
     if k is not None:
         k += batch * _aligned(k_batch, ALIGN) + position * _aligned(k_position, ALIGN)
         k_out += batch * _aligned(k_out_batch, ALIGN) + position * _aligned(k_out_position, ALIGN)
         k_step, k_out_step = _aligned(k_head, ALIGN), _aligned(k_out_head, ALIGN)
-        _turn_heads(k, k_out, k_step, k_out_step, matrix, K_HEADS, DIM, ROT, INTERLEAVED, ROWS, BLOCK)
+        _rotate_heads(k, k_out, k_step, k_out_step, matrix, K_HEADS, DIM, ROT, INTERLEAVED, ROWS, BLOCK)
 
 
 @by_sizes
@@ -172,7 +172,7 @@ def _launch(
     q_heads, k_heads = shape[heads_dim], 0 if k_shape is None else k_shape[heads_dim]
     plan = _plan(rot, max(q_heads, k_heads))
     return Launch(
-        _turn,
+        _rotate,
         (shape[0] * length,),
         *(length, *strides),
         num_warps=plan.warps,
@@ -196,7 +196,7 @@ def _by_features(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return (x, steps) if steps[3] == 1 else (x := x.contiguous(), x.stride())
 
 
-def turn(
+def rotate(
     q: Tensor,
     k: Tensor | None,
     q_out: Tensor,
@@ -206,7 +206,7 @@ def turn(
     settings: Settings,
     transpose: bool,
 ) -> None:
-    """Fill `q_out` and `k_out`, whose features are contiguous. `transpose` turns gradients back."""
+    """Fill `q_out` and `k_out`, whose features are contiguous. `transpose` rotates gradients back."""
     if sin is None:
         cos = torch.view_as_real(cos.resolve_conj().contiguous()).flatten(-2)
     table_steps = cos.stride()

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_dist_kernels.numerics import store
-from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, processors
+from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, multiprocessors
 
 
 class Plan(NamedTuple):
@@ -18,12 +18,14 @@ class Plan(NamedTuple):
     block: int
     warps: int
     stages: int = 1
-    programs_per_processor: int = 1
+    programs_per_multiprocessor: int = 1
 
     def persistent_grid(self, count: int, width: int, device: torch.device) -> tuple[int, int]:
         """(programs that share the rows between them, blocks of columns)."""
         blocks = cdiv(width, self.block)
-        return min(cdiv(count, self.rows), cdiv(processors(device) * self.programs_per_processor, blocks or 1)), blocks
+        return min(
+            cdiv(count, self.rows), cdiv(multiprocessors(device) * self.programs_per_multiprocessor, blocks or 1)
+        ), blocks
 
 
 def row_stride(x: Tensor) -> int | None:

@@ -12,8 +12,11 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 # A workgroup has at most 1024 threads, and ROCm's warps have 64.
 MAX_WARPS = 16 if torch.version.hip else 32
 
+# Private names of torch's. Without them, or a compiled kernel's metadata, each launch goes through Triton's dispatch.
+_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 # On ROCm Triton also specialises a kernel on the sizes of its tensors, which the keys below leave out.
-_DIRECT = not INTERPRETED and not torch.version.hip
+_DIRECT = not INTERPRETED and not torch.version.hip and None not in (_device, _stream)
 
 # Triton's launcher, and the arguments that it takes before and after the kernel's run-time ones.
 _Compiled = tuple[Any, tuple[Any, ...], tuple[Any, ...]]
@@ -35,7 +38,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
     if 0 in grid:
         return None
     device = args[0].get_device()
-    if not _DIRECT or device != torch._C._cuda_getDevice():
+    if not _DIRECT or device != _device():
         with torch.cuda.device(device):
             kernel[grid](*args, num_warps=min(num_warps, MAX_WARPS), **constants)
         return None
@@ -57,11 +60,13 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
     known = _compiled.get(key := tuple(form))
     if known is None:
         compiled = kernel[grid](*args, num_warps=min(num_warps, MAX_WARPS), **constants)
+        if not hasattr(compiled, "packed_metadata"):
+            return None
         trailing = tuple(constants[name] for name in kernel.arg_names[len(args) :])
         known = _compiled[key] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), trailing
     else:
         run, leading, trailing = known
-        run(*(*grid, 1, 1)[:3], torch._C._cuda_getCurrentRawStream(device), *leading, *values, *trailing)
+        run(*(*grid, 1, 1)[:3], _stream(device), *leading, *values, *trailing)
     return known
 
 
@@ -88,9 +93,9 @@ class Launch:
                 addresses.append(address := tensor.data_ptr())
                 low_bits |= address & 15
         known = self._aligned.get(tuple(form))
-        if known is not None and not low_bits and device == torch._C._cuda_getDevice():
+        if known is not None and not low_bits and device == _device():
             run, leading, trailing = known
-            run(*self.grid, torch._C._cuda_getCurrentRawStream(device), *leading, *addresses, *trailing)
+            run(*self.grid, _stream(device), *leading, *addresses, *trailing)
             return
         known = launch(self._kernel, self.grid, *tensors, *self._numbers, **self._constants)
         if known is not None and not low_bits:
@@ -98,7 +103,7 @@ class Launch:
 
 
 @cache
-def processors(device: torch.device) -> int:
+def multiprocessors(device: torch.device) -> int:
     """How many programs run side by side: the size of a persistent grid."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 

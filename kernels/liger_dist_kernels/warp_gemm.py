@@ -4,8 +4,8 @@ One warp copies operands into a ring of stages. Two warpgroups each multiply hal
 wait for nothing but the ring. So they drift apart, and one uses the tensor cores while the other is in its epilogue.
 On an H100 exp then costs 1% over cuBLAS at depth 1024, where it costs 18% in a kernel whose warps move in step.
 
-Programs draw their tiles from a counter. With fixed shares, one that had to wait for a processor that NCCL holds would
-double the time.
+Programs draw their tiles from a counter. With fixed shares, one that had to wait for a multiprocessor that NCCL holds
+would double the time.
 """
 
 from typing import Any

@@ -1,128 +1,217 @@
-"""A pre-norm decoder layer as two autograd nodes, one on each side of its attention.
+"""The residual halves of a layer, `x + scale * post(body(pre(x)))`, as one autograd node for several in a row.
 
-They keep what `lean` keeps. The residual's gradient passes through both, so each norm's backward adds it in its own
-pass, and the three projections sum their gradients inside their GEMMs.
+Each residual add is done in the kernel of the next norm, and so is the sum of the two gradients in backward.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from liger_dist.blocks.mlp import Mlp
-from liger_dist.ops._first_order import first_order
-from liger_dist.ops._heads import HeadSettings, turned_heads, turned_heads_backward
-from liger_dist.ops._layer import Node
-from liger_dist.ops._norm import NormSettings, norm_backward, norm_forward
+from liger_dist.blocks.gradients import Alias, Gradients, Parameters
+from liger_dist.blocks.norm import Norm
+from liger_dist.blocks.projection import Projection
+from liger_dist.ops._dispatch import autocast_dtype
+from liger_dist.ops._first_order import refuse_second_order
+from liger_dist.ops._layer import bare_apply
+from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.scope import Scope
 
 
-@dataclass(frozen=True)
-class Form:
-    first_norm: NormSettings
-    last_norm: NormSettings
-    head_size: int
-    heads: HeadSettings
+class Body:
+    """Works on rows of `outward.dtype`. As it stands it is that one projection: the end of attention."""
+
+    outward: Projection
+    dear = False  # whether its output is worth keeping for a recompute that must go past it
+
+    def parameters(self) -> Sequence[Tensor | None]:
+        return self.outward.parameters()
+
+    def gradient_order(self) -> Iterator[Tensor | None]:
+        return self.outward.gradient_order()
+
+    def start(self, scope: Scope, rows: Tensor, through: bool) -> tuple[Sequence[Tensor | None], Any]:
+        """Compute all that backward needs, and no more. Returns that, and what `finish` needs.
+
+        `through` says whether the rows will need a gradient.
+        """
+        low = self.outward.prepare(rows)
+        return (low,), low
+
+    def finish(self, scope: Scope, rows: Tensor, started: Any, out: Tensor) -> None:
+        self.outward.forward(rows, started, (out,))
+
+    def needs_rows(self, saved: Sequence[Any], sums: Gradients) -> bool:
+        return sums.wants(*self.parameters())
+
+    def backward(
+        self, scope: Scope, rows: Any, grad: Tensor, saved: Sequence[Any], sums: Gradients, out: Tensor | None
+    ) -> None:
+        """Add to `sums`, and write the rows' gradient to `out`, which may be `rows`, or None."""
+        self.outward.backward((grad,), rows, saved[0], sums, out)
+
+    def formula(self, alias: Alias, rows: Tensor) -> Tensor:
+        """The same under autograd, for second derivatives."""
+        return self.outward.formula(alias, rows)[0]
+
+    def cost(self, precision: Precision) -> Part:
+        raise NotImplementedError
 
 
-def before_attention(
-    form: Form, x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor, linears: Sequence[Any], head_norms: Sequence[Any]
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """x again, and q, k and v as (batch, heads, length, size). `linears` is their weights and biases in turn."""
-    return _Before.apply(form, x, cos, sin, norm, *linears, *head_norms)
+@dataclass
+class Output(Body):
+    outward: Projection
 
 
-def after_attention(
-    scope: Scope,
-    form: Form,
-    mlp: Mlp,
-    x: Tensor,
-    attended: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    norm: Tensor,
-    mlp_weights: Sequence[Tensor],
-) -> Tensor:
-    """`h + mlp(norm(h))` for `h = x + linear(attended)`. attended: (batch, length, heads, size)."""
-    with torch.no_grad():
-        rows = x.reshape(-1, x.shape[-1])
-        normed, h = norm_forward(_linear(attended.reshape(len(rows), -1), weight, bias), norm, rows, form.last_norm)
-        kept = mlp.kept(normed, mlp_weights)
-    return scope.node(
-        lambda: _After.apply(form, mlp, [h, *kept], x, attended, weight, bias, norm, *mlp_weights),
-        lambda out: mlp.forward(normed, kept, mlp_weights, out.view(h.shape)).add_(h),
-    )
+@dataclass
+class Half:
+    pre: Norm | None
+    body: Body
+    post: Norm | None = None
+    scale: float = 1
+
+    def parameters(self) -> Sequence[Tensor | None]:
+        return (*(self.pre or ())[:2], *self.body.parameters(), *(self.post or ())[:2])
 
 
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.mm(rows, weight.T) if bias is None else torch.addmm(bias, rows, weight.T)
+def run_halves(scope: Scope, halves: Sequence[Half], stream: Tensor | None, source: Tensor | None = None) -> Tensor:
+    """The stream after `halves`. With a `source`, the first body takes that; without a stream, nothing is added."""
+    parameters, last = Parameters(tensor for half in halves for tensor in half.parameters()), list[Any]()
+    scope.before_save()
+    out = _apply(scope, halves, parameters, last, torch.is_grad_enabled(), stream, source, *parameters.trained)
+    scope.after_save()
+    if last and not scope.restore(out):
+        with torch.no_grad():
+            _finish(scope, halves[-1], out.data.view(-1, out.shape[-1]), *last)
+        scope.record(out)
+    return out
 
 
-def _linear_gradients(grad: Tensor, rows: Tensor | None, needs: Sequence[bool]) -> tuple[Tensor | None, Tensor | None]:
-    return torch.mm(grad.T, rows) if needs[0] and rows is not None else None, grad.sum(0) if needs[1] else None
+def _finish(scope: Scope, half: Half, out: Tensor, stream: Tensor | None, rows: Tensor, started: Any) -> None:
+    branch = out if out.dtype == rows.dtype else torch.empty_like(out, dtype=rows.dtype)
+    half.body.finish(scope, rows, started, branch)
+    if stream is not None:
+        torch.add(stream, branch, alpha=half.scale, out=out)
 
 
-class _Before(Node):
-    @staticmethod
-    def forward(ctx: Any, form: Form, x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor, *rest: Any) -> Any:
-        batch, length, width = x.shape
-        normed, _ = norm_forward(x.reshape(-1, width), norm, None, form.first_norm)
-        q, k, v = (_linear(normed, *rest[i : i + 2]).view(batch, length, -1, form.head_size) for i in (0, 2, 4))
-        ctx.form = form
-        ctx.save_for_backward(x, cos, sin, norm, *rest[:6:2], *rest[6:], *((q, k) if rest[6:] else ()))
-        turned = turned_heads(form.heads, (q, k), rest[6:], cos, sin)
-        outputs = x.detach(), turned[0].transpose(1, 2), turned[1].transpose(1, 2), v.transpose(1, 2)
-        if not ctx.needs_input_grad[1]:
-            ctx.mark_non_differentiable(outputs[0])
-        return outputs
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad_x: Tensor, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        form, (x, cos, sin, norm, *saved) = ctx.form, ctx.saved_tensors
-        _, need_x, _, _, need_norm, *needs = ctx.needs_input_grad
-        rows, (batch, length, _) = x.reshape(-1, x.shape[-1]), x.shape
-        q, k, v = (grad.transpose(1, 2) for grad in incoming)
-        of_heads = turned_heads_backward(form.heads, (q, k), saved[5:], saved[3:5], cos, sin, needs[6:])
-        grads = [grad.reshape(batch * length, -1) for grad in (*of_heads[:2], v)]
-
-        normed = norm_forward(rows, norm, None, form.first_norm)[0] if any(needs[:6:2]) else None
-        of_linears = [g for i in range(3) for g in _linear_gradients(grads[i], normed, needs[2 * i : 2 * i + 2])]
-        of_x = of_norm = None
-        if need_x or need_norm:
-            total = torch.mm(grads[0], saved[0], out=normed).addmm_(grads[1], saved[1]).addmm_(grads[2], saved[2])
-            residual = grad_x.reshape(rows.shape) if need_x else None
-            of_x, of_norm = norm_backward(total, residual, rows, norm, need_x, need_norm, form.first_norm)
-        return None, None if of_x is None else of_x.view(x.shape), None, None, of_norm, *of_linears, *of_heads[2:]
-
-
-class _After(Node):
-    @staticmethod
-    def forward(ctx: Any, form: Form, mlp: Mlp, computed: list[Tensor], x: Tensor, *rest: Any) -> Tensor:
-        attended, weight, _, norm, *mlp_weights = rest
-        ctx.form, ctx.mlp, ctx.weights = form, mlp, len(mlp_weights)
-        ctx.save_for_backward(attended, weight, norm, *mlp_weights, *computed)
-        return x.new_empty(x.shape)
+class _Halves(torch.autograd.Function):
+    """The last GEMM is left to `run_halves`, unless a norm follows it: a recompute stops once all is saved."""
 
     @staticmethod
-    @first_order
+    def forward(
+        ctx: Any, scope: Scope, halves: Sequence[Half], parameters: Parameters, last: list[Any], *rest: Any
+    ) -> Tensor:
+        recording, x, source = rest[:3]
+        like = source if x is None else x
+        stream: Any = None if x is None else x.reshape(-1, x.shape[-1])
+        saved: list[Tensor | None] = [x, source] if scope.level == "keep" else [None, None]
+        branch: Any = None
+        ctx.layout = []  # for each half: where its saved tensors end, and whether its input needs a gradient
+        through = recording and (x if source is None else source).requires_grad
+        for half in halves:
+            dtype = half.body.outward.dtype
+            if source is not None:
+                given = source.reshape(-1 if stream is None else len(stream), source.shape[-1] if x is None else -1)
+                rows, source = given.to(dtype), None
+            elif half.pre is None:
+                given = stream = stream if branch is None else stream + branch
+                rows = stream.to(dtype)
+            else:
+                rows, stream = (
+                    half.pre.forward(stream, dtype) if branch is None else half.pre.forward(branch, dtype, stream)
+                )
+                given = stream
+            own, started = half.body.start(scope, rows, through or (recording and _trained((half.pre or ())[:2])))
+            output = None
+            if half is halves[-1] and half.post is None:
+                last += stream, rows, started
+            else:
+                output = rows.new_empty(len(rows), half.body.outward.outputs[0])
+                if not (half.body.dear and scope.restore(output)):
+                    half.body.finish(scope, rows, started, output)
+                    scope.record(output) if half.body.dear else None
+                branch = output if half.post is None else half.post.forward(output, stream.dtype)[0]
+                branch = branch if half.scale == 1 else branch.mul_(half.scale)
+            saved += given, rows if scope.level == "keep" else None, None if half.post is None else output, *own
+            ctx.layout.append((len(saved), through))
+            through = recording and (through or (x is not None and x.requires_grad) or _trained(half.parameters()))
+            scope.reach("lean") if half.pre is not None or half.body.dear else None
+        ctx.scope, ctx.halves, ctx.parameters = Scope(scope.level, scope.tile_tokens), halves, parameters
+        ctx.source = None if rest[2] is None else rest[2].shape
+        ctx.save_for_backward(*saved)
+        if not last:
+            out = x.new_empty(x.shape)
+            torch.add(stream, branch, out=out.view(stream.shape))
+            return out
+        return rows.new_empty(*like.shape[:-1], half.body.outward.outputs[0]) if x is None else x.new_empty(x.shape)
+
+    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        attended, weight, norm, *saved = ctx.saved_tensors
-        mlp_weights, (h, *kept) = saved[: ctx.weights], saved[ctx.weights :]
-        need_x, need_attended, need_weight, need_bias, need_norm, *needs = ctx.needs_input_grad[3:]
-        need_h, settings = need_x or need_attended or need_weight or need_bias, ctx.form.last_norm
-        rows = grad.reshape(h.shape)
-        normed, _ = norm_forward(h, norm, None, settings)
-        # `normed` is ours, so its gradient takes its place.
-        of_mlp = ctx.mlp.backward(normed, rows, kept, mlp_weights, needs, normed if need_h or need_norm else None)
-        of_h = of_norm = of_attended = of_weight = of_bias = None
-        if need_h or need_norm:
-            of_h, of_norm = norm_backward(normed, rows if need_h else None, h, norm, need_h, need_norm, settings)
-        del normed
-        if of_h is not None:
-            of_weight, of_bias = _linear_gradients(of_h, attended.reshape(len(h), -1), (need_weight, need_bias))
-            of_attended = torch.mm(of_h, weight).view(attended.shape) if need_attended else None
-        of_x = of_h.view(grad.shape) if need_x and of_h is not None else None
-        return None, None, None, of_x, of_attended, of_weight, of_bias, of_norm, *of_mlp
+        saved, need_x = ctx.saved_tensors, ctx.needs_input_grad[5]
+        if torch.is_grad_enabled():
+            refuse_second_order(ctx.scope.level != "keep")
+            return (None,) * 5 + (*ctx.parameters.by_formula(partial(_formula, ctx.halves), saved[:2], (grad,)),)
+        sums, stream, of_source = ctx.parameters.gradients(), grad.reshape(-1, grad.shape[-1]), None
+        with without_autocast(grad):
+            for index in reversed(range(len(ctx.halves))):
+                (end, through), half = ctx.layout[index], ctx.halves[index]
+                own = saved[ctx.layout[index - 1][0] if index else 2 : end]
+                if index == 0 and ctx.source is not None:
+                    of_source = _backward(ctx.scope, half, stream, own, sums, through, None)
+                elif (stream := _backward(ctx.scope, half, stream, own, sums, through, stream)) is None:
+                    break
+        of_x = stream.view(grad.shape) if need_x else None
+        return (None,) * 5 + (of_x, None if of_source is None else of_source.view(ctx.source), *sums.all())
+
+
+_apply = bare_apply(_Halves)
+
+
+def _backward(
+    scope: Scope, half: Half, grad: Tensor, saved: Sequence[Any], sums: Gradients, through: bool, beside: Tensor | None
+) -> Any:
+    """The gradient of what the half was given, with `beside` added. None unless it must go `through`."""
+    (given, rows, output, *own), pre, body, dtype = saved, half.pre, half.body, half.body.outward.dtype
+    grad = grad if half.scale == 1 else grad * half.scale
+    grad = grad.to(dtype) if half.post is None else half.post.backward(grad, output, sums, True)
+    rebuilt = rows is None and body.needs_rows(own, sums)
+    if rebuilt:
+        rows = given.to(dtype) if pre is None else pre.forward(given, dtype)[0]
+    out = None
+    if through or (pre is not None and sums.wants(*pre[:2])):
+        out = rows if rebuilt and rows is not given else given.new_empty(given.shape, dtype=dtype)
+    body.backward(scope, rows, grad, own, sums, out)
+    return None if out is None else before_norm(pre, out, given, sums, through, beside)
+
+
+def before_norm(
+    norm: Norm | None, grad: Tensor, x: Tensor, sums: Gradients, need_x: bool, beside: Tensor | None
+) -> Any:
+    """The gradient of `x`, from that of its norm, if it has one, and the residual's `beside` it. This spends `grad`."""
+    if norm is not None:
+        return norm.backward(grad, x, sums, need_x, beside)
+    return grad if beside is None else grad.add_(beside) if grad.dtype == beside.dtype else beside + grad
+
+
+def _formula(halves: Sequence[Half], alias: Alias, stream: Any, source: Tensor | None) -> tuple[Tensor]:
+    for half in halves:
+        if source is None:
+            source = stream if half.pre is None else half.pre.formula(alias, stream)
+        elif stream is not None:
+            source = source.reshape(*stream.shape[:-1], -1)
+        branch, source = half.body.formula(alias, source.to(half.body.outward.dtype)), None
+        branch = half.scale * (branch if half.post is None else half.post.formula(alias, branch))
+        stream = branch if stream is None else stream + branch
+    return (stream,)
+
+
+def _trained(tensors: Sequence[Any]) -> bool:
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def without_autocast(tensor: Tensor) -> Any:
+    return nullcontext() if autocast_dtype(tensor) is None else torch.autocast(tensor.device.type, enabled=False)

@@ -1,17 +1,16 @@
 """What `liger-dist plan` works out and prints."""
 
 import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig
 
-from liger_dist.config import LEVELS, Config
-from liger_dist.engines import engine as footprint
-from liger_dist.engines.config_file import ENTRY, entry_of, read_object
-from liger_dist.engines.engine import Footprint, Fsdp, Optimizer, Parameters
+from liger_dist.commands.models import auto_class
+from liger_dist.config import LEVELS, Config, entry_for
+from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
+from liger_dist.engines.engine import Engine, Fsdp, Optimizer, Zero
 from liger_dist.patch.planned import planned_outline
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
 from liger_dist.planner.estimate import Call, Estimate, Moment
@@ -24,51 +23,33 @@ _PARTS = ("weights", "optimizer", "gradients", "engine's buffers", "activations"
 class Job:
     """The engines are set up as `liger-dist train` sets them up."""
 
-    engine: str
-    gpus: int
+    name: str
+    engine: Engine
     rows: int
     accumulating: bool
-    deepspeed: dict[str, Any] | None
+    dtype: torch.dtype = torch.bfloat16  # that the model computes in
+    entry: Config | None = None
 
     @classmethod
-    def of(cls, engine: str | None, path: str | None, gpus: int, rows: int | None, accumulate: bool) -> "Job":
-        if path is None:
-            engine = engine or ("none" if gpus == 1 else "zero3")
-            zero = {"bf16": {"enabled": True}, "zero_optimization": {"stage": engine[-1], "overlap_comm": True}}
-            return cls(engine, gpus, rows or 1, accumulate, zero if engine.startswith("zero") else None)
-        config = read_object(path)
-        stage = (config.get("zero_optimization") or {}).get("stage", 0)
-        if stage not in range(4):
-            raise ValueError(f"{path} has the ZeRO stage {stage!r}; write 0, 1, 2 or 3")
-        if engine not in (None, f"zero{stage}"):
-            raise ValueError(f"--engine is {engine}, but {path} asks for ZeRO stage {stage}; drop --engine")
-        given, steps = (config.get(key) for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"))
-        rows = rows or (given if type(given) is int and given > 0 else 1)
-        return cls(f"zero{stage}", gpus, rows, accumulate or (type(steps) is int and steps > 1), config)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """That the model computes in. DeepSpeed's is fp32 unless its config says otherwise."""
-        halves = ((self.deepspeed or {}).get(key) or {} for key in ("bf16", "bfloat16", "fp16"))
-        return torch.bfloat16 if not self.deepspeed or any(half.get("enabled") for half in halves) else torch.float32
-
-    def footprint(self, parameters: Parameters) -> Footprint:
-        if self.deepspeed is not None:
-            options = (self.deepspeed.get("optimizer") or {}).get("params") or {}
-            optimizer = Optimizer(temporaries="all" if options.get("torch_adam") else "none")
-            return footprint.zero(parameters, optimizer, self.gpus, self.deepspeed)
-        if self.engine == "none":
-            return footprint.unsharded(parameters, Optimizer())
-        return footprint.fsdp(parameters, Optimizer(), Fsdp(int(self.engine[-1]), self.gpus, 2, 4))
+    def of(cls, name: str | None, path: str | None, gpus: int, rows: int | None, accumulate: bool) -> "Job":
+        chosen = name or ("none" if gpus == 1 else "zero3")
+        if path is None and not chosen.startswith("zero"):
+            engine = Engine() if chosen == "none" else Fsdp(int(chosen[-1]), 2, 4, ranks=gpus)
+            return cls(chosen, engine, rows or 1, accumulate)
+        zero = {"stage": chosen[-1], "overlap_comm": True}
+        file = DeepSpeedJson(path or {"bf16": {"enabled": True}, "zero_optimization": zero})
+        if name not in (None, found := f"zero{int(file.zero.stage)}"):
+            raise ValueError(f"--engine is {name}, but {path} asks for ZeRO stage {found[-1]}; drop --engine")
+        optimizer = Optimizer(temporaries="all" if file.get("optimizer.params.torch_adam") else "none")
+        rows = rows or file.number("train_micro_batch_size_per_gpu", int, 1)
+        accumulate = accumulate or file.number("gradient_accumulation_steps", int, 1) > 1
+        return cls(found, Zero(file, optimizer=optimizer, ranks=gpus), rows, accumulate, file.dtype, file.entry)
 
 
 def hollow_model(name: str, lora_rank: int, job: Job) -> nn.Module:
     """On `meta`. Under FSDP the trained weights are their own fp32 master copies."""
     config = AutoConfig.from_pretrained(name)
-    kinds: tuple[Any, ...] = AutoModelForCausalLM, AutoModelForImageTextToText
-    if (kind := next((kind for kind in kinds if type(config) in kind._model_mapping), None)) is None:
-        raise ValueError(f"{name} is a {config.model_type}, which is no causal language model; plan takes only those")
-    in_fp32 = job.engine.startswith("fsdp")
+    kind, in_fp32 = auto_class(name, config), isinstance(job.engine, Fsdp)
     with torch.device("meta"):
         model = kind.from_config(config, dtype=torch.float32 if in_fp32 and not lora_rank else job.dtype)
         if not lora_rank:
@@ -78,17 +59,17 @@ def hollow_model(name: str, lora_rank: int, job: Job) -> nn.Module:
         except ImportError:
             raise ValueError('--lora needs peft; pip install "liger-dist[lora]"') from None
         adapters = LoraConfig(r=lora_rank, target_modules="all-linear")
-        return get_peft_model(model, adapters, autocast_adapter_dtype=job.deepspeed is None)
+        return get_peft_model(model, adapters, autocast_adapter_dtype=not isinstance(job.engine, Zero))
 
 
 def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memory: int) -> tuple[str, bool]:
     """The text, and whether the batch fits."""
-    config = entry_of(job.deepspeed or {}) or Config()
+    config = job.entry or Config()
     if not config.enabled:
         raise ValueError(f'the config turns "{ENTRY}" off, so no level would apply; turn it on, or drop the entry')
     model = hollow_model(name, lora_rank, job)
-    outline = planned_outline(model, config, job.dtype, mixed=job.engine.startswith("fsdp"))
-    held, budget, parameters = job.footprint(outline.parameters), usable(memory), outline.parameters
+    outline = planned_outline(model, config, job.dtype, mixed=isinstance(job.engine, Fsdp))
+    held, budget, parameters = job.engine.footprint(outline.parameters), usable(memory), outline.parameters
 
     def at(length: int) -> Estimate:
         call = Call(outline.main, Batch(job.rows, length, padded), job.accumulating, constant=bool(lora_rank))
@@ -104,7 +85,7 @@ def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memor
         peaks["fit"], lengths["fit"] = at(length).peak(levels), most
     lines = [
         f"{name}: {parameters.elements:,} parameters, {parameters.trained:,} trained",
-        f"Engine {job.engine} on {job.gpus} x {size(memory)}, of which tensors may take {size(budget)}; "
+        f"Engine {job.name} on {job.engine.ranks} x {size(memory)}, of which tensors may take {size(budget)}; "
         f"{job.rows} x {length} tokens on each rank",
         "",
         *_table(peaks, lengths, budget),
@@ -120,7 +101,7 @@ def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memor
         remedy = "shorten the batch" if most else "no shorter batch would help: offload the optimizer, use --lora"
         lines.append(f"Nothing fits: the least is {size(needed)}, {size(needed - budget)} too much.")
         return "\n".join([*lines, f"{remedy.capitalize()}, or use more or larger GPUs."]), False
-    entry = {key: value for key, value in asdict(config).items() if value != getattr(Config, key)}
+    entry = entry_for(config)
     entry.pop("memory_budget", None)
     entry["activations"] = "lean" if set(levels) == {"lean"} else "fit"
     lines += [f"The fastest levels that fit: {summary(levels)}. The entry:", "", f'"{ENTRY}": {json.dumps(entry)}']

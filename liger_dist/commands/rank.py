@@ -7,6 +7,7 @@ import sys
 
 from liger_dist import compat, deepspeed, fsdp
 from liger_dist.config import Config
+from liger_dist.integrations import first_step
 
 
 def main(options: str, kind: str, script: str, *arguments: str) -> None:
@@ -15,6 +16,8 @@ def main(options: str, kind: str, script: str, *arguments: str) -> None:
     deepspeed.install_with(default)
     fsdp.install_with(default)
     compat.install_with(default)
+    if default is not None:
+        first_step.install_with(default)
     sys.argv = [script, *arguments]
     if kind == "module":
         runpy.run_module(script, run_name="__main__", alter_sys=True)

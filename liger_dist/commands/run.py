@@ -6,15 +6,14 @@ import os
 import signal
 import sys
 import traceback
-from dataclasses import asdict
 from typing import NoReturn
 
 from torch.distributed import run as elastic
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from liger_dist.config import Config
-from liger_dist.engines.config_file import ENTRY, entry_of, read_object
+from liger_dist.config import Config, entry_for
+from liger_dist.engines.deepspeed_json import ENTRY, entry_of, read_object
 
 
 def run(arguments: list[str]) -> NoReturn:
@@ -44,7 +43,7 @@ def run(arguments: list[str]) -> NoReturn:
     kind = "module" if options.module and not options.run_path else "path"
     if kind == "path" and not os.path.exists(script := options.training_script):
         raise FileNotFoundError(f"the script {script} does not exist; check the path, which starts at {os.getcwd()}")
-    ours_first = [json.dumps(None if default is None else asdict(default)), kind, options.training_script]
+    ours_first = [json.dumps(None if default is None else entry_for(default)), kind, options.training_script]
     options.training_script_args = [*ours_first, *options.training_script_args]
     if options.in_place:
         _run_here(parser, options)

@@ -1,22 +1,19 @@
 """Liger's ways of patching a model, each of which ends in `apply`."""
 
-import functools
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
 
 from liger_dist import ops
 from liger_dist._imports import when_imported
-from liger_dist._shadow import shadowed
 from liger_dist.compat._arguments import only
 from liger_dist.config import Config, nearest
 from liger_dist.head.call import path_to_head
-from liger_dist.head.causal_loss import has_stock_loss, targets
+from liger_dist.head.causal_loss import LossFunction, has_stock_loss, targets
 from liger_dist.head.fused import FusedLoss
-from liger_dist.modules.swap import Swap, swaps
+from liger_dist.integrations.builds import when_built
+from liger_dist.modules.swap import swaps_in
 from liger_dist.patch.apply import apply, report_of
 from liger_dist.report import announce
 
@@ -31,7 +28,6 @@ _PARTS = {
 _FLAGS = ("cross_entropy", "relu_squared", *(flag for flags in _PARTS.values() for flag in flags))
 
 _wanted: dict[str, dict[str, Any]] = {}  # Liger's flags, by the model types to fuse when they are built
-_loading: ContextVar[list[nn.Module] | None] = ContextVar("loading", default=None)
 
 
 def _options(flags: Mapping[str, Any]) -> dict[str, bool]:
@@ -62,16 +58,13 @@ def _fuse(model: nn.Module, flags: Mapping[str, Any], base: Config | None = None
         announce(report)
 
 
-class _LossOfLogits(Swap):
+class _LossOfLogits(LossFunction):
     """Liger's `cross_entropy=True`: the logits are built, and their loss makes no fp32 copy of them."""
 
-    part = "loss"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            if not self.removed and has_stock_loss(self.module):
-                stack.enter_context(shadowed(self.module, "_loss_function", _causal_lm_loss))
-            return self.stock(*args, **kwargs)
+    def loss(self, logits: Any, vocab_size: int, labels: tuple[Any, ...], divisor: Any) -> Tensor | None:
+        options = {"ignore_index": labels[2], "reduction": "mean" if divisor is None else "sum"}
+        loss = ops.cross_entropy(logits.reshape(-1, vocab_size), targets(*labels).flatten(), **options)
+        return loss if divisor is None else loss / (divisor.to(loss.device) if isinstance(divisor, Tensor) else divisor)
 
 
 def _install_cross_entropy(model: nn.Module) -> dict[str, str]:
@@ -79,25 +72,6 @@ def _install_cross_entropy(model: nn.Module) -> dict[str, str]:
     for module in found.values():
         _LossOfLogits(module).install()
     return {f"{name}.loss_function".lstrip("."): "loss" for name in found}
-
-
-def _causal_lm_loss(
-    logits: Tensor,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Any = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **_: Any,
-) -> Tensor:
-    target = targets(labels, shift_labels, ignore_index)
-    reduction = "mean" if num_items_in_batch is None else "sum"
-    loss = ops.cross_entropy(
-        logits.reshape(-1, vocab_size), target.flatten(), ignore_index=ignore_index, reduction=reduction
-    )
-    if num_items_in_batch is None:
-        return loss
-    return loss / (num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch)
 
 
 def patcher(name: str) -> Callable[..., None] | None:
@@ -120,7 +94,7 @@ def patcher(name: str) -> Callable[..., None] | None:
             _fuse(model, flags)
         else:
             _options(flags)
-            _watch_builds()
+            when_built(_fuse_if_wanted)
             _wanted[kind] = flags
 
     patch.__name__ = patch.__qualname__ = name
@@ -132,50 +106,10 @@ def _flags_for(model: Any) -> dict[str, Any] | None:
     return _wanted.get(kind, _wanted.get(kind.partition("_text")[0]))
 
 
-@functools.cache
-def _watch_builds() -> None:
-    """Every constructor ends in `post_init`. A loader goes on after that, to quantise or shard, so we wait for it."""
-    from transformers import PreTrainedModel
-
-    post_init = PreTrainedModel.post_init
-
-    @functools.wraps(post_init)
-    def finish_and_fuse(model: nn.Module) -> None:
-        post_init(model)
-        if (waiting := _loading.get()) is not None:
-            waiting.append(model)
-        else:
-            _fuse_built([model])
-
-    PreTrainedModel.post_init = finish_and_fuse
-    for name in ("from_pretrained", "_from_config"):
-        setattr(PreTrainedModel, name, classmethod(_then_fusing(getattr(PreTrainedModel, name).__func__)))
-
-
-def _then_fusing(load: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(load)
-    def load_and_fuse(*args: Any, **kwargs: Any) -> Any:
-        if _loading.get() is not None:
-            return load(*args, **kwargs)
-        built: list[nn.Module] = []
-        token = _loading.set(built)
-        try:
-            result = load(*args, **kwargs)
-        finally:
-            _loading.reset(token)
-        _fuse_built(built)
-        return result
-
-    return load_and_fuse
-
-
-def _fuse_built(models: list[nn.Module]) -> None:
-    """A model is finished after its parts, and fusing it covers them."""
-    covered: set[nn.Module] = set()
-    for model in reversed(models):
-        if model not in covered and (flags := _flags_for(model)) is not None:
-            _fuse(model, flags)
-            covered.update(model.modules())
+def _fuse_if_wanted(model: nn.Module) -> bool:
+    if (flags := _flags_for(model)) is not None:
+        _fuse(model, flags)
+    return flags is not None
 
 
 class AutoLigerKernelForCausalLM:
@@ -210,7 +144,6 @@ def install_with(default: Config | None) -> None:
 
     def apply_liger_kernel(model: nn.Module, kernel_config: Mapping[str, Any] | None) -> None:
         if kernel_config or not report_of(model):
-            ours = (swap for module in model.modules() for swap in swaps(module) if isinstance(swap, FusedLoss))
-            _fuse(model, kernel_config or {}, next((swap.config for swap in ours), default))
+            _fuse(model, kernel_config or {}, next((it.fusion.config for it in swaps_in(model, FusedLoss)), default))
 
     when_imported("transformers.trainer", lambda trainer: setattr(trainer, "apply_liger_kernel", apply_liger_kernel))

@@ -1,19 +1,37 @@
 """Find a model's head, and call it with a fused op in place of its linear map."""
 
+import inspect
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from liger_dist._shadow import shadowed
+from liger_dist._internals import modules as inside
+from liger_dist._internals.autograd import FORWARD_GRAD, keeps_order, version
+from liger_dist._internals.modules import foreign_hook, own_tensor, unwrapped, whole_shape
+from liger_dist.engines.zero3 import is_sharding_unit
 from liger_dist.head.lazy_logits import LazyLogits, Recipe, SkippedLogits, Source
-from liger_dist.modules.swap import foreign_hook, is_sharding_unit, unwrapped
+from liger_dist.modules.swap import Fusion, Swap, is_stock, swap_of, swaps
 from liger_dist.ops._cross_entropy import Options, head_cross_entropy
 from liger_dist.ops._head import Head
 from liger_dist.ops._layer import ORDINARY
 from liger_dist.ops._linear import linear_is_plain
 from liger_dist.ops._tokens import Labels
+
+
+class _Thread(threading.local):
+    """All that the calls of a thread know. None of it is on the model."""
+
+    call: Any = None  # the innermost one
+    request: Any = None
+    fusing: Any = None  # a head, and what it runs just now in place of its linear map
+
+
+thread = _Thread()
+installing = threading.RLock()
 
 
 def path_to_head(model: nn.Module) -> tuple[str, ...] | None:
@@ -25,7 +43,12 @@ def path_to_head(model: nn.Module) -> tuple[str, ...] | None:
     except (AttributeError, NotImplementedError):  # a composite model that asks a part without one
         return None
     name = next((name for name, module in model.named_modules() if module is head), "")
-    return tuple(part for part in name.split(".") if not part.endswith("_wrapped_module")) if name else None
+    return tuple(part for part in name.split(".") if not inside.is_wrapper_name(part)) if name else None
+
+
+def is_task_model(module: nn.Module) -> bool:
+    """Whether it has a head, or takes labels as a classifier does. A bare trunk does neither."""
+    return path_to_head(module) is not None or "labels" in inspect.signature(type(module).forward).parameters
 
 
 def modules_along(model: nn.Module, path: tuple[str, ...]) -> list[nn.Module]:
@@ -39,15 +62,18 @@ def modules_along(model: nn.Module, path: tuple[str, ...]) -> list[nn.Module]:
 def obstacle(modules: list[nn.Module]) -> str | None:
     """Why the head at the end of `modules` cannot be fused."""
     head = modules[-1]
-    linear = getattr(head, "_fsdp_wrapped_module", head)
+    linear = unwrapped(head) if is_sharding_unit(head) else head
     if type(linear).forward is not nn.Linear.forward or type(linear).__call__ is not nn.Module.__call__:
         kind = f"{type(linear).__module__}.{type(linear).__name__}"
         return f"the head is a {kind} and no plain nn.Linear, and the fused loss would bypass it"
     if not linear_is_plain():
         return "nn.Linear.forward or F.linear has been replaced, and the fused loss would bypass that"
-    own = linear.__dict__.get(_forward_slot(linear))
-    if own is not None and getattr(own, "__func__", None) is not nn.Linear.forward:
+    ours = swap_of(linear, _HeadForward)
+    if not (ours.stand() if ours else is_stock(linear, vars(linear).get(inside.forward_slot(linear)), Fusion())):
         return "the head's forward has been replaced"
+    hooked = head is not linear or inside.any_hook(head) is not None
+    if not FORWARD_GRAD or (hooked and not inside.call_can_be_replaced()) or not keeps_order():
+        return "this release of torch lacks what that needs"
     if hook := foreign_hook(head) or foreign_hook(linear):
         return f"the hook {hook} on the head would see no logits"
     for module in modules[1:-1]:
@@ -58,9 +84,37 @@ def obstacle(modules: list[nn.Module]) -> str | None:
     return None
 
 
-def _forward_slot(linear: nn.Module) -> str:
-    # Accelerate's `device_map` hook moves inputs and offloaded weights, and then calls `_old_forward`.
-    return "_old_forward" if "_hf_hook" in linear.__dict__ else "forward"
+def intercept(head: nn.Module, fusion: Fusion) -> None:
+    """From now on, a call of `head` is put off wherever this thread's `Call` says so."""
+    with installing:
+        for module, kind in ((unwrapped(head), _HeadForward), (head, _HeadCall))[: 1 + inside.call_can_be_replaced()]:
+            (next((it for it in swaps(module) if type(it) is kind), None) or kind(module).install(fusion)).stand()
+
+
+class _HeadCall(Swap):
+    """Comes before the head's hooks, with which an engine would gather its weight for nothing."""
+
+    slot = inside.CALL.uses
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = thread.call
+        handle = call.defer(args, kwargs) if call is not None and call.head is self.module else None
+        return self.stock(*args, **kwargs) if handle is None else handle
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.previous or partial(inside.hooked_call, self.module))(*args, **kwargs)
+
+
+class _HeadForward(_HeadCall):
+    """Comes inside the hooks. It puts a call off too, since torch.compile goes straight here where there are none."""
+
+    slot = "forward"
+    stock = Swap.stock
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if thread.fusing is not None and thread.fusing[0] is self.module:
+            return thread.fusing[1](*args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
 
 class DeferredHead(Source):
@@ -69,15 +123,13 @@ class DeferredHead(Source):
     def __init__(self, head: nn.Module, hidden: Tensor, scratch_mib: float, on_build: Callable[[str], None]) -> None:
         super().__init__()
         self._head, self._linear, self._hidden = head, unwrapped(head), hidden
-        self._version = None if hidden.is_inference() else hidden._version
+        self._version = None if hidden.is_inference() else version(hidden)
         self._on_build = on_build
         kind = hidden.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._grad_mode = torch.is_grad_enabled()
         # `out_features` can be stale after a resize. A weight that FSDP1 has flattened has only it to go by.
-        # Not read as an attribute: ZeRO-3 would gather it, and from then on hold it whole through every step.
-        weight = self._linear._parameters.get("weight", vars(self._linear).get("weight"))
-        shape: Any = getattr(weight, "ds_shape", None) or getattr(weight, "shape", ())
+        shape = () if (weight := own_tensor(self._linear, "weight")) is None else whole_shape(weight)
         self.vocabulary = shape[0] if len(shape) == 2 else self._linear.out_features  # type: ignore[assignment]
         self.scratch_mib = scratch_mib
         self.fused = self.closed = False
@@ -91,7 +143,7 @@ class DeferredHead(Source):
     def build(self, use: str) -> Tensor:
         if self.closed:
             SkippedLogits()._refuse()
-        if self._grad_mode and not torch._C._is_fwd_grad_enabled():
+        if self._grad_mode and not FORWARD_GRAD.value():
             raise RuntimeError(
                 "the model hands its logits to an autograd function of its own, which the fused loss cannot follow; "
                 'set "loss": false'
@@ -99,11 +151,15 @@ class DeferredHead(Source):
         self._on_build(f"the model uses its logits in a way that needs them whole ({use})")
         return self._call(self._hidden)
 
-    def _call(self, hidden: Tensor) -> Tensor:
-        if self._version not in (None, None if self._hidden.is_inference() else self._hidden._version):
+    def _call(self, hidden: Tensor, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        if self._version not in (None, None if self._hidden.is_inference() else version(self._hidden)):
             raise RuntimeError('the model changes its hidden states in place after the head; set "loss": false')
-        with torch.autocast(*self._autocast), torch.set_grad_enabled(self._grad_mode):
-            return self._head(hidden)
+        outer, thread.call, thread.fusing = (thread.call, thread.fusing), None, forward and (self._linear, forward)
+        try:
+            with torch.autocast(*self._autocast), torch.set_grad_enabled(self._grad_mode):
+                return self._head(hidden)
+        finally:
+            thread.call, thread.fusing = outer
 
     def fuse(self, logits: LazyLogits, op: Callable[[Head], Tensor]) -> Tensor | None:
         """`op` on the head and the handle's hidden states. None if the weight turns out to be of a special kind."""
@@ -118,8 +174,7 @@ class DeferredHead(Source):
             return results[0]
 
         # Once on every rank, even with no labels: ZeRO-3 gathers the weight in this call, and the others wait for it.
-        with shadowed(linear, _forward_slot(linear), forward):
-            result = self._call(logits.recipe.hidden)
+        result = self._call(logits.recipe.hidden, forward)
         if not results:
             self._on_build(f"the head's weight is a {kinds[0]}, with a matrix product of its own")
             self.realise("", self._call(self._hidden))

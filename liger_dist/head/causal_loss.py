@@ -7,6 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_dist._home import home
+from liger_dist._internals.transformers import LOSS_FUNCTION
+from liger_dist.head.lazy_logits import LazyLogits
+from liger_dist.modules.swap import Swap, swaps
 
 
 def stock_loss() -> Callable[..., Tensor]:
@@ -21,6 +24,37 @@ def targets(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: in
     return F.pad(labels[..., 1:], (0, min(labels.shape[-1], 1)), value=ignore_index)
 
 
+class LossFunction(Swap):
+    """Stands for transformers' `ForCausalLMLoss`, which it calls wherever `loss` gives None."""
+
+    slot = LOSS_FUNCTION.uses
+
+    def __call__(
+        self,
+        logits: Any,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Any = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        loss = (
+            None
+            if self.removed
+            else self.loss(logits, vocab_size, (labels, shift_labels, ignore_index), num_items_in_batch)
+        )
+        if loss is not None:
+            return loss
+        logits = logits.real("loss_function") if isinstance(logits, LazyLogits) else logits
+        options = {"num_items_in_batch": num_items_in_batch, "ignore_index": ignore_index, "shift_labels": shift_labels}
+        return (self.previous or _by_type(self.module))(logits, labels, vocab_size, **options, **kwargs)
+
+    def loss(self, logits: Any, vocab_size: int, labels: tuple[Any, ...], divisor: Any) -> Tensor | None:
+        """`labels` are the arguments of `targets`."""
+        raise NotImplementedError
+
+
 def has_stock_loss(module: nn.Module) -> bool:
     """Whether `module.loss_function` is transformers' causal loss, as transformers wrote it."""
     return hasattr(type(module), "loss_function") and _chosen(module) is stock_loss() and not own_loss(module)
@@ -30,23 +64,34 @@ def own_loss(module: nn.Module) -> str | None:
     """How somebody has changed the loss of `module`, if they have."""
     if home(F.cross_entropy) != F.__name__:
         return "F.cross_entropy has been replaced"
-    own = "the model has a loss_function of its own"
-    if "_loss_function" in module.__dict__ or "_loss_function" in module._modules:
-        if module._loss_function is not stock_loss():
-            return own
-    elif (chooser := getattr(type(module), "loss_function", None)) is None:
+    if (chooser := getattr(type(module), "loss_function", None)) is None:
         return None
-    elif home(getattr(chooser, "fget", None)) != "transformers.modeling_utils":
-        return own
+    if (
+        _given(module) not in (None, stock_loss())
+        or home(getattr(chooser, "fget", None)) != "transformers.modeling_utils"
+    ):
+        return "the model has a loss_function of its own"
     if not all(home(part).startswith("transformers.") for part in (_chosen(module), _loss_utils().fixed_cross_entropy)):
         return "transformers' loss function has been replaced"
     return None
 
 
+def _given(module: nn.Module) -> Any:
+    """What the user has set `module.loss_function` to."""
+    found = getattr(module, LossFunction.slot, None)
+    for swap in swaps(module)[::-1]:
+        found = swap.previous if found == swap.entry else found
+    return found
+
+
 def _chosen(module: nn.Module) -> Any:
-    """What `module.loss_function` gives. Asking for it would log a warning."""
+    """What `module.loss_function` gives without us. Asking for it would log a warning."""
+    return _given(module) or _by_type(module)
+
+
+def _by_type(module: nn.Module) -> Any:
     mapping = _loss_utils().LOSS_MAPPING
-    return vars(module).get("_loss_function", mapping.get(getattr(module, "loss_type", None), mapping["ForCausalLM"]))
+    return mapping.get(getattr(module, "loss_type", None), mapping["ForCausalLM"])
 
 
 def _loss_utils() -> Any:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist.config import Config
+from liger_dist.engines.zero3 import is_sharding_unit
 from liger_dist.head.through import next_tokens, through_head
-from liger_dist.modules.swap import is_sharding_unit
+from liger_dist.ops._dispatch import plain_numbers
 from liger_dist.ops._distillation import distillation
 from liger_dist.ops._distillation_rows import Settings
 from liger_dist.ops._head import Head
@@ -18,6 +19,7 @@ from liger_dist.ops._tokens import Labels
 _MOST_PADDING = 4096
 
 
+@plain_numbers
 def distill(
     student: nn.Module,
     teacher: nn.Module,

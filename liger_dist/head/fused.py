@@ -2,24 +2,40 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from liger_dist._shadow import shadowed
-from liger_dist.config import Config
-from liger_dist.head.call import DeferredHead, modules_along, obstacle
-from liger_dist.head.causal_loss import has_stock_loss, own_loss, stock_loss, targets
+from liger_dist._internals.autograd import never_compiled, version
+from liger_dist._internals.modules import unwrapped
+from liger_dist._internals.transformers import LOSS_FUNCTION
+from liger_dist.head.call import DeferredHead, intercept, modules_along, obstacle, thread
+from liger_dist.head.causal_loss import LossFunction, has_stock_loss, own_loss, targets
 from liger_dist.head.lazy_logits import LazyLogits, SkippedLogits
-from liger_dist.modules.swap import Swap, unwrapped
-from liger_dist.ops._dispatch import never_compiled
+from liger_dist.modules.swap import Swap, swap_of
 from liger_dist.ops._tokens import Labels
-from liger_dist.report import Report, note
+from liger_dist.report import note
 
-NEVER_CALLED = "the forward never calls the head; a trainer may have put a fused loss of its own there"
+
+@dataclasses.dataclass
+class Request:
+    """What a caller asks of one model's next call in this thread, past whatever wraps the model."""
+
+    swap: "FusedLoss"
+    skip: bool | None = None  # whether to build no logits: a trainer knows better than the training mode does
+    consumer: Callable[[Any], Tensor] | None = None  # turns the logits, lazy or real, into what replaces them
+
+
+@contextmanager
+def requested(request: Request) -> Iterator[None]:
+    before, thread.request = thread.request, request
+    try:
+        yield
+    finally:
+        thread.request = before
 
 
 class FusedLoss(Swap):
@@ -27,45 +43,51 @@ class FusedLoss(Swap):
 
     part = "loss"
     of_model = True
-    skip_by_default: bool | None = None  # set by a trainer's hook, which knows better than the training mode does
-    reached = False
+    unreached = "the forward never calls the head; a trainer may have put a fused loss of its own there"
 
-    def __init__(self, model: nn.Module, path: tuple[str, ...], name: str, config: Config, report: Report) -> None:
+    def __init__(self, model: nn.Module, path: tuple[str, ...]) -> None:
         super().__init__(model)
-        self.path, self.name, self.config, self.report = path, name, config, report
-        # Set for one call by `logprobs` and `distill`: it turns the logits, lazy or real, into what replaces them.
-        self.consumer: Callable[[Any], Tensor] | None = None
+        self.path = path
         names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._labels_position = names.index("labels") if "labels" in names else None
 
     def __call__(self, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
-        labels, position = kwargs.get("labels"), self._labels_position
+        labels, position, request = kwargs.get("labels"), self._labels_position, self._request()
         self.reached = True
         if position is not None and position < len(args):
             labels = args[position]
-        if self.consumer is None:
+        if request is None or request.consumer is None:
             if skip_logits and labels is None:
                 raise ValueError("skip_logits=True leaves nothing to return without labels; pass labels, or drop it")
-            if self.removed or not (self.skips_logits() if skip_logits is None else skip_logits):
-                return self.stock(*args, **kwargs)
-            if labels is None:
-                if skip_logits is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-                    note(
-                        self.report,
-                        "a training step passes no labels, so it builds the logits and the loss is not fused",
-                    )
-                return self.stock(*args, **kwargs)
-        return self._without_logits(labels, args, kwargs)
+            skips = not self.removed and (self.skips_logits() if skip_logits is None else skip_logits)
+            if skips and labels is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                what = "a training step passes no labels, so it builds the logits and the loss is not fused"
+                note(self.fusion.report, f"{what}; pass labels, or use `liger_dist.logprobs`.")
+            if not skips or labels is None:
+                if thread.call is None and request is None:
+                    return self.stock(*args, **kwargs)
+                return self._within(None, args, kwargs)
+        return self._within(Call(self, labels, kwargs.get("shift_labels"), request), args, kwargs)
 
     @never_compiled(recursive=False)  # the trunk inside may still be compiled
-    def _without_logits(self, labels: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with ExitStack() as stack:
-            call = _Call(self, stack, labels, kwargs.get("shift_labels"))
-            return call.finish(self.stock(*args, **kwargs))
+    def _within(self, call: "Call | None", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call from inside this one, by a hook say, starts afresh."""
+        outer, thread.call, thread.request = (thread.call, thread.request), call, None
+        try:
+            output = self.stock(*args, **kwargs)
+            return output if call is None else call.finish(output)
+        finally:
+            thread.call, thread.request = outer
+            for source in () if call is None else call.sources:
+                source.closed = True
+
+    def _request(self) -> Request | None:
+        return thread.request if thread.request is not None and thread.request.swap is self else None
 
     def skips_logits(self) -> bool:
         """Whether a call with labels builds no logits, when it doesn't say."""
-        return self.module.training if self.skip_by_default is None else self.skip_by_default
+        request = self._request()
+        return self.module.training if request is None or request.skip is None else request.skip
 
     def reason_to_skip(self) -> str | None:
         modules = modules_along(self.module, self.path)
@@ -73,68 +95,41 @@ class FusedLoss(Swap):
 
     def skip(self, reason: str) -> None:
         """Record a reason that showed only when the model ran."""
-        if self.config.strict:
+        if self.fusion.config.strict:
             raise RuntimeError(f'{self.name} cannot be fused: {reason}; set "loss": false or "strict": false')
-        if self.report.skipped.get(self.name) != reason:
-            self.report.fused.pop(self.name, None)
-            self.report.skipped[self.name] = reason
-            note(self.report, f"{self.name} is not fused: {reason}")
+        self.set_aside(reason)
 
 
-class _Call:
-    """One forward with the stand-ins in place. `stack` takes them away, after an exception too."""
+class Call:
+    """One forward in which `head` is put off. With a `reason`, none is."""
 
     @never_compiled
-    def __init__(self, swap: FusedLoss, stack: ExitStack, labels: Any, shift_labels: Any) -> None:
+    def __init__(self, swap: FusedLoss, labels: Any, shift_labels: Any, request: Request | None) -> None:
         self.swap, self.sources = swap, list[DeferredHead]()
-        self.consumer, swap.consumer = swap.consumer, None
+        self.consumer = None if request is None else request.consumer
         self.early: tuple[tuple[Any, ...], Labels] | None = None
         modules = modules_along(swap.module, swap.path)
         self.reason = obstacle(modules) if self.consumer else swap.reason_to_skip()
+        self.head = modules[-1] if self.reason is None else None
         if self.reason is not None:
             swap.skip(self.reason)
             return
-        stack.callback(self._close)
-        stack.enter_context(shadowed(unwrapped(modules[-2]), swap.path[-1], _StandIn(modules[-1], self)))
-        for module in modules[:-1]:
-            if self.consumer is None and has_stock_loss(module):
-                stack.enter_context(shadowed(module, "_loss_function", self._loss_function))
+        intercept(modules[-1], swap.fusion)
+        for module in modules[:-1] if self.consumer is None and LOSS_FUNCTION else ():
+            if has_stock_loss(module):
+                (swap_of(module, _LazyLoss) or _LazyLoss(module).install(swap.fusion)).stand()
                 if self.early is None and isinstance(labels, Tensor):
                     self.early = _identity(labels, shift_labels, -100), _shifted(labels, shift_labels, -100)
 
-    def _close(self) -> None:
-        for source in self.sources:
-            source.closed = True
-
     @never_compiled
-    def _loss_function(
-        self,
-        logits: Any,
-        labels: Tensor,
-        vocab_size: int,
-        num_items_in_batch: Any = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        """transformers' `ForCausalLMLoss`."""
-        if isinstance(logits, LazyLogits) and not logits.source.real and vocab_size == logits.source.vocabulary:
-            if self.early is not None and self.early[0] == _identity(labels, shift_labels, ignore_index):
-                counted = self.early[1]
-            else:
-                counted = _shifted(labels, shift_labels, ignore_index)
-            rows = logits.reshape(-1, vocab_size)
-            if (
-                isinstance(rows, LazyLogits)
-                and isinstance(rows.source, DeferredHead)
-                and counted.shape == rows.shape[:1]
-            ):
-                options = {"reduction": "mean" if num_items_in_batch is None else "sum"}
-                if (loss := rows.source.loss(rows, counted, options, num_items_in_batch)) is not None:
-                    # No view: Trainer multiplies it in place, which takes FSDP's backward hook off a view.
-                    return loss.reshape(getattr(num_items_in_batch, "shape", ())).clone()
-        logits = logits.real("loss_function") if isinstance(logits, LazyLogits) else logits
-        return stock_loss()(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+    def defer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LazyLogits | None:
+        """The head is called: a handle for its result, or None if it must run now."""
+        if kwargs or len(args) != 1 or type(args[0]) is not Tensor or self.head is None:
+            self.reason, self.head = "the head is called with something other than one plain tensor", None
+            self.swap.skip(self.reason)
+            return None
+        self.sources.append(DeferredHead(self.head, args[0], self.swap.fusion.config.loss_scratch_mib, self.swap.skip))
+        return self.sources[-1].handle()
 
     @never_compiled
     def finish(self, output: Any) -> Any:
@@ -142,28 +137,31 @@ class _Call:
             output["logits"] = self.consumer(output["logits"])
         output = _replace_handles(output)
         if self.reason is None and not self.sources:
-            self.swap.skip(NEVER_CALLED)
+            self.swap.skip(self.swap.unreached)
+        elif self.reason is None and all(source.fused and not source.real for source in self.sources):
+            self.swap.set_aside(None)
         return output
 
 
-class _StandIn:
-    """What the model finds under its head's name."""
+class _LazyLoss(LossFunction):
+    """transformers' `ForCausalLMLoss`, with labels that were counted before the trunk ran."""
 
-    def __init__(self, head: nn.Module, call: _Call) -> None:
-        self._head, self._call = head, call
+    def loss(self, logits: Any, vocab_size: int, labels: tuple[Any, ...], divisor: Any) -> Tensor | None:
+        return _fused_loss(logits, vocab_size, labels, divisor) if isinstance(logits, LazyLogits) else None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["_head"], name)
 
-    @never_compiled
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        swap = self._call.swap
-        if kwargs or len(args) != 1 or type(args[0]) is not Tensor:
-            self._call.reason = "the head is called with something other than one plain tensor"
-            swap.skip(self._call.reason)
-            return self._head(*args, **kwargs)
-        self._call.sources.append(DeferredHead(self._head, args[0], swap.config.loss_scratch_mib, swap.skip))
-        return self._call.sources[-1].handle()
+@never_compiled
+def _fused_loss(logits: LazyLogits, vocab_size: int, labels: tuple[Any, ...], divisor: Any) -> Tensor | None:
+    if logits.source.real or vocab_size != logits.source.vocabulary:
+        return None
+    early = None if thread.call is None else thread.call.early
+    counted = early[1] if early is not None and early[0] == _identity(*labels) else _shifted(*labels)
+    rows = logits.reshape(-1, logits.source.vocabulary)
+    if not (isinstance(rows, LazyLogits) and isinstance(rows.source, DeferredHead) and counted.shape == rows.shape[:1]):
+        return None
+    loss = rows.source.loss(rows, counted, {"reduction": "mean" if divisor is None else "sum"}, divisor)
+    # No view: Trainer multiplies it in place, which takes FSDP's backward hook off a view.
+    return None if loss is None else loss.reshape(getattr(divisor, "shape", ())).clone()
 
 
 def _replace_handles(output: Any) -> Any:
@@ -190,4 +188,4 @@ def _shifted(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> 
 def _identity(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> tuple[Any, ...]:
     """Equal only for the same tensor, unchanged. An inference tensor has no version, so it never is."""
     tensor = labels if shift_labels is None else shift_labels
-    return id(tensor), object() if tensor.is_inference() else tensor._version, shift_labels is None, ignore_index
+    return id(tensor), object() if tensor.is_inference() else version(tensor), shift_labels is None, ignore_index

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.fx.node import map_aggregate
 
-from liger_dist.ops._dispatch import never_compiled
+from liger_dist._internals.autograd import never_compiled
+from liger_dist.config import plain
 
 
 class LogitsSkipped(AttributeError, RuntimeError):
@@ -91,6 +92,8 @@ class Source:
 
 
 class LazyLogits:
+    __array_ufunc__ = None  # so that NumPy's numbers leave a product to the handle
+
     def __init__(self, source: Source, recipe: Recipe, parent: "LazyLogits | None" = None) -> None:
         self.source, self.recipe, self.parent = source, recipe, parent
         self.steps: list[Callable[[Tensor], Tensor]] = []  # from the parent's tensor, or the head's, to this one
@@ -141,9 +144,9 @@ class LazyLogits:
     @never_compiled
     def do(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """The tensor method `name`, recorded if there is a rule for it."""
-        rule, plain = _RULES.get(name), kwargs.keys() <= {"non_blocking", "device", "dtype"}
-        if rule is not None and not self.source.real and plain and torch.is_grad_enabled() == self.grad_mode:
-            recipe = rule(self, *args, *(value for key, value in kwargs.items() if key != "non_blocking"))
+        rule, usual = _RULES.get(name), kwargs.keys() <= {"non_blocking", "device", "dtype"}
+        if rule is not None and not self.source.real and usual and torch.is_grad_enabled() == self.grad_mode:
+            recipe = rule(self, *map(plain, args), *(value for key, value in kwargs.items() if key != "non_blocking"))
             in_place = name in ("__imul__", "__itruediv__")
             # A change in place would have to show through the handles that share this one's memory.
             if recipe is not None and not (in_place and len(self.source.handles) > 1):
@@ -156,7 +159,7 @@ class LazyLogits:
 
 
 def _all_real(tree: Any, use: str) -> Any:
-    return tree_map(lambda leaf: leaf.real(use) if isinstance(leaf, LazyLogits) else leaf, tree)
+    return map_aggregate(tree, lambda leaf: leaf.real(use) if isinstance(leaf, LazyLogits) else leaf)
 
 
 def _times(logits: LazyLogits, factor: Any = None, *more: Any) -> Recipe | None:
@@ -189,7 +192,7 @@ def _to(logits: LazyLogits, *targets: Any) -> Recipe | None:
 
 
 def _reshape(logits: LazyLogits, *shape: Any) -> Recipe | None:
-    shape = tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+    shape = tuple(map(plain, shape[0])) if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
     if not shape or not all(type(size) is int for size in shape):
         return None
     rows, hidden = shape[:-1], logits.recipe.hidden

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from liger_dist.head.through import next_tokens, through_head
 from liger_dist.ops._cross_entropy import logits_values
 from liger_dist.ops._cross_entropy_rows import RowOptions
+from liger_dist.ops._dispatch import plain_numbers
 from liger_dist.ops._head import Head
 from liger_dist.ops._logprobs import head_logprobs, spread_logprobs, tempered
 from liger_dist.ops._tokens import Labels
 
 
+@plain_numbers
 def logprobs(
     model_or_engine: nn.Module,
     input_ids: Tensor,

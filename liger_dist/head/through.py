@@ -1,21 +1,22 @@
 """Run an op on a model's head from outside, through whatever wraps and shards the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
-from liger_dist.config import Config
-from liger_dist.head.call import DeferredHead, exact, path_to_head
+from liger_dist.head.call import DeferredHead, exact, installing, path_to_head
 from liger_dist.head.causal_loss import targets
-from liger_dist.head.fused import FusedLoss
+from liger_dist.head.fused import FusedLoss, Request, requested
 from liger_dist.head.lazy_logits import LazyLogits
-from liger_dist.modules.swap import swaps, take_off
+from liger_dist.modules.swap import Swap, swaps_in, take_off
 from liger_dist.ops._head import Head
-from liger_dist.report import Report
 
 # Gets the head, the model's own `scale` and `softcap`, and the size of the scratch in MiB.
 HeadOp = Callable[[Head, dict[str, Any], float], Tensor]
+
+_borrowed: dict[FusedLoss, int] = {}  # with the number of calls that use each
 
 
 def through_head(model: nn.Module, inputs: dict[str, Any], op: HeadOp, fallback: Callable[[Tensor], Tensor]) -> Tensor:
@@ -24,7 +25,6 @@ def through_head(model: nn.Module, inputs: dict[str, Any], op: HeadOp, fallback:
     It runs at the end of the model's own forward, where an engine still gathers the weight for the head's call. A
     model that `apply` has not fused is left as it was.
     """
-    swap, borrowed = _loss_swap(model)
     computed: list[Tensor] = []
 
     def consume(logits: Any) -> Tensor:
@@ -36,13 +36,8 @@ def through_head(model: nn.Module, inputs: dict[str, Any], op: HeadOp, fallback:
         computed.append(result)
         return result
 
-    swap.consumer = consume
-    try:
+    with _loss_swap(model) as swap, requested(Request(swap, consumer=consume)):
         output = model(**{**inputs, "return_dict": True})
-    finally:
-        swap.consumer = None
-        if borrowed:
-            take_off(swap)
     if not computed:
         raise RuntimeError("the call never reached the language model's forward; something has replaced it")
     return exact(output["logits"], computed[0])
@@ -57,15 +52,31 @@ def next_tokens(input_ids: Tensor, labels: Tensor) -> Tensor:
     return targets(labels)
 
 
-def _loss_swap(model: nn.Module) -> tuple[FusedLoss, bool]:
+@contextmanager
+def _loss_swap(model: nn.Module) -> Iterator[FusedLoss]:
+    """The model's own, or one that is installed for as long as some thread needs it."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a model or an engine, not {type(model).__name__}")
+    with installing:
+        swap = next(swaps_in(model, FusedLoss), None) or _borrow(model)
+        if swap in _borrowed:
+            _borrowed[swap] += 1
+    try:
+        yield swap
+    finally:
+        with installing:
+            if _borrowed.get(swap) == 1:
+                del _borrowed[swap]
+                for each in [each for each in swaps_in(model, Swap) if each.fusion is swap.fusion][::-1]:
+                    take_off(each)
+            elif swap in _borrowed:
+                _borrowed[swap] -= 1
+
+
+def _borrow(model: nn.Module) -> FusedLoss:
     for module in model.modules():
-        for swap in swaps(module):
-            if isinstance(swap, FusedLoss):
-                return swap, False
         if (path := path_to_head(module)) is not None:
-            swap = FusedLoss(module, path, ".".join(path), Config(), Report())
-            swap.install()
-            return swap, True
+            swap = FusedLoss(module, path).install(name=".".join(path))
+            _borrowed[swap] = 0
+            return swap
     raise ValueError(f"{type(model).__name__} has no language-model head: `get_output_embeddings()` must return one")

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from liger_dist._imports import when_imported
 from liger_dist._shadow import shadowed
-from liger_dist.engines.config_file import entry_of
+from liger_dist.engines.deepspeed_json import entry_of
 from liger_dist.head.call import exact
 from liger_dist.head.causal_loss import targets
-from liger_dist.head.fused import NEVER_CALLED, FusedLoss
+from liger_dist.head.fused import FusedLoss, Request, requested
 from liger_dist.head.lazy_logits import SkippedLogits
-from liger_dist.modules.swap import swaps
+from liger_dist.modules.swap import swaps_in
 from liger_dist.patch.apply import apply
 from liger_dist.report import note
 
@@ -58,8 +58,7 @@ def _where_fused(original: Callable[..., Any], replacement: Callable[..., Any]) 
     def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, trainer, *args, **kwargs)
         given = signature.bind(trainer, *args, **kwargs).arguments
-        found = (swap for part in given["model"].modules() for swap in swaps(part) if isinstance(swap, FusedLoss))
-        swap = next(found, None)
+        swap = next(swaps_in(given["model"], FusedLoss), None)
         return run() if swap is None else replacement(trainer, swap, given, run)
 
     return method
@@ -68,17 +67,17 @@ def _where_fused(original: Callable[..., Any], replacement: Callable[..., Any]) 
 def training_step(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
     if reader := _reader_of_logits(trainer):
         swap.skip(f"{reader} reads the logits, so they are built")
-    with shadowed(swap, "skip_by_default", False if reader else None):
+    with requested(Request(swap, False if reader else None)):
         loss = run()
     if not swap.reached:
-        swap.skip(NEVER_CALLED)
+        swap.skip(swap.unreached)
     return loss
 
 
 def prediction_step(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
     skip = bool(given["prediction_loss_only"]) and not _reader_of_logits(trainer)
     # With Liger's flag on, Trainer would ask for no logits even where it goes on to compute the loss from them.
-    with shadowed(swap, "skip_by_default", skip), shadowed(trainer.args, "use_liger_kernel", False):
+    with requested(Request(swap, skip)), shadowed(trainer.args, "use_liger_kernel", False):
         return run()
 
 
@@ -104,7 +103,7 @@ def compute_loss(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Call
         loss, outputs["logits"] = outputs["logits"], SkippedLogits()
         return exact(loss, computed[0]).clone()  # Trainer multiplies it in place
 
-    with shadowed(swap, "consumer", loss_of), shadowed(trainer, "label_smoother", take_loss):
+    with requested(Request(swap, consumer=loss_of)), shadowed(trainer, "label_smoother", take_loss):
         return run()
 
 
@@ -117,9 +116,10 @@ def _smooths_next_tokens(trainer: Any, swap: FusedLoss, given: dict[str, Any]) -
     model = trainer.accelerator.unwrap_model(given["model"])
     model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
     # Trainer shifts the labels by the name of the class, which FSDP2 changes.
-    if model._get_name() not in (causal := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
+    if type(model).__name__ not in (causal := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
         if any(base.__name__ in causal for base in type(model).__mro__):
-            note(swap.report, f"Trainer smooths the labels of a {model._get_name()} without shifting them by one token")
+            what = f"Trainer smooths the labels of a {type(model).__name__} without shifting them by one token"
+            note(swap.fusion.report, f"{what}, since it does not know that name; use FSDP1 or DeepSpeed.")
         return False
     split = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_enabled", False)
     plain = bool(model.config.return_dict) and "return_dict" not in given["inputs"] and model is swap.module

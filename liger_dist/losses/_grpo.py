@@ -13,8 +13,10 @@ from liger_dist.losses._inputs import (
     sequence_means,
     token_mean,
 )
+from liger_dist.ops._dispatch import plain_numbers
 
 
+@plain_numbers
 def grpo(
     logprobs: Tensor,
     advantages: Tensor,

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from liger_dist.losses._inputs import Result, check_range, masked, mean, result, token_mean
+from liger_dist.ops._dispatch import plain_numbers
 
 
+@plain_numbers
 def kto(
     logprobs: Tensor,
     reference: Tensor,

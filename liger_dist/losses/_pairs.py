@@ -14,8 +14,10 @@ from liger_dist.losses._inputs import (
     sequence_means,
     token_mean,
 )
+from liger_dist.ops._dispatch import plain_numbers
 
 
+@plain_numbers
 def dpo(
     logprobs: Tensor,
     reference: Tensor,
@@ -45,6 +47,7 @@ def dpo(
     return result(mean(losses), metrics)
 
 
+@plain_numbers
 def simpo(
     logprobs: Tensor, mask: Tensor, *, beta: float = 2.0, gamma: float = 0.5, label_smoothing: float = 0.0
 ) -> Result:
@@ -53,6 +56,7 @@ def simpo(
     return result(mean(_logistic(beta * _lead(scores) - gamma, label_smoothing)), _metrics(scores, scores, beta))
 
 
+@plain_numbers
 def cpo(
     logprobs: Tensor, mask: Tensor, *, beta: float = 0.1, nll_weight: float = 1.0, label_smoothing: float = 0.0
 ) -> Result:
@@ -65,6 +69,7 @@ def cpo(
     return result(loss, _metrics(scores, scores, beta) | {"nll_loss": nll})
 
 
+@plain_numbers
 def orpo(
     logprobs: Tensor, mask: Tensor, *, beta: float = 0.1, nll_weight: float = 1.0, nll_mask: Tensor | None = None
 ) -> Result:

@@ -1,277 +1,260 @@
-"""Recognise the usual pre-norm decoder layer by its dataflow, and run it as two autograd nodes round its attention.
+"""The whole-layer path: run a layer from its description, as one autograd node on each side of its attention.
 
-    q, k, v = heads(project(norm(x)));  q, k = rope(norm(q), norm(k))     # these two norms are optional
-    h = x + project(attention(q, k, v))                                     # as is a key-value cache
-    return h + mlp(norm(h))
-
-A small model is bound by the host's time for each call and node, and this form has a third of them. Any other layer,
-or one with a hook, an adapter or mixed types, runs its own forward over the fused modules.
+A small model is bound by the host's time for each call and node, and this form has a third of them. A half that cannot
+be fused runs its own modules, alone.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from liger_dist.blocks.halves import Form, after_attention, before_attention
-from liger_dist.blocks.mlp import Mlp
-from liger_dist.modules.mlp import FusedMlp, bare_linear
-from liger_dist.modules.norm import FusedNorm
-from liger_dist.modules.rope import FusedRope, rope_calls
-from liger_dist.modules.swap import has_hooks
-from liger_dist.ops._heads import HeadSettings
-from liger_dist.ops._layer import ORDINARY
-from liger_dist.ops._linear import linear_order
-from liger_dist.ops._order import hand_over
-from liger_dist.recognition.dataflow import ABSENT, Dataflow, Symbol, Watched
-from liger_dist.recognition.probe import DTYPES
+from liger_dist._internals.autograd import keeps_order, needs_order
+from liger_dist.blocks.attention import Heads
+from liger_dist.blocks.halves import Half, Output, run_halves
+from liger_dist.blocks.norm import Norm, norm_cost
+from liger_dist.blocks.projection import unfit
+from liger_dist.engines.zero3 import children_muted
+from liger_dist.modules.attention import Shape, attend, attention_cost, heads_of, rope_tables
+from liger_dist.modules.guard import check_bypass, fused_swap
+from liger_dist.modules.mlp import FusedMlp
+from liger_dist.modules.norm import FusedNorm, norm_of
+from liger_dist.modules.projection import projection_of
+from liger_dist.modules.swap import Swap, swap_of
+from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
+from liger_dist.ops._order import set_gradient_order
+from liger_dist.recognition.attention import AttentionForm
+from liger_dist.recognition.dataflow import fill
+from liger_dist.recognition.layer import HalfForm, LayerForm, describe, kind_of
 from liger_dist.recognition.trace import Declined
+from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.scope import Scope
 
-Run = Callable[[Scope], Tensor]
+
+class Blocks(NamedTuple):
+    """Of one half. With `heads`, `half` is what follows attention."""
+
+    heads: Heads | None
+    half: Half
 
 
-class Blocks:
-    """The traces of one layer, one for each form of call."""
-
+class FusedLayer(Swap):
     def __init__(self, layer: nn.Module) -> None:
-        self._layer = layer
-        self._known: dict[tuple[Any, ...], _Block | None] = {}
+        super().__init__(layer)
+        self.is_unit = False  # of ZeRO-3
+        self._forms: dict[tuple[Any, ...], LayerForm] = {}
+        self._layouts: dict[Any, Any] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Blocks, (self._layer,)
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_forms": {}, "_layouts": {}}
 
-    def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run | None:
-        """A function that gives this call's result, if the call is one of the usual layer."""
-        x = args[0] if args else None
-        if type(x) is not Tensor or x.ndim != 3 or x.dtype not in DTYPES or not (x.is_cuda or x.is_cpu):
-            return None
-        kind = "cuda" if x.is_cuda else "cpu"
-        if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != x.dtype:
-            return None
-        values = (*args, *kwargs.values())
-        key = (x.dtype, x.device, torch.is_autocast_enabled(kind), *kwargs, *map(_kind, values))
-        block = self._known.get(key)
-        if key not in self._known or (block is not None and block.outdated()):
-            block = self._known[key] = self._trace(values, len(args), list(kwargs))
-        return None if block is None else block.bind(values)
+    def form(self, values: tuple[Any, ...], keywords: tuple[str, ...]) -> LayerForm:
+        """`values` are the hidden states and the other arguments, of which the last are passed by `keywords`."""
+        key = (keywords, *map(kind_of, values))
+        form = self._forms.get(key)
+        if form is None or form.outdated(self.module):
+            form = self._forms[key] = describe(self.module, values, keywords)
+        return form
 
-    def _trace(self, values: tuple[Any, ...], positional: int, names: list[str]) -> "_Block | None":
+    def usual_form(self) -> LayerForm:
+        """Before any call is known: that of a call with nothing but the hidden states and RoPE's tables."""
+        tensor, named = torch.empty(0), list(inspect.signature(type(self.module).forward).parameters.values())[2:]
+        given: dict[str, Any] = {
+            it.name: None for it in named if it.default is it.empty and it.kind < it.VAR_POSITIONAL
+        }
+        given |= {it.name: (tensor, tensor) for it in named if it.name == "position_embeddings"}
+        return self.form((tensor, *given.values()), tuple(given))
+
+    def expected(self, dtype: torch.dtype) -> list[tuple[HalfForm, Blocks | Declined]]:
+        """What each half would run as, from the modules alone. Raises `Declined` if there are no halves."""
+        with children_muted(self.module):
+            return [(half, _blocks(half, dtype)) for half in self._halves(self.usual_form())]
+
+    def _halves(self, form: LayerForm) -> Sequence[HalfForm]:
+        if self.previous is not None:
+            raise Declined("something had replaced its forward before `apply`", "undo that")
+        if not keeps_order():
+            raise Declined("its gradients cannot be kept in order")
+        if form.refusal is not None:
+            raise Declined(form.refusal)
+        return form.halves
+
+    def report(self, outcomes: Sequence[tuple[HalfForm, object]] | Declined, *, aloud: bool = True) -> None:
+        whole = not isinstance(outcomes, Declined)
+        if isinstance(outcomes, Declined):
+            self.note("does not take the whole-layer path", str(outcomes), outcomes.remedy, aloud=aloud)
+        for half, outcome in () if isinstance(outcomes, Declined) else outcomes:
+            if isinstance(outcome, Declined):
+                whole, body = False, type(half.calls[half.body].module).__name__
+                what = f"takes the whole-layer path without the half of its {body}, which runs its own modules"
+                self.note(what, str(outcome), outcome.remedy, aloud=aloud)
+        self.fusion.report._whole[self.name] = whole
+
+    def run(
+        self, layer: nn.Module, args: tuple[Any, ...] | None, kwargs: dict[str, Any], scope: Scope | None, x: Tensor
+    ) -> Any:
+        """Call `layer` on `x` and `args`, or without those, on `hidden_states=x`. Without a scope, as stock."""
+        if self.is_unit:
+            with children_muted(layer):
+                return self._run(args, kwargs, scope, x)
+        return self._run(args, kwargs, scope, x)
+
+    def _run(self, args: tuple[Any, ...] | None, kwargs: dict[str, Any], scope: Scope | None, x: Tensor) -> Any:
+        values = (x, *(args or ()), *kwargs.values())
+        steps: Any = None if scope is None else self._steps(values, ("hidden_states",) * (args is None) + tuple(kwargs))
+        if steps is not None and torch.is_grad_enabled():
+            self.report(steps if isinstance(steps, Declined) else [step[:2] for step in steps])
+        if scope is None or isinstance(steps, Declined) or all(isinstance(step[1], Declined) for step in steps):
+            return self.stock(hidden_states=x, **kwargs) if args is None else self.stock(x, *args, **kwargs)
+        waiting, attended = list[tuple[HalfForm, Half]](), None
+        for form, blocks, tables in steps:
+            if isinstance(blocks, Declined) or blocks.heads is not None:
+                x, waiting, attended = _run_waiting(scope, waiting, x, attended), [], None
+            if isinstance(blocks, Declined):
+                x = _run_own_modules(form, x, values)
+                continue
+            if blocks.heads is not None:
+                x, attended, q = attend(scope, form.attention, blocks.heads, x, tables, values)
+                set_gradient_order(_order_before(form, blocks.heads), q)
+            waiting.append((form, blocks.half))
+        return _run_waiting(scope, waiting, x, attended)
+
+    def _steps(self, values: tuple[Any, ...], keywords: tuple[str, ...]) -> list[tuple[HalfForm, Any, Any]] | Declined:
+        """For each half: its blocks or the reason why it has none, and RoPE's tables."""
+        x, autocast = values[0], autocast_dtype(values[0])
         try:
-            return _Block(self._layer, values, positional, names)
-        except Declined:
-            return None
+            halves = self._halves(self.form(values, keywords))
+            if x.ndim != 3 or x.dtype not in KERNEL_DTYPES or not (x.is_cuda or x.is_cpu) or not x.numel():
+                raise Declined("its input is not (batch, length, width) in bf16, fp16 or fp32", "train in one of those")
+            if autocast is not None and x.dtype not in (autocast, torch.float32):
+                raise Declined("its input has one 16-bit type, and autocast the other", "choose the same for both")
+        except Declined as reason:
+            return reason.with_traceback(None)
+        steps = []
+        for half in halves:
+            blocks, tables = _blocks(half, autocast or x.dtype), None
+            try:
+                if isinstance(blocks, Blocks):
+                    _check_tensors(half, blocks, x, autocast is not None)
+                    tables = blocks.heads and rope_tables(half.attention, blocks.heads, x, values, self._layouts)  # type: ignore[arg-type]
+            except Declined as reason:
+                blocks = reason.with_traceback(None)
+            steps.append((half, blocks, tables))
+        return steps
 
 
-def _kind(value: Any) -> Any:
-    kind = type(value)
-    if kind is tuple:
-        return tuple((item.dtype, item.ndim, item.shape[-1:]) if type(item) is Tensor else None for item in value)
-    return value if kind is bool or kind is str else kind
+def _blocks(form: HalfForm, dtype: torch.dtype) -> Blocks | Declined:
+    """The reason, unless calling each module would do just what the blocks do."""
+    call, attention = form.calls[form.body], form.attention
+    try:
+        if isinstance(attention, str):
+            raise Declined(attention)
+        pre, post = _norm_among(form.calls[: form.body]), _norm_among(form.calls[form.body + 1 :])
+        if attention is not None:
+            heads = heads_of(attention, pre, dtype)
+            return Blocks(heads, Half(None, Output(projection_of([attention.outward], dtype)), post, form.scale))
+        if call.kwargs or len(call.args) != 1 or call.part is not None:
+            raise Declined("it is neither attention nor a gated MLP")
+        return Blocks(None, Half(pre, fused_swap(call.module, FusedMlp).body(dtype), post, form.scale))
+    except Declined as reason:
+        return reason.with_traceback(None)
 
 
-def _need(condition: object) -> None:
-    if not condition:
-        raise Declined("it is not the usual layer")
+def _norm_among(calls: Sequence[Any]) -> Norm | None:
+    norms = []
+    for module, args, kwargs, part in calls:
+        if kwargs or len(args) != 1 or part is not None:
+            raise Declined("a norm takes or gives more than the hidden states")
+        if type(module) is nn.Identity or (type(module) is nn.Dropout and not (module.p and module.training)):
+            check_bypass(module)
+        elif type(module) is nn.Dropout:
+            raise Declined("it has dropout", "set that to 0")
+        else:
+            norms.append(norm_of(module))
+    if len(norms) > 1:
+        raise Declined("it has two norms in a row")
+    return norms[0] if norms else None
 
 
-class _Block:
-    def __init__(self, layer: nn.Module, values: tuple[Any, ...], positional: int, names: list[str]) -> None:
-        flow = self._flow = Dataflow()
-        symbols = [self._symbol(value, (index,)) for index, value in enumerate(values)]
-        out = flow.enter(layer, tuple(symbols[:positional]), dict(zip(names, symbols[positional:], strict=True)))
-        self._unmatched = set(flow.calls)
-        x = symbols[0]
-
-        h, branch = self._sum(out, "add")
-        mlp, inner = self._module(branch)
-        last_norm, inner = self._module(inner)
-        _need(inner is h)
-        residual, branch = self._sum(h, "input")
-        outward, merged = self._module(branch)
-        merged, shape = self._reshaped(self._optional(merged, "contiguous"))
-        _need(residual is x and shape == (-1,))
-        self._attend = self._part(merged, 0, "attend")
-        _need(len(self._attend.args) >= 4 and len(flow.entered) == 2)
-        attention, (module, q, k, v) = flow.entered[1], self._attend.args[:4]
-        _need(isinstance(module, Watched) and module._owner is attention)
-        self._update = None
-        if isinstance(v, Symbol) and v.kind == "part":
-            self._update = self._part(v, 1, "update")
-            _need(self._part(k, 0, "update") is self._update and len(self._update.args) >= 3)
-            k, v = self._update.args[1:3]
-        rope = self._part(q, 0, "rope")
-        _need(self._part(k, 1, "rope") is rope and len(rope.args) == 4)
-        heads = [self._heads(each) for each in (*rope.args[:2], v)]
-        self._linears, head_norms, normed, sizes = ([*column] for column in zip(*heads, strict=True))
-        first_norm, inner = self._module(normed[0])
-        _need(inner is x and all(each is normed[0] for each in normed) and len(set(sizes)) == 1)
-        _need(head_norms[2] is None and (head_norms[0] is None) == (head_norms[1] is None))
-        _need(not self._unmatched and all(each is x or each is normed[0] for each in flow.measured))
-
-        self._linears.append(outward)
-        self._tables = rope.args[2:]
-        self._attention, self._ropes = _swap(attention, FusedRope), rope_calls(type(attention).forward)
-        self._mlp = _swap(mlp, FusedMlp)
-        self._norms = [_swap(norm, FusedNorm) for norm in (first_norm, last_norm, *head_norms) if norm is not None]
-        self._swaps = [self._attention, self._mlp, *self._norms]
-        like, size = values[0].detach(), sizes[0]
-        self._widths = [like.shape[-1]] * 2 + [size] * (len(self._norms) - 2)
-        # All that is passed on must be a constant or one of the layer's own arguments.
-        passed = self._attend.args[4:], self._attend.kwargs, self._attend.target[1], self._tables, rope.kwargs
-        _fill(passed + (() if self._update is None else (self._update.args[::3], self._update.kwargs)), values)
-        stand_in = like.new_empty(1, 1, 1, size)
-        self._turn = rope.target.plain_settings((stand_in, stand_in, *_fill(self._tables, values)), rope.kwargs)
-        self._head_size = size
-        self._form: Form | None = None
-
-    def _symbol(self, value: Any, path: tuple[int, ...]) -> Any:
-        if type(value) is tuple:
-            _need(all(type(item) is Tensor for item in value))
-            return tuple(Symbol(self._flow, "input", (*path, index)) for index in range(len(value)))
-        return value if value is None or type(value) in (bool, str) else Symbol(self._flow, "input", path)
-
-    def _take(self, symbol: Any, *kinds: str) -> Symbol:
-        _need(isinstance(symbol, Symbol) and symbol.kind in kinds)
-        self._unmatched.discard(symbol)
-        return symbol
-
-    def _part(self, symbol: Any, index: int, kind: str) -> Symbol:
-        _need(self._take(symbol, "part").target == index)
-        return self._take(symbol.args[0], kind)
-
-    def _sum(self, symbol: Any, first: str) -> list[Any]:
-        return sorted(self._take(symbol, "add").args, key=lambda term: self._kind_of(term) != first)
-
-    @staticmethod
-    def _kind_of(value: Any) -> str | None:
-        return value.kind if isinstance(value, Symbol) else None
-
-    def _module(self, symbol: Any) -> tuple[nn.Module, Any]:
-        _need(len(self._take(symbol, "module").args) == 1 and not symbol.kwargs)
-        return symbol.target, symbol.args[0]
-
-    def _optional(self, symbol: Any, kind: str) -> Any:
-        if self._kind_of(symbol) != kind:
-            return symbol
-        _need(len(self._take(symbol, kind).args) == 1 and not symbol.kwargs)
-        return symbol.args[0]
-
-    def _reshaped(self, symbol: Any) -> tuple[Any, tuple[int, ...]]:
-        """What was reshaped, and the sizes after the batch and the length."""
-        source, *shape = self._take(symbol, "view", "reshape").args
-        shape = list(shape[0]) if len(shape) == 1 and type(shape[0]) is tuple else shape
-        _need(len(shape) > 2 and shape[0] is self._flow.sizes[0] and shape[1] is self._flow.sizes[1])
-        _need(all(type(size) is int for size in shape[2:]) and not symbol.kwargs)
-        return source, tuple(shape[2:])
-
-    def _heads(self, symbol: Any) -> tuple[nn.Module, nn.Module | None, Any, int]:
-        """The projection, the norm of each head, the projection's input, and the size of a head."""
-        norm = None
-        if self._kind_of(symbol) == "module":
-            norm, symbol = self._module(symbol)
-        symbol, *dims = self._take(symbol, "transpose").args
-        _need(dims in ([1, 2], [2, 1]))
-        if norm is None and self._kind_of(symbol) == "module":
-            norm, symbol = self._module(symbol)
-        symbol, shape = self._reshaped(symbol)
-        _need(len(shape) == 2 and shape[1] > 0)
-        linear, source = self._module(symbol)
-        return linear, norm, source, shape[1]
-
-    def outdated(self) -> bool:
-        for owner, name, value in self._flow.reads.values():
-            now = getattr(owner, name, ABSENT)
-            if now is not value and (type(now) is not type(value) or now != value):
-                return True
-        return rope_calls(type(self._attention.module).forward) is not self._ropes
-
-    def bind(self, values: tuple[Any, ...]) -> Run | None:
-        """None unless calling each part would do just what the two nodes do."""
-        x = values[0]
-        for swap in self._swaps:
-            if swap.module.__dict__.get("forward") != swap.forward or has_hooks(swap.module) or not swap.applies():
-                return None
-        mlp = self._mlp.bare_weights(x)
-        if mlp is None or not all(map(bare_linear, self._linears)):
-            return None
-        linears = [tensor for linear in self._linears for tensor in (linear.weight, linear.bias)]
-        norms: list[Any] = [
-            getattr(swap.module, swap.names[0]) if len(swap.names) == 1 else None for swap in self._norms
-        ]
-        dtype, device = x.dtype, x.device
-        for tensor in (*linears, *norms, *mlp):
-            if tensor is not None and (
-                type(tensor) not in ORDINARY or tensor.dtype != dtype or tensor.device != device
-            ):
-                return None
-        cos, sin = _fill(self._tables, values)
-        if cos.requires_grad or sin.requires_grad or cos.shape != sin.shape or cos.device != device:
-            return None
-        if cos.shape[0] not in (1, x.shape[0]) or cos.shape[1] != x.shape[1] or not x.numel():
-            return None
-        if any(weight is None or weight.shape != (width,) for weight, width in zip(norms, self._widths, strict=True)):
-            return None
-        form = self._form = self._form or self._learn(x, norms)
-        if form is None or x.shape[-1] != self._widths[0]:
-            return None
-
-        def run(scope: Scope) -> Tensor:
-            with scope.no_attention():
-                residual, q, k, v = before_attention(form, x, cos, sin, norms[0], linears[:6], norms[2:])
-            if (update := self._update) is not None:
-                cache, *rest = _fill((update.args[0], *update.args[3:]), values)
-                k, v = cache.update(k, v, *rest, **_fill(update.kwargs, values))
-            registry, choice = self._attend.target
-            rest, keywords = _fill(self._attend.args[4:], values), _fill(self._attend.kwargs, values)
-            attended, _ = registry.get_interface(*_fill(choice, values))(
-                self._attention.module, q, k, v, *rest, **keywords
-            )
-            gated = Mlp.at(scope, self._mlp.activation, self._mlp.gate_first, dtype)
-            with scope.no_attention():
-                out = after_attention(scope, form, gated, residual, attended, linears[6], linears[7], norms[1], mlp)
-            hand_over(self._backward_order(norms, mlp), q, out)
-            return out
-
-        return run
-
-    def _backward_order(self, norms: list[Tensor], mlp: list[Tensor]) -> Iterator[Tensor | None]:
-        """The parameters, from the module that stock calls last to the one that it calls first."""
-        owned: dict[nn.Module, Any] = {swap.module: (weight,) for swap, weight in zip(self._norms, norms, strict=True)}
-        owned |= {linear: linear_order(linear.weight, linear.bias, linear.weight.dtype) for linear in self._linears}
-        owned[self._mlp.module] = self._mlp.backward_order(mlp)
-        for call in reversed(self._flow.calls):
-            yield from owned[call.target] if call.kind == "module" else ()
-
-    def _learn(self, x: Tensor, weights: list[Any]) -> Form | None:
-        settings = []
-        for swap, weight in zip(self._norms, weights, strict=True):
-            formula = swap.formula_for(x.new_empty(1, len(weight)), [weight])
-            if formula is None or formula.kind != "rms" or formula.dtype != x.dtype:
-                return None
-            settings.append((float(formula.eps), float(formula.offset), False, formula.cast == "before"))
-        return Form(settings[0], settings[1], self._head_size, HeadSettings(tuple(settings[2:]), self._turn))
+def _check_tensors(form: HalfForm, blocks: Blocks, x: Tensor, autocast: bool) -> None:
+    (heads, half), width = blocks, x.shape[-1]
+    inward = half.body.inward if heads is None else heads.projection  # type: ignore[attr-defined]
+    reason = inward.obstacle(x, autocast) or half.body.outward.obstacle(x, autocast)
+    if inward.inputs != width or half.body.outward.outputs[0] != width:
+        reason = "its projections do not have the width of its input"
+    sized = [(half.pre if heads is None else heads.pre, width), (half.post, width)]
+    if heads is not None:
+        sized += zip(heads.norms, [heads.size] * 2 if heads.norms_per_head else heads.widths, strict=False)
+    for norm, size in sized:
+        for tensor in norm[:2] if norm is not None else ():
+            reason = reason or (None if tensor is None else unfit(tensor, (size,), x, None))
+        if norm is not None and norm.width not in (None, size):
+            reason = "a norm is made for another width"
+    if reason is None and half.post is not None and x.dtype != torch.float32:
+        swap = next(filter(None, (swap_of(call.module, FusedNorm) for call in form.calls[form.body + 1 :])))
+        formula = swap.formula_for(x, [tensor for tensor in half.post[:2] if tensor is not None])
+        reason = None if formula is not None and formula.dtype == x.dtype else "its last norm widens the stream's type"
+    if reason is not None:
+        raise Declined(reason)
 
 
-def _swap(module: nn.Module, kind: type) -> Any:
-    swap = module.__dict__.get("_liger_dist_swaps", [None])[-1]
-    _need(type(swap) is kind)
-    return swap
+def _run_own_modules(form: HalfForm, x: Tensor, values: tuple[Any, ...]) -> Tensor:
+    made = x
+    for module, args, kwargs, part in form.calls:
+        given = (*values, made)
+        made = module(*fill(args, given), **fill(kwargs, given))
+        made = made if part is None else made[part]
+    return x + (made if form.scale == 1 else made * form.scale)
 
 
-def _fill(template: Any, values: tuple[Any, ...]) -> Any:
-    """`template`, with this call's arguments in place of their symbols."""
-    kind = type(template)
-    if kind is Symbol:
-        if template.kind == "global":
-            return template.target[0][template.target[1]]
-        _need(template.kind == "input")
-        value = values[template.target[0]]
-        return value if len(template.target) == 1 else value[template.target[1]]
-    if kind is tuple or kind is list:
-        return kind([_fill(item, values) for item in template])
-    if kind is dict:
-        return {key: _fill(item, values) for key, item in template.items()}
-    _need(kind is not Watched)
-    return template
+def _run_waiting(scope: Scope, waiting: list[tuple[HalfForm, Half]], x: Tensor, attended: Tensor | None) -> Tensor:
+    if not waiting:
+        return x
+    with scope.no_attention():
+        out = run_halves(scope, [half for _, half in waiting], x, attended)
+    if needs_order():
+        parts = (((it.post or ())[:2], it.body.gradient_order(), (it.pre or ())[:2]) for _, it in reversed(waiting))
+        set_gradient_order((tensor for groups in parts for group in groups for tensor in group), out)
+    return out
+
+
+def _order_before(form: HalfForm, heads: Heads) -> Iterator[Tensor | None]:
+    """The parameters, from the module that stock calls last to the one that it calls first."""
+    attention: AttentionForm = form.attention  # type: ignore[assignment]
+    for module in reversed(attention.order):
+        if module in attention.norms:
+            yield from heads.norms[attention.norms.index(module)][:2]
+        else:
+            yield from projection_of([module], heads.projection.dtype).gradient_order()
+    yield from (heads.pre or ())[:2]
+
+
+def half_cost(form: HalfForm, blocks: Blocks, precision: Precision) -> list[Part]:
+    """Of what comes before the body, the body, and the norm after it if there is one."""
+    (heads, half), size = blocks, precision.compute
+    outward = half.body.outward
+    width, pre = outward.outputs[0], half.pre if heads is None else heads.pre
+    before = (
+        Part(width * precision.stream)
+        if pre is None
+        else norm_cost(width, precision.stream, width * size, precision, pre.settings[2])
+    )
+    if heads is None:
+        body = half.body.cost(precision)
+        body = replace(body, replayed=width * size * (half.post is not None))
+    else:
+        module, inward = form.calls[form.body].module, heads.projection
+        shape = Shape(heads.widths[0], sum(heads.widths), heads.widths[0] // heads.size)
+        body = attention_cost(module, getattr(module, "config", None), shape, precision)
+        before = replace(before, working=before.working + shape.projected * size)  # autograd holds their gradients
+        body = replace(
+            body,
+            kept=body.kept + inward.kept + outward.kept + sum(heads.widths[: len(heads.norms)]) * size,
+            temporary=max(inward.temporary, outward.temporary),
+            multiplied=width * shape.projected + outward.inputs * width,
+        )
+    after = [] if half.post is None else [norm_cost(width, size, 0, precision, half.post.settings[2])]
+    return [replace(part, fused=True) for part in (before, body, *after)]

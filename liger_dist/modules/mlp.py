@@ -1,35 +1,39 @@
 """The forward of a recognised gated MLP."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from liger_dist import ops
-from liger_dist.blocks.mlp import in_tiles, whole_mlp
-from liger_dist.engines.zero3 import children_muted, under_zero3
+from liger_dist._internals.autograd import keeps_order
+from liger_dist._internals.engines import known_to_zero3
+from liger_dist._internals.modules import children
+from liger_dist.blocks.halves import Half, run_halves
+from liger_dist.blocks.mlp import GatedMlp
+from liger_dist.engines.zero3 import children_muted, is_sharding_unit, under_zero3
 from liger_dist.modules.guard import Guarded
-from liger_dist.modules.swap import has_hooks, is_sharding_unit
+from liger_dist.modules.projection import linear_costs, projection_of
+from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._glu import Activation
-from liger_dist.ops._layer import ORDINARY
-from liger_dist.ops._linear import linear_is_plain
-from liger_dist.ops._order import hand_over
-from liger_dist.recognition.probe import DTYPES, RANKS
+from liger_dist.ops._linear import native_linear
+from liger_dist.ops._order import set_gradient_order
+from liger_dist.recognition.mlp import ACTIVATIONS, MlpForm, recognise_mlp
+from liger_dist.recognition.probe import RANKS
+from liger_dist.recognition.trace import Declined
+from liger_dist.recompute.cost import Part, Precision
+from liger_dist.recompute.pending import expect_recompute
 from liger_dist.recompute.scope import current
-
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "gelu": F.gelu,
-}
 
 
 def gated_product(activation: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
     """`activation(gate) * up`. Without `up`, `gate` holds both, as its halves."""
-    plain = type(gate) is Tensor and gate.dtype in DTYPES and not gate.is_nested and (gate.is_cuda or gate.is_cpu)
+    plain = (
+        type(gate) is Tensor and gate.dtype in KERNEL_DTYPES and not gate.is_nested and (gate.is_cuda or gate.is_cpu)
+    )
     if plain and (up is None or (type(up) is Tensor and up.dtype == gate.dtype and up.shape == gate.shape)):
         if activation == "silu":
             return ops.swiglu(gate, up)
@@ -40,93 +44,106 @@ def gated_product(activation: Activation, gate: Tensor, up: Tensor | None = None
 
 
 class FusedMlp(Guarded):
-    """`down(activation(gate(x)) * up(x))`, where `gate`, `up` and `down` name children.
-
-    `up` is None for a joint projection, and `gate_first` then says that the gate is its first half. With two
-    projections it says that stock calls `gate` first, which decides who gets which of LoRA's dropout masks.
-    """
-
     part = "mlp"
 
-    def __init__(
-        self,
-        module: nn.Module,
-        gate: str,
-        up: str | None,
-        down: str,
-        activation: Activation,
-        gate_first: bool,
-        bypassed: Sequence[str],
-    ) -> None:
-        super().__init__(module, bypassed)
-        self.gate, self.up, self.down = gate, up, down
-        self.activation = activation
-        self.gate_first = gate_first
+    def __init__(self, module: nn.Module, form: MlpForm) -> None:
+        super().__init__(module, form.bypassed)
+        self.form = form
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "FusedMlp | None":
+        form = recognise_mlp(module)
+        return None if form is None else cls(module, form)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.applies() or kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or x.dim() not in RANKS:
+        if not self.applies():
             return self.stock(*args, **kwargs)
+        if kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or x.dim() not in RANKS:
+            return self.unusual(*args, **kwargs)
         scope = current()
         if scope is None:
-            return self.general(x)
-        if (weights := self.bare_weights(x)) is not None:
-            output = whole_mlp(scope, x, weights, self.activation, self.gate_first)
-            hand_over(self.backward_order(weights), output)
+            return self.by_children(x)
+        if (body := self._body_for(x)) is not None:
+            output = run_halves(scope, [Half(None, body)], None, x)
+            set_gradient_order(body.gradient_order(), output)
             return output
         if scope.level != "mlp":
-            return self.general(x)
+            return self.by_children(x)
+        scope.reach("mlp")
         # A child that an engine gathers apart must be called equally often on all ranks, whatever their lengths.
         if any(map(_gathered_apart, list(self.module.modules())[1:])):
-            return in_tiles(self.general, x, None)
-        return in_tiles(children_muted(self.module)(self.general), x, scope.tile_tokens)
+            return _in_tiles(self.module, self.by_children, x, None)
+        return _in_tiles(self.module, children_muted(self.module)(self.by_children), x, scope.tile_tokens)
 
-    def bare_weights(self, x: Tensor) -> list[Tensor] | None:
-        """The projections' weights, `down` last, if calling the projections would do nothing but multiply by them."""
-        weights, autocast = [], torch.is_autocast_enabled(x.device.type)
-        for name in (self.gate, self.down) if self.up is None else (self.gate, self.up, self.down):
-            child: Any = self.module._modules[name]
-            if not bare_linear(child) or child.bias is not None:
-                return None
-            weight = child.weight
-            if type(weight) not in ORDINARY or weight.ndim != 2 or weight.device != x.device:
-                return None
-            if x.dtype not in DTYPES or not (weight.dtype == x.dtype or (autocast and weight.dtype in DTYPES)):
-                return None
-            weights.append(weight)
-        return weights
+    def body(self, dtype: torch.dtype) -> GatedMlp:
+        """Raises `Declined` unless the children are projections."""
+        form, inside = self.form, children(self.module)
+        inward = projection_of([inside[name] for name in form.inward], dtype)
+        return GatedMlp(inward, projection_of([inside[form.down]], dtype), form.activation, form.gate_first)
 
-    def backward_order(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        """`bare_weights` in the reverse of the order in which stock calls the projections."""
-        *inward, down = weights
-        return [down, *(inward[::-1] if self.gate_first else inward)]
+    def _body_for(self, x: Tensor) -> GatedMlp | None:
+        autocast = autocast_dtype(x)
+        if x.dtype not in KERNEL_DTYPES or not x.numel() or not keeps_order():
+            return None
+        try:
+            body = self.body(autocast or x.dtype)
+        except Declined:
+            return None
+        fits = x.shape[-1] == body.inward.inputs
+        return body if fits and not any(it.obstacle(x, bool(autocast)) for it in (body.inward, body.outward)) else None
 
-    def general(self, x: Tensor) -> Tensor:
-        """The children are called as modules, so adapters, quantised layers and the engines' hooks all run."""
-        children: dict[str, Any] = self.module._modules
-        if self.up is None:
-            gate, up = children[self.gate](x), None
-        elif self.gate_first:
-            gate, up = children[self.gate](x), children[self.up](x)
-        else:
-            up, gate = children[self.up](x), children[self.gate](x)
-        product = self.product(gate, up)
+    def by_children(self, x: Tensor) -> Tensor:
+        """The children are called as modules, so any adapter, quantised layer or hook of an engine runs."""
+        inside = children(self.module)
+        projected = [inside[name](x) for name in self.form.inward]
+        product = _product(self.form, *projected)
         if (scope := current()) is not None:
-            scope.rebuildable(product, self.product, gate, up)
-        return children[self.down](product)
+            scope.rebuildable(product, partial(_product, self.form), *projected)
+        return inside[self.form.down](product)
 
-    def product(self, gate: Tensor, up: Tensor | None) -> Tensor:
-        """The input of `down`, from the outputs of the projections. A pure function of the two."""
-        if up is None and not self.gate_first:
-            up, gate = gate.chunk(2, dim=-1)
-        return gated_product(self.activation, gate, up)
+    def cost(self, width: int, precision: Precision) -> Part | None:
+        try:
+            return self.body(precision.dtype).cost(precision)
+        except Declined:
+            inside = children(self.module)
+        *inward, down = everything = [
+            linear_costs(inside[name], precision)[0] for name in (*self.form.inward, self.form.down)
+        ]
+        inner = down.inputs * precision.compute
+        # The gradients of the product and of its two factors.
+        working = max(3 * inner, glu_temporaries(down.inputs, precision), inner + max(it.working for it in everything))
+        kept, copies = sum(it.kept for it in everything), sum(it.copy for it in everything)
+        multiplied = sum(it.inputs * it.outputs for it in inward)
+        return Part(
+            2 * inner + kept, copies + inner * (not down.kept), working, multiplied=multiplied, tiles="children"
+        )
 
 
-def bare_linear(module: nn.Module) -> bool:
-    """Whether a call of `module` is a matrix product and nothing more."""
-    return (
-        type(module) is nn.Linear and "forward" not in module.__dict__ and not has_hooks(module) and linear_is_plain()
-    )
+def glu_temporaries(inner: int, precision: Precision) -> int:
+    """Bytes a token. Without kernels, the PyTorch path's backward holds five fp32 tensors at once."""
+    return 0 if precision.kernels else 4 * 5 * inner
+
+
+def _product(form: MlpForm, *projected: Tensor) -> Tensor:
+    if len(projected) == 1 and not form.gate_first:
+        projected = projected[0].chunk(2, dim=-1)
+    return gated_product(form.activation, *(projected if form.gate_first else projected[::-1]))
+
+
+def _in_tiles(module: nn.Module, function: Callable[[Tensor], Tensor], x: Tensor, tile_tokens: int | None) -> Tensor:
+    """`function(x)` for one that treats each token alone, with one checkpoint a tile, or one in all without a size."""
+
+    def tile(rows: Tensor, _alive: nn.Module = module) -> Tensor:
+        expect_recompute()
+        with native_linear():
+            return function(rows)
+
+    rows = x.reshape(-1, x.shape[-1])
+    if tile_tokens is None or len(rows) <= tile_tokens:
+        return checkpoint(tile, x, use_reentrant=False)
+    tiles = [checkpoint(tile, part, use_reentrant=False) for part in rows.split(tile_tokens)]
+    return torch.cat(tiles).unflatten(0, x.shape[:-1])
 
 
 def _gathered_apart(child: nn.Module) -> bool:
-    return under_zero3(child) if "ds_id" in vars(child) else is_sharding_unit(child)
+    return under_zero3(child) if known_to_zero3(child) else is_sharding_unit(child)

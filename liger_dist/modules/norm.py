@@ -1,48 +1,23 @@
 """The forward of a recognised norm."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from liger_dist import ops
-from liger_dist.modules.guard import Guarded
+from liger_dist._internals.autograd import keeps_order
+from liger_dist._internals.modules import own_tensor
+from liger_dist.blocks.norm import Norm, norm_cost
+from liger_dist.modules.guard import Guarded, fused_swap
+from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._layer import ORDINARY
-from liger_dist.recognition.probe import DTYPES, RANKS, isolated
+from liger_dist.recognition.norm import NormFormula, recognise_norm
+from liger_dist.recognition.probe import RANKS, isolated
+from liger_dist.recognition.trace import Declined
+from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.scope import current
-
-
-@dataclass(frozen=True)
-class NormFormula:
-    """A pure function of its tensors, autocast or not: `(x, weight, bias)`, and for DyT `(x, weight, bias, alpha)`.
-
-    A norm that has no bias, or neither weight nor bias, leaves them out.
-    """
-
-    kind: Literal["rms", "layer", "group", "dyt"]
-    eps: float = 0.0
-    offset: float = 0.0
-    cast: Literal["before", "after"] = "after"
-    groups: int = 1
-    dtype: torch.dtype | None = None  # of the result
-
-    def __call__(
-        self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, alpha: Tensor | None = None
-    ) -> Tensor:
-        if self.cast == "after" and self.dtype == torch.float32:
-            x = x.float()  # as autocast does for PyTorch's own norms
-        if self.kind == "rms":
-            y = ops.rms_norm(x, weight, self.eps, offset=self.offset, cast=self.cast)
-        elif self.kind == "layer":
-            y = ops.layer_norm(x, weight, bias, self.eps)
-        elif self.kind == "group":
-            y = ops.group_norm(x, self.groups, weight, bias, self.eps)
-        else:
-            assert alpha is not None and weight is not None
-            y = ops.dyt(x, alpha, weight, bias)
-        return y if self.dtype in (None, y.dtype) else y.to(self.dtype)
 
 
 class FusedNorm(Guarded):
@@ -52,18 +27,23 @@ class FusedNorm(Guarded):
 
     def __init__(self, module: nn.Module, formula: NormFormula, names: tuple[str, ...], width: int | None) -> None:
         super().__init__(module)
-        self.formula = formula
-        self.names = names
-        self.width = width
+        self.formula, self.names, self.width = formula, names, width
         self._forms: dict[tuple[Any, ...], NormFormula | None] = {}
 
+    @classmethod
+    def of(cls, module: nn.Module) -> "FusedNorm | None":
+        found = recognise_norm(module)
+        return None if found is None else cls(module, *found)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.applies() or kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or x.dim() not in RANKS:
+        if not self.applies() or (self.formula.kind == "dyt" and not keeps_order()):
             return self.stock(*args, **kwargs)
+        if kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or x.dim() not in RANKS:
+            return self.unusual(*args, **kwargs)
         parameters: list[Any] = [getattr(self.module, name, None) for name in self.names]
         formula = self.formula_for(x, parameters)
         if formula is None:
-            return self.stock(x)
+            return self.unusual(x) if x.numel() else self.stock(x)
         output = formula(x, *parameters)
         if (scope := current()) is not None and x.dim() < 4:  # a per-head norm feeds RoPE, which saves nothing
             if scope.level != "layer" and dist.is_initialized():  # an engine may free the weights before the rebuild
@@ -75,21 +55,38 @@ class FusedNorm(Guarded):
         """The formula with stock's result type for these tensors, or None if stock has to run."""
         if any(type(parameter) not in ORDINARY for parameter in parameters):  # a DTensor, say
             return None
-        device = x.device
-        if device.type not in ("cuda", "cpu") or x.is_nested or not x.numel():
+        if not (x.is_cuda or x.is_cpu) or x.is_nested or not x.numel():
             return None
-        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
         width = x.shape[1 if self.formula.kind == "group" else -1]
-        form = (device, x.dtype, width, autocast, *[(p.device, p.dtype, p.shape) for p in parameters])
+        form = (x.device, x.dtype, width, autocast_dtype(x), *[(p.device, p.dtype, p.shape) for p in parameters])
         if form not in self._forms:
-            self._forms[form] = self._learn(x, width, parameters)
+            self._forms[form] = isolated(self._learn, x, width, parameters, form[3])
         return self._forms[form]
 
-    def _learn(self, x: Tensor, width: int, parameters: list[Tensor]) -> NormFormula | None:
+    def _learn(
+        self, x: Tensor, width: int, parameters: list[Tensor], autocast: torch.dtype | None
+    ) -> NormFormula | None:
         if self.width not in (None, width) or any(parameter.shape != (width,) for parameter in parameters[:2]):
             return None
-        if any(tensor.dtype not in DTYPES or tensor.device != x.device for tensor in (x, *parameters)):
+        if any(tensor.dtype not in KERNEL_DTYPES or tensor.device != x.device for tensor in (x, *parameters)):
             return None
         # Autocast's rules differ by device and by release, so stock is asked, on the device and on two rows.
-        with isolated(), torch.no_grad():
-            return replace(self.formula, dtype=self.stock(x.new_ones(2, width)).dtype)
+        with torch.no_grad(), torch.autocast(x.device.type, autocast, enabled=autocast is not None):
+            return replace(self.formula, dtype=type(self.module).forward(self.module, x.new_ones(2, width)).dtype)
+
+    def cost(self, width: int, precision: Precision) -> Part:
+        return norm_cost(width, precision.stream, width * precision.stream, precision, self.formula.kind == "layer")
+
+
+def norm_of(module: nn.Module) -> Norm:
+    """Raises `Declined` unless calling `module` would do just what the block does."""
+    swap = fused_swap(module, FusedNorm)
+    formula = swap.formula
+    if formula.kind not in ("rms", "layer"):
+        raise Declined("a norm is neither RMSNorm nor LayerNorm")
+    weight, bias, *_ = *[own_tensor(module, name) for name in swap.names], None, None
+    if swap.names and weight is None:
+        raise Declined("a norm has lost its weight since `apply`", "call `apply` again")
+    return Norm(
+        weight, bias, (formula.eps, formula.offset, formula.kind == "layer", formula.cast == "before"), swap.width
+    )

@@ -1,36 +1,89 @@
-"""Replace the forward of one module instance, and put it back."""
+"""Stand in for the forward of one module instance, stay there, and go again.
+
+A swap holds nothing of a call, and its module only weakly: threads share it, and `del model` frees the weights at once.
+"""
 
 import inspect
-from collections.abc import Callable
-from functools import partial
-from typing import Any, ClassVar
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
-# These hooks gather and release weights. They never read what a module returns as activations or logits.
-_ENGINE_PACKAGES = ("deepspeed.", "torch.distributed.fsdp.", "torch.distributed._composable", "liger_dist.")
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_GLOBAL_HOOKS = tuple(getattr(nn.modules.module, f"_global{table}") for table in _HOOK_TABLES)
+from liger_dist._internals.modules import PARKED, REPLICATE, forward_slot
+from liger_dist._internals.transformers import runs_default_kernel
+from liger_dist.config import Config
+from liger_dist.report import Report, note, starred
+
+_Swap = TypeVar("_Swap", bound="Swap")
+_LIST = "_liger_dist_swaps"
+
+
+@dataclass(eq=False)
+class Fusion:
+    """What the swaps of one `apply` share."""
+
+    config: Config = field(default_factory=Config)
+    report: Report = field(default_factory=Report)
+    named_kernels: frozenset[str] = frozenset()  # the kinds of layer for which the user has chosen a hub kernel
+    swaps: "list[weakref.ref[Swap]]" = field(default_factory=list)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fusion, (self.config, self.report, self.named_kernels)  # the copies of the swaps enlist themselves
 
 
 class Swap:
-    """A forward that lives in one module's `__dict__`, where it shadows the class's.
+    """A function that lives in one module's `__dict__`, under the name `slot`, where it shadows the class's.
 
     It is an object and no closure, so that `deepcopy` and pickle bind the copy's forward to the copy.
     """
 
-    part: ClassVar[str]  # what the report calls it
+    slot = "forward"
+    part: ClassVar[str | None] = None  # what the report calls it
     of_model: ClassVar[bool] = False
+    unreached: ClassVar[str] = "something else has replaced its forward"
+    fusion: Fusion
+    name = ""
+    previous: Any = None  # what stood in the slot before
+    removed = reached = False
+    _wraps_anything = True  # what it finds when it is installed
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.previous: Callable[..., Any] | None = None
-        self.removed = False
-        # What stands in the module. torch.compile compiles each layer anew unless the forwards inside it are methods.
-        # A whole model's only looks like one, since Accelerate binds its function to the model.
-        self.forward: Callable[..., Any] = self if self.of_model else self.__call__
-        if self.of_model:
-            self.__func__ = _Unbound(self)
+        self._module, self._token = weakref.ref(module), uuid.uuid4()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_module": self.module}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _module=weakref.ref(state["_module"]))
+        self.fusion.swaps.append(weakref.ref(self))
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("the module of this fused forward is gone; keep the module, and not only its forward")
+        return module
+
+    @property
+    def entry(self) -> Callable[..., Any]:
+        """What stands in the module. torch.compile compiles each layer anew unless the forwards inside it are methods.
+
+        A whole model's only looks like one, since Accelerate binds its function to the model.
+        """
+        return self if self.of_model else self.__call__
+
+    @property
+    def __func__(self) -> "_Unbound":
+        return _Unbound(self)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        # Trainer and `generate` choose their arguments by the signature of `forward`.
+        return inspect.signature(type(self.module).forward.__get__(self.module))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -39,121 +92,180 @@ class Swap:
         """Run what the module ran before. The class is looked up now, because FSDP2 swaps it."""
         if self.previous is not None:
             return self.previous(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
+        module = self.module
+        return type(module).forward(module, *args, **kwargs)
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        # Trainer and `generate` choose their arguments by the signature of `forward`.
-        return inspect.signature(type(self.module).forward.__get__(self.module))
+    def install(self: _Swap, fusion: Fusion | None = None, name: str = "") -> _Swap:
+        self.fusion, self.name = fusion or Fusion(), name
+        self.fusion.swaps.append(weakref.ref(self))
+        state = vars(self.module)
+        state.setdefault(_LIST, []).append(self)
+        state.setdefault(REPLICATE, self._stock_replica)
+        if self._wraps_anything:
+            self._take(self._place())
+        self.stand()
+        return self
 
-    def install(self) -> None:
-        state = self.module.__dict__
-        self.previous = state.get("forward")
-        state["forward"] = self.forward
-        state["_replicate_for_data_parallel"] = partial(_stock_replica, self.module)
-        state.setdefault("_liger_dist_swaps", []).append(self)
+    def stand(self) -> bool:
+        """Return to the slot if it was emptied or reset, as hub kernels do at each `train()` and `eval()`.
 
-    def uninstall(self) -> None:
-        self.removed = True
+        False if somebody else's function is there, which may or may not call this one.
+        """
+        module = self.module
+        if module.__dict__.get(self.slot) == self.entry:
+            return True
+        place, stacked = self._place(), [swap for swap in swaps(module) if swap.slot == self.slot]
+        found, own = vars(module).get(place), stacked.index(self) if self in stacked else len(stacked)
+        if any(found == swap.entry for swap in stacked[own:]):
+            return True
+        if self.removed or not (self._replaces(found) or any(found == swap.entry for swap in stacked[:own])):
+            return False
+        self._take(place)
+        return True
+
+    def _replaces(self, found: Any) -> bool:
+        return found is None or (self.slot == "forward" and is_stock(self.module, found, self.fusion))
+
+    def _place(self) -> str:
+        return forward_slot(self.module) if self.slot == "forward" and not self.of_model else self.slot
+
+    def _take(self, place: str) -> None:
+        state = vars(self.module)
+        if (found := state.get(place)) != self.entry:  # which another thread may have put there just now
+            self.previous, state[place] = None if _is_bound_stock(self.module, found) else found, self.entry
+
+    def note(self, what: str, reason: str, remedy: str, *, aloud: bool = True) -> None:
+        note(self.fusion.report, f"{starred(self.name)} {what}: {reason}; {remedy}.", aloud=aloud)
+
+    def set_aside(self, reason: str | None, *, aloud: bool = True) -> None:
+        """Move this module's line of the report to the skipped ones, or with None, back to the fused."""
+        report = self.fusion.report
+        if reason is None:
+            if self.part is not None and report.skipped.pop(self.name, ""):
+                report.fused[self.name] = self.part
+            return
+        if self.part is not None:
+            report.fused.pop(self.name, None)
+            report.skipped[self.name] = reason
+        self.note("is not fused", reason, "undo that, if it should be", aloud=aloud)
+
+    def _stock_replica(self) -> nn.Module:
+        """`nn.DataParallel` copies a module's `__dict__`, and a swap in it would use the original's weights."""
+        replica = getattr(type(self.module), REPLICATE)(self.module)
+        state = vars(replica)
+        del state[REPLICATE]
+        for swap in state.pop(_LIST, [])[::-1]:
+            _vacate(replica, swap, None if swap.slot == "forward" else swap.previous)
+        return replica
 
 
 class _Unbound:
     """A swap as the function of a method. Accelerate wraps that and binds it anew, to a copy of the model too."""
 
     def __init__(self, swap: Swap) -> None:
-        self._swap, self._position = swap, len(swaps(swap.module))
+        self._swap, self._class = swap, type(swap.module)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return (self._swap if module is self._swap.module else swaps(module)[self._position])(*args, **kwargs)
+        swap = self._swap
+        own = swap if module is swap._module() else next((s for s in swaps(module) if s._token == swap._token), None)
+        return type(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(type(self._swap.module).forward)
+        return inspect.signature(self._class.forward)
 
 
-def _stock_replica(module: nn.Module) -> nn.Module:
-    """`nn.DataParallel` copies a module's `__dict__`, and a forward of ours in it would use the original's weights."""
-    replica = type(module)._replicate_for_data_parallel(module)
-    for name in ("forward", "_liger_dist_swaps", "_replicate_for_data_parallel"):
-        replica.__dict__.pop(name, None)
-    return replica
+def _is_bound_stock(module: nn.Module, forward: Any) -> bool:
+    """Whether `forward` is the class's own, bound to `module`."""
+    return inspect.ismethod(forward) and forward.__func__ is type(module).forward and forward.__self__ is module
+
+
+def is_stock(module: nn.Module, forward: Any, fusion: Fusion) -> bool:
+    """Whether nobody chose `forward`: it is the class's, or a hub kernel that transformers has put there unasked."""
+    if forward is None or _is_bound_stock(module, forward):
+        return True
+    return _is_borrowed(forward) and runs_default_kernel(module, fusion.named_kernels)
+
+
+def own_forward(module: nn.Module, fusion: Fusion) -> str | None:
+    """What somebody has made this instance run in place of its class's forward, if anything."""
+    if "forward" not in module.__dict__ or is_stock(module, vars(module).get(forward_slot(module)), fusion):
+        return None
+    if hasattr(type(module), "kernel_layer_name") and _is_borrowed(vars(module).get(forward_slot(module))):
+        return "it runs a hub kernel that was asked for"
+    return Swap.unreached
+
+
+def _is_borrowed(forward: Any) -> bool:
+    """As `kernels` does it: the forward of a layer of its own, bound to the module."""
+    return inspect.ismethod(forward) and getattr(forward, "__qualname__", "").endswith(".forward")
 
 
 def swaps(module: nn.Module) -> list[Swap]:
     """What is installed on `module`, innermost first."""
-    return module.__dict__.get("_liger_dist_swaps", [])
+    return module.__dict__.get(_LIST, [])
 
 
-def restore(module: nn.Module) -> None:
-    """Take all our forwards off `module`."""
-    for swap in swaps(module)[::-1]:
-        take_off(swap)
-
-
-def take_off(swap: Swap) -> None:
-    """A forward that somebody has wrapped since stays in their chain, marked `removed`."""
-    module, state = swap.module, swap.module.__dict__
-    swap.uninstall()
-    swaps(module).remove(swap)
-    if not swaps(module):
-        del state["_liger_dist_swaps"]
-        state.pop("_replicate_for_data_parallel", None)
-    # Accelerate parks the forward that it wraps under one of the latter names.
-    for slot in ("forward", "_old_forward", "_original_forward"):
-        if state.get(slot) != swap.forward:
-            continue
-        if swap.previous is not None:
-            state[slot] = swap.previous
-        elif slot == "forward":
-            del state[slot]
-        else:
-            state[slot] = type(module).forward.__get__(module)
-
-
-def foreign_hook(module: nn.Module) -> str | None:
-    """The name of a hook on `module` that belongs to no sharding engine."""
-    for table in _HOOK_TABLES:
-        if module.__dict__[table] and (name := _first_outside(module.__dict__[table], _ENGINE_PACKAGES)):
-            return name
-    return _global_hook() if any(_GLOBAL_HOOKS) else None
-
-
-def _global_hook() -> str | None:
-    """The name of a hook on all modules. Those of torch's own counters only look, and should see what really runs."""
-    return next(filter(None, (_first_outside(hooks, ("torch.",)) for hooks in _GLOBAL_HOOKS)), None)
-
-
-def _first_outside(hooks: dict[int, Any], packages: tuple[str, ...]) -> str | None:
-    for hook in hooks.values():
-        hook = getattr(hook, "func", hook)
-        if not (getattr(hook, "__module__", None) or "").startswith(packages):
-            return getattr(hook, "__qualname__", type(hook).__name__)
+def swap_of(module: nn.Module, kind: type[_Swap]) -> _Swap | None:
+    for swap in module.__dict__.get(_LIST, ()):
+        if isinstance(swap, kind):
+            return swap
     return None
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside FSDP1's and torch's checkpointing wrappers."""
-    for name in ("_fsdp_wrapped_module", "_checkpoint_wrapped_module"):
-        if name in module._modules:
-            return unwrapped(getattr(module, name))
-    return module
+def swaps_in(model: nn.Module, kind: type[_Swap]) -> Iterator[_Swap]:
+    return (swap for module in model.modules() for swap in swaps(module) if isinstance(swap, kind))
 
 
-def is_sharding_unit(module: nn.Module) -> bool:
-    """Whether an engine gathers the weights of this module's children for the length of its call."""
-    wrapped = "_fsdp_wrapped_module" in module._modules or hasattr(type(module), "_get_fsdp_state")
-    return wrapped or bool(module.__dict__.get("_z3_leaf"))
+def take_off(swap: Swap) -> None:
+    """One that somebody has wrapped since stays in their chain, marked `removed`."""
+    module, state = swap.module, vars(swap.module)
+    swap.removed = True
+    state[_LIST] = [other for other in swaps(module) if other is not swap]
+    if not state[_LIST]:
+        del state[_LIST]
+        state.pop(REPLICATE, None)
+    _vacate(module, swap, swap.previous)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a call of `module` does anything besides its forward."""
-    state = module.__dict__
-    if type(module).__call__ is not nn.Module.__call__ or (any(_GLOBAL_HOOKS) and _global_hook()):
-        return True
-    if not (state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]):
-        return bool(state["_backward_pre_hooks"])
-    return any(hook is not muted_hook for table in _HOOK_TABLES for hook in state[table].values())
+def _vacate(module: nn.Module, swap: Swap, previous: Any) -> None:
+    state = vars(module)
+    for place in (swap.slot, *PARKED):
+        if state.get(place) != swap.entry:
+            continue
+        if previous is not None:
+            state[place] = previous
+        elif place == swap.slot:
+            del state[place]
+        else:
+            state[place] = type(module).forward.__get__(module)
 
 
-def muted_hook(*_: Any) -> None:
-    """Holds the place of an engine's hook that is not needed just now."""
+def as_now(model: nn.Module) -> Any:
+    """A context, and a decorator, in which the modules of `model` run what they run now, even after `remove`."""
+    present = [swap for module in model.modules() for swap in swaps(module)]
+    names = {_LIST, "forward", *PARKED, *(swap.slot for swap in present)}
+
+    def read() -> list[dict[str, Any]]:
+        return [{name: vars(module)[name] for name in names & vars(module).keys()} for module in modules]
+
+    def write(states: list[dict[str, Any]], removed: bool) -> None:
+        for module, state in zip(modules, states, strict=True):
+            for name in names - state.keys():
+                vars(module).pop(name, None)
+            vars(module).update(state)
+        for swap in present:
+            swap.removed = removed
+
+    @contextmanager
+    def reinstated() -> Iterator[None]:
+        later = read()
+        write(now, False)
+        try:
+            yield
+        finally:
+            write(later, True)
+
+    modules = list(model.modules())
+    now = read()
+    return reinstated()

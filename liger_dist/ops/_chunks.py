@@ -15,7 +15,7 @@ from liger_dist.ops._head import Head
 from liger_dist.ops._head_gradients import HeadGradients, pack_rows
 from liger_dist.ops._layer import Node
 from liger_dist.ops._linear import linear_order
-from liger_dist.ops._order import hand_over
+from liger_dist.ops._order import set_gradient_order
 from liger_dist.ops._tokens import Tokens
 from liger_dist.ops._unseen import unseen_saves
 
@@ -63,13 +63,13 @@ class Loop:
         # `ctx.needs_input_grad` stays true under no_grad.
         needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors)
         loss, values = _Summed.apply(*tensors, head.dtype, self, weights, needs)
-        hand_over(linear_order(head.weight, head.bias, head.dtype), loss)
+        set_gradient_order(linear_order(head.weight, head.bias, head.dtype), loss)
         return loss, values
 
     def per_token(self, head: Head) -> Tensor:
         """(values, counted tokens). Backward computes the logits again, since only then are the seeds known."""
         values = _PerToken.apply(head.hidden, head.weight, head.bias, head.dtype, self)
-        hand_over(linear_order(head.weight, head.bias, head.dtype), values)
+        set_gradient_order(linear_order(head.weight, head.bias, head.dtype), values)
         return values
 
     def run(self, head: Head, seeds: Tensor | None, needs: tuple[bool, ...]) -> tuple[Tensor, HeadGradients]:

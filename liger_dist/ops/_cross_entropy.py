@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import never_compiled
 from liger_dist.config import nearest
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy_rows import CORRECT, LOSS, Z_LOSS, CrossEntropyRows, RowOptions
-from liger_dist.ops._dispatch import math_dtype, never_compiled
+from liger_dist.ops._dispatch import math_dtype, plain_numbers
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
 from liger_dist.ops._layer import Node
@@ -54,11 +55,15 @@ class Options:
             if weight.requires_grad and torch.is_grad_enabled():
                 raise ValueError("class_weight gets no gradient, as in PyTorch; detach it, or use token_weight")
             weight = weight.detach().to(tokens.target.device, dtype, copy=True).contiguous()
+            if self.reduction == "mean":  # so that all terms, the z-loss too, are then divided by the count
+                total = weight[tokens.target].sum()
+                weight = torch.where(total == 0, 0, weight * (len(tokens) / total))
         settings = self.label_smoothing, self.z_loss, self.scale, self.softcap, self.scale_by_probability
         return CrossEntropyRows(tokens.target, RowOptions(weight, *settings, self.return_accuracy))
 
 
 @never_compiled
+@plain_numbers
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -89,7 +94,7 @@ def head_cross_entropy(
     dtype = math_dtype(head.hidden)
     rows = options.rows(tokens, head.vocabulary, dtype)
     loop = Loop(tokens, rows, scratch_mib, fp32_sum)
-    weights = _weights(tokens, rows, options, dtype)
+    weights = _weights(tokens, options, dtype)
     if divisor is not None:
         weights = weights / (divisor.to(weights.device).reshape(()) if isinstance(divisor, Tensor) else divisor)
     if options.reduction == "none":
@@ -101,6 +106,7 @@ def head_cross_entropy(
 
 
 @never_compiled
+@plain_numbers
 def cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Any:
     """`F.cross_entropy(softcap * tanh(scale * logits / softcap), target, ...)`, computed and returned in fp32.
 
@@ -109,7 +115,7 @@ def cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Any:
 
     ignore_index=-100, reduction="mean", label_smoothing=0.0, class_weight=None: PyTorch's (its `weight` is the last).
     token_weight=None: multiplies each token's loss. The mean still divides by the count, or by the class weights.
-    z_loss=0.0: adds `z_loss * logsumexp(logits)²` to each token's loss.
+    z_loss=0.0: adds `z_loss * logsumexp(logits)²` to each token's loss. Its mean always divides by the count.
     scale=1.0, softcap=None: as above.
     scale_by_probability=False: multiplies each token's loss by the detached probability of its target.
     return_z_loss=False, return_accuracy=False: return the named tuple `(loss, z_loss, accuracy)`.
@@ -120,7 +126,7 @@ def cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Any:
     tokens = Labels(target, settings.ignore_index).tokens(classes, logits.device)
     rows = settings.rows(tokens, classes, dtype)
     values = logits_values(logits, tokens, rows.options)
-    return _result(tokens, settings, _weights(tokens, rows, settings, dtype), values)
+    return _result(tokens, settings, _weights(tokens, settings, dtype), values)
 
 
 def logits_values(logits: Tensor, tokens: Tokens, options: RowOptions) -> Tensor:
@@ -172,13 +178,10 @@ def _classes_last(logits: Tensor, labels: torch.Size) -> Tensor:
     return logits if last else logits.movedim(1, -1)
 
 
-def _weights(tokens: Tokens, rows: CrossEntropyRows, options: Options, dtype: torch.dtype) -> Tensor:
+def _weights(tokens: Tokens, options: Options, dtype: torch.dtype) -> Tensor:
     """What each counted token's loss is multiplied by."""
-    by_count = options.reduction == "mean" and rows.options.class_weight is None
+    by_count = options.reduction == "mean"
     weights = tokens.target.new_full((len(tokens),), 1 / max(len(tokens), 1) if by_count else 1, dtype=dtype)
-    if options.reduction == "mean" and rows.options.class_weight is not None:
-        total = rows.options.class_weight[tokens.target].sum()
-        weights = torch.where(total == 0, 0, weights / total)
     if options.token_weight is not None:
         weights = weights * tokens.pick(options.token_weight.to(weights.device)).to(dtype)
     return weights

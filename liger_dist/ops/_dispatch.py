@@ -1,19 +1,24 @@
 """Which path an op takes."""
 
 import os
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from importlib import import_module
 from types import ModuleType
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-_KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+from liger_dist.config import plain
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def on_triton(x: Tensor) -> bool:
     """Whether `x` goes to the Triton kernels. They compute in fp32, so float64 always takes the PyTorch path."""
-    return x.dtype in _KERNEL_DTYPES and (x.is_cuda or runs_kernels(x))
+    return x.dtype in KERNEL_DTYPES and (x.is_cuda or runs_kernels(x))
 
 
 def runs_kernels(x: Tensor) -> bool:
@@ -27,10 +32,22 @@ def kernels(name: str) -> ModuleType:
     return import_module(f"liger_dist_kernels.{name}")
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The type in which autocast multiplies on the device of `x`, if it is on."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
 def math_dtype(x: Tensor) -> torch.dtype:
     """The type in which the PyTorch paths compute."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
-# `torch.compiler.disable`, in the form that waits for the first call to import the compiler, and with it Triton.
-never_compiled = torch._disable_dynamo
+def plain_numbers(function: _Function) -> _Function:
+    """Let a public function take NumPy's numbers, and any other library's, as the numbers that they are."""
+
+    @wraps(function)
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
+
+    return cast(_Function, converted)

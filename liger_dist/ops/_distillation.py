@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import never_compiled
 from liger_dist.ops._chunks import Loop
-from liger_dist.ops._dispatch import math_dtype, never_compiled
+from liger_dist.ops._dispatch import math_dtype, plain_numbers
 from liger_dist.ops._distillation_rows import DistillationRows, Settings, aligned
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
@@ -15,6 +16,7 @@ from liger_dist.ops._tokens import Labels
 
 
 @never_compiled
+@plain_numbers
 def linear_distillation(
     hidden: Tensor,
     weight: Tensor,

@@ -73,7 +73,7 @@ class DistillationRows(RowLoss):
         own = transformed(logits, settings.scale, settings.softcap)
         teacher = transformed(teacher.to(own.dtype), settings.teacher_scale, settings.teacher_softcap)
         compared = F.pad(own, (0, teacher.shape[1] - own.shape[1]))  # or cut short
-        log_p, log_q = ((side.clamp(min=_NEVER) / settings.temperature).log_softmax(1) for side in (compared, teacher))
+        log_p, log_q = (_log_softmax(side.clamp(min=_NEVER) / settings.temperature) for side in (compared, teacher))
         if beta in (0, 1):
             loss = _kl(log_p, log_q) if beta else _kl(log_q, log_p)
         else:
@@ -88,6 +88,12 @@ def aligned(like: Tensor, rows: int) -> Tensor:
     """Room for `rows` rows as wide as those of `like`, each padded as the kernel expects."""
     width = like.shape[1]
     return like.new_empty(rows, -(-width // ALIGNMENT) * ALIGNMENT)[:, :width]
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """PyTorch's own sums in sequence on a CPU, and a difference of two such results shows that error."""
+    shifted = logits - logits.detach().amax(1, keepdim=True)
+    return shifted - shifted.exp().sum(1, keepdim=True).log()
 
 
 def _kl(log_a: Tensor, log_b: Tensor) -> Tensor:

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_dist.ops._dispatch import kernels, math_dtype, never_compiled, on_triton
+from liger_dist._internals.autograd import never_compiled
+from liger_dist.ops._dispatch import kernels, math_dtype, on_triton, plain_numbers
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._layer import Node
 
 
 @never_compiled
+@plain_numbers
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """`F.kl_div`: `target * (log(target) - input)`, computed in fp32 and keeping only its two arguments.
 
@@ -30,6 +32,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
 
 
 @never_compiled
+@plain_numbers
 def jsd(
     student_logprobs: Tensor,
     teacher_logprobs: Tensor,

@@ -16,7 +16,7 @@ from liger_dist.ops._layer import (
     evaluate,
     fusable,
 )
-from liger_dist.ops._order import hand_over
+from liger_dist.ops._order import set_gradient_order
 
 
 def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -33,7 +33,7 @@ def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) ->
     check_parameter("bias", bias, x, x.shape[-1])
     inputs = x, alpha, weight, bias
     out = _DyT.apply(*inputs) if fusable(*inputs) else evaluate(_formula, *inputs)
-    hand_over((bias, weight, alpha), out)
+    set_gradient_order((bias, weight, alpha), out)
     return out
 
 

@@ -40,20 +40,25 @@ def glu_forward(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | 
     if fusable(gate, up, out):
         kernels("glu").forward(gate, up, out, activation)
     else:
-        out.detach().copy_(_formula(activation, gate.detach(), up.detach()))
+        out.detach().copy_(glu_formula(activation, gate.detach(), up.detach()))
     return out
+
+
+def may_project(tokens: Tensor, width: int) -> bool:
+    """Whether `projected_glu` is worth trying, for a product of this width."""
+    return (
+        tokens.is_cuda and fusable(tokens) and kernels("hopper").WARPS_APART and kernels("glu_gemm").pays(tokens, width)
+    )
 
 
 def projected_glu(
     tokens: Tensor, weights: Sequence[Tensor], kept: Sequence[Tensor], activation: Activation
 ) -> Tensor | None:
-    """`glu_forward` of the gate's and up's projections, in their GEMM. None where that is impossible or no faster.
+    """`glu_forward` of the gate's and up's projections, in their GEMM. None where it cannot read them.
 
     Outside autograd. `kept`, unless it is empty, receives the two projections.
     """
-    if not (tokens.is_cuda and fusable(tokens, *weights) and kernels("hopper").WARPS_APART):
-        return None
-    if not kernels("glu_gemm").takes(tokens, weights, kept):
+    if not kernels("hopper").fits(tokens, *weights, *kept):
         return None
     out = tokens.new_empty(tokens.shape[0], weights[0].shape[0])
     kernels("glu_gemm").project(tokens, weights, kept, out, activation)
@@ -113,14 +118,14 @@ def _glu(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
         check_device("up", up, gate)
     if fusable(gate, up):
         return _Glu.apply(gate, up, activation)
-    return evaluate(partial(_formula, activation), gate, up)
+    return evaluate(partial(glu_formula, activation), gate, up)
 
 
 def _activate(activation: Activation, gate: Tensor) -> Tensor:
     return F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=_APPROXIMATE[activation])
 
 
-def _formula(activation: Activation, gate: Tensor, up: Tensor | None) -> Tensor:
+def glu_formula(activation: Activation, gate: Tensor, up: Tensor | None) -> Tensor:
     if up is None:
         gate, up = gate.chunk(2, -1)
     product = _activate(activation, gate.to(math_dtype(gate))) * up
@@ -148,7 +153,7 @@ class _Glu(Node):
         gate, up = ctx.saved_tensors
         need_gate, need_up, _ = ctx.needs_input_grad
         if torch.is_grad_enabled():
-            return *differentiate(partial(_formula, ctx.activation), (gate, up), (need_gate, need_up), grad), None
+            return *differentiate(partial(glu_formula, ctx.activation), (gate, up), (need_gate, need_up), grad), None
         if up is None:
             joint = _new_like(gate)
             kernels("glu").backward(grad, *gate.chunk(2, -1), *joint.chunk(2, -1), None, ctx.activation)

@@ -24,8 +24,8 @@ def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | Non
     check_parameter("weight", weight, x, channels)
     check_parameter("bias", bias, x, channels)
     if fusable(x, weight, bias) and x.numel():
-        return _GroupNorm.apply(x, weight, bias, groups, float(eps))
-    return evaluate(partial(_formula, groups, eps), x, weight, bias)
+        return _GroupNorm.apply(x, weight, bias, int(groups), float(eps))
+    return evaluate(partial(_formula, int(groups), float(eps)), x, weight, bias)
 
 
 def _formula(groups: int, eps: float, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

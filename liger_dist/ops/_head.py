@@ -1,6 +1,7 @@
 """The linear head of a fused loss, and its three GEMMs."""
 
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
 import torch
@@ -87,16 +88,28 @@ def slabs(vocabulary: int, most: int | None = None) -> list[slice]:
     return [slice(*ends) for ends in pairwise(sorted({*range(0, body, step), body, vocabulary}))]
 
 
+def widens(factor: Tensor) -> bool:
+    """cuBLAS gives no fp32 result from bf16 before Ampere, or from fp16 while it may accumulate in fp16."""
+    if factor.dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return _has_bf16(factor.device)
+
+
+@cache
+def _has_bf16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total += a @ b`, or `total = a @ b` if `first`. `total` may be fp32 where the factors have 16 bits."""
     if total.dtype == a.dtype:
         total.addmm_(a, b, beta=0 if first else 1)
     elif total.dtype != torch.float32:  # one 16-bit type under the other's autocast
         total.copy_(a @ b) if first else total.add_(a @ b)
-    elif total.is_cuda:
+    elif total.is_cuda and widens(a):
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=0 if first else 1, out=total)
     else:
-        # No GEMM on the CPU widens its result, so the factors are widened, a piece at a time.
+        # No other GEMM widens its result, so the factors are widened, a piece at a time.
         step = max(2**21 // max(a.shape[0], b.shape[1]), 1)
         for start in range(0, max(a.shape[1], 1), step):
             inner = slice(start, start + step)

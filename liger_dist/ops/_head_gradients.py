@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
-from liger_dist.ops._head import ALIGNMENT, MOST_16_BIT_SUMMANDS, Head, add_product, slabs
+from liger_dist.ops._head import ALIGNMENT, MOST_16_BIT_SUMMANDS, Head, add_product, slabs, widens
 from liger_dist.ops._tokens import Tokens
 
 # A slab of the weight's gradient that stays in an H100's L2 between its GEMM and its fold.
@@ -69,10 +69,14 @@ class HeadGradients:
 
 
 def _long_product(grads: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """`grads @ weight`. A result of fewer tiles than the card has processors comes as a stack of parts that fill it."""
+    """`grads @ weight`. A result of too few tiles to fill the card comes as a stack of parts that do."""
     (count, vocabulary), width, done = grads.shape, weight.shape[1], 0
     tiles = -(-count // 128) * -(-width // 256)
-    idle = kernels("runtime").processors(grads.device) if grads.is_cuda and grads.dtype.itemsize == 2 else 0
+    idle = (
+        kernels("runtime").multiprocessors(grads.device)
+        if grads.is_cuda and grads.dtype.itemsize == 2 and widens(grads)
+        else 0
+    )
     parts = min(4 * idle // tiles, vocabulary // 4096) if tiles < 0.9 * idle else 0
     if parts > 1:
         done = vocabulary // (parts * ALIGNMENT) * parts * ALIGNMENT

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import TRANSFORMED
 from liger_dist.ops._dispatch import on_triton
 
 Formula = Callable[..., Tensor]
@@ -29,9 +30,14 @@ class Node(torch.autograd.Function):
 
     @classmethod
     def apply(cls, *args: Any) -> Any:  # type: ignore[override]
-        if torch._C._are_functorch_transforms_active():
+        if TRANSFORMED.value():
             return super().apply(*args)
         return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` with no Python round it, for a caller that has ruled out `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,attr-defined]
 
 
 def check_parameter(name: str, parameter: Tensor | None, x: Tensor, size: int) -> None:

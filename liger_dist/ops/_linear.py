@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -10,15 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_dist._home import home
+from liger_dist._internals.autograd import sequence_number
+from liger_dist._internals.engines import ZERO3_LINEAR
 from liger_dist._shadow import shadowed
 from liger_dist.ops._unseen import unseen_saves
 
-_TORCHS = torch._C._nn.linear
+
+def _is_torchs() -> bool:
+    return type(F.linear) is BuiltinFunctionType and F.linear.__name__ == "linear"
 
 
 def linear_is_plain() -> bool:
     """Whether it still computes `x @ weight.T + bias` and nothing more."""
-    known = F.linear is _TORCHS or F.linear is _native or _is_zero3s()
+    known = _is_torchs() or F.linear is _native or _is_zero3s()
     return known and home(nn.Linear.forward) == "torch.nn.modules.linear"
 
 
@@ -28,24 +33,24 @@ def linear_order(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Ite
     PyTorch's reaches the weight through a transpose, which holds it up. A cast by autocast holds up the bias too.
     """
     cast = bias is not None and bias.dtype != dtype
-    weight_first = F.linear is not _TORCHS or (cast and (weight.dtype == dtype or _weight_is_cast_last()))
+    weight_first = not _is_torchs() or (cast and (weight.dtype == dtype or _weight_is_cast_last()))
     yield from (weight, bias) if weight_first else (bias, weight)
 
 
 @contextmanager
 def native_linear() -> Iterator[None]:
-    """ZeRO-3's own `F.linear` saves after its GEMM, so a repeat could not stop before the last one."""
+    """ZeRO-3's own `F.linear` saves after its GEMM, so a recompute could not stop before the last one."""
     with shadowed(F, "linear", _native) if _is_zero3s() else nullcontext():
         yield
 
 
 def _native(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # The view is older than the weight's transpose, so the bias's gradient comes second, as it does with ZeRO-3's.
-    return _TORCHS(input, weight, None if bias is None else bias.view_as(bias))
+    return torch.ops.aten.linear.default(input, weight, None if bias is None else bias.view_as(bias))
 
 
 def _is_zero3s() -> bool:
-    return home(F.linear) == "deepspeed.runtime.zero.linear"
+    return home(F.linear) == ZERO3_LINEAR
 
 
 @cache
@@ -53,6 +58,6 @@ def _weight_is_cast_last() -> bool:
     """The casts are the arguments of one C++ call, so their order is the choice of the compiler that built torch."""
     weight, bias = (torch.ones(size, dtype=torch.float32, device="cpu", requires_grad=True) for size in ((1, 1), 1))
     with unseen_saves(), torch.autocast("cpu", torch.bfloat16):
-        product: Any = _TORCHS(weight.detach(), weight, bias).grad_fn
+        product: Any = torch.ops.aten.linear.default(weight.detach(), weight, bias).grad_fn
     (bias_cast, _), _, (transpose, _) = product.next_functions
-    return transpose.next_functions[0][0]._sequence_nr() > bias_cast._sequence_nr()
+    return sequence_number(transpose.next_functions[0][0]) > sequence_number(bias_cast)

@@ -5,14 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
+from liger_dist._internals.autograd import never_compiled
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy_rows import ENTROPY, LOSS, CrossEntropyRows, RowOptions, check_transform
-from liger_dist.ops._dispatch import never_compiled
+from liger_dist.ops._dispatch import plain_numbers
 from liger_dist.ops._head import Head
 from liger_dist.ops._tokens import Labels, Tokens
 
 
 @never_compiled
+@plain_numbers
 def linear_logprobs(
     hidden: Tensor,
     weight: Tensor,

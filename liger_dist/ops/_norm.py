@@ -1,5 +1,6 @@
 """RMSNorm and LayerNorm: one pair of kernels, since they differ only in centring and in where they round."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -35,7 +36,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.
     settings = _rms_settings(x, weight, eps, offset, cast)
     if fusable(x, weight):
         return _Norm.apply(x, weight, None, None, settings)
-    return evaluate(partial(_formula, settings), x, weight, None)
+    return evaluate(partial(norm_formula, settings), x, weight, None)
 
 
 def add_rms_norm(
@@ -49,7 +50,7 @@ def add_rms_norm(
     if fusable(x, residual, weight):
         return _Norm.apply(x, weight, None, residual, settings)
     total = x + residual
-    return evaluate(partial(_formula, settings), total, weight, None), total
+    return evaluate(partial(norm_formula, settings), total, weight, None), total
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -64,32 +65,38 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     settings = (float(eps), 0.0, True, False)
     if fusable(x, weight, bias):
         return _Norm.apply(x, weight, bias, None, settings)
-    return evaluate(partial(_formula, settings), x, weight, bias)
+    return evaluate(partial(norm_formula, settings), x, weight, bias)
 
 
-def norm_forward(x: Tensor, weight: Tensor, residual: Tensor | None, settings: NormSettings) -> tuple[Tensor, Any]:
-    """Outside autograd, for plain tensors: the norm of `x + residual`, and that sum if there is a residual."""
+def norm_forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    settings: NormSettings,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor | None]:
+    """Outside autograd, for plain tensors: the norm of `x + residual` in `dtype`, and that sum if there is one."""
     if on_triton(x):
-        return kernels("norm").forward(x, weight, None, residual, settings)
+        return kernels("norm").forward(x, weight, bias, residual, settings, dtype)
     total = None if residual is None else x + residual
-    return _formula(settings, x if total is None else total, weight, None), total
+    return norm_formula(settings, x if total is None else total, weight, bias).to(dtype), total
 
 
 def norm_backward(
     grad: Tensor,
     grad_total: Tensor | None,
     x: Tensor,
-    weight: Tensor,
-    need_x: bool,
-    need_weight: bool,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    needs: tuple[bool, bool, bool],
     settings: NormSettings,
-) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of `norm_forward`'s sum, with `grad_total` added, and of its weight."""
-    needs = need_x, need_weight, False
-    if on_triton(x):
-        return kernels("norm").backward(grad, grad_total, x, weight, None, needs, settings)[:2]
-    grad_x, grad_weight, _ = differentiate(partial(_formula, settings), (x, weight, None), needs, grad)
-    return grad_x if grad_x is None or grad_total is None else grad_x + grad_total, grad_weight
+) -> Sequence[Tensor | None]:
+    """The gradients of `norm_forward`'s sum, with `grad_total` added, and of its weight and bias."""
+    if on_triton(x) and not torch.is_grad_enabled():
+        return kernels("norm").backward(grad, grad_total, x, weight, bias, needs, settings)
+    grad_x, *own = differentiate(partial(norm_formula, settings), (x, weight, bias), needs, grad)
+    return grad_x if grad_x is None or grad_total is None else grad_x + grad_total, *own
 
 
 def _rms_settings(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: Cast) -> NormSettings:
@@ -100,7 +107,7 @@ def _rms_settings(x: Tensor, weight: Tensor | None, eps: float, offset: float, c
     return float(eps), float(offset), False, cast == "before" and weight is not None
 
 
-def _formula(settings: NormSettings, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def norm_formula(settings: NormSettings, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     eps, offset, centre, round_first = settings
     wide = x.to(math_dtype(x))
     if centre:
@@ -137,13 +144,7 @@ class _Norm(Node):
         needs = (need_x or need_residual, need_weight, need_bias)
         if grad is None:
             grad_x, grad_weight, grad_bias = grad_total, None, None
-        elif torch.is_grad_enabled():
-            formula = partial(_formula, ctx.settings)
-            grad_x, grad_weight, grad_bias = differentiate(formula, ctx.saved_tensors, needs, grad)
-            if grad_x is not None and grad_total is not None:
-                grad_x = grad_x + grad_total
         else:
-            grad_x, grad_weight, grad_bias = kernels("norm").backward(
-                grad, grad_total, *ctx.saved_tensors, needs, ctx.settings
-            )
+            x, weight, bias = ctx.saved_tensors
+            grad_x, grad_weight, grad_bias = norm_backward(grad, grad_total, x, weight, bias, needs, ctx.settings)
         return grad_x if need_x else None, grad_weight, grad_bias, grad_x if need_residual else None, None

@@ -1,4 +1,4 @@
-"""Make a fused node hand over its parameters' gradients in the order in which stock code does.
+"""Make a fused node deliver its parameters' gradients in the order in which stock code does.
 
 ZeRO fills its buckets as gradients arrive, and sums them across ranks by position. Ranks may run a module in different
 forms: one has a logger's hook on it, asks for the logits, or needs another level. If their orders differed, ZeRO would
@@ -8,20 +8,21 @@ add one parameter's gradient to another's, and say nothing where the sizes allow
 from collections.abc import Iterable
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+
+from liger_dist._internals.autograd import needs_order, set_sequence_number
 
 # Of the nodes that are ready, autograd runs the one with the highest sequence number. Every accumulator has this one,
 # so those that one node makes ready run in whatever order its heap gives.
 _HIGHEST = 2**64 - 1
 
 
-def hand_over(parameters: Iterable[Tensor | None], *outputs: Tensor) -> None:
+def set_gradient_order(parameters: Iterable[Tensor | None], *outputs: Tensor) -> None:
     """Accumulate in this order the gradients that the nodes of `outputs` compute. A lone rank needs no order."""
-    if torch.compiler.is_compiling() or not dist.is_initialized() or dist.get_world_size() == 1:
+    if torch.compiler.is_compiling() or not needs_order():
         return
     following = [node for output in outputs if output.grad_fn for node, _ in output.grad_fn.next_functions]
     places = {id(parameter): place for place, parameter in enumerate(parameters)} if following else {}
     for node in following:
         if (parameter := getattr(node, "variable", None)) is not None and id(parameter) in places:
-            node._set_sequence_nr(_HIGHEST - places[id(parameter)])  # type: ignore[union-attr]
+            set_sequence_number(node, _HIGHEST - places[id(parameter)])

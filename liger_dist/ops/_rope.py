@@ -6,6 +6,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from liger_dist.config import plain
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._layer import Node, check_device, check_input, fusable
 
@@ -53,16 +54,20 @@ def rope(
 
     q, k: (batch, heads, seq, dim), or (batch, seq, heads, dim) with `unsqueeze_dim=2`; any strides; k may be None.
     cos, sin: (batch or 1, seq, rot) or (seq, rot), a value for each feature. Only they are kept for backward.
-    `rotate` turns (a, b) into (-b, a), for the pairs (i, i + rot / 2), or (2i, 2i + 1) if `interleaved`.
+    `rotate` maps (a, b) into (-b, a), for the pairs (i, i + rot / 2), or (2i, 2i + 1) if `interleaved`.
     With `sections`, Qwen2-VL's `mrope_section`, the tables are (3, batch or 1, seq, rot), and in each half of the
     features the three sections read a table each. With `sin=None`, cos is a complex table of width rot / 2, as in
     Llama 4, and pairs are interleaved.
     """
-    settings = (bool(interleaved) or sin is None, unsqueeze_dim, None if sections is None else tuple(sections))
+    settings = (
+        bool(interleaved) or sin is None,
+        plain(unsqueeze_dim),
+        None if sections is None else tuple(map(int, sections)),
+    )
     _check(q, k, cos, sin, settings)
     learned = torch.is_grad_enabled() and (cos.requires_grad or (sin is not None and sin.requires_grad))
     if learned or torch.compiler.is_compiling():
-        return _formula(q, k, cos, sin, settings, False)
+        return rope_formula(q, k, cos, sin, settings, False)
     return _Rope.apply(q, k, cos, sin, settings, False, None)
 
 
@@ -96,12 +101,12 @@ def _check(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, setting
         )
     rot = table[-1] * (2 if sin is None else 1)
     if rot % 2 or not 0 < rot <= dim:
-        raise ValueError(f"the table turns {rot} features; that must be an even number from 2 to the head's {dim}")
+        raise ValueError(f"the table rotates {rot} features; that must be an even number from 2 to the head's {dim}")
     if sections is not None and (sin is None or len(sections) != 3 or min(sections) < 0 or 2 * sum(sections) != rot):
         raise ValueError(f"sections must be three sizes that add up to {rot // 2}, with real tables, not {sections}")
 
 
-def _formula(
+def rope_formula(
     q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: RopeSettings, transpose: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The op is linear in q and k, and `transpose` gives its transpose: the backward."""
@@ -123,8 +128,8 @@ def _formula(
 
     def one(x: Tensor) -> Tensor:
         part = x[..., :rot].to(math_dtype(x))
-        turned = (part * cosines + (-rotate(part * sines) if transpose else rotate(part) * sines)).to(x.dtype)
-        return turned if rot == x.shape[-1] else torch.cat((turned, x[..., rot:]), -1)
+        rotated = (part * cosines + (-rotate(part * sines) if transpose else rotate(part) * sines)).to(x.dtype)
+        return rotated if rot == x.shape[-1] else torch.cat((rotated, x[..., rot:]), -1)
 
     return one(q), None if k is None else one(k)
 
@@ -137,17 +142,23 @@ def _buffer(x: Tensor, strides: tuple[int, ...] | None) -> Tensor:
     return out if out.stride(3) == 1 else x.new_empty(x.shape)
 
 
-def turn(
+def rotate_into(
+    heads: Sequence[Any], outs: Sequence[Any], cos: Tensor, sin: Tensor | None, settings: RopeSettings, transpose: bool
+) -> Sequence[Any]:
+    """Outside autograd, for q and k or None. `transpose` rotates gradients back. Returns `outs`."""
+    if fusable(*heads, sin, cos if sin is not None else cos.real):
+        kernels("rope").rotate(*heads, *outs, cos, sin, settings, transpose)
+        return outs
+    rotated = rope_formula(heads[0], heads[1], cos, sin, settings, transpose)
+    return [None if x is None else out.copy_(x) for x, out in zip(rotated, outs, strict=True)]
+
+
+def _rotate(
     q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: RopeSettings, transpose: bool, strides: Any
-) -> tuple[Tensor, Tensor | None]:
-    """Outside autograd. `transpose` turns gradients back, and `strides` are those of the two results."""
-    q_out = _buffer(q, strides and strides[0])
-    k_out = None if k is None else _buffer(k, strides and strides[1])
-    if fusable(q, k, sin, cos if sin is not None else cos.real):
-        kernels("rope").turn(q, k, q_out, k_out, cos, sin, settings, transpose)
-        return q_out, k_out
-    q, k = _formula(q, k, cos, sin, settings, transpose)
-    return q_out.copy_(q), None if k is None or k_out is None else k_out.copy_(k)
+) -> Sequence[Any]:
+    """`strides` are those of the two results."""
+    outs = _buffer(q, strides and strides[0]), None if k is None else _buffer(k, strides and strides[1])
+    return rotate_into((q, k), outs, cos, sin, settings, transpose)
 
 
 class _Rope(Node):
@@ -162,7 +173,7 @@ class _Rope(Node):
         transpose: bool,
         strides: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        q_out, k_out = turn(q, k, cos, sin, settings, transpose, strides)
+        q_out, k_out = _rotate(q, k, cos, sin, settings, transpose, strides)
         # Gradients get the layout of the inputs, whatever attention hands back: the projections then need no copy.
         ctx.state = settings, not transpose, (q_out.stride(), None if k_out is None else k_out.stride())
         ctx.save_for_backward(cos, sin)
@@ -174,7 +185,7 @@ class _Rope(Node):
     @staticmethod
     def backward(ctx: Any, grad_q: Tensor | None, grad_k: Tensor | None) -> tuple[Tensor | None, ...]:
         settings, transpose, strides = ctx.state
-        back = _Rope.apply if torch.is_grad_enabled() else turn
+        back = _Rope.apply if torch.is_grad_enabled() else _rotate
         cos, sin = ctx.saved_tensors
         if grad_q is not None:
             grad_q, grad_k = back(grad_q, grad_k, cos, sin, settings, transpose, strides)

@@ -1,26 +1,35 @@
 """`apply` and `remove`."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
-from liger_dist.config import PARTS, Config
+from liger_dist import _internals
+from liger_dist._internals.modules import readable
+from liger_dist._internals.transformers import named_kernels
+from liger_dist.config import PARTS, Config, entry_for
 from liger_dist.head.call import path_to_head
 from liger_dist.head.fused import FusedLoss
-from liger_dist.modules import experts, rope
-from liger_dist.modules.swap import Swap, restore
-from liger_dist.patch.levels import install_levels
-from liger_dist.recognition import mlp, norm
-from liger_dist.report import Report, announce
+from liger_dist.modules.experts import FusedGate
+from liger_dist.modules.mlp import FusedMlp
+from liger_dist.modules.norm import FusedNorm
+from liger_dist.modules.rope import FusedRope
+from liger_dist.modules.swap import Fusion, Swap, as_now, own_forward, swaps, swaps_in, take_off
+from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, note_checkpointing
+from liger_dist.patch.model import FusedModel, is_hf_model
+from liger_dist.planner.fit import Fit
+from liger_dist.recognition.mlp import unknown_form
+from liger_dist.recognition.stacks import layers
+from liger_dist.recognition.trace import Declined
+from liger_dist.recompute.pending import around_recomputes
+from liger_dist.report import Report, announce, note
 
-# A recogniser changes nothing. It returns the fused forward, the reason why a module of its kind is left alone, or None
-# for a module of another kind.
-_RECOGNISERS: dict[str, tuple[Callable[[nn.Module], Swap | str | None], ...]] = {
-    "norm": (norm.recognise,),
-    "mlp": (mlp.recognise, experts.recognise),
-    "rope": (rope.recognise,),
-}
+# Each `of` changes nothing. It returns the swap, or None for a module of another kind, or raises `Declined`.
+_KINDS: tuple[Any, ...] = FusedNorm, FusedMlp, FusedGate, FusedRope
+_REPORT = "_liger_dist_report"
 
 
 def apply(model: nn.Module, config: Config | Mapping[str, Any] | bool | None = None, **options: Any) -> Report:
@@ -33,27 +42,30 @@ def apply(model: nn.Module, config: Config | Mapping[str, Any] | bool | None = N
     if not isinstance(model, nn.Module):
         raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}; load the model first")
     remove(model)
-    report = Report()
+    fusion = Fusion(config, named_kernels=frozenset(kind for part in model.modules() for kind in named_kernels(part)))
     if config.enabled:
         try:
-            _fuse(model, config, report)
+            _fuse(model, fusion)
         except BaseException:
             remove(model)
             raise
-    model.__dict__["_liger_dist_report"] = report
-    return report
+    model.__dict__[_REPORT] = fusion.report
+    return fusion.report
 
 
 def remove(model: nn.Module) -> None:
-    """Undo `apply`."""
+    """Undo `apply`, at any moment: a backward that is still due runs as if this had come after it."""
+    if next(swaps_in(model, Swap), None) is not None:
+        around_recomputes(lambda: as_now(model))
     for module in model.modules():
-        restore(module)
-        module.__dict__.pop("_liger_dist_report", None)
+        for swap in swaps(module)[::-1]:
+            take_off(swap)
+        module.__dict__.pop(_REPORT, None)
 
 
 def report_of(model: nn.Module) -> Report | None:
     """The report of the `apply` that was called on `model` or on a part of it."""
-    return next((found for module in model.modules() if (found := module.__dict__.get("_liger_dist_report"))), None)
+    return next((found for module in model.modules() if (found := module.__dict__.get(_REPORT))), None)
 
 
 def apply_once(model: nn.Module, config: Config | None = None) -> None:
@@ -61,21 +73,16 @@ def apply_once(model: nn.Module, config: Config | None = None) -> None:
     announce(report_of(model) or apply(model, config))
 
 
-def _fuse(model: nn.Module, config: Config, report: Report) -> None:
-    for name, module in model.named_modules():
-        for part, recognisers in _RECOGNISERS.items():
-            for recognise in recognisers if getattr(config, part) else ():
-                found = recognise(module)
-                if isinstance(found, str):
-                    report.skipped[name] = found
-                elif found is not None:
-                    found.install()
-                    report.fused[name] = part
-        if config.mlp and name not in report.fused and (reason := mlp.unknown_form(module)):
-            report.skipped.setdefault(name, reason)
-    install_levels(model, config, report)
-    if config.loss:
-        _fuse_heads(model, config, report)
+def _fuse(model: nn.Module, fusion: Fusion) -> None:
+    config, report = fusion.config, fusion.report
+    for text in (*map(str, _internals.missing()), *_idle_options(config)):
+        note(report, text, aloud=False)
+    if readable():
+        for name, module in model.named_modules():
+            _fuse_module(module, name, fusion)
+        _fuse_layers(model, fusion)
+        if config.loss:
+            _fuse_heads(model, fusion)
     if not report.fused and not report.skipped and any(getattr(config, part) for part in PARTS):
         report.skipped[""] = "it has no norm, gated MLP or RoPE call of a kind that was asked for"
     if config.strict and report.skipped:
@@ -84,20 +91,73 @@ def _fuse(model: nn.Module, config: Config, report: Report) -> None:
         )
 
 
-def _fuse_heads(model: nn.Module, config: Config, report: Report) -> None:
+def _idle_options(config: Config) -> list[str]:
+    named, level = entry_for(config), config.activations
+    needs = {
+        "memory_budget": (config.memory_budget is None or level == "fit", '"activations": "fit"'),
+        "mlp_tile_tokens": (config.mlp and level not in ("keep", "lean"), '"mlp": true and a level from "mlp" on'),
+        "loss_scratch_mib": (config.loss, '"loss": true'),
+    }
+    idle = {key: need for key, (met, need) in needs.items() if key in named and not met}
+    return [f'"{key}" has no effect on training without {need}; set that, or drop it.' for key, need in idle.items()]
+
+
+def _fuse_module(module: nn.Module, name: str, fusion: Fusion) -> None:
+    report = fusion.report
+    for kind in (kind for kind in _KINDS if getattr(fusion.config, kind.part)):
+        try:
+            swap = kind.of(module)
+        except Declined as reason:
+            report.skipped[name] = str(reason)
+            continue
+        if swap is not None:
+            report.fused[name] = swap.install(fusion, name).part
+            # It stays installed, and takes over if the other's code goes, as a hub kernel may at `train()`.
+            if obstacle := swap.others_code(fusion) if swap.stand() else own_forward(module, fusion):
+                swap.set_aside(obstacle, aloud=False)
+    if fusion.config.mlp and name not in report.fused and (unknown := unknown_form(module)):
+        report.skipped.setdefault(name, unknown)
+
+
+def _fuse_layers(model: nn.Module, fusion: Fusion) -> None:
+    report, level = fusion.report, fusion.config.activations
+    found = {layer: name for name, layer in layers(model)}
+    if found:
+        report.activations = level
+    elif level != "keep":
+        reason = f'no layers were found, so activations="{level}" does nothing'
+        note(report, f"In this model {reason}; keep its layers in an nn.ModuleList.", aloud=False)
+        report.skipped |= {} if level == "lean" else {"": reason}
+    fit, classes = Fit(model, fusion) if level == "fit" else None, Counter(map(type, found))
+    installed = [LayerAtLevel(layer, classes[type(layer)], fit).install(fusion, name) for layer, name in found.items()]
+    for swap in installed:
+        if level in RECOMPUTING and not swap.recomputable:
+            report.skipped[swap.name] = (
+                'it runs at "mlp": only a GradientCheckpointingLayer is known to be safe to recompute'
+            )
+        if getattr(swap.module, "gradient_checkpointing", False):
+            note_checkpointing(fusion, aloud=False)
+        try:
+            swap.report(swap.expected(torch.float32), aloud=False)
+        except Declined as reason:
+            swap.report(reason, aloud=False)
+    for owner in [module for module in model.modules() if is_hf_model(module)] or [model] * bool(found):
+        inside = set(owner.modules())
+        FusedModel(owner, [swap for swap in installed if swap.module in inside]).install(fusion)
+
+
+def _fuse_heads(model: nn.Module, fusion: Fusion) -> None:
     """The outermost module that names a head is the one that takes the labels."""
-    heads = set()
+    heads, report = set(), fusion.report
     for name, module in model.named_modules():
         path = path_to_head(module)
         if path is None or (head := module.get_output_embeddings()) in heads:  # type: ignore[operator]
             continue
         heads.add(head)
-        swap = FusedLoss(module, path, ".".join(filter(None, (name, *path))), config, report)
         # Installed even when skipped: it takes `skip_logits`, and looks at the head anew in each call.
-        swap.install()
+        swap = FusedLoss(module, path).install(fusion, ".".join(filter(None, (name, *path))))
+        report.fused[swap.name] = "loss"
         if reason := swap.reason_to_skip():
-            report.skipped[swap.name] = reason
-        else:
-            report.fused[swap.name] = "loss"
+            swap.set_aside(reason, aloud=False)
     if not heads:
         report.skipped[""] = "no loss to fuse: nothing here has a `get_output_embeddings()` that returns a head"

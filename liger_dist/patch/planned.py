@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from liger_dist._internals.modules import twin
 from liger_dist.config import Config
-from liger_dist.engines import engine as footprint
+from liger_dist.engines.engine import Engine
 from liger_dist.engines.live import weights_of
 from liger_dist.patch.apply import apply
 from liger_dist.planner.estimate import Call, Estimate, Outline
-from liger_dist.planner.foreign import BlockReader
-from liger_dist.planner.outline import outline_of, stacks_of
-from liger_dist.recognition.probe import twin
-from liger_dist.recompute.cost import Batch
+from liger_dist.planner.foreign import ModuleReader
+from liger_dist.planner.outline import outline_of
+from liger_dist.recognition.stacks import stacks_of
+from liger_dist.recompute.cost import Batch, Precision
 
 
 def planned_outline(
@@ -24,22 +25,20 @@ def planned_outline(
     `mixed` says that an engine casts every weight to `dtype` as it gathers it.
     """
     copy = twin(model, {}, training=True)
-    for module in copy.modules():
-        vars(module).pop("_liger_dist_swaps", None)
     apply(copy, config, activations="keep", strict=False)
     if not stacks_of(copy):
         raise ValueError(f"no layers were found in {type(model).__name__}, so there is nothing to plan")
     weights = weights_of(copy)
     for own in weights.values() if mixed else ():
         own.update({name: weight._replace(used=dtype) for name, weight in own.items()})
-    return outline_of(copy, BlockReader(weights, dtype, None, gpu, gpu))
+    return outline_of(copy, ModuleReader(weights, Precision(dtype, None, gpu, gpu)))
 
 
 def predicted_peak(model: nn.Module, rows: int, length: int, level: str, **options: Any) -> int:
     """Bytes in all of a step in one process, with fused AdamW. A model on `meta` is taken to run on a GPU."""
     config, weight = Config.parse(options), next(model.parameters())
     outline = planned_outline(model, config, weight.dtype, gpu=not weight.is_cpu)
-    held = footprint.unsharded(outline.parameters, footprint.Optimizer())
+    held = Engine().footprint(outline.parameters)
     estimate = Estimate(
         outline, held, config, Call(outline.main, Batch(rows, length), constant=not outline.embedding_trained)
     )

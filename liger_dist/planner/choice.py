@@ -76,8 +76,8 @@ def summary(levels: Sequence[str]) -> str:
 
 
 def _open_to(call: Estimate, position: int, allowed: Sequence[str]) -> Sequence[str]:
-    repeatable = call.layers[position].repeatable
-    return [level for level in allowed if repeatable or level not in ("layer", "offload")] or ["mlp"]
+    recomputable = call.layers[position].recomputable
+    return [level for level in allowed if recomputable or level not in ("layer", "offload")] or ["mlp"]
 
 
 def _option(call: Estimate, position: int, level: str) -> tuple[int, int, int]:

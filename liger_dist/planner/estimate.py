@@ -9,7 +9,7 @@ import torch
 from liger_dist.config import Config
 from liger_dist.engines.engine import Footprint, Parameters
 from liger_dist.ops._chunks import formula_rows, largest_chunk
-from liger_dist.ops._head import Head
+from liger_dist.ops._head import MOST_16_BIT_SUMMANDS, Head
 from liger_dist.ops._head_gradients import SLAB_BYTES
 from liger_dist.recompute.cost import Batch, Cost, Layer, layer_cost
 
@@ -90,7 +90,7 @@ class Estimate:
         if call.constant and first_trained < len(self.layers):
             self.layers[first_trained] = self.layers[first_trained].on_a_constant()
         batch = call.batch
-        masked = any(b.attention.masked(batch) for layer in self.layers for b in layer.blocks if b.attention)
+        masked = any(p.scores.masked(batch) for layer in self.layers for p in layer.parts if p.scores)
         # The ids and labels, RoPE's tables, and the mask that the layers share.
         self.shared = 16 * batch.tokens + outline.table * batch.length + masked * batch.tokens * batch.length
 
@@ -103,8 +103,8 @@ class Estimate:
         return Cost(0, cost.peak, 0, cost.time) if position < self._without_backward else cost
 
     def uniform(self, level: str) -> list[str]:
-        """`level` for every layer, but `mlp` for those that cannot be repeated."""
-        return [level if layer.repeatable or level not in ("layer", "offload") else "mlp" for layer in self.layers]
+        """`level` for every layer, but `mlp` for those that cannot be recomputed."""
+        return [level if layer.recomputable or level not in ("layer", "offload") else "mlp" for layer in self.layers]
 
     def peak(self, levels: Sequence[str]) -> Moment:
         moments, kept = [self.at_end(), self.at_step()], 0
@@ -200,7 +200,9 @@ class Estimate:
         weight = torch.empty(head.vocabulary, head.width, device="meta")
         row = Head(weight, weight, None, head.dtype).bytes_a_row()
         rows = largest_chunk(tokens, row, head.width * size, head.width, self.config.loss_scratch_mib)
-        slab = min(SLAB_BYTES, self._head_gradient()) * (rows < tokens)
+        slab = min(SLAB_BYTES, self._head_gradient()) * (
+            tokens > MOST_16_BIT_SUMMANDS * rows or head.dtype == torch.float16
+        )
         working += rows * row + max(4 * rows * head.width, 2 * size * rows * head.width + slab)
         if not self.outline.kernels:  # fp32 copies of a few rows, or of a piece of each factor of a GEMM
             few_rows = min(formula_rows(rows, head.vocabulary), rows) * head.vocabulary

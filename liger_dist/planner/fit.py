@@ -1,6 +1,7 @@
 """`activations="fit"`: plan the levels of a stack of layers each time that a batch enters it."""
 
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,21 +13,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from liger_dist.config import Config, parse_bytes
-from liger_dist.engines.live import Surroundings, shard_group
-from liger_dist.head.call import modules_along
-from liger_dist.head.fused import FusedLoss
-from liger_dist.modules.swap import swaps, unwrapped
-from liger_dist.ops._dispatch import on_triton
+from liger_dist.config import parse_bytes
+from liger_dist.engines.engine import Engine, Optimizer
+from liger_dist.engines.live import LiveEngine, group_inside, watch_engines, weights_of
+from liger_dist.head.call import thread
+from liger_dist.modules.swap import Fusion
+from liger_dist.ops._dispatch import autocast_dtype, on_triton
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
 from liger_dist.planner.estimate import Call, Estimate
-from liger_dist.planner.foreign import BlockReader
-from liger_dist.planner.outline import outline_of, stacks_of
-from liger_dist.recognition.probe import isolated
-from liger_dist.recompute.cost import Batch
+from liger_dist.planner.foreign import ModuleReader
+from liger_dist.planner.outline import outline_of
+from liger_dist.recognition.stacks import stacks_of
+from liger_dist.recompute.cost import Batch, Precision
 from liger_dist.recompute.offload import host_memory_available
 from liger_dist.recompute.scope import Scope
-from liger_dist.report import say
+from liger_dist.report import note, say
 
 # On a GPU, and not there yet in the first forward: cuBLAS's workspaces for this thread and for backward's. Later it is
 # room for blocks that the allocator hands out larger than they were asked for.
@@ -48,57 +49,71 @@ class _Run:
 
 
 class Fit:
-    def __init__(self, model: nn.Module, config: Config) -> None:
-        self.model, self.config = model, config
+    """The calls of all threads share the device, and so the budget."""
+
+    def __init__(self, model: nn.Module | None, fusion: Fusion) -> None:
+        watch_engines()
+        self.model: Any = weakref.ref(model) if model is not None else lambda: None
+        self.fusion, self._planning = fusion, threading.RLock()
         self._survey: _Survey | None = None
         self._runs: list[_Run] = []  # that wait for their backward
-        self._running: dict[int, _Run] = {}  # by stack
-        self._latest: _Run | None = None
+        self._thread = threading.local()  # its `running` calls by stack, and its `latest`
         self._expected: list[Call] | None = None  # the calls of the step before
         self._slowest: dict[int, tuple[int, ...]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(Fit(self.model, self.config))  # a copy of the model has its own surroundings
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fit, (None, self.fusion)  # a copy of the model has its own surroundings
 
-    def level(self, layer: nn.Module, hidden: Tensor, others: Iterable[Any], may_repeat: bool) -> str:
+    def enter(self, model: nn.Module) -> None:
+        """`model` is called. It is the one to plan for if this is a copy, or if what was round it is gone."""
+        if self.model() is None:
+            self.model, self._survey = weakref.ref(model), None
+
+    def level(self, layer: nn.Module, hidden: Tensor, others: Iterable[Any], may_recompute: bool) -> str:
         """`others` are the layer's other arguments."""
-        if self._survey is None:
-            self._survey = _Survey(self.model, self.config, hidden)
-        if layer not in self._survey.places:  # it has been put inside a wrapper that passes for the layer
-            return "mlp"
-        stack, position = self._survey.places[layer]
-        run = self._running.get(stack)
-        if run is None or position <= run.position:
-            with isolated():
-                run = self._running[stack] = self._plan(stack, hidden, others, may_repeat)
-        run.position, self._latest = position, run
+        with self._planning:
+            if self._survey is None and self.model() is not None:
+                self._survey = _Survey(self.model(), self.fusion, hidden)
+            if self._survey is None or layer not in self._survey.places:  # a wrapper passes for the layer, say
+                return "mlp"
+            stack, position = self._survey.places[layer]
+            running = vars(self._thread).setdefault("running", {})
+            if (run := running.get(stack)) is None or position <= run.position:
+                run = running[stack] = self._plan(stack, hidden, others, may_recompute)
+        run.position, self._thread.latest = position, run
         return run.levels[position]
 
     def watch(self, scope: Scope) -> None:
-        """`scope` runs the layer whose level was asked for last."""
-        if self._latest is not None:
-            self._latest.scope = weakref.ref(scope)
+        """`scope` runs the layer whose level this thread asked for last, and lives until that one's backward."""
+        if (latest := vars(self._thread).get("latest")) is not None:
+            latest.scope = weakref.ref(scope)
 
-    def _plan(self, stack: int, hidden: Tensor, others: Iterable[Any], may_repeat: bool) -> _Run:
+    def _plan(self, stack: int, hidden: Tensor, others: Iterable[Any], may_recompute: bool) -> _Run:
         held = [run for run in self._runs if run.waiting()]
         assert self._survey is not None
         if not held and any(run.call.stack == self._survey.outline.main for run in self._runs):
             self._expected = [run.call for run in self._runs]
         self._runs = held
-        if not held and self._survey.outdated(hidden):
-            self._survey = _Survey(self.model, self.config, hidden)
+        if not held and self.model() is not None and self._survey.outdated(hidden):
+            self._survey = _Survey(self.model(), self.fusion, hidden)
         survey = self._survey
         masked = any(isinstance(value, Tensor) and value.ndim == 4 and value.shape[-1] > 1 for value in others)
         rows = len(hidden) if hidden.ndim > 2 else 1
         batch = Batch(rows, hidden.shape[:-1].numel() // max(rows, 1), masked)
         repeated = any(run.call.stack == stack for run in held)
-        call = Call(stack, batch, survey.surroundings.accumulating(), repeated, constant=not hidden.requires_grad)
-        allowed = CHOICES[: 2 if not may_repeat else 4 if hidden.is_cuda else 3]
+        call = Call(stack, batch, survey.live.accumulating(), repeated, constant=not hidden.requires_grad)
+        allowed = CHOICES[: 2 if not may_recompute else 4 if hidden.is_cuda else 3]
         beside = sum(run.kept for run in held)
         if hidden.is_cuda:  # whatever else is there: another model, a cache, gradients that wait to be reduced
             allocated = torch.cuda.memory_stats_as_nested_dict(hidden.device)["allocated_bytes"]["all"]["current"]
             beside = max(beside, allocated - survey.start(call)) + _WORKSPACES
         levels = self._choose(call, allowed, beside)
+        if levels is None and not survey.live.knows_optimizer and survey.forget_optimizer():
+            if levels := self._choose(call, allowed, beside):
+                what = '"fit" has met no optimizer, and this batch leaves no room for Adam\'s state'
+                note(self.fusion.report, f"{what}; build the optimizer after `apply`, so that it is counted at once.")
+            else:
+                survey = self._survey = _Survey(self.model(), self.fusion, hidden)
         if (group := survey.groups[stack]) is not None:
             levels = _agreed(levels, len(survey.outline.stacks[stack]), group, hidden.device)
         if levels is None:
@@ -174,26 +189,38 @@ class Fit:
 class _Survey:
     """The model and its engine as they are now, and the plans that have been made for them."""
 
-    def __init__(self, model: nn.Module, config: Config, hidden: Tensor) -> None:
-        self.config, self.surroundings = config, Surroundings(model)
-        self._losses = [swap for module in model.modules() for swap in swaps(module) if isinstance(swap, FusedLoss)]
+    def __init__(self, model: nn.Module, fusion: Fusion, hidden: Tensor) -> None:
+        self.config, self._report, self.live = fusion.config, fusion.report, LiveEngine(model, hidden.device)
         self._state = self._read_state(hidden)
         self.refused = False  # the remedy may be another optimizer or engine, which the next call must look for
-        reader = BlockReader(
-            self.surroundings.weights, hidden.dtype, _autocast(hidden), hidden.is_cuda, on_triton(hidden)
-        )
-        self.outline = outline_of(model, reader)
-        if self.outline.head is not None and self._builds_logits():
+        precision = Precision(hidden.dtype, autocast_dtype(hidden), hidden.is_cuda, on_triton(hidden))
+        self.outline = outline_of(model, ModuleReader(weights_of(self.live.root() or model), precision))
+        if self.outline.head is not None and _builds_logits():
             self.outline = replace(self.outline, head=replace(self.outline.head, fused=False))
-        self.footprint = self.surroundings.footprint(self.outline.parameters, hidden.device)
+        self.footprint = self.live.engine.footprint(self.outline.parameters)
+        if type(self.live.engine) is Engine and dist.is_initialized() and dist.get_world_size() > 1:
+            what = '"fit" has met no engine, and counts no buffers of one'
+            note(fusion.report, f"{what}; if there is one, call `apply` before building it, or on the engine itself.")
         stacks = stacks_of(model)
         self.names = list(stacks)
-        self.places = {layer: (i, j) for i, stack in enumerate(stacks.values()) for j, layer in enumerate(stack)}
-        self.groups = [next(filter(None, map(shard_group, stack)), None) for stack in stacks.values()]
-        self.budget = parse_bytes(config.memory_budget) if config.memory_budget else _default_budget(hidden.device)
-        self.plan = lru_cache(1024)(self._plan)
-        self.weigh = lru_cache(1024)(self._weigh)
+        self.places = weakref.WeakKeyDictionary(
+            {layer: (i, j) for i, stack in enumerate(stacks.values()) for j, layer in enumerate(stack)}
+        )
+        self.groups = [next(filter(None, map(group_inside, stack)), None) for stack in stacks.values()]
+        budget = self.config.memory_budget
+        self.budget = parse_bytes(budget) if budget else _default_budget(hidden.device)
+        self._cache()
+
+    def _cache(self) -> None:
+        self.plan, self.weigh = lru_cache(1024)(self._plan), lru_cache(1024)(self._weigh)
         self.start = lru_cache(1024)(self._start)
+
+    def forget_optimizer(self) -> bool:
+        """Assume one with no state, in place of Adam. False if that has been done already."""
+        before = self.footprint
+        self.footprint = replace(self.live.engine, optimizer=Optimizer(0)).footprint(self.outline.parameters)
+        self._cache()
+        return self.footprint != before
 
     def outdated(self, hidden: Tensor) -> bool:
         return self.refused or self._read_state(hidden) != self._state
@@ -205,13 +232,8 @@ class _Survey:
         return tuple(self.estimate(call).uniform(allowed[-1]))
 
     def _read_state(self, hidden: Tensor) -> tuple[Any, ...]:
-        losses = [swap.name in swap.report.fused for swap in self._losses], self._builds_logits()
-        return hidden.dtype, hidden.device, _autocast(hidden), losses, self.surroundings.fingerprint()
-
-    def _builds_logits(self) -> bool:
-        """A fused head stands aside in a call without labels. In any other, a stand-in shadows the head just now."""
-        holders = ((swap.path[-1], modules_along(swap.module, swap.path[:-1])[-1]) for swap in self._losses)
-        return not any(name in vars(unwrapped(holder)) for name, holder in holders)
+        losses = [name for name, part in self._report.fused.items() if part == "loss"], _builds_logits()
+        return hidden.dtype, hidden.device, autocast_dtype(hidden), losses, self.live.fingerprint()
 
     def _plan(self, call: Call, later: tuple[Call, ...], allowed: tuple[str, ...], room: int) -> tuple[str, ...] | None:
         calls = [call, *(each._replace(accumulating=call.accumulating) for each in later)]
@@ -229,9 +251,9 @@ class _Survey:
         return self.estimate(call).at_start().total
 
 
-def _autocast(hidden: Tensor) -> torch.dtype | None:
-    kind = hidden.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+def _builds_logits() -> bool:
+    """A fused head stands aside in a call without labels."""
+    return thread.call is None or thread.call.head is None
 
 
 def _rounded(call: Call) -> Call:

@@ -1,30 +1,26 @@
 """Read a model, live or on `meta`, into the outline that the memory arithmetic takes."""
 
-from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from liger_dist.engines.engine import Parameters
 from liger_dist.engines.live import Weight
-from liger_dist.head.call import path_to_head
+from liger_dist.engines.zero3 import children_muted
+from liger_dist.head.call import modules_along, path_to_head
 from liger_dist.head.fused import FusedLoss
-from liger_dist.modules.swap import swaps, unwrapped
+from liger_dist.modules.layer import Blocks, FusedLayer, half_cost
+from liger_dist.modules.swap import swap_of
 from liger_dist.planner.estimate import Outline, OutputLayer
-from liger_dist.planner.foreign import BlockReader
-from liger_dist.recognition.stacks import can_repeat, layers
-from liger_dist.recompute.cost import Layer
+from liger_dist.planner.foreign import ModuleReader
+from liger_dist.recognition.stacks import can_recompute, stacks_of
+from liger_dist.recognition.trace import Declined
+from liger_dist.recompute.cost import Layer, Part
 
 
-def stacks_of(model: nn.Module) -> dict[str, list[nn.Module]]:
-    """The layers, by the name of the list that holds them."""
-    stacks = defaultdict(list)
-    for name, layer in layers(model):
-        stacks[".".join(part for part in name.split(".")[:-1] if not part.endswith("_wrapped_module"))].append(layer)
-    return dict(stacks)
-
-
-def outline_of(model: nn.Module, reader: BlockReader) -> Outline:
+def outline_of(model: nn.Module, reader: ModuleReader) -> Outline:
     configs: dict[nn.Module, Any] = {}
     for module in model.modules():
         if hasattr(type(module), "config_class"):  # an inner model comes later, and has the last word
@@ -32,9 +28,10 @@ def outline_of(model: nn.Module, reader: BlockReader) -> Outline:
     distinct: dict[Layer, Layer] = {}  # equal layers are one object, whose costs are worked out once
 
     def read(module: nn.Module) -> Layer:
-        stream = reader.width(module) * reader.dtype.itemsize
-        blocks = reader.blocks(module, configs.get(module))
-        layer = Layer(blocks, stream, *_counts(reader.within(module)), can_repeat(module))
+        with children_muted(module):
+            parts = tuple(_parts(module, configs.get(module), reader))
+        stream = reader.width(module) * reader.precision.stream
+        layer = Layer(parts, stream, *_counts(reader.within(module)), can_recompute(module))
         return distinct.setdefault(layer, layer)
 
     modules = list(stacks_of(model).values())
@@ -42,17 +39,42 @@ def outline_of(model: nn.Module, reader: BlockReader) -> Outline:
     main = max(range(len(stacks)), key=lambda index: (sum(layer.elements for layer in stacks[index]), index))
     tables = [w for module in model.modules() if isinstance(module, nn.Embedding) for w in reader.within(module)]
     embedding = max((w.elements for w in tables if w.trained), default=0)
-    head_width = next((m.head_dim for m in modules[main][0].modules() if isinstance(vars(m).get("head_dim"), int)), 0)
-    table = 2 * head_width * reader.dtype.itemsize  # type: ignore[operator]
+    head_width = next((vars(m)["head_dim"] for m in modules[main][0].modules() if "head_dim" in vars(m)), 0)
+    table = 2 * int(head_width or 0) * reader.precision.stream
     head, parameters = _output_layer(model, reader, tables), _parameters(reader, stacks)
-    return Outline(stacks, main, head, embedding, table, parameters, reader.kernels)  # type: ignore[arg-type]
+    return Outline(stacks, main, head, embedding, table, parameters, reader.precision.kernels)
+
+
+def _parts(layer: nn.Module, config: Any, reader: ModuleReader) -> Iterator[Part]:
+    """A fused half says what it costs. The modules of any other are read one by one."""
+    swap, width = swap_of(layer, FusedLayer), reader.width(layer)
+    try:
+        halves = [] if swap is None else swap.expected(reader.precision.dtype)
+    except Declined:
+        halves = []
+    if not halves:
+        yield from reader.layer(layer, config)
+    for form, blocks in halves:
+        modules = [call.module for call in form.calls]
+        groups = modules[: form.body], modules[form.body : form.body + 1], modules[form.body + 1 :]
+        if isinstance(blocks, Blocks):
+            for part, group in zip(half_cost(form, blocks, reader.precision), groups, strict=False):
+                yield replace(part, trained=reader.trained(*group))
+            continue
+        before, body, after = ([p for m in group for p in reader.parts(m, config, width) if p.kept] for group in groups)
+        yield from before or [Part(width * reader.precision.stream)]
+        # Nothing saves the output of a norm that follows, and a recompute is given that of an MLP's node.
+        yield from (
+            replace(p, replayed=width * reader.precision.compute) if after and p.tiles == "node" else p for p in body
+        )
+        yield from (replace(part, rebuilt=0) for part in after)
 
 
 def _counts(weights: list[Weight]) -> tuple[int, int]:
     return sum(w.elements for w in weights), sum(w.elements for w in weights if w.trained)
 
 
-def _parameters(reader: BlockReader, stacks: tuple[tuple[Layer, ...], ...]) -> Parameters:
+def _parameters(reader: ModuleReader, stacks: tuple[tuple[Layer, ...], ...]) -> Parameters:
     weights = list({w.key: w for own in reader.weights.values() for w in own.values()}.values())
     elements, trained = _counts(weights)
     largest = max((w for w in weights if w.trained), key=lambda w: w.elements, default=None)
@@ -70,17 +92,13 @@ def _parameters(reader: BlockReader, stacks: tuple[tuple[Layer, ...], ...]) -> P
     )
 
 
-def _output_layer(model: nn.Module, reader: BlockReader, tables: list[Weight]) -> OutputLayer | None:
+def _output_layer(model: nn.Module, reader: ModuleReader, tables: list[Weight]) -> OutputLayer | None:
     for module in model.modules():
-        # During a forward a stand-in shadows the head, so the model can neither be asked for it nor give it by name.
-        loss = next((swap for swap in swaps(module) if isinstance(swap, FusedLoss)), None)
-        if (path := loss.path if loss else path_to_head(module)) is None:
+        if (path := path_to_head(module)) is None:
             continue
-        head: Any = module
-        for name in path:
-            head = unwrapped(head)._modules[name]
+        head, loss = modules_along(module, path)[-1], swap_of(module, FusedLoss)
         if matrices := [w for w in reader.within(head) if len(w.shape) == 2]:
-            weight, dtype = max(matrices, key=lambda w: w.elements), reader.autocast or reader.dtype
-            (vocabulary, width), fused = weight.shape, loss is not None and loss.name in loss.report.fused
+            weight, dtype = max(matrices, key=lambda w: w.elements), reader.precision.dtype
+            (vocabulary, width), fused = weight.shape, loss is not None and loss.name in loss.fusion.report.fused
             return OutputLayer(vocabulary, width, dtype, weight.trained, weight in tables, dtype != weight.used, fused)
     return None

@@ -1,36 +1,56 @@
 """Recognise gated MLPs: SwiGLU and GeGLU, with two projections going in or a joint one."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from itertools import product
+from numbers import Integral
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from liger_dist.modules.guard import class_names, settings_key
-from liger_dist.modules.mlp import ACTIVATIONS, FusedMlp
-from liger_dist.modules.swap import Swap
+from liger_dist._internals.modules import children, twin
 from liger_dist.ops._glu import Activation
-from liger_dist.recognition.probe import CASES, Case, Run, call, judge, sample, takes_one_tensor, twin
+from liger_dist.recognition.code import class_names, settings_key
+from liger_dist.recognition.probe import CASES, Case, Run, call, judge, sample, takes_one_tensor
 from liger_dist.recognition.trace import Declined, Trace
 
 _NAMED_AN_MLP = re.compile(r"mlp|feedforward|ffn|glu|gated|expert", re.IGNORECASE)
 _NAMED_GATED = re.compile(r"(moe|glu|gatedact)$", re.IGNORECASE)
 
 
-def recognise(module: nn.Module) -> Swap | str | None:
-    """The fused forward of a gated MLP, the reason why it is left alone, or None for a module of another kind."""
-    if not 2 <= len(module._modules) <= 8:
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+}
+
+
+class MlpForm(NamedTuple):
+    """`down(activation(gate(x)) * up(x))`, by the names of the children."""
+
+    inward: tuple[str, ...]  # gate and up in the order of their calls, or the one whose halves they are
+    down: str
+    activation: Activation
+    gate_first: bool
+    bypassed: tuple[str, ...]
+
+
+def recognise_mlp(module: nn.Module) -> MlpForm | None:
+    """None for a module of another kind."""
+    if not 2 <= len(children(module)) <= 8:
         return None
-    widths = {name: found for name, child in module._modules.items() if (found := _widths(child))}
-    if not _could_be_gated(list(widths.values())):
-        return None
+    widths = {name: found for name, child in children(module).items() if (found := features(child))}
     try:
-        probe = _Probe(module, widths)
-        return FusedMlp(module, *judge(probe.key, probe.decide), bypassed=list(probe.others))
-    except Declined as reason:
+        probe = _Probe(module, widths) if _could_be_gated(list(widths.values())) else None
+        return None if probe is None else judge(probe.key, probe.decide)._replace(bypassed=tuple(probe.others))
+    except Declined:
         # The name decides only whether a refusal is worth a line in the report.
-        return str(reason) if _NAMED_AN_MLP.search(type(module).__name__) else None
+        if _NAMED_AN_MLP.search(type(module).__name__):
+            raise
+        return None
 
 
 def unknown_form(module: nn.Module) -> str | None:
@@ -44,12 +64,12 @@ def _is_activation(child: nn.Module) -> bool:
     return next(child.parameters(), None) is None and bool(class_names(type(child)) & {"silu", "gelu"})
 
 
-def _widths(child: nn.Module | None) -> tuple[int, int] | None:
+def features(child: nn.Module | None) -> tuple[int, int] | None:
     """The features in and out of a Linear, of an adapter or quantised layer that stands for one, or of a Conv1D."""
     for names in (("in_features", "out_features"), ("nx", "nf")):
         inner, outer = (getattr(child, name, None) for name in names)
-        if isinstance(inner, int) and isinstance(outer, int):
-            return inner, outer
+        if isinstance(inner, Integral) and isinstance(outer, Integral):
+            return int(inner), int(outer)
     return None
 
 
@@ -69,7 +89,7 @@ class _Probe:
             raise Declined("it takes more than one input")
         self.module, self.widths = module, widths
         self.others = {
-            name: child for name, child in module._modules.items() if name not in widths and child is not None
+            name: child for name, child in children(module).items() if name not in widths and child is not None
         }
         for name, child in self.others.items():
             if next(child.parameters(), None) is not None:
@@ -110,7 +130,7 @@ class _Probe:
         steps = [tuple(self.run(Case(training=mode), rows=False).trace.steps) for mode in (True, False)]
         return "mlp", settings_key(self.module, *self.others.values()), tuple(self.widths.items()), *steps
 
-    def decide(self) -> tuple[str, str | None, str, Activation, bool]:
+    def decide(self) -> MlpForm:
         first = self.run(Case())
         *ins, down = self.order
         fits = len({self.widths[name] for name in ins}) == 1 and self.widths[ins[0]][1] * len(ins) % 2 == 0
@@ -124,8 +144,7 @@ class _Probe:
             mixed = self.run(Case(dtype=torch.bfloat16), torch.float32)
             if [y.dtype for y in mixed.outputs] != [torch.float32] * len(ins) + [torch.bfloat16] * 2:
                 raise Declined("it casts what goes into or comes out of a projection")
-            gate, *up = ins if gate_first else reversed(ins)
-            return gate, up[0] if up else None, down, activation, gate_first
+            return MlpForm(tuple(ins), down, activation, gate_first, ())
         raise Declined("it computes neither SwiGLU nor GeGLU")
 
 

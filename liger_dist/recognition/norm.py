@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import permutations
+from numbers import Integral
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from liger_dist.modules.guard import class_names, settings_key
-from liger_dist.modules.norm import FusedNorm, NormFormula
-from liger_dist.modules.swap import Swap
-from liger_dist.recognition.probe import CASES, Case, Run, call, judge, sample, takes_one_tensor, twin
+from liger_dist import ops
+from liger_dist._internals.modules import buffers, children, parameters, twin, whole_shape
+from liger_dist.recognition.code import class_names, settings_key
+from liger_dist.recognition.probe import CASES, Case, Run, call, judge, sample, takes_one_tensor
 from liger_dist.recognition.trace import Declined, Trace
 
 _TELLTALES = frozenset(("rsqrt", "sqrt", "pow", "norm", "layer_norm", "rms_norm", "group_norm", "tanh"))
@@ -22,19 +24,52 @@ _OTHER_WIDTHS = (37, 48)
 _MAX_WIDTH = 1 << 17
 
 
-def recognise(module: nn.Module) -> Swap | str | None:
-    """The fused forward of a norm, the reason why it is left alone, or None for a module of another kind."""
-    if module._modules:
-        return None
+@dataclass(frozen=True)
+class NormFormula:
+    """A pure function of its tensors, autocast or not: `(x, weight, bias)`, and for DyT `(x, weight, bias, alpha)`.
+
+    A norm that has no bias, or neither weight nor bias, leaves them out.
+    """
+
+    kind: Literal["rms", "layer", "group", "dyt"]
+    eps: float = 0.0
+    offset: float = 0.0
+    cast: Literal["before", "after"] = "after"
+    groups: int = 1
+    dtype: torch.dtype | None = None  # of the result
+
+    def __call__(
+        self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, alpha: Tensor | None = None
+    ) -> Tensor:
+        if self.cast == "after" and self.dtype == torch.float32:
+            x = x.float()  # as autocast does for PyTorch's own norms
+        if self.kind == "rms":
+            y = ops.rms_norm(x, weight, self.eps, offset=self.offset, cast=self.cast)
+        elif self.kind == "layer":
+            y = ops.layer_norm(x, weight, bias, self.eps)
+        elif self.kind == "group":
+            y = ops.group_norm(x, self.groups, weight, bias, self.eps)
+        else:
+            assert alpha is not None and weight is not None
+            y = ops.dyt(x, alpha, weight, bias)
+        return y if self.dtype in (None, y.dtype) else y.to(self.dtype)
+
+
+def may_be_norm(module: nn.Module) -> bool:
+    return not children(module) and bool(_TELLTALES & class_names(type(module)))
+
+
+def recognise_norm(module: nn.Module) -> tuple[NormFormula, tuple[str, ...], int | None] | None:
+    """Its formula, the attributes that hold its parameters, and its only width. None for a module of another kind."""
     # The name decides only whether a refusal is worth a line in the report.
-    named = _NAMED_A_NORM.search(type(module).__name__)
-    if not named and not _TELLTALES & class_names(type(module)):
-        return None
+    named = not children(module) and _NAMED_A_NORM.search(type(module).__name__)
     try:
-        probe = _Probe(module)
-        return FusedNorm(module, *judge(probe.key, probe.decide))
-    except Declined as reason:
-        return str(reason) if named else None
+        probe = _Probe(module) if named or may_be_norm(module) else None
+        return None if probe is None else judge(probe.key, probe.decide)
+    except Declined:
+        if named:
+            raise
+        return None
 
 
 class _Probe:
@@ -42,9 +77,9 @@ class _Probe:
         if not takes_one_tensor(type(module).forward):
             raise Declined("it takes more than one input")
         self.module = module
-        state = {**module._parameters, **module._buffers, **vars(module)}  # FSDP1 keeps weights as plain attributes
+        state = {**parameters(module), **buffers(module), **vars(module)}  # FSDP1 keeps weights as plain attributes
         self.shapes = {
-            name: tuple(getattr(tensor, "ds_shape", tensor.shape))
+            name: whole_shape(tensor)
             for name in sorted(class_names(type(module)) & state.keys())
             if isinstance(tensor := state[name], Tensor)
         }
@@ -54,8 +89,8 @@ class _Probe:
             raise Declined("its weights are not one value for each feature")
         widths = declared or [shape[0] for shape in self.shapes.values() if shape]
         # A shard of FSDP1's can have any length. Only a norm that takes every width is then matched.
-        self.width = max(widths) if widths and 1 < max(widths) <= _MAX_WIDTH else _OTHER_WIDTHS[0]
-        self.groups = state["num_groups"] if isinstance(state.get("num_groups"), int) else None
+        self.width = int(max(widths)) if widths and 1 < max(widths) <= _MAX_WIDTH else _OTHER_WIDTHS[0]
+        self.groups = int(state["num_groups"]) if isinstance(state.get("num_groups"), Integral) else None
 
     def run(self, case: Case, width: int, names: tuple[str, ...]) -> Run:
         x = sample(case.shape(width), 0, case.dtype, spread=True)

@@ -4,17 +4,16 @@ The real weights are never read: they may be sharded, offloaded or on `meta`.
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-from liger_dist.ops._unseen import unseen_saves
+from liger_dist._internals.modules import children
 from liger_dist.recognition.trace import Declined, Trace
 
 T = TypeVar("T")
@@ -26,7 +25,6 @@ _GRADIENT_TOLERANCE = 1e-3
 _ROW_SCALES = {True: (1e-7, 1e-5, 1e-3, 1.0, 30.0, 1e4), False: (3e-2, 0.1, 0.3, 1.0, 2.0, 4.0)}
 _LEADING = {2: (6,), 3: (2, 3), 4: (2, 3, 5), 5: (3, 2, 1, 2)}
 RANKS = frozenset(_LEADING)
-DTYPES = frozenset(_TOLERANCE)
 
 _verdicts: dict[Hashable, Any] = {}
 
@@ -53,18 +51,25 @@ CASES = (
 )
 
 
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Leave whatever surrounds the caller: `no_grad`, a checkpoint's hooks, a dispatch mode that counts or replays."""
-    with torch.inference_mode(False), torch.enable_grad(), unseen_saves(), _disable_current_modes():
-        yield
+def isolated(function: Callable[..., T], *args: Any) -> T:
+    """Call `function` in a thread of its own, and so outside whatever surrounds the caller.
+
+    That is `no_grad`, autocast, a checkpoint's hooks, a dispatch mode that counts or replays, and hub kernels.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        future = thread.submit(_caught, function, args)
+    result, error = future.result()
+    if error is not None:
+        raise Declined(*error)
+    return result
 
 
-@contextmanager
-def probing() -> Iterator[None]:
-    """The conditions in which stand-ins are run."""
-    with isolated(), torch.autocast("cpu", enabled=False):
-        yield
+def _caught(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[str, str] | None]:
+    """Without the traceback, which holds the module."""
+    try:
+        return function(*args), None
+    except Declined as reason:
+        return None, (str(reason), reason.remedy)
 
 
 @lru_cache(maxsize=64)
@@ -85,25 +90,6 @@ def sample(shape: Sequence[int], seed: int, dtype: torch.dtype = torch.float32, 
     return values.to(dtype, copy=True).requires_grad_()
 
 
-def twin(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) -> nn.Module:
-    """A module with the same class and settings, no hooks, and `stand_ins` for the attributes of those names."""
-    copy = object.__new__(type(module))
-    state = copy.__dict__
-    for name, value in vars(module).items():
-        state[name] = dict(value.items()) if isinstance(value, dict) else value[:] if type(value) is list else value
-        if name.startswith(("_forward_", "_backward_")) and isinstance(value, dict):
-            state[name] = {}
-    for name in ("forward", "_compiled_call_impl"):
-        state.pop(name, None)
-    state["_modules"] = {
-        name: None if child is None else twin(child, {}, training)
-        for name, child in module._modules.items()
-        if name not in stand_ins
-    }
-    state.update(stand_ins, training=training)
-    return copy
-
-
 def call(trace: Trace, copy: nn.Module, method: str, *args: Any) -> Any:
     """Run a method of a twin's class under `trace`."""
     before = _state(copy)
@@ -115,7 +101,7 @@ def call(trace: Trace, copy: nn.Module, method: str, *args: Any) -> Any:
 
 def _state(module: nn.Module) -> list[Any]:
     state = [(id(value), len(value)) if type(value) in (list, dict) else id(value) for value in vars(module).values()]
-    return state + [_state(child) for child in module._modules.values() if child is not None]
+    return state + [_state(child) for child in children(module).values() if child is not None]
 
 
 class Run(NamedTuple):
@@ -164,16 +150,16 @@ def judge(key: Callable[[], Hashable], decide: Callable[[], T]) -> T:
     A key holds the steps of one traced run. It thus changes with every setting, config entry or patched global that
     changes the formula, while the layers of one model share a verdict.
     """
-    with probing():
-        name = key()
-        if name not in _verdicts:
-            try:
-                _verdicts[name] = decide()
-            except Declined as reason:
-                _verdicts[name] = Declined(str(reason))  # without the traceback, which holds the module
-    if isinstance(_verdicts[name], Declined):
-        raise Declined(str(_verdicts[name]))
-    return _verdicts[name]
+
+    def verdict() -> tuple[Any, Any]:
+        if (name := key()) not in _verdicts:
+            _verdicts[name] = _caught(decide, ())
+        return _verdicts[name]
+
+    result, error = isolated(verdict)
+    if error is not None:
+        raise Declined(*error)
+    return result
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
 """A stand-in for a function that applies RoPE. Each form of call is probed once, before it is first fused."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist import ops
-from liger_dist.ops._rope import RopeSettings
-from liger_dist.recognition.probe import DTYPES, Run, probing, sample
+from liger_dist.config import plain
+from liger_dist.ops._dispatch import KERNEL_DTYPES
+from liger_dist.recognition.probe import Run, isolated, sample
 from liger_dist.recognition.trace import Declined, Trace
-from liger_dist.report import say
 
 OTHER_INPUTS = "it takes other inputs than q, k and their tables"
-_OTHER_FORMULA = "it turns q and k in a way that `ops.rope` does not"
+_OTHER_FORMULA = "it rotates q and k in a way that `ops.rope` does not"
+_OTHER_SHAPES = "it is called with tensors of shapes or types that the kernel does not take"
 _OTHER_RANK = "it is called with tensors of an unknown rank"
+
+last_refusal = threading.local()  # its `reason`: why this thread's last call ran unfused
 
 # Leading dimensions, by rank: (b)atch, (h)eads, (s)equence, (m)odalities, 1. A table's b may be 1.
 _X_DIMS = {3: ("sh",), 4: ("bhs", "bsh")}
@@ -36,7 +40,7 @@ _WIDEN: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     """How the arguments of one function map to those of `ops.rope`."""
 
     x_dims: str
@@ -45,7 +49,7 @@ class _Layout:
     pairs: str  # "halves", "interleaved", or "regrouped": interleaved going in and halves coming out, as in DeepSeek
     backwards: bool
     sections: tuple[int, ...] | None
-    skip: int = 0  # leading features that are not turned
+    skip: int = 0  # leading features that are not rotated
 
     def fits(self, xs: Sequence[Tensor], tables: Sequence[Tensor]) -> bool:
         heads = self.x_dims.index("h")
@@ -58,18 +62,22 @@ class _Layout:
             for dim, size in zip(self.table_dims, tables[0].shape, strict=False)
         )
 
-    def turn(self, rope: Callable[..., Any], xs: Sequence[Tensor], tables: Sequence[Tensor]) -> Sequence[Tensor]:
+    def tables(self, tables: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+        """As `ops.rope` takes them."""
         if "1" in self.table_dims:
             tables = [table.squeeze(self.table_dims.index("1")) for table in tables]
         cos, *rest = map(_WIDEN[self.widen], tables)
-        sin = (-rest[0] if self.backwards else rest[0]) if rest else None
+        return cos, (-rest[0] if self.backwards else rest[0]) if rest else None
+
+    def rotate(self, xs: Sequence[Tensor], tables: Sequence[Tensor]) -> Sequence[Tensor]:
+        cos, sin = self.tables(tables)
         if self.skip:
             kept, xs = zip(*(x.split([self.skip, x.shape[-1] - self.skip], -1) for x in xs), strict=True)
         if self.pairs == "regrouped":
             xs = [x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in xs]
         unbatched = self.x_dims == "sh"
         q, *k = [x.unsqueeze(0) for x in xs] if unbatched else xs
-        turned = rope(
+        rotated: Any = ops.rope(
             q,
             k[0] if k else None,
             cos,
@@ -78,8 +86,8 @@ class _Layout:
             unsqueeze_dim=1 if self.x_dims == "bhs" else 2,
             sections=self.sections,
         )[: len(xs)]
-        turned = [y.squeeze(0) for y in turned] if unbatched else turned
-        return [torch.cat(parts, -1) for parts in zip(kept, turned, strict=True)] if self.skip else turned
+        rotated = [y.squeeze(0) for y in rotated] if unbatched else rotated
+        return [torch.cat(parts, -1) for parts in zip(kept, rotated, strict=True)] if self.skip else rotated
 
 
 class _Results(NamedTuple):
@@ -95,7 +103,7 @@ class _Plan(NamedTuple):
 
     xs: list[int]
     tables: list[int]
-    layouts: list[tuple[_Layout, _Results]]
+    layouts: list[tuple[Layout, _Results]]
 
 
 def signature_of(function: Any) -> inspect.Signature | None:
@@ -124,38 +132,39 @@ class RopeCall:
         names = list(signature.parameters)
         self._table_names = _table_names(names)
         self._x_names = names[: min(map(names.index, self._table_names))]
-        self._plans: dict[tuple[Any, ...], _Plan | None] = {}
+        self._plans: dict[tuple[Any, ...], _Plan | str] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
-        if plan := self._known_plan(args, kwargs):
+        plan = self._known_plan(args, kwargs)
+        if isinstance(plan, _Plan):
             xs, tables = [values[i] for i in plan.xs], [values[i] for i in plan.tables]
             for layout, (container, dtypes, contiguous) in plan.layouts:
                 if layout.fits(xs, tables):
                     # Under autocast the tables are often fp32 and q is not, and stock's result is then fp32.
                     xs = [x if x.dtype == dtype else x.to(dtype) for x, dtype in zip(xs, dtypes, strict=True)]
-                    turned = layout.turn(ops.rope, xs, tables)
-                    turned = [y.contiguous() for y in turned] if contiguous and self.viewed else turned
-                    return turned[0] if container is Tensor else container(turned)
+                    rotated = layout.rotate(xs, tables)
+                    rotated = [y.contiguous() for y in rotated] if contiguous and self.viewed else rotated
+                    return rotated[0] if container is Tensor else container(rotated)
+        last_refusal.reason = plan if isinstance(plan, str) else _OTHER_SHAPES
         return self.function(*args, **kwargs)
 
-    def plain_settings(self, args: Sequence[Any], kwargs: dict[str, Any]) -> RopeSettings:
-        """For a call `(q, k, cos, sin)` that is `ops.rope` as it stands, its settings with the heads in dimension 2."""
+    def plain_layout(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Layout, torch.dtype]:
+        """For a call `(q, k, cos, sin)` that only needs its tables widened: the layout, and the results' type."""
         plan = self._known_plan(args, kwargs)
-        for layout, results in plan.layouts if plan and (plan.xs, plan.tables) == ([0, 1], [2, 3]) else ():
-            plain = layout.pairs != "regrouped" and layout == _Layout("bhs", "bs", "whole", layout.pairs, False, None)
-            if plain and results.dtypes == [args[0].dtype] * 2:
-                return layout.pairs == "interleaved", 2, None
-        raise Declined(_OTHER_FORMULA)
+        if isinstance(plan, _Plan) and (plan.xs, plan.tables) == ([0, 1], [2, 3]):
+            for layout, results in plan.layouts:
+                if (layout.x_dims, layout.table_dims, layout.skip) == ("bhs", "bs", 0) and layout.pairs != "regrouped":
+                    return layout, results.dtypes[0]
+        raise Declined("its RoPE is of a form that runs only as a call of its own")
 
-    def _known_plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Plan | None:
+    def _known_plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Plan | str:
         form = (*kwargs, *map(_form, (*args, *kwargs.values())))
         if form not in self._plans:
             try:
-                self._plans[form] = None if _UNKNOWN in form else self._plan(args, kwargs)
+                self._plans[form] = _OTHER_SHAPES if _UNKNOWN in form else isolated(self._plan, args, kwargs)
             except Declined as reason:
-                self._plans[form] = None
-                say(f"liger-dist: one form of call of a RoPE function is not fused: {reason}")
+                self._plans[form] = str(reason)
         return self._plans[form]
 
     def refusal(self) -> str | None:
@@ -168,17 +177,16 @@ class RopeCall:
             return OTHER_INPUTS
         dtype = torch.float32 if len(self._table_names) == 2 else torch.complex64
         reasons = []
-        with probing():
-            for x_rank, table_rank, width in product((4, 3), (3, 2, 4), (16, 8)):
-                xs = {name: sample((1,) * (x_rank - 1) + (16,), 0) for name in self._x_names}
-                table = sample((1,) * (table_rank - 1) + (width,), 0, dtype)
-                try:
-                    self._plan((), xs | dict.fromkeys(self._table_names, table) | others)
-                    return None
-                except Declined as reason:
-                    if not _vague(str(reason)):
-                        return str(reason)
-                    reasons.append(str(reason))
+        for x_rank, table_rank, width in product((4, 3), (3, 2, 4), (16, 8)):
+            xs = {name: sample((1,) * (x_rank - 1) + (16,), 0) for name in self._x_names}
+            table = sample((1,) * (table_rank - 1) + (width,), 0, dtype)
+            try:
+                self._plan((), xs | dict.fromkeys(self._table_names, table) | others)
+                return None
+            except Declined as reason:
+                if not _vague(str(reason)):
+                    return str(reason)
+                reasons.append(str(reason))
         return min(reasons, key=_vague)
 
     def _plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Plan:
@@ -212,23 +220,22 @@ class RopeCall:
 
         layouts, reasons = [], [_OTHER_RANK]
         lists = [tuple(value) for value in values if isinstance(value, list | tuple) and len(value) == 3]
-        with probing():
-            for dims in product(_X_DIMS.get(x.dim(), ()), _TABLE_DIMS.get(table.dim(), ())):
-                try:
-                    batches = (_SIZES["b"], 1) if "b" in dims[0] else (1,)
-                    runs = [run(*dims, batch, exact=True)[0] for batch in batches]
-                    typed, container = run(*dims, batches[0], exact=False)
-                except Declined as reason:
-                    reasons.append(str(reason))
-                    continue
-                reasons.append(_OTHER_FORMULA)
-                narrowest = max((t.dtype for t in typed.inputs), key=lambda dtype: torch.finfo(dtype).eps)
-                for layout in _layouts(*dims, x, table, lists[0] if lists else None):
-                    formula = partial(_exact, layout, len(xs))
-                    if all(each.equals(formula) for each in runs) and typed.equals(formula, narrowest.to_real()):
-                        dense = all(y.is_contiguous() for y in typed.outputs)
-                        layouts.append((layout, _Results(container, [y.dtype for y in typed.outputs], dense)))
-                        break
+        for dims in product(_X_DIMS.get(x.dim(), ()), _TABLE_DIMS.get(table.dim(), ())):
+            try:
+                batches = (_SIZES["b"], 1) if "b" in dims[0] else (1,)
+                runs = [run(*dims, batch, exact=True)[0] for batch in batches]
+                typed, container = run(*dims, batches[0], exact=False)
+            except Declined as reason:
+                reasons.append(str(reason))
+                continue
+            reasons.append(_OTHER_FORMULA)
+            narrowest = max((t.dtype for t in typed.inputs), key=lambda dtype: torch.finfo(dtype).eps)
+            for layout in _layouts(*dims, x, table, lists[0] if lists else None):
+                formula = partial(_exact, layout, len(xs))
+                if all(each.equals(formula) for each in runs) and typed.equals(formula, narrowest.to_real()):
+                    dense = all(y.is_contiguous() for y in typed.outputs)
+                    layouts.append((layout, _Results(container, [y.dtype for y in typed.outputs], dense)))
+                    break
         if not layouts:
             raise Declined(min(reasons, key=_vague))
         return _Plan(xs, tables, layouts)
@@ -243,24 +250,24 @@ _UNKNOWN = object()
 
 
 def _form(value: Any) -> Any:
-    if type(value) is Tensor:
-        known = value.dtype in DTYPES or value.dtype == torch.complex64
+    if type(value := plain(value)) is Tensor:
+        known = value.dtype in KERNEL_DTYPES or value.dtype == torch.complex64
         if known and value.dim() and value.numel() and not value.is_nested and (value.is_cuda or value.is_cpu):
             return value.dim(), value.shape[-1], value.dtype, value.device
     elif value is None or type(value) in (bool, int, str):
         return (value,)
-    elif type(value) in (list, tuple) and all(type(item) is int for item in value):
+    elif type(value) in (list, tuple) and all(type(plain(item)) is int for item in value):
         return type(value), *value
     return _UNKNOWN
 
 
 def _layouts(
     x_dims: str, table_dims: str, x: Tensor, table: Tensor, sections: tuple[int, ...] | None
-) -> Iterator[_Layout]:
+) -> Iterator[Layout]:
     head, width = x.shape[-1], table.shape[-1]
     if table.is_complex():
         if 2 * width <= head and "m" not in table_dims:
-            yield _Layout(x_dims, table_dims, "whole", "interleaved", False, None)
+            yield Layout(x_dims, table_dims, "whole", "interleaved", False, None)
         return
     sections = sections if "m" in table_dims else None
     for backwards, widen, pairs in product((False, True), _WIDEN, ("halves", "interleaved", "regrouped")):
@@ -268,9 +275,9 @@ def _layouts(
         whole_sections = "m" not in table_dims or (sections and min(sections) >= 0 and 2 * sum(sections) == rot)
         if rot <= head and rot % 2 == 0 and (pairs != "regrouped" or rot == head) and whole_sections:
             for skip in sorted({0, head - rot}):
-                yield _Layout(x_dims, table_dims, widen, pairs, backwards, sections, skip)
+                yield Layout(x_dims, table_dims, widen, pairs, backwards, sections, skip)
 
 
-def _exact(layout: _Layout, count: int, *inputs: Tensor) -> Sequence[Tensor]:
+def _exact(layout: Layout, count: int, *inputs: Tensor) -> Sequence[Tensor]:
     """In float64 the op is its plain PyTorch formula."""
-    return layout.turn(ops.rope, inputs[:count], inputs[count:])
+    return layout.rotate(inputs[:count], inputs[count:])

@@ -4,20 +4,28 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from liger_dist.modules.swap import unwrapped
+from liger_dist._internals.modules import is_wrapper_name, unwrapped
 
 
 def layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The outermost modules that transformers calls layers, or that stand in a ModuleList and hold a Linear."""
     for name, child in model.named_children():
         inner = unwrapped(child)
-        if can_repeat(inner) or (isinstance(model, nn.ModuleList) and _is_block(inner)):
+        if can_recompute(inner) or (isinstance(model, nn.ModuleList) and _is_block(inner)):
             yield prefix + name, inner
         else:
             yield from layers(child, f"{prefix}{name}.")
 
 
-def can_repeat(layer: nn.Module) -> bool:
+def stacks_of(model: nn.Module) -> dict[str, list[nn.Module]]:
+    """The layers, by the name of the list that holds them."""
+    stacks: dict[str, list[nn.Module]] = {}
+    for name, layer in layers(model):
+        stacks.setdefault(".".join(it for it in name.split(".")[:-1] if not is_wrapper_name(it)), []).append(layer)
+    return stacks
+
+
+def can_recompute(layer: nn.Module) -> bool:
     """Whether transformers declares that this layer's forward may run again in backward."""
     return any(base.__name__ == "GradientCheckpointingLayer" for base in type(layer).__mro__)
 
@@ -25,4 +33,4 @@ def can_repeat(layer: nn.Module) -> bool:
 def _is_block(module: nn.Module) -> bool:
     inside = list(module.modules())[1:]
     called = type(module).forward is not nn.Module.forward
-    return called and any(isinstance(m, nn.Linear) for m in inside) and not any(map(can_repeat, inside))
+    return called and any(isinstance(m, nn.Linear) for m in inside) and not any(map(can_recompute, inside))

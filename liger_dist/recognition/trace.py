@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
+from liger_dist.config import plain
+
 _ARITHMETIC = "add sub rsub mul div truediv rdiv true_divide neg pow square sqrt rsqrt reciprocal"
 _FUNCTIONS = "mean sum var var_mean norm linalg_vector_norm layer_norm rms_norm group_norm silu gelu sigmoid tanh erf"
 _CASTS = "to float double half bfloat16 type type_as contiguous clone view_as_complex view_as_real"
@@ -24,7 +26,11 @@ _SMOOTH = frozenset(" ".join((_ARITHMETIC, _FUNCTIONS, _CASTS, _LAYOUT, _VIEWS, 
 
 
 class Declined(Exception):
-    """Why a module is left alone. The message goes into the report."""
+    """Why a module is left alone, and what would change that. Both go into the report."""
+
+    def __init__(self, reason: str, remedy: str = "nothing is wrong, and no option changes that") -> None:
+        super().__init__(reason)
+        self.remedy = remedy
 
 
 class _Opaque(int):
@@ -124,7 +130,7 @@ class Trace(TorchFunctionMode):
                 return self._seen[id(value)][0]
             custom = isinstance(value.grad_fn, BackwardCFunction)
             raise Declined("it has a backward of its own" if custom else "it reads a tensor from elsewhere")
-        if isinstance(value, float):
+        if isinstance(value := plain(value), float):
             self.constants.add(value)
         return repr(value)
 

@@ -1,75 +1,70 @@
-"""The `layer` and `offload` levels: one checkpoint round a layer, whose repeat is given what is dear to compute."""
+"""The `layer` and `offload` levels: one checkpoint round a layer, whose recompute is given what is dear to compute."""
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.checkpoint import _StopRecomputationError, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from liger_dist._internals import autograd
 from liger_dist.ops._linear import native_linear
-from liger_dist.recompute.offload import Offloader, Shelf
-from liger_dist.recompute.scope import Scope, top_hooks
-
-_SDPA = (
-    "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_cudnn_attention",
-)
+from liger_dist.recompute.offload import Offloader, Saved, SavedTensors
+from liger_dist.recompute.pending import expect_recompute
+from liger_dist.recompute.scope import Scope
 
 
-class Repeat(Scope):
-    """Keeps the layer's input and attention's outputs; and the MLP's output, if something after it saves a tensor."""
+class Recompute(Scope):
+    """Keeps the layer's input. With `replay`, also attention's outputs, and the MLP's if something after it saves."""
 
-    def __init__(self, tile_tokens: int, offloader: Offloader | None) -> None:
+    def __init__(self, tile_tokens: int, offloader: Offloader | None = None, replay: bool = True) -> None:
         super().__init__("layer", tile_tokens)
-        self._shelf = Shelf(offloader)
-        self._notes: list[Any] | None = None  # one for each dear call of the first run, in order
+        self._saved, self._replay = SavedTensors(offloader), replay
+        self._results: list[Any] | None = None  # one for each dear call of the first run, in order
         self._pending: deque[Any] = deque()
         self._saves = 0
-        self._stop: bool | None = None  # inside `node`: whether the repeat has all that it needs
+        self._held: list[Exception] | None = None  # between `before_save` and `after_save`
 
-    def run(self, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
+    def run(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor) -> Any:
         first, needs_grad = [hidden], hidden.requires_grad
 
         def once_or_again(_: Tensor) -> Any:
             if first:
+                expect_recompute()
                 return self._scoped(forward, first.pop())
-            self._shelf.fetch()
+            self._saved.fetch()
             try:
-                self._pending = deque(self._notes or ())
-                return self._scoped(forward, self._shelf.take(kept).requires_grad_(needs_grad))
+                self._pending = deque(self._results or ())
+                return self._scoped(forward, self._saved.take(kept).requires_grad_(needs_grad))
             finally:
-                self._shelf.release()
+                self._saved.release()
 
-        kept = self._shelf.put(hidden)
-        # The input goes by the shelf. The argument only tells the checkpoint whose random state to restore.
+        kept = self._saved.put(hidden)
+        # The input is saved above. The argument only tells the checkpoint whose random state to restore.
         output = checkpoint(once_or_again, hidden.new_empty(0), use_reentrant=False)
-        self._notes = [self._shelved(note) for note in self._pending]
+        self._results = [self._kept(result) for result in self._pending]
         self._pending.clear()
-        self._shelf.close()
+        self._saved.close()
         return output
 
-    def _scoped(self, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
-        hooks = top_hooks()
+    def _scoped(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor) -> Any:
+        hooks = autograd.saved_tensor_hooks()
         assert hooks is not None
-        self._pack, unpack = hooks
+        (self._pack, unpack), self._held = hooks, None
 
         def unpack_and_prefetch(packed: tuple[Any, bool]) -> Tensor:
             tensor = unpack(packed[0])
             if packed[1]:  # attention's backward, the layer's peak, is over
-                self._shelf.prefetch()
+                self._saved.prefetch()
             return tensor
 
+        watch: Any = _Attention(self) if self._replay and autograd.DISPATCH_MODE else nullcontext()
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self, unpack_and_prefetch), _Attention(self), native_linear():
-                return forward(hidden)
+            with torch.autograd.graph.saved_tensors_hooks(self, unpack_and_prefetch), watch, native_linear():
+                return forward(self, hidden)
         finally:
             del self._pack  # it holds the checkpoint, which holds this object
 
@@ -77,35 +72,40 @@ class Repeat(Scope):
         self._saves += 1
         try:
             return self._pack(tensor), self._saves == 1
-        except _StopRecomputationError:
-            # Raised inside an autograd function, it becomes a SystemError while torch records its memory history.
-            if self._stop is None:
+        except Exception as stop:
+            # The checkpoint stops by raising. Inside an autograd function that becomes a SystemError while torch
+            # records its memory history.
+            if self._held is None:
                 raise
-            self._stop = True
+            self._held.append(stop.with_traceback(None))
             return tensor.detach(), False
 
     def no_attention(self) -> AbstractContextManager[Any]:
-        # Watching sends every op through Python.
-        return _pop_mode_temporarily() if type(_get_current_dispatch_mode()) is _Attention else super().no_attention()
+        return autograd.outside(_Attention)  # watching sends every op through Python
 
-    def node(self, save: Callable[[], Tensor], compute: Callable[[Tensor], object]) -> Tensor:
-        self._stop = False
-        try:
-            out = save()
-            if self._stop:
-                raise _StopRecomputationError
-        finally:
-            self._stop = None
-        kept = None if self._notes is None else self._pending.popleft()
-        super().node(lambda: out, compute if kept is None else lambda data: data.copy_(self._shelf.take(kept.value)))
-        if self._notes is None:
-            self._pending.append(_Result(out, self._saves))
-        return out
+    def before_save(self) -> None:
+        self._held = []
+
+    def after_save(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            del held[1:]
+            raise held.pop()
+
+    def restore(self, out: Tensor) -> bool:
+        kept = self._pending.popleft() if self._replay and self._results is not None else None
+        if kept is not None:
+            out.data.copy_(self._saved.take(kept.values[0]))
+        return kept is not None
+
+    def record(self, out: Tensor) -> None:
+        if self._replay and self._results is None:
+            self._pending.append(_Result((out,), self._saves))
 
     def attend(self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = args[0].device
         generator = torch.cuda.default_generators[device.index] if args[0].is_cuda else torch.default_generator
-        if self._notes is None:
+        if self._results is None:
             result = operator(*args, **kwargs)
             self._pending.append(_Result(result, None, generator.get_state()))
             return result
@@ -113,33 +113,37 @@ class Repeat(Scope):
             return operator(*args, **kwargs)
         # Attention's dropout drew random numbers, and a dropout after it must draw the ones that it drew before.
         generator.set_state(kept.random_state)
-        return tree_map_only(Shelf.Item, self._shelf.take, kept.value)
+        return tuple(self._saved.take(value) if isinstance(value, Saved) else value for value in kept.values)
 
-    def _shelved(self, result: "_Result") -> "_Result | None":
+    def _kept(self, result: "_Result") -> "_Result | None":
         if result.saves == self._saves or result.changed():
             return None
-        result.value = tree_map_only(Tensor, self._shelf.put, result.value)
+        result.values = tuple(self._saved.put(value) if isinstance(value, Tensor) else value for value in result.values)
         return result
 
 
 class _Result:
-    def __init__(self, value: Any, saves: int | None, random_state: Tensor | None = None) -> None:
-        self.value, self.saves, self.random_state = value, saves, random_state
+    def __init__(self, values: tuple[Any, ...], saves: int | None, random_state: Tensor | None = None) -> None:
+        self.values, self.saves, self.random_state = values, saves, random_state
         self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
-        return [leaf._version for leaf in tree_leaves(self.value) if isinstance(leaf, Tensor)]
+        return [autograd.version(value) for value in self.values if isinstance(value, Tensor)]
 
     def changed(self) -> bool:
         return self._current_versions() != self._versions
 
 
-class _Attention(TorchDispatchMode):
+_Mode: Any = autograd.DISPATCH_MODE.value
+_is_attention = cache(autograd.is_attention)
+
+
+class _Attention(_Mode):
     """Torch's selective checkpointing counts every op, and raises under ZeRO-3 with autocast. This counts attention."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, scope: Repeat) -> None:
+    def __init__(self, scope: Recompute) -> None:
         super().__init__()
         self._scope = scope
 
@@ -153,19 +157,10 @@ class _Attention(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-@cache
-def _is_attention(operator: Any) -> bool:
-    """One of PyTorch's fused kernels, or the forward of the flash-attn package."""
-    if not isinstance(operator, torch._ops.OpOverload) or operator._schema.is_mutable:
-        return False
-    name = operator._opname
-    return name in _SDPA or name in ("_flash_attn_forward", "_flash_attn_varlen_forward")
-
-
-def compiled_repeat(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def compiled_recompute(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The same level in the form that torch.compile traces."""
     return checkpoint(lambda *inner: forward(*inner, **kwargs), *args, use_reentrant=False, context_fn=_keep_attention)
 
 
 def _keep_attention() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
-    return create_selective_checkpoint_contexts([getattr(torch.ops.aten, name).default for name in _SDPA])
+    return create_selective_checkpoint_contexts([operator.value for operator in autograd.SDPA_OPS if operator])

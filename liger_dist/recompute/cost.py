@@ -1,12 +1,36 @@
-"""What one call of one layer costs at each level, in bytes and in time."""
+"""What one call of one layer costs at each level, in bytes and in time, from what its parts say of themselves."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+import torch
+
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS
 
-# What a level repeats beside its GEMMs, as a share of the layer's own. They only rank choices that save the same bytes.
+# What a level recomputes beside its GEMMs, as a share of the layer's own. They only rank choices that save the same.
 _ELEMENT_WISE, _COPYING = 0.1, 0.3
+
+
+class Precision(NamedTuple):
+    """The types and the device of a call."""
+
+    stream_dtype: torch.dtype
+    autocast: torch.dtype | None
+    cuda: bool
+    kernels: bool  # False where the ops take their PyTorch paths, which have fp32 temporaries
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That GEMMs run in."""
+        return self.autocast or self.stream_dtype
+
+    @property
+    def stream(self) -> int:
+        return self.stream_dtype.itemsize
+
+    @property
+    def compute(self) -> int:
+        return self.dtype.itemsize
 
 
 class Batch(NamedTuple):
@@ -20,8 +44,8 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Attention:
-    """What grows with the square of the length, and what a mask adds."""
+class Scores:
+    """What in attention grows with the square of the length, and what a mask adds."""
 
     pair_kept: int  # bytes for each query and key, where the scores are built
     pair_working: int
@@ -34,32 +58,34 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Block:
+class Part:
     """A norm, an MLP, attention, or any other part of a layer. The first four are bytes a token."""
 
     kept: float = 0  # at `lean`
-    rebuilt: float = 0  # what `keep` and a repeat hold beside that
+    rebuilt: float = 0  # what `keep` holds beside that; and a recompute too, unless the part is `fused`
     working: float = 0  # at the height of its backward, beside what is kept
     replayed: float = 0  # what `layer` keeps
     trained: int = 0  # elements
-    casts: int = 0  # bytes of autocast's copies of its weights
-    multiplied: float = 0  # weights that a token meets in a repeat
-    tiles: Literal["whole", "children", "experts"] | None = None  # how a fused MLP runs
-    attention: Attention | None = None
+    casts: int = 0  # bytes of autocast's copies of its weights, which its own code keeps
+    temporary: int = 0  # bytes of such a copy that lives for one GEMM
+    multiplied: float = 0  # weights that a token meets in a recompute
+    fused: bool = False  # whether it is part of a node of ours
+    tiles: Literal["node", "children", "whole"] | None = None  # how `mlp` recomputes it
+    scores: Scores | None = None
 
 
 @dataclass(frozen=True)
 class Layer:
-    blocks: tuple[Block, ...]
+    parts: tuple[Part, ...]
     stream: int  # bytes a token of the residual stream
     elements: int
     trained: int
-    repeatable: bool
+    recomputable: bool
 
     def on_a_constant(self) -> "Layer":
         """Where the input needs no gradient, casts of it have no history by which `lean` could know them."""
-        blocks = (replace(b, kept=b.kept + b.rebuilt, rebuilt=0) if b.attention else b for b in self.blocks)
-        return replace(self, blocks=tuple(blocks))
+        parts = (replace(p, kept=p.kept + p.rebuilt, rebuilt=0) if p.scores and not p.fused else p for p in self.parts)
+        return replace(self, parts=tuple(parts))
 
 
 class Cost(NamedTuple):
@@ -70,47 +96,52 @@ class Cost(NamedTuple):
 
 
 def layer_cost(layer: Layer, level: str, batch: Batch, tile_tokens: int, gradient_size: int) -> Cost:
-    """A layer's backward runs through its blocks from the last: each frees what it kept, and leaves its gradients."""
-    tokens, repeat = batch.tokens, level in ("layer", "offload")
+    """A layer's backward runs through its parts from the last: each frees what it kept, and leaves its gradients."""
+    tokens, recomputed = batch.tokens, level in ("layer", "offload")
     stream = layer.stream * tokens
     held = peak = time = 0.0
-    gradients = sum(block.trained for block in layer.blocks) * gradient_size
-    for block in layer.blocks:
-        kept, working = _block_bytes(block, level, batch, tile_tokens, gradient_size)
+    gradients = sum(part.trained for part in layer.parts) * gradient_size
+    for part in layer.parts:
+        kept, working = _part_bytes(part, level, batch, tile_tokens, gradient_size)
         held += kept
-        # With the stream's gradient; and, where a GEMM is the height, its input and the gradient of that.
-        peak = max(peak, held + working + gradients + (1 if block.attention else 3) * stream)
-        gradients -= block.trained * gradient_size
-        if repeat or (level == "mlp" and block.tiles):
-            time += block.multiplied
-    if not repeat:
+        # With the stream's gradient; and, where a GEMM is the height, its input and the gradient of that, which in a
+        # node of ours takes the input's place.
+        peak = max(
+            peak,
+            held
+            + working
+            + part.temporary
+            + gradients
+            + (1 if part.scores else 2 + bool(part.multiplied and not part.fused)) * stream,
+        )
+        gradients -= part.trained * gradient_size
+        if recomputed or (level == "mlp" and part.tiles):
+            time += part.multiplied
+    if not recomputed:
         return Cost(int(held), int(peak), 0, int(time * tokens))
-    shelf = stream + int(sum(block.replayed for block in layer.blocks) * tokens)
-    casts = sum(block.casts for block in layer.blocks if block.tiles != "whole")  # autocast caches them
+    saved = stream + int(sum(part.replayed for part in layer.parts) * tokens)
+    casts = sum(part.casts for part in layer.parts)  # autocast caches them
     time *= tokens * (1 + _ELEMENT_WISE + _COPYING * (level == "offload"))
     if level == "layer":
-        return Cost(shelf + casts, int(peak), 0, int(time))
-    return Cost(casts, int(peak) + stream, shelf, int(time) + 1)  # the input of the layer before is fetched meanwhile
+        return Cost(saved + casts, int(peak), 0, int(time))
+    return Cost(casts, int(peak) + stream, saved, int(time) + 1)  # the input of the layer before is fetched meanwhile
 
 
-def _block_bytes(block: Block, level: str, batch: Batch, tile_tokens: int, gradient_size: int) -> tuple[float, float]:
-    """What a block holds when its layer's backward starts, and what its own backward adds."""
+def _part_bytes(part: Part, level: str, batch: Batch, tile_tokens: int, gradient_size: int) -> tuple[float, float]:
+    """What a part holds when its layer's backward starts, and what its own backward adds."""
     tokens, tile = batch.tokens, min(batch.tokens, tile_tokens)
-    if block.tiles == "whole" and level != "keep":
-        if level == "lean":
-            return block.kept * tokens, block.working * tokens + block.casts
-        wide_sums = 4 * block.trained * (tokens > MOST_16_BIT_SUMMANDS * tile and gradient_size < 4)
+    if part.tiles == "node" and level not in ("keep", "lean"):
+        wide_sums = 4 * part.trained * (tokens > MOST_16_BIT_SUMMANDS * tile and gradient_size < 4)
         # The tiles' working set is gone before the fp32 sums are rounded.
-        return 0, max(block.working * tile + max(wide_sums - gradient_size * block.trained, 0), wide_sums) + block.casts
-    if block.tiles and level == "mlp":
-        at_once = tokens if block.tiles == "experts" else tile
-        return block.casts, (block.kept + block.rebuilt + block.working) * at_once
-    kept = (block.kept + block.rebuilt * (level not in ("lean", "mlp"))) * tokens + block.casts
-    working = block.working * tokens
-    if (attention := block.attention) is not None:
+        return 0, max(part.working * tile + max(wide_sums - gradient_size * part.trained, 0), wide_sums)
+    if part.tiles and level == "mlp":
+        return part.casts, (part.kept + part.rebuilt + part.working) * (tokens if part.tiles == "whole" else tile)
+    rebuilds = level in ("lean", "mlp") or (part.fused and level != "keep")
+    kept, working = (part.kept + part.rebuilt * (not rebuilds)) * tokens + part.casts, part.working * tokens
+    if (scores := part.scores) is not None:
         pairs = tokens * batch.length
-        kept += attention.pair_kept * pairs
-        working = max(working, attention.pair_working * pairs)  # the scores are gone before the rest is made
-        if attention.masked(batch):
-            kept += attention.mask_kept * pairs + attention.repeated_heads * tokens
+        kept += scores.pair_kept * pairs
+        working = max(working, scores.pair_working * pairs)  # the scores are gone before the rest is made
+        if scores.masked(batch):
+            kept += scores.mask_kept * pairs + scores.repeated_heads * tokens
     return kept, working

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import base, version
 from liger_dist.recompute.scope import Scope
 
 
@@ -15,16 +16,16 @@ class Lean(Scope):
         # By address. Holding each output until the layer ends keeps its address from being given out again.
         self._recipes: dict[int, tuple[Tensor, int, _Recipe]] = {}
 
-    def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor) -> Any:
         try:
             with torch.autograd.graph.saved_tensors_hooks(self, _unpack):
-                return forward(*args, **kwargs)
+                return forward(self, hidden)
         finally:
             self._recipes.clear()
 
     def rebuildable(self, output: Tensor, rebuild: Callable[..., Tensor], *inputs: Tensor | None) -> None:
-        if output.numel() and output.is_contiguous() and output.storage_offset() == 0:
-            self._recipes[output.data_ptr()] = output, output._version, _Recipe(rebuild, inputs)
+        if self.level != "keep" and output.numel() and output.is_contiguous() and output.storage_offset() == 0:
+            self._recipes[output.data_ptr()] = output, version(output), _Recipe(rebuild, inputs)
 
     def __call__(self, tensor: Tensor) -> Any:
         if type(tensor) is Tensor and self._recipes and tensor.layout == torch.strided and not tensor.is_nested:
@@ -32,16 +33,17 @@ class Lean(Scope):
             if found is not None and found[0].dtype != tensor.dtype:
                 found = None
             found = found or self._source_of_cast(tensor)
-            if found is not None and found[0]._version == found[1] and found[2].intact():
+            if found is not None and version(found[0]) == found[1] and found[2].intact():
                 found[2].users += 1
+                self.reach("lean")
                 return found[2], tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
         return _kept(tensor)
 
     def _source_of_cast(self, tensor: Tensor) -> "tuple[Tensor, int, _Recipe] | None":
         """Under autocast, and in LoRA, a Linear saves a cast copy of its input."""
-        copy = tensor if tensor._base is None else tensor._base
+        copy = base(tensor)
         node = copy.grad_fn
-        if node is None or type(node).__name__ != "ToCopyBackward0" or copy._version or not copy.is_contiguous():
+        if node is None or type(node).__name__ != "ToCopyBackward0" or version(copy) or not copy.is_contiguous():
             return None
         source = node.next_functions[0][0]
         for found in self._recipes.values():
@@ -60,7 +62,7 @@ class _Recipe:
         self._built: Tensor | None = None
 
     def intact(self) -> bool:
-        return all(kept is None or kept[0]._version == kept[1] for kept in self._inputs)
+        return all(kept is None or version(kept[0]) == kept[1] for kept in self._inputs)
 
     def get(self) -> Tensor:
         built = self._built
@@ -74,15 +76,15 @@ class _Recipe:
 
 def _kept(tensor: Tensor) -> tuple[Tensor, int]:
     # A Parameter is kept as itself, so that ZeRO-3 can empty and refill it. An output would keep its own node alive.
-    return tensor if tensor.is_leaf else tensor.detach(), tensor._version
+    return tensor if tensor.is_leaf else tensor.detach(), version(tensor)
 
 
 def _unpack(packed: tuple[Any, ...]) -> Tensor:
     if len(packed) > 2:
         recipe, dtype, *geometry = packed
         return recipe.get().to(dtype).as_strided(*geometry)
-    tensor, version = packed
-    if tensor._version != version:  # autograd makes this check only where no hooks are installed
+    tensor, before = packed
+    if version(tensor) != before:  # autograd makes this check only where no hooks are installed
         raise RuntimeError(
             f"a tensor of shape {tuple(tensor.shape)} that is needed for gradient computation has been modified by an "
             "inplace operation; clone it before changing it"

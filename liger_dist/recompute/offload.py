@@ -1,4 +1,4 @@
-"""Where a repeated layer keeps its few tensors: on the device, or in pinned host memory."""
+"""Where a recomputed layer keeps its few tensors: on the device, or in pinned host memory."""
 
 import os
 import weakref
@@ -8,6 +8,8 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
+
+from liger_dist._internals.autograd import version
 
 # Pages of one size serve any length with little waste, where torch's pinned allocator rounds up to powers of two.
 _PAGE = 16 * 2**20
@@ -21,7 +23,7 @@ class Offloader:
         self.device, self.stream = device, torch.cuda.Stream(device)
         self.free: list[Tensor] = []
         self.pinned_bytes = 0
-        self.newest: Any = lambda: None  # a weak reference to the shelf that closed last
+        self.newest: Any = lambda: None  # a weak reference to the `SavedTensors` that closed last
 
     def pages(self, size: int) -> list[Tensor]:
         count = -(-size // _PAGE)
@@ -65,7 +67,15 @@ def host_memory_available() -> int:
         return available
 
 
-class Shelf:
+class Saved:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor.detach()
+        self.version, self.spoilt = version(tensor), False
+        self.geometry = tensor.shape, tensor.stride()
+        self.dtype, self.pages = tensor.dtype, list[Tensor]()
+
+
+class SavedTensors:
     """The tensors of one run of one layer. Without an offloader they simply stay.
 
     With one, they are copied out while the next layer runs, and copied back while that layer's backward runs. Device
@@ -73,20 +83,13 @@ class Shelf:
     again at once, however far the host has run ahead.
     """
 
-    class Item:
-        def __init__(self, tensor: Tensor) -> None:
-            self.tensor: Tensor | None = tensor.detach()
-            self.version, self.spoilt = tensor._version, False
-            self.geometry = tensor.shape, tensor.stride()
-            self.dtype, self.pages = tensor.dtype, list[Tensor]()
-
     def __init__(self, offloader: Offloader | None) -> None:
-        self._offloader, self._items = offloader, list[Shelf.Item]()
-        self._moved: list[Shelf.Item] = []
+        self._offloader, self._items = offloader, list[Saved]()
+        self._moved: list[Saved] = []
         self._copying: torch.cuda.Event | None = None
 
-    def put(self, tensor: Tensor) -> "Shelf.Item":
-        self._items.append(Shelf.Item(tensor))
+    def put(self, tensor: Tensor) -> Saved:
+        self._items.append(Saved(tensor))
         return self._items[-1]
 
     def close(self) -> None:
@@ -105,7 +108,7 @@ class Shelf:
         self._copying = offloader.copy([(page, part) for item in self._moved for page, part in _paged(item)])
 
     def fetch(self) -> None:
-        """The layer's repeat is about to start."""
+        """The layer's recompute is about to start."""
         if self._offloader is None:
             return
         self._bring_back(self._moved)
@@ -117,7 +120,7 @@ class Shelf:
         if self._offloader is not None and (earlier := self._earlier()) is not None:
             earlier._bring_back(earlier._moved[:count])
 
-    def take(self, item: "Shelf.Item") -> Tensor:
+    def take(self, item: Saved) -> Tensor:
         _check_unchanged(item)
         assert item.tensor is not None
         return item.tensor.detach()
@@ -128,7 +131,7 @@ class Shelf:
         for item in self._moved:
             item.spoilt, item.tensor = _changed(item), None  # a change may have overtaken the copy
 
-    def _bring_back(self, items: "list[Shelf.Item]") -> None:
+    def _bring_back(self, items: list[Saved]) -> None:
         assert self._offloader is not None
         absent = [item for item in items if item.tensor is None]
         for item in absent:
@@ -148,14 +151,14 @@ class Shelf:
             self._offloader.free += [page for item in self._moved for page in item.pages]
 
 
-def _changed(item: Shelf.Item) -> bool:
-    return item.spoilt or (item.tensor is not None and item.version not in (-1, item.tensor._version))
+def _changed(item: Saved) -> bool:
+    return item.spoilt or (item.tensor is not None and item.version not in (-1, version(item.tensor)))
 
 
-def _check_unchanged(item: Shelf.Item) -> None:
+def _check_unchanged(item: Saved) -> None:
     if _changed(item):
         raise RuntimeError(
-            'the model changes a layer\'s input in place, so it cannot be repeated; use activations="mlp"'
+            'the model changes a layer\'s input in place, so it cannot be recomputed; use activations="mlp"'
         )
 
 
@@ -165,7 +168,7 @@ def _movable(tensor: Tensor, device: torch.device) -> bool:
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
 
 
-def _paged(item: Shelf.Item) -> list[tuple[Tensor, Tensor]]:
+def _paged(item: Saved) -> list[tuple[Tensor, Tensor]]:
     """Each page beside the bytes of the tensor that it holds."""
     assert item.tensor is not None
     parts = item.tensor.as_strided((item.tensor.numel(),), (1,)).view(torch.uint8).split(_PAGE)

@@ -1,4 +1,4 @@
-"""How the fused modules inside a layer learn that layer's level."""
+"""How the fused forms inside a layer learn that layer's level."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -7,19 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import saved_tensor_hooks
+
 
 class Scope:
-    """One run of one layer. It is the layer's pack hook, and so is current exactly while it decides what is saved.
+    """One run of one layer. A subclass is the layer's pack hook, and so is current while it decides what is saved.
 
-    Under any checkpoint or hooks that somebody opens further in, no scope is current, in forward and in the repeat
+    Under any checkpoint or hooks that somebody opens further in, no scope is current, in forward and in the recompute
     alike, and the fused modules take their plain form both times.
     """
 
     def __init__(self, level: str, tile_tokens: int) -> None:
         self.level, self.tile_tokens = level, tile_tokens
+        self.reached = "keep"  # the furthest level that has changed what the layer keeps
 
-    def __call__(self, tensor: Tensor) -> Any:
-        raise NotImplementedError
+    def reach(self, level: str) -> None:
+        if self.level != "keep" and self.reached != "mlp":
+            self.reached = level
 
     def rebuildable(self, output: Tensor, rebuild: Callable[..., Tensor], *inputs: Tensor | None) -> None:
         """Note that `output` need not be kept, since it is `rebuild(*inputs)` and those are kept anyway."""
@@ -28,21 +32,20 @@ class Scope:
         """For a stretch that is known to have none, and so need not be watched for it."""
         return nullcontext()
 
-    def node(self, save: Callable[[], Tensor], compute: Callable[[Tensor], object]) -> Tensor:
-        """`save` applies an autograd function that leaves its output empty, and `compute` then fills it.
+    def before_save(self) -> None:
+        """A node is about to save its tensors, and computes its output only after `after_save`."""
 
-        A checkpoint's repeat stops at the last save, and so skips the computing.
-        """
-        out = save()
-        with torch.no_grad():
-            compute(out.data)
-        return out
+    def after_save(self) -> None:
+        """A recompute that now has all that it needs ends here, and so skips the layer's last GEMM."""
 
+    def restore(self, out: Tensor) -> bool:
+        """Fill `out`, which is dear to compute, from the first run. If this is False, compute it and `record` it."""
+        return False
 
-def top_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    def record(self, out: Tensor) -> None:
+        pass
 
 
 def current() -> Scope | None:
-    hooks = top_hooks()
+    hooks = saved_tensor_hooks()
     return hooks[0] if hooks is not None and isinstance(hooks[0], Scope) and torch.is_grad_enabled() else None

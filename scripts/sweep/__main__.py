@@ -14,8 +14,9 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from functools import partial
+from io import StringIO
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ import liger_dist
 from scripts.sweep.compare import Result, check
 from scripts.sweep.page import page
 
-FLOORS = {"loss": 130, "norm": 150, "mlp": 80, "rope": 100}
+FLOORS = {"loss": 189, "norm": 189, "mlp": 116, "rope": 134}  # with the newest transformers
 APPLY_SECONDS = 2.0
 WORKER_SECONDS = 300
 WORKER_BYTES = 6 << 30
@@ -40,7 +41,8 @@ DOCS = Path(__file__).resolve().parents[2] / "docs" / "models.md"
 def _work(task: Callable[[], Any], pipe: Connection) -> None:
     limit = psutil.Process().memory_info().vms + WORKER_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    pipe.send(task())
+    with redirect_stderr(StringIO()):  # the notes
+        pipe.send(task())
 
 
 def sweep(model_types: list[str], jobs: int) -> Iterator[Result]:
@@ -99,7 +101,10 @@ def main() -> int:
 
     results = []
     for result in sweep(arguments.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), arguments.jobs):
-        print(f"{result.model_type:<28}{result.status:<10}{result.detail or ' '.join(result.fused)}", flush=True)
+        print(
+            f"{result.model_type:<28}{result.status:<10}{result.detail or ' '.join(result.fused)} {result.whole}",
+            flush=True,
+        )
         results.append(result)
     results.sort(key=lambda result: result.model_type)
     counts = Counter(part for result in results for part in result.fused)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from threading import current_thread
 from typing import Any
 from unittest import mock
 
@@ -13,16 +14,22 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import liger_dist
+from liger_dist.blocks.mlp import GatedMlp
+from liger_dist.blocks.norm import Norm
 from liger_dist.config import PARTS
-from liger_dist.modules import layer as block
+from liger_dist.recognition.rope_call import Layout
+from scripts.sweep.meter import Meter
 from scripts.sweep.shrink import step, tiny_model
 
 TOLERANCE = 2e-4  # of each gradient's length, in fp32
 
-OPTIONS = ({}, {"activations": "mlp", "mlp_tile_tokens": 16}, {"activations": "layer"}, {"activations": "keep"})
+# From the level that keeps most to the one that keeps least.
+OPTIONS = ({"activations": "keep"}, {}, {"activations": "mlp", "mlp_tile_tokens": 16}, {"activations": "layer"})
+OPTIONS += ({"activations": "offload"},)
 
 _OPS = dict.fromkeys(("rms_norm", "layer_norm", "group_norm", "dyt"), "norm")
 _OPS |= {"swiglu": "mlp", "geglu": "mlp", "rope": "rope"}
+_BLOCKS = ((Norm, "forward", "norm"), (GatedMlp, "start", "mlp"), (Layout, "tables", "rope"))
 
 
 @dataclass
@@ -32,6 +39,7 @@ class Result:
     detail: str = ""
     fused: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # reason by class
+    whole: tuple[int, int] = (0, 0)  # the layers that took the whole-layer path, and all
 
 
 def difference(found: tuple[Tensor, dict[str, Tensor]], stock: tuple[Tensor, dict[str, Tensor]]) -> str | None:
@@ -60,15 +68,21 @@ def reached() -> Iterator[set[str]]:
             parts.add(part)
         return op(x, *args, **kwargs)
 
-    def spy_on_layer(first_node: Callable[..., Any], *args: Any) -> Any:
-        parts.update(_OPS.values())
-        return first_node(*args)
+    def spy_on(part: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def spied(*args: Any) -> Any:
+            if current_thread() is caller:
+                parts.add(part)
+            return method(*args)
 
+        return spied
+
+    caller = current_thread()  # the probes run in others
     with ExitStack() as stack:
         for name, part in _OPS.items():
             op = getattr(liger_dist.ops, name)
             stack.enter_context(mock.patch.object(liger_dist.ops, name, partial(spy, part, op)))
-        stack.enter_context(mock.patch.object(block, "before_attention", partial(spy_on_layer, block.before_attention)))
+        for owner, name, part in _BLOCKS:
+            stack.enter_context(mock.patch.object(owner, name, spy_on(part, getattr(owner, name))))
         yield parts
 
 
@@ -86,27 +100,46 @@ def as_one_of_two_ranks() -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def kept_bytes(model: Any) -> int:
+    ids = torch.arange(4, 52).view(2, 24)
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    with Meter() as meter:
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        kept = meter.live
+    del loss
+    for buffer, before in buffers:
+        buffer.data = before
+    return kept
+
+
 def check(model_type: str) -> Result:
-    """One type against stock: with the default options, in tiles, repeated, and with every activation kept."""
+    """One type against stock, at each level. A level must keep less than the one before, or say why it does not."""
     try:
-        stock = tiny_model(model_type)
+        model = tiny_model(model_type)
     except Exception as error:
         return Result(model_type, "untested", _describe(error))
-    wanted = step(stock)
+    wanted, keys, before = step(model), list(model.state_dict()), None
+    result = Result(model_type, "same")
     try:
         for options in OPTIONS:
-            model = tiny_model(model_type)
             report = liger_dist.apply(model, options)
+            model.eval().train()
             with reached() as ran, as_one_of_two_ranks():
                 fault = difference(step(model), wanted)
-            if list(model.state_dict()) != list(stock.state_dict()):
+            if list(model.state_dict()) != keys:
                 fault = "the keys of state_dict differ"
+            kept, level = kept_bytes(model), options.get("activations", "lean")
+            if before is not None and kept >= before and not any(f'"{level}"' in text for text in report.notes):
+                fault = fault or f"it keeps {kept} bytes against {before} at the level before, and has no note"
             if fault:
                 return Result(model_type, "differs", f"{fault}, with options {options}")
+            before = kept
+            if not options:
+                # The head leaves `fused` by itself when a step has not reached it.
+                result.fused = [part for part in PARTS if part in report.fused.values() and part in {"loss", *ran}]
+                classes = {name: type(module).__name__ for name, module in model.named_modules()}
+                result.skipped = {classes.get(name, name): reason for name, reason in report.skipped.items()}
+                result.whole = sum(report._whole.values()), len(report._whole)
     except Exception as error:
         return Result(model_type, "differs", _describe(error))
-    # The head leaves `fused` by itself when a step has not reached it.
-    fused = [part for part in PARTS if part in report.fused.values() and part in {"loss", *ran}]
-    classes = {name: type(module).__name__ for name, module in model.named_modules()}
-    skipped = {classes.get(name, name): reason for name, reason in report.skipped.items()}
-    return Result(model_type, "same", fused=fused, skipped=skipped)
+    return result

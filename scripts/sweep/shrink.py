@@ -3,12 +3,18 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
+
+transformers.logging.disable_progress_bar()
 
 MAX_PARAMETERS = 40_000_000
 VOCABULARY = 160
@@ -102,6 +108,15 @@ def randomise(model: nn.Module) -> None:
                 parameter.nan_to_num_(0, 0, 0).clamp_(-10, 10).add_(torch.randn_like(parameter), alpha=0.2)
 
 
+def loaded_back(model: Any) -> Any:
+    """`model` as its users have it: saved, opened by `from_pretrained`, and put through `eval()` and `train()`."""
+    with TemporaryDirectory() as scratch:
+        with mock.patch("torch.distributed.is_initialized", lambda: False):  # or only rank 0 would write
+            model.save_pretrained(scratch)
+        options = {"config": deepcopy(model.config), "attn_implementation": model.config._attn_implementation}
+        return type(model).from_pretrained(scratch, **options, dtype=model.dtype).eval().train()
+
+
 def tiny_model(model_type: str, **overrides: Any) -> nn.Module:
     """A tiny causal LM, in training mode, on which stock takes a step. Raises if there is none."""
     errors = []
@@ -114,6 +129,7 @@ def tiny_model(model_type: str, **overrides: Any) -> nn.Module:
             torch.manual_seed(0)
             model = AutoModelForCausalLM.from_config(make_config(), dtype=torch.float32).train()
             randomise(model)
+            model = loaded_back(model)
             loss, gradients = step(model)
             if not all(tensor.isfinite().all() for tensor in (loss, *gradients.values())):
                 raise ValueError("stock's loss or gradients are not finite")

@@ -3,10 +3,16 @@
 import pytest
 import torch
 
-from liger_dist.blocks.mlp import whole_mlp
-from liger_dist.modules.mlp import ACTIVATIONS
+from liger_dist.blocks.halves import Half, run_halves
+from liger_dist.blocks.mlp import GatedMlp
+from liger_dist.blocks.projection import Dense
+from liger_dist.recognition.mlp import ACTIVATIONS
 from liger_dist.recompute.scope import Scope
 from tests.compare import assert_close
+
+
+def dense(weights):
+    return Dense(weights, [None] * len(weights), weights[0].shape[1], [len(it) for it in weights], weights[0].dtype)
 
 
 def check(device, sizes, level, tile_tokens, activation, trained, joint=False):
@@ -16,7 +22,8 @@ def check(device, sizes, level, tile_tokens, activation, trained, joint=False):
     tensors = [tensor.bfloat16().requires_grad_(bool(on)) for tensor, on in zip(tensors, trained, strict=True)]
     x, gate, up, down = wide = [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in tensors]
     weights = [torch.cat((tensors[2], tensors[1])), tensors[3]] if joint else tensors[1:]
-    found = whole_mlp(Scope(level, tile_tokens), tensors[0], weights, activation, not joint)
+    body = GatedMlp(dense(weights[:-1]), dense(weights[-1:]), activation, not joint)
+    found = run_halves(Scope(level, tile_tokens), [Half(None, body)], None, tensors[0])
     right = (ACTIVATIONS[activation](x @ gate.T) * (x @ up.T)) @ down.T
     assert_close(found, right)
     seed = torch.randn_like(found)

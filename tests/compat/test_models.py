@@ -29,7 +29,7 @@ def _undo_the_hooks(monkeypatch):
         monkeypatch.setattr(PreTrainedModel, name, PreTrainedModel.__dict__[name])
     monkeypatch.setattr("transformers.trainer.apply_liger_kernel", transformers.trainer.apply_liger_kernel)
     monkeypatch.setattr(_models, "_wanted", {})
-    _models._watch_builds.cache_clear()
+    monkeypatch.setattr("liger_dist.integrations.builds._actions", [])
 
 
 @pytest.mark.parametrize(

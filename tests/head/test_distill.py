@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import liger_dist
+from scripts.sweep.meter import Meter
 from tests.compare import assert_close
-from tests.meters import Meter
 from tests.ops.test_distillation import of_logits
 from tests.support import batch, tiny
 

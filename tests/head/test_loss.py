@@ -11,8 +11,8 @@ from torch import nn
 from transformers import LlamaForCausalLM
 
 import liger_dist
+from scripts.sweep.meter import Meter
 from tests.compare import assert_close
-from tests.meters import Meter
 from tests.support import assert_same_step, batch, pair, step, tiny
 
 LOSS_ONLY = {"norm": False, "mlp": False, "rope": False, "activations": "keep"}

@@ -1,6 +1,7 @@
 """The Trainer hooks, in one process with no engine."""
 
 import copy
+import functools
 import inspect
 import math
 
@@ -31,7 +32,7 @@ def trainer_of(model, folder, **more):
 
 def test_a_forward_that_is_put_over_ours_is_said_once(tmp_path, capsys):
     _, model, report = pair(vocab_size=200)
-    model.forward = type(model).forward.__get__(model)  # as TRL does, for its own fused head
+    model.forward = functools.partial(type(model).forward, model)
     trainer_of(model, tmp_path).train()
     assert capsys.readouterr().err.count("a fused loss of its own") == 1 and "lm_head" in report.skipped
 

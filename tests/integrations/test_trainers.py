@@ -114,7 +114,7 @@ def test_saves_the_weights_that_it_saves_without_us(folder, case):
 def test_accelerate_launches_us_with_its_files(folder, engine):
     launch = ["-m", "accelerate.commands.launch", "--config_file", f"configs/accelerate_{engine}.yaml"]
     launch += ["--num_processes", RANKS, "--main_process_port", free_port()]
-    ours = ["-m", "liger_dist", "run", "--in-place", *["--fuse"] * (engine == "fsdp2"), "tests/trainers/shim.py"]
+    ours = ["-m", "liger_dist", "run", "--in-place", *["--fuse"] * (engine == "fsdp2"), "tests/integrations/shim.py"]
     done = run(*launch, *ours, "examples/with_accelerate.py", "--model", folder / "model", "--steps", 3)
     assert done.stderr.count("fused    loss") == 1
     losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step ")]

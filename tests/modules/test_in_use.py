@@ -11,11 +11,13 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import liger_dist
-from liger_dist.modules import experts, rope
-from liger_dist.recognition import mlp, norm
+from liger_dist.modules.experts import FusedGate
+from liger_dist.modules.mlp import FusedMlp
+from liger_dist.modules.norm import FusedNorm
+from liger_dist.modules.rope import FusedRope
 from scripts.sweep.compare import reached
 from scripts.sweep.shrink import randomise
-from tests.checks import DEVICE, assert_same_step, step
+from tests.checks import DEVICE, assert_same_step, recognise, step
 from tests.compare import assert_close
 from tests.families import batch, build
 
@@ -182,6 +184,6 @@ def test_offloaded_weights_are_fetched():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_module_is_passed_over():
     model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))), nn.LayerNorm(8))
-    recognisers = (norm, mlp, experts, rope)
-    found = [name for name, module in model.named_modules() for each in recognisers if each.recognise(module)]
+    recognisers = (FusedNorm, FusedMlp, FusedGate, FusedRope)
+    found = [name for name, module in model.named_modules() for each in recognisers if recognise(each, module)]
     assert found == ["1"]

@@ -1,27 +1,40 @@
 """The usual decoder layer runs as two nodes, and anything that is only nearly that layer does not."""
 
+import sys
+import traceback
+from itertools import groupby, takewhile
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import liger_dist
-from liger_dist.ops._heads import HeadSettings, turned_heads, turned_heads_backward
-from tests.compare import assert_close
-from tests.support import assert_same_step, batch, pair, tiny
+from liger_dist.blocks.attention import Heads
+from liger_dist.blocks.gradients import Gradients
+from liger_dist.blocks.norm import Norm
+from liger_dist.blocks.projection import Dense
+from liger_dist.patch import layer as patch_layer
+from liger_dist.patch.apply import report_of
+from tests.checks import flat, fused_nodes
+from tests.compare import assert_close, error
+from tests.support import assert_same_step, batch, pair, step, tiny
 
 
 def blocks(model, **inputs):
-    """How many layers ran as two nodes."""
+    """How many layers ran as two nodes, with no other between them but attention's. The report must agree."""
     seen, pending = set(), [model(**inputs).loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
-    return sum(type(node).__name__ == "_AfterBackward" for node in seen)
+    count = sum(type(node).__name__ == "_HalvesBackward" and len(node.halves) == 2 for node in seen)
+    assert f"{count} of {len(model.model.layers)} layers take the whole-layer path" in str(report_of(model))
+    return count
 
 
-@pytest.mark.parametrize("level", ["lean", "mlp", "layer"])
+@pytest.mark.parametrize("level", ["keep", "lean", "mlp", "layer"])
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -30,6 +43,14 @@ def blocks(model, **inputs):
         ("qwen2", {}),
         ("qwen3", {}),
         ("gemma", {}),
+        ("gemma2", {}),
+        ("gemma3_text", {"sliding_window": 4}),
+        ("olmo2", {}),
+        ("phi3", {}),
+        ("granite", {"residual_multiplier": 0.3}),
+        ("llama", {"mlp_bias": True}),
+        ("glm4", {}),
+        ("smollm3", {"no_rope_layers": [0]}),
     ],
 )
 def test_the_usual_layers_match_and_equal_stock(device, kind, settings, level):
@@ -56,13 +77,14 @@ def test_any_one_part_may_be_the_only_one_trained(trained):
 @pytest.mark.parametrize(("size", "rows", "offset"), [(8, 1, 0.0), (24, 3, 1.0), (128, 1, 0.0)])
 @torch.no_grad()
 def test_head_norms_with_rope_equal_float64(triton_device, size, rows, offset, dtype):
-    settings = HeadSettings(((1e-3, offset, False, True),) * 2, (False, 2, None))
     shapes = [(3, 7, 5, size), (3, 7, 2, size)] * 2 + [(size,)] * 2 + [(rows, 7, size)] * 2
     tensors, results = [torch.randn(shape, device=triton_device).to(dtype) for shape in shapes], []
     for q, k, grad_q, grad_k, *weights, cos, sin in (tensors, [tensor.double() for tensor in tensors]):
+        norms, sums = [Norm(weight, None, (1e-3, offset, False, True)) for weight in weights], Gradients(weights)
+        heads = Heads(None, Dense((), (), 0, (0, 0, 0), q.dtype), (), size, norms, True, (False, 2, None))
         grads = grad_q.transpose(1, 2).contiguous().transpose(1, 2), grad_k
-        backward = turned_heads_backward(settings, grads, (q, k), weights, cos, sin, (True, True))
-        results.append((*turned_heads(settings, (q, k), weights, cos, sin), *backward))
+        backward = heads.rotated_backward(grads, (q, k), cos, sin, sums)
+        results.append((*heads.rotated((q, k), cos, sin), *backward, *sums.all()))
     for found, right in zip(*results, strict=True):
         assert_close(found, right)
 
@@ -159,3 +181,70 @@ def test_a_data_parallel_replica_runs_on_its_own_weights():
     replica = norm._replicate_for_data_parallel()
     replica.weight = torch.zeros(32)
     assert not replica(torch.randn(2, 32)).any()
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "olmo2", "phi3", "granite"])
+@pytest.mark.parametrize("level", ["keep", "lean", "mlp", "layer"])
+def test_fp32_weights_under_autocast_take_the_path_with_stocks_error(device, kind, level):
+    stock, fused, _ = pair(
+        kind, {"activations": level, "loss": False}, device, num_hidden_layers=1, intermediate_size=24
+    )
+    inputs, errors = batch(2, 9, device=device), []
+    exact = flat(step(stock, **inputs)[1])
+    for model in (stock, fused):
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = model(**inputs).loss
+            assert model is stock or blocks(fused, **inputs) == 1
+        grads = torch.autograd.grad(loss, list(model.parameters()))
+        assert {grad.dtype for grad in grads} == {torch.float32}
+        errors.append(error(flat(dict(enumerate(grads))), exact))
+    assert errors[1] < 1.5 * errors[0]
+
+
+@pytest.mark.parametrize("hooked", ["self_attn", "mlp"])
+@pytest.mark.parametrize("level", ["keep", "lean", "mlp", "layer"])
+@pytest.mark.parametrize("kind", ["granite", "gemma2", "olmo2"])
+def test_a_half_that_cannot_be_fused_runs_alone(kind, level, hooked):
+    stock, fused, report = pair(kind, {"activations": level}, num_hidden_layers=1)
+    seen = []
+    fused.model.layers[0].get_submodule(hooked).register_forward_hook(lambda *_: seen.append(1))
+    assert_same_step(stock, fused, **batch())
+    nodes = fused_nodes(fused(**batch()).loss)
+    assert seen and ("_Heads" in nodes) == (hooked == "mlp") and "_Halves" in nodes
+    assert len(report.notes) == 1 and "hook" in report.notes[0]
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3", "gemma2", "olmo2", "phi3", "granite"])
+def test_keep_has_stocks_second_derivative(kind):
+    results = []
+    for model in pair(kind, {"activations": "keep", "loss": False}, attn_implementation="eager")[:2]:
+        parameters = list(model.parameters())
+        first = torch.autograd.grad(model(**batch()).loss, parameters, create_graph=True)
+        second = torch.autograd.grad(sum(grad.square().sum() for grad in first), parameters)
+        results.append(flat(dict(enumerate((*first, *second)))))
+    assert_close(*results[::-1], 2e-5)
+    assert blocks(model, **batch()) == 2
+
+
+def test_going_down_a_forward_enters_each_folder_once():
+    stacks, fused = set(), pair(options={"activations": "lean"})[1]
+    fused(**batch())
+
+    def watch(frame, event, _):
+        files = [Path(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame)][::-1]
+        if event == "call" and Path(patch_layer.__file__) in files:
+            ours = files[files.index(Path(patch_layer.__file__)) :]
+            stacks.add(tuple(key for key, _ in groupby(it.parent.name for it in ours if "liger_dist" in it.parts)))
+
+    sys.setprofile(watch)
+    try:
+        fused(**batch())
+    finally:
+        sys.setprofile(None)
+    # Autograd calls the level's pack hook, which is the end of a path.
+    paths = {
+        tuple(takewhile(lambda name: name != "hook", (*s[:2], *(n.replace("recompute", "hook") for n in s[2:]))))
+        for s in stacks
+    }
+    assert ("patch", "recompute", "modules", "blocks", "ops") in paths
+    assert [path for path in paths if len(set(path)) < len(path)] == []

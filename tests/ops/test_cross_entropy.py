@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from liger_dist import ops
 from liger_dist.ops._head_gradients import scale_rows
+from scripts.sweep.meter import Meter
 from tests.compare import TOLERANCE, assert_close, error
-from tests.meters import Meter
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -20,13 +20,15 @@ def reference(logits, target, *, ignore_index=-100, reduction="mean", label_smoo
     flat, weight = target.flatten().long(), None if class_weight is None else class_weight.double()
     counted = flat != ignore_index
     loss = F.cross_entropy(logits, flat, weight, None, ignore_index, None, "none", label_smoothing)
+    if reduction == "mean" and weight is not None:
+        loss = loss * counted.sum() / weight[flat[counted]].sum()
     loss = loss + z_loss * logits.logsumexp(-1).square() * counted
     if scale_by_probability:
         loss = loss * logits.softmax(-1).gather(1, (flat * counted)[:, None])[:, 0].detach()
     loss = loss.view(target.shape) * (1 if token_weight is None else token_weight.double())
     if reduction == "none":
         return loss
-    return loss.sum() / (1 if reduction == "sum" else counted.sum() if weight is None else weight[flat[counted]].sum())
+    return loss.sum() / (1 if reduction == "sum" else counted.sum())
 
 
 def problem(device, dtype=torch.float32, shape=(2, 9), width=16, vocabulary=70, bias=True, ignored=0.3):

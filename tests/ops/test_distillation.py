@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from liger_dist import ops
+from scripts.sweep.meter import Meter
 from tests.compare import TOLERANCE, assert_close, error
-from tests.meters import Meter
 
 
 def divergence(student, teacher, beta):

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from liger_dist import ops
+from scripts.sweep.meter import Meter
 from tests.compare import TOLERANCE, assert_close
-from tests.meters import Meter
 from tests.ops.test_cross_entropy import DTYPES, problem
 
 

@@ -15,14 +15,15 @@ from typer.testing import CliRunner
 import liger_dist
 from liger_dist.commands.cli import app
 from liger_dist.config import Config
-from liger_dist.engines.engine import Optimizer, unsharded
+from liger_dist.engines.engine import Engine
+from liger_dist.engines.live import watch_engines
 from liger_dist.modules.swap import swaps
-from liger_dist.patch.levels import LayerAtLevel
+from liger_dist.patch.layer import LayerAtLevel
 from liger_dist.patch.planned import planned_outline, predicted_peak
 from liger_dist.planner.choice import CHOICES, fastest, least_budget
 from liger_dist.planner.estimate import Call, Estimate
 from liger_dist.recompute.cost import Batch
-from tests.meters import Meter
+from scripts.sweep.meter import Meter
 from tests.support import assert_same_step, batch, pair, tiny
 
 GIB = 2**30
@@ -35,7 +36,7 @@ LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers"
 
 
 def fit_of(model):
-    return next(s for module in model.modules() for s in swaps(module) if isinstance(s, LayerAtLevel)).levels.fit
+    return next(s for module in model.modules() for s in swaps(module) if isinstance(s, LayerAtLevel)).fit
 
 
 def llama_config(sizes):
@@ -55,6 +56,7 @@ class Job:
         if lora is not None:
             peft = pytest.importorskip("peft")
             model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=lora))
+        watch_engines()
         self.model, self.device, self.autocast = model.train(), device, autocast
         self.optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0, fused=True)
         self.state = sum(p.nbytes * (1 + 2 * p.requires_grad) for p in model.parameters())
@@ -92,7 +94,7 @@ class Job:
         """The one that `fit` works with."""
         self.fuse("fit", memory_budget="1TiB").forward(*shape)
         fit = fit_of(self.model)
-        return fit._survey.estimate(fit._latest.call)
+        return fit._survey.estimate(fit._thread.latest.call)
 
 
 CASES = {
@@ -118,7 +120,9 @@ def test_the_estimate_is_what_a_step_holds(case):
     assert kept == pytest.approx(meter.live, rel=0.1)
     del output
     for level in ("lean", "mlp", "layer"):
-        assert estimate.peak([level] * 3).total == pytest.approx(job.fuse(level).peak(*shape), rel=0.1), level
+        assert estimate.peak([level] * 3).total == pytest.approx(
+            job.fuse(level).peak(*shape), rel=0.1 if "lora" in case else 0.05
+        ), level
 
 
 @pytest.mark.parametrize(
@@ -126,7 +130,7 @@ def test_the_estimate_is_what_a_step_holds(case):
 )
 def test_the_peak_is_predicted_wherever_in_the_step_it_lies(shape, options):
     job = Job(vocab_size=2000).fuse("mlp", **options)
-    assert predicted_peak(job.model, *shape, "mlp", **OPTIONS, **options) == pytest.approx(job.peak(*shape), rel=0.1)
+    assert predicted_peak(job.model, *shape, "mlp", **OPTIONS, **options) == pytest.approx(job.peak(*shape), rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +144,7 @@ def test_llama_1b_is_planned_as_an_h100_measured_it(rows, length, measured):
     """GiB in all, from `python -m benchmarks.step`."""
     model = hollow(LLAMA_1B)
     planned = {level: predicted_peak(model, rows, length, level) / GIB for level in measured}
-    assert planned == pytest.approx(measured, rel=0.1)
+    assert planned == pytest.approx(measured, rel=0.05)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -149,7 +153,7 @@ def test_the_choice_is_the_fastest_that_fits(seed):
     model, config = tiny(draw.choice(["llama", "mixtral", "gemma2"]), num_hidden_layers=4), Config(mlp_tile_tokens=64)
     outline = planned_outline(model, config, torch.float32)
     call = Call(0, Batch(draw.randint(1, 4), draw.randint(100, 400)), accumulating=draw.random() < 0.5)
-    estimate = Estimate(outline, unsharded(outline.parameters, Optimizer()), config, call)
+    estimate = Estimate(outline, Engine().footprint(outline.parameters), config, call)
     peaks = {levels: estimate.peak(levels).total for levels in product(CHOICES, repeat=4)}
     times = {levels: sum(estimate.cost(*each).time for each in enumerate(levels)) for levels in peaks}
     least = min(peaks.values())
@@ -172,19 +176,19 @@ def test_fit_stays_within_three_budgets():
     job, plans = Job(num_hidden_layers=8), set()
     for budget in budgets(job, 2, 128):
         assert 0.85 * budget < job.fuse("fit", memory_budget=budget).peak(2, 128) <= budget
-        plans.add(fit_of(job.model)._latest.levels)
+        plans.add(fit_of(job.model)._thread.latest.levels)
     assert len(plans) == 3
 
 
 def test_fit_gives_stocks_gradients_at_mixed_levels():
     stock, fused, _ = pair(num_hidden_layers=6)
     outline, config = planned_outline(stock, Config(), torch.float32, gpu=False), Config(**OPTIONS)
-    estimate = Estimate(outline, unsharded(outline.parameters, Optimizer()), config, Call(0, Batch(2, 128)))
+    estimate = Estimate(outline, Engine().footprint(outline.parameters), config, Call(0, Batch(2, 128)))
     budget = estimate.peak(["layer"] * 3 + ["mlp"] * 3).total
     liger_dist.apply(fused, config, activations="fit", memory_budget=budget)
     fused.gradient_checkpointing_enable()
     assert_same_step(stock, fused, **batch(2, 128))
-    assert len(set(fit_of(fused)._latest.levels)) > 1
+    assert len(set(fit_of(fused)._thread.latest.levels)) > 1
 
 
 def test_reading_the_model_draws_no_random_number():
@@ -199,7 +203,7 @@ def test_fit_follows_the_length_and_says_little(capsys):
     plans = {}
     for length in (*range(8, 129, 8), 8):
         job.forward(2, length)
-        plans[length] = set(fit_of(job.model)._latest.levels)
+        plans[length] = set(fit_of(job.model)._thread.latest.levels)
     assert plans[8] == {"lean"} and "layer" in plans[128]
     said = capsys.readouterr().err.splitlines()
     assert "fit runs model.layers at 8 x lean for 2 x 8 tokens" in said[0] and 1 < len(said) <= 9
@@ -269,7 +273,7 @@ def test_a_copy_of_a_model_plans_for_itself():
     fused(**batch())
     twin = copy.deepcopy(fused)
     assert_same_step(stock, twin, **batch())
-    assert fit_of(twin).model is twin
+    assert fit_of(twin).model() is twin
 
 
 def test_a_vision_tower_and_the_text_share_one_budget():
@@ -290,7 +294,7 @@ def test_a_vision_tower_and_the_text_share_one_budget():
     budget = int(0.8 * peak())
     liger_dist.apply(model, OPTIONS, activations="fit", memory_budget=budget)
     assert peak() <= budget and peak() <= budget
-    assert len(fit_of(model)._running) == 2
+    assert len(fit_of(model)._thread.running) == 2
 
 
 @pytest.fixture(scope="module")

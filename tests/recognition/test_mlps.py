@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn import functional as F
 from transformers.activations import ACT2FN
 
-from liger_dist.modules import experts
-from liger_dist.recognition import mlp
-from tests.checks import DEVICE, assert_same_module, install
+import liger_dist
+from liger_dist.modules.experts import FusedGate
+from liger_dist.modules.mlp import FusedMlp
+from tests.checks import DEVICE, assert_same_module, install, recognise
 from tests.families import build
 
 
@@ -71,28 +72,29 @@ ODD = {
 def test_a_fused_mlp_equals_stock(name):
     make, expected = GATED[name]
     stock = make().to(DEVICE)
-    fused = install(mlp, deepcopy(stock))
-    swap = fused.forward.__self__
-    assert (swap.gate, swap.up, swap.activation, swap.gate_first, swap.down) == (*expected, "c")
+    fused = install(FusedMlp, deepcopy(stock))
+    form = fused.forward.__self__.form
+    gate, up, *_ = *form.inward[:: 1 if form.gate_first else -1], None
+    assert (gate, up, form.activation, form.gate_first, form.down) == (*expected, "c")
     for shape in ((5, 16), (2, 3, 16)):
         assert_same_module(fused, stock, 3 * torch.randn(shape, device=DEVICE))
 
 
 @pytest.mark.parametrize("name", ODD)
 def test_another_formula_is_left_alone_with_a_reason(name):
-    assert isinstance(mlp.recognise(ODD[name]()), str)
+    assert isinstance(recognise(FusedMlp, ODD[name]()), str)
 
 
 def test_an_mlp_with_no_gate_is_not_reported():
-    assert mlp.recognise(nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))) is None
+    assert recognise(FusedMlp, nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))) is None
 
 
 def test_a_hook_on_the_activation_is_never_bypassed():
     stock = Mlp(plain)
-    fused = install(mlp, deepcopy(stock))
+    fused = install(FusedMlp, deepcopy(stock))
     for module in (stock, fused):
         module.act.register_forward_hook(lambda _, __, y: 2 * y)
-    assert "hook" in mlp.recognise(stock)
+    assert "hook" in liger_dist.apply(stock, loss=False).skipped[""]
     assert_same_module(fused, stock, torch.randn(3, 16), fused=False)
 
 
@@ -100,13 +102,13 @@ def test_a_hook_on_a_projection_runs():
     stock = Mlp(plain)
     stock.a.register_forward_hook(lambda _, __, y: 2 * y)
     stock.c.register_forward_pre_hook(lambda _, args: args[0] + 1)
-    assert_same_module(install(mlp, deepcopy(stock)), stock, torch.randn(3, 16))
+    assert_same_module(install(FusedMlp, deepcopy(stock)), stock, torch.randn(3, 16))
 
 
 @pytest.mark.parametrize("change", [lambda m: setattr(m, "act", nn.ReLU()), lambda m: setattr(m.drop, "p", 0.5)])
 def test_a_child_that_changes_later_takes_effect(change):
     stock = Mlp(plain)
-    fused = install(mlp, deepcopy(stock))
+    fused = install(FusedMlp, deepcopy(stock))
     change(stock), change(fused)
     assert_same_module(fused, stock, torch.randn(3, 16), fused=False)
 
@@ -124,18 +126,18 @@ def mixtral_experts(**overrides):
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
 def test_fused_experts_equal_stock(implementation, activation):
     stock = mixtral_experts(hidden_act=activation)
-    fused = install(experts, deepcopy(stock))
+    fused = install(FusedGate, deepcopy(stock))
     fused.config._experts_implementation = stock.config._experts_implementation = implementation
     assert_same_module(fused, stock, *routed())
 
 
 def test_experts_with_another_gate_are_left_alone():
-    assert "relu" in experts.recognise(mixtral_experts(hidden_act="relu"))
-    assert "clamp" in experts.recognise(build("gpt_oss").model.layers[0].mlp.experts)
+    assert "relu" in recognise(FusedGate, mixtral_experts(hidden_act="relu"))
+    assert "clamp" in recognise(FusedGate, build("gpt_oss").model.layers[0].mlp.experts)
 
 
 def test_experts_leave_nothing_behind_after_an_exception():
-    fused = install(experts, mixtral_experts())
+    fused = install(FusedGate, mixtral_experts())
     fused.config._experts_implementation = "eager"
     before = set(vars(fused))
     x, *routing = routed()
@@ -153,4 +155,4 @@ def test_experts_that_do_more_with_the_activation_keep_it():
         def forward(self, x):
             return self.act(x) * x + self.act(x)
 
-    assert experts.recognise(ShiftedExperts()) is None
+    assert recognise(FusedGate, ShiftedExperts()) is None

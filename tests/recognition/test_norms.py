@@ -15,10 +15,10 @@ from transformers.models.olmo.modeling_olmo import OlmoLayerNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
-from liger_dist.modules.swap import restore
-from liger_dist.recognition import norm
+import liger_dist
+from liger_dist.modules.norm import FusedNorm
 from scripts.sweep.shrink import randomise
-from tests.checks import DEVICE, assert_same_module, fused_nodes, install
+from tests.checks import DEVICE, assert_same_module, fused_nodes, install, recognise
 from tests.compare import assert_close
 
 WIDTH = 24
@@ -112,7 +112,7 @@ ODD = {
 def test_a_fused_norm_equals_stock(name):
     stock = NORMS[name]().to(DEVICE)
     randomise(stock)
-    fused = install(norm, deepcopy(stock))
+    fused = install(FusedNorm, deepcopy(stock))
     for shape, scale in (((3, WIDTH, WIDTH), 1e-3), ((2, WIDTH, 3, WIDTH), 1.0), ((5, WIDTH), 3.0)):
         assert_same_module(fused, stock, scale * torch.randn(shape, device=DEVICE))
 
@@ -122,7 +122,7 @@ def test_a_fused_norm_equals_stock(name):
 def test_the_result_has_the_type_of_stock(name, autocast):
     for weights, inputs in ((torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32), (torch.bfloat16,) * 2):
         stock = NORMS[name]().to(DEVICE, weights)
-        fused = install(norm, deepcopy(stock))
+        fused = install(FusedNorm, deepcopy(stock))
         x = torch.randn(2, WIDTH, WIDTH, device=DEVICE, dtype=inputs)
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
             try:
@@ -140,30 +140,30 @@ def test_norms_of_any_width_and_eps_are_recognised():
         groups, eps = draw.choice((1, 4, 32)), 10.0 ** draw.randint(-12, -2)
         width = groups * draw.choice((4, 5, 16, 100, 512))
         for module in (nn.GroupNorm(groups, width, eps), nn.LayerNorm(width, eps), LlamaRMSNorm(width, eps)):
-            swap = norm.recognise(module)
+            swap = recognise(FusedNorm, module)
             assert not isinstance(swap, str), module
             assert swap.formula.eps == eps
 
 
 def test_the_order_of_casts_is_recognised():
-    casts = {name: norm.recognise(NORMS[name]()).formula.cast for name in ("llama", "gemma", "olmo2")}
+    casts = {name: recognise(FusedNorm, NORMS[name]()).formula.cast for name in ("llama", "gemma", "olmo2")}
     assert casts == {"llama": "before", "gemma": "after", "olmo2": "after"}
 
 
 @pytest.mark.parametrize("name", ODD)
 def test_another_formula_is_left_alone_with_a_reason(name):
-    assert norm.recognise(variant(lambda m, x, rms: rms(x))).part == "norm"
-    assert isinstance(norm.recognise(variant(ODD[name])), str)
+    assert recognise(FusedNorm, variant(lambda m, x, rms: rms(x))).part == "norm"
+    assert isinstance(recognise(FusedNorm, variant(ODD[name])), str)
 
 
 def test_other_modules_are_no_norms():
     for module in (nn.Linear(4, 4), nn.Tanh(), nn.Dropout(), nn.Embedding(4, 4), nn.Sequential(nn.LayerNorm(4))):
-        assert norm.recognise(module) is None
+        assert recognise(FusedNorm, module) is None
 
 
 def test_weights_for_several_dimensions_are_left_alone():
-    assert "each feature" in norm.recognise(nn.LayerNorm((3, WIDTH)))
-    assert "each feature" in norm.recognise(CohereLayerNorm((3, WIDTH)))
+    assert "each feature" in recognise(FusedNorm, nn.LayerNorm((3, WIDTH)))
+    assert "each feature" in recognise(FusedNorm, CohereLayerNorm((3, WIDTH)))
 
 
 def test_a_norm_that_is_right_at_one_width_runs_stock_at_others():
@@ -175,7 +175,7 @@ def test_a_norm_that_is_right_at_one_width_runs_stock_at_others():
         def forward(self, x):
             return x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) / WIDTH + 1e-6)
 
-    fused = install(norm, CountingNorm())
+    fused = install(FusedNorm, CountingNorm())
     assert_same_module(fused, CountingNorm(), torch.randn(3, WIDTH))
     assert_same_module(fused, CountingNorm(), torch.randn(3, 2 * WIDTH), fused=False)
 
@@ -187,29 +187,29 @@ def test_a_verdict_is_not_shared_across_settings_configs_or_patched_globals(monk
         return module
 
     template = variant(lambda m, x, rms: m.weight * unit(x, m.variance_epsilon) * m.config.gain)
-    assert norm.recognise(made(1.0)).formula.eps == 1e-6
-    assert isinstance(norm.recognise(made(2.0)), str)
+    assert recognise(FusedNorm, made(1.0)).formula.eps == 1e-6
+    assert isinstance(recognise(FusedNorm, made(2.0)), str)
     template.variance_epsilon = 0.5
-    assert norm.recognise(made(1.0)).formula.eps == 0.5
+    assert recognise(FusedNorm, made(1.0)).formula.eps == 0.5
     monkeypatch.setitem(globals(), "unit", lambda x, eps: x)
-    assert isinstance(norm.recognise(made(1.0)), str)
+    assert isinstance(recognise(FusedNorm, made(1.0)), str)
 
 
 def test_a_setting_that_changes_later_takes_effect():
     stock = LlamaRMSNorm(WIDTH)
-    fused = install(norm, deepcopy(stock))
+    fused = install(FusedNorm, deepcopy(stock))
     fused.variance_epsilon = stock.variance_epsilon = 0.5
     assert_same_module(fused, stock, torch.randn(3, WIDTH), fused=False)
 
 
 def test_a_class_that_is_patched_later_takes_effect(monkeypatch):
-    fused = install(norm, LlamaRMSNorm(WIDTH))
+    fused = install(FusedNorm, LlamaRMSNorm(WIDTH))
     monkeypatch.setattr(LlamaRMSNorm, "forward", lambda self, x: 2 * x)
     assert fused(torch.ones(2, WIDTH)).eq(2).all()
 
 
 def test_a_weight_that_is_replaced_later_is_used():
-    fused = install(norm, LlamaRMSNorm(WIDTH))
+    fused = install(FusedNorm, LlamaRMSNorm(WIDTH))
     fused.weight = nn.Parameter(torch.full((WIDTH,), 3.0))
     assert_close(fused(torch.ones(2, WIDTH)), torch.full((2, WIDTH), 3.0))
 
@@ -217,19 +217,19 @@ def test_a_weight_that_is_replaced_later_is_used():
 def test_a_forward_that_is_already_replaced_is_left_alone():
     module = LlamaRMSNorm(WIDTH)
     module.forward = lambda x: x
-    assert "replaced its forward" in norm.recognise(module)
+    assert "replaced its forward" in liger_dist.apply(module, loss=False).skipped[""]
 
 
 def test_calls_that_were_not_probed_run_stock():
     stock = LlamaRMSNorm(WIDTH)
-    fused = install(norm, deepcopy(stock))
+    fused = install(FusedNorm, deepcopy(stock))
     for x in (torch.randn(WIDTH), torch.randn(0, WIDTH), torch.randn(3, 1), torch.randn(3, WIDTH).double()):
         assert torch.equal(fused(x), stock(x))
     x = torch.randn(3, WIDTH)
     assert torch.equal(fused(hidden_states=x), stock(x))
     assert torch.equal(torch.vmap(fused)(x[None]), stock(x[None]))
     assert fused_nodes(fused(x))
-    restore(fused)
+    liger_dist.remove(fused)
     assert not fused_nodes(fused(x))
 
 
@@ -241,5 +241,5 @@ def test_probing_works_anywhere_and_draws_no_random_numbers(surrounding):
     module = variant(lambda m, x, rms: rms(x)).to("meta", torch.bfloat16)  # a new class, so no verdict is at hand
     state = torch.get_rng_state()
     with surrounding():
-        assert norm.recognise(module).formula.cast == "before"
+        assert recognise(FusedNorm, module).formula.cast == "before"
     assert torch.equal(torch.get_rng_state(), state)

@@ -10,9 +10,9 @@ from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import rotate_half
 
 import liger_dist
-from liger_dist.modules import rope
+from liger_dist.modules.rope import FusedRope
 from scripts.sweep.compare import reached
-from tests.checks import DEVICE, assert_same_module, assert_same_step, install, step
+from tests.checks import DEVICE, assert_same_module, assert_same_step, install, recognise, step
 from tests.families import batch, build
 
 SCALE = 1.0
@@ -67,7 +67,7 @@ ODD = {
 @pytest.mark.parametrize("name", ODD)
 def test_another_formula_is_left_alone_with_a_reason(name, use):
     use(ODD[name])
-    assert rope.recognise(Attention()).startswith("`apply_rope`: it ")
+    assert recognise(FusedRope, Attention()).startswith("`apply_rope`: it ")
 
 
 @pytest.mark.parametrize(
@@ -81,22 +81,22 @@ def test_another_formula_is_left_alone_with_a_reason(name, use):
 )
 def test_a_fused_call_equals_stock(function, table, more, use):
     use(function)
-    assert_same_module(install(rope, Attention()), Attention(), *inputs(table), *more)
+    assert_same_module(install(FusedRope, Attention()), Attention(), *inputs(table), *more)
 
 
 def test_a_table_that_only_broadcasts_runs_stock():
-    assert_same_module(install(rope, Attention()), Attention(), *inputs((2, 1, 16)), fused=False)
+    assert_same_module(install(FusedRope, Attention()), Attention(), *inputs((2, 1, 16)), fused=False)
 
 
 def test_an_argument_that_changes_the_formula_runs_stock(use):
     use(lambda q, k, cos, sin, double=False: usual(q * (2 if double else 1), k, cos, sin))
-    fused = install(rope, Attention())
+    fused = install(FusedRope, Attention())
     assert_same_module(fused, Attention(), *inputs(), False)
     assert_same_module(fused, Attention(), *inputs(), True, fused=False)
 
 
 def test_globals_that_are_patched_later_take_effect(use):
-    fused = install(rope, Attention())
+    fused = install(FusedRope, Attention())
     assert_same_module(fused, Attention(), *inputs())
     use(3.0, "SCALE")
     assert_same_module(fused, Attention(), *inputs())
@@ -106,7 +106,7 @@ def test_globals_that_are_patched_later_take_effect(use):
 
 def test_fp32_tables_on_bf16_give_the_type_that_stock_does(use):
     x, cos, sin = inputs()
-    fused = install(rope, Attention())
+    fused = install(FusedRope, Attention())
     assert fused(x.bfloat16(), cos, sin).dtype == torch.float32
     use(lambda q, k, cos, sin: tuple(y.to(q.dtype) for y in usual(q, k, cos, sin)))
     with reached() as ran:
@@ -120,7 +120,7 @@ def test_a_result_that_stock_makes_contiguous_can_be_viewed(use):
             return apply_rope(x.transpose(1, 2), x.transpose(1, 2), cos, sin)[0].view(-1, 6, 16)
 
     use(in_part)
-    assert_same_module(install(rope, Viewing()), Viewing(), *inputs((2, 6, 8)))
+    assert_same_module(install(FusedRope, Viewing()), Viewing(), *inputs((2, 6, 8)))
 
 
 def test_a_decorator_still_runs():
@@ -130,7 +130,7 @@ def test_a_decorator_still_runs():
     class Decorated(Attention):
         forward = doubled(doubled(Attention.forward))
 
-    assert_same_module(install(rope, Decorated()), Decorated(), *inputs())
+    assert_same_module(install(FusedRope, Decorated()), Decorated(), *inputs())
 
 
 def test_the_model_file_and_a_second_model_are_untouched():

@@ -9,12 +9,12 @@ from torch.utils.checkpoint import checkpoint
 
 import liger_dist
 from liger_dist.config import LEVELS
-from liger_dist.patch.levels import _offloader_of
+from liger_dist.patch.layer import offloader_of
 from liger_dist.recompute import offload
-from liger_dist.recompute.checkpoint import Repeat
+from liger_dist.recompute.checkpoint import Recompute
+from scripts.sweep.meter import Meter
 from tests.compare import error
 from tests.conftest import GPU
-from tests.meters import Meter
 from tests.support import assert_same_step, batch, pair, step, tiny
 
 DEVICE = "cuda" if GPU else "cpu"
@@ -234,10 +234,10 @@ class InstantOffloader:
 
 
 @pytest.mark.parametrize("changed", [False, True])
-def test_a_shelved_tensor_comes_back_whole_or_raises_if_it_was_changed_on_its_way(changed, monkeypatch):
+def test_an_offloaded_tensor_comes_back_whole_or_raises_if_it_was_changed_on_its_way(changed, monkeypatch):
     monkeypatch.setattr(offload, "_PAGE", 1000)
     offloader, tensor = InstantOffloader(), torch.randn(5, 7, 30).transpose(0, 1)
-    first, second = offload.Shelf(offloader), offload.Shelf(offloader)
+    first, second = offload.SavedTensors(offloader), offload.SavedTensors(offloader)
     item = first.put(tensor)
     first.close()
     if changed:
@@ -256,7 +256,7 @@ def test_a_shelved_tensor_comes_back_whole_or_raises_if_it_was_changed_on_its_wa
 def test_a_model_whose_tensors_go_by_the_pages_equals_stock(kind, monkeypatch):
     monkeypatch.setattr(offload, "_PAGE", 1000)
     offloader = InstantOffloader()
-    monkeypatch.setattr("liger_dist.patch.levels.Repeat", lambda tile_tokens, _: Repeat(tile_tokens, offloader))
+    monkeypatch.setattr("liger_dist.patch.layer.Recompute", lambda tile_tokens, _: Recompute(tile_tokens, offloader))
     stock, fused, _ = pair(kind, {"activations": "offload"}, num_hidden_layers=3)
     for seed in range(2):
         assert_same_step(stock, fused, **batch(seed=seed))
@@ -272,5 +272,5 @@ def test_offload_reuses_its_pages_and_is_exact_at_size():
     for seed in range(3):
         # Attention's backward sums in no fixed order, so two runs differ by bf16's rounding.
         assert_same_step(*models, 1e-2, **batch(5, 2000, seed, "cuda"))
-        pinned.append(_offloader_of(torch.device("cuda", 0)).pinned_bytes)
+        pinned.append(offloader_of(torch.device("cuda", 0)).pinned_bytes)
     assert 0 < pinned[0] == pinned[2]

@@ -2,7 +2,11 @@
 
 from typing import Annotated
 
+import torch
 import typer
+
+from liger_dist.config import Config
+from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
 
 
 def check(
@@ -11,10 +15,19 @@ def check(
     seq_len: Annotated[int, typer.Option(help="Tokens in each of the batch's two sequences.", min=4)] = 256,
 ) -> None:
     """Compare loss, gradients, memory and time with the stock model's on one batch. Exits with 1 on a mismatch."""
+    settings = _settings(config)
     # Imported late, so that --help and a bad config don't wait for transformers.
-    from liger_dist.commands.check.settings import read_settings
-
-    settings = read_settings(config)
     from liger_dist.commands.check.verdict import compare
 
     raise typer.Exit(0 if compare(model, *settings, seq_len) else 1)
+
+
+def _settings(path: str | None) -> tuple[Config, torch.dtype]:
+    """Our options, and the type in which the job computes."""
+    if path is None:
+        return Config(), torch.bfloat16 if torch.cuda.is_available() else torch.float32
+    file = DeepSpeedJson(path)
+    if file.entry is None or not file.entry.enabled:
+        raise ValueError(f'{path} fuses nothing, so there is nothing to check; give it the entry "{ENTRY}": true')
+    _ = file.zero  # which is checked as it is read
+    return file.entry, file.dtype

@@ -7,7 +7,9 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig
+
+from liger_dist.commands.models import auto_class
 
 ROWS = 2
 _CPU_PARAMETERS = 400_000_000  # beyond which float64 takes minutes
@@ -21,10 +23,7 @@ class Subject:
 
     def __init__(self, name: str, dtype: torch.dtype, length: int, device: torch.device) -> None:
         self.config, self.device = AutoConfig.from_pretrained(name), device
-        kinds: tuple[Any, ...] = AutoModelForCausalLM, AutoModelForImageTextToText
-        self._kind: Any = next((kind for kind in kinds if type(self.config) in kind._model_mapping), None)
-        if self._kind is None:
-            raise ValueError(f"{name} is a {self.config.model_type}, which is no causal language model")
+        self._kind = auto_class(name, self.config)
         self.whole = self._outline(self.config)
         self.config = _without_dropout(self.config)
         text = self.config.get_text_config()

@@ -14,6 +14,7 @@ from liger_dist.commands.check.step import batch_for, cost, gradients
 from liger_dist.commands.check.subject import ROWS, Subject
 from liger_dist.config import Config
 from liger_dist.patch.apply import apply
+from liger_dist.report import whole_layers
 
 MULTIPLE = 4  # of stock's rounding error, which ours may reach
 
@@ -58,6 +59,7 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
         _print_table(each, rows, judged)
         wrong += [error for error in judged if error.excess > 1]
         del model
+    print(f"\nAs it ran, {whole_layers(report)}.", *(f"  note: {text}" for text in report.notes), sep="\n")
     if config.loss and "loss" not in report.fused.values():
         print("\nThe loss is not fused, so the logits are built.")
     for error in sorted(wrong, key=lambda error: -error.excess)[:5]:

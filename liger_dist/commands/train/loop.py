@@ -19,7 +19,8 @@ from liger_dist.commands.train.metrics import Line, Log
 from liger_dist.commands.train.objectives import Objective, build_objective
 from liger_dist.commands.train.outcome import TrainingError
 from liger_dist.commands.train.peers import Peers
-from liger_dist.report import say
+from liger_dist.patch.apply import report_of
+from liger_dist.report import say, whole_layers
 
 
 def run(job: Job, peers: Peers) -> int:
@@ -41,6 +42,8 @@ def run(job: Job, peers: Peers) -> int:
         for step in range(start + 1, job.steps + 1):
             last = step == job.steps
             line = trainer.step(step)
+            if step == start + 1 and (report := report_of(engine.module)) and report.fused:
+                say(f"liger-dist: in the first step, {whole_layers(report)}")
             if options.eval_data and (last or step % (options.eval_every or job.steps) == 0):
                 line |= trainer.evaluate()
             stop, memory = peers.reduce([peers.signal, _peak_memory(peers.device)], dist.ReduceOp.MAX)

@@ -9,6 +9,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from liger_dist._internals.modules import whole_shape
 from liger_dist.commands.train.job import Job
 
 
@@ -39,7 +40,7 @@ def parameter_groups(job: Job, model: nn.Module) -> list[dict[str, Any]]:
     groups: dict[float, list[nn.Parameter]] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:
-            matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
+            matrix = len(whole_shape(parameter)) > 1
             groups.setdefault(job.recipe.weight_decay if matrix else 0.0, []).append(parameter)
     return [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
 

@@ -12,7 +12,7 @@ import torch
 
 from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.job import Job
-from liger_dist.config import LEVELS
+from liger_dist.config import LEVELS, Config
 from liger_dist.report import say
 
 LOST_PEER = 75  # the exit code of a rank that left only because another had
@@ -67,9 +67,9 @@ def _disk(job: Job, number: int) -> str:
 
 
 def _less_memory(job: Job) -> str:
-    recipe, level = job.recipe, job.recipe.fusion["activations"]
-    ways = []
-    if not recipe.fusion["enabled"]:
+    recipe, fusion = job.recipe, Config.parse(job.recipe.fusion)
+    level, ways = fusion.activations, []
+    if not fusion.enabled:
         ways.append("--fuse")
     elif level == "fit":
         ways.append("a lower --memory-budget")

@@ -2,15 +2,14 @@
 
 import copy
 import math
-from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from liger_dist.commands.train.job import Recipe
 from liger_dist.commands.train.options import Options
-from liger_dist.config import Config
-from liger_dist.deepspeed import read_config
+from liger_dist.config import Config, entry_for
+from liger_dist.engines.deepspeed_json import DeepSpeedJson
 
 # With these, ranks don't simply share a batch, or a checkpoint is still being written when its call returns.
 _UNSUPPORTED = (
@@ -37,26 +36,24 @@ def local_ranks(options: Options) -> int:
     return wanted
 
 
-def read_file(options: Options) -> dict[str, Any]:
+def read_file(options: Options) -> DeepSpeedJson:
     """The user's DeepSpeed JSON, or an empty one."""
-    file = read_config(options.config) if options.config else {}
+    file = DeepSpeedJson(options.config or {})
     for key in _UNSUPPORTED:
-        if _get(file, key):
+        if file.get(key):
             raise ValueError(f'{options.config}: `liger-dist train` does not support "{key}"; remove it')
     return file
 
 
-def settle(options: Options, file: dict[str, Any]) -> Recipe:
-    def number(flag: Any, key: str, kind: type, default: Any) -> Any:
-        value = _get(file, key)
-        if value is not None and (type(value) not in (int, kind) or not (kind is int) <= value < math.inf):
-            raise ValueError(f'{options.config}: "{key}" must be a positive {kind.__name__} or "auto", not {value!r}')
-        return next((choice for choice in (flag, value) if choice is not None), default)
+def settle(options: Options, file: DeepSpeedJson) -> Recipe:
+    def number(flag: float | None, key: str, default: float) -> float:
+        written = file.number(key, float, default)
+        return written if flag is None else flag
 
     ranks = local_ranks(options) * options.nnodes
-    micro = number(None, "train_micro_batch_size_per_gpu", int, None)
-    forwards = number(None, "gradient_accumulation_steps", int, None)
-    whole = number(None, "train_batch_size", int, None)
+    micro = file.number("train_micro_batch_size_per_gpu", int)
+    forwards = file.number("gradient_accumulation_steps", int)
+    whole = file.number("train_batch_size", int)
     product = (micro or options.micro_batch_size or 1) * (forwards or 1) * ranks
     if micro and forwards and whole not in (None, product) and not options.batch_size:
         raise ValueError(
@@ -70,20 +67,20 @@ def settle(options: Options, file: dict[str, Any]) -> Recipe:
         precision=options.precision or _precision(file),
         batch_size=batch,
         micro_batch_size=options.micro_batch_size or micro or math.ceil(batch / (ranks * (forwards or 1))),
-        lr=number(options.lr, "optimizer.params.lr", float, 2e-4 if options.lora else 2e-5),
-        weight_decay=number(options.weight_decay, "optimizer.params.weight_decay", float, 0.0),
-        max_grad_norm=number(options.max_grad_norm, "gradient_clipping", float, 1.0),
+        lr=number(options.lr, "optimizer.params.lr", 2e-4 if options.lora else 2e-5),
+        weight_decay=number(options.weight_decay, "optimizer.params.weight_decay", 0.0),
+        max_grad_norm=number(options.max_grad_norm, "gradient_clipping", 1.0),
         fusion=_fusion(options, file),
     )
 
 
-def deepspeed_config(options: Options, file: dict[str, Any], recipe: Recipe, steps: int) -> dict[str, Any] | None:
+def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: Recipe, steps: int) -> dict[str, Any] | None:
     """The file with the recipe written into it, and no "auto" left."""
     if recipe.engine == "fsdp2":
         return None
     if recipe.precision == "fp16" and not torch.cuda.is_available():
         raise ValueError("DeepSpeed's fp16 needs a GPU; give --precision fp32 or bf16")
-    config = _without_auto(file)
+    config = _without_auto(file.values)
     config.pop("train_batch_size", None)
     config.pop("bfloat16", None)
     config |= {
@@ -117,7 +114,7 @@ def deepspeed_config(options: Options, file: dict[str, Any], recipe: Recipe, ste
             ("warmup_num_steps", options.warmup_steps or 0, options.warmup_steps),
             ("total_num_steps", steps, None),
         ):
-            written = _get(file, "scheduler.params", {}).get(key)
+            written = file.get("scheduler.params", {}).get(key)
             if written == "auto" or (written is not None and flag is not None):
                 parameters[key] = value
     if options.config:
@@ -125,8 +122,8 @@ def deepspeed_config(options: Options, file: dict[str, Any], recipe: Recipe, ste
     return config
 
 
-def _engine(options: Options, file: dict[str, Any]) -> str:
-    stage = _get(file, "zero_optimization.stage")
+def _engine(options: Options, file: DeepSpeedJson) -> str:
+    stage = file.get("zero_optimization.stage")
     if stage not in (None, 1, 2, 3):
         raise ValueError(f'{options.config}: "zero_optimization.stage" must be 1, 2 or 3, not {stage!r}')
     if stage is not None and options.engine not in (None, f"zero{stage}"):
@@ -134,22 +131,21 @@ def _engine(options: Options, file: dict[str, Any]) -> str:
     return options.engine or f"zero{3 if stage is None else int(stage)}"
 
 
-def _precision(file: dict[str, Any]) -> str:
-    bf16, fp16 = _get(file, "bf16.enabled", _get(file, "bfloat16.enabled")), _get(file, "fp16.enabled")
-    if bf16 or fp16:
-        return "bf16" if bf16 else "fp16"
-    if bf16 is False or not torch.cuda.is_available():
+def _precision(file: DeepSpeedJson) -> str:
+    if any(file.halves.values()):
+        return "bf16" if file.dtype == torch.bfloat16 else "fp16"
+    if file.halves.get(torch.bfloat16) is False or not torch.cuda.is_available():
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
-def _fusion(options: Options, file: dict[str, Any]) -> dict[str, Any]:
+def _fusion(options: Options, file: DeepSpeedJson) -> dict[str, Any]:
     flags = {
         "enabled": options.fuse,
         "activations": "fit" if options.memory_budget else options.activations,
         "memory_budget": options.memory_budget,
     }
-    return asdict(Config.parse(file.get("liger_dist"), **{key: it for key, it in flags.items() if it is not None}))
+    return entry_for(Config.parse(file.entry, **{key: it for key, it in flags.items() if it is not None}))
 
 
 def _validate(path: str, config: dict[str, Any]) -> None:
@@ -160,13 +156,6 @@ def _validate(path: str, config: dict[str, Any]) -> None:
         DeepSpeedConfig(copy.deepcopy(config))
     except Exception as error:  # it asserts, or raises pydantic's errors
         raise ValueError(f"{path}: DeepSpeed refuses it: {error}") from error
-
-
-def _get(file: dict[str, Any], key: str, default: Any = None) -> Any:
-    value: Any = file
-    for part in key.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    return default if value in (None, "auto") else value
 
 
 def _section(options: Options, parent: dict[str, Any], key: str) -> dict[str, Any]:

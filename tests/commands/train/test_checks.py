@@ -64,7 +64,8 @@ def test_without_data_it_reads_pythons_help_topics(model):
 
 
 def test_the_command_line_imports_nothing_heavy():
-    code = "import sys, liger_dist.commands.cli; print({'transformers', 'deepspeed', 'datasets', 'matplotlib'} & set(sys.modules))"
+    heavy = {"transformers", "deepspeed", "datasets", "matplotlib"}
+    code = f"import sys, liger_dist.commands.cli; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], env=support.environment(), text=True) == "set()\n"
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 import liger_dist
+from liger_dist._internals.engines import skip_cpu_all_reduce
 from liger_dist.commands.train import models
 from liger_dist.commands.train.job import Job
 from liger_dist.deepspeed import initialize
@@ -25,7 +26,7 @@ class Zero:
         assert job.deepspeed is not None
         self._job, self._device, self._config = job, device, job.deepspeed
         # zero.Init joins the process group before `initialize` can keep DeepSpeed from compiling this on a CPU.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        skip_cpu_all_reduce(deepspeed)
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
         self.module = models.with_adapters(job, self._load(teacher=False), in_fp32=False)
         groups = models.parameter_groups(job, self.module)

@@ -1,5 +1,7 @@
 """Count what a block of code computes and allocates, on any device."""
 
+from typing import Any
+
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,17 +11,17 @@ from torch.utils._pytree import tree_leaves
 class Meter(TorchDispatchMode):
     """`flops` of matrix products, `attentions` run forward, and the bytes made in the block: `live` now, and `peak`."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.flops = self.attentions = self.peak = 0
-        self._storages = {}
+        self._storages: dict[StorageWeakRef, int] = {}
 
     @property
-    def live(self):
+    def live(self) -> int:
         self._storages = {storage: size for storage, size in self._storages.items() if not storage.expired()}
         return sum(self._storages.values())
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = {
             StorageWeakRef(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)
         }

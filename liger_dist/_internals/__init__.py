@@ -1,0 +1,44 @@
+"""Every private name of another library that we use.
+
+One that can be looked up is a `Private`. A release that lacks it costs one optimisation, and a note in the report.
+"""
+
+import inspect
+import sys
+from functools import cached_property
+from pkgutil import resolve_name
+from typing import Any
+
+ALL: "list[Private]" = []
+
+
+class Private:
+    """`path` is "module:attribute". With `uses`, it names a function, whose code must use that private name.
+
+    `value` is what was found, or `fallback`. `cost` says what is lost without it.
+    """
+
+    def __init__(self, path: str, cost: str, fallback: Any = None, uses: str = "") -> None:
+        self.path, self.cost, self.fallback, self.uses = path, cost, fallback, uses
+        ALL.append(self)
+
+    @cached_property
+    def value(self) -> Any:
+        try:
+            found = resolve_name(self.path)
+            code = inspect.unwrap(found).__code__ if self.uses else None
+        except (ImportError, AttributeError):
+            return self.fallback
+        return found if code is None or self.uses in (*code.co_names, *code.co_consts) else self.fallback
+
+    def __bool__(self) -> bool:
+        return self.value is not self.fallback
+
+    def __str__(self) -> str:
+        library, name = self.path.partition(":")[0].partition(".")[0], self.uses or self.path.replace(":", ".")
+        return f"This release of {library} has no `{name}`, so {self.cost}; update liger-dist, or go back a release."
+
+
+def missing() -> list[Private]:
+    """Of the libraries that are loaded."""
+    return [name for name in ALL if name.path.partition(":")[0] in sys.modules and not name]

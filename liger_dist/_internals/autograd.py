@@ -1,0 +1,125 @@
+"""Torch's autograd engine, checkpoints, dispatch modes and compiler."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from liger_dist._internals import Private
+
+_NO_LEVELS = 'no layer goes beyond "mlp", and one that is not fused whole keeps all'
+_UNKNOWN = (object, object)
+_TOP_HOOKS = Private("torch:_C._autograd._top_saved_tensors_default_hooks", _NO_LEVELS, lambda _: _UNKNOWN)
+_GRAPH_TASK = Private("torch:_C._current_graph_task_id", _NO_LEVELS, lambda: 0)
+_HOOKS_REFUSED = Private("torch:_C._autograd._saved_tensors_hooks_get_disabled_error_message", _NO_LEVELS, str)
+TRANSFORMED = Private("torch:_C._are_functorch_transforms_active", "`torch.func` refuses the fused ops", lambda: False)
+FORWARD_GRAD = Private("torch:_C._is_fwd_grad_enabled", "the loss is not fused")
+VERSIONS = Private("torch:Tensor._version", "nothing is fused")
+
+_NO_ORDER = "on several ranks nothing is fused that has more than one parameter"
+_SET_SEQUENCE = Private("torch:_C._functions.AccumulateGrad._set_sequence_nr", _NO_ORDER)
+_SEQUENCE = Private("torch:_C._functions.AccumulateGrad._sequence_nr", _NO_ORDER)
+
+_MODES = "torch.utils._python_dispatch"
+_NO_REPLAY = '"layer" and "offload" recompute attention too'
+DISPATCH_MODE = Private(f"{_MODES}:TorchDispatchMode", _NO_REPLAY, object)
+_SLOW_HOST = '"layer" and "offload" take more of the host\'s time'
+_CURRENT_MODE = Private(f"{_MODES}:_get_current_dispatch_mode", _SLOW_HOST, lambda: None)
+_WITHOUT_MODE = Private(f"{_MODES}:_pop_mode_temporarily", _SLOW_HOST, nullcontext)
+SDPA_OPS = [
+    Private(f"torch:ops.aten._scaled_dot_product_{kernel}.default", _NO_REPLAY)
+    for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+]
+_FLASH_ATTN_OPS = ("::_flash_attn_forward", "::_flash_attn_varlen_forward")
+_CHECKPOINT_FRAME = Private(
+    "torch.utils.checkpoint:_CheckpointFrame.__init__",
+    "`remove` must wait for the backward of a checkpointed forward",
+    uses="recompute_fn",
+)
+
+# `torch.compiler.disable`, in the form that waits for the first call to import the compiler, and with it Triton.
+never_compiled = Private("torch:_disable_dynamo", "`import liger_dist` is slower", torch.compiler.disable).value
+_TRACED_ONCE = Private(
+    "torch._dynamo.decorators:assume_constant_result",
+    "a note breaks the compiler's graph",
+    uses="_dynamo_marked_constant",
+)
+
+# The kernels' package looks these up for itself, since it imports nothing of this one.
+for _name in ("_cuda_getDevice", "_cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else ():
+    Private(f"torch:_C.{_name}", "each launch of a kernel takes more of the host's time")
+Private("triton.compiler:CompiledKernel.__init__", "each launch takes more of the host's time", uses="packed_metadata")
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost pack and unpack hooks."""
+    return _TOP_HOOKS.value(False)
+
+
+def may_install_hooks() -> bool:
+    """False under anybody's saved-tensor hooks, and in backward, where a forward is a checkpoint's second run."""
+    return saved_tensor_hooks() is None and _GRAPH_TASK.value() == -1 and _HOOKS_REFUSED.value() is None
+
+
+def checkpoint_frame() -> Any:
+    """The state of the checkpoint whose first run this is, if there is one."""
+    pack = (saved_tensor_hooks() or _UNKNOWN)[0]
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint" or not _CHECKPOINT_FRAME:
+        return None
+    return inspect.getclosurevars(pack).nonlocals.get("frame") if inspect.isfunction(pack) else None
+
+
+def wrap_recompute(frame: Any, decorator: Callable[..., Any]) -> None:
+    frame.recompute_fn = decorator(frame.recompute_fn)
+
+
+def version(tensor: Tensor) -> int:
+    """Grows with each change in place."""
+    return tensor._version
+
+
+def base(tensor: Tensor) -> Tensor:
+    """What `tensor` is a view of, or itself."""
+    found = getattr(tensor, "_base", None)
+    return tensor if found is None else found
+
+
+def needs_order() -> bool:
+    """Whether there are other ranks, with whose order of gradients this one's must agree."""
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
+def keeps_order() -> bool:
+    return bool(_SET_SEQUENCE and _SEQUENCE) or not needs_order()
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr() if _SEQUENCE else 0
+
+
+def set_sequence_number(node: Any, number: int) -> None:
+    if _SET_SEQUENCE:
+        node._set_sequence_nr(number)
+
+
+def outside(mode: type) -> AbstractContextManager[Any]:
+    """Leave the innermost dispatch mode, if it is of this class."""
+    return _WITHOUT_MODE.value() if type(_CURRENT_MODE.value()) is mode else nullcontext()
+
+
+def is_attention(operator: Any) -> bool:
+    """One of PyTorch's fused kernels, or the forward of the flash-attn package."""
+    if any(operator is known.value for known in SDPA_OPS):
+        return True
+    schema = getattr(operator, "_schema", None)
+    return schema is not None and schema.name.endswith(_FLASH_ATTN_OPS) and not schema.is_mutable
+
+
+def when_traced(function: Callable[..., None]) -> Callable[..., None]:
+    """`torch.compiler.assume_constant_result` without its import: the compiler calls `function` as it traces."""
+    vars(function)[_TRACED_ONCE.uses] = True
+    return function

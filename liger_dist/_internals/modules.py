@@ -1,0 +1,157 @@
+"""What is inside an `nn.Module`: its tables of children, weights and hooks, and what Accelerate adds."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from liger_dist._internals import Private
+from liger_dist._internals.autograd import VERSIONS
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_NOTHING = "nothing is fused"
+_GLOBAL_HOOKS = [Private(f"torch.nn.modules.module:_global{table}", _NOTHING, {}) for table in _HOOK_TABLES]
+_GLOBAL_TABLES = [table.value for table in _GLOBAL_HOOKS]
+REPLICATE = "_replicate_for_data_parallel"
+_ESSENTIAL = [
+    *(Private("torch:nn.Module.__init__", _NOTHING, uses=name) for name in ("_modules", "_parameters", "_buffers")),
+    *(Private("torch:nn.Module.__init__", _NOTHING, uses=name) for name in _HOOK_TABLES),
+    *_GLOBAL_HOOKS,
+    Private(f"torch:nn.Module.{REPLICATE}", _NOTHING),
+    VERSIONS,
+]
+# What a module's `__call__` runs in place of its hooks and its forward, where the instance has one.
+CALL = Private(
+    "torch:nn.Module.__call__", "a head that an engine has hooks on is not fused", uses="_compiled_call_impl"
+)
+_HOOKED_CALL = Private("torch:nn.Module._call_impl", CALL.cost)
+
+# These hooks gather and release weights. They never read what a module returns as activations or logits.
+_ENGINE_PACKAGES = ("deepspeed.", "torch.distributed.fsdp.", "torch.distributed._composable", "liger_dist.")
+# Accelerate parks the forward that it wraps under these names: for a `device_map`, and for autocast.
+PARKED = ("_old_forward", "_original_forward")
+
+
+def readable() -> bool:
+    return all(_ESSENTIAL)
+
+
+def call_can_be_replaced() -> bool:
+    return bool(CALL and _HOOKED_CALL)
+
+
+def hooked_call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_tensor(module: nn.Module, name: str) -> Any:
+    """Not read as an attribute: ZeRO-3 would gather it, and from then on hold it whole through every step."""
+    state = module.__dict__
+    found = state["_parameters"].get(name)
+    return state.get(name, state["_buffers"].get(name)) if found is None else found  # FSDP1 keeps plain attributes
+
+
+def twin(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) -> nn.Module:
+    """A module with the same class and settings, no hooks, and `stand_ins` for the attributes of those names."""
+    copy = object.__new__(type(module))
+    state = copy.__dict__
+    for name, value in vars(module).items():
+        state[name] = dict(value.items()) if isinstance(value, dict) else value[:] if type(value) is list else value
+        if name.startswith(("_forward_", "_backward_")) and isinstance(value, dict):
+            state[name] = {}
+    for name in ("forward", CALL.uses, *(swap.slot for swap in state.pop("_liger_dist_swaps", ()))):
+        state.pop(name, None)
+    state["_modules"] = {
+        name: None if child is None else twin(child, {}, training)
+        for name, child in module._modules.items()
+        if name not in stand_ins
+    }
+    state.update(stand_ins, training=training)
+    return copy
+
+
+def forward_slot(module: nn.Module) -> str:
+    """Where the forward stands that a `device_map`'s hook calls, once it has moved the inputs and the weights."""
+    outer = getattr(module.__dict__.get("forward"), "func", None)
+    return PARKED[0] if getattr(outer, "__module__", None) == "accelerate.hooks" else "forward"
+
+
+def only_moved(module: nn.Module) -> bool:
+    """Whether Accelerate's hook, if there is one, does no more than move tensors."""
+    return type(vars(module).get("_hf_hook")).__name__ in ("NoneType", "AlignDevicesHook")
+
+
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def muted_hook(*_: Any) -> None:
+    """Holds the place of an engine's hook that is not needed just now."""
+
+
+def hooks(module: nn.Module) -> Iterator[Any]:
+    """All that a call of `module` runs beside its forward. Torch's own counters only look, and should see what runs."""
+    yield from (hook for table in _HOOK_TABLES for hook in module.__dict__[table].values() if hook is not muted_hook)
+    yield from (hook for table in _GLOBAL_TABLES for hook in table.values() if not hook_home(hook).startswith("torch."))
+    if type(module).__call__ is not nn.Module.__call__ and not hook_home(type(module).__call__).startswith(_LAYERS):
+        yield type(module).__call__
+
+
+_LAYERS = "transformers.modeling_layers"  # whose `__call__` only checkpoints
+
+
+def may_have_hooks(module: nn.Module) -> bool:
+    """A quick look, before `hooks`."""
+    state = module.__dict__
+    own = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
+    return bool(own or state["_backward_pre_hooks"] or any(_GLOBAL_TABLES)) or type(module).__call__ is not _CALL
+
+
+_CALL = nn.Module.__call__
+
+
+def any_hook(module: nn.Module) -> str | None:
+    """The name of something that a call of `module` does besides its forward."""
+    return next(map(_name, hooks(module)), None) if may_have_hooks(module) else None
+
+
+def foreign_hook(module: nn.Module) -> str | None:
+    """The same, but of no sharding engine."""
+    if not may_have_hooks(module):
+        return None
+    return next((_name(hook) for hook in hooks(module) if not hook_home(hook).startswith(_ENGINE_PACKAGES)), None)
+
+
+def hook_home(hook: Any) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
+
+
+def _name(hook: Any) -> str:
+    return getattr(getattr(hook, "func", hook), "__qualname__", type(hook).__name__)
+
+
+def is_wrapper_name(name: str) -> bool:
+    """Whether FSDP1's or torch's checkpointing wrapper holds its module under this name."""
+    return name.endswith("_wrapped_module")
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    inside = children(module)
+    return unwrapped(*inside.values()) if len(inside) == 1 and is_wrapper_name(*inside) else module
+
+
+def whole_shape(tensor: Tensor) -> tuple[int, ...]:
+    """Also of a parameter that ZeRO-3 has emptied."""
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))

@@ -1,0 +1,54 @@
+"""Where transformers keeps a model's loss, its checkpointing, its choice of implementations, and its hub kernels."""
+
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import nn
+
+from liger_dist._internals import Private
+
+_MODEL = "transformers.modeling_utils:PreTrainedModel."
+LOSS_FUNCTION = Private(
+    f"{_MODEL}loss_function.fget", "labels are counted later, which costs time", uses="_loss_function"
+)
+CHECKPOINT = Private(
+    f"{_MODEL}_set_gradient_checkpointing",
+    "no level takes the place of transformers' gradient checkpointing",
+    uses="_gradient_checkpointing_func",
+)
+FROM_CONFIG = Private(f"{_MODEL}_from_config", "Liger's patchers fuse a model before its type is set")
+_HUB = "transformers.integrations.hub_kernels"
+GATE = "_apply_gate"  # of experts. Under another name it is simply not fused.
+
+
+def attention_implementation(config: Any) -> str:
+    return getattr(config, "_attn_implementation", None) or "sdpa"
+
+
+def experts_implementation(config: Any) -> str:
+    return getattr(config, "_experts_implementation", None) or "eager"
+
+
+def kernel_functions(module: nn.Module) -> Iterator[nn.Module]:
+    """The functions of its forward that `kernels` can replace, each as a module."""
+    yield from vars(module).get("_kernel_funcs", {}).values()
+
+
+def named_kernels(model: nn.Module) -> Collection[str]:
+    """The kinds of layer for which a model's `kernel_config` names a kernel."""
+    return getattr(vars(model).get("kernel_config"), "kernel_mapping", ())
+
+
+def runs_default_kernel(module: nn.Module, named: Collection[str]) -> bool:
+    """Whether its forward is a hub kernel that `from_pretrained` puts there unasked, as it does from 5.27 on."""
+    repository, kind = vars(module).get("_kernel_repo"), getattr(type(module), "kernel_layer_name", None)
+    if repository is None or kind in named or _HUB not in sys.modules:
+        return False
+    from packaging.version import Version
+
+    if Version(sys.modules["transformers"].__version__).release < (5, 27):
+        return False
+    mapping: Any = getattr(sys.modules[_HUB], "get_kernel_mapping_transformers", dict)()
+    choices = (each.values() if isinstance(each, dict) else [each] for each in mapping.get(kind, {}).values())
+    return any(repository in choice for choice in choices)

@@ -1,0 +1,102 @@
+"""A described attention module as blocks, round the call of whatever attends."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from liger_dist._internals.transformers import attention_implementation
+from liger_dist.blocks.attention import Heads, before_attention
+from liger_dist.blocks.norm import Norm
+from liger_dist.modules.guard import check_bypass, fused_swap
+from liger_dist.modules.norm import norm_of
+from liger_dist.modules.projection import projection_of
+from liger_dist.modules.rope import FusedRope
+from liger_dist.modules.swap import swaps
+from liger_dist.recognition.attention import AttentionForm
+from liger_dist.recognition.dataflow import fill
+from liger_dist.recognition.trace import Declined
+from liger_dist.recompute.cost import Part, Precision, Scores
+from liger_dist.recompute.scope import Scope
+
+
+def heads_of(form: AttentionForm, pre: Norm | None, dtype: torch.dtype) -> Heads:
+    """Raises `Declined` unless calling each part would do just what the blocks do."""
+    if form.rope is not None or swaps(form.module):
+        fused_swap(form.module, FusedRope)
+    else:
+        check_bypass(form.module)
+    projection, cuts = projection_of(form.inward, dtype), form.cuts
+    widths = (cuts[0], cuts[1] - cuts[0], projection.outputs[0] - cuts[1]) if cuts else projection.outputs
+    if cuts[2:] not in ((), (projection.outputs[0],)) or any(width <= 0 or width % form.size for width in widths):
+        raise Declined("its projections are not cut into whole heads")
+    norms = [norm_of(norm) for norm in form.norms]
+    return Heads(pre, projection, widths, form.size, norms, form.norms_per_head, None)
+
+
+def rope_tables(form: AttentionForm, heads: Heads, x: Tensor, values: tuple[Any, ...], known: dict[Any, Any]) -> Any:
+    """cos and sin as the kernels take them, and the settings that go with them, which `known` remembers."""
+    if form.rope is None:
+        return None, None
+    cos, sin = fill(form.rope.args, values)
+    if type(cos) is not Tensor or type(sin) is not Tensor or cos.requires_grad or sin.requires_grad:
+        raise Declined("its RoPE tables are trained, or are no plain tensors")
+    if cos.shape != sin.shape or cos.shape[:-1] not in ((1, x.shape[1]), x.shape[:2]) or cos.device != x.device:
+        raise Declined("its RoPE tables have no row for each position")
+    dtype = heads.projection.dtype
+    if (key := (form.rope.target, form.size, dtype, cos.dtype, cos.shape[-1], x.device)) not in known:
+        head = x.new_empty(1, 1, 1, form.size, dtype=dtype)
+        known[key] = form.rope.target.plain_layout((head, head, cos, sin), form.rope.kwargs)
+    layout, result = known[key]
+    if result != dtype and not torch.is_autocast_enabled(x.device.type):
+        raise Declined("its RoPE changes the type of q and k")
+    heads.rope = layout.pairs == "interleaved", 2, None
+    return layout.tables((cos, sin))
+
+
+def attend(
+    scope: Scope, form: AttentionForm, heads: Heads, x: Tensor, tables: Any, values: tuple[Any, ...]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The stream, attention's result as (batch, length, heads, size), and q, for the sake of its node."""
+    with scope.no_attention():
+        stream, q, k, v = before_attention(scope, heads, x, *tables)
+    if (update := form.update) is not None:
+        k, v = fill(update.target, values).update(k, v, *fill(update.args, values), **fill(update.kwargs, values))
+    (registry, choice), args, kwargs = form.attend
+    function = registry.get_interface(*fill(choice, values))
+    return stream, function(form.module, q, k, v, *fill(args, values), **fill(kwargs, values))[0], q
+
+
+class Shape(NamedTuple):
+    """Elements a token."""
+
+    queries: int
+    projected: int  # queries, keys and values
+    heads: int
+
+
+def attention_cost(module: nn.Module, config: Any, shape: Shape, precision: Precision) -> Part:
+    """Of what attends, from q, k and v to the output, in whichever implementation `config` names."""
+    (queries, projected, heads), size = shape, precision.compute
+    repeated = max(3 * queries - projected, 0)
+    kept = replayed = queries * size + 4 * heads
+    kept += projected * size
+    # Gradients of the output and the three inputs, with a GPU kernel's fp32 sum and its ungrouped heads.
+    working = (queries + projected) * size + (4 * queries + repeated * size if precision.cuda else 0)
+    if not precision.kernels:
+        working += 4 * 6 * queries  # RoPE's fp32 temporaries
+    dropout = any(getattr(owner, name, 0) for owner in (module, config) for name in ("attention_dropout", "attn_pdrop"))
+    window = getattr(module, "sliding_window", getattr(config, "sliding_window", None))
+    if (implementation := attention_implementation(config)) == "eager":
+        # The fp32 softmax, its cast, and what a soft cap and dropout keep.
+        copies = (size < 4) + bool(getattr(config, "attn_logit_softcapping", None)) + 2 * dropout
+        scores = Scores(heads * (4 + copies * size), heads * (8 - size * (size < 4)), 0, 0, 0)
+        kept, replayed = kept + repeated * size, 0
+    elif implementation != "sdpa":
+        scores = Scores(0, 0, 0, 0, None)
+    elif (size == 4 and repeated) if precision.cuda else dropout:  # no fused kernel: PyTorch builds fp32 scores
+        scores = Scores(heads * 4 * (1 + 2 * dropout), heads * 8, 0, 0, window)
+        kept, replayed = kept + 12 * queries - projected * size, 0
+    else:
+        scores = Scores(0, 0, size, repeated * size, window)
+    return Part(kept, 0, working, replayed, scores=scores)

@@ -1,0 +1,201 @@
+"""Run each layer at its activation level."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from liger_dist._internals.autograd import may_install_hooks, never_compiled, when_traced
+from liger_dist._internals.transformers import CHECKPOINT
+from liger_dist.config import entry_for
+from liger_dist.modules.guard import transformed
+from liger_dist.modules.layer import FusedLayer
+from liger_dist.modules.swap import Fusion, Swap, swap_of
+from liger_dist.planner.fit import Fit
+from liger_dist.recognition.stacks import can_recompute
+from liger_dist.recognition.trace import Declined
+from liger_dist.recompute.checkpoint import Recompute, compiled_recompute
+from liger_dist.recompute.lean import Lean
+from liger_dist.recompute.offload import Offloader, check_host_memory
+from liger_dist.recompute.pending import expect_recompute
+from liger_dist.recompute.scope import Scope, current
+from liger_dist.report import note
+
+RECOMPUTING = ("layer", "offload", "fit")
+_NO_CACHE = (Tensor, tuple, list, dict, str, int, float, type(None))
+
+
+class LayerAtLevel(FusedLayer):
+    """`alike` is the number of layers of its class, and `fit` plans for all of them."""
+
+    without_gradients = False  # whether it has been called so
+
+    def __init__(self, layer: nn.Module, alike: int, fit: Fit | None) -> None:
+        super().__init__(layer)
+        self.alike, self.fit, self.recomputable = alike, fit, can_recompute(layer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.removed:
+            return self.stock(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return self._eager(args, kwargs)
+        _note_compiled(self.fusion)
+        layer = self.module
+        recompute = self.fusion.config.activations not in ("keep", "lean") and self.recomputable and layer.training
+        if recompute and torch.is_grad_enabled() and not _checkpointed(layer) and not has_cache(args, kwargs):
+            return compiled_recompute(self.stock, args, kwargs)
+        return self.stock(*args, **kwargs)
+
+    @never_compiled
+    def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.reached, layer, config = True, self.module, self.fusion.config
+        hidden = args[0] if args else kwargs.get("hidden_states")
+        if type(hidden) is not Tensor or transformed():
+            if torch.is_grad_enabled():
+                self.report(transformed() or Declined("its input is no plain tensor, so no level applies either"))
+            return self.stock(*args, **kwargs) if hidden is None else self._call(args, kwargs)(None, hidden)
+        call, level = self._call(args, kwargs), config.activations
+        if _checkpointed(layer):
+            if obstacle := self.checkpoint_obstacle(args, kwargs):
+                self.report(obstacle) if torch.is_grad_enabled() else None
+                return call(None, hidden)
+            note_checkpointing(self.fusion)
+            if "activations" not in entry_for(config):
+                return Recompute(config.mlp_tile_tokens, replay=False).run(call, hidden)
+        if not torch.is_grad_enabled():
+            self.without_gradients = True
+            return call(Scope("mlp", config.mlp_tile_tokens), hidden)
+        if not may_install_hooks():
+            expect_recompute()
+            reason = "it runs inside a checkpoint or saved-tensor hooks of somebody else's"
+            scope = Scope(
+                self._lower(level, reason, "take those away") if level in RECOMPUTING else level, config.mlp_tile_tokens
+            )
+            return self._noted(scope, call(scope, hidden), reason)
+        return self._at_level(call, hidden, args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """It holds the layer, for a recompute; and not the input, or offloading that would free nothing."""
+        rest = kwargs if args else {key: value for key, value in kwargs.items() if key != "hidden_states"}
+        return partial(self.run, self.module, args[1:] if args else None, rest)
+
+    def _at_level(self, call: Any, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        layer, config, fit = self.module, self.fusion.config, self.fit
+        level = config.activations
+        if level in RECOMPUTING and (obstacle := self._recompute_obstacle(args, kwargs)):
+            level = self._lower(level, *obstacle)
+        if fit is not None:
+            level = fit.level(
+                layer, hidden, (*args, *kwargs.values()), may_recompute=level == "fit" or not self.recomputable
+            )
+        if level == "offload" and not hidden.is_cuda:
+            self.note('runs at "layer" and not at "offload"', "it is on no GPU", "nothing is gained on a CPU")
+        scope: Lean | Recompute
+        if level in RECOMPUTING:
+            if any(_outweighs(value, hidden) for value in (*args, *kwargs.values()) if value is not hidden):
+                reason = "a recompute needs its other arguments too, and one is far larger than the hidden states"
+                self.note(f'may keep more at "{level}" than at "mlp"', reason, "compare the two")
+            scope = Recompute(
+                config.mlp_tile_tokens, self._offloader(hidden) if level == "offload" and hidden.is_cuda else None
+            )
+        else:
+            scope = Lean(level, config.mlp_tile_tokens)
+        if fit is not None:
+            fit.watch(scope)
+            return scope.run(call, hidden)
+        return self._noted(scope, scope.run(call, hidden), "it has no fused norm or gated MLP that could keep less")
+
+    def _recompute_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str] | None:
+        if not self.recomputable:
+            return "only a GradientCheckpointingLayer is known to be safe to recompute", "derive it from that class"
+        if not self.module.training:
+            return "it is in eval mode", "call `model.train()`"
+        return ("it is given a key-value cache", "pass use_cache=False") if has_cache(args, kwargs) else None
+
+    def _lower(self, level: str, reason: str, remedy: str) -> str:
+        self.note(f'goes no further than "mlp", though "{level}" was asked for', reason, remedy)
+        return "mlp"
+
+    def _noted(self, scope: Scope, output: Any, reason: str) -> Any:
+        """Say so if the level has changed nothing in this call, though there will be a backward."""
+        if scope.level in ("lean", "mlp") and scope.reached != scope.level:
+            first = output[0] if isinstance(output, tuple | list) and output else output
+            if getattr(first, "requires_grad", False):
+                what = f'keeps as much at "{scope.level}" as at "{scope.reached}"'
+                self.note(what, reason, 'set "activations": "layer" to keep less')
+        return output
+
+    def checkpoint_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Declined | None:
+        """Why transformers' checkpointing of this call must stay. Ours takes its place, and never nests in it."""
+        stays = "transformers' gradient checkpointing stays in place of our levels, because "
+        theirs = swap_of(self.module, TheirCheckpoint)
+        if self.removed or theirs is None or not (theirs.stand() and self.stand()):
+            return Declined(stays + "it cannot be reached")
+        if not torch.is_grad_enabled() or not may_install_hooks() or transformed():
+            return Declined(stays + "it runs inside saved-tensor hooks of somebody else's", "take those away")
+        if type(args[0] if args else kwargs.get("hidden_states")) is not Tensor or has_cache(args, kwargs):
+            return Declined(stays + "the layer is given a key-value cache, or no plain tensor", "pass no cache")
+        if "activations" not in entry_for(self.fusion.config) and not theirs.is_plain():
+            return Declined(stays + "it has options of its own", 'ask for a level with "activations"')
+        return None
+
+    def _offloader(self, hidden: Tensor) -> Offloader:
+        offloader = offloader_of(hidden.device)
+        if offloader.newest() is None:  # the first layer of a step
+            check_host_memory(int(2.1 * hidden.nbytes * self.alike), offloader.pinned_bytes)
+        return offloader
+
+
+class TheirCheckpoint(Swap):
+    """The function that a layer checkpoints with. transformers 5.17 calls it round the forward, and 5.27 inside it."""
+
+    slot = CHECKPOINT.uses
+
+    def __call__(self, function: Any, *args: Any, **options: Any) -> Any:
+        layer = None if torch.compiler.is_compiling() else swap_of(self.module, LayerAtLevel)
+        if layer and (current() or layer.checkpoint_obstacle(args, getattr(function, "keywords", {})) is None):
+            return function(*args)
+        return self.previous(function, *args, **options)
+
+    def _replaces(self, found: Any) -> bool:
+        return True  # `gradient_checkpointing_enable` may be called at any time
+
+    def is_plain(self) -> bool:
+        keywords = getattr(self.previous, "keywords", {})
+        return getattr(self.previous, "func", None) is checkpoint and keywords.keys() <= {"use_reentrant", "early_stop"}
+
+
+def note_checkpointing(fusion: Fusion, *, aloud: bool = True) -> None:
+    if "activations" in entry_for(fusion.config):
+        what = f'"activations": "{fusion.config.activations}" takes the place of transformers\' gradient checkpointing'
+        note(fusion.report, f'{what}; to keep only each layer\'s input, leave "activations" out.', aloud=aloud)
+    else:
+        what = "transformers' gradient checkpointing is on, so each layer keeps only its input and is recomputed"
+        note(fusion.report, f'{what}; to spend memory on speed, set "activations": "fit".', aloud=aloud)
+
+
+@when_traced
+def _note_compiled(fusion: Fusion) -> None:
+    what = "Under torch.compile the layers run their own code, for the compiler to fuse"
+    note(fusion.report, f'{what}, and every level beyond "lean" runs as "layer", with no budget; drop it to use ours.')
+    fusion.report._whole.update(dict.fromkeys(fusion.report._whole, False))
+
+
+def _checkpointed(layer: nn.Module) -> bool:
+    return layer.training and bool(getattr(layer, "gradient_checkpointing", False))
+
+
+def _outweighs(value: Any, hidden: Tensor) -> bool:
+    """A mask does not count: all layers share it."""
+    return type(value) is Tensor and value.ndim < 4 and value.untyped_storage().nbytes() > 4 * hidden.nbytes
+
+
+def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Not every model's cache derives from transformers' class."""
+    objects = [value for value in (*args, *kwargs.values()) if not isinstance(value, _NO_CACHE)]
+    return any(hasattr(value, "get_seq_length") or "Cache" in type(value).__name__ for value in objects)
+
+
+offloader_of = cache(Offloader)

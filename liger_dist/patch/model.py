@@ -1,0 +1,115 @@
+"""The forward of a model: it settles what must be settled before its layers and their hooks run."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.engines import known_to_zero3
+from liger_dist._internals.transformers import CHECKPOINT, named_kernels
+from liger_dist.engines.zero3 import make_unit, under_zero3
+from liger_dist.modules.guard import Guarded
+from liger_dist.modules.swap import Swap, own_forward, swap_of
+from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, TheirCheckpoint, has_cache
+from liger_dist.report import note
+
+
+class FusedModel(Swap):
+    """Any of transformers' nested models may be the one that is called, so each has one."""
+
+    of_model = True
+
+    def __init__(self, model: nn.Module, layers: list[LayerAtLevel]) -> None:
+        super().__init__(model)
+        self.layers = layers
+        self._names = list(inspect.signature(type(model).forward).parameters)[1:]
+        self._takes_cache = "use_cache" in self._names or ("kwargs" in self._names and is_hf_model(model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.removed:
+            return self.stock(*args, **kwargs)
+        training = self.module.training and torch.is_grad_enabled()
+        if training and self.layers and self._drops_cache(args, kwargs):
+            kwargs["use_cache"] = False
+        if torch.compiler.is_compiling():
+            return self.stock(*args, **kwargs)
+        covered, idle = self._prepare(), [layer for layer in self.layers if not layer.without_gradients]
+        output = self.stock(*args, **kwargs)
+        self._review(covered, [layer for layer in idle if layer.without_gradients])
+        return output
+
+    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        position = self._names.index(name) if name in self._names else len(args)
+        return args[position] if position < len(args) else kwargs.get(name)
+
+    def _drops_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a training call that has not asked for a key-value cache must go without."""
+        by_position = "use_cache" in self._names[: len(args)]
+        if not self._takes_cache or by_position or kwargs.get("use_cache") is not None or has_cache(args, kwargs):
+            return False
+        # A recompute would write to it twice, so, as with transformers' checkpointing, there is none.
+        level, compiling = self.fusion.config.activations, torch.compiler.is_compiling()
+        recomputes = level in RECOMPUTING or (compiling and level == "mlp")
+        positions = self.argument("position_ids", args, kwargs)
+        if not isinstance(positions, Tensor) or self.argument("attention_mask", args, kwargs) is not None:
+            return recomputes
+        config: Any = getattr(self.module, "config", None)
+        if not getattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "use_cache", True):
+            return recomputes
+        return compiling or self._is_packed(positions) or recomputes
+
+    @never_compiled
+    def _is_packed(self, positions: Tensor) -> bool:
+        """With a cache, transformers lets the documents of a packed row attend to each other."""
+        packed = positions.ndim == 2 and bool((positions.diff() != 1).any())
+        if packed:
+            what = "The documents of a packed row are kept apart, and no key-value cache is returned"
+            note(self.fusion.report, f"{what}, though the config asks for one; pass use_cache=True to let them mix.")
+        return packed
+
+    @never_compiled
+    def _prepare(self) -> list[Swap]:
+        """Returns the swaps whose place somebody else's function has taken."""
+        fusion, covered = self.fusion, []
+        fusion.named_kernels = fusion.named_kernels.union(named_kernels(self.module))
+        for layer in self.layers:
+            module = layer.module
+            if not layer.is_unit and known_to_zero3(module) and under_zero3(module):
+                make_unit(module)
+                layer.is_unit = True
+            if (
+                CHECKPOINT.uses in vars(module)
+                and CHECKPOINT
+                and layer.recomputable
+                and not swap_of(module, TheirCheckpoint)
+            ):
+                TheirCheckpoint(module).install(fusion, layer.name)
+        if self.layers and self.layers[0].fit is not None:
+            self.layers[0].fit.enter(self.module)
+        for swap in [swap for reference in fusion.swaps if (swap := reference()) is not None and not swap.removed]:
+            if not swap.stand():
+                covered.append(swap)
+            elif isinstance(swap, Guarded) and swap.name in fusion.report.skipped and not swap.others_code(fusion):
+                swap.set_aside(None)
+        return covered
+
+    @never_compiled
+    def _review(self, covered: list[Swap], without_gradients: list[LayerAtLevel]) -> None:
+        """A wrapper calls what it has covered, and a replacement does not."""
+        for swap in covered if torch.is_grad_enabled() else ():
+            if not swap.reached and (swap.part or isinstance(swap, LayerAtLevel)):
+                swap.set_aside((isinstance(swap, Guarded) and own_forward(swap.module, self.fusion)) or swap.unreached)
+                if isinstance(swap, LayerAtLevel):
+                    self.fusion.report._whole[swap.name] = False
+        if torch.is_grad_enabled():
+            for layer in without_gradients if self.fusion.config.activations != "keep" else ():
+                what = f'keeps nothing, so "{self.fusion.config.activations}" changes nothing'
+                layer.note(
+                    what, "it runs without gradients, as under a reentrant checkpoint", "take that away to use it"
+                )
+
+
+def is_hf_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "config_class")

@@ -1,0 +1,23 @@
+"""The checkpoints, ours or anybody's, that have run a fused form and will run it again in backward."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from liger_dist._internals.autograd import checkpoint_frame, wrap_recompute
+
+_frames: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def expect_recompute() -> None:
+    """Take note of the checkpoint whose first run this is, if there is one."""
+    if (frame := checkpoint_frame()) is not None:
+        _frames.add(frame)
+
+
+def around_recomputes(make_decorator: Callable[[], Callable[..., Any]]) -> None:
+    """A recompute must save the very tensors that the first run saved, whatever becomes of the model meanwhile."""
+    frames = list(_frames)
+    decorator = make_decorator() if frames else None
+    for frame in frames if decorator else ():
+        wrap_recompute(frame, decorator)  # type: ignore[arg-type]

@@ -1,0 +1,214 @@
+"""The report says what ran, and each option or level that had no effect."""
+
+from fractions import Fraction
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import liger_dist
+from liger_dist import Config, ops
+from liger_dist.config import LEVELS
+from scripts.sweep.meter import Meter
+from tests.compare import assert_close
+from tests.support import assert_same_step, batch, pair, step, tiny
+
+ALL_LEVELS = (*LEVELS, "fit")
+
+
+def noted(report, *words):
+    return [text for text in report.notes if all(word in text for word in words)]
+
+
+@pytest.mark.parametrize("level", ["keep", "lean", "mlp", "layer", "fit"])
+def test_the_usual_job_has_no_note(level):
+    _, fused, report = pair(options={"activations": level, "strict": True})
+    step(fused, **batch())
+    assert report.notes == [] and "2 of 2 layers take the whole-layer path" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({"memory_budget": "1KiB"}, "memory_budget"),
+        ({"memory_budget": 5, "activations": "layer"}, "memory_budget"),
+        ({"mlp_tile_tokens": 8192}, "mlp_tile_tokens"),
+        ({"loss_scratch_mib": 3, "loss": False}, "loss_scratch_mib"),
+    ],
+)
+def test_an_option_without_effect_is_named_and_strict_still_runs(options, key):
+    report = pair(options=options | {"strict": True})[2]
+    assert len(noted(report, f'"{key}" has no effect')) == 1 and report.notes[0] in str(report)
+
+
+def _hooked(model):
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None)
+
+
+def _replaced(model):
+    norm = model.model.norm
+    norm.forward = partial(type(norm).forward, norm)
+
+
+def _checkpointed_by_hand(model):
+    for layer in model.model.layers:
+        layer.forward = lambda x, inner=layer.forward, **kw: checkpoint(partial(inner, **kw), x, use_reentrant=False)
+
+
+LATE = {
+    "a hook": ("lean", _hooked, ["LlamaMLP", "hook", "remove it"]),
+    "float64": ("lean", lambda model: model.double(), ["bf16, fp16 or fp32"]),
+    "another eps": ("lean", lambda model: setattr(model.model.norm, "variance_epsilon", 0.5), ["`apply` again"]),
+    "a replaced forward": ("lean", _replaced, ["model.norm", "replaced its forward"]),
+    "eval mode": ("layer", lambda model: model.eval(), ['"layer"', "model.train()"]),
+    "offload without a GPU": ("offload", lambda model: None, ['"offload"', "no GPU"]),
+    "a checkpoint by hand": ("fit", _checkpointed_by_hand, ['"fit"', "checkpoint"]),
+}
+
+
+@pytest.mark.parametrize("case", LATE)
+def test_what_shows_only_in_a_call_is_noted_and_said_once(case, capsys):
+    level, change, words = LATE[case]
+    stock, fused, report = pair(options={"activations": level})
+    assert not report.notes
+    change(stock), change(fused)
+    for _ in range(2):
+        assert_same_step(stock, fused, **batch(), use_cache=False)
+    assert noted(report, *words)
+    assert capsys.readouterr().err.count(noted(report, *words)[0]) == 1
+    assert ("model.norm" in report.skipped) == (case == "a replaced forward")
+
+
+def test_the_count_of_whole_layers_follows_the_last_step():
+    _, fused, report = pair()
+    hook = fused.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
+    step(fused, **batch())
+    assert "1 of 2 layers" in str(report)
+    hook.remove()
+    step(fused, **batch())
+    assert "2 of 2 layers" in str(report)
+
+
+def test_torch_compile_is_noted():
+    _, fused, report = pair()
+    torch.compiler.reset()
+    for layer in fused.model.layers:
+        layer.compile(backend="eager", fullgraph=True)
+    step(fused, **batch(), use_cache=False)
+    assert noted(report, "torch.compile") and "0 of 2 layers" in str(report)
+
+
+def kept(model, context=torch.enable_grad):
+    inputs = batch(2, 64)
+    with Meter() as meter, context():
+        loss = model(**inputs, use_cache=False).loss
+        return meter.live, loss
+
+
+def with_checkpointing(**options):
+    model = tiny(num_hidden_layers=4)
+    model.gradient_checkpointing_enable(**options)
+    return model
+
+
+def test_transformers_checkpointing_keeps_what_stock_keeps_and_skips_the_last_gemm():
+    stock, fused, flops = with_checkpointing(), with_checkpointing(), []
+    report = liger_dist.apply(fused, loss=False)
+    assert noted(report, "checkpointing is on") and kept(fused)[0] <= kept(stock)[0]
+    for model in (fused, stock):
+        with Meter() as meter:
+            step(model, **batch())
+        flops.append(meter.flops)
+    assert flops[0] <= flops[1] and "4 of 4 layers" in str(report)
+    assert_same_step(stock, fused, **batch())
+
+
+@pytest.mark.parametrize("level", ALL_LEVELS)
+def test_a_level_that_is_asked_for_takes_the_place_of_checkpointing(level):
+    checkpointed, plain = with_checkpointing(), tiny(num_hidden_layers=4)
+    report = liger_dist.apply(checkpointed, activations=level)
+    liger_dist.apply(plain, activations=level)
+    assert noted(report, level, "checkpointing") and kept(checkpointed)[0] == kept(plain)[0]
+
+
+def test_checkpointing_with_options_of_its_own_stays():
+    options = {"gradient_checkpointing_kwargs": {"use_reentrant": False, "determinism_check": "none"}}
+    stock, fused = with_checkpointing(**options), with_checkpointing(**options)
+    report = liger_dist.apply(fused)
+    assert_same_step(stock, fused, **batch())
+    assert noted(report, "options of its own")
+
+
+HOOKS = {
+    "save_on_cpu": torch.autograd.graph.save_on_cpu,
+    "own": lambda: torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
+}
+
+
+@pytest.mark.parametrize("level", ALL_LEVELS)
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("hooks", HOOKS)
+def test_under_foreign_hooks_no_level_keeps_more_than_stock(hooks, checkpointed, level):
+    stock, fused = (with_checkpointing() if checkpointed else tiny() for _ in range(2))
+    report = liger_dist.apply(fused, activations=level, loss=False)
+    (theirs, right), (ours, loss) = kept(stock, HOOKS[hooks]), kept(fused, HOOKS[hooks])
+    assert ours <= theirs
+    assert bool(noted(report, "saved-tensor hooks")) == (checkpointed or level in ("layer", "offload", "fit"))
+    (right + loss).backward()
+    for found, wanted in zip(fused.parameters(), stock.parameters(), strict=True):
+        assert_close(found.grad, wanted.grad)
+
+
+def test_training_one_matrix_keeps_no_more_than_stock():
+    stock, fused, _ = pair(options={"loss": False})
+    for model in (stock, fused):
+        model.requires_grad_(False).model.layers[-1].mlp.down_proj.requires_grad_(True)
+    assert kept(fused)[0] <= kept(stock)[0]
+    assert_same_step(stock, fused, **batch())
+
+
+@pytest.mark.parametrize("level", ALL_LEVELS)
+@pytest.mark.parametrize("cache", [None, False, True])
+def test_packed_rows_give_one_loss_at_every_level(level, cache):
+    stock, fused, report = pair(options={"activations": level})
+    inputs = batch(2, 12) | {"position_ids": torch.tensor([[*range(5), *range(7)], [*range(12)]])}
+    assert_close(fused(**inputs, use_cache=cache).loss, stock(**inputs, use_cache=bool(cache)).loss)
+    assert bool(noted(report, "kept apart")) == (cache is None)
+
+
+def test_numpys_numbers_in_the_options():
+    given = {"loss": np.True_, "loss_scratch_mib": np.float32(0.5), "mlp_tile_tokens": np.int64(4)}
+    config = Config.parse(given, memory_budget=np.uint32(2**20), activations=np.str_("mlp"))
+    assert config == Config(loss_scratch_mib=Fraction(1, 2), mlp_tile_tokens=4, memory_budget=2**20, activations="mlp")
+    assert [type(value) for value in (config.loss, config.mlp_tile_tokens)] == [bool, int]
+    with pytest.raises(ValueError, match="positive integer"):
+        Config(mlp_tile_tokens=np.True_)
+
+
+@pytest.mark.parametrize("number", [np.float32, np.float64, np.float16, Fraction])
+def test_numpys_numbers_in_an_ops_options(device, number):
+    hidden, weight, target = (
+        torch.randn(6, 8, device=device),
+        torch.randn(9, 8, device=device),
+        torch.arange(6).to(device),
+    )
+    options = {"label_smoothing": 0.125, "z_loss": 0.25, "scale": 0.5, "softcap": 4.0}
+    given = {key: number(value) for key, value in options.items()} | {"ignore_index": np.int64(2)}
+    right = ops.linear_cross_entropy(hidden, weight, target, **options, ignore_index=2)
+    assert torch.equal(ops.linear_cross_entropy(hidden, weight, target, **given), right)
+    assert torch.equal(ops.rms_norm(hidden, None, number(0.5)), ops.rms_norm(hidden, None, 0.5))
+
+
+@pytest.mark.parametrize("kind", ["granite", "gemma2", "cohere"])
+@pytest.mark.parametrize("number", [np.float32, np.float64])
+def test_numpys_numbers_in_a_models_config(kind, number):
+    stock, fused = tiny(kind), tiny(kind)
+    for owner in (*fused.modules(), fused.config):
+        for name, value in vars(owner).items():
+            if type(value) is float or (type(value) is int and name in ("head_dim", "in_features", "vocab_size")):
+                vars(owner)[name] = number(value) if type(value) is float else np.int64(value)
+    report, right = liger_dist.apply(fused), liger_dist.apply(tiny(kind))
+    assert_same_step(stock, fused, **batch())
+    assert str(report) == str(right) and not report.skipped
