@@ -34,6 +34,8 @@ class Config:
     mlp_tile_tokens: int = 8192
     memory_budget: str | int | None = None
     strict: bool = False
+    attention: bool = True
+    unpad: bool = True
 
     def __post_init__(self) -> None:
         vars(self).update({key: plain(value) for key, value in vars(self).items()})

@@ -70,7 +70,7 @@ def twin(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) -> nn.
     for name, value in vars(module).items():
         state[name] = dict(value.items()) if isinstance(value, dict) else value[:] if type(value) is list else value
         if name.startswith(("_forward_", "_backward_")) and isinstance(value, dict):
-            state[name] = {}
+            state[name] = type(value)()
     for name in ("forward", CALL.uses, *(swap.slot for swap in state.pop("_liger_dist_swaps", ()))):
         state.pop(name, None)
     state["_modules"] = {
@@ -93,6 +93,14 @@ def only_moved(module: nn.Module) -> bool:
     return type(vars(module).get("_hf_hook")).__name__ in ("NoneType", "AlignDevicesHook")
 
 
+def only_autocasts(module: nn.Module, forward: Any) -> bool:
+    """Whether `forward` is the class's own, inside Accelerate's autocast or its hook that moves tensors."""
+    parked = [vars(module)[name] for name in PARKED if name in vars(module)]
+    stock = parked and getattr(parked[0], "__func__", None) is type(module).forward and only_moved(module)
+    code = getattr(getattr(forward, "__func__", getattr(forward, "func", forward)), "__globals__", {})
+    return bool(stock) and code.get("__name__", "").startswith("accelerate.")
+
+
 def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
@@ -103,13 +111,24 @@ def muted_hook(*_: Any) -> None:
 
 def hooks(module: nn.Module) -> Iterator[Any]:
     """All that a call of `module` runs beside its forward. Torch's own counters only look, and should see what runs."""
-    yield from (hook for table in _HOOK_TABLES for hook in module.__dict__[table].values() if hook is not muted_hook)
+    own = (hook for table in _HOOK_TABLES for hook in module.__dict__[table].values())
+    yield from (hook for hook in own if hook is not muted_hook and _captured(hook) != "attentions")
     yield from (hook for table in _GLOBAL_TABLES for hook in table.values() if not hook_home(hook).startswith("torch."))
     if type(module).__call__ is not nn.Module.__call__ and not hook_home(type(module).__call__).startswith(_LAYERS):
         yield type(module).__call__
 
 
 _LAYERS = "transformers.modeling_layers"  # whose `__call__` only checkpoints
+
+
+def _captured(hook: Any) -> str | None:
+    """Once any of `output_attentions` and its like is asked for, transformers installs the hooks of all, for good.
+
+    Each does nothing in a call that does not ask for its key, which is what this returns.
+    """
+    if hook_home(hook) != "transformers.utils.output_capturing" or "key" not in (names := hook.__code__.co_freevars):
+        return None
+    return hook.__closure__[names.index("key")].cell_contents
 
 
 def may_have_hooks(module: nn.Module) -> bool:
@@ -127,11 +146,12 @@ def any_hook(module: nn.Module) -> str | None:
     return next(map(_name, hooks(module)), None) if may_have_hooks(module) else None
 
 
-def foreign_hook(module: nn.Module) -> str | None:
-    """The same, but of no sharding engine."""
+def foreign_hook(module: nn.Module, captures: bool = True) -> str | None:
+    """The same, but of no sharding engine, and without `captures`, none for hidden states or router logits."""
     if not may_have_hooks(module):
         return None
-    return next((_name(hook) for hook in hooks(module) if not hook_home(hook).startswith(_ENGINE_PACKAGES)), None)
+    found = (hook for hook in hooks(module) if captures or _captured(hook) not in ("hidden_states", "router_logits"))
+    return next((_name(hook) for hook in found if not hook_home(hook).startswith(_ENGINE_PACKAGES)), None)
 
 
 def hook_home(hook: Any) -> str:

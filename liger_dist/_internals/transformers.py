@@ -26,6 +26,10 @@ def attention_implementation(config: Any) -> str:
     return getattr(config, "_attn_implementation", None) or "sdpa"
 
 
+def supports_sdpa(model: nn.Module) -> bool:
+    return bool(getattr(model, "_supports_sdpa", True))
+
+
 def experts_implementation(config: Any) -> str:
     return getattr(config, "_experts_implementation", None) or "eager"
 

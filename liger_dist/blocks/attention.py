@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from liger_dist.blocks.gradients import Alias, Gradients, Parameters
-from liger_dist.blocks.halves import before_norm, without_autocast
+from liger_dist.blocks.halves import before_norm
 from liger_dist.blocks.norm import Norm
 from liger_dist.blocks.projection import Projection
-from liger_dist.ops._dispatch import kernels, on_triton
+from liger_dist.ops._dispatch import kernels, on_triton, without_autocast
 from liger_dist.ops._first_order import refuse_second_order
 from liger_dist.ops._layer import bare_apply
 from liger_dist.ops._rope import RopeSettings, rope_formula, rotate_into

@@ -4,7 +4,6 @@ Each residual add is done in the kernel of the next norm, and so is the sum of t
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from torch import Tensor
 from liger_dist.blocks.gradients import Alias, Gradients, Parameters
 from liger_dist.blocks.norm import Norm
 from liger_dist.blocks.projection import Projection
-from liger_dist.ops._dispatch import autocast_dtype
+from liger_dist.ops._dispatch import without_autocast
 from liger_dist.ops._first_order import refuse_second_order
 from liger_dist.ops._layer import bare_apply
 from liger_dist.recompute.cost import Part, Precision
@@ -211,7 +210,3 @@ def _formula(halves: Sequence[Half], alias: Alias, stream: Any, source: Tensor |
 
 def _trained(tensors: Sequence[Any]) -> bool:
     return any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
-def without_autocast(tensor: Tensor) -> Any:
-    return nullcontext() if autocast_dtype(tensor) is None else torch.autocast(tensor.device.type, enabled=False)

@@ -72,7 +72,8 @@ def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memor
     held, budget, parameters = job.engine.footprint(outline.parameters), usable(memory), outline.parameters
 
     def at(length: int) -> Estimate:
-        call = Call(outline.main, Batch(job.rows, length, padded), job.accumulating, constant=bool(lora_rank))
+        batch = Batch(job.rows, length, padded, config.attention and (config.unpad or not padded))
+        call = Call(outline.main, batch, job.accumulating, constant=bool(lora_rank))
         return Estimate(outline, held, config, call)
 
     def uniform(level: str, length: int) -> Moment:

@@ -40,10 +40,11 @@ def distill(
     """
     settings = Settings(beta, temperature, hard_weight)
     _check_vocabularies(student, teacher)
-    targets = Labels(next_tokens(input_ids, labels), -100, early=True)
+    shifted = next_tokens(input_ids, labels)
+    targets, needed = Labels(shifted, -100, early=True), shifted != -100
     inputs = {"use_cache": False, **model_kwargs, "input_ids": input_ids}
     # Emptied by the one call that uses it: the models' hooks may keep these closures alive until backward.
-    taught = [_teach(teacher, inputs)]
+    taught = [_teach(teacher, inputs, needed)]
 
     def loss(side: Head | Tensor, transform: dict[str, Any], scratch_mib: float) -> Tensor:
         theirs, their_transform = taught.pop()
@@ -55,10 +56,10 @@ def distill(
         both = replace(settings, **transform, **{f"teacher_{key}": value for key, value in their_transform.items()})
         return distillation(side, _moved(theirs, _rows(side).device), targets, both, scratch_mib, num_items_in_batch)
 
-    return through_head(student, inputs, loss, lambda logits: loss(logits, {}, Config().loss_scratch_mib))
+    return through_head(student, inputs, needed, loss, lambda logits: loss(logits, {}, Config().loss_scratch_mib))
 
 
-def _teach(teacher: nn.Module, inputs: dict[str, Any]) -> tuple[Head | Tensor, dict[str, Any]]:
+def _teach(teacher: nn.Module, inputs: dict[str, Any], needed: Tensor) -> tuple[Head | Tensor, dict[str, Any]]:
     """The teacher's head with its scale and softcap or, where that cannot be fused, its logits."""
     taken: list[tuple[Head | Tensor, dict[str, Any]]] = []
     # FSDP frees the storage of a gathered weight after the call. ZeRO-3 only drops its own reference.
@@ -75,7 +76,7 @@ def _teach(teacher: nn.Module, inputs: dict[str, Any]) -> tuple[Head | Tensor, d
         return logits.new_zeros(())
 
     with torch.no_grad():
-        through_head(teacher, inputs, take_head, take_logits)
+        through_head(teacher, inputs, needed, take_head, take_logits)
     return taken.pop()
 
 

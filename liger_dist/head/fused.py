@@ -27,6 +27,7 @@ class Request:
     swap: "FusedLoss"
     skip: bool | None = None  # whether to build no logits: a trainer knows better than the training mode does
     consumer: Callable[[Any], Tensor] | None = None  # turns the logits, lazy or real, into what replaces them
+    needed: Tensor | None = None  # the positions whose logits the consumer reads
 
 
 @contextmanager
@@ -48,7 +49,7 @@ class FusedLoss(Swap):
     def __init__(self, model: nn.Module, path: tuple[str, ...]) -> None:
         super().__init__(model)
         self.path = path
-        names = list(inspect.signature(type(model).forward).parameters)[1:]
+        self.names = names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._labels_position = names.index("labels") if "labels" in names else None
 
     def __call__(self, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
@@ -67,7 +68,7 @@ class FusedLoss(Swap):
                 if thread.call is None and request is None:
                     return self.stock(*args, **kwargs)
                 return self._within(None, args, kwargs)
-        return self._within(Call(self, labels, kwargs.get("shift_labels"), request), args, kwargs)
+        return self._within(Call(self, labels, args, kwargs, request), args, kwargs)
 
     @never_compiled(recursive=False)  # the trunk inside may still be compiled
     def _within(self, call: "Call | None", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -104,7 +105,12 @@ class Call:
     """One forward in which `head` is put off. With a `reason`, none is."""
 
     @never_compiled
-    def __init__(self, swap: FusedLoss, labels: Any, shift_labels: Any, request: Request | None) -> None:
+    def __init__(
+        self, swap: FusedLoss, labels: Any, args: tuple[Any, ...], kwargs: dict[str, Any], request: Any
+    ) -> None:
+        shift_labels = kwargs.get("shift_labels")
+        self._given, self._labels, self._needed = (args, kwargs), (labels, shift_labels), request and request.needed
+        self.dropped = False  # whether the trunk has run without the padding
         self.swap, self.sources = swap, list[DeferredHead]()
         self.consumer = None if request is None else request.consumer
         self.early: tuple[tuple[Any, ...], Labels] | None = None
@@ -121,6 +127,15 @@ class Call:
                 if self.early is None and isinstance(labels, Tensor):
                     self.early = _identity(labels, shift_labels, -100), _shifted(labels, shift_labels, -100)
 
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(self.swap.names, self._given[0], strict=False)) | self._given[1]
+
+    def needed(self) -> Tensor | None:
+        """The positions whose logits count."""
+        if self._needed is None and self.consumer is None and isinstance(self._labels[0], Tensor):
+            self._needed = targets(*self._labels) != -100
+        return self._needed
+
     @never_compiled
     def defer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LazyLogits | None:
         """The head is called: a handle for its result, or None if it must run now."""
@@ -135,6 +150,8 @@ class Call:
     def finish(self, output: Any) -> Any:
         if self.consumer is not None:
             output["logits"] = self.consumer(output["logits"])
+        elif self.dropped and any(source.real for source in self.sources):  # they would be wrong on the padding
+            output["logits"] = SkippedLogits()
         output = _replace_handles(output)
         if self.reason is None and not self.sources:
             self.swap.skip(self.swap.unreached)

@@ -30,7 +30,8 @@ def logprobs(
     position t holds `log p(labels[t + 1])`: 0 where that label is -100, and at the last position. The model's own scale
     and softcap apply, and then `temperature`. With `entropy` the result is the pair `(logprobs, entropy)`.
     """
-    targets = Labels(next_tokens(input_ids, labels), -100, early=True)
+    shifted = next_tokens(input_ids, labels)
+    targets = Labels(shifted, -100, early=True)
     inverse, _ = tempered(1.0, None, temperature)
 
     def check(positions: torch.Size) -> None:
@@ -51,5 +52,5 @@ def logprobs(
         return torch.stack(spread_logprobs(logits_values(logits, tokens, options), tokens, options))
 
     inputs = {"use_cache": False, **model_kwargs, "input_ids": input_ids}
-    result = through_head(model_or_engine, inputs, fused, unfused)
+    result = through_head(model_or_engine, inputs, shifted != -100, fused, unfused)
     return (result[0], result[1]) if entropy else result[0]

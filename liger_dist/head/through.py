@@ -19,11 +19,13 @@ HeadOp = Callable[[Head, dict[str, Any], float], Tensor]
 _borrowed: dict[FusedLoss, int] = {}  # with the number of calls that use each
 
 
-def through_head(model: nn.Module, inputs: dict[str, Any], op: HeadOp, fallback: Callable[[Tensor], Tensor]) -> Tensor:
+def through_head(
+    model: nn.Module, inputs: dict[str, Any], needed: Tensor, op: HeadOp, fallback: Callable[[Tensor], Tensor]
+) -> Tensor:
     """`op` in place of the model's logits, or `fallback(logits)` where the head cannot be fused.
 
-    It runs at the end of the model's own forward, where an engine still gathers the weight for the head's call. A
-    model that `apply` has not fused is left as it was.
+    Both may read only the `needed` positions. It runs at the end of the model's own forward, where an engine still
+    gathers the weight for the head's call. A model that `apply` has not fused is left as it was.
     """
     computed: list[Tensor] = []
 
@@ -36,7 +38,7 @@ def through_head(model: nn.Module, inputs: dict[str, Any], op: HeadOp, fallback:
         computed.append(result)
         return result
 
-    with _loss_swap(model) as swap, requested(Request(swap, consumer=consume)):
+    with _loss_swap(model) as swap, requested(Request(swap, consumer=consume, needed=needed)):
         output = model(**{**inputs, "return_dict": True})
     if not computed:
         raise RuntimeError("the call never reached the language model's forward; something has replaced it")

@@ -103,7 +103,8 @@ def compute_loss(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Call
         loss, outputs["logits"] = outputs["logits"], SkippedLogits()
         return exact(loss, computed[0]).clone()  # Trainer multiplies it in place
 
-    with requested(Request(swap, consumer=loss_of)), shadowed(trainer, "label_smoother", take_loss):
+    needed = targets(labels, None, smoother.ignore_index) != smoother.ignore_index
+    with requested(Request(swap, consumer=loss_of, needed=needed)), shadowed(trainer, "label_smoother", take_loss):
         return run()
 
 

@@ -1,12 +1,13 @@
 """A described attention module as blocks, round the call of whatever attends."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from liger_dist._internals.transformers import attention_implementation
-from liger_dist.blocks.attention import Heads, before_attention
+from liger_dist.blocks.attention import Heads
 from liger_dist.blocks.norm import Norm
 from liger_dist.modules.guard import check_bypass, fused_swap
 from liger_dist.modules.norm import norm_of
@@ -34,11 +35,11 @@ def heads_of(form: AttentionForm, pre: Norm | None, dtype: torch.dtype) -> Heads
     return Heads(pre, projection, widths, form.size, norms, form.norms_per_head, None)
 
 
-def rope_tables(form: AttentionForm, heads: Heads, x: Tensor, values: tuple[Any, ...], known: dict[Any, Any]) -> Any:
+def rope_tables(form: AttentionForm, heads: Heads, x: Tensor, tables: tuple[Any, ...], known: dict[Any, Any]) -> Any:
     """cos and sin as the kernels take them, and the settings that go with them, which `known` remembers."""
     if form.rope is None:
         return None, None
-    cos, sin = fill(form.rope.args, values)
+    cos, sin = tables
     if type(cos) is not Tensor or type(sin) is not Tensor or cos.requires_grad or sin.requires_grad:
         raise Declined("its RoPE tables are trained, or are no plain tensors")
     if cos.shape != sin.shape or cos.shape[:-1] not in ((1, x.shape[1]), x.shape[:2]) or cos.device != x.device:
@@ -54,17 +55,18 @@ def rope_tables(form: AttentionForm, heads: Heads, x: Tensor, values: tuple[Any,
     return layout.tables((cos, sin))
 
 
-def attend(
-    scope: Scope, form: AttentionForm, heads: Heads, x: Tensor, tables: Any, values: tuple[Any, ...]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The stream, attention's result as (batch, length, heads, size), and q, for the sake of its node."""
-    with scope.no_attention():
-        stream, q, k, v = before_attention(scope, heads, x, *tables)
-    if (update := form.update) is not None:
-        k, v = fill(update.target, values).update(k, v, *fill(update.args, values), **fill(update.kwargs, values))
+def its_function(form: AttentionForm, values: tuple[Any, ...], _: Scope, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Attend as the module itself would."""
     (registry, choice), args, kwargs = form.attend
     function = registry.get_interface(*fill(choice, values))
-    return stream, function(form.module, q, k, v, *fill(args, values), **fill(kwargs, values))[0], q
+    return function(form.module, q, k, v, *fill(args, values), **fill(kwargs, values))[0]
+
+
+def check_returns_no_weights(form: AttentionForm, values: tuple[Any, ...]) -> None:
+    """transformers collects them with a hook on the module, which `check_bypass` does not count."""
+    asked = getattr(getattr(form.module, "config", None), "output_attentions", False)
+    if fill(form.attend.kwargs.get("output_attentions", asked), values):
+        raise Declined("the attention weights are returned", "pass output_attentions=False")
 
 
 class Shape(NamedTuple):
@@ -75,7 +77,7 @@ class Shape(NamedTuple):
     heads: int
 
 
-def attention_cost(module: nn.Module, config: Any, shape: Shape, precision: Precision) -> Part:
+def attention_cost(module: nn.Module, config: Any, shape: Shape, precision: Precision, described: bool = False) -> Part:
     """Of what attends, from q, k and v to the output, in whichever implementation `config` names."""
     (queries, projected, heads), size = shape, precision.compute
     repeated = max(3 * queries - projected, 0)
@@ -90,13 +92,13 @@ def attention_cost(module: nn.Module, config: Any, shape: Shape, precision: Prec
     if (implementation := attention_implementation(config)) == "eager":
         # The fp32 softmax, its cast, and what a soft cap and dropout keep.
         copies = (size < 4) + bool(getattr(config, "attn_logit_softcapping", None)) + 2 * dropout
-        scores = Scores(heads * (4 + copies * size), heads * (8 - size * (size < 4)), 0, 0, 0)
-        kept, replayed = kept + repeated * size, 0
+        scores = Scores(heads * (4 + copies * size), heads * (8 - size * (size < 4)), 0, 0, 0, repeated * size)
     elif implementation != "sdpa":
         scores = Scores(0, 0, 0, 0, None)
     elif (size == 4 and repeated) if precision.cuda else dropout:  # no fused kernel: PyTorch builds fp32 scores
-        scores = Scores(heads * 4 * (1 + 2 * dropout), heads * 8, 0, 0, window)
-        kept, replayed = kept + 12 * queries - projected * size, 0
+        scores = Scores(heads * 4 * (1 + 2 * dropout), heads * 8, 0, 0, window, 12 * queries - projected * size)
     else:
         scores = Scores(0, 0, size, repeated * size, window)
-    return Part(kept, 0, working, replayed, scores=scores)
+    exact = described and not dropout and not getattr(config, "attn_logit_softcapping", None)
+    within = exact and (implementation == "sdpa" or (implementation == "eager" and hasattr(module, "sinks")))
+    return Part(kept, 0, working, replayed, scores=replace(scores, within=within))

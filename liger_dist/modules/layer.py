@@ -7,31 +7,44 @@ be fused runs its own modules, alone.
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import keeps_order, needs_order
-from liger_dist.blocks.attention import Heads
+from liger_dist._internals.modules import foreign_hook
+from liger_dist.batches.masks import Mask, with_dense
+from liger_dist.blocks.attention import Heads, before_attention
 from liger_dist.blocks.halves import Half, Output, run_halves
 from liger_dist.blocks.norm import Norm, norm_cost
 from liger_dist.blocks.projection import unfit
 from liger_dist.engines.zero3 import children_muted
-from liger_dist.modules.attention import Shape, attend, attention_cost, heads_of, rope_tables
+from liger_dist.modules.attention import (
+    Shape,
+    attention_cost,
+    check_returns_no_weights,
+    heads_of,
+    its_function,
+    rope_tables,
+)
+from liger_dist.modules.documents import Attend, check_tables, run_parts, tables_for, update_cache, within_documents
 from liger_dist.modules.guard import check_bypass, fused_swap
 from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.norm import FusedNorm, norm_of
 from liger_dist.modules.projection import projection_of
-from liger_dist.modules.swap import Swap, swap_of
+from liger_dist.modules.swap import Swap, own_forward, swap_of, swaps
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._order import set_gradient_order
 from liger_dist.recognition.attention import AttentionForm
 from liger_dist.recognition.dataflow import fill
 from liger_dist.recognition.layer import HalfForm, LayerForm, describe, kind_of
+from liger_dist.recognition.tokenwise import check_tokenwise
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.scope import Scope
+from liger_dist.report import starred
 
 
 class Blocks(NamedTuple):
@@ -46,10 +59,10 @@ class FusedLayer(Swap):
         super().__init__(layer)
         self.is_unit = False  # of ZeRO-3
         self._forms: dict[tuple[Any, ...], LayerForm] = {}
-        self._layouts: dict[Any, Any] = {}
+        self._known: dict[Any, Any] = {}  # what probes have shown
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_forms": {}, "_layouts": {}}
+        return super().__getstate__() | {"_forms": {}, "_known": {}}
 
     def form(self, values: tuple[Any, ...], keywords: tuple[str, ...]) -> LayerForm:
         """`values` are the hidden states and the other arguments, of which the last are passed by `keywords`."""
@@ -103,47 +116,126 @@ class FusedLayer(Swap):
         return self._run(args, kwargs, scope, x)
 
     def _run(self, args: tuple[Any, ...] | None, kwargs: dict[str, Any], scope: Scope | None, x: Tensor) -> Any:
-        values = (x, *(args or ()), *kwargs.values())
-        steps: Any = None if scope is None else self._steps(values, ("hidden_states",) * (args is None) + tuple(kwargs))
-        if steps is not None and torch.is_grad_enabled():
+        values, keywords = spread(args, kwargs, x)
+        mask = next((value for value in values if type(value) is Mask), None)
+        if scope is None and mask is None:
+            return self._stock_call(args, kwargs, x)
+        steps = self._steps(values, keywords, mask, fused=scope is not None)
+        if scope is not None and torch.is_grad_enabled():
             self.report(steps if isinstance(steps, Declined) else [step[:2] for step in steps])
-        if scope is None or isinstance(steps, Declined) or all(isinstance(step[1], Declined) for step in steps):
-            return self.stock(hidden_states=x, **kwargs) if args is None else self.stock(x, *args, **kwargs)
-        waiting, attended = list[tuple[HalfForm, Half]](), None
-        for form, blocks, tables in steps:
+        if isinstance(steps, Declined) or (mask is None and all(isinstance(it.blocks, Declined) for it in steps)):
+            return self._stock_call(args, kwargs, x, mask)
+        scope, waiting, attended = scope or Scope("keep", 0), list[tuple[HalfForm, Half]](), None
+        for form, blocks, tables, attend in steps:
             if isinstance(blocks, Declined) or blocks.heads is not None:
                 x, waiting, attended = _run_waiting(scope, waiting, x, attended), [], None
             if isinstance(blocks, Declined):
-                x = _run_own_modules(form, x, values)
+                body = attend and partial(run_parts, scope, form.attention, values, mask, attend)
+                x = _run_own_modules(form, x, values, body)
                 continue
             if blocks.heads is not None:
-                x, attended, q = attend(scope, form.attention, blocks.heads, x, tables, values)
+                with scope.no_attention():
+                    x, q, k, v = before_attention(scope, blocks.heads, x, *tables)
+                k, v = update_cache(form.attention, values, mask, k, v)  # type: ignore[arg-type]
+                attended = (attend or partial(its_function, form.attention, values))(scope, q, k, v)
                 set_gradient_order(_order_before(form, blocks.heads), q)
+                del q, k, v
             waiting.append((form, blocks.half))
         return _run_waiting(scope, waiting, x, attended)
 
-    def _steps(self, values: tuple[Any, ...], keywords: tuple[str, ...]) -> list[tuple[HalfForm, Any, Any]] | Declined:
-        """For each half: its blocks or the reason why it has none, and RoPE's tables."""
+    def _stock_call(self, args: Any, kwargs: dict[str, Any], x: Tensor, mask: Mask | None = None) -> Any:
+        """With a `mask`, this layer has turned out to differ from the one whose call was checked for all."""
+        dropped = mask is not None and mask.batch.index is not None
+        if mask is not None:
+            args, kwargs = with_dense(args, kwargs, mask)
+            x = mask.batch.padded(x) if dropped else x
+        out = self.stock(hidden_states=x, **kwargs) if args is None else self.stock(x, *args, **kwargs)
+        return mask.batch.unpadded(out) if dropped else out  # type: ignore[union-attr]
+
+    def check_documents(self, drop: bool, values: tuple[Any, ...], keywords: tuple[str, ...], mask: Mask) -> None:
+        """Raises `Declined` unless such a call can attend within documents and, with `drop`, go without padding."""
+        x = values[0]
+        with children_muted(self.module):
+            try:
+                for half in self._halves(self.form(values, keywords)):
+                    self._within(half, values, mask, autocast_dtype(x) or x.dtype)
+                    if drop and isinstance(half.attention, AttentionForm) and half.attention.rope is not None:
+                        check_tables(fill(half.attention.rope.args, values), mask)
+                    if drop:
+                        self._check_tokenwise(half, x.shape[-1])
+            except Declined as reason:
+                raise Declined(f"in {starred(self.name)}, {reason}", reason.remedy) from None
+            for module in self.module.modules() if drop else ():
+                if hook := foreign_hook(module, captures=False):
+                    raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
+                if "forward" in vars(module) and not swaps(module) and own_forward(module, self.fusion):
+                    raise Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
+
+    def _check_tokenwise(self, half: HalfForm, width: int) -> None:
+        """What the blocks can run is tokenwise. Anything else is probed, once for each state of its modules."""
+        modules = [module for call in half.calls for module in call.module.modules()]
+        state = [(type(module), module.training, getattr(module, "p", None)) for module in modules]
+        if self._known.get(half.calls[half.body].module) != state:
+            if isinstance(_blocks(half, torch.float32), Declined):
+                check_tokenwise(half, width)
+            self._known[half.calls[half.body].module] = state
+
+    def _within(self, half: HalfForm, values: tuple[Any, ...], mask: Mask, dtype: torch.dtype) -> Attend | None:
+        if isinstance(half.attention, str):
+            raise Declined(f"of its {type(half.calls[half.body].module).__name__}, {half.attention}")
+        for index, call in enumerate(half.calls):
+            given = fill((*call.args, *call.kwargs.values()), (*values, None))
+            if any(it is mask for it in given) and (half.attention is None or index != half.body):
+                raise Declined(f"its {type(call.module).__name__} reads the mask in a way of its own")
+        return half.attention and within_documents(half.attention, values, mask, dtype, self._known)
+
+    def _steps(
+        self, values: tuple[Any, ...], keywords: tuple[str, ...], mask: Mask | None, fused: bool
+    ) -> "list[_Step] | Declined":
         x, autocast = values[0], autocast_dtype(values[0])
+        obstacle = None if fused else Declined("it runs as stock")
+        if x.ndim != 3 or x.dtype not in KERNEL_DTYPES or not (x.is_cuda or x.is_cpu) or not x.numel():
+            obstacle = Declined(
+                "its input is not (batch, length, width) in bf16, fp16 or fp32", "train in one of those"
+            )
+        elif autocast is not None and x.dtype not in (autocast, torch.float32):
+            obstacle = Declined("its input has one 16-bit type, and autocast the other", "choose the same for both")
         try:
             halves = self._halves(self.form(values, keywords))
-            if x.ndim != 3 or x.dtype not in KERNEL_DTYPES or not (x.is_cuda or x.is_cpu) or not x.numel():
-                raise Declined("its input is not (batch, length, width) in bf16, fp16 or fp32", "train in one of those")
-            if autocast is not None and x.dtype not in (autocast, torch.float32):
-                raise Declined("its input has one 16-bit type, and autocast the other", "choose the same for both")
+            if obstacle is not None and mask is None:
+                return obstacle
+            return [self._step(half, values, mask, autocast, obstacle) for half in halves]
         except Declined as reason:
             return reason.with_traceback(None)
-        steps = []
-        for half in halves:
-            blocks, tables = _blocks(half, autocast or x.dtype), None
-            try:
-                if isinstance(blocks, Blocks):
-                    _check_tensors(half, blocks, x, autocast is not None)
-                    tables = blocks.heads and rope_tables(half.attention, blocks.heads, x, values, self._layouts)  # type: ignore[arg-type]
-            except Declined as reason:
-                blocks = reason.with_traceback(None)
-            steps.append((half, blocks, tables))
-        return steps
+
+    def _step(
+        self, half: HalfForm, values: tuple[Any, ...], mask: Mask | None, autocast: Any, obstacle: Any
+    ) -> "_Step":
+        x, form, tables = values[0], half.attention, None
+        attend = mask and self._within(half, values, mask, autocast or x.dtype)
+        given = tables_for(form, values, mask) if isinstance(form, AttentionForm) else ()
+        blocks = obstacle or _blocks(half, autocast or x.dtype)
+        try:
+            if isinstance(blocks, Blocks):
+                _check_tensors(half, blocks, x, autocast is not None)
+                if isinstance(form, AttentionForm) and blocks.heads is not None:
+                    check_returns_no_weights(form, values)
+                    tables = rope_tables(form, blocks.heads, x, given, self._known)
+        except Declined as reason:
+            blocks = reason.with_traceback(None)
+        return _Step(half, blocks, tables, attend)
+
+
+class _Step(NamedTuple):
+    form: HalfForm
+    blocks: Blocks | Declined
+    tables: Any  # RoPE's, for the blocks
+    attend: Any  # within documents, or None
+
+
+def spread(args: tuple[Any, ...] | None, kwargs: dict[str, Any], x: Tensor) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+    """All values of a call, and the keywords of the last of them."""
+    return (x, *(args or ()), *kwargs.values()), ("hidden_states",) * (args is None) + tuple(kwargs)
 
 
 def _blocks(form: HalfForm, dtype: torch.dtype) -> Blocks | Declined:
@@ -201,9 +293,13 @@ def _check_tensors(form: HalfForm, blocks: Blocks, x: Tensor, autocast: bool) ->
         raise Declined(reason)
 
 
-def _run_own_modules(form: HalfForm, x: Tensor, values: tuple[Any, ...]) -> Tensor:
+def _run_own_modules(form: HalfForm, x: Tensor, values: tuple[Any, ...], body: Any) -> Tensor:
+    """`body`, if there is one, takes the place of the module of that name."""
     made = x
-    for module, args, kwargs, part in form.calls:
+    for index, (module, args, kwargs, part) in enumerate(form.calls):
+        if body is not None and index == form.body:
+            made = body(made)
+            continue
         given = (*values, made)
         made = module(*fill(args, given), **fill(kwargs, given))
         made = made if part is None else made[part]
@@ -248,7 +344,7 @@ def half_cost(form: HalfForm, blocks: Blocks, precision: Precision) -> list[Part
     else:
         module, inward = form.calls[form.body].module, heads.projection
         shape = Shape(heads.widths[0], sum(heads.widths), heads.widths[0] // heads.size)
-        body = attention_cost(module, getattr(module, "config", None), shape, precision)
+        body = attention_cost(module, getattr(module, "config", None), shape, precision, described=True)
         before = replace(before, working=before.working + shape.projected * size)  # autograd holds their gradients
         body = replace(
             body,

@@ -1,5 +1,6 @@
 """Fused ops. Each runs Triton kernels on a GPU, and elsewhere a PyTorch path that keeps the same tensors."""
 
+from liger_dist.ops._attention import attention
 from liger_dist.ops._cross_entropy import cross_entropy, linear_cross_entropy
 from liger_dist.ops._distillation import linear_distillation
 from liger_dist.ops._divergence import jsd, kl_div
@@ -12,6 +13,7 @@ from liger_dist.ops._rope import rope
 
 __all__ = [
     "add_rms_norm",
+    "attention",
     "cross_entropy",
     "dyt",
     "geglu",

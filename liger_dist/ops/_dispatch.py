@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, wraps
 from importlib import import_module
 from types import ModuleType
@@ -51,3 +52,7 @@ def plain_numbers(function: _Function) -> _Function:
         return function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
 
     return cast(_Function, converted)
+
+
+def without_autocast(tensor: Tensor) -> Any:
+    return nullcontext() if autocast_dtype(tensor) is None else torch.autocast(tensor.device.type, enabled=False)

@@ -9,9 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 from liger_dist._internals.autograd import may_install_hooks, never_compiled, when_traced
 from liger_dist._internals.transformers import CHECKPOINT
+from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.config import entry_for
 from liger_dist.modules.guard import transformed
-from liger_dist.modules.layer import FusedLayer
+from liger_dist.modules.layer import FusedLayer, spread
 from liger_dist.modules.swap import Fusion, Swap, swap_of
 from liger_dist.planner.fit import Fit
 from liger_dist.recognition.stacks import can_recompute
@@ -51,6 +52,7 @@ class LayerAtLevel(FusedLayer):
     @never_compiled
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.reached, layer, config = True, self.module, self.fusion.config
+        args, kwargs = self._settled(args, kwargs)
         hidden = args[0] if args else kwargs.get("hidden_states")
         if type(hidden) is not Tensor or transformed():
             if torch.is_grad_enabled():
@@ -75,6 +77,20 @@ class LayerAtLevel(FusedLayer):
             )
             return self._noted(scope, call(scope, hidden), reason)
         return self._at_level(call, hidden, args, kwargs)
+
+    def _settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """With stock's mask unless there are documents. The first layer decides, and drops the padding."""
+        mask = next((value for value in (*args, *kwargs.values()) if type(value) is Mask), None)
+        if mask is None:
+            return args, kwargs
+        hidden, batch = args[0] if args else kwargs["hidden_states"], mask.batch
+        batch.settle(*spread(*self._call(args, kwargs).args[1:], hidden), mask)
+        if mask.documents is None:
+            return with_dense(args, kwargs, mask)
+        if batch.index is None or hidden.shape[:2] != batch.shape:
+            return args, kwargs
+        hidden = batch.unpadded(hidden)
+        return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """It holds the layer, for a recompute; and not the input, or offloading that would free nothing."""

@@ -1,6 +1,7 @@
 """The forward of a model: it settles what must be settled before its layers and their hooks run."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from liger_dist.engines.zero3 import make_unit, under_zero3
 from liger_dist.modules.guard import Guarded
 from liger_dist.modules.swap import Swap, own_forward, swap_of
 from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, TheirCheckpoint, has_cache
+from liger_dist.patch.trunk import Trunk
 from liger_dist.report import note
 
 
@@ -23,9 +25,12 @@ class FusedModel(Swap):
 
     def __init__(self, model: nn.Module, layers: list[LayerAtLevel]) -> None:
         super().__init__(model)
-        self.layers = layers
+        self.layers, self._verdicts = layers, dict[Any, Any]()
         self._names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._takes_cache = "use_cache" in self._names or ("kwargs" in self._names and is_hf_model(model))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_verdicts": {}}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.removed:
@@ -36,7 +41,13 @@ class FusedModel(Swap):
         if torch.compiler.is_compiling():
             return self.stock(*args, **kwargs)
         covered, idle = self._prepare(), [layer for layer in self.layers if not layer.without_gradients]
-        output = self.stock(*args, **kwargs)
+        forward, config = partial(self.stock, *args, **kwargs), self.fusion.config
+        if self.layers and (config.attention or config.unpad) and is_hf_model(self.module):
+            output = Trunk(self, self.layers, self._verdicts, dict(zip(self._names, args, strict=False)) | kwargs).run(
+                forward
+            )
+        else:
+            output = forward()
         self._review(covered, [layer for layer in idle if layer.without_gradients])
         return output
 

@@ -40,6 +40,9 @@ def predicted_peak(model: nn.Module, rows: int, length: int, level: str, **optio
     outline = planned_outline(model, config, weight.dtype, gpu=not weight.is_cpu)
     held = Engine().footprint(outline.parameters)
     estimate = Estimate(
-        outline, held, config, Call(outline.main, Batch(rows, length), constant=not outline.embedding_trained)
+        outline,
+        held,
+        config,
+        Call(outline.main, Batch(rows, length, False, config.attention), constant=not outline.embedding_trained),
     )
     return estimate.peak(estimate.uniform("layer" if level == "offload" and weight.is_cpu else level)).total

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from liger_dist.batches.masks import Mask
 from liger_dist.config import parse_bytes
 from liger_dist.engines.engine import Engine, Optimizer
 from liger_dist.engines.live import LiveEngine, group_inside, watch_engines, weights_of
@@ -99,7 +100,9 @@ class Fit:
         survey = self._survey
         masked = any(isinstance(value, Tensor) and value.ndim == 4 and value.shape[-1] > 1 for value in others)
         rows = len(hidden) if hidden.ndim > 2 else 1
-        batch = Batch(rows, hidden.shape[:-1].numel() // max(rows, 1), masked)
+        mask = next((value for value in others if type(value) is Mask), None)
+        documents = survey.config.attention and not masked
+        batch = Batch(rows, hidden.shape[:-1].numel() // max(rows, 1), masked or mask is not None, documents)
         repeated = any(run.call.stack == stack for run in held)
         call = Call(stack, batch, survey.live.accumulating(), repeated, constant=not hidden.requires_grad)
         allowed = CHOICES[: 2 if not may_recompute else 4 if hidden.is_cuda else 3]
@@ -107,6 +110,8 @@ class Fit:
         if hidden.is_cuda:  # whatever else is there: another model, a cache, gradients that wait to be reduced
             allocated = torch.cuda.memory_stats_as_nested_dict(hidden.device)["allocated_bytes"]["all"]["current"]
             beside = max(beside, allocated - survey.start(call)) + _WORKSPACES
+        if mask is not None and mask.batch.index is not None:  # the head is given padded states, and returns such
+            beside += 2 * mask.shape[0] * mask.shape[1] * hidden.shape[-1] * hidden.element_size()
         levels = self._choose(call, allowed, beside)
         if levels is None and not survey.live.knows_optimizer and survey.forget_optimizer():
             if levels := self._choose(call, allowed, beside):
@@ -155,7 +160,7 @@ class Fit:
         said = self._slowest.get(call.stack)
         if said is None or any(now > before for now, before in zip(reach, said, strict=True)):
             self._slowest[call.stack] = tuple(map(max, reach, said or reach))
-            name, (rows, length, _) = self._survey.names[call.stack], call.batch
+            name, (rows, length, *_) = self._survey.names[call.stack], call.batch
             say(
                 f"liger-dist: fit runs {name} at {summary(levels)} for {rows} x {length} tokens, "
                 f"and expects a peak of {size(peak)} with a budget of {size(self._survey.budget)}"
@@ -164,10 +169,13 @@ class Fit:
     def _shortfall(self, call: Call, allowed: tuple[str, ...], beside: int) -> str:
         survey = self._survey
         assert survey is not None
-        rows, length, padded = call.batch
+        rows, length, *_ = call.batch
 
         def need(length: int) -> int:
-            return least_budget([survey.estimate(call._replace(batch=Batch(rows, length, padded)))], allowed) + beside
+            return (
+                least_budget([survey.estimate(call._replace(batch=call.batch._replace(length=length)))], allowed)
+                + beside
+            )
 
         if (needed := need(length)) <= survey.budget:
             return 'activations="fit" found that the batch of another rank does not fit; see the error of that rank'

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from liger_dist._internals.modules import buffers, children, parameters, twin, unwrapped
+from liger_dist._internals.modules import children, unwrapped
 from liger_dist.config import plain
 from liger_dist.engines.live import Weight, Weights
 from liger_dist.modules.attention import Shape, attention_cost
@@ -21,6 +21,7 @@ from liger_dist.modules.projection import linear_costs
 from liger_dist.modules.swap import swap_of, swaps
 from liger_dist.ops._linear import native_linear
 from liger_dist.recognition.code import class_names
+from liger_dist.recognition.hollow import hollow
 from liger_dist.recognition.norm import may_be_norm
 from liger_dist.recognition.probe import isolated
 from liger_dist.recompute.cost import Part, Precision
@@ -140,28 +141,19 @@ class ModuleReader:
                 native_linear(),
                 torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), Tensor.detach),
             ):
-                hollow, dtype = self._hollow(module), self.precision.stream_dtype if norm else self.precision.dtype
+                copy = hollow(module, self.weights, self._stand_in, "meta").train()
+                dtype = self.precision.stream_dtype if norm else self.precision.dtype
                 x = torch.empty(1, _TRACED_TOKENS, inputs, dtype=dtype, device="meta", requires_grad=True)
-                hollow.forward(x)
+                copy.forward(x)
         except Exception:  # any module may stand here: it takes more arguments, or reads its data
             return None
         sizes = {StorageWeakRef(tensor.untyped_storage()): tensor.untyped_storage().nbytes() for tensor in saved}
-        for tensor in (*hollow.parameters(), *hollow.buffers(), *([] if norm else [x])):
+        for tensor in (*copy.parameters(), *copy.buffers(), *([] if norm else [x])):
             sizes.pop(StorageWeakRef(tensor.untyped_storage()), None)
         return sum(sizes.values()) / _TRACED_TOKENS, max(sizes.values(), default=0) / _TRACED_TOKENS
 
-    def _hollow(self, module: nn.Module) -> nn.Module:
-        """A twin with whole weights on `meta`, outside any engine's wrappers."""
-        module = unwrapped(module)
-        copy = twin(module, dict.fromkeys(children(module)), training=True)
-        for name in (*children(module), *self.weights[module]):
-            vars(copy).pop(name, None)
-        children(copy).update({name: None if m is None else self._hollow(m) for name, m in children(module).items()})
-        buffers(copy).update({name: None if b is None else b.to("meta") for name, b in buffers(module).items()})
-        for name, weight in self.weights[module].items():
-            empty = torch.empty(weight.shape, dtype=self.precision.autocast or weight.used, device="meta")
-            parameters(copy)[name] = nn.Parameter(empty, weight.trained)
-        return copy
+    def _stand_in(self, weight: Weight) -> Tensor:
+        return torch.empty(weight.shape, dtype=self.precision.autocast or weight.used, device="meta")
 
 
 def _experts_a_token(config: Any) -> int:

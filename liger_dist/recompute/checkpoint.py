@@ -1,7 +1,7 @@
 """The `layer` and `offload` levels: one checkpoint round a layer, whose recompute is given what is dear to compute."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -92,15 +92,13 @@ class Recompute(Scope):
             del held[1:]
             raise held.pop()
 
-    def restore(self, out: Tensor) -> bool:
+    def replayed(self) -> Sequence[Tensor] | None:
         kept = self._pending.popleft() if self._replay and self._results is not None else None
-        if kept is not None:
-            out.data.copy_(self._saved.take(kept.values[0]))
-        return kept is not None
+        return None if kept is None else [self._saved.take(value) for value in kept.values]
 
-    def record(self, out: Tensor) -> None:
+    def record(self, *results: Tensor) -> None:
         if self._replay and self._results is None:
-            self._pending.append(_Result((out,), self._saves))
+            self._pending.append(_Result(results, self._saves))
 
     def attend(self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = args[0].device

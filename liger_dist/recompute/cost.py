@@ -37,6 +37,7 @@ class Batch(NamedTuple):
     rows: int
     length: int
     padded: bool = False
+    documents: bool = False  # whether attention that can do so takes documents in place of a mask
 
     @property
     def tokens(self) -> int:
@@ -52,6 +53,11 @@ class Scores:
     mask_kept: int  # bytes for each query and key, where there is a mask
     repeated_heads: int  # bytes a token: with a mask, transformers repeats the key-value heads
     window: int | None  # from this length on there is a mask without padding too
+    token_kept: int = 0  # bytes a token, where the scores are built
+    within: bool = False  # whether `ops.attention` can take the place of a mask
+
+    def apply(self, batch: Batch) -> bool:
+        return not (self.within and batch.documents and self.masked(batch))
 
     def masked(self, batch: Batch) -> bool:
         return batch.padded or (self.window is not None and batch.length >= self.window)
@@ -119,7 +125,8 @@ def layer_cost(layer: Layer, level: str, batch: Batch, tile_tokens: int, gradien
             time += part.multiplied
     if not recomputed:
         return Cost(int(held), int(peak), 0, int(time * tokens))
-    saved = stream + int(sum(part.replayed for part in layer.parts) * tokens)
+    built = [part.scores is not None and part.scores.pair_kept and part.scores.apply(batch) for part in layer.parts]
+    saved = stream + int(sum(part.replayed * (not it) for part, it in zip(layer.parts, built, strict=True)) * tokens)
     casts = sum(part.casts for part in layer.parts)  # autocast caches them
     time *= tokens * (1 + _ELEMENT_WISE + _COPYING * (level == "offload"))
     if level == "layer":
@@ -138,9 +145,9 @@ def _part_bytes(part: Part, level: str, batch: Batch, tile_tokens: int, gradient
         return part.casts, (part.kept + part.rebuilt + part.working) * (tokens if part.tiles == "whole" else tile)
     rebuilds = level in ("lean", "mlp") or (part.fused and level != "keep")
     kept, working = (part.kept + part.rebuilt * (not rebuilds)) * tokens + part.casts, part.working * tokens
-    if (scores := part.scores) is not None:
+    if (scores := part.scores) is not None and scores.apply(batch):
         pairs = tokens * batch.length
-        kept += scores.pair_kept * pairs
+        kept += scores.pair_kept * pairs + scores.token_kept * tokens
         working = max(working, scores.pair_working * pairs)  # the scores are gone before the rest is made
         if scores.masked(batch):
             kept += scores.mask_kept * pairs + scores.repeated_heads * tokens

@@ -1,6 +1,6 @@
 """How the fused forms inside a layer learn that layer's level."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -38,12 +38,18 @@ class Scope:
     def after_save(self) -> None:
         """A recompute that now has all that it needs ends here, and so skips the layer's last GEMM."""
 
-    def restore(self, out: Tensor) -> bool:
-        """Fill `out`, which is dear to compute, from the first run. If this is False, compute it and `record` it."""
-        return False
+    def replayed(self) -> Sequence[Tensor] | None:
+        """The first run's results of something that is dear to compute. Either way, `record` them next."""
+        return None
 
-    def record(self, out: Tensor) -> None:
+    def record(self, *results: Tensor) -> None:
         pass
+
+    def restore(self, out: Tensor) -> bool:
+        """Fill `out` from the first run. If this is False, compute it and `record` it."""
+        if (known := self.replayed()) is not None:
+            out.data.copy_(known[0])
+        return known is not None
 
 
 def current() -> Scope | None:

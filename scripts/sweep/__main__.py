@@ -31,7 +31,15 @@ import liger_dist
 from scripts.sweep.compare import Result, check
 from scripts.sweep.page import page
 
-FLOORS = {"loss": 189, "norm": 189, "mlp": 116, "rope": 134}  # with the newest transformers
+FLOORS = {
+    "loss": 189,
+    "norm": 189,
+    "mlp": 116,
+    "rope": 134,
+    "right": 1,
+    "left": 1,
+    "packed": 1,
+}  # with the newest transformers
 APPLY_SECONDS = 2.0
 WORKER_SECONDS = 300
 WORKER_BYTES = 6 << 30
@@ -102,12 +110,14 @@ def main() -> int:
     results = []
     for result in sweep(arguments.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), arguments.jobs):
         print(
-            f"{result.model_type:<28}{result.status:<10}{result.detail or ' '.join(result.fused)} {result.whole}",
+            f"{result.model_type:<28}{result.status:<10}{result.detail or ' '.join(result.fused + result.uneven)}",
+            result.whole,
+            result.dense,
             flush=True,
         )
         results.append(result)
     results.sort(key=lambda result: result.model_type)
-    counts = Counter(part for result in results for part in result.fused)
+    counts = Counter(part for result in results for part in result.fused + result.uneven)
     print(dict(Counter(result.status for result in results)), dict(counts))
 
     faults = [f"{result.model_type}: {result.detail}" for result in results if result.status == "differs"]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from threading import current_thread
 from typing import Any
 from unittest import mock
@@ -14,12 +15,14 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import liger_dist
+from liger_dist.batches.batch import Batch
 from liger_dist.blocks.mlp import GatedMlp
 from liger_dist.blocks.norm import Norm
 from liger_dist.config import PARTS
+from liger_dist.modules import documents
 from liger_dist.recognition.rope_call import Layout
 from scripts.sweep.meter import Meter
-from scripts.sweep.shrink import step, tiny_model
+from scripts.sweep.shrink import UNEVEN, step, tiny_model
 
 TOLERANCE = 2e-4  # of each gradient's length, in fp32
 
@@ -29,7 +32,8 @@ OPTIONS += ({"activations": "offload"},)
 
 _OPS = dict.fromkeys(("rms_norm", "layer_norm", "group_norm", "dyt"), "norm")
 _OPS |= {"swiglu": "mlp", "geglu": "mlp", "rope": "rope"}
-_BLOCKS = ((Norm, "forward", "norm"), (GatedMlp, "start", "mlp"), (Layout, "tables", "rope"))
+_BLOCKS: tuple[Any, ...] = ((Norm, "forward", "norm"), (GatedMlp, "start", "mlp"), (Layout, "tables", "rope"))
+_BLOCKS += ((Batch, "unpadded", "unpad"), (documents, "attend", "attention"))
 
 
 @dataclass
@@ -40,6 +44,8 @@ class Result:
     fused: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # reason by class
     whole: tuple[int, int] = (0, 0)  # the layers that took the whole-layer path, and all
+    uneven: list[str] = field(default_factory=list)  # the kinds whose padding was dropped, or that had no dense mask
+    dense: str = ""  # why not
 
 
 def difference(found: tuple[Tensor, dict[str, Tensor]], stock: tuple[Tensor, dict[str, Tensor]]) -> str | None:
@@ -112,6 +118,27 @@ def kept_bytes(model: Any) -> int:
     return kept
 
 
+def _stock_step(model: Any, kind: str) -> tuple[Tensor, dict[str, Tensor]] | None:
+    """None if stock itself cannot train on such a batch."""
+    try:
+        loss, gradients = step(model, kind)
+    except Exception:
+        model.zero_grad()
+        return None
+    return (loss, gradients) if all(tensor.isfinite().all() for tensor in (loss, *gradients.values())) else None
+
+
+def _check_uneven(model: Any, level: str, kind: str, wanted: Any, result: Result) -> str | None:
+    report, option = liger_dist.apply(model, activations=level), "attention" if kind == "packed" else "unpad"
+    with reached() as ran, as_one_of_two_ranks():
+        fault = difference(step(model, kind), wanted)
+    notes = [text.split(": ", 1)[1].split(";")[0] for text in report.notes if f'"{option}" has no effect' in text]
+    if level == "lean":
+        result.uneven += [kind] * (option in ran)
+        result.dense = result.dense or (notes or [""])[0]
+    return fault or ("its padding ran, with no note" if option == "unpad" and not (option in ran or notes) else None)
+
+
 def check(model_type: str) -> Result:
     """One type against stock, at each level. A level must keep less than the one before, or say why it does not."""
     try:
@@ -120,6 +147,7 @@ def check(model_type: str) -> Result:
         return Result(model_type, "untested", _describe(error))
     wanted, keys, before = step(model), list(model.state_dict()), None
     result = Result(model_type, "same")
+    uneven = {kind: found for kind in UNEVEN if (found := _stock_step(model, kind))}
     try:
         for options in OPTIONS:
             report = liger_dist.apply(model, options)
@@ -140,6 +168,9 @@ def check(model_type: str) -> Result:
                 classes = {name: type(module).__name__ for name, module in model.named_modules()}
                 result.skipped = {classes.get(name, name): reason for name, reason in report.skipped.items()}
                 result.whole = sum(report._whole.values()), len(report._whole)
+        for level, kind in product(("layer", "lean"), uneven):
+            if fault := _check_uneven(model, level, kind, uneven[kind], result):
+                return Result(model_type, "differs", f"{fault}, on a {kind} batch at {level}")
     except Exception as error:
         return Result(model_type, "differs", _describe(error))
     return result

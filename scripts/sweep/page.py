@@ -7,6 +7,7 @@ import transformers
 
 from liger_dist.config import PARTS
 from scripts.sweep.compare import TOLERANCE, Result
+from scripts.sweep.shrink import UNEVEN
 
 
 def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
@@ -14,6 +15,7 @@ def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
     untested = ", ".join(f"`{result.model_type}`" for result in results if result.status == "untested")
     rows = [
         f"| `{result.model_type}` | {' | '.join('yes' if part in result.fused else '' for part in PARTS)} | "
+        f"{'{} of {}'.format(*result.whole)} | {', '.join(result.uneven) or result.dense} | "
         f"{'; '.join(f'`{name}`: {reason}' for name, reason in result.skipped.items())} |"
         for result in tested
     ]
@@ -25,7 +27,8 @@ def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
         seconds=seconds,
         rows="\n".join(rows),
         untested=untested or "None.",
-        **{part: counts[part] for part in PARTS},
+        **{part: counts[part] for part in (*PARTS, *UNEVEN)},
+        whole=sum(0 < result.whole[0] == result.whole[1] for result in tested),
     )
 
 
@@ -51,23 +54,25 @@ them by itself.
 ## The sweep
 
 `python -m scripts.sweep` shrinks every causal LM to four layers, randomises its weights, and takes one training
-step in fp32 on the CPU, without liger-dist and at four of its levels. With {versions}, {tested} of {total} types
+step in fp32 on the CPU, without liger-dist and at five levels, and then on right-padded, left-padded and packed rows at
+two. Each model is saved and loaded with `from_pretrained`. With {versions}, {tested} of {total} types
 shrink. All of those have stock's loss, stock's `state_dict` keys, and each gradient within {tolerance:g} of its length
-and in stock's turn.
+and in stock's order.
 
-| Types with the loss fused | a norm | an MLP | RoPE |
-|---|---|---|---|
-| {loss} | {norm} | {mlp} | {rope} |
+| Types with the loss fused | a norm | an MLP | RoPE | every layer whole | right padding dropped | left | packed rows with no mask |
+|---|---|---|---|---|---|---|---|
+| {loss} | {norm} | {mlp} | {rope} | {whole} | {right} | {left} | {packed} |
 
 On an 80-layer Llama on `meta`, `apply` took {seconds:.1f} s of one CPU core.
 
 ## By model type
 
 "yes" means that the fused op ran. An empty cell with no reason beside it means that the model, in its default
-configuration, has no such part or none that we recognise.
+configuration, has no such part or none that we recognise. "Whole" counts the layers on the whole-layer path. "Uneven
+rows" names the sides on which padding is dropped, and packed rows if they need no dense mask; or it says why not.
 
-| Type | Loss | Norm | MLP | RoPE | Left alone |
-|---|---|---|---|---|---|
+| Type | Loss | Norm | MLP | RoPE | Whole | Uneven rows | Left alone |
+|---|---|---|---|---|---|---|---|
 {rows}
 
 ## Not tested

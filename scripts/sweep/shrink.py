@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 
 transformers.logging.disable_progress_bar()
 
+UNEVEN = ("right", "left", "packed")
 MAX_PARAMETERS = 40_000_000
 VOCABULARY = 160
 LAYERS = 4
@@ -139,7 +140,17 @@ def tiny_model(model_type: str, **overrides: Any) -> nn.Module:
     raise errors[0]
 
 
-def step(model: nn.Module) -> tuple[Tensor, dict[str, Tensor]]:
+def uneven(kind: str, labels: Tensor) -> dict[str, Tensor]:
+    """What makes two rows of 24 tokens one of `UNEVEN`. The last pad on the left predicts a label."""
+    if kind == "packed":
+        positions = torch.cat([torch.arange(length) for length in (9, 1, 14, 20, 4)]).view(2, 24)
+        return {"position_ids": positions, "labels": labels.masked_fill(positions == 0, -100)}
+    real = torch.arange(24) < torch.tensor([[21], [10]])
+    real = real if kind == "right" else real.flip(1)
+    return {"attention_mask": real.long(), "labels": labels.masked_fill(~real, -100)}
+
+
+def step(model: nn.Module, kind: str | None = None) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss on one fixed batch, with the same dropout each time, and the gradients in the order of their arrival."""
     torch.manual_seed(1)
     ids = torch.randint(4, VOCABULARY - 32, (2, 24))
@@ -155,7 +166,7 @@ def step(model: nn.Module) -> tuple[Tensor, dict[str, Tensor]]:
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(arrive, name)))
-        loss = model(input_ids=ids, labels=labels, use_cache=False).loss
+        loss = model(input_ids=ids, use_cache=False, **(uneven(kind, labels) if kind else {"labels": labels})).loss
         loss.backward()
     model.zero_grad()
     for buffer, before in buffers:

@@ -70,5 +70,5 @@ def test_the_page_has_a_row_for_each_type():
         Result("two", "untested"),
     ]
     text = page(results, Counter(loss=1, rope=1), 0.5)
-    assert "| `one` | yes |  |  | yes | `OneMLP`: it applies dropout |" in text
+    assert "| `one` | yes |  |  | yes | 0 of 0 |  | `OneMLP`: it applies dropout |" in text
     assert text.endswith("`two`\n")

@@ -1,0 +1,1 @@
+"""Padding and documents: what the masks and positions of a batch mean."""

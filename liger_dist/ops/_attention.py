@@ -1,0 +1,209 @@
+"""Attention within documents, on torch's variable-length FlashAttention."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_dist._internals.attention import flash_backward, flash_forward, has_flash
+from liger_dist._internals.autograd import never_compiled
+from liger_dist.ops._dispatch import autocast_dtype, math_dtype, plain_numbers, without_autocast
+from liger_dist.ops._first_order import first_order
+from liger_dist.ops._layer import Node, check_device, check_input
+
+# The PyTorch path's scores: so many queries at a time, or eight times that on a GPU, and at most so many elements.
+_QUERIES, _SCORES = 128, 2**24
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Where each starts, and where the last ends: on the host, and as int32 on the device."""
+
+    bounds: Sequence[int]
+    cu_seqlens: Tensor
+    longest: int
+
+    @classmethod
+    def of(cls, bounds: Sequence[int], device: torch.device) -> "Documents":
+        on_device = torch.tensor(bounds, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
+        return cls(bounds, on_device, max((end - start for start, end in pairwise(bounds)), default=0))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    documents: Documents
+    scale: float
+    causal: bool = True
+    window: int | None = None
+
+
+@never_compiled
+@plain_numbers
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.T) @ v` for each head, within each document, with no tokens × tokens mask.
+
+    q: (tokens, heads, size). k, v: (tokens, fewer or as many heads, size), each shared by consecutive heads of q.
+    cu_seqlens: where each document starts, then `tokens`; by default all is one document. On a GPU it is read once,
+    which waits for the device; a list or a CPU tensor does not.
+    window: a token sees those fewer than `window` places away, itself included. sinks: (heads,), a logit that joins
+    each softmax and has no value. scale: by default `size ** -0.5`. Keeps its inputs, its result, and one float for
+    each token and head. There is no second derivative.
+    """
+    if (dtype := autocast_dtype(q)) is not None and q.dtype != torch.float64:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    _check(q, k, v, sinks)
+    if window is not None and (type(window) is not int or window < 1):
+        raise ValueError(f"window must be a positive integer, which counts the token itself, or None, not {window!r}")
+    if isinstance(scale, Tensor) or (scale is not None and not math.isfinite(scale)):
+        raise ValueError(f"scale must be a finite number, not {scale!r}; multiply q by a learnt one")
+    scale = q.shape[2] ** -0.5 if scale is None else float(scale)
+    return attend(q, k, v, sinks, Pattern(Documents.of(_bounds(cu_seqlens, len(q)), q.device), scale, causal, window))[
+        0
+    ]
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern, known: Sequence[Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """The result, and the log-sum-exp as (heads, tokens). A recompute passes the two as `known`."""
+    return _Attention.apply(q, k, v, sinks, pattern, known)
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
+    check_input("q", q)
+    shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
+    if q.ndim != 3 or k.ndim != 3 or k.shape != v.shape or q.shape[::2] != k.shape[::2] or not q.shape[2]:
+        raise ValueError(f"{shapes} must be (tokens, heads, size), and differ only in q's heads; flatten the batch")
+    if not k.shape[1] or q.shape[1] % k.shape[1]:
+        raise ValueError(f"{shapes}: the heads of q must be a multiple of those of k")
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; cast them to one type")
+    if sinks is not None and sinks.shape != q.shape[1:2]:
+        raise ValueError(f"sinks must be ({q.shape[1]},), one for each head of q, not {tuple(sinks.shape)}")
+    for name, tensor in (("k", k), ("v", v), ("sinks", sinks)):
+        if tensor is not None:
+            check_device(name, tensor, q)
+
+
+def _bounds(cu_seqlens: Any, tokens: int) -> list[int]:
+    """Without the empty documents."""
+    given = torch.as_tensor([0, tokens] if cu_seqlens is None else cu_seqlens)
+    if given.ndim != 1 or given.is_floating_point() or given.dtype == torch.bool:
+        raise TypeError(f"cu_seqlens must be one row of integers, not {given.dtype} of shape {tuple(given.shape)}")
+    bounds = given.tolist()
+    if bounds[:1] != [0] or bounds[-1] != tokens or bounds != sorted(bounds):
+        raise ValueError(f"cu_seqlens must rise from 0 to the {tokens} tokens; it is the running sum of the lengths")
+    return list(dict.fromkeys(bounds))
+
+
+class _Attention(Node):
+    """A sink is folded into the result and the log-sum-exp. From those two, backward is that of plain attention."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern, known: Any) -> Any:
+        if known is not None:
+            out, lse = known
+        elif not _on_flash(q):
+            out, lse = _blockwise(q, k, v, sinks, pattern)
+        else:
+            out, lse = flash_forward(q, k, v, *_for_flash(pattern, q.device))
+            if sinks is not None:
+                total = torch.logaddexp(lse, sinks.float()[:, None])
+                out, lse = out.mul_((lse - total).exp_().T[..., None]), total
+        ctx.pattern = pattern
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        ctx.mark_non_differentiable(lse)
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        if grad is None:
+            return (None,) * 6
+        if _on_flash(q):
+            grads = flash_backward(grad.contiguous(), q, k, v, out, lse, *_for_flash(ctx.pattern, q.device))
+        else:
+            grads = _blockwise_backward(grad, q, k, v, out, lse, ctx.pattern)
+        of_sinks = None
+        if ctx.needs_input_grad[3]:
+            along = (grad * out).sum(-1, dtype=lse.dtype)
+            of_sinks = -((sinks.to(lse.dtype)[:, None] - lse).exp_() * along.T).sum(1)
+        return *grads, of_sinks, None, None
+
+
+def _on_flash(q: Tensor) -> bool:
+    return q.numel() > 0 and has_flash(q.device, q.dtype, q.shape[2])
+
+
+def _for_flash(pattern: Pattern, device: torch.device) -> tuple[Any, ...]:
+    documents, window = pattern.documents, pattern.window
+    reach = None if window is None or window >= documents.longest else window - 1
+    return documents.cu_seqlens.to(device), documents.longest, pattern.scale, pattern.causal, reach
+
+
+def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    """Some queries, the keys that they may see, and those queries and their scores, as `_grouped` shapes them."""
+    dtype, reach = math_dtype(q), pattern.window or len(q)
+    for start, end in pairwise(pattern.documents.bounds):
+        step = max(min(_QUERIES * (8 if q.is_cuda else 1), _SCORES // (q.shape[1] * min(end - start, 2 * reach))), 1)
+        for first in range(start, end, step):
+            last = min(first + step, end)
+            rows, keys = (
+                slice(first, last),
+                slice(max(start, first - reach + 1), min(end, last + (0 if pattern.causal else reach - 1))),
+            )
+            queries = _grouped(q[rows], k, dtype)
+            scores = (queries @ _grouped(k[keys], k, dtype).mT).mul_(pattern.scale)
+            places = [torch.arange(span.start, span.stop, device=q.device) for span in (rows, keys)]
+            behind = places[0][:, None] - places[1]
+            hidden = (behind >= reach) | (behind < 0 if pattern.causal else behind <= -reach)
+            yield rows, keys, queries, scores.masked_fill_(hidden, -math.inf)
+
+
+def _grouped(x: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype).transpose(0, 1).unflatten(0, (k.shape[1], -1))
+
+
+def _blockwise(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern) -> tuple[Tensor, Tensor]:
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[1::-1], dtype=math_dtype(q))
+    with without_autocast(q):
+        for rows, keys, _, scores in _blocks(q, k, pattern):
+            total = scores.logsumexp(-1, keepdim=True)
+            if sinks is not None:
+                total = torch.logaddexp(total, sinks.to(total.dtype).view(k.shape[1], -1, 1, 1))
+            out[rows] = (scores.sub_(total).exp_() @ _grouped(v[keys], k, total.dtype)).flatten(0, 1).transpose(0, 1)
+            lse[:, rows] = total.flatten(0, 1)[..., 0]
+    return out, lse
+
+
+def _blockwise_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, pattern: Pattern
+) -> tuple[Tensor, ...]:
+    dtype = lse.dtype
+    of_q, of_k, of_v = q.new_empty(q.shape), k.new_zeros(k.shape, dtype=dtype), v.new_zeros(v.shape, dtype=dtype)
+    with without_autocast(q):
+        for rows, keys, queries, scores in _blocks(q, k, pattern):
+            incoming = _grouped(grad[rows], k, dtype)
+            weights = scores.sub_(lse[:, rows].unflatten(0, (k.shape[1], -1))[..., None]).exp_()
+            of_v[keys] += (weights.mT @ incoming).sum(1).transpose(0, 1)
+            along = (incoming * _grouped(out[rows], k, dtype)).sum(-1, keepdim=True)
+            of_scores = (incoming @ _grouped(v[keys], k, dtype).mT).sub_(along).mul_(weights).mul_(pattern.scale)
+            of_q[rows] = (of_scores @ _grouped(k[keys], k, dtype)).flatten(0, 1).transpose(0, 1)
+            of_k[keys] += (of_scores.mT @ queries).sum(1).transpose(0, 1)
+    return of_q, of_k.to(k.dtype), of_v.to(v.dtype)

@@ -1,0 +1,96 @@
+"""Establish that a module treats each token alone, so that it may be given the real tokens of all rows as one row."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from liger_dist._home import home
+from liger_dist._internals.transformers import GATE
+from liger_dist.engines.live import weights_of
+from liger_dist.recognition.attention import AttentionForm
+from liger_dist.recognition.code import settings_key
+from liger_dist.recognition.dataflow import Argument
+from liger_dist.recognition.hollow import Stub, hollow, overlapping
+from liger_dist.recognition.layer import Call, HalfForm
+from liger_dist.recognition.mlp import features
+from liger_dist.recognition.probe import judge, sample
+from liger_dist.recognition.trace import Declined
+
+_MIXES = "it mixes tokens outside attention, or depends on their places"
+# What counts or places tokens may have a threshold, such as an expert's capacity, that no small sample reaches.
+_COUNTING = frozenset(("cumsum", "cummax", "cumprod", "arange", "bincount", "histc", "conv1d", "roll", "unfold"))
+
+
+def check_tokenwise(half: HalfForm, width: int) -> None:
+    """Raises `Declined` unless each module of a half takes one tensor and mixes no tokens. Attention's children do."""
+    calls = [(call, width) for call in half.calls]
+    if isinstance(form := half.attention, AttentionForm):
+        sizes = {module: features(module) or (width, width) for module in (*form.inward, form.outward)}
+        widths = (form.cuts[0], form.cuts[1] - form.cuts[0]) if form.cuts else [sizes[it][1] for it in form.inward]
+        shapes = [(module, size[0]) for module, size in sizes.items()]
+        shapes += [
+            (it, form.size if form.norms_per_head else size) for it, size in zip(form.norms, widths, strict=False)
+        ]
+        calls[half.body : half.body + 1] = [(Call(it, (Argument(-1),), {}, None), shape) for it, shape in shapes]
+    for call, size in calls:
+        if (*call.args, *call.kwargs.values()) != (Argument(-1),):
+            raise Declined(f"its {type(call.module).__name__} takes more than the hidden states")
+        key = "tokenwise", size, call.part, call.module.training
+        try:
+            judge(partial(_key, key, call.module), partial(_probe, call, size))
+        except Declined as reason:
+            raise Declined(f"of its {type(call.module).__name__}, {reason}", reason.remedy) from None
+
+
+def _key(start: tuple[Any, ...], module: nn.Module) -> tuple[Any, ...]:
+    return *start, settings_key(*module.modules())
+
+
+def _probe(call: Call, width: int) -> None:
+    copy = hollow(call.module, weights_of(call.module), overlapping, "cpu", _stub)
+    before = [buffer.clone() for buffer in copy.buffers()]
+    x, picked = sample((3, 20, width), 0).detach(), torch.arange(59, 0, -3)
+    try:
+        with torch.no_grad(), _NoCounting():
+            given = x.clone(), x.flatten(0, 1)[picked][None]
+            results = [copy(*[it] * len(call.args), **dict.fromkeys(call.kwargs, it)) for it in given]
+        whole, part = (result if call.part is None else result[call.part] for result in results)
+        same = torch.allclose(whole.flatten(0, 1)[picked], part[0], rtol=1e-3, atol=1e-4 * whole.abs().max().item())
+    except Declined:
+        raise
+    except Exception as error:
+        raise Declined(f"it fails on a sample input ({type(error).__name__})") from None
+    if not same or not all(map(torch.equal, before, copy.buffers())):
+        raise Declined(_MIXES)
+
+
+def _stub(module: nn.Module) -> nn.Module | None:
+    """Linear maps, with adapters or quantised, and the experts of transformers' interface are known to mix none."""
+    forward = type(module).forward
+    if (sizes := features(module)) and (
+        forward is nn.Linear.forward or home(forward).startswith(("peft.", "bitsandbytes."))
+    ):
+        columns = torch.arange(sizes[1]) % sizes[0]
+        return Stub(module, lambda x: x[..., columns] + x.mean(-1, keepdim=True))
+    inner = (
+        module.get_base_layer() if home(forward).startswith("peft.") and hasattr(module, "get_base_layer") else module
+    )  # type: ignore[operator]
+    if hasattr(type(inner), GATE):
+        return Stub(inner, lambda x, chosen, scores: x * (scores * (1 + chosen)).sum(-1, keepdim=True).to(x.dtype))
+    return None
+
+
+class _NoCounting(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _COUNTING:
+            raise Declined(_MIXES)
+        if "rand" in name or name in ("uniform_", "normal_", "exponential_", "bernoulli", "multinomial"):
+            raise Declined("it draws random numbers", "turn its noise off")
+        if name == "dropout" and (kwargs or {}).get("p", (*args, 0.5)[1]) and (kwargs or {}).get("training", True):
+            raise Declined("it has dropout", "set that to 0")
+        result: Tensor = func(*args, **(kwargs or {}))
+        return result
