@@ -1,6 +1,7 @@
 """Tiny language models, batches, and one training step held against stock's."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import liger_dist
@@ -67,3 +68,40 @@ def assert_same_step(stock, fused, tolerance=1e-5, **inputs):
     for name, grad in grads.items():
         assert_close(grad, right[name], tolerance, name)
     return output
+
+
+def padded(lengths, length=11, side="right", seed=0, device="cpu"):
+    """A batch whose rows have so many real tokens, with no label on the padding."""
+    real = torch.arange(length, device=device) < torch.tensor(lengths, device=device)[:, None]
+    real, inputs = real if side == "right" else real.flip(1), batch(len(lengths), length, seed, device)
+    return inputs | {"attention_mask": real.long(), "labels": inputs["labels"].masked_fill(~real, -100)}
+
+
+def packed(lengths, rows=1, seed=0, device="cpu"):
+    positions = torch.cat([torch.arange(length, device=device) for length in lengths]).view(rows, -1)
+    return batch(*positions.shape, seed, device) | {"position_ids": positions, "use_cache": False}
+
+
+def noted(report, *words):
+    return [text for text in report.notes if all(word in text for word in words)]
+
+
+class Shapes(TorchDispatchMode):
+    """Of what runs: the rows of each matrix product with a weight of `width` outputs, and any 4D mask for attention."""
+
+    def __init__(self, width=_SIZES["intermediate_size"]):
+        super().__init__()
+        self.width, self.rows, self.masks = width, set(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm) and result.shape[1] == self.width:
+            self.rows.add(len(result))
+        self.masks += isinstance(result, torch.Tensor) and result.ndim == 4 and result.dtype == torch.bool
+        return result
+
+
+def shapes_in(model, **inputs):
+    with Shapes() as shapes:
+        model(**inputs)
+    return shapes

@@ -79,7 +79,7 @@ class Batch:
         paddings = list({id(mask.padding): mask.padding for mask in self.masks if mask.padding is not None}.values())
         tried = [mask.starts() for mask in self.masks if not mask.is_causal]
         known = needed is not None and needed.shape == self.shape
-        wanted = [*paddings, *[needed] * known, *(part for pair in tried for part in pair)]
+        wanted: list[Any] = [*paddings, *[needed] * known, *(part for pair in tried for part in pair)]
         if not wanted:
             return [], None, [np.zeros(self.shape, bool) for _ in self.masks]
         flags = torch.cat([tensor.to(wanted[0].device).flatten() for tensor in wanted]).cpu().numpy().astype(bool)

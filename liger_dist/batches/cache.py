@@ -15,7 +15,7 @@ _UPDATES = "_liger_dist_updates"
 
 def fill_on_first_use(key_values: Any, padded: Callable[[Tensor], Tensor], updates: list[tuple[Any, ...]]) -> None:
     vars(key_values)[_UPDATES] = padded, updates
-    key_values.__class__ = _unfilled(type(key_values))
+    key_values.__class__ = _unfilled(key_values.__class__)
 
 
 @cache

@@ -50,9 +50,9 @@ class Mask:
 
     def __init__(self, build: Callable[..., Any], arguments: dict[str, Any]) -> None:
         self._build, self._arguments = build, arguments
-        self.shape = arguments.get("batch_size"), arguments.get("q_length")
-        self.function, self.padding = arguments.get("mask_function"), arguments.get("attention_mask")
-        self.window, self.device = arguments.get("local_size"), arguments.get("device")
+        get: Any = arguments.get
+        self.shape, self.device = (get("batch_size"), get("q_length")), get("device")
+        self.function, self.padding, self.window = get("mask_function"), get("attention_mask"), get("local_size")
         self.backend = next((kind for kind in ("flash", "eager") if kind in build.__name__), "sdpa")
 
     @cached_property

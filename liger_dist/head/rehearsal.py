@@ -6,7 +6,7 @@ only if the call then returns what it returns with the padding.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -123,7 +123,7 @@ class _Head(Source):
         raise Declined(f"the model needs its logits whole ({use})")
 
     def cross_entropy(self, logits: LazyLogits, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        return F.cross_entropy(logits.recipe.hidden[:, :3], target, *args, **kwargs | {"weight": None})
+        return F.cross_entropy(logits.recipe.hidden[:, :3], target, *args, **kwargs)
 
 
 def _lazy_head(head: nn.Module) -> Callable[[Tensor], LazyLogits]:
@@ -139,6 +139,8 @@ def _tiny(arguments: dict[str, Any]) -> dict[str, Any]:
     known["position_ids"] = (_REAL.cumsum(1) - 1).clamp(min=0)
     tiny = {}
     for name, value in arguments.items():
+        if "Cache" in type(value).__name__:
+            raise Declined("the call has a key-value cache", "pass none")
         if not isinstance(value, Tensor):
             tiny[name] = value if value is None or type(value) in (bool, int, float, str) else _refuse(name)
         elif name in known and value.ndim == 2:
@@ -152,7 +154,7 @@ def _tiny(arguments: dict[str, Any]) -> dict[str, Any]:
     return tiny | {"attention_mask": known["attention_mask"], "use_cache": False}
 
 
-def _refuse(name: str) -> None:
+def _refuse(name: str) -> NoReturn:
     raise Declined(f"the call has `{name}`, whose meaning for each token is not known")
 
 

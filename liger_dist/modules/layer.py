@@ -6,7 +6,6 @@ be fused runs its own modules, alone.
 
 import inspect
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,24 +16,17 @@ from liger_dist._internals.autograd import keeps_order, needs_order
 from liger_dist._internals.modules import foreign_hook
 from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.blocks.attention import Heads, before_attention
-from liger_dist.blocks.halves import Half, Output, run_halves
-from liger_dist.blocks.norm import Norm, norm_cost
-from liger_dist.blocks.projection import unfit
+from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.engines.zero3 import children_muted
 from liger_dist.modules.attention import (
-    Shape,
-    attention_cost,
     check_returns_no_weights,
-    heads_of,
     its_function,
     rope_tables,
 )
 from liger_dist.modules.documents import Attend, check_tables, run_parts, tables_for, update_cache, within_documents
-from liger_dist.modules.guard import check_bypass, fused_swap
-from liger_dist.modules.mlp import FusedMlp
-from liger_dist.modules.norm import FusedNorm, norm_of
+from liger_dist.modules.halves import Blocks, blocks_of, check_tensors
 from liger_dist.modules.projection import projection_of
-from liger_dist.modules.swap import Swap, own_forward, swap_of, swaps
+from liger_dist.modules.swap import Swap, own_forward, swaps
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._order import set_gradient_order
 from liger_dist.recognition.attention import AttentionForm
@@ -42,16 +34,8 @@ from liger_dist.recognition.dataflow import fill
 from liger_dist.recognition.layer import HalfForm, LayerForm, describe, kind_of
 from liger_dist.recognition.tokenwise import check_tokenwise
 from liger_dist.recognition.trace import Declined
-from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.scope import Scope
 from liger_dist.report import starred
-
-
-class Blocks(NamedTuple):
-    """Of one half. With `heads`, `half` is what follows attention."""
-
-    heads: Heads | None
-    half: Half
 
 
 class FusedLayer(Swap):
@@ -84,7 +68,7 @@ class FusedLayer(Swap):
     def expected(self, dtype: torch.dtype) -> list[tuple[HalfForm, Blocks | Declined]]:
         """What each half would run as, from the modules alone. Raises `Declined` if there are no halves."""
         with children_muted(self.module):
-            return [(half, _blocks(half, dtype)) for half in self._halves(self.usual_form())]
+            return [(half, blocks_of(half, dtype)) for half in self._halves(self.usual_form())]
 
     def _halves(self, form: LayerForm) -> Sequence[HalfForm]:
         if self.previous is not None:
@@ -117,7 +101,7 @@ class FusedLayer(Swap):
 
     def _run(self, args: tuple[Any, ...] | None, kwargs: dict[str, Any], scope: Scope | None, x: Tensor) -> Any:
         values, keywords = spread(args, kwargs, x)
-        mask = next((value for value in values if type(value) is Mask), None)
+        mask: Any = next((value for value in values if type(value) is Mask), None)
         if scope is None and mask is None:
             return self._stock_call(args, kwargs, x)
         steps = self._steps(values, keywords, mask, fused=scope is not None)
@@ -176,7 +160,7 @@ class FusedLayer(Swap):
         modules = [module for call in half.calls for module in call.module.modules()]
         state = [(type(module), module.training, getattr(module, "p", None)) for module in modules]
         if self._known.get(half.calls[half.body].module) != state:
-            if isinstance(_blocks(half, torch.float32), Declined):
+            if isinstance(blocks_of(half, torch.float32), Declined):
                 check_tokenwise(half, width)
             self._known[half.calls[half.body].module] = state
 
@@ -214,10 +198,10 @@ class FusedLayer(Swap):
         x, form, tables = values[0], half.attention, None
         attend = mask and self._within(half, values, mask, autocast or x.dtype)
         given = tables_for(form, values, mask) if isinstance(form, AttentionForm) else ()
-        blocks = obstacle or _blocks(half, autocast or x.dtype)
+        blocks = obstacle or blocks_of(half, autocast or x.dtype)
         try:
             if isinstance(blocks, Blocks):
-                _check_tensors(half, blocks, x, autocast is not None)
+                check_tensors(half, blocks, x, autocast is not None)
                 if isinstance(form, AttentionForm) and blocks.heads is not None:
                     check_returns_no_weights(form, values)
                     tables = rope_tables(form, blocks.heads, x, given, self._known)
@@ -236,61 +220,6 @@ class _Step(NamedTuple):
 def spread(args: tuple[Any, ...] | None, kwargs: dict[str, Any], x: Tensor) -> tuple[tuple[Any, ...], tuple[str, ...]]:
     """All values of a call, and the keywords of the last of them."""
     return (x, *(args or ()), *kwargs.values()), ("hidden_states",) * (args is None) + tuple(kwargs)
-
-
-def _blocks(form: HalfForm, dtype: torch.dtype) -> Blocks | Declined:
-    """The reason, unless calling each module would do just what the blocks do."""
-    call, attention = form.calls[form.body], form.attention
-    try:
-        if isinstance(attention, str):
-            raise Declined(attention)
-        pre, post = _norm_among(form.calls[: form.body]), _norm_among(form.calls[form.body + 1 :])
-        if attention is not None:
-            heads = heads_of(attention, pre, dtype)
-            return Blocks(heads, Half(None, Output(projection_of([attention.outward], dtype)), post, form.scale))
-        if call.kwargs or len(call.args) != 1 or call.part is not None:
-            raise Declined("it is neither attention nor a gated MLP")
-        return Blocks(None, Half(pre, fused_swap(call.module, FusedMlp).body(dtype), post, form.scale))
-    except Declined as reason:
-        return reason.with_traceback(None)
-
-
-def _norm_among(calls: Sequence[Any]) -> Norm | None:
-    norms = []
-    for module, args, kwargs, part in calls:
-        if kwargs or len(args) != 1 or part is not None:
-            raise Declined("a norm takes or gives more than the hidden states")
-        if type(module) is nn.Identity or (type(module) is nn.Dropout and not (module.p and module.training)):
-            check_bypass(module)
-        elif type(module) is nn.Dropout:
-            raise Declined("it has dropout", "set that to 0")
-        else:
-            norms.append(norm_of(module))
-    if len(norms) > 1:
-        raise Declined("it has two norms in a row")
-    return norms[0] if norms else None
-
-
-def _check_tensors(form: HalfForm, blocks: Blocks, x: Tensor, autocast: bool) -> None:
-    (heads, half), width = blocks, x.shape[-1]
-    inward = half.body.inward if heads is None else heads.projection  # type: ignore[attr-defined]
-    reason = inward.obstacle(x, autocast) or half.body.outward.obstacle(x, autocast)
-    if inward.inputs != width or half.body.outward.outputs[0] != width:
-        reason = "its projections do not have the width of its input"
-    sized = [(half.pre if heads is None else heads.pre, width), (half.post, width)]
-    if heads is not None:
-        sized += zip(heads.norms, [heads.size] * 2 if heads.norms_per_head else heads.widths, strict=False)
-    for norm, size in sized:
-        for tensor in norm[:2] if norm is not None else ():
-            reason = reason or (None if tensor is None else unfit(tensor, (size,), x, None))
-        if norm is not None and norm.width not in (None, size):
-            reason = "a norm is made for another width"
-    if reason is None and half.post is not None and x.dtype != torch.float32:
-        swap = next(filter(None, (swap_of(call.module, FusedNorm) for call in form.calls[form.body + 1 :])))
-        formula = swap.formula_for(x, [tensor for tensor in half.post[:2] if tensor is not None])
-        reason = None if formula is not None and formula.dtype == x.dtype else "its last norm widens the stream's type"
-    if reason is not None:
-        raise Declined(reason)
 
 
 def _run_own_modules(form: HalfForm, x: Tensor, values: tuple[Any, ...], body: Any) -> Tensor:
@@ -326,31 +255,3 @@ def _order_before(form: HalfForm, heads: Heads) -> Iterator[Tensor | None]:
         else:
             yield from projection_of([module], heads.projection.dtype).gradient_order()
     yield from (heads.pre or ())[:2]
-
-
-def half_cost(form: HalfForm, blocks: Blocks, precision: Precision) -> list[Part]:
-    """Of what comes before the body, the body, and the norm after it if there is one."""
-    (heads, half), size = blocks, precision.compute
-    outward = half.body.outward
-    width, pre = outward.outputs[0], half.pre if heads is None else heads.pre
-    before = (
-        Part(width * precision.stream)
-        if pre is None
-        else norm_cost(width, precision.stream, width * size, precision, pre.settings[2])
-    )
-    if heads is None:
-        body = half.body.cost(precision)
-        body = replace(body, replayed=width * size * (half.post is not None))
-    else:
-        module, inward = form.calls[form.body].module, heads.projection
-        shape = Shape(heads.widths[0], sum(heads.widths), heads.widths[0] // heads.size)
-        body = attention_cost(module, getattr(module, "config", None), shape, precision, described=True)
-        before = replace(before, working=before.working + shape.projected * size)  # autograd holds their gradients
-        body = replace(
-            body,
-            kept=body.kept + inward.kept + outward.kept + sum(heads.widths[: len(heads.norms)]) * size,
-            temporary=max(inward.temporary, outward.temporary),
-            multiplied=width * shape.projected + outward.inputs * width,
-        )
-    after = [] if half.post is None else [norm_cost(width, size, 0, precision, half.post.settings[2])]
-    return [replace(part, fused=True) for part in (before, body, *after)]

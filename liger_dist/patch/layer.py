@@ -84,7 +84,8 @@ class LayerAtLevel(FusedLayer):
         if mask is None:
             return args, kwargs
         hidden, batch = args[0] if args else kwargs["hidden_states"], mask.batch
-        batch.settle(*spread(*self._call(args, kwargs).args[1:], hidden), mask)
+        _, others, named = self._call(args, kwargs).args
+        batch.settle(*spread(others, named, hidden), mask)
         if mask.documents is None:
             return with_dense(args, kwargs, mask)
         if batch.index is None or hidden.shape[:2] != batch.shape:

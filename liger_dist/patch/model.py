@@ -42,7 +42,7 @@ class FusedModel(Swap):
             return self.stock(*args, **kwargs)
         covered, idle = self._prepare(), [layer for layer in self.layers if not layer.without_gradients]
         forward, config = partial(self.stock, *args, **kwargs), self.fusion.config
-        if self.layers and (config.attention or config.unpad) and is_hf_model(self.module):
+        if (config.attention or config.unpad) and is_hf_model(self.module):
             output = Trunk(self, self.layers, self._verdicts, dict(zip(self._names, args, strict=False)) | kwargs).run(
                 forward
             )

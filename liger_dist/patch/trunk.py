@@ -31,6 +31,7 @@ class Trunk(Rules):
         self._layers = [layer.module for layer in layers]
         self._config, self._call, self._batch = swap.fusion.config, thread.call, Batch(self)
         self._paths: list[str] = []  # of the layers that get the masks
+        self._trains = torch.is_grad_enabled()
         self.asked = False  # whether this model, or one inside it, has asked for a mask
 
     def run(self, forward: Callable[[], Any]) -> Any:
@@ -67,7 +68,7 @@ class Trunk(Rules):
 
     def decline(self, padded: bool, reason: Declined) -> None:
         option, fusion = "unpad" if padded else "attention", self._swap.fusion
-        if not getattr(self._config, option) or not torch.is_grad_enabled():
+        if not getattr(self._config, option) or not self._trains:
             return
         if self._config.strict and option in entry_for(self._config):
             raise RuntimeError(f'"{option}" cannot be honoured: {reason}; set "{option}": false or "strict": false')
@@ -96,6 +97,8 @@ class Trunk(Rules):
         trunk, arguments = self._swap.module, self._arguments
         if obstacle := transformed():
             raise obstacle
+        if not self._layers:
+            raise Declined("no layers were found", "keep them in an nn.ModuleList")
         _check_forward(trunk)
         _check_unobserved(self._layers[-1])  # first, or a hook on all modules would see the rehearsal
         self._paths = self._remembered(_form(arguments), lambda: passes_masks_on(trunk, self._layers, arguments))
@@ -115,7 +118,7 @@ class Trunk(Rules):
             remedy = "train with labels and the fused loss, or use `liger_dist.logprobs`"
             raise Declined("the call returns logits or hidden states, which show the padding", remedy)
         model, arguments = call.swap.module, call.arguments()
-        if arguments.get("use_cache") or any("Cache" in type(it).__name__ for it in arguments.values()):
+        if arguments.get("use_cache"):
             raise Declined("the call asks for a key-value cache, which shows the padding", "pass use_cache=False")
         routed = self._arguments.get("output_router_logits", getattr(trunk.config, "output_router_logits", False))
 
@@ -156,12 +159,11 @@ class Trunk(Rules):
 def _along(module: nn.Module, path: str) -> Iterator[nn.Module]:
     """Each module on the way as it is now, with the wrappers of engines."""
     for name in filter(None, path.split(".")):
-        if (module := children(module).get(name)) is None:
+        if name not in children(module):
             raise Declined("the model has changed since its first call", "call `apply` again")
-        yield module
-        while (inner := unwrapped(module)) is not module:
+        yield (module := children(module)[name])
+        while unwrapped(module) is not module:
             yield (module := next(iter(children(module).values())))
-        module = inner
 
 
 def _check_unobserved(module: nn.Module) -> None:

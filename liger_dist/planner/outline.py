@@ -11,7 +11,8 @@ from liger_dist.engines.live import Weight
 from liger_dist.engines.zero3 import children_muted
 from liger_dist.head.call import modules_along, path_to_head
 from liger_dist.head.fused import FusedLoss
-from liger_dist.modules.layer import Blocks, FusedLayer, half_cost
+from liger_dist.modules.halves import Blocks, half_cost
+from liger_dist.modules.layer import FusedLayer
 from liger_dist.modules.swap import swap_of
 from liger_dist.planner.estimate import Outline, OutputLayer
 from liger_dist.planner.foreign import ModuleReader

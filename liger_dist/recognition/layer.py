@@ -25,7 +25,7 @@ class HalfForm(NamedTuple):
     calls: tuple[Call, ...]  # each takes the result of the one before
     body: int  # which of them is the body. Those round it are norms and dropouts.
     scale: float
-    attention: AttentionForm | str | None  # or the reason why the body, which attends, has no description
+    attention: Any  # None, an `AttentionForm`, or the reason why the body, which attends, has none
 
 
 class LayerForm(NamedTuple):

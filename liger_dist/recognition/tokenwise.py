@@ -67,7 +67,7 @@ def _probe(call: Call, width: int) -> None:
         raise Declined(_MIXES)
 
 
-def _stub(module: nn.Module) -> nn.Module | None:
+def _stub(module: Any) -> nn.Module | None:
     """Linear maps, with adapters or quantised, and the experts of transformers' interface are known to mix none."""
     forward = type(module).forward
     if (sizes := features(module)) and (
@@ -75,9 +75,9 @@ def _stub(module: nn.Module) -> nn.Module | None:
     ):
         columns = torch.arange(sizes[1]) % sizes[0]
         return Stub(module, lambda x: x[..., columns] + x.mean(-1, keepdim=True))
-    inner = (
+    inner: Any = (
         module.get_base_layer() if home(forward).startswith("peft.") and hasattr(module, "get_base_layer") else module
-    )  # type: ignore[operator]
+    )
     if hasattr(type(inner), GATE):
         return Stub(inner, lambda x, chosen, scores: x * (scores * (1 + chosen)).sum(-1, keepdim=True).to(x.dtype))
     return None

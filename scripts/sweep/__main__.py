@@ -36,9 +36,9 @@ FLOORS = {
     "norm": 189,
     "mlp": 116,
     "rope": 134,
-    "right": 1,
-    "left": 1,
-    "packed": 1,
+    "right": 55,
+    "left": 55,
+    "packed": 56,
 }  # with the newest transformers
 APPLY_SECONDS = 2.0
 WORKER_SECONDS = 300

@@ -59,7 +59,7 @@ two. Each model is saved and loaded with `from_pretrained`. With {versions}, {te
 shrink. All of those have stock's loss, stock's `state_dict` keys, and each gradient within {tolerance:g} of its length
 and in stock's order.
 
-| Types with the loss fused | a norm | an MLP | RoPE | every layer whole | right padding dropped | left | packed rows with no mask |
+| Types with the loss fused | a norm | an MLP | RoPE | all layers whole | right padding dropped | left | packed rows |
 |---|---|---|---|---|---|---|---|
 | {loss} | {norm} | {mlp} | {rope} | {whole} | {right} | {left} | {packed} |
 

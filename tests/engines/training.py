@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -42,6 +43,11 @@ CASES = [
     Case("llama", "keep", "rank 0 watches"),
     Case("phi", variant="rank 0 reads logits"),
     Case("phi", variant="rank 0 repeats"),
+    *(Case(level=level, variant="uneven") for level in (*LEVELS, "fit")),
+    Case(variant="uneven+checkpointing"),
+    Case("qwen3", variant="uneven+lora"),
+    Case("qwen3", variant="uneven, no norm"),
+    Case("mixtral", "layer", "uneven"),
     *(Case(level=level, variant=variant) for level in LEVELS for variant in VARIANTS),
 ]
 
@@ -71,6 +77,18 @@ def micro_batch(step, micro, rank, device):
     return inputs
 
 
+def made_uneven(inputs, step, micro, rank):
+    """One rank drops padding, once all that it has, while the other has packed rows or a full rectangle."""
+    rows, length = inputs["labels"].shape
+    places = torch.arange(length, device=inputs["labels"].device).expand(rows, length)
+    if rank == micro == 1 - step:
+        return inputs
+    if rank != micro:
+        return inputs | {"position_ids": places % 5}
+    real = (places >= places.new_tensor([[0], [4]])) & bool(step)
+    return inputs | {"attention_mask": real.long(), "labels": inputs["labels"].masked_fill(~real, -100)}
+
+
 @cache
 def counted_tokens(step):
     everything = [micro_batch(step, m, r, "cpu") for m in range(ACCUMULATION) for r in range(dist.get_world_size())]
@@ -80,6 +98,8 @@ def counted_tokens(step):
 def loss_of(model, case, step, micro, rank, device):
     """This micro-batch's share of the mean over all tokens of the step."""
     inputs = micro_batch(step, micro, rank, device) | {"num_items_in_batch": counted_tokens(step), "use_cache": False}
+    if "uneven" in case.variant:
+        inputs = made_uneven(inputs, step, micro, rank)
     if case.variant == "rank 0 reads logits" and rank == 0:
         inputs["skip_logits"] = False
     torch.manual_seed(100 * step + 10 * micro + rank)
@@ -112,7 +132,7 @@ def update(case, weights):
 
 def our_update(engine_name, case, device):
     model = build(case)
-    if case.variant in ("checkpointing", "reentrant"):
+    if case.variant.endswith(("checkpointing", "reentrant")):
         model.gradient_checkpointing_enable({"use_reentrant": case.variant == "reentrant"})
     if case.variant == "zero.Init" and engine_name == "zero3":
         import deepspeed
@@ -122,6 +142,8 @@ def our_update(engine_name, case, device):
     options = {"activations": case.level, "mlp_tile_tokens": 8192 if case.variant == "lora+dropout" else 16}
     if case.variant == "rank 0 repeats" and dist.get_rank() == 0:  # as `fit` may choose
         options["activations"] = "layer"
+    if "uneven" in case.variant:  # under `strict`, a dense mask is then an error
+        options |= {"unpad": True, "attention": True, "norm": "no norm" not in case.variant}
     engine = Engine(engine_name, model, device, options | {"loss_scratch_mib": 0.005, "strict": True}, ACCUMULATION)
     if case.variant == "rank 0 watches" and dist.get_rank() == 0:  # as a logger does
         for module in model.model.layers[0].modules():
@@ -144,7 +166,7 @@ def main(output, *engines):
         return updates.get(key) or updates.setdefault(key, stock_update(case, device))
 
     for engine in engines:
-        for case in CASES:
+        for case in (case for case in CASES if os.environ.get("CASES", "") in str(case)):
             print("running", engine, case)
             gc.freeze()  # DeepSpeed collects garbage often, and would walk all imports and earlier engines each time
             ours = our_update(engine, case, device)

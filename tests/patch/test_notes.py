@@ -13,13 +13,9 @@ from liger_dist import Config, ops
 from liger_dist.config import LEVELS
 from scripts.sweep.meter import Meter
 from tests.compare import assert_close
-from tests.support import assert_same_step, batch, pair, step, tiny
+from tests.support import assert_same_step, batch, noted, pair, step, tiny
 
 ALL_LEVELS = (*LEVELS, "fit")
-
-
-def noted(report, *words):
-    return [text for text in report.notes if all(word in text for word in words)]
 
 
 @pytest.mark.parametrize("level", ["keep", "lean", "mlp", "layer", "fit"])
