@@ -7,13 +7,16 @@ from liger_dist import ops
 from liger_dist.config import Config
 from liger_dist.head.distill import distill
 from liger_dist.head.logprobs import logprobs
+from liger_dist.integrations import trl as _trl
 from liger_dist.patch import pickles
 from liger_dist.patch.apply import apply, remove
+from liger_dist.patch.apply import before_apply as _before_apply
 from liger_dist.report import Report
 
 __all__ = ["Config", "Report", "apply", "distill", "logprobs", "ops", "remove"]
 
 pickles.register()
+_before_apply.append(_trl.attach)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """Tiny language models, batches, and one training step held against stock's."""
 
+import peft
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -105,3 +106,10 @@ def shapes_in(model, **inputs):
     with Shapes() as shapes:
         model(**inputs)
     return shapes
+
+
+def with_lora(model, **options):
+    """With adapters whose B is not zero, so that A has a gradient."""
+    torch.manual_seed(2)
+    usual = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False}
+    return peft.get_peft_model(model, peft.LoraConfig(**usual | options)).train()

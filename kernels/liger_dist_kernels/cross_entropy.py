@@ -33,6 +33,7 @@ def _rows(
     BY_PROBABILITY: tl.constexpr,
     ACCURACY: tl.constexpr,
     ENTROPY: tl.constexpr,
+    MOMENTS: tl.constexpr,
     NORMALISE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -43,7 +44,7 @@ def _rows(
 
     # A finite start, so that a block of -inf logits gives zeros and no NaN.
     top, total, moment = -1e38, 0.0, 0.0
-    weights, weighted, beaten = 0.0, 0.0, 0.0
+    weights, weighted, beaten, summed, squares = 0.0, 0.0, 0.0, 0.0, 0.0
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
@@ -53,6 +54,8 @@ def _rows(
             w = _class_weights(class_weight, columns, inside)
             weights += tl.sum(w)
             weighted += tl.sum(tl.where(inside, w * y, 0.0))
+        if MOMENTS:
+            summed += tl.sum(tl.where(inside, y, 0.0))
         y = tl.where(inside, y, float("-inf"))
         if ACCURACY:  # argmax takes the first of equal logits
             ahead = ((y > picked) & (columns != target)) | ((y == picked) & (columns < target))
@@ -61,6 +64,8 @@ def _rows(
         decay, terms = tl.exp(top - new_top), tl.exp(y - new_top)
         if ENTROPY:
             moment = decay * (moment + total * (top - new_top)) + tl.sum(terms * tl.maximum(y - new_top, -1e38))
+        if MOMENTS:
+            squares = squares * decay * decay + tl.sum(terms * terms)
         total = total * decay + tl.sum(terms)
         top = new_top
 
@@ -79,6 +84,9 @@ def _rows(
     tl.store(out + rows, entropy)
     tl.store(out + 2 * rows, factor * penalty)
     tl.store(out + 3 * rows, tl.where(beaten == 0, 1.0, 0.0))
+    if MOMENTS:
+        tl.store(out + 4 * rows, summed / width)
+        tl.store(out + 5 * rows, tl.log(squares) - 2 * log_total)
 
     if seeds is not None:
         seed = tl.load(seeds + row) * factor * scale
@@ -90,7 +98,7 @@ def _rows(
         if NORMALISE:
             bound = tl.abs(on_softmax) + tl.abs(on_target) + tl.abs(on_all * weights) + tl.abs(on_entropy) * 16
             unit = row_unit(bound)
-            tl.store(out + 4 * rows, unit)
+            tl.store(out + 6 * rows, unit)
             inverse = 1 / unit
         tl.debug_barrier()  # `grads` may be `logits`, and every thread reads the target's
         grads += row * grad_stride
@@ -130,8 +138,9 @@ def rows(
     by_probability: bool,
     accuracy: bool,
     entropy: bool,
+    moments: bool,
 ) -> Tensor:
-    """(5, rows) in fp32: each row's loss, entropy, z-loss, whether it is predicted, and the unit of its gradient.
+    """(7, rows) in fp32: loss, entropy, z-loss, whether it is predicted, two moments, and the unit of the gradient.
 
     `seeds`, contiguous, holds the gradients of the first row of that result, and of the second with `entropy`. Given
     them, the logits' gradient goes to `grads`. If that is `logits` itself, a scratch with padded rows, it is stored
@@ -140,7 +149,7 @@ def rows(
     count, width = logits.shape
     # Accesses are 16 bytes wide only under a mask that is aligned, so they run on into the scratch's padding.
     reach = logits.stride(0) if grads is logits else width
-    values = torch.empty(5, count, dtype=torch.float32, device=logits.device)
+    values = torch.empty(7, count, dtype=torch.float32, device=logits.device)
     block = min(next_power_of_2(width), 16384)
     launch(
         _rows,
@@ -152,6 +161,7 @@ def rows(
         BY_PROBABILITY=by_probability,
         ACCURACY=accuracy,
         ENTROPY=entropy,
+        MOMENTS=moments,
         NORMALISE=grads is logits,
         BLOCK=block,
         num_warps=max(block // 1024, 1),

@@ -68,6 +68,7 @@ def gemm(
     warp_gemm.run(
         hidden,
         (weight,),
+        (None,),
         walk,
         overflow + 1 + again,
         ((state, targets, rows), (partials, width, scale, softcap), bias, grads, SOFTCAP, RAGGED),

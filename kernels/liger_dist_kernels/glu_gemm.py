@@ -44,22 +44,36 @@ def _gate(data: gl.tuple, _: gl.tensor, squares: gl.tuple, top: gl.tensor, n: gl
         put(data[0], top, first, _rounded(activated * up.to(gl.float32)), buffers[i])
 
 
-@gluon.jit(do_not_specialize=["down", "across", "steps"])
+@gluon.jit(do_not_specialize=["down", "across", "steps", "low_steps"])
 def _project(
     drawn: gl.tensor,
     tokens: gl.tensor,
     gate_weight: gl.tensor,
     up_weight: gl.tensor,
+    low: gl.tensor,
+    gate_low: gl.tensor,
+    up_low: gl.tensor,
     product: gl.tensor,
     gate: gl.tensor,
     up: gl.tensor,
     down: gl.tensor,
     across: gl.tensor,
     steps: gl.tensor,
+    low_steps: gl.tensor,
     ACTIVATION: gl.constexpr,
 ) -> None:
     walk = down * across, down, across, steps
-    warp_gemm.run(tokens, (gate_weight, up_weight), walk, drawn, (product, gate, up, ACTIVATION), _nothing, _gate)
+    weights = gate_weight, up_weight
+    warp_gemm.run(
+        tokens,
+        weights,
+        (low, gate_low, up_low, low_steps),
+        walk,
+        drawn,
+        (product, gate, up, ACTIVATION),
+        _nothing,
+        _gate,
+    )
 
 
 def pays(tokens: Tensor, width: int) -> bool:
@@ -72,11 +86,23 @@ def pays(tokens: Tensor, width: int) -> bool:
     return idle <= _PASS_DEPTH / depth and fits(tokens)
 
 
-def project(tokens: Tensor, weights: Sequence[Tensor], kept: Sequence[Tensor], out: Tensor, activation: str) -> None:
-    """`out = activation(tokens @ weights[0].T) * (tokens @ weights[1].T)`. `kept`, unless empty, gets the factors."""
+def project(
+    tokens: Tensor,
+    weights: Sequence[Tensor],
+    kept: Sequence[Tensor],
+    out: Tensor,
+    activation: str,
+    more: Sequence[Tensor] = (),
+) -> None:
+    """`out = activation(tokens @ weights[0].T) * (tokens @ weights[1].T)`. `kept`, unless empty, gets the factors.
+
+    `more` is further columns of the three operands: an adapter's rank-sized product, and its matrices.
+    """
     (count, depth), width = tokens.shape, out.shape[1]
-    walk = cdiv(count, ROWS.value), cdiv(width, _WIDTH.value), cdiv(depth, SIDE.value)
-    operands = described(tokens), *(described(weight, _WIDTH.value) for weight in weights)
+    extra = cdiv(more[0].shape[1], SIDE.value) if more else 0
+    walk = cdiv(count, ROWS.value), cdiv(width, _WIDTH.value), cdiv(depth, SIDE.value) + extra, extra
+    heights = (SIDE.value, _WIDTH.value, _WIDTH.value) * 2
+    operands = map(described, (tokens, *weights, *(more or (None,) * 3)), heights)
     results = map(described, (out, *(kept or (None, None))))
     launch(
         _project,

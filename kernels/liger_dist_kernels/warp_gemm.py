@@ -48,25 +48,45 @@ def described(matrix: Tensor | None, rows: int = SIDE.value) -> Any:
 
 
 @gluon.jit
-def _copy(left: gl.tensor, rights: gl.tuple, ring: gl.tuple, walk: gl.tuple, drawn: gl.tensor) -> None:
-    lefts, stacked, full, empty, _ = ring
+def _copy(left: gl.tensor, rights: gl.tuple, more: gl.tuple, ring: gl.tuple, walk: gl.tuple, drawn: gl.tensor) -> None:
+    _, _, full, _, _ = ring
     tiles, down, across, steps = walk
-    SHARE: gl.constexpr = COLUMNS // len(rights)
     stage, lap = 0, 0
     tile = _draw(drawn, ring, stage, lap)
     while tile < tiles:
         m, n = place(tile, down, across, 16)
-        for step in range(steps):
-            mbarrier.wait(empty.index(stage), lap ^ 1)  # passes at once on the first lap
-            filled = full.index(stage)
-            mbarrier.expect(filled, (ROWS + COLUMNS) * SIDE * 2)
-            for i in gl.static_range(len(rights)):
-                _load(rights[i], [n * SHARE, step * SIDE], filled, stacked.index(stage).slice(i * SHARE, SHARE))
-            for i in gl.static_range(2):
-                _load(left, [m * ROWS + i * SIDE, step * SIDE], filled, lefts.index(2 * stage + i))
-            stage, lap = _next(stage, lap)
+        if more[0] is None:
+            stage, lap = _fill(left, rights, ring, m, n, steps, stage, lap)
+        else:
+            stage, lap = _fill(left, rights, ring, m, n, steps - more[3], stage, lap)
+            stage, lap = _fill(more[0], (more[1], more[2]), ring, m, n, more[3], stage, lap)
         tile = _draw(drawn, ring, stage, lap)
     mbarrier.arrive(full.index(stage))  # a stage with no operands, whose ticket ends the work
+
+
+@gluon.jit
+def _fill(
+    left: gl.tensor,
+    rights: gl.tuple,
+    ring: gl.tuple,
+    m: gl.tensor,
+    n: gl.tensor,
+    steps: gl.tensor,
+    stage: gl.tensor,
+    lap: gl.tensor,
+) -> tuple[gl.tensor, gl.tensor]:
+    lefts, stacked, full, empty, _ = ring
+    SHARE: gl.constexpr = COLUMNS // len(rights)
+    for step in range(steps):
+        mbarrier.wait(empty.index(stage), lap ^ 1)  # passes at once on the first lap
+        filled = full.index(stage)
+        mbarrier.expect(filled, (ROWS + COLUMNS) * SIDE * 2)
+        for i in gl.static_range(len(rights)):
+            _load(rights[i], [n * SHARE, step * SIDE], filled, stacked.index(stage).slice(i * SHARE, SHARE))
+        for i in gl.static_range(2):
+            _load(left, [m * ROWS + i * SIDE, step * SIDE], filled, lefts.index(2 * stage + i))
+        stage, lap = _next(stage, lap)
+    return stage, lap
 
 
 @gluon.jit
@@ -156,6 +176,7 @@ def put(out: gl.tensor, top: gl.tensor, first: gl.tensor, square: gl.tensor, buf
 def run(
     left: gl.tensor,
     rights: gl.tuple,
+    more: gl.tuple,
     walk: gl.tuple,
     drawn: gl.tensor,
     data: gl.tuple,
@@ -164,6 +185,7 @@ def run(
 ) -> None:
     """`left @ right.T`. Several `rights` share a tile's columns. `walk` is the tiles in all, down, across and deep.
 
+    `more` is `(None,)`, or a further left operand, two right ones, and how many of the steps in depth are theirs.
     `drawn` points to a zero, from which the programs count the tiles that they take.
     For the SIDE rows from `top` on, in column `n` of tiles, a warpgroup calls `early = BEFORE(data, top)`, multiplies,
     and calls `AFTER(data, early, squares, top, n, buffers)` with the product as four fp32 squares.
@@ -183,7 +205,7 @@ def run(
         [
             (_multiply, (ring, walk, buffers, data, BEFORE, AFTER, 0)),
             (_multiply, (ring, walk, buffers, data, BEFORE, AFTER, 1)),
-            (_copy, (left, rights, ring, walk, drawn)),
+            (_copy, (left, rights, more, ring, walk, drawn)),
         ],
         [4, 1],  # the warps of the last two, and then their registers
         [232, 40],

@@ -48,6 +48,15 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def descendants(module: nn.Module) -> list[nn.Module]:
+    """As `module.modules()`, several times faster, and in another order."""
+    found = [module]
+    for each in found:
+        if each is not None:
+            found += each.__dict__["_modules"].values()
+    return [each for each in found if each is not None]
+
+
 def parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
@@ -118,7 +127,8 @@ def hooks(module: nn.Module) -> Iterator[Any]:
         yield type(module).__call__
 
 
-_LAYERS = "transformers.modeling_layers"  # whose `__call__` only checkpoints
+# Whose `__call__` only checkpoints, or refuses.
+_LAYERS = "transformers.modeling_layers", "torch.nn.modules.container", "peft.tuners._buffer_dict"
 
 
 def _captured(hook: Any) -> str | None:

@@ -101,6 +101,7 @@ class Heads:
 
 def before_attention(scope: Scope, heads: Heads, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> Sequence[Tensor]:
     """x again, and q, k and v as (batch, heads, length, size). The residual's gradient comes back through that x."""
+    heads.projection.begin(x.device)
     parameters = Parameters(heads.parameters())
     if heads.pre is not None:
         scope.reach("lean")

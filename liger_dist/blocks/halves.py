@@ -27,6 +27,9 @@ class Body:
     outward: Projection
     dear = False  # whether its output is worth keeping for a recompute that must go past it
 
+    def begin(self, device: torch.device) -> None:
+        self.outward.begin(device)
+
     def parameters(self) -> Sequence[Tensor | None]:
         return self.outward.parameters()
 
@@ -79,6 +82,8 @@ class Half:
 
 def run_halves(scope: Scope, halves: Sequence[Half], stream: Tensor | None, source: Tensor | None = None) -> Tensor:
     """The stream after `halves`. With a `source`, the first body takes that; without a stream, nothing is added."""
+    for half in halves:
+        half.body.begin((source if stream is None else stream).device)  # type: ignore[union-attr]
     parameters, last = Parameters(tensor for half in halves for tensor in half.parameters()), list[Any]()
     scope.before_save()
     out = _apply(scope, halves, parameters, last, torch.is_grad_enabled(), stream, source, *parameters.trained)

@@ -32,6 +32,10 @@ class GatedMlp(Body):
 
     dear = True
 
+    def begin(self, device: torch.device) -> None:
+        self.inward.begin(device)
+        self.outward.begin(device)
+
     def parameters(self) -> Sequence[Tensor | None]:
         return (*self.inward.parameters(), *self.outward.parameters())
 
@@ -54,14 +58,15 @@ class GatedMlp(Body):
         if started is not None:
             self.outward.forward(started[0], started[1], (out,))
             return
-        for tokens, part in _tiles(scope, rows, out):
-            product = self._product(self.inward, tokens, self.inward.prepare(tokens), ())
-            self.outward.forward(product, self.outward.prepare(product), (part,))
+        for first, tokens, part in _tiles(scope, rows, out):
+            product = self._product(self.inward, tokens, self.inward.prepare(tokens, first), ())
+            self.outward.forward(product, self.outward.prepare(product, first), (part,))
 
     def _product(self, inward: Projection, rows: Tensor, low: Tensor | None, kept: Sequence[Tensor]) -> Tensor:
         if may_project(rows, self.outward.inputs) and (matrices := inward.matrices()):
-            halves = self._gate_and_up(matrices, 0), kept and self._gate_and_up(kept)
-            if (product := projected_glu(rows, *halves, self.activation)) is not None:
+            halves = self._gate_and_up(matrices.weights, 0), kept and self._gate_and_up(kept)
+            more: Any = matrices.low_rank and [low, *self._gate_and_up(matrices.low_rank, 0)]
+            if (product := projected_glu(rows, *halves, self.activation, more)) is not None:
                 return product
         gate, up = self._gate_and_up(inward.forward(rows, low, kept))
         return glu_forward(gate, up, self.activation, None if kept else gate)
@@ -80,11 +85,11 @@ class GatedMlp(Body):
             return
         tiles = _tiles(scope, rows, grad, rows if out is None else out)
         sums.wide = len(tiles) > MOST_16_BIT_SUMMANDS
-        for tokens, incoming, outgoing in tiles:
-            low = self.inward.prepare(tokens)
+        for first, tokens, incoming, outgoing in tiles:
+            low = self.inward.prepare(tokens, first)
             projected = self.inward.forward(tokens, low)  # which their gradients then replace
-            self._through(incoming, projected, projected, None, None, sums)
-            self.inward.backward(projected, tokens, low, sums, None if out is None else outgoing)
+            self._through(incoming, projected, projected, None, None, sums, first)
+            self.inward.backward(projected, tokens, low, sums, None if out is None else outgoing, first)
             del projected
         sums.wide = False
 
@@ -96,15 +101,16 @@ class GatedMlp(Body):
         last: Tensor | None,
         product: Tensor | None,
         sums: Gradients,
+        first: int = 0,
     ) -> None:
         """Go back through `outward` and the activation, and leave the gradients of `projected` in `grads`."""
         inner = grad.new_empty(len(grad), self.outward.inputs)
-        self.outward.backward((grad,), product, last, sums, inner)
+        self.outward.backward((grad,), product, last, sums, inner, first)
         rebuilt = inner if product is None and sums.wants(*self.outward.parameters()) else None
         (gate, up), (grad_gate, grad_up) = self._gate_and_up(projected), self._gate_and_up(grads)
         glu_backward(inner, gate, up, self.activation, grad_gate=grad_gate, grad_up=grad_up, product=rebuilt)
         if rebuilt is not None:
-            self.outward.backward((grad,), rebuilt, last, sums, None)
+            self.outward.backward((grad,), rebuilt, last, sums, None, first)
 
     def _gate_and_up(self, parts: Sequence[Tensor], dim: int = -1) -> Sequence[Tensor]:
         return (parts if len(parts) == 2 else parts[0].chunk(2, dim))[:: 1 if self.gate_first else -1]
@@ -128,7 +134,9 @@ class GatedMlp(Body):
         )
 
 
-def _tiles(scope: Scope, *matrices: Tensor) -> list[tuple[Tensor, ...]]:
-    if len(matrices[0]) <= scope.tile_tokens:
-        return [matrices]
-    return list(zip(*(matrix.split(scope.tile_tokens) for matrix in matrices), strict=True))
+def _tiles(scope: Scope, *matrices: Tensor) -> list[tuple[Any, ...]]:
+    """The number of each tile's first row, and its part of each matrix."""
+    count, step = len(matrices[0]), scope.tile_tokens
+    if count <= step:
+        return [(0, *matrices)]
+    return list(zip(range(0, count, step), *(matrix.split(step) for matrix in matrices), strict=True))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,10 +15,18 @@ from liger_dist.ops._layer import ORDINARY
 from liger_dist.ops._linear import linear_order
 
 
+class Matrices(NamedTuple):
+    """Each output is `rows @ weight.T`, and with `low_rank`, `+ low @ that.T`."""
+
+    weights: Sequence[Tensor]
+    low_rank: Sequence[Tensor] = ()
+
+
 class Projection:
     """Maps rows of `inputs` features to one result for each of `outputs`: q, k and v are one projection.
 
-    Rows and results are matrices of `dtype`. `low` is what `prepare` made of the same rows.
+    Rows and results are matrices of `dtype`. `low` is what `prepare` made of the same rows. Where the rows are a tile,
+    `first` is the number of its first one.
     """
 
     inputs: int
@@ -25,19 +34,28 @@ class Projection:
     dtype: torch.dtype
     kept = 0  # bytes a token of `low`
     temporary = 0  # bytes that it allocates for the length of one GEMM
+    random = False  # whether it has dropout
+
+    def begin(self, device: torch.device) -> None:
+        """Called once in each run of the layer, before all below but `obstacle`, and in the order of the model."""
 
     def parameters(self) -> Sequence[Tensor | None]:
         raise NotImplementedError
 
     def gradient_order(self) -> Iterator[Tensor | None]:
         """The parameters as their gradients arrive in stock code, if that calls the outputs' modules in turn."""
+        for index in reversed(range(len(self.outputs))):
+            yield from self.order_of(index)
+
+    def order_of(self, index: int) -> Iterator[Tensor | None]:
+        """The same for one output."""
         raise NotImplementedError
 
     def obstacle(self, x: Tensor, autocast: bool) -> str | None:
         """Why its tensors, as they are in this call, cannot be multiplied by rows on the device of `x`."""
         raise NotImplementedError
 
-    def prepare(self, rows: Tensor) -> Tensor | None:
+    def prepare(self, rows: Tensor, first: int = 0) -> Tensor | None:
         """Whatever is small, and needed again in backward."""
         return None
 
@@ -46,13 +64,13 @@ class Projection:
         raise NotImplementedError
 
     def backward(
-        self, grads: Sequence[Tensor], rows: Tensor | None, low: Tensor | None, sums: Gradients, out: Tensor | None
+        self, grads: Sequence[Tensor], rows: Any, low: Any, sums: Gradients, out: Tensor | None, first: int = 0
     ) -> None:
         """With `rows`, add to the parameters' gradients. With `out`, which may be `rows`, write the rows' there."""
         raise NotImplementedError
 
-    def matrices(self) -> Sequence[Tensor] | None:
-        """If the map is nothing but `rows @ matrix.T` for each output: those, for a GEMM with an epilogue."""
+    def matrices(self) -> Matrices | None:
+        """For a GEMM with an epilogue, if the map is nothing more."""
         return None
 
     def formula(self, alias: Alias, x: Tensor) -> list[Tensor]:
@@ -85,44 +103,58 @@ class Dense(Projection):
     def parameters(self) -> Sequence[Tensor | None]:
         return (*self.weights, *self.biases)
 
-    def gradient_order(self) -> Iterator[Tensor | None]:
-        for weight, bias in zip(self.weights[::-1], self.biases[::-1], strict=True):
-            yield from linear_order(weight, bias, self.dtype)
+    def order_of(self, index: int) -> Iterator[Tensor | None]:
+        return linear_order(self.weights[index], self.biases[index], self.dtype)
 
     def obstacle(self, x: Tensor, autocast: bool) -> str | None:
-        for weight, bias, size in zip(self.weights, self.biases, self.outputs, strict=True):
-            if reason := unfit(weight, (size, self.inputs), x, None if autocast else self.dtype):
+        dtype = None if autocast else self.dtype
+        for index, bias in enumerate(self.biases):
+            if reason := self.unfit_weight(index, x, dtype):
                 return reason
-            if bias is not None and (reason := unfit(bias, (size,), x, None if autocast else self.dtype)):
+            if bias is not None and (reason := unfit(bias, (self.outputs[index],), x, dtype)):
                 return reason
         return None
 
+    def unfit_weight(self, index: int, x: Tensor, dtype: torch.dtype | None) -> str | None:
+        return unfit(self.weights[index], (self.outputs[index], self.inputs), x, dtype)
+
     def forward(self, rows: Tensor, low: Tensor | None, outs: Sequence[Tensor] = ()) -> list[Tensor]:
-        return [
-            torch.mm(rows, self.matrix(index).T, out=out)
-            if bias is None
-            else torch.addmm(bias.to(self.dtype), rows, self.matrix(index).T, out=out)
-            for index, (bias, out) in enumerate(zip_longest(self.biases, outs))
-        ]
+        return [self.product(index, rows, out) for index, out in zip_longest(range(len(self.outputs)), outs)]
+
+    def product(self, index: int, rows: Tensor, out: Any, add: bool = False) -> Tensor:
+        """One output, into `out` unless that is None, or added to it."""
+        bias, matrix = self.biases[index], self.matrix(index).T
+        if add:
+            return (out if bias is None else out.add_(bias)).addmm_(rows, matrix)
+        if bias is None:
+            return torch.mm(rows, matrix, out=out)
+        return torch.addmm(bias.to(self.dtype), rows, matrix, out=out)
 
     def backward(
-        self, grads: Sequence[Tensor], rows: Tensor | None, low: Tensor | None, sums: Gradients, out: Tensor | None
+        self, grads: Sequence[Tensor], rows: Any, low: Any, sums: Gradients, out: Tensor | None, first: int = 0
     ) -> None:
         for grad, weight, bias in zip(grads, self.weights, self.biases, strict=True) if rows is not None else ():
             if sums.wants(weight):
-                sums.add_product(weight, grad.T, rows)  # type: ignore[arg-type]
+                sums.add_product(weight, grad.T, rows)
             if bias is not None and sums.wants(bias):
                 sums.add(bias, grad.sum(0))
-        for index, grad in enumerate(grads if out is not None else ()):
-            add_product(out, grad, self.matrix(index), index == 0)  # type: ignore[arg-type]
+        if out is not None:
+            self.carry_back(grads, out)
 
-    def matrices(self) -> Sequence[Tensor] | None:
+    def carry_back(self, grads: Sequence[Tensor], out: Tensor, add: bool = False) -> None:
+        for index, grad in enumerate(grads):
+            add_product(out, grad, self.matrix(index), index == 0 and not add)
+
+    def matrices(self) -> Matrices | None:
         plain = all(bias is None for bias in self.biases)
-        return [self.matrix(index) for index in range(len(self.weights))] if plain else None
+        return Matrices([self.matrix(index) for index in range(len(self.weights))]) if plain else None
 
     def formula(self, alias: Alias, x: Tensor) -> list[Tensor]:
-        cast = [None if tensor is None else alias(tensor).to(self.dtype) for tensor in self.parameters()]
-        return [F.linear(x, cast[index], cast[len(self.weights) + index]) for index in range(len(self.weights))]  # type: ignore[arg-type]
+        biases = [None if bias is None else alias(bias).to(self.dtype) for bias in self.biases]
+        weights = [
+            alias(it).to(self.dtype) if it.requires_grad else self.matrix(i) for i, it in enumerate(self.weights)
+        ]
+        return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
 
 
 def unfit(tensor: Tensor, shape: tuple[int, ...], x: Tensor, dtype: torch.dtype | None) -> str | None:

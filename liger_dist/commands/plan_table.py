@@ -11,7 +11,7 @@ from liger_dist.commands.models import auto_class
 from liger_dist.config import LEVELS, Config, entry_for
 from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
 from liger_dist.engines.engine import Engine, Fsdp, Optimizer, Zero
-from liger_dist.patch.planned import planned_outline
+from liger_dist.patch.planned import four_bit_settings, planned_outline
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
 from liger_dist.planner.estimate import Call, Estimate, Moment
 from liger_dist.recompute.cost import Batch
@@ -49,6 +49,8 @@ class Job:
 def hollow_model(name: str, lora_rank: int, job: Job) -> nn.Module:
     """On `meta`. Under FSDP the trained weights are their own fp32 master copies."""
     config = AutoConfig.from_pretrained(name)
+    if four_bit_settings(config) and not lora_rank:
+        raise ValueError(f"{name} has 4-bit weights, which cannot be trained; add --lora")
     kind, in_fp32 = auto_class(name, config), isinstance(job.engine, Fsdp)
     with torch.device("meta"):
         model = kind.from_config(config, dtype=torch.float32 if in_fp32 and not lora_rank else job.dtype)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_dist._internals import modules as inside
@@ -14,12 +15,14 @@ from liger_dist._internals.autograd import FORWARD_GRAD, keeps_order, version
 from liger_dist._internals.modules import foreign_hook, own_tensor, unwrapped, whole_shape
 from liger_dist.engines.zero3 import is_sharding_unit
 from liger_dist.head.lazy_logits import LazyLogits, Recipe, SkippedLogits, Source
+from liger_dist.head.wrapped import low_rank, merges_tokens, operands, route
 from liger_dist.modules.swap import Fusion, Swap, is_stock, swap_of, swaps
 from liger_dist.ops._cross_entropy import Options, head_cross_entropy
 from liger_dist.ops._head import Head
 from liger_dist.ops._layer import ORDINARY
 from liger_dist.ops._linear import linear_is_plain
 from liger_dist.ops._tokens import Labels
+from liger_dist.recognition.trace import Declined
 
 
 class _Thread(threading.local):
@@ -61,11 +64,17 @@ def modules_along(model: nn.Module, path: tuple[str, ...]) -> list[nn.Module]:
 
 def obstacle(modules: list[nn.Module]) -> str | None:
     """Why the head at the end of `modules` cannot be fused."""
-    head = modules[-1]
+    try:
+        *wrappers, head = route(modules[-1])
+    except Declined as reason:
+        return f"of the head, {reason}"
     linear = unwrapped(head) if is_sharding_unit(head) else head
-    if type(linear).forward is not nn.Linear.forward or type(linear).__call__ is not nn.Module.__call__:
+    plain = type(linear).forward is nn.Linear.forward or merges_tokens(linear)
+    if not plain or type(linear).__call__ is not nn.Module.__call__:
         kind = f"{type(linear).__module__}.{type(linear).__name__}"
         return f"the head is a {kind} and no plain nn.Linear, and the fused loss would bypass it"
+    if wrappers and (not inside.call_can_be_replaced() or any("forward" in vars(unwrapped(it)) for it in wrappers)):
+        return "the forward of the wrapper round the head has been replaced"
     if not linear_is_plain():
         return "nn.Linear.forward or F.linear has been replaced, and the fused loss would bypass that"
     ours = swap_of(linear, _HeadForward)
@@ -74,7 +83,7 @@ def obstacle(modules: list[nn.Module]) -> str | None:
     hooked = head is not linear or inside.any_hook(head) is not None
     if not FORWARD_GRAD or (hooked and not inside.call_can_be_replaced()) or not keeps_order():
         return "this release of torch lacks what that needs"
-    if hook := foreign_hook(head) or foreign_hook(linear):
+    if hook := next(filter(None, map(foreign_hook, modules[-1].modules())), None):
         return f"the hook {hook} on the head would see no logits"
     for module in modules[1:-1]:
         if module is not unwrapped(module) or is_sharding_unit(module):
@@ -87,7 +96,9 @@ def obstacle(modules: list[nn.Module]) -> str | None:
 def intercept(head: nn.Module, fusion: Fusion) -> None:
     """From now on, a call of `head` is put off wherever this thread's `Call` says so."""
     with installing:
-        for module, kind in ((unwrapped(head), _HeadForward), (head, _HeadCall))[: 1 + inside.call_can_be_replaced()]:
+        for module, kind in ((unwrapped(route(head)[-1]), _HeadForward), (head, _HeadCall))[
+            : 1 + inside.call_can_be_replaced()
+        ]:
             (next((it for it in swaps(module) if type(it) is kind), None) or kind(module).install(fusion)).stand()
 
 
@@ -122,17 +133,19 @@ class DeferredHead(Source):
 
     def __init__(self, head: nn.Module, hidden: Tensor, scratch_mib: float, on_build: Callable[[str], None]) -> None:
         super().__init__()
-        self._head, self._linear, self._hidden = head, unwrapped(head), hidden
+        self._head, self._linear, self._hidden = head, unwrapped(route(head)[-1]), hidden
         self._version = None if hidden.is_inference() else version(hidden)
         self._on_build = on_build
         kind = hidden.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._grad_mode = torch.is_grad_enabled()
         # `out_features` can be stale after a resize. A weight that FSDP1 has flattened has only it to go by.
-        shape = () if (weight := own_tensor(self._linear, "weight")) is None else whole_shape(weight)
-        self.vocabulary = shape[0] if len(shape) == 2 else self._linear.out_features  # type: ignore[assignment]
+        linear: Any = self._linear.base_layer if merges_tokens(self._linear) else self._linear
+        shape = () if (weight := own_tensor(linear, "weight")) is None else whole_shape(weight)
+        self.vocabulary = shape[0] if len(shape) == 2 else linear.out_features
         self.scratch_mib = scratch_mib
         self.fused = self.closed = False
+        self._more: Any = None  # in a fused call: the columns that LoRA adds
 
     def handle(self) -> LazyLogits:
         _, dtype, autocast = self._autocast
@@ -157,20 +170,22 @@ class DeferredHead(Source):
         outer, thread.call, thread.fusing = (thread.call, thread.fusing), None, forward and (self._linear, forward)
         try:
             with torch.autocast(*self._autocast), torch.set_grad_enabled(self._grad_mode):
-                return self._head(hidden)
+                self._more = forward and low_rank(self._head, hidden)
+                return (self._head if self._more is None else route(self._head)[-1])(hidden)
         finally:
-            thread.call, thread.fusing = outer
+            (thread.call, thread.fusing), self._more = outer, None
 
     def fuse(self, logits: LazyLogits, op: Callable[[Head], Tensor]) -> Tensor | None:
         """`op` on the head and the handle's hidden states. None if the weight turns out to be of a special kind."""
         linear, results, kinds = self._linear, [], []
 
         def forward(hidden: Tensor) -> Tensor:
-            weight, bias = linear.weight, linear.bias
+            weight, bias = operands(linear)
             kinds.append(type(weight).__name__)
             if type(weight) not in ORDINARY or type(hidden) is not Tensor:
-                return nn.Linear.forward(linear, hidden)  # type: ignore[arg-type]
-            results.append(op(Head.checked(hidden, weight, bias, hidden.shape[:-1])))  # type: ignore[arg-type]
+                return F.linear(hidden, weight, bias)
+            head = Head.checked(hidden, weight, bias, hidden.shape[:-1])
+            results.append(op(head if self._more is None else head.widened(*self._more)))
             return results[0]
 
         # Once on every rank, even with no labels: ZeRO-3 gathers the weight in this call, and the others wait for it.

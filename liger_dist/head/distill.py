@@ -47,7 +47,7 @@ def distill(
     taught = [_teach(teacher, inputs, needed)]
 
     def loss(side: Head | Tensor, transform: dict[str, Any], scratch_mib: float) -> Tensor:
-        theirs, their_transform = taught.pop()
+        (theirs, their_transform), side = taught.pop(), side.joined() if isinstance(side, Head) else side
         for name, each in (("student", side), ("teacher", theirs)):
             if (positions := _rows(each).shape[:-1]) != labels.shape:
                 raise ValueError(
@@ -56,7 +56,7 @@ def distill(
         both = replace(settings, **transform, **{f"teacher_{key}": value for key, value in their_transform.items()})
         return distillation(side, _moved(theirs, _rows(side).device), targets, both, scratch_mib, num_items_in_batch)
 
-    return through_head(student, inputs, needed, loss, lambda logits: loss(logits, {}, Config().loss_scratch_mib))
+    return through_head(student, inputs, needed, loss, lambda logits: loss(logits, {}, Config().loss_scratch_mib))[0]
 
 
 def _teach(teacher: nn.Module, inputs: dict[str, Any], needed: Tensor) -> tuple[Head | Tensor, dict[str, Any]]:
@@ -66,6 +66,7 @@ def _teach(teacher: nn.Module, inputs: dict[str, Any], needed: Tensor) -> tuple[
     freed = isinstance(teacher, nn.Module) and any(map(is_sharding_unit, teacher.modules()))
 
     def take_head(head: Head, transform: dict[str, Any], _: float) -> Tensor:
+        head = head.joined()
         weight = head.weight.detach().to(head.dtype, copy=freed)
         bias = None if head.bias is None else head.bias.detach().clone()
         taken.append((replace(head, weight=weight, bias=bias), transform))

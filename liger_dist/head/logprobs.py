@@ -1,17 +1,19 @@
 """`liger_dist.logprobs`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from liger_dist.head.through import next_tokens, through_head
+from liger_dist.ops._chunks import Foresight, Loop
 from liger_dist.ops._cross_entropy import logits_values
-from liger_dist.ops._cross_entropy_rows import RowOptions
+from liger_dist.ops._cross_entropy_rows import ENTROPY, LOSS, CrossEntropyRows, RowOptions
 from liger_dist.ops._dispatch import plain_numbers
 from liger_dist.ops._head import Head
-from liger_dist.ops._logprobs import head_logprobs, spread_logprobs, tempered
-from liger_dist.ops._tokens import Labels
+from liger_dist.ops._logprobs import tempered
+from liger_dist.ops._tokens import Labels, Tokens
 
 
 @plain_numbers
@@ -30,27 +32,40 @@ def logprobs(
     position t holds `log p(labels[t + 1])`: 0 where that label is -100, and at the last position. The model's own scale
     and softcap apply, and then `temperature`. With `entropy` the result is the pair `(logprobs, entropy)`.
     """
-    shifted = next_tokens(input_ids, labels)
+    inputs = {"use_cache": False, **model_kwargs, "input_ids": input_ids}
+    values, _ = token_values(
+        model_or_engine, inputs, next_tokens(input_ids, labels), temperature, RowOptions(entropy=entropy)
+    )
+    return (0 - values[LOSS], values[ENTROPY]) if entropy else 0 - values[LOSS]
+
+
+def token_values(
+    model: Any,
+    inputs: dict[str, Any],
+    shifted: Tensor,
+    temperature: float,
+    options: RowOptions,
+    foresight: Foresight = None,
+) -> tuple[Tensor, Any]:
+    """What `options` ask for as (values, batch, length), with zeros where `shifted` is -100; and the model's output."""
     targets = Labels(shifted, -100, early=True)
     inverse, _ = tempered(1.0, None, temperature)
 
-    def check(positions: torch.Size) -> None:
-        if positions != labels.shape:
-            raise ValueError(f"the model gives logits at {tuple(positions)} positions for {tuple(labels.shape)} labels")
+    def counted(positions: torch.Size, vocabulary: int, device: torch.device) -> Tokens:
+        if positions != shifted.shape:
+            raise ValueError(
+                f"the model gives logits at {tuple(positions)} positions for {tuple(shifted.shape)} labels"
+            )
+        return targets.tokens(vocabulary, device)
 
     def fused(head: Head, transform: dict[str, Any], scratch_mib: float) -> Tensor:
-        check(head.hidden.shape[:-1])
+        tokens = counted(head.hidden.shape[:-1], head.vocabulary, head.hidden.device)
         scale, softcap = tempered(transform["scale"], transform["softcap"], temperature)
-        options = RowOptions(scale=scale, softcap=softcap, entropy=entropy)
-        return torch.stack(
-            head_logprobs(head, targets.tokens(head.vocabulary, head.hidden.device), options, scratch_mib)
-        )
+        rows = CrossEntropyRows(tokens.target, replace(options, scale=scale, softcap=softcap))
+        return tokens.spread(Loop(tokens, rows, scratch_mib).per_token(head, foresight))
 
     def unfused(logits: Tensor) -> Tensor:
-        check(logits.shape[:-1])
-        tokens, options = targets.tokens(logits.shape[-1], logits.device), RowOptions(scale=inverse, entropy=entropy)
-        return torch.stack(spread_logprobs(logits_values(logits, tokens, options), tokens, options))
+        tokens = counted(logits.shape[:-1], logits.shape[-1], logits.device)
+        return tokens.spread(logits_values(logits, tokens, replace(options, scale=inverse)))
 
-    inputs = {"use_cache": False, **model_kwargs, "input_ids": input_ids}
-    result = through_head(model_or_engine, inputs, shifted != -100, fused, unfused)
-    return (result[0], result[1]) if entropy else result[0]
+    return through_head(model, inputs, shifted != -100, fused, unfused)

@@ -18,6 +18,7 @@ from liger_dist.engines.live import weights_of
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.lazy_logits import LazyLogits, Recipe, Source
 from liger_dist.recognition.hollow import Stub, hollow, overlapping
+from liger_dist.recognition.mlp import features
 from liger_dist.recognition.probe import isolated, sample
 from liger_dist.recognition.trace import Declined
 
@@ -127,8 +128,8 @@ class _Head(Source):
 
 
 def _lazy_head(head: nn.Module) -> Callable[[Tensor], LazyLogits]:
-    source, weights = _Head(), weights_of(head)
-    source.vocabulary = max(weight.shape[0] for own in weights.values() for weight in own.values())
+    source = _Head()
+    source.vocabulary = max((features(module) or (0, 0))[1] for module in head.modules())
     return lambda hidden: LazyLogits(source, Recipe(hidden, hidden.dtype, hidden.device))
 
 

@@ -1,7 +1,7 @@
 """Run an op on a model's head from outside, through whatever wraps and shards the model."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,9 +20,13 @@ _borrowed: dict[FusedLoss, int] = {}  # with the number of calls that use each
 
 
 def through_head(
-    model: nn.Module, inputs: dict[str, Any], needed: Tensor, op: HeadOp, fallback: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """`op` in place of the model's logits, or `fallback(logits)` where the head cannot be fused.
+    model: nn.Module | FusedLoss,
+    inputs: dict[str, Any],
+    needed: Tensor,
+    op: HeadOp,
+    fallback: Callable[[Tensor], Tensor],
+) -> tuple[Tensor, Any]:
+    """`op` in place of the model's logits, or `fallback(logits)` where it cannot be fused. And the output.
 
     Both may read only the `needed` positions. It runs at the end of the model's own forward, where an engine still
     gathers the weight for the head's call. A model that `apply` has not fused is left as it was.
@@ -38,11 +42,12 @@ def through_head(
         computed.append(result)
         return result
 
-    with _loss_swap(model) as swap, requested(Request(swap, consumer=consume, needed=needed)):
+    found = nullcontext(model) if isinstance(model, FusedLoss) else _loss_swap(model)
+    with found as swap, requested(Request(swap, consumer=consume, needed=needed)):
         output = model(**{**inputs, "return_dict": True})
     if not computed:
         raise RuntimeError("the call never reached the language model's forward; something has replaced it")
-    return exact(output["logits"], computed[0])
+    return exact(output["logits"], computed[0]), output
 
 
 def next_tokens(input_ids: Tensor, labels: Tensor) -> Tensor:

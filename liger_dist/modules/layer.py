@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import keeps_order, needs_order
-from liger_dist._internals.modules import foreign_hook
+from liger_dist._internals.modules import descendants, foreign_hook, may_have_hooks
 from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.blocks.attention import Heads, before_attention
 from liger_dist.blocks.halves import Half, run_halves
@@ -25,7 +25,6 @@ from liger_dist.modules.attention import (
 )
 from liger_dist.modules.documents import Attend, check_tables, run_parts, tables_for, update_cache, within_documents
 from liger_dist.modules.halves import Blocks, blocks_of, check_tensors
-from liger_dist.modules.projection import projection_of
 from liger_dist.modules.swap import Swap, own_forward, swaps
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._order import set_gradient_order
@@ -136,33 +135,39 @@ class FusedLayer(Swap):
         out = self.stock(hidden_states=x, **kwargs) if args is None else self.stock(x, *args, **kwargs)
         return mask.batch.unpadded(out) if dropped else out  # type: ignore[union-attr]
 
-    def check_documents(self, drop: bool, values: tuple[Any, ...], keywords: tuple[str, ...], mask: Mask) -> None:
-        """Raises `Declined` unless such a call can attend within documents and, with `drop`, go without padding."""
+    def check_documents(
+        self, weights: Any, drop: bool, values: tuple[Any, ...], keywords: tuple[str, ...], mask: Mask
+    ) -> None:
+        """Raises `Declined` unless such a call can attend within documents and, with `drop`, go without padding.
+
+        `weights()` gives the shapes of the weights, as they are outside any engine.
+        """
         x = values[0]
         with children_muted(self.module):
             try:
-                for half in self._halves(self.form(values, keywords)):
+                halves = self._halves(self.form(values, keywords))
+                for half in halves:
                     self._within(half, values, mask, autocast_dtype(x) or x.dtype)
                     if drop and isinstance(half.attention, AttentionForm) and half.attention.rope is not None:
                         check_tables(fill(half.attention.rope.args, values), mask)
-                    if drop:
-                        self._check_tokenwise(half, x.shape[-1])
+                if drop:
+                    self._check_tokenwise(halves, x.shape[-1], weights)
             except Declined as reason:
                 raise Declined(f"in {starred(self.name)}, {reason}", reason.remedy) from None
-            for module in self.module.modules() if drop else ():
-                if hook := foreign_hook(module, captures=False):
-                    raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
-                if "forward" in vars(module) and not swaps(module) and own_forward(module, self.fusion):
-                    raise Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
 
-    def _check_tokenwise(self, half: HalfForm, width: int) -> None:
-        """What the blocks can run is tokenwise. Anything else is probed, once for each state of its modules."""
-        modules = [module for call in half.calls for module in call.module.modules()]
-        state = [(type(module), module.training, getattr(module, "p", None)) for module in modules]
-        if self._known.get(half.calls[half.body].module) != state:
-            if isinstance(blocks_of(half, torch.float32), Declined):
-                check_tokenwise(half, width)
-            self._known[half.calls[half.body].module] = state
+    def _check_tokenwise(self, halves: Sequence[HalfForm], width: int, weights: Any) -> None:
+        """What the blocks can run is tokenwise. Anything else is probed, once for each state of the modules."""
+        state = []
+        for module in descendants(self.module):
+            if may_have_hooks(module) and (hook := foreign_hook(module, captures=False)):
+                raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
+            if "forward" in (own := module.__dict__) and not swaps(module) and own_forward(module, self.fusion):
+                raise Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
+            state += type(module), own["training"], own.get("p")
+        for half in halves if self._known.get("tokenwise") != state else ():
+            if all(isinstance(blocks_of(half, dtype), Declined) for dtype in KERNEL_DTYPES):
+                check_tokenwise(half, width, weights)
+        self._known["tokenwise"] = state
 
     def _within(self, half: HalfForm, values: tuple[Any, ...], mask: Mask, dtype: torch.dtype) -> Attend | None:
         if isinstance(half.attention, str):
@@ -253,5 +258,5 @@ def _order_before(form: HalfForm, heads: Heads) -> Iterator[Tensor | None]:
         if module in attention.norms:
             yield from heads.norms[attention.norms.index(module)][:2]
         else:
-            yield from projection_of([module], heads.projection.dtype).gradient_order()
+            yield from heads.projection.order_of(attention.inward.index(module))
     yield from (heads.pre or ())[:2]

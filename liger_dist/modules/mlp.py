@@ -89,7 +89,8 @@ class FusedMlp(Guarded):
             body = self.body(autocast or x.dtype)
         except Declined:
             return None
-        fits = x.shape[-1] == body.inward.inputs
+        # Under no_grad the children run, and a reentrant checkpoint needs the same dropout in its recompute.
+        fits = x.shape[-1] == body.inward.inputs and not (body.inward.random or body.outward.random)
         return body if fits and not any(it.obstacle(x, bool(autocast)) for it in (body.inward, body.outward)) else None
 
     def by_children(self, x: Tensor) -> Tensor:

@@ -1,12 +1,18 @@
 """Turn modules that take one input into a projection, or give the reason why not."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from liger_dist._internals.modules import own_tensor, unwrapped
+from liger_dist._internals.modules import children, own_tensor, unwrapped
+from liger_dist._internals.peft import FOUR_BIT, LORA, kind_name
+from liger_dist._shadow import shadowed
+from liger_dist.blocks.four_bit import FourBit
+from liger_dist.blocks.lora import Adapted, Adapter
 from liger_dist.blocks.projection import Dense, Projection
 from liger_dist.modules.guard import check_bypass
 from liger_dist.ops._linear import linear_is_plain
@@ -19,13 +25,71 @@ def projection_of(modules: Sequence[nn.Module], dtype: torch.dtype) -> Projectio
     """Raises `Declined` unless calling each module would do just what the projection does."""
     if not linear_is_plain():
         raise Declined("nn.Linear.forward or F.linear has been replaced", "undo that, if it should be fused")
-    for module in modules:
+    linears: list[Any] = []
+    adapters, states = list[Adapter](), []
+    for index, module in enumerate(modules):
         check_bypass(module)
-        if type(module) is not nn.Linear:
-            raise Declined(f"a projection is a {type(module).__module__}.{type(module).__name__}, with code of its own")
-    linears: Sequence[nn.Linear] = modules  # type: ignore[assignment]
+        if type(module) is not nn.Linear and kind_name(module) in LORA:
+            adapters += adapters_of(module, index)
+            check_bypass(module := children(module)["base_layer"])
+        states.append(None if type(module) is nn.Linear else _quant_state(module, dtype))
+        linears.append(module)
     weights, biases = ([own_tensor(linear, name) for linear in linears] for name in ("weight", "bias"))
-    return Dense(weights, biases, int(linears[0].in_features), [int(it.out_features) for it in linears], dtype)
+    dense = weights, biases, int(linears[0].in_features), [int(it.out_features) for it in linears], dtype
+    base = Dense(*dense) if all(state is None for state in states) else FourBit(states, *dense)
+    return Adapted(base, adapters) if adapters else base
+
+
+def _quant_state(module: Any, dtype: torch.dtype) -> Any:
+    if (name := kind_name(module)) != FOUR_BIT:
+        raise Declined(f"a projection is a {name}, with code of its own")
+    # FSDP takes the state off the weight, and the module has it too for that reason.
+    state = getattr(own_tensor(module, "weight"), "quant_state", None) or module.quant_state
+    if state is None:
+        raise Declined("a 4-bit projection has not been quantised yet", "move the model to its device")
+    if module.compute_dtype not in (None, dtype):
+        remedy = "set bnb_4bit_compute_dtype to the type that you train in"
+        raise Declined(f"a 4-bit projection computes in {module.compute_dtype}", remedy)
+    return state
+
+
+def active_adapters(module: Any) -> list[str]:
+    """Those that a call of one of PEFT's LoRA layers adds. Raises `Declined` unless they are plain LoRA."""
+    if module.disable_adapters and module.merged:
+        raise Declined("its adapters are both merged and disabled, which PEFT undoes in its forward", "unmerge them")
+    known = children(children(module)["lora_A"])
+    names = [] if module.disable_adapters or module.merged else [it for it in module.active_adapters if it in known]
+    for name in names:
+        if name in module.lora_variant:
+            raise Declined(f"its adapter is a {type(module.lora_variant[name]).__name__}", "plain LoRA is fused")
+        if not isinstance(module.scaling[name], Real):
+            raise Declined("its adapter's scale is no plain number")
+    return names
+
+
+def adapters_of(module: Any, output: int) -> Iterator[Adapter]:
+    inside = children(module)
+    for name in active_adapters(module):
+        a, b, dropout = (children(inside[part])[name] for part in ("lora_A", "lora_B", "lora_dropout"))
+        check_bypass(dropout)
+        probability = dropout.p * dropout.training if type(dropout) is nn.Dropout else 0
+        if type(dropout) not in (nn.Dropout, nn.Identity) or probability >= 1:
+            raise Declined("its adapter's dropout is of another kind, or drops everything")
+        apart = type(a) is not nn.Linear or type(b) is not nn.Linear
+        for linear in map(unwrapped, (a, b)) if apart else (a, b):
+            if type(linear) is not nn.Linear or own_tensor(linear, "bias") is not None:
+                raise Declined("its adapter has a bias, or is no pair of matrices", "plain LoRA is fused")
+            check_bypass(linear)
+        of_a, of_b = (None, None) if apart else (own_tensor(a, "weight"), own_tensor(b, "weight"))
+        fetch = partial(lambda *pair: tuple(map(weight_by_call, pair)), a, b) if apart else None
+        yield Adapter(output, a.out_features, of_a, of_b, float(module.scaling[name]), probability, fetch)
+
+
+def weight_by_call(module: nn.Module) -> Tensor:
+    """A differentiable copy of a Linear's weight, which an engine may have whole only inside that module's call."""
+    linear: Any = unwrapped(module)
+    with shadowed(linear, "forward", lambda: linear.weight.clone()):
+        return module()
 
 
 class LinearCost(NamedTuple):

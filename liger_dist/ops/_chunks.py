@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from liger_dist.ops._tokens import Tokens
 from liger_dist.ops._unseen import unseen_saves
 
 _TILE_ROWS = 128
+Foresight = Literal["rows", "uniform"] | None
 
 
 @dataclass(frozen=True)
@@ -62,18 +63,25 @@ class Loop:
         tensors = head.hidden, head.weight, head.bias
         # `ctx.needs_input_grad` stays true under no_grad.
         needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors)
-        loss, values = _Summed.apply(*tensors, head.dtype, self, weights, needs)
+        loss, values = _Summed.apply(*tensors, head.dtype, head.frozen, self, weights, needs)
         set_gradient_order(linear_order(head.weight, head.bias, head.dtype), loss)
         return loss, values
 
-    def per_token(self, head: Head) -> Tensor:
-        """(values, counted tokens). Backward computes the logits again, since only then are the seeds known."""
-        values = _PerToken.apply(head.hidden, head.weight, head.bias, head.dtype, self)
+    def per_token(self, head: Head, foresight: Foresight = None) -> Tensor:
+        """(values, counted tokens). Backward computes the logits again, since only then are the seeds known.
+
+        With `foresight`, forward computes the gradients of the first value, and backward scales them if it can: a
+        frozen head's for any seeds, and a trained one's for "uniform" seeds. To learn which, it waits for the device.
+        """
+        tensors = head.hidden, head.weight, head.bias
+        needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors)
+        early = foresight == "uniform" or (foresight == "rows" and not any(needs[1:]))
+        values = _PerToken.apply(*tensors, head.dtype, head.frozen, self, needs if early else (False,) * 3)
         set_gradient_order(linear_order(head.weight, head.bias, head.dtype), values)
         return values
 
     def run(self, head: Head, seeds: Tensor | None, needs: tuple[bool, ...]) -> tuple[Tensor, HeadGradients]:
-        width, logit_bytes = head.weight.shape[1], head.bytes_a_row() + self.loss.bytes_a_row
+        width, logit_bytes = head.hidden.shape[-1], head.bytes_a_row() + self.loss.bytes_a_row
         most = largest_chunk(len(self.tokens), logit_bytes, width * head.dtype.itemsize, width, self.scratch_mib)
         spans = _spans(len(self.tokens), most)
         gradients = HeadGradients(head, self.tokens, needs, len(spans), self.fp32_sum)
@@ -121,9 +129,9 @@ def _spans(count: int, most: int) -> list[slice]:
 class _Summed(Node):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-        dtype, loop, weights, needs = rest
+        dtype, frozen, loop, weights, needs = rest
         seeds = weights[None] if any(needs) else None
-        values, ctx.gradients = loop.run(Head(hidden, weight, bias, dtype), seeds, needs)
+        values, ctx.gradients = loop.run(Head(hidden, weight, bias, dtype, frozen), seeds, needs)
         ctx.mark_non_differentiable(values)
         ctx.set_materialize_grads(False)
         return (values[0] * weights).sum(), values
@@ -132,30 +140,41 @@ class _Summed(Node):
     @first_order
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return (None,) * 7
+            return (None,) * 8
         if ctx.gradients is None:
             raise RuntimeError(
                 "the fused loss hands over its gradients once, and this is a second backward through it; "
                 'add the losses and call backward once, or use reduction="none"'
             )
         gradients, ctx.gradients = ctx.gradients, None
-        return *gradients.finish(grad), None, None, None, None
+        return *gradients.finish(grad), None, None, None, None, None
 
 
 class _PerToken(Node):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        ctx.dtype, ctx.loop = rest
-        ctx.save_for_backward(hidden, weight, bias)
-        return ctx.loop.run(Head(hidden, weight, bias, ctx.dtype), None, (False,) * 3)[0]
+        ctx.dtype, frozen, ctx.loop, needs = rest
+        ctx.save_for_backward(hidden, weight, bias, frozen)
+        seeds = None
+        if any(needs):
+            seeds = hidden.new_zeros(ctx.loop.loss.differentiable, len(ctx.loop.tokens), dtype=math_dtype(hidden))
+            seeds[0] = 1
+        values, gradients = ctx.loop.run(Head(hidden, weight, bias, ctx.dtype, frozen), seeds, needs)
+        ctx.early = gradients if any(needs) and len(ctx.loop.tokens) else None
+        return values
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias = ctx.saved_tensors
-        seeds = grad[: ctx.loop.loss.differentiable]
-        _, gradients = ctx.loop.run(Head(hidden, weight, bias, ctx.dtype), seeds, ctx.needs_input_grad)
-        return *gradients.finish(None), None, None
+        (*tensors, frozen), needs = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        seeds, early, ctx.early = grad[: ctx.loop.loss.differentiable], ctx.early, None
+        if early is not None and not (seeds[1:].any() | (any(needs[1:]) and (seeds[0] != seeds[0, 0]).any())):
+            if not any(needs[1:]):
+                early.scale_tokens(seeds[0])
+            return *early.finish(seeds[0, 0] if any(needs[1:]) else None), None, None, None, None
+        del early
+        _, gradients = ctx.loop.run(Head(*tensors, ctx.dtype, frozen), seeds, needs)  # type: ignore[call-arg]
+        return *gradients.finish(None), None, None, None, None
 
 
 def by_formula(

@@ -10,7 +10,7 @@ from liger_dist.ops._chunks import Chunk, RowLoss, by_formula, transformed
 from liger_dist.ops._dispatch import kernels, on_triton
 
 # The values of a token.
-LOSS, ENTROPY, Z_LOSS, CORRECT = range(4)
+LOSS, ENTROPY, Z_LOSS, CORRECT, MEAN, SQUARES = range(6)
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class RowOptions:
     by_probability: bool = False
     accuracy: bool = False
     entropy: bool = False
+    moments: bool = False  # the mean of the logits, and the log of the sum of the squared probabilities
 
     def __post_init__(self) -> None:
         if not 0 <= self.label_smoothing <= 1:
@@ -34,7 +35,7 @@ class RowOptions:
     @property
     def plain(self) -> bool:
         """Whether the loss is the target's negative log-probability and nothing more."""
-        extras = self.label_smoothing, self.z_loss, self.by_probability, self.accuracy, self.entropy
+        extras = self.label_smoothing, self.z_loss, self.by_probability, self.accuracy, self.entropy, self.moments
         return self.class_weight is None and not any(extras)
 
 
@@ -52,7 +53,7 @@ def check_transform(scale: float, softcap: float | None) -> None:
 class CrossEntropyRows(RowLoss):
     def __init__(self, target: Tensor, options: RowOptions) -> None:
         self.target, self.options = target, options
-        self.values = 1 if options.plain else 4
+        self.values = 1 if options.plain else 6 if options.moments else 4
         self.differentiable = 2 if options.entropy else 1
 
     def __call__(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
@@ -73,7 +74,7 @@ class CrossEntropyRows(RowLoss):
             return by_formula(lambda block, rows: self._formula(block, target[rows]), logits, seeds, grads)
         options = {field.name: _float(getattr(self.options, field.name)) for field in fields(RowOptions)}
         result = kernels("cross_entropy").rows(logits, target, seeds, grads, **options)
-        return result[: self.values], result[4]
+        return result[: self.values], result[6]
 
     def _formula(self, logits: Tensor, target: Tensor) -> Tensor:
         options = self.options
@@ -88,7 +89,8 @@ class CrossEntropyRows(RowLoss):
         factor = picked.detach().exp() if options.by_probability else 1
         penalty = options.z_loss * logits.logsumexp(1).square()
         entropy = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(1) if options.entropy else torch.zeros_like(loss)
-        return torch.stack((factor * (loss + penalty), entropy, factor * penalty, logits.argmax(1) == target))
+        moments = (logits.mean(1), (2 * logprobs).logsumexp(1)) if options.moments else ()
+        return torch.stack((factor * (loss + penalty), entropy, factor * penalty, logits.argmax(1) == target, *moments))
 
 
 def _float(value: object) -> object:

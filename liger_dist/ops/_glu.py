@@ -52,16 +52,17 @@ def may_project(tokens: Tensor, width: int) -> bool:
 
 
 def projected_glu(
-    tokens: Tensor, weights: Sequence[Tensor], kept: Sequence[Tensor], activation: Activation
+    tokens: Tensor, weights: Sequence[Tensor], kept: Sequence[Tensor], activation: Activation, more: Any = ()
 ) -> Tensor | None:
     """`glu_forward` of the gate's and up's projections, in their GEMM. None where it cannot read them.
 
-    Outside autograd. `kept`, unless it is empty, receives the two projections.
+    Outside autograd. `kept`, unless it is empty, receives the two projections. `more`, unless it is empty, is further
+    columns of `tokens` and of the two weights.
     """
-    if not kernels("hopper").fits(tokens, *weights, *kept):
+    if not kernels("hopper").fits(tokens, *weights, *kept, *more):
         return None
     out = tokens.new_empty(tokens.shape[0], weights[0].shape[0])
-    kernels("glu_gemm").project(tokens, weights, kept, out, activation)
+    kernels("glu_gemm").project(tokens, weights, kept, out, activation, more)
     return out
 
 

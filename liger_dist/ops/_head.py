@@ -16,12 +16,16 @@ MOST_16_BIT_SUMMANDS = 5
 
 @dataclass(frozen=True)
 class Head:
-    """`hidden @ weight.T + bias`, to be computed in `dtype`. hidden: (..., width); weight: (vocabulary, width)."""
+    """`hidden @ weight.T + bias`, to be computed in `dtype`. hidden: (..., width); weight: (vocabulary, width).
+
+    With `frozen`, that is the first columns of the weight, and `weight` is the rest: an adapter's.
+    """
 
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
     dtype: torch.dtype
+    frozen: Tensor | None = None
 
     @classmethod
     def checked(cls, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: torch.Size) -> "Head":
@@ -56,12 +60,26 @@ class Head:
     def vocabulary(self) -> int:
         return self.weight.shape[0]
 
+    def widened(self, columns: Tensor, matrix: Tensor) -> "Head":
+        """With `columns @ matrix.T` added."""
+        head = Head(torch.cat((self.hidden, columns), -1), matrix, self.bias, self.dtype, self.weight)
+        return head.joined() if self.weight.requires_grad else head
+
+    def joined(self) -> "Head":
+        if self.frozen is None:
+            return self
+        whole = torch.cat((self.frozen.to(self.dtype), self.weight.to(self.dtype)), 1)
+        return Head(self.hidden, whole, self.bias, self.dtype)
+
     def ready(self) -> "Head":
         """With one row a token, and parameters in `dtype`. The hidden states are cast chunk by chunk."""
-        hidden = self.hidden.reshape(-1, self.weight.shape[1])
+        hidden = self.hidden.reshape(-1, self.hidden.shape[-1])
         bias = None if self.bias is None else self.bias.to(self.dtype).contiguous()
         return Head(
-            hidden if hidden.stride(1) == 1 else hidden.contiguous(), self.weight.to(self.dtype), bias, self.dtype
+            hidden if hidden.stride(1) == 1 else hidden.contiguous(),
+            self.joined().weight.to(self.dtype),
+            bias,
+            self.dtype,
         )
 
     def bytes_a_row(self) -> int:
@@ -100,17 +118,17 @@ def _has_bf16(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    """`total += a @ b`, or `total = a @ b` if `first`. `total` may be fp32 where the factors have 16 bits."""
+def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool, scale: float = 1) -> None:
+    """`total += scale * a @ b`, or `=` if `first`. `total` may be fp32 where the factors have 16 bits."""
     if total.dtype == a.dtype:
-        total.addmm_(a, b, beta=0 if first else 1)
+        total.addmm_(a, b, beta=0 if first else 1, alpha=scale)
     elif total.dtype != torch.float32:  # one 16-bit type under the other's autocast
-        total.copy_(a @ b) if first else total.add_(a @ b)
+        (total.zero_() if first else total).add_(a @ b, alpha=scale)
     elif total.is_cuda and widens(a):
-        torch.addmm(total, a, b, out_dtype=total.dtype, beta=0 if first else 1, out=total)
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=0 if first else 1, alpha=scale, out=total)
     else:
         # No other GEMM widens its result, so the factors are widened, a piece at a time.
         step = max(2**21 // max(a.shape[0], b.shape[1]), 1)
         for start in range(0, max(a.shape[1], 1), step):
             inner = slice(start, start + step)
-            add_product(total, a[:, inner].to(math_dtype(a)), b[inner].to(math_dtype(b)), first and start == 0)
+            add_product(total, a[:, inner].to(math_dtype(a)), b[inner].to(math_dtype(b)), first and start == 0, scale)

@@ -20,7 +20,7 @@ class HeadGradients:
 
     def __init__(self, head: Head, tokens: Tokens, needs: tuple[bool, ...], chunks: int, fp32_sum: bool) -> None:
         hidden, weight, bias = head.hidden, head.weight, head.bias
-        self._tokens = tokens
+        self._tokens, self._columns = tokens, weight.shape[1]
         self._dtypes = (hidden.dtype, weight.dtype, None if bias is None else bias.dtype)
         self._hidden = self._weight = self._bias = None
         if needs[0]:
@@ -41,6 +41,7 @@ class HeadGradients:
             common = units.amax()
             units = units / common
         if self._weight is not None:
+            hidden = hidden[:, -self._columns :]
             scaled = hidden.new_empty(hidden.shape)
             scale_rows(hidden, units, scaled)
             self._weight.add(grads.T, scaled, common)
@@ -60,6 +61,12 @@ class HeadGradients:
             scale_rows(product, units, rows[span])
         else:
             scale_rows(product, units, rows, index[span])
+
+    def scale_tokens(self, factors: Tensor) -> None:
+        """Multiply the hidden states' gradient by one factor for each counted token."""
+        if self._hidden is not None:
+            rows = self._hidden.view(-1, self._hidden.shape[-1])
+            scale_rows(rows, self._tokens.spread(factors).reshape(-1).contiguous(), rows)
 
     def finish(self, factor: Tensor | None) -> tuple[Tensor | None, ...]:
         """The gradients times `factor`, in their tensors' types. This spends the buffers."""

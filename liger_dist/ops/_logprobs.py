@@ -10,7 +10,7 @@ from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy_rows import ENTROPY, LOSS, CrossEntropyRows, RowOptions, check_transform
 from liger_dist.ops._dispatch import plain_numbers
 from liger_dist.ops._head import Head
-from liger_dist.ops._tokens import Labels, Tokens
+from liger_dist.ops._tokens import Labels
 
 
 @never_compiled
@@ -37,18 +37,10 @@ def linear_logprobs(
     head = Head.checked(hidden, weight, bias, target.shape)
     tokens = Labels(target, ignore_index).tokens(head.vocabulary, hidden.device)
     scale, softcap = tempered(scale, softcap, temperature)
-    result = head_logprobs(head, tokens, RowOptions(scale=scale, softcap=softcap, entropy=entropy), loss_scratch_mib)
-    return result if entropy else result[0]
-
-
-def head_logprobs(head: Head, tokens: Tokens, options: RowOptions, scratch_mib: float) -> tuple[Tensor, ...]:
-    values = Loop(tokens, CrossEntropyRows(tokens.target, options), scratch_mib).per_token(head)
-    return spread_logprobs(values, tokens, options)
-
-
-def spread_logprobs(values: Tensor, tokens: Tokens, options: RowOptions) -> tuple[Tensor, ...]:
+    rows = CrossEntropyRows(tokens.target, RowOptions(scale=scale, softcap=softcap, entropy=entropy))
+    values = Loop(tokens, rows, loss_scratch_mib).per_token(head)
     logprobs = tokens.spread(-values[LOSS])
-    return (logprobs, tokens.spread(values[ENTROPY])) if options.entropy else (logprobs,)
+    return (logprobs, tokens.spread(values[ENTROPY])) if entropy else logprobs
 
 
 def tempered(scale: float, softcap: float | None, temperature: float) -> tuple[float, float | None]:

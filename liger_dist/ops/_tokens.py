@@ -29,10 +29,10 @@ class Tokens:
         return self.rows(values.reshape(-1), slice(None))
 
     def spread(self, values: Tensor) -> Tensor:
-        """The reverse of `pick`, with zeros for ignored tokens."""
+        """The reverse of `pick`, along the last dimension, with zeros for ignored tokens."""
         if self.index is not None:
-            values = values.new_zeros(self.shape.numel()).index_copy(0, self.index, values)
-        return values.reshape(self.shape)
+            values = values.new_zeros(*values.shape[:-1], self.shape.numel()).index_copy(-1, self.index, values)
+        return values.reshape((*values.shape[:-1], *self.shape))
 
 
 class Labels:

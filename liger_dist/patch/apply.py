@@ -1,7 +1,7 @@
 """`apply` and `remove`."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ from liger_dist.report import Report, announce, note
 # Each `of` changes nothing. It returns the swap, or None for a module of another kind, or raises `Declined`.
 _KINDS: tuple[Any, ...] = FusedNorm, FusedMlp, FusedGate, FusedRope
 _REPORT = "_liger_dist_report"
+before_apply: list[Callable[[nn.Module], None]] = []  # what the integrations do to each model
 
 
 def apply(model: nn.Module, config: Config | Mapping[str, Any] | bool | None = None, **options: Any) -> Report:
@@ -42,6 +43,8 @@ def apply(model: nn.Module, config: Config | Mapping[str, Any] | bool | None = N
     if not isinstance(model, nn.Module):
         raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}; load the model first")
     remove(model)
+    for prepare in before_apply if config.enabled else ():
+        prepare(model)
     fusion = Fusion(config, named_kernels=frozenset(kind for part in model.modules() for kind in named_kernels(part)))
     if config.enabled:
         try:

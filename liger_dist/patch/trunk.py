@@ -1,6 +1,7 @@
 """Decide for each call of a model whether its layers attend within documents, and whether its padding is dropped."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,7 +91,7 @@ class Trunk(Rules):
             self._check_call()
         for path in self._paths:
             layer = swap_of(unwrapped([*_along(trunk, path)][-1]), LayerAtLevel)
-            layer.check_documents(drop, *call)  # type: ignore[union-attr]
+            layer.check_documents(partial(weights_of, trunk), drop, *call)  # type: ignore[union-attr]
 
     def _check_route(self) -> None:
         """Raises `Declined` unless nobody but our layers would see what stands in for a mask."""
@@ -181,7 +182,7 @@ def _check_forward(model: nn.Module) -> None:
     """Beneath our swaps it must run the forward of its class, which is the one that is rehearsed."""
     ours = [swap for swap in swaps(model) if swap.slot == "forward"]
     found = ours[0].previous if ours else None
-    if found is not None and not only_autocasts(model, found):
+    if found is not None and not (getattr(found, "calls_stock", False) or only_autocasts(model, found)):
         raise Declined(f"something had replaced the forward of {type(model).__name__} before `apply`", "undo that")
 
 

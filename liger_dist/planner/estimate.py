@@ -90,7 +90,9 @@ class Estimate:
         if call.constant and first_trained < len(self.layers):
             self.layers[first_trained] = self.layers[first_trained].on_a_constant()
         batch = call.batch
-        masked = any(p.scores.masked(batch) for layer in self.layers for p in layer.parts if p.scores)
+        masked = any(
+            p.scores.masked(batch) and p.scores.apply(batch) for layer in self.layers for p in layer.parts if p.scores
+        )
         # The ids and labels, RoPE's tables, and the mask that the layers share.
         self.shared = 16 * batch.tokens + outline.table * batch.length + masked * batch.tokens * batch.length
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from liger_dist._internals.modules import unwrapped
+from liger_dist._internals.peft import LORA, TOKENS, kind_name
 from liger_dist.engines.engine import Parameters
 from liger_dist.engines.live import Weight
 from liger_dist.engines.zero3 import children_muted
@@ -99,7 +101,10 @@ def _output_layer(model: nn.Module, reader: ModuleReader, tables: list[Weight]) 
             continue
         head, loss = modules_along(module, path)[-1], swap_of(module, FusedLoss)
         if matrices := [w for w in reader.within(head) if len(w.shape) == 2]:
-            weight, dtype = max(matrices, key=lambda w: w.elements), reader.precision.dtype
+            weight, dtype = max(matrices, key=lambda w: (w.elements, w.trained)), reader.precision.dtype
             (vocabulary, width), fused = weight.shape, loss is not None and loss.name in loss.fusion.report.fused
-            return OutputLayer(vocabulary, width, dtype, weight.trained, weight in tables, dtype != weight.used, fused)
+            # LoRA and trainable tokens each make a copy of the weight, and the latter's has a gradient.
+            kind = kind_name(unwrapped(head))
+            trained, copied = weight.trained or kind == TOKENS, dtype != weight.used or kind in (TOKENS, *LORA)
+            return OutputLayer(vocabulary, width, dtype, trained, weight in tables, copied, fused)
     return None

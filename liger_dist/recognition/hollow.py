@@ -37,6 +37,9 @@ def hollow(
         children(copy)[name] = None if child is None else hollow(child, weights, stand_in, device, stub)
     for name, buffer in buffers(module).items():
         buffers(copy)[name] = None if buffer is None else buffer.to(device, copy=True)
+    for name, tensor in list(vars(copy).items()):  # FSDP1 keeps weights so, and frees their memory
+        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim:
+            vars(copy)[name] = stand_in(Weight(tuple(tensor.shape), tensor.dtype, tensor.dtype, False, 0))
     for name, weight in weights[module].items():
         parameters(copy)[name] = nn.Parameter(stand_in(weight), weight.trained)
     return copy

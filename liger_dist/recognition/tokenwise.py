@@ -1,5 +1,6 @@
 """Establish that a module treats each token alone, so that it may be given the real tokens of all rows as one row."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from liger_dist._home import home
 from liger_dist._internals.transformers import GATE
-from liger_dist.engines.live import weights_of
+from liger_dist.engines.live import Weights
 from liger_dist.recognition.attention import AttentionForm
 from liger_dist.recognition.code import settings_key
 from liger_dist.recognition.dataflow import Argument
@@ -24,7 +25,7 @@ _MIXES = "it mixes tokens outside attention, or depends on their places"
 _COUNTING = frozenset(("cumsum", "cummax", "cumprod", "arange", "bincount", "histc", "conv1d", "roll", "unfold"))
 
 
-def check_tokenwise(half: HalfForm, width: int) -> None:
+def check_tokenwise(half: HalfForm, width: int, weights: Callable[[], Weights]) -> None:
     """Raises `Declined` unless each module of a half takes one tensor and mixes no tokens. Attention's children do."""
     calls = [(call, width) for call in half.calls]
     if isinstance(form := half.attention, AttentionForm):
@@ -40,7 +41,7 @@ def check_tokenwise(half: HalfForm, width: int) -> None:
             raise Declined(f"its {type(call.module).__name__} takes more than the hidden states")
         key = "tokenwise", size, call.part, call.module.training
         try:
-            judge(partial(_key, key, call.module), partial(_probe, call, size))
+            judge(partial(_key, key, call.module), partial(_probe, call, size, weights))
         except Declined as reason:
             raise Declined(f"of its {type(call.module).__name__}, {reason}", reason.remedy) from None
 
@@ -49,8 +50,8 @@ def _key(start: tuple[Any, ...], module: nn.Module) -> tuple[Any, ...]:
     return *start, settings_key(*module.modules())
 
 
-def _probe(call: Call, width: int) -> None:
-    copy = hollow(call.module, weights_of(call.module), overlapping, "cpu", _stub)
+def _probe(call: Call, width: int, weights: Callable[[], Weights]) -> None:
+    copy = hollow(call.module, weights(), overlapping, "cpu", _stub)
     before = [buffer.clone() for buffer in copy.buffers()]
     x, picked = sample((3, 20, width), 0).detach(), torch.arange(59, 0, -3)
     try:

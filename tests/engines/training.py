@@ -6,15 +6,18 @@ import os
 import sys
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+import liger_dist
 from liger_dist.config import LEVELS
+from liger_dist.patch.apply import report_of
 from tests.compare import error
 from tests.engines.support import LEARNING_RATE, Engine, start
-from tests.support import batch, tiny
+from tests.support import batch, tiny, with_lora
 
 STEPS, ACCUMULATION = 2, 2
 
@@ -29,6 +32,11 @@ class Case:
         return f"{self.kind}-{self.level}-{self.variant}"
 
 
+LORA_FORMS = {
+    "saved head": {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["lm_head"]},
+    "adapted head": {"target_modules": ["up_proj", "lm_head"]},
+    "patterns": {"rank_pattern": {"k_proj": 3}, "use_rslora": True},
+}
 VARIANTS = ("plain", "lora", "autocast", "lora+autocast", "dropout", "lora+dropout", "checkpointing", "reentrant")
 CASES = [
     *(Case(kind) for kind in ("gemma2", "granite", "mixtral")),
@@ -43,7 +51,9 @@ CASES = [
     Case("llama", "keep", "rank 0 watches"),
     Case("phi", variant="rank 0 reads logits"),
     Case("phi", variant="rank 0 repeats"),
+    *(Case(level=level, variant=f"lora, {form}") for level in ("lean", "layer") for form in LORA_FORMS),
     *(Case(level=level, variant="uneven") for level in (*LEVELS, "fit")),
+    *[Case(level="mlp", variant="qlora")] * bool(find_spec("bitsandbytes")),
     Case(variant="uneven+checkpointing"),
     Case("qwen3", variant="uneven+lora"),
     Case("qwen3", variant="uneven, no norm"),
@@ -53,15 +63,14 @@ CASES = [
 
 
 def build(case):
+    if case.variant == "qlora":
+        from tests.blocks.test_four_bit import quantised
+
+        return with_lora(quantised(bnb_4bit_quant_storage=torch.float32), r=2)
     model = tiny(case.kind, **{"attention_dropout": 0.2} if "dropout" in case.variant else {})
     if "lora" in case.variant:
-        import peft
-
-        dropout = 0.2 * ("dropout" in case.variant)
-        config = peft.LoraConfig(
-            r=2, lora_alpha=2, target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False
-        )
-        return peft.get_peft_model(model, config).train()
+        form = LORA_FORMS.get(case.variant.removeprefix("lora, "), {})
+        return with_lora(model, r=2, lora_alpha=2, lora_dropout=0.2 * ("dropout" in case.variant), **form)
     if case.variant == "frozen trunk":
         model.requires_grad_(False).lm_head.requires_grad_(True)
     if case.variant == "mlp only":  # the first trained module's input needs no gradient
@@ -109,6 +118,8 @@ def loss_of(model, case, step, micro, rank, device):
 
 def stock_update(case, device):
     model = build(case).to(device)
+    if case.variant == "lora+dropout":  # our masks are not PEFT's
+        liger_dist.apply(model, activations="keep")
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
     for step in range(STEPS):
         for micro in range(ACCUMULATION):
@@ -138,8 +149,7 @@ def our_update(engine_name, case, device):
         import deepspeed
 
         deepspeed.zero.Init(module=model.to(device), dtype=torch.float32)
-    # Tiles draw the masks of LoRA's dropout in another order than stock does.
-    options = {"activations": case.level, "mlp_tile_tokens": 8192 if case.variant == "lora+dropout" else 16}
+    options = {"activations": case.level, "mlp_tile_tokens": 16}
     if case.variant == "rank 0 repeats" and dist.get_rank() == 0:  # as `fit` may choose
         options["activations"] = "layer"
     if "uneven" in case.variant:  # under `strict`, a dense mask is then an error
@@ -152,8 +162,10 @@ def our_update(engine_name, case, device):
         for micro in range(ACCUMULATION):
             loss = loss_of(engine.model, case, step, micro, dist.get_rank(), device)
             engine.backward_and_step(loss * dist.get_world_size())
+    if "lora" in case.variant:
+        assert "2 of 2 layers" in str(report_of(model)), report_of(model)
     # ZeRO-3 ties a weight that is read outside its module to the caller, and then holds it whole for all of that call.
-    head = id(model.get_output_embeddings().weight) if engine_name == "zero3" else None
+    head = id(next(model.get_output_embeddings().parameters())) if engine_name == "zero3" else None
     assert not any(head in vars(module).get("_external_params", ()) for module in model.modules())
     return update(case, engine.weights())
 

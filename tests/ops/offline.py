@@ -27,3 +27,4 @@ if __name__ == "__main__":
     x = torch.ones(72, 72, dtype=torch.bfloat16)
     exp_gemm.rows(x, x, x[0], x[0].long(), x[0].float(), x, scale=1.0, softcap=30.0)
     glu_gemm.project(x, (x, x), (x, x), x, "silu")
+    glu_gemm.project(x, (x, x), (), x, "silu", (x, x, x))

@@ -1,0 +1,19 @@
+"""Which of PEFT's and bitsandbytes' classes a module is, with the forward that its library wrote."""
+
+from torch import nn
+
+from liger_dist._home import home
+
+LORA = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
+LORA_ON_PARAMETER = "peft.tuners.lora.layer.ParamWrapper"
+SAVED = "peft.utils.other.ModulesToSaveWrapper"
+TOKENS = "peft.utils.other.TrainableTokensWrapper"
+FOUR_BIT = "bitsandbytes.nn.modules.Linear4bit"
+
+
+def kind_name(module: nn.Module) -> str:
+    """A class whose forward somebody else has replaced gets a name that matches none of the above."""
+    kind = type(module)
+    name = f"{kind.__module__}.{kind.__name__}"
+    own = home(kind.forward).partition(".")[0] == name.partition(".")[0]
+    return name if own or not name.startswith(("peft.", "bitsandbytes.")) else f"{name} with another forward"

@@ -1,0 +1,127 @@
+"""TRL's real trainers log with us what they log without, and run our head and our padding-free layers."""
+
+import random
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import liger_dist
+from liger_dist.batches.batch import Batch
+from liger_dist.ops._chunks import Loop
+from tests.compare import assert_close
+from tests.support import noted, padded, tiny, with_lora
+
+trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+_TIMES = ("runtime", "second", "time", "flos")
+
+
+def tokenizer():
+    words = {word: index for index, word in enumerate(["<pad>", "<s>", "</s>", *(f"w{i}" for i in range(97))])}
+    inner = Tokenizer(models.WordLevel(words, "<pad>"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+
+
+def rows(*columns):
+    draw = random.Random(0)
+
+    def value(column, index):
+        return (
+            index % 2 == 0
+            if column == "label"
+            else "".join(f" w{draw.randrange(97)}" for _ in range(draw.randint(2, 9)))
+        )
+
+    return datasets.Dataset.from_list([{column: value(column, i) for column in columns} for i in range(16)])
+
+
+def reward(completions, **_):
+    return [sum(map(ord, text)) % 7 / 7 for text in completions]
+
+
+GENERATING = {"num_generations": 2, "max_completion_length": 5, "beta": 0.1, "temperature": 0.8}
+JOBS = {
+    "sft": ("SFT", ("prompt", "completion"), {}),
+    "sft, full": ("SFT", ("prompt", "completion"), {}),
+    "sft, full, dft": ("SFT", ("prompt", "completion"), {"loss_type": "dft"}),
+    "sft, packing": ("SFT", ("prompt", "completion"), {"packing": True, "max_length": 24}),
+    "sft, experts": ("SFT", ("prompt", "completion"), {}),
+    "dpo": ("DPO", ("prompt", "chosen", "rejected"), {}),
+    "dpo, full, weighted": ("DPO", ("prompt", "chosen", "rejected"), {"use_weighting": True}),
+    "kto": ("KTO", ("prompt", "completion", "label"), {}),
+    "grpo": ("GRPO", ("prompt",), GENERATING),
+}
+
+
+def logs_of(job, folder, when=None):
+    name, columns, options = JOBS[job]
+    kind, settings = ("mixtral", {"output_router_logits": True}) if "experts" in job else ("granite", {})
+    model, others, report = tiny(kind, pad_token_id=0, **settings), {}, None
+    model = (
+        model if "full" in job else with_lora(model, target_modules="all-linear" if kind == "granite" else ["q_proj"])
+    )
+    if when == "before":
+        report = liger_dist.apply(model, strict=True)
+    others |= {"ref_model": tiny(pad_token_id=0)} if job.startswith("dpo, full") else {}
+    others |= {"reward_funcs": reward} if name == "GRPO" else {}
+    usual = {"max_steps": 2, "logging_steps": 1, "per_device_train_batch_size": 4, "learning_rate": 0.1, "optim": "sgd"}
+    usual |= {
+        "bf16": False,
+        "report_to": [],
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "per_device_eval_batch_size": 4,
+    }
+    arguments = getattr(trl, f"{name}Config")(folder, **usual, **options)
+    data = {"train_dataset": rows(*columns), "eval_dataset": rows(*columns).select(range(4))}
+    trainer = getattr(trl, f"{name}Trainer")(model, args=arguments, processing_class=tokenizer(), **data, **others)
+    if when == "after":
+        report = liger_dist.apply(trainer.model, strict=True)
+    trainer.train()
+    trainer.evaluate()
+    logs = enumerate(trainer.state.log_history)
+    return {(i, key): it for i, log in logs for key, it in log.items() if not any(w in key for w in _TIMES)}, report
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_trainer_logs_the_same(job, tmp_path, monkeypatch):
+    right, calls = logs_of(job, tmp_path)[0], []
+    for owner, name in ((Loop, "run"), (Batch, "padded")):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, m=method, n=name: calls.append(n) or m(*args))
+    for when in ("before", "after"):
+        calls.clear()
+        found, report = logs_of(job, tmp_path, when)
+        assert found == pytest.approx(right, rel=2e-4, abs=2e-5, nan_ok=True)
+        assert not noted(report, "has no effect") and not noted(report, "TRL") and "loss" in report.fused.values()
+        assert "run" in calls and ("padded" in calls or "packing" in job)
+        if job in ("sft", "sft, full"):  # two steps and an evaluation compute the logits once each
+            assert calls.count("run") == 3
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_every_field_and_the_gradient_of_entropy(trained, device):
+    fields = ("log_probs", "entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
+    stock, fused, outputs = tiny("gemma2").to(device), tiny("gemma2").to(device), []
+    liger_dist.apply(fused)
+    for model in (stock, fused):
+        model.get_input_embeddings().requires_grad_(trained)
+        trl.trainer.utils.add_fused_lm_head(model, temperature=0.7, outputs=fields)
+        outputs.append(model(**padded([11, 4], side="left", device=device), fused_lm_head=True))
+        (outputs[-1].loss + outputs[-1].entropy.square().sum()).backward()
+    for name in (*fields, "label_mask", "loss"):
+        assert_close(outputs[1][name].float(), outputs[0][name].float(), 1e-4, name)
+    assert_close(fused.model.norm.weight.grad, stock.model.norm.weight.grad, 1e-4)
+
+
+def test_what_our_head_lacks_stays_trls_and_after_remove_all_does():
+    model, inputs = tiny(), padded([11, 4])
+    report = liger_dist.apply(model)
+    trl.trainer.utils.add_fused_lm_head(model)
+    ours = model(**inputs, fused_lm_head=True)
+    scored = model(**inputs, fused_lm_head=True, score_ids=torch.ones(2, 11, 3, dtype=torch.long))
+    assert scored.score_log_probs is not None and noted(report, "TRL's own head", "score_ids")
+    liger_dist.remove(model)
+    assert_close(ours.log_probs, model(**inputs, fused_lm_head=True).log_probs)
