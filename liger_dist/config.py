@@ -36,6 +36,7 @@ class Config:
     strict: bool = False
     attention: bool = True
     unpad: bool = True
+    experts: bool = True
 
     def __post_init__(self) -> None:
         vars(self).update({key: plain(value) for key, value in vars(self).items()})

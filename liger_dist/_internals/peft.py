@@ -17,3 +17,8 @@ def kind_name(module: nn.Module) -> str:
     name = f"{kind.__module__}.{kind.__name__}"
     own = home(kind.forward).partition(".")[0] == name.partition(".")[0]
     return name if own or not name.startswith(("peft.", "bitsandbytes.")) else f"{name} with another forward"
+
+
+def acts_on_columns(wrapper: nn.Module) -> bool:
+    """Of LoRA on a stack of matrices: whether A has the size of their last dimension, and not of the one before."""
+    return bool(getattr(wrapper, "_did_swap_in_out_features", False))

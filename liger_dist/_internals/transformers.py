@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from liger_dist._home import home
 from liger_dist._internals import Private
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel."
@@ -19,6 +20,7 @@ CHECKPOINT = Private(
 )
 FROM_CONFIG = Private(f"{_MODEL}_from_config", "Liger's patchers fuse a model before its type is set")
 _HUB = "transformers.integrations.hub_kernels"
+_MOE = "transformers.integrations.moe"
 GATE = "_apply_gate"  # of experts. Under another name it is simply not fused.
 
 
@@ -32,6 +34,22 @@ def supports_sdpa(model: nn.Module) -> bool:
 
 def experts_implementation(config: Any) -> str:
     return getattr(config, "_experts_implementation", None) or "eager"
+
+
+def behind_experts_interface(module: nn.Module) -> bool:
+    """Whether its forward is the one that looks up the implementation that its config names."""
+    return home(type(module).forward) == _MOE and hasattr(type(module), GATE)
+
+
+def default_experts() -> Any:
+    """From 5.27 on the default is "auto", which is this one but for a few tokens."""
+    return sys.modules[_MOE].ALL_EXPERTS_FUNCTIONS["grouped_mm"]
+
+
+def chosen_experts(module: nn.Module) -> str | None:
+    """The implementation, unless it is the default, as transformers wrote that."""
+    name, known = experts_implementation(vars(module).get("config")), sys.modules[_MOE].ALL_EXPERTS_FUNCTIONS
+    return None if name == ("auto" if "auto" in known else "grouped_mm") and home(known[name]) == _MOE else name
 
 
 def kernel_functions(module: nn.Module) -> Iterator[nn.Module]:

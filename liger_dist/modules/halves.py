@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from liger_dist._internals.modules import descendants
+from liger_dist._internals.transformers import chosen_experts
 from liger_dist.blocks.attention import Heads
 from liger_dist.blocks.halves import Half, Output
 from liger_dist.blocks.norm import Norm, norm_cost
@@ -16,6 +18,7 @@ from liger_dist.modules.attention import (
     attention_cost,
     heads_of,
 )
+from liger_dist.modules.experts import FusedExperts
 from liger_dist.modules.guard import check_bypass, fused_swap
 from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.norm import FusedNorm, norm_of
@@ -33,6 +36,10 @@ class Blocks(NamedTuple):
     half: Half
 
 
+class Routed(Declined):
+    """The body is a mixture of experts. Those are one node, and its router and any shared expert run as they are."""
+
+
 def blocks_of(form: HalfForm, dtype: torch.dtype) -> Blocks | Declined:
     """The reason, unless calling each module would do just what the blocks do."""
     call, attention = form.calls[form.body], form.attention
@@ -43,11 +50,18 @@ def blocks_of(form: HalfForm, dtype: torch.dtype) -> Blocks | Declined:
         if attention is not None:
             heads = heads_of(attention, pre, dtype)
             return Blocks(heads, Half(None, Output(projection_of([attention.outward], dtype)), post, form.scale))
+        if swap_of(call.module, FusedMlp) is None and any(map(_fused_experts, descendants(call.module))):
+            raise Routed("")
         if call.kwargs or len(call.args) != 1 or call.part is not None:
             raise Declined("it is neither attention nor a gated MLP")
         return Blocks(None, Half(pre, fused_swap(call.module, FusedMlp).body(dtype), post, form.scale))
     except Declined as reason:
         return reason.with_traceback(None)
+
+
+def _fused_experts(module: nn.Module) -> bool:
+    swap = swap_of(module, FusedExperts)
+    return swap is not None and swap.obstacle() is None and chosen_experts(module) is None
 
 
 def _norm_among(calls: Sequence[Any]) -> Norm | None:

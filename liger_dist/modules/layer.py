@@ -24,8 +24,9 @@ from liger_dist.modules.attention import (
     rope_tables,
 )
 from liger_dist.modules.documents import Attend, check_tables, run_parts, tables_for, update_cache, within_documents
-from liger_dist.modules.halves import Blocks, blocks_of, check_tensors
-from liger_dist.modules.swap import Swap, own_forward, swaps
+from liger_dist.modules.experts import FusedExperts
+from liger_dist.modules.halves import Blocks, Routed, blocks_of, check_tensors
+from liger_dist.modules.swap import Swap, own_forward, swap_of, swaps
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._order import set_gradient_order
 from liger_dist.recognition.attention import AttentionForm
@@ -41,6 +42,8 @@ class FusedLayer(Swap):
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
         self.is_unit = False  # of ZeRO-3
+        found = (name for name, module in layer.named_modules() if swap_of(module, FusedExperts))
+        self.experts = [name.replace(".base_layer", "") for name in found]  # their paths, outside PEFT's wrappers
         self._forms: dict[tuple[Any, ...], LayerForm] = {}
         self._known: dict[Any, Any] = {}  # what probes have shown
 
@@ -83,7 +86,7 @@ class FusedLayer(Swap):
         if isinstance(outcomes, Declined):
             self.note("does not take the whole-layer path", str(outcomes), outcomes.remedy, aloud=aloud)
         for half, outcome in () if isinstance(outcomes, Declined) else outcomes:
-            if isinstance(outcome, Declined):
+            if isinstance(outcome, Declined) and not isinstance(outcome, Routed):
                 whole, body = False, type(half.calls[half.body].module).__name__
                 what = f"takes the whole-layer path without the half of its {body}, which runs its own modules"
                 self.note(what, str(outcome), outcome.remedy, aloud=aloud)
@@ -157,7 +160,7 @@ class FusedLayer(Swap):
 
     def _check_tokenwise(self, halves: Sequence[HalfForm], width: int, weights: Any) -> None:
         """What the blocks can run is tokenwise. Anything else is probed, once for each state of the modules."""
-        state = []
+        state: list[Any] = []
         for module in descendants(self.module):
             if may_have_hooks(module) and (hook := foreign_hook(module, captures=False)):
                 raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")

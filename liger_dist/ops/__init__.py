@@ -5,6 +5,7 @@ from liger_dist.ops._cross_entropy import cross_entropy, linear_cross_entropy
 from liger_dist.ops._distillation import linear_distillation
 from liger_dist.ops._divergence import jsd, kl_div
 from liger_dist.ops._dyt import dyt
+from liger_dist.ops._experts import experts
 from liger_dist.ops._glu import geglu, swiglu
 from liger_dist.ops._group_norm import group_norm
 from liger_dist.ops._logprobs import linear_logprobs
@@ -16,6 +17,7 @@ __all__ = [
     "attention",
     "cross_entropy",
     "dyt",
+    "experts",
     "geglu",
     "group_norm",
     "jsd",

@@ -13,11 +13,12 @@ from liger_dist._internals.transformers import named_kernels
 from liger_dist.config import PARTS, Config, entry_for
 from liger_dist.head.call import path_to_head
 from liger_dist.head.fused import FusedLoss
-from liger_dist.modules.experts import FusedGate
+from liger_dist.modules.experts import FusedExperts
+from liger_dist.modules.gate import FusedGate
 from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.norm import FusedNorm
 from liger_dist.modules.rope import FusedRope
-from liger_dist.modules.swap import Fusion, Swap, as_now, own_forward, swaps, swaps_in, take_off
+from liger_dist.modules.swap import Fusion, Swap, as_now, own_forward, swap_of, swaps, swaps_in, take_off
 from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, note_checkpointing
 from liger_dist.patch.model import FusedModel, is_hf_model
 from liger_dist.planner.fit import Fit
@@ -25,7 +26,7 @@ from liger_dist.recognition.mlp import unknown_form
 from liger_dist.recognition.stacks import layers
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.pending import around_recomputes
-from liger_dist.report import Report, announce, note
+from liger_dist.report import Report, announce, note, starred
 
 # Each `of` changes nothing. It returns the swap, or None for a module of another kind, or raises `Declined`.
 _KINDS: tuple[Any, ...] = FusedNorm, FusedMlp, FusedGate, FusedRope
@@ -99,6 +100,7 @@ def _idle_options(config: Config) -> list[str]:
     needs = {
         "memory_budget": (config.memory_budget is None or level == "fit", '"activations": "fit"'),
         "mlp_tile_tokens": (config.mlp and level not in ("keep", "lean"), '"mlp": true and a level from "mlp" on'),
+        "experts": (config.mlp or not config.experts, '"mlp": true'),
         "loss_scratch_mib": (config.loss, '"loss": true'),
     }
     idle = {key: need for key, (met, need) in needs.items() if key in named and not met}
@@ -118,8 +120,30 @@ def _fuse_module(module: nn.Module, name: str, fusion: Fusion) -> None:
             # It stays installed, and takes over if the other's code goes, as a hub kernel may at `train()`.
             if obstacle := swap.others_code(fusion) if swap.stand() else own_forward(module, fusion):
                 swap.set_aside(obstacle, aloud=False)
+    if fusion.config.mlp and fusion.config.experts:
+        _fuse_experts(module, name, fusion)
     if fusion.config.mlp and name not in report.fused and (unknown := unknown_form(module)):
         report.skipped.setdefault(name, unknown)
+
+
+def _fuse_experts(module: nn.Module, name: str, fusion: Fusion) -> None:
+    """On top of their fused gate, which stays for the calls that the op does not take."""
+    report = fusion.report
+    try:
+        if (swap := FusedExperts.of(module)) is None:
+            if swap_of(module, FusedGate) is not None:
+                raise Declined("they are not behind transformers' experts interface")
+            return
+        if (obstacle := swap.install(fusion, name).others_code(fusion)) or not swap.stand():
+            take_off(swap)
+            raise Declined(obstacle or own_forward(module, fusion) or swap.unreached, "undo that")
+        swap.check_choice()
+        report.fused[name], _ = swap.part, report.skipped.pop(name, None)
+    except Declined as reason:
+        what = f'{starred(name)} runs its own code, so "experts" has no effect'
+        note(report, f"{what}: {reason}; {reason.remedy}.", aloud=False)
+        if fusion.config.strict and "experts" in entry_for(fusion.config):
+            report.skipped[name] = str(reason)
 
 
 def _fuse_layers(model: nn.Module, fusion: Fusion) -> None:

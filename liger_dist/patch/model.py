@@ -11,6 +11,7 @@ from liger_dist._internals.autograd import never_compiled
 from liger_dist._internals.engines import known_to_zero3
 from liger_dist._internals.transformers import CHECKPOINT, named_kernels
 from liger_dist.engines.zero3 import make_unit, under_zero3
+from liger_dist.modules.experts import cover_adapters
 from liger_dist.modules.guard import Guarded
 from liger_dist.modules.swap import Swap, own_forward, swap_of
 from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, TheirCheckpoint, has_cache
@@ -90,6 +91,8 @@ class FusedModel(Swap):
             if not layer.is_unit and known_to_zero3(module) and under_zero3(module):
                 make_unit(module)
                 layer.is_unit = True
+            for path in layer.experts:
+                cover_adapters(module.get_submodule(path), layer)
             if (
                 CHECKPOINT.uses in vars(module)
                 and CHECKPOINT

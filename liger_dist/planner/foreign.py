@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from liger_dist._internals.modules import children, unwrapped
+from liger_dist._internals.transformers import chosen_experts
 from liger_dist.config import plain
 from liger_dist.engines.live import Weight, Weights
 from liger_dist.modules.attention import Shape, attention_cost
-from liger_dist.modules.experts import FusedGate
+from liger_dist.modules.experts import FusedExperts
+from liger_dist.modules.gate import FusedGate
 from liger_dist.modules.guard import Guarded
 from liger_dist.modules.mlp import FusedMlp, glu_temporaries
 from liger_dist.modules.norm import FusedNorm
@@ -74,7 +76,7 @@ class ModuleReader:
         elif part is None:
             part = self._attention(module, config, width) if self._attends(module) else self._other(module, width)
         cast = [w for w in self.within(module) if self.precision.autocast not in (None, w.used) and len(w.shape) > 1]
-        casts = sum(w.elements for w in cast) * self.precision.compute * (part.tiles != "node")
+        casts = sum(w.elements for w in cast) * self.precision.compute * (part.tiles not in ("node", "experts"))
         yield replace(part, trained=self.trained(module), casts=casts)
 
     def _is_known(self, module: nn.Module) -> bool:
@@ -92,6 +94,8 @@ class ModuleReader:
         matrices = [w.shape for w in self.weights[module].values() if len(w.shape) == 3]
         *inward, inner = sorted((shape[1] * shape[2] // width for shape in matrices), reverse=True)
         count, fused = _experts_a_token(config) or 1, swap_of(module, FusedGate) is not None
+        if (swap := swap_of(module, FusedExperts)) is not None and chosen_experts(module) is None:
+            return swap.cost_of(width, inner, count, self.precision)
         size = max(self.precision.compute, self.precision.stream)  # autocast leaves grouped GEMMs alone
         kept = (2 * width + sum(inward) + inner * (1 if fused else 2)) * size + 40  # and indices
         # The routing weights are fp32, and so are their product with the outputs and its gradient.

@@ -49,7 +49,8 @@ def settings(module: nn.Module) -> dict[str, Any]:
 
 
 def _settings(owner: Any, names: frozenset[str], depth: int) -> Iterator[tuple[str, Any]]:
-    state = {**vars(type(owner)), **(parameters(owner) if isinstance(owner, nn.Module) else {}), **vars(owner)}
+    weights = parameters(owner).items() if isinstance(owner, nn.Module) else ()  # by key, ZeRO-3 would gather them
+    state = {**vars(type(owner)), **dict(weights), **vars(owner)}
     for name in sorted(names & state.keys()):
         value = state[name]
         if isinstance(value, _PLAIN):

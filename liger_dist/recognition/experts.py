@@ -1,100 +1,69 @@
-"""Recognise the gate of MoE experts.
+"""Learn whether experts behind transformers' experts interface compute what `ops.experts` does, and with which gate."""
 
-transformers' batched and grouped implementations call the experts' `_apply_gate(gate_up)`. A forward that loops over
-the experts, or Llama 4's, spells out `self.act_fn(gate) * up`.
-"""
-
-import ast
-import inspect
-import re
-from collections.abc import Callable
-from functools import lru_cache, partial
-from textwrap import dedent
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor, nn
 
-from liger_dist._internals.modules import twin
-from liger_dist._internals.transformers import GATE
-from liger_dist.ops._glu import Activation
-from liger_dist.recognition.code import class_names, settings_key
+from liger_dist._internals.modules import own_tensor, twin
+from liger_dist._internals.transformers import GATE, behind_experts_interface, default_experts
+from liger_dist.ops._experts import Form, formula
+from liger_dist.ops._routing import Gate
+from liger_dist.recognition.code import settings_key
 from liger_dist.recognition.mlp import ACTIVATIONS
-from liger_dist.recognition.probe import CASES, Case, Run, call, judge, sample
+from liger_dist.recognition.probe import Run, call, judge, sample
 from liger_dist.recognition.trace import Declined, Trace
 
-_NAMED_EXPERTS = re.compile(r"Experts$")
+WEIGHTS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
 
 
-def recognise_gate(module: nn.Module) -> tuple[Activation, str | None, list[str]] | None:
-    """The activation; its child, if forward only multiplies that one's result; and the children that a fused gate
-    bypasses. None for a module of another kind."""
-    cls = type(module)
-    has_method = hasattr(cls, GATE)
-    if not (has_method or _NAMED_EXPERTS.search(cls.__name__)) or not getattr(module, "has_gate", True):
+def recognise_experts(module: nn.Module) -> Form | None:
+    """None for a module of another kind. The type in the result means nothing."""
+    if not behind_experts_interface(module):
         return None
-    inside = dict(module.named_children())
-    weightless = [name for name, child in inside.items() if next(child.parameters(), None) is None]
-    inline = next((name for name in weightless if _only_multiplied(getattr(cls, "forward", None), name)), None)
-    if not has_method and inline is None:
-        return None
-    if GATE in vars(module):
-        raise Declined(f"something else has replaced its `{GATE}`")
-    used = [name for name in weightless if name in class_names(cls)]
-    found = {_activation(module, GATE, used)} if has_method else set()
-    found |= {_activation(inside[inline], "forward", [])} if inline else set()
-    if len(found) > 1:
-        raise Declined("its implementations use different activations")
-    return found.pop(), inline, used
+    names = WEIGHTS[: 4 if getattr(module, "has_bias", False) else 2]
+    if GATE in vars(module) or any(own_tensor(module, name) is None for name in names):
+        raise Declined("they have no gate, or one of their own")
+    children = [child for child in module.children() if next(child.parameters(), None) is None]
+    return judge(
+        lambda: ("experts", settings_key(module, *children), *_gate_run(module, 1).trace.steps),
+        partial(_probe, module, names),
+    )
 
 
-@lru_cache(maxsize=256)
-def _only_multiplied(forward: Any, name: str) -> bool:
-    """Whether `forward` uses the child `name` only as in `self.name(gate) * up`, and calls no method of its own."""
+def _gate_run(module: nn.Module, size: float) -> Run:
+    x = (sample((24, 48), 0) * size).detach().requires_grad_()
+    trace = Trace((x,), clamps=True)
+    return Run((x,), (call(trace, twin(module, {}, True), GATE, x),), trace)
+
+
+def _gate(module: nn.Module) -> Gate:
+    """A clamp is vouched for by samples round each constant of the code, and far beyond the largest."""
+    constants = sorted(it for it in _gate_run(module, 1).trace.constants | {1.0} if 0 < it < 1e15)
+    runs = [_gate_run(module, size) for size in (*constants, 30 * constants[-1])]
+    for options in product(ACTIVATIONS, (False, True), (None, *constants), constants, (0.0, 1.0)):
+        if all(run.equals(Gate(*options)) for run in runs):
+            return Gate(*options)
+    raise Declined("their gate is none that the op has")
+
+
+def _probe(module: nn.Module, names: tuple[str, ...]) -> Form:
+    """The module's default implementation runs, on three small experts."""
+    form = Form(_gate(module), torch.float64, bool(getattr(module, "is_transposed", False)))
+    shapes = [(3, *shape[:: -1 if form.transposed else 1]) for shape in ((48, 16), (16, 24))] + [(3, 48), (3, 16)]
+    weights = [sample(shape, seed) for seed, shape in enumerate(shapes[: len(names)])]
+    x, scores, chosen = sample((40, 16), 5), sample((40, 2), 6), torch.arange(80).view(40, 2) % 7 % 3
+    copy = twin(module, {**dict(zip(names, weights, strict=True)), "num_experts": 3}, True)
     try:
-        nodes = list(ast.walk(ast.parse(dedent(inspect.getsource(forward)))))
-    except (OSError, TypeError, SyntaxError):
-        return False
+        out = default_experts()(copy, x, chosen, scores)
+    except Exception as error:
+        raise Declined(f"they fail on a sample input ({type(error).__name__})") from None
 
-    def is_child(node: ast.AST) -> bool:
-        return isinstance(node, ast.Attribute) and node.attr == name and ast.unparse(node.value) == "self"
+    def ours(*tensors: Tensor) -> Tensor:
+        return formula(form, chosen, *tensors, *[None] * (4 - len(names)))
 
-    def is_call(node: ast.AST) -> bool:
-        return isinstance(node, ast.Call) and is_child(node.func) and len(node.args) == 1 and not node.keywords
-
-    products = [node for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)]
-    multiplied = sum(is_call(node.left) != is_call(node.right) for node in products)
-    methods = [node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
-    calls_more = any(ast.unparse(node.value) in ("self", "super()") and node.attr != name for node in methods)
-    return 0 < multiplied == sum(map(is_child, nodes)) and not calls_more
-
-
-def _activation(module: nn.Module, method: str, children: list[str]) -> Activation:
-    """The activation with which `_apply_gate` gates one half by the other, or that an activation's `forward` is."""
-    formulas = {
-        name: partial(_gated, function) if method == GATE else function for name, function in ACTIVATIONS.items()
-    }
-
-    def run(case: Case, width: int = 48) -> Run:
-        x = sample(case.shape(width), 0, case.dtype, spread=True)
-        with torch.set_grad_enabled(case.grad):
-            trace = Trace((x,))
-            return Run((x,), (call(trace, twin(module, {}, case.training), method, x),), trace)
-
-    def key() -> tuple[object, ...]:
-        steps = [tuple(run(Case(training=mode)).trace.steps) for mode in (True, False)]
-        return method, settings_key(module, *map(module.get_submodule, children)), *steps
-
-    def decide() -> Activation:
-        runs = [(run(case, width), case.dtype) for case in CASES for width in (48, 74)]
-        for name, formula in formulas.items():
-            if all(each.equals(formula, dtype) and each.outputs[0].dtype == dtype for each, dtype in runs):
-                return name
-        raise Declined("its gate is neither SwiGLU nor GeGLU")
-
-    return judge(key, decide)
-
-
-def _gated(activation: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return activation(gate) * up
+    if not Run((x, scores, *weights), (out,), Trace(())).equals(ours):
+        raise Declined("they do more than project, gate and project")
+    return replace(form, dtype=torch.float32)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from liger_dist._home import home
-from liger_dist._internals.transformers import GATE
+from liger_dist._internals.peft import LORA_ON_PARAMETER, kind_name
+from liger_dist._internals.transformers import behind_experts_interface
 from liger_dist.engines.live import Weights
 from liger_dist.recognition.attention import AttentionForm
 from liger_dist.recognition.code import settings_key
@@ -70,17 +71,14 @@ def _probe(call: Call, width: int, weights: Callable[[], Weights]) -> None:
 
 def _stub(module: Any) -> nn.Module | None:
     """Linear maps, with adapters or quantised, and the experts of transformers' interface are known to mix none."""
-    forward = type(module).forward
-    if (sizes := features(module)) and (
-        forward is nn.Linear.forward or home(forward).startswith(("peft.", "bitsandbytes."))
-    ):
+    inner = module.get_base_layer() if kind_name(module) == LORA_ON_PARAMETER else module
+    if behind_experts_interface(inner):
+        return Stub(inner, lambda x, chosen, scores: x * (scores * (1 + chosen)).sum(-1, keepdim=True).to(x.dtype))
+    forward, sizes = type(module).forward, features(module)
+    known = forward is nn.Linear.forward or home(forward).startswith(("peft.tuners.lora.", "bitsandbytes."))
+    if sizes and known and inner is module:
         columns = torch.arange(sizes[1]) % sizes[0]
         return Stub(module, lambda x: x[..., columns] + x.mean(-1, keepdim=True))
-    inner: Any = (
-        module.get_base_layer() if home(forward).startswith("peft.") and hasattr(module, "get_base_layer") else module
-    )
-    if hasattr(type(inner), GATE):
-        return Stub(inner, lambda x, chosen, scores: x * (scores * (1 + chosen)).sum(-1, keepdim=True).to(x.dtype))
     return None
 
 

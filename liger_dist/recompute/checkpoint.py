@@ -113,6 +113,14 @@ class Recompute(Scope):
         generator.set_state(kept.random_state)
         return tuple(self._saved.take(value) if isinstance(value, Saved) else value for value in kept.values)
 
+    def route(self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A router's top-k. A recompute picks what the first run picked, even if a near tie has turned."""
+        if (known := self.replayed()) is not None:
+            return args[0].gather(args[2] if len(args) > 2 else kwargs.get("dim", -1), known[0]), known[0]
+        result = operator(*args, **kwargs)
+        self.record(result[1])
+        return result
+
     def _kept(self, result: "_Result") -> "_Result | None":
         if result.saves == self._saves or result.changed():
             return None
@@ -137,7 +145,7 @@ _is_attention = cache(autograd.is_attention)
 
 
 class _Attention(_Mode):
-    """Torch's selective checkpointing counts every op, and raises under ZeRO-3 with autocast. This counts attention."""
+    """Torch's selective checkpointing counts every op, and raises under ZeRO-3 with autocast. This counts two."""
 
     supports_higher_order_operators = True
 
@@ -152,6 +160,8 @@ class _Attention(_Mode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_attention(operator):
             return self._scope.attend(operator, args, kwargs or {})
+        if operator is torch.ops.aten.topk.default:
+            return self._scope.route(operator, args, kwargs or {})
         return operator(*args, **(kwargs or {}))
 
 

@@ -76,7 +76,7 @@ class Part:
     temporary: int = 0  # bytes of such a copy that lives for one GEMM
     multiplied: float = 0  # weights that a token meets in a recompute
     fused: bool = False  # whether it is part of a node of ours
-    tiles: Literal["node", "children", "whole"] | None = None  # how `mlp` recomputes it
+    tiles: Literal["node", "children", "whole", "experts"] | None = None  # how `mlp` recomputes it
     scores: Scores | None = None
 
 
@@ -141,6 +141,8 @@ def _part_bytes(part: Part, level: str, batch: Batch, tile_tokens: int, gradient
         wide_sums = 4 * part.trained * (tokens > MOST_16_BIT_SUMMANDS * tile and gradient_size < 4)
         # The tiles' working set is gone before the fp32 sums are rounded.
         return 0, max(part.working * tile + max(wide_sums - gradient_size * part.trained, 0), wide_sums)
+    if part.tiles == "experts" and level not in ("keep", "lean"):  # the gradients take the place of the product
+        return 0, part.working * tokens
     if part.tiles and level == "mlp":
         return part.casts, (part.kept + part.rebuilt + part.working) * (tokens if part.tiles == "whole" else tile)
     rebuilds = level in ("lean", "mlp") or (part.fused and level != "keep")

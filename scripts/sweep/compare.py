@@ -19,7 +19,7 @@ from liger_dist.batches.batch import Batch
 from liger_dist.blocks.mlp import GatedMlp
 from liger_dist.blocks.norm import Norm
 from liger_dist.config import PARTS
-from liger_dist.modules import documents
+from liger_dist.modules import documents, experts
 from liger_dist.recognition.rope_call import Layout
 from scripts.sweep.meter import Meter
 from scripts.sweep.shrink import UNEVEN, step, tiny_model
@@ -33,7 +33,7 @@ OPTIONS += ({"activations": "offload"},)
 _OPS = dict.fromkeys(("rms_norm", "layer_norm", "group_norm", "dyt"), "norm")
 _OPS |= {"swiglu": "mlp", "geglu": "mlp", "rope": "rope"}
 _BLOCKS: tuple[Any, ...] = ((Norm, "forward", "norm"), (GatedMlp, "start", "mlp"), (Layout, "tables", "rope"))
-_BLOCKS += ((Batch, "unpadded", "unpad"), (documents, "attend", "attention"))
+_BLOCKS += ((Batch, "unpadded", "unpad"), (documents, "attend", "attention"), (experts, "begin", "experts"))
 
 
 @dataclass
@@ -164,7 +164,9 @@ def check(model_type: str) -> Result:
             before = kept
             if not options:
                 # The head leaves `fused` by itself when a step has not reached it.
+                ran |= {"mlp"} if "experts" in ran else set()
                 result.fused = [part for part in PARTS if part in report.fused.values() and part in {"loss", *ran}]
+                result.fused += ["experts"] * ("experts" in ran)
                 classes = {name: type(module).__name__ for name, module in model.named_modules()}
                 result.skipped = {classes.get(name, name): reason for name, reason in report.skipped.items()}
                 result.whole = sum(report._whole.values()), len(report._whole)

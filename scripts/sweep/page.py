@@ -14,7 +14,7 @@ def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
     tested = [result for result in results if result.status == "same"]
     untested = ", ".join(f"`{result.model_type}`" for result in results if result.status == "untested")
     rows = [
-        f"| `{result.model_type}` | {' | '.join('yes' if part in result.fused else '' for part in PARTS)} | "
+        f"| `{result.model_type}` | {' | '.join('yes' if part in result.fused else '' for part in (*PARTS, 'experts'))} | "
         f"{'{} of {}'.format(*result.whole)} | {', '.join(result.uneven) or result.dense} | "
         f"{'; '.join(f'`{name}`: {reason}' for name, reason in result.skipped.items())} |"
         for result in tested
@@ -27,7 +27,7 @@ def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
         seconds=seconds,
         rows="\n".join(rows),
         untested=untested or "None.",
-        **{part: counts[part] for part in (*PARTS, *UNEVEN)},
+        **{part: counts[part] for part in (*PARTS, *UNEVEN, "experts")},
         whole=sum(0 < result.whole[0] == result.whole[1] for result in tested),
     )
 
@@ -44,7 +44,8 @@ if it computes a formula that we have. A model that is missing below, or one wit
 |---|---|---|
 | `loss` | The head and its cross-entropy | A head that is no plain `nn.Linear`; logits that are needed whole |
 | `norm` | RMSNorm, LayerNorm, GroupNorm, DyT | A norm with a gate, groups, or a weight for each head |
-| `mlp` | SwiGLU and GeGLU, with LoRA too, and the gate of MoE experts | Clamps, multipliers, dropout, no gate |
+| `mlp` | SwiGLU and GeGLU, with LoRA too | Clamps, multipliers, dropout, no gate |
+| `experts` | Gated ones behind transformers' experts interface | Any others, but for their gate |
 | `rope` | Half-split, interleaved, partial, complex, multimodal | RoPE outside a function that attention calls |
 
 A fused module runs its stock code when a setting that it reads has changed since `apply` (call `apply` again), for
@@ -59,9 +60,9 @@ two. Each model is saved and loaded with `from_pretrained`. With {versions}, {te
 shrink. All of those have stock's loss, stock's `state_dict` keys, and each gradient within {tolerance:g} of its length
 and in stock's order.
 
-| Types with the loss fused | a norm | an MLP | RoPE | all layers whole | right padding dropped | left | packed rows |
-|---|---|---|---|---|---|---|---|
-| {loss} | {norm} | {mlp} | {rope} | {whole} | {right} | {left} | {packed} |
+| Types with a fused loss | a norm | an MLP | RoPE | experts | all layers whole | right padding | left | packed rows |
+|---|---|---|---|---|---|---|---|---|
+| {loss} | {norm} | {mlp} | {rope} | {experts} | {whole} | {right} | {left} | {packed} |
 
 On an 80-layer Llama on `meta`, `apply` took {seconds:.1f} s of one CPU core.
 
@@ -71,8 +72,8 @@ On an 80-layer Llama on `meta`, `apply` took {seconds:.1f} s of one CPU core.
 configuration, has no such part or none that we recognise. "Whole" counts the layers on the whole-layer path. "Uneven
 rows" names the sides on which padding is dropped, and packed rows if they need no dense mask; or it says why not.
 
-| Type | Loss | Norm | MLP | RoPE | Whole | Uneven rows | Left alone |
-|---|---|---|---|---|---|---|---|
+| Type | Loss | Norm | MLP | RoPE | Experts | Whole | Uneven rows | Left alone |
+|---|---|---|---|---|---|---|---|---|
 {rows}
 
 ## Not tested

@@ -1,6 +1,7 @@
 """QLoRA, with the real bitsandbytes."""
 
 import tempfile
+from unittest import mock
 
 import peft
 import pytest
@@ -20,7 +21,9 @@ def quantised(dtype=torch.float32, device=DEVICE, **options):
     usual = {"bnb_4bit_compute_dtype": dtype, "bnb_4bit_quant_type": "nf4"}
     config = BitsAndBytesConfig(load_in_4bit=True, **usual | options)
     with tempfile.TemporaryDirectory() as folder:
-        tiny("qwen2", hidden_size=64).save_pretrained(folder)
+        model = tiny("qwen2", hidden_size=64)
+        with mock.patch("torch.distributed.is_initialized", lambda: False):  # or only rank 0 writes
+            model.save_pretrained(folder)
         return AutoModelForCausalLM.from_pretrained(
             folder, quantization_config=config, dtype=dtype, device_map={"": device}
         )

@@ -36,6 +36,10 @@ LORA_FORMS = {
     "saved head": {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["lm_head"]},
     "adapted head": {"target_modules": ["up_proj", "lm_head"]},
     "patterns": {"rank_pattern": {"k_proj": 3}, "use_rslora": True},
+    "experts": {
+        "target_modules": ["q_proj"],
+        "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+    },
 }
 VARIANTS = ("plain", "lora", "autocast", "lora+autocast", "dropout", "lora+dropout", "checkpointing", "reentrant")
 CASES = [
@@ -51,13 +55,15 @@ CASES = [
     Case("llama", "keep", "rank 0 watches"),
     Case("phi", variant="rank 0 reads logits"),
     Case("phi", variant="rank 0 repeats"),
-    *(Case(level=level, variant=f"lora, {form}") for level in ("lean", "layer") for form in LORA_FORMS),
+    *(Case(level=level, variant=f"lora, {form}") for level in ("lean", "layer") for form in [*LORA_FORMS][:3]),
     *(Case(level=level, variant="uneven") for level in (*LEVELS, "fit")),
     *[Case(level="mlp", variant="qlora")] * bool(find_spec("bitsandbytes")),
     Case(variant="uneven+checkpointing"),
     Case("qwen3", variant="uneven+lora"),
     Case("qwen3", variant="uneven, no norm"),
     Case("mixtral", "layer", "uneven"),
+    *(Case("mixtral", level, "lora, experts") for level in ("lean", "layer")),
+    Case("mixtral", variant="rank 0 routes to two"),
     *(Case(level=level, variant=variant) for level in LEVELS for variant in VARIANTS),
 ]
 
@@ -107,6 +113,8 @@ def counted_tokens(step):
 def loss_of(model, case, step, micro, rank, device):
     """This micro-batch's share of the mean over all tokens of the step."""
     inputs = micro_batch(step, micro, rank, device) | {"num_items_in_batch": counted_tokens(step), "use_cache": False}
+    if case.variant == "rank 0 routes to two" and rank == 0:  # its tokens are all alike, so two experts get none
+        inputs["input_ids"].fill_(7)
     if "uneven" in case.variant:
         inputs = made_uneven(inputs, step, micro, rank)
     if case.variant == "rank 0 reads logits" and rank == 0:

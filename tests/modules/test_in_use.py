@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import liger_dist
-from liger_dist.modules.experts import FusedGate
+from liger_dist.modules.gate import FusedGate
 from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.norm import FusedNorm
 from liger_dist.modules.rope import FusedRope

@@ -10,19 +10,20 @@ from scripts.sweep.compare import Result, check
 from scripts.sweep.page import page
 
 ALL = ["loss", "norm", "mlp", "rope"]
+MOE = [*ALL, "experts"]
 SAMPLE = {
     "cohere2": ALL,
-    "deepseek_v2": ALL,
+    "deepseek_v2": MOE,
     "gemma4_text": ALL,
-    "glm4_moe": ALL,
-    "granitemoe": ALL,
+    "glm4_moe": MOE,
+    "granitemoe": MOE,
     "lfm2": ALL,
     "olmo2": ALL,
-    "qwen3_next": ALL,
+    "qwen3_next": MOE,
     "stablelm": ALL,
     "bitnet": ["loss", "norm", "rope"],
     "gpt_neox": ["loss", "norm", "rope"],
-    "gpt_oss": ["loss", "norm", "rope"],
+    "gpt_oss": MOE,
     "gptj": ["loss", "norm", "rope"],
     "nanochat": ["loss", "norm", "rope"],
     "gpt2": ["loss", "norm"],
@@ -70,5 +71,5 @@ def test_the_page_has_a_row_for_each_type():
         Result("two", "untested"),
     ]
     text = page(results, Counter(loss=1, rope=1), 0.5)
-    assert "| `one` | yes |  |  | yes | 0 of 0 |  | `OneMLP`: it applies dropout |" in text
+    assert "| `one` | yes |  |  | yes |  | 0 of 0 |  | `OneMLP`: it applies dropout |" in text
     assert text.endswith("`two`\n")

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from transformers.activations import ACT2FN
 
 import liger_dist
-from liger_dist.modules.experts import FusedGate
+from liger_dist.modules.gate import FusedGate
 from liger_dist.modules.mlp import FusedMlp
 from tests.checks import DEVICE, assert_same_module, install, recognise
 from tests.families import build

@@ -1,0 +1,71 @@
+"""MoE experts with their gate fused. Their routing and their matrix products stay as they are."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+from torch.utils.checkpoint import checkpoint
+
+from liger_dist._internals.transformers import GATE, experts_implementation
+from liger_dist.modules.guard import Guarded
+from liger_dist.modules.mlp import gated_product
+from liger_dist.ops._glu import Activation
+from liger_dist.recognition.gate import recognise_gate
+from liger_dist.recompute.scope import current
+
+
+class FusedGate(Guarded):
+    """`inline` names the activation child, if forward does nothing but multiply its result."""
+
+    part = "mlp"
+
+    def __init__(self, module: nn.Module, activation: Activation, inline: str | None, bypassed: list[str]) -> None:
+        super().__init__(module, bypassed)
+        self.activation, self.inline = activation, inline
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "FusedGate | None":
+        found = recognise_gate(module)
+        return None if found is None else cls(module, *found)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if not self.applies() or GATE in vars(module):
+            return self.stock(*args, **kwargs)
+        # PEFT's adapters are parametrizations for the length of one call, so a recompute would not find them.
+        if (scope := current()) is not None and scope.level == "mlp" and not is_parametrized(module):
+            scope.reach("mlp")
+            # In one piece: nothing has shown that these experts treat each token alone.
+            return checkpoint(partial(self._gated, module, **kwargs), *args, use_reentrant=False)
+        return self._gated(module, *args, **kwargs)
+
+    def _gated(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """The class's forward runs on a shallow copy, which has the fused gate for this call alone."""
+        state, stand_ins = dict(vars(module)), dict[str, Any]()
+        if hasattr(type(module), GATE):
+            stand_ins[GATE] = partial(gated_product, self.activation)
+        if self.inline and (not stand_ins or experts_implementation(state.get("config")) == "eager"):
+            stand_ins[self.inline] = partial(_Activated, self.activation)
+        copy = object.__new__(type(module))
+        vars(copy).update(state, **stand_ins)
+        result = type(module).forward(copy, *args, **kwargs)
+        written = {
+            name: it for name, it in vars(copy).items() if name not in stand_ins and state.get(name, copy) is not it
+        }
+        vars(module).update(written)
+        return result
+
+
+class _Activated:
+    """`activation(gate)`, put off until it is multiplied."""
+
+    def __init__(self, activation: Activation, gate: Tensor) -> None:
+        self.activation, self.gate = activation, gate
+
+    def __mul__(self, up: Any) -> Tensor:
+        if up is None:  # to `gated_product`, that would mean halves
+            return NotImplemented
+        return gated_product(self.activation, self.gate, up)
+
+    __rmul__ = __mul__

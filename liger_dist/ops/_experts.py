@@ -1,0 +1,244 @@
+"""`ops.experts`: the sort, both grouped GEMMs, the gate and the weighted sum of a mixture of experts, as one node."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_dist._internals.autograd import never_compiled
+from liger_dist.ops._dispatch import autocast_dtype, math_dtype, plain_numbers, without_autocast
+from liger_dist.ops._glu import Activation
+from liger_dist.ops._layer import Node, check_device, check_input, differentiate
+from liger_dist.ops._order import set_gradient_order
+from liger_dist.ops._routing import Gate, Routing
+
+
+@dataclass(frozen=True)
+class Form:
+    """All but the tensors. Those are x, the scores, gate_up, down, their biases, and then the adapters' factors."""
+
+    gate: Gate
+    dtype: torch.dtype  # of the GEMMs
+    transposed: bool = False  # whether the weights are (experts, inputs, outputs)
+    adapted: tuple[
+        int, ...
+    ] = ()  # for each pair of factors, (experts, inputs, rank) and (experts, rank, outputs): 0 or 1
+    keeps: bool = True  # the gate-up product, which backward otherwise computes again
+
+
+@never_compiled
+@plain_numbers
+def experts(
+    x: Tensor,
+    chosen: Tensor,
+    scores: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: Activation = "silu",
+    interleaved: bool = False,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+) -> Tensor:
+    """For each token, the sum over its `chosen` experts of `score * down(activation(gate) * up)`.
+
+    x: (tokens, width). chosen, scores: (tokens, k). An id at or past the number of experts adds nothing.
+    gate_up: (experts, 2 * inner, width), with gate and up as its halves, or `interleaved`.
+    down: (experts, width, inner). Either may be a transposed view.
+    activation: "silu", "gelu" or "gelu_tanh". In full, the gate is
+    `activation(alpha * min(gate, limit)) / alpha * (clamp(up, -limit, limit) + up_offset)`; gpt-oss has 7, 1.702 and 1.
+    Keeps x and the gate-up product.
+    """
+    if activation not in ("silu", "gelu", "gelu_tanh"):
+        raise ValueError(f'activation must be "silu", "gelu_tanh" or "gelu", not {activation!r}')
+    if not (0 < alpha < math.inf and math.isfinite(up_offset) and (limit is None or limit > 0)):
+        raise ValueError(
+            f"alpha and limit must be positive, and up_offset finite, not {alpha}, {limit} and {up_offset}"
+        )
+    form = Form(Gate(activation, interleaved, limit, alpha, up_offset), compute_dtype(x, gate_up))
+    tensors = x, scores, gate_up, down, gate_up_bias, down_bias
+    check(form, chosen, *tensors)
+    out, finish = begin(form, chosen, *tensors)
+    finish()
+    return out
+
+
+def compute_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    return weight.dtype if weight.dtype == torch.float64 else autocast_dtype(x) or weight.dtype
+
+
+def check(form: Form, chosen: Tensor, x: Tensor, scores: Tensor, *weights: Any) -> None:
+    check_input("x", x)
+    if chosen.is_floating_point() or chosen.dtype == torch.bool:
+        raise TypeError(f"chosen must hold the ids of experts, not {chosen.dtype}; it comes before the scores")
+    if x.ndim != 2 or chosen.ndim != 2 or chosen.shape != scores.shape or len(chosen) != len(x):
+        found = ", ".join(str(tuple(it.shape)) for it in (x, chosen, scores))
+        raise ValueError(
+            f"x must be (tokens, width), and chosen and scores (tokens, k), not {found}; flatten the batch"
+        )
+    if weights[1].ndim != 3 or not weights[1].numel():
+        raise ValueError(f"down must be (experts, width, inner), not {tuple(weights[1].shape)}; is it sharded?")
+    count, width, inner = len(weights[1]), x.shape[1], weights[1].shape[1 if form.transposed else 2]
+    shapes: list[Any] = [(2 * inner, width), (width, inner)]
+    shapes = [shape[:: -1 if form.transposed else 1] for shape in shapes] + [(2 * inner,), (width,)]
+    for name, tensor, shape in zip(("gate_up", "down", "gate_up_bias", "down_bias"), weights, shapes, strict=True):
+        if tensor is not None:
+            check_input(name, tensor)
+            check_device(name, tensor, x)
+            if tensor.shape != (count, *shape):
+                raise ValueError(f"{name} must be {(count, *shape)} for x and down, not {tuple(tensor.shape)}")
+    check_input("scores", scores)
+    check_device("scores", scores, x)
+    check_device("chosen", chosen, x)
+    if weights[0].dtype != weights[1].dtype and autocast_dtype(x) is None:
+        raise TypeError(f"gate_up is {weights[0].dtype} and down {weights[1].dtype}; cast them to one type")
+    if chosen.is_cpu and chosen.numel() and chosen.min() < 0:  # on a GPU that would be a wait, and they add nothing
+        raise ValueError(f"chosen has the id {chosen.min().item()}; mark an absent expert with {count}")
+
+
+def begin(form: Form, chosen: Tensor, *tensors: Any) -> tuple[Tensor, Callable[[], None]]:
+    """The result, not yet computed, and what computes it. A recompute that has saved all it needs can stop between."""
+    waiting: list[Callable[[Tensor], None]] = []
+    recording = torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in tensors)
+    out = _Experts.apply(form, recording, waiting, chosen, *tensors)
+    set_gradient_order((tensors[3], tensors[5], tensors[2], tensors[4]), out)
+
+    def finish() -> None:
+        with torch.no_grad(), without_autocast(out):
+            waiting.pop()(out.data)
+
+    return out, finish
+
+
+class _Stack:
+    """One linear map for each expert, with its adapters. `index` says which of the two it is."""
+
+    def __init__(self, form: Form, routing: Routing, tensors: Sequence[Any], index: int) -> None:
+        self._routing, self._tensors, self._form, self._place = routing, tensors, form, 2 + index
+        self._pairs = [6 + 2 * pair for pair, which in enumerate(form.adapted) if which == index]
+
+    def _matrices(self) -> Tensor:
+        weight = self._tensors[self._place].to(self._form.dtype)
+        return weight if self._form.transposed else weight.mT
+
+    def forward(self, rows: Tensor) -> Tensor:
+        product, tensors = self._routing.product, self._tensors
+        out = product(rows, self._matrices())
+        for at in self._pairs:
+            out += product(product(rows, tensors[at]), tensors[at + 1])
+        return out
+
+    def carry_back(self, grad: Tensor) -> Tensor:
+        product, tensors = self._routing.product, self._tensors
+        out = product(grad, self._matrices().mT)
+        for at in self._pairs:
+            out += product(product(grad, tensors[at + 1].mT), tensors[at].mT)
+        return out
+
+    def trained(self, needs: Sequence[bool]) -> bool:
+        return needs[self._place] or any(needs[at] or needs[at + 1] for at in self._pairs)
+
+    def add_gradients(self, rows: Tensor, grad: Tensor, needs: Sequence[bool], found: list[Any]) -> None:
+        routing, tensors = self._routing, self._tensors
+        if needs[self._place]:
+            weight = tensors[self._place]
+            flipped = weight.stride(2) != 1  # a gradient of another layout than its weight would be copied
+            outer = routing.outer(rows, grad) if self._form.transposed != flipped else routing.outer(grad, rows)
+            found[self._place] = outer.mT if flipped else outer
+        for at in self._pairs:
+            if needs[at]:
+                found[at] = routing.outer(rows, routing.product(grad, tensors[at + 1].mT))
+            if needs[at + 1]:
+                found[at + 1] = routing.outer(routing.product(rows, tensors[at]), grad)
+
+
+class _Experts(Node):
+    """The scores' gradient comes from the gated product, so the result of `down` is never kept."""
+
+    @staticmethod
+    def forward(ctx: Any, form: Form, recording: bool, waiting: list[Any], chosen: Tensor, *tensors: Any) -> Tensor:
+        x, scores, _, down, gate_up_bias, down_bias = tensors[:6]
+        routing = Routing.of(chosen, len(down))
+
+        def project() -> Tensor:
+            return _Stack(form, routing, tensors, 0).forward(routing.rows(x, form.dtype))
+
+        def finish(out: Tensor) -> None:
+            inner = routing.gated(form.gate, project() if projected is None else projected, gate_up_bias)
+            routing.combine(_Stack(form, routing, tensors, 1).forward(inner), scores.contiguous(), down_bias, out)
+
+        with without_autocast(x):
+            projected = project() if form.keeps and recording else None
+        # Without the product, the routing is this run's own, whatever a recompute's would be.
+        ctx.form, ctx.routing = form, routing if projected is None else None
+        ctx.save_for_backward(projected, *(routing if ctx.routing is None else [None] * 4), *tensors)
+        waiting.append(finish)
+        return x.new_empty(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (projected, *saved), form, needs = ctx.saved_tensors, ctx.form, ctx.needs_input_grad[4:]
+        routing, tensors = ctx.routing or Routing(*saved[:4]), saved[4:]
+        if torch.is_grad_enabled():
+            chosen = routing.ids[routing.places].long()
+            return None, None, None, None, *differentiate(partial(formula, form, chosen), tensors, needs, grad)
+        with without_autocast(grad):
+            return None, None, None, None, *_backward(form, routing, tensors, projected, grad, needs)
+
+
+def _backward(
+    form: Form, routing: Routing, tensors: Sequence[Any], kept: Tensor | None, grad: Tensor, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """Each large tensor is dropped before the next is made."""
+    x, scores, _, _, gate_up_bias, down_bias = tensors[:6]
+    found: list[Any] = [None] * len(tensors)
+    first, second = (_Stack(form, routing, tensors, index) for index in range(2))
+    scores, projected = scores.contiguous(), first.forward(routing.rows(x, form.dtype)) if kept is None else kept
+    incoming, through = routing.rows(grad, form.dtype), needs[0] or needs[1] or needs[4] or first.trained(needs)
+    if through:
+        inner, of_projected = second.carry_back(incoming), projected if kept is None else torch.empty_like(projected)
+        found[1] = routing.gated_backward(
+            form.gate, projected, gate_up_bias, scores, inner, of_projected, second.trained(needs)
+        )
+    else:
+        inner = routing.gated(form.gate, projected, gate_up_bias, scores)
+    second.add_gradients(inner, incoming, needs, found)
+    if needs[5]:
+        found[5] = routing.sums(incoming, scores)
+    del inner, incoming, projected
+    if needs[1] and down_bias is not None:
+        along = torch.nn.functional.pad(grad.to(form.dtype) @ down_bias.to(form.dtype).T, (0, 1))
+        found[1] += along.gather(1, routing.ids[routing.places].long())
+    if needs[4]:
+        found[4] = routing.sums(of_projected, None)
+    if first.trained(needs):
+        first.add_gradients(routing.rows(x, form.dtype), of_projected, needs, found)
+    if needs[0]:
+        found[0] = x.new_empty(x.shape)
+        routing.combine(first.carry_back(of_projected), None, None, found[0])
+    return [each if need else None for each, need in zip(found, needs, strict=True)]
+
+
+def formula(form: Form, chosen: Tensor, x: Tensor, scores: Tensor, *weights: Any) -> Tensor:
+    """The same in plain PyTorch, an expert at a time."""
+
+    def linear(rows: Tensor, index: int, expert: int) -> Tensor:
+        weight, bias = weights[index][expert].to(form.dtype), weights[2 + index]
+        out = rows @ (weight if form.transposed else weight.T)
+        for at in (4 + 2 * pair for pair, which in enumerate(form.adapted) if which == index):
+            out = out + rows @ weights[at][expert] @ weights[at + 1][expert]
+        return out if bias is None else out + bias[expert].to(form.dtype)
+
+    total = x.new_zeros(x.shape, dtype=math_dtype(x))
+    for expert in range(len(weights[0])):
+        token, choice = torch.where(chosen == expert)
+        result = linear(form.gate(linear(x[token].to(form.dtype), 0, expert)), 1, expert)
+        total = total.index_add(0, token, (result * scores[token, choice, None]).to(total.dtype))
+    return total.to(x.dtype)

@@ -1,0 +1,171 @@
+"""The rows of a mixture of experts, one for each choice of each token, sorted by expert; and what is done to them."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
+from liger_dist.ops._glu import Activation, glu_formula
+from liger_dist.ops._unseen import unseen_saves
+
+
+@dataclass(frozen=True)
+class Gate:
+    """`activation(alpha * gate) / alpha * (up + up_offset)`, after `limit` has cut off `gate` above, and `up`."""
+
+    activation: Activation = "silu"
+    interleaved: bool = False
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+    def __call__(self, projected: Tensor) -> Tensor:
+        gate, up = projected.unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else projected.chunk(2, -1)
+        if self.limit is not None:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return glu_formula(self.activation, gate * self.alpha, (up + self.up_offset) / self.alpha)
+
+
+class Routing(NamedTuple):
+    """Rows that have no expert here come last. They hold anything, and nothing reads them."""
+
+    places: Tensor  # (tokens, choices): the row of each
+    order: Tensor  # the reverse, into the flattened choices
+    ids: Tensor  # each row's expert, or the number of experts
+    ends: Tensor  # where each expert's rows end
+
+    @classmethod
+    def of(cls, chosen: Tensor, experts: int) -> "Routing":
+        """With no wait for the device. A negative id counts as none."""
+        small = torch.int16 if experts < 2**15 else torch.int32  # which sorts in fewer passes
+        ids, order = chosen.long().clamp(-1, experts).remainder_(experts + 1).to(small).flatten().sort(stable=True)
+        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        ends = torch.searchsorted(
+            ids, torch.arange(experts, dtype=small, device=ids.device), right=True, out_int32=True
+        )
+        return cls(places.view(chosen.shape), order, ids, ends)
+
+    def rows(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if not on_triton(x):
+            return x.to(dtype)[self.order // max(self.places.shape[1], 1)]
+        kernels("experts").scatter(
+            x.contiguous(), self.places, rows := x.new_empty(len(self.ids), x.shape[1], dtype=dtype)
+        )
+        return rows
+
+    def combine(self, rows: Tensor, scores: Tensor | None, bias: Tensor | None, out: Tensor) -> None:
+        """`out` is the sum over each token's rows of `score * (row + bias)`."""
+        experts = len(self.ends)
+        if on_triton(rows) and on_triton(out):
+            kernels("experts").combine(rows.contiguous(), self.places, self.ids, scores, _whole(bias), out, experts)
+            return
+        total = out.new_zeros(out.shape, dtype=math_dtype(out))
+        for choice, places in enumerate(self.places.T):
+            term, ids = rows[places].to(total.dtype), self.ids[places].long()
+            term = term if bias is None else term.add_(bias[ids.clamp(max=experts - 1)])
+            term = term if scores is None else term.mul_(scores[:, choice, None])
+            total += term.masked_fill_(ids[:, None] == experts, 0)
+        out.copy_(total)
+
+    def product(self, rows: Tensor, stack: Tensor) -> Tensor:
+        """Each row times its expert's matrix, of (experts, inputs, outputs)."""
+        if _grouped(rows, stack):
+            return F.grouped_mm(rows, stack, offs=self.ends)
+        out = rows.new_zeros(len(rows), stack.shape[2])
+        for expert, span in self._spans():
+            torch.mm(rows[span], stack[expert], out=out[span])
+        return out
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        """For each expert, `left.T @ right` over its rows."""
+        if _grouped(left, right):
+            return F.grouped_mm(left.T, right, offs=self.ends)
+        out = left.new_zeros(len(self.ends), left.shape[1], right.shape[1])
+        for expert, span in self._spans():
+            torch.mm(left[span].T, right[span], out=out[expert])
+        return out
+
+    def sums(self, rows: Tensor, scores: Tensor | None) -> Tensor:
+        """For each expert, the sum of its rows times their scores. Eight equal columns keep the GEMM aligned."""
+        factors = rows.new_ones(len(rows)) if scores is None else scores.flatten()[self.order].to(rows.dtype)
+        return self.outer(factors[:, None].repeat(1, 8), rows)[:, 0].contiguous()
+
+    def _spans(self) -> list[tuple[int, slice]]:
+        bounds = enumerate(pairwise([0, *self.ends.tolist()]))
+        return [(expert, slice(start, end)) for expert, (start, end) in bounds if start < end]
+
+    def gated(self, gate: Gate, projected: Tensor, bias: Tensor | None, scores: Tensor | None = None) -> Tensor:
+        inner = projected.new_empty(len(projected), projected.shape[1] // 2)
+        self._gate(gate, projected, bias, scores, inner, None, None, product=True)
+        return inner
+
+    def gated_backward(
+        self,
+        gate: Gate,
+        projected: Tensor,
+        bias: Tensor | None,
+        scores: Tensor,
+        inner: Tensor,
+        out: Tensor,
+        product: bool,
+    ) -> Tensor:
+        """Returns the gradient of the scores, and writes that of `projected` to `out`, which may be the same tensor.
+
+        `inner` is the gated product's gradient for a score of 1. With `product`, that times the score replaces it.
+        """
+        of_scores = scores.new_empty(scores.shape, dtype=math_dtype(projected))
+        self._gate(gate, projected, bias, scores, inner, out, of_scores, product)
+        return of_scores
+
+    def _gate(
+        self,
+        gate: Gate,
+        projected: Tensor,
+        bias: Any,
+        scores: Any,
+        inner: Tensor,
+        out: Any,
+        of_scores: Any,
+        product: bool,
+    ) -> None:
+        experts, dtype = len(self.ends), math_dtype(projected)
+        if on_triton(projected):
+            tensors = projected, _whole(bias), self.ids, self.order, scores, inner, out, of_scores
+            kernels("experts").gate(tensors, gate, experts, product)
+            return
+        step = max(min(2**20 // projected.shape[1], len(projected) // 16), 16)  # so that the temporaries stay small
+        for span in (slice(start, start + step) for start in range(0, len(projected), step)):
+            block, ids = projected[span].to(dtype, copy=True), self.ids[span].long()
+            block = block if bias is None else block.add_(bias[ids.clamp(max=experts - 1)])
+            score = 1 if scores is None else scores.flatten()[self.order[span], None]
+            with torch.set_grad_enabled(out is not None), unseen_saves():
+                gated = gate(block.requires_grad_(out is not None))
+            if out is not None:
+                grad = inner[span].to(dtype)
+                of_scores.view(-1)[self.order[span]] = (grad * gated.detach()).sum(1).masked_fill_(ids == experts, 0)
+                out[span] = torch.autograd.grad(gated, block, grad * score)[0]
+            if product:
+                inner[span] = gated.detach() * score
+
+
+def _whole(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _grouped(*operands: Tensor) -> bool:
+    """Whether `grouped_mm` takes them as one kernel. Else a loop over the experts runs, after a wait for the device."""
+    first = operands[0]
+    if not first.is_cuda or first.dtype != torch.bfloat16 or torch.cuda.get_device_capability(first.device)[0] < 8:
+        return False
+    dense = all(x.is_contiguous() or x.mT.is_contiguous() for x in operands)
+    sizes = [size for x in operands for size in x.shape[1:]]
+    return (
+        dense
+        and len(first) > 0
+        and all(size % 8 == 0 for size in sizes)
+        and not any(x.data_ptr() % 16 for x in operands)
+    )
