@@ -11,7 +11,19 @@ import torch
 
 from benchmarks.plot import draw
 
-PARTS = ("loss", "layers", "post_training", "step", "longest", "cold", "sharded")
+PARTS = (
+    "loss",
+    "layers",
+    "post_training",
+    "step",
+    "uneven",
+    "lora",
+    "trainers",
+    "experts",
+    "longest",
+    "cold",
+    "sharded",
+)
 
 
 def main() -> None:

@@ -10,8 +10,9 @@ import tempfile
 from importlib.util import find_spec
 from typing import Any
 
-from benchmarks.step import WORKS, steps_of
+from benchmarks.step import WORKS
 from benchmarks.timing import elapsed, show
+from benchmarks.works import steps_of
 
 
 def first_steps(variant: str) -> dict[str, float]:
@@ -33,6 +34,6 @@ def run(quick: bool) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     if "--time" in sys.argv:
-        print(elapsed(steps_of(WORKS[0], sys.argv[-1:])[0][sys.argv[-1]]) / 1000)
+        print(elapsed(steps_of(WORKS[0], sys.argv[-1:])[sys.argv[-1]]) / 1000)
     else:
         run("--quick" in sys.argv)

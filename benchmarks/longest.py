@@ -13,8 +13,9 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.step import GIB, LIGER_GC, Work, steps_of
+from benchmarks.step import LIGER_GC
 from benchmarks.timing import elapsed, peak_bytes, show
+from benchmarks.works import GIB, Work, steps_of
 
 # Both lengths are long enough for the activations, and not the gradients or the loss's scratch, to set the peak.
 LENGTHS = {"stock": (4096, 8192), LIGER_GC: (32768, 49152), "layer": (32768, 49152), "offload": (32768, 49152)}
@@ -23,7 +24,7 @@ CONFIRMED = 262144
 
 def one_step(variant: str, length: int) -> tuple[float, int]:
     """Milliseconds, and the peak in bytes with weights and optimizer state."""
-    steps, _ = steps_of(Work("Llama 3.2 1B", 1, length, (), ()), [variant])
+    steps = steps_of(Work("Llama 3.2 1B", 1, length, (), ()), [variant])
     time: list[float] = []
     peak_bytes(lambda: time.append(elapsed(steps[variant])))
     return time[0], torch.cuda.max_memory_allocated()

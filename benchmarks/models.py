@@ -1,34 +1,48 @@
-"""The models of the step benchmark, with random weights, and each way of running them."""
+"""The models of the benchmarks, with random weights, and each way of running them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 import liger_dist
+from benchmarks.batches import Batch
 from benchmarks.loss import eager
+from liger_dist.config import LEVELS
 
-_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim", "vocab_size")
-SHAPES = {
-    "Llama 3.2 1B": ("llama", True, (2048, 8192, 16, 32, 64, 128256)),
-    "Llama 3 8B": ("llama", False, (4096, 14336, 32, 32, 128, 128256)),
-    "Qwen3 0.6B": ("qwen3", True, (1024, 3072, 28, 16, 128, 151936)),
+_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_KEYS += ("head_dim", "vocab_size", "tie_word_embeddings")  # type: ignore[assignment]
+SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "Llama 3.2 1B": ("llama", (2048, 8192, 16, 32, 8, 64, 128256, True), {}),
+    "Llama 3 8B": ("llama", (4096, 14336, 32, 32, 8, 128, 128256, False), {}),
+    "Qwen3 0.6B": ("qwen3", (1024, 3072, 28, 16, 8, 128, 151936, True), {}),
+    "Gemma 3 1B": ("gemma3_text", (1152, 6912, 26, 4, 1, 256, 262144, True), {"sliding_window": 512}),
+    "Phi-3 mini, 8 layers": ("phi3", (3072, 8192, 8, 32, 32, 96, 32064, False), {}),
+    "OLMo 2 7B, 6 layers": ("olmo2", (4096, 11008, 6, 32, 32, 128, 100352, False), {}),
+    "Granite 3 2B, 16 layers": ("granite", (2048, 8192, 16, 32, 8, 64, 49152, True), {"residual_multiplier": 0.22}),
+    "gpt-oss 20B, 4 layers": ("gpt_oss", (2880, 2880, 4, 64, 8, 64, 201088, False), {"num_local_experts": 32}),
+    "Qwen3 30B-A3B, 4 layers": ("qwen3_moe", (2048, 6144, 4, 32, 4, 128, 151936, False), {}),
 }
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
 
-def build(name: str, weights_of: nn.Module | None = None) -> nn.Module:
-    """In bf16 on the GPU. Variants share the parameters of `weights_of`, so that they can take turns on one card."""
-    kind, tied, sizes = SHAPES[name]
-    settings = dict(zip(_KEYS, sizes, strict=True)) | {"num_key_value_heads": 8, "max_position_embeddings": 2**20}
-    config = AutoConfig.for_model(kind, **settings, tie_word_embeddings=tied, use_cache=False)
-    with torch.device("cuda" if weights_of is None else "meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+def build(name: str, weights_of: Any = None, dtype: torch.dtype = torch.bfloat16, loaded: bool = False) -> Any:
+    """On the GPU. Variants share the parameters of `weights_of`, so that they can take turns on one card."""
+    kind, sizes, others = SHAPES[name]
+    settings = dict(zip(_KEYS, sizes, strict=True)) | others
+    config = AutoConfig.for_model(kind, **settings, use_cache=False, max_position_embeddings=2**17)
+    if loaded:
+        model = AutoModelForCausalLM.from_pretrained(weights_of.saved.name, dtype=dtype).eval()
+    else:
+        with torch.device("cuda" if weights_of is None else "meta"):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     if weights_of is not None:
         for own, shared in zip(model.modules(), weights_of.modules(), strict=True):
             own._parameters.update(shared._parameters)
@@ -36,50 +50,107 @@ def build(name: str, weights_of: nn.Module | None = None) -> nn.Module:
     return model.train()
 
 
-def prepare(variant: str, model: nn.Module, engine: Sequence[Any] = ()) -> Callable[[Tensor], None]:
+def save(model: Any) -> None:
+    """For `build` with `loaded`. The folder goes with the model."""
+    model.saved = TemporaryDirectory()
+    model.save_pretrained(model.saved.name)
+
+
+def adapted(model: Any, words: list[str]) -> Any:
+    """With fp32 adapters, whose B is not zero: the card draws less power on zeros."""
+    import peft
+
+    if "4-bit" in words:
+        _quantise(model)
+    model = peft.get_peft_model(model, peft.LoraConfig(**LORA, lora_dropout=0.05 * ("dropout" in words)))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.01)
+    return model.train()
+
+
+def _quantise(model: Any) -> None:
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name, module in list(model.model.named_modules()):
+        if type(module) is nn.Linear:
+            sizes = module.in_features, module.out_features
+            packed = Linear4bit(*sizes, False, torch.bfloat16, quant_type="nf4", device="meta")
+            packed.weight = Params4bit(module.weight.data, False, quant_type="nf4", module=packed).to("cuda")
+            model.model.set_submodule(name, packed)
+    model.is_loaded_in_4bit = True
+
+
+def prepare(variant: str, model: Any, engine: Sequence[Any] = ()) -> Callable[[Batch], None]:
     """A function that runs forward and backward. `variant` is words joined by " + ", such as "Liger + GC".
 
     "compile" is torch.compile on each layer and on the loss function, and "compile + head" takes the head into the
-    latter's graph. Ours are a level's name, or "fit 20GiB".
+    latter's graph. Ours are a level's name, "fit 20GiB" or "default", and "no attention" turns that option off.
     `engine` holds DeepSpeed's, once it has been built round the model.
     """
-    words = variant.split(" + ")
+    words, inner = variant.split(" + "), model.get_base_model() if hasattr(model, "peft_config") else model
     patches: list[Callable[[], object]] = []
+    level, _, budget = words[0].partition(" ")
     if "Liger" in words:
-        patches = [_liger(model, tiled="tiled MLP" in words)]
-    elif words[0] not in ("stock", "compile"):
-        level, _, budget = words[0].partition(" ")
-        liger_dist.apply(model, activations=level, memory_budget=budget or None, strict=True)
+        patches = [_liger(inner, tiled="tiled MLP" in words)]
+    elif level in (*LEVELS, "fit", "default"):
+        options: dict[str, Any] = {word[3:]: False for word in words if word.startswith("no ")}
+        options |= {} if level == "default" else {"activations": level, "memory_budget": budget or None}
+        liger_dist.apply(model, options)
     if "GC" in words:
-        model.gradient_checkpointing_enable(offload="offload" in words)
+        inner.gradient_checkpointing_enable(offload="offload" in words)
+    if "floor" in words:
+        inner.enable_input_require_grads()
+    if "varlen" in words:
+        AttentionInterface.register("varlen", _varlen)
+        inner.config._attn_implementation = "varlen"
     if "compile" in words:
-        for layer in model.model.layers:
+        for layer in inner.model.layers:
             layer.compile(dynamic=False)
-    if words == ["compile"]:
-        model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    if level == "compile" and "head" not in words:
+        inner.loss_function = torch.compile(inner.loss_function, dynamic=False)
     compiled = torch.compile(eager, dynamic=False)
+    autocast = any(parameter.dtype == torch.float32 for parameter in model.parameters())
 
-    def run(ids: Tensor) -> None:
+    def run(batch: Batch) -> None:
         with ExitStack() as stack:
             for make in patches:
                 stack.enter_context(make())
-            if "head" in words:
-                targets = nn.functional.pad(ids[:, 1:], (0, 1), value=-100).flatten()
-                loss = compiled(model.model(ids).last_hidden_state.flatten(0, 1), model.lm_head.weight, targets, None)
-            else:
-                loss = (engine[0] if engine else model)(input_ids=ids, labels=ids).loss
+            with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+                if "head" in words:
+                    targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=-100).flatten()
+                    hidden = inner.model(batch["input_ids"]).last_hidden_state.flatten(0, 1)
+                    loss = compiled(hidden, inner.lm_head.weight, targets, None)
+                else:
+                    loss = (engine[0] if engine else model)(**(_flattened(batch) if "varlen" in words else batch)).loss
             (engine[0] if engine else Tensor).backward(loss)
 
     return run
 
 
-def _liger(model: nn.Module, tiled: bool) -> Callable[[], object]:
+def _flattened(batch: Batch) -> dict[str, Any]:
+    """As a padding-free collator would give it."""
+    ids = batch["input_ids"]
+    places = batch.get("position_ids", torch.arange(ids.shape[1], device=ids.device).expand_as(ids))
+    real = batch.get("attention_mask", ids >= 0).bool()
+    ids, labels, places = (tensor[real][None] for tensor in (ids, batch["labels"], places))
+    starts = [*(places[0] == 0).nonzero()[:, 0].tolist(), ids.shape[1]]
+    return {"input_ids": ids, "labels": labels, "position_ids": places, "starts": starts}
+
+
+def _varlen(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, __: None, starts: list[int], **options: Any) -> Any:
+    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    return liger_dist.ops.attention(q, k, v, cu_seqlens=starts, scale=options["scaling"])[None], None
+
+
+def _liger(model: Any, tiled: bool) -> Callable[[], object]:
     """Liger also patches the model's Python module, which the variants share: that is done a step at a time."""
     import liger_kernel.transformers as liger
 
     module = import_module(type(model).__module__)
-    before = dict(vars(module))
-    getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
+    before, kind = dict(vars(module)), model.config.model_type
+    fused = {"fused_linear_cross_entropy": True, "cross_entropy": False}
+    getattr(liger, f"apply_liger_kernel_to_{kind}")(model=model, **fused)
     changed = {name: value for name, value in vars(module).items() if before.get(name) is not value}
     vars(module).update(before)
     for layer in model.model.layers if tiled else ():

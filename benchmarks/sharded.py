@@ -32,7 +32,7 @@ def step_under(engine: str, variant: str) -> Callable[[], None]:
         wrapped.append(optimizer)
 
     def step() -> None:
-        run(ids)
+        run({"input_ids": ids, "labels": ids})
         optimizer.step()
         optimizer.zero_grad()
 

@@ -12,7 +12,14 @@ import torch
 def interleaved(
     candidates: dict[str, Callable[[], object]], repeats: int = 7, head_start: bool = False
 ) -> dict[str, float]:
-    """Median milliseconds of each candidate. They take turns, warm, because a card slows as it heats.
+    """Median milliseconds of each candidate."""
+    return {name: statistics.median(found) for name, found in rounds(candidates, repeats, head_start).items()}
+
+
+def rounds(
+    candidates: dict[str, Callable[[], object]], repeats: int, head_start: bool = False
+) -> dict[str, list[float]]:
+    """Milliseconds of each candidate, after two rounds that don't count. They take turns: a card slows as it heats.
 
     The order is shuffled for each round: whoever follows a light candidate finds the card cool, and gains up to 3%.
     With `head_start` the card is kept busy for 10 ms beforehand, so that the host's time doesn't count.
@@ -21,7 +28,7 @@ def interleaved(
     for turn in range(2 + repeats):
         for name, run in random.Random(turn).sample(list(candidates.items()), len(candidates)):
             times[name].append(elapsed(run, head_start))
-    return {name: statistics.median(found[2:]) for name, found in times.items()}
+    return {name: found[2:] for name, found in times.items()}
 
 
 def elapsed(run: Callable[[], object], head_start: bool = False) -> float:

@@ -9,12 +9,14 @@ from liger_dist.config import PARTS
 from scripts.sweep.compare import TOLERANCE, Result
 from scripts.sweep.shrink import UNEVEN
 
+_PARTS = (*PARTS, "experts")
+
 
 def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
     tested = [result for result in results if result.status == "same"]
     untested = ", ".join(f"`{result.model_type}`" for result in results if result.status == "untested")
     rows = [
-        f"| `{result.model_type}` | {' | '.join('yes' if part in result.fused else '' for part in (*PARTS, 'experts'))} | "
+        f"| `{result.model_type}` | {' | '.join('yes' if part in result.fused else '' for part in _PARTS)} | "
         f"{'{} of {}'.format(*result.whole)} | {', '.join(result.uneven) or result.dense} | "
         f"{'; '.join(f'`{name}`: {reason}' for name, reason in result.skipped.items())} |"
         for result in tested
@@ -27,7 +29,7 @@ def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
         seconds=seconds,
         rows="\n".join(rows),
         untested=untested or "None.",
-        **{part: counts[part] for part in (*PARTS, *UNEVEN, "experts")},
+        **{part: counts[part] for part in (*_PARTS, *UNEVEN)},
         whole=sum(0 < result.whole[0] == result.whole[1] for result in tested),
     )
 

@@ -1,0 +1,118 @@
+"""TRL's trainers as they come, with gradient checkpointing and LoRA, on the 1B model through `from_pretrained`.
+
+SFT takes batches of 16 uneven rows, and DPO of 8 pairs. Each variant has a process of its own, since Liger patches
+classes for good. The first steps don't count.
+
+python -m benchmarks.trainers
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
+
+import liger_dist
+from benchmarks.batches import PADDED_ROWS, PROMPT, lengths
+from benchmarks.models import LORA, build, save
+from benchmarks.timing import show
+
+WARM, TIMED = 3, 10
+TARGETS = {"SFT": 4.0, "DPO": 2.5}  # as a multiple of the faster peer
+
+
+def _tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
+    inner = Tokenizer(models.WordLevel({f"w{index}": index for index in range(vocabulary)}, "w0"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="w0", bos_token="w1", eos_token="w2")
+
+
+def _rows(job: str, vocabulary: int) -> list[dict[str, str]]:
+    draw, answers = np.random.default_rng(0), ("completion",) if job == "SFT" else ("chosen", "rejected")
+    sizes = np.reshape(lengths(PADDED_ROWS * (WARM + TIMED), 0), (-1, len(answers)))
+
+    def text(tokens: float) -> str:
+        return "".join(f" w{word}" for word in draw.integers(3, vocabulary, int(tokens)))
+
+    return [
+        {"prompt": text(PROMPT * own[0])}
+        | {name: text((1 - PROMPT) * n - 1) for name, n in zip(answers, own, strict=True)}
+        for own in sizes
+    ]
+
+
+class _Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+
+
+def train(job: str, variant: str, folder: str) -> dict[str, Any]:
+    import datasets
+    import peft
+    import trl
+
+    model, clock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), _Clock()
+    vocabulary, options = model.config.vocab_size, {"max_length": 2048, "logging_steps": 1, "num_train_epochs": 1}
+    options |= {"per_device_train_batch_size": PADDED_ROWS // (1 if job == "SFT" else 2)}
+    with tempfile.TemporaryDirectory() as output:
+        quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
+        trainer = getattr(trl, f"{job}Trainer")(
+            model,
+            args=getattr(trl, f"{job}Config")(output, use_liger_kernel=variant == "Liger", **options, **quiet),
+            train_dataset=datasets.Dataset.from_list(_rows(job, vocabulary)),
+            processing_class=_tokenizer(vocabulary),
+            peft_config=peft.LoraConfig(**LORA),
+            callbacks=[clock],
+        )
+        if variant not in ("stock", "Liger"):
+            liger_dist.apply(trainer.model, {} if variant == "ours" else {"activations": variant})
+        trainer.train()
+    logs = trainer.state.log_history
+    tokens, seconds = (
+        logs[WARM + TIMED - 1]["num_tokens"] - logs[WARM - 1]["num_tokens"],
+        clock.times[-1] - clock.times[WARM - 1],
+    )
+    figures = {"tokens a second": tokens / seconds, "GiB in all": torch.cuda.max_memory_allocated() / 2**30}
+    return {"job": job, "variant": variant, **figures, "first loss": f"{logs[0]['loss']:.4f}"}
+
+
+def run(quick: bool, variants: list[str] | None = None) -> list[dict[str, Any]]:
+    if not find_spec("trl"):
+        return []
+    save(model := build("Llama 3.2 1B").cpu())
+    torch.cuda.empty_cache()
+    rows: list[dict[str, Any]] = []
+    for job, target in TARGETS.items():
+        peers: list[float] = []
+        for variant in variants or (
+            "stock",
+            *["Liger"] * bool(find_spec("liger_kernel")),
+            "ours",
+            *["fit"] * (not quick),
+        ):
+            command = [sys.executable, "-m", "benchmarks.trainers", "--train", job, variant, model.saved.name]
+            rows.append(row := json.loads(subprocess.check_output(command, text=True).splitlines()[-1]))
+            if variant in ("stock", "Liger"):
+                peers.append(row["tokens a second"])
+            elif peers:
+                row |= {"÷ peer": row["tokens a second"] / max(peers), "at least": target}
+    show("TRL as it comes", rows)
+    return rows
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--train"]:
+        print(json.dumps(train(*sys.argv[2:])))
+    else:
+        run(quick=False, variants=sys.argv[1:])

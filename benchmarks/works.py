@@ -1,0 +1,126 @@
+"""Time and weigh whole training steps on one GPU, with fused AdamW. Memory is the peak above weights and state."""
+
+import gc
+import statistics
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import islice
+from typing import Any
+
+import torch
+
+from benchmarks.batches import Batch, batches
+from benchmarks.models import adapted, build, prepare, save
+from benchmarks.timing import peak_bytes, rounds, show
+from liger_dist.config import LEVELS
+from liger_dist.patch.planned import predicted_peak
+
+GIB = 2**30
+_PEERS = {"Liger": "liger_kernel", "4-bit": "bitsandbytes"}
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str
+    rows: int
+    length: int
+    variants: tuple[str, ...]
+    # Our variant, the peer, the least tokens a second as a multiple of the peer's, and the most memory: such a multiple
+    # too, or a size in GiB.
+    targets: tuple[tuple[str, str, float, float | str | None], ...]
+    repeats: int = 7
+    kind: str = ""  # "LoRA", "fp32 weights", or a word that only tells works apart
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.model, f"{self.rows} × {self.length}", self.kind)))
+
+
+class Step:
+    """Each call takes the next of its batches, which are on the card beforehand."""
+
+    def __init__(self, work: Work, variant: str, base: Any, optimizer: Any) -> None:
+        words = variant.split(" + ")
+        self.model = build(work.model, base, base.dtype, loaded="from_pretrained" in words)
+        if work.kind == "LoRA" and "floor" not in words:
+            self.model = adapted(self.model, words)
+        self._run, self._optimizer = prepare(variant, self.model), optimizer or _optimizer(self.model)
+        made = batches(words, work.rows, work.length, base.config.vocab_size)
+        self.batches: list[tuple[Batch, int]] = list(islice(made, work.repeats + 2))
+        self._next: Iterator[tuple[Batch, int]] = iter(self.batches)
+
+    def __call__(self, batch: Batch | None = None) -> None:
+        self._run(batch or next(self._next, self.batches[0])[0])
+        if self._optimizer is not None:
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+
+
+def _optimizer(model: Any) -> Any:
+    """With its state made. With no learning rate the weights stay random, and so does the power that the card draws."""
+    if not (trained := [parameter for parameter in model.parameters() if parameter.requires_grad]):
+        return None
+    optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
+    for parameter in trained:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
+
+
+def steps_of(work: Work, variants: list[str]) -> dict[str, Step]:
+    base = build(work.model, dtype=torch.float32 if work.kind == "fp32 weights" else torch.bfloat16)
+    optimizer = _optimizer(base.requires_grad_(work.kind != "LoRA"))
+    if any("from_pretrained" in variant for variant in variants):
+        save(base)
+    return {variant: Step(work, variant, base, optimizer) for variant in variants}
+
+
+def measure(work: Work, quick: bool) -> list[dict[str, Any]]:
+    """Of uneven rows, the speed is the median over the batches, and the memory that of the median batch."""
+    absent = ["compile"] * quick + [word for word, package in _PEERS.items() if not find_spec(package)]
+    steps = steps_of(work, [variant for variant in work.variants if not any(word in variant for word in absent)])
+    times, rows = rounds(dict(steps), work.repeats), []
+    for variant, step in steps.items():
+        timed = step.batches[2:]
+        speed = statistics.median(tokens / ms for (_, tokens), ms in zip(timed, times[variant], strict=True))
+        batch, tokens = sorted(timed, key=lambda each: each[1])[len(timed) // 2]
+        row = {"work": str(work), "variant": variant, "tokens": tokens, "ms": tokens / speed}
+        row["GiB"] = peak_bytes(lambda: step(batch)) / GIB  # noqa: B023
+        row["GiB in all"] = torch.cuda.max_memory_allocated() / GIB
+        if variant in LEVELS and not work.kind:
+            row["planned"] = predicted_peak(step.model, work.rows, work.length, variant) / GIB
+        rows.append(row)
+    return rows
+
+
+def verdicts(work: Work, rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    found = {row["variant"]: row for row in rows}
+    for name, against, least_speed, most in work.targets:
+        if (ours := found.get(name)) and (peer := found.get(against)):
+            speed = ours["tokens"] / ours["ms"] * peer["ms"] / peer["tokens"]
+            memory = ours["GiB"] / (1 if isinstance(most, str) else peer["GiB"])
+            met = speed >= least_speed and memory <= float(str(most or memory).removesuffix(" GiB"))
+            row = {"work": str(work), "ours": name, "against": against, "speed": speed, "at least": least_speed}
+            yield row | {"memory": memory, "at most": most or "", "met": "yes" if met else "NO"}
+
+
+def run_works(works: list[Work], quick: bool, names: list[str] | None = None) -> list[dict[str, Any]]:
+    """`quick` leaves torch.compile out."""
+    rows, targets = [], []
+    for work in works:
+        if not names or any(name in str(work) for name in names):
+            found = measure(work, quick)
+            show(str(work), [{key: value for key, value in row.items() if key != "work"} for row in found])
+            rows += found
+            targets += verdicts(work, found)
+            torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
+    show("Targets", targets)
+    return rows
+
+
+def main(works: list[Work]) -> None:
+    run_works(works, "--quick" in sys.argv, [word for word in sys.argv[1:] if word != "--quick"])
