@@ -73,7 +73,7 @@ def obstacle(modules: list[nn.Module]) -> str | None:
     if not plain or type(linear).__call__ is not nn.Module.__call__:
         kind = f"{type(linear).__module__}.{type(linear).__name__}"
         return f"the head is a {kind} and no plain nn.Linear, and the fused loss would bypass it"
-    if wrappers and (not inside.call_can_be_replaced() or any("forward" in vars(unwrapped(it)) for it in wrappers)):
+    if wrappers and (not inside.call_can_be_replaced() or any(map(_has_other_forward, wrappers))):
         return "the forward of the wrapper round the head has been replaced"
     if not linear_is_plain():
         return "nn.Linear.forward or F.linear has been replaced, and the fused loss would bypass that"
@@ -91,6 +91,11 @@ def obstacle(modules: list[nn.Module]) -> str | None:
         if hook := foreign_hook(module):
             return f"the hook {hook} on a module round the head would see no logits"
     return None
+
+
+def _has_other_forward(module: nn.Module) -> bool:
+    found = vars(inner := unwrapped(module)).get("forward")
+    return found is not None and not any(found == swap.entry for swap in swaps(inner))
 
 
 def intercept(head: nn.Module, fusion: Fusion) -> None:

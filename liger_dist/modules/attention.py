@@ -101,4 +101,7 @@ def attention_cost(module: nn.Module, config: Any, shape: Shape, precision: Prec
         scores = Scores(0, 0, size, repeated * size, window)
     exact = described and not dropout and not getattr(config, "attn_logit_softcapping", None)
     within = exact and (implementation == "sdpa" or (implementation == "eager" and hasattr(module, "sinks")))
-    return Part(kept, 0, working, replayed, scores=replace(scores, within=within))
+    blocks = (
+        0 if precision.cuda and size < 4 else 8 * heads + 10
+    )  # the weights and their gradient, and the mask's making
+    return Part(kept, 0, working, replayed, scores=replace(scores, within=within, block_working=blocks))

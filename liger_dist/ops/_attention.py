@@ -16,7 +16,7 @@ from liger_dist.ops._first_order import first_order
 from liger_dist.ops._layer import Node, check_device, check_input
 
 # The PyTorch path's scores: so many queries at a time, or eight times that on a GPU, and at most so many elements.
-_QUERIES, _SCORES = 128, 2**24
+BLOCK_QUERIES, _SCORES = 128, 2**24
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,9 @@ def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[slice, sli
     """Some queries, the keys that they may see, and those queries and their scores, as `_grouped` shapes them."""
     dtype, reach = math_dtype(q), pattern.window or len(q)
     for start, end in pairwise(pattern.documents.bounds):
-        step = max(min(_QUERIES * (8 if q.is_cuda else 1), _SCORES // (q.shape[1] * min(end - start, 2 * reach))), 1)
+        step = max(
+            min(BLOCK_QUERIES * (8 if q.is_cuda else 1), _SCORES // (q.shape[1] * min(end - start, 2 * reach))), 1
+        )
         for first in range(start, end, step):
             last = min(first + step, end)
             rows, keys = (

@@ -1,13 +1,13 @@
 """Run a module's forward on symbols, to learn exactly which calls it makes.
 
-The code gets no tensors, no builtins but `getattr`, and of its globals only RoPE and the attention registry. So it can
-branch on nothing but its module's plain settings, which are recorded, and on which arguments are None. Whatever else it
-tries ends the trace.
+The code gets no tensors, no builtins but `getattr`, and of its globals only RoPE, the attention registry and a dropout
+that is off. So it can branch on nothing but its module's plain settings, which are recorded, and on which arguments are
+None. Whatever else it tries ends the trace.
 """
 
 import inspect
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -95,6 +95,8 @@ class Dataflow:
                 scope[name] = lambda *args, call=ropes[name], **kwargs: self.record("rope", call, args, kwargs)
             elif hasattr(type(value), "get_interface"):
                 scope[name] = _Registry(self, value)
+            elif value is nn or value is nn.functional:
+                scope[name] = SimpleNamespace(functional=_FUNCTIONAL) if value is nn else _FUNCTIONAL
             elif isinstance(value, FunctionType):
                 scope[name] = Symbol(self, "global", Global(function.__globals__, name))
         copy = FunctionType(function.__code__, scope, argdefs=function.__defaults__)
@@ -109,6 +111,15 @@ class Dataflow:
     def close(self) -> None:
         """Symbols and their flow refer to each other, and would keep the modules alive."""
         vars(self).clear()
+
+
+def _dropout(x: Any, p: float = 0.5, training: bool = True) -> Any:
+    if p and training:
+        raise Declined("it has dropout")
+    return x
+
+
+_FUNCTIONAL = SimpleNamespace(dropout=_dropout)
 
 
 class Watched:

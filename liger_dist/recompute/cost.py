@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from liger_dist.ops._attention import BLOCK_QUERIES
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS
 
 # What a level recomputes beside its GEMMs, as a share of the layer's own. They only rank choices that save the same.
@@ -55,6 +56,7 @@ class Scores:
     window: int | None  # from this length on there is a mask without padding too
     token_kept: int = 0  # bytes a token, where the scores are built
     within: bool = False  # whether `ops.attention` can take the place of a mask
+    block_working: int = 0  # bytes for each query and key of one block, where that op takes its PyTorch path
 
     def apply(self, batch: Batch) -> bool:
         return not (self.within and batch.documents and self.masked(batch))
@@ -153,4 +155,7 @@ def _part_bytes(part: Part, level: str, batch: Batch, tile_tokens: int, gradient
         working = max(working, scores.pair_working * pairs)  # the scores are gone before the rest is made
         if scores.masked(batch):
             kept += scores.mask_kept * pairs + scores.repeated_heads * tokens
+    if scores is not None and not scores.apply(batch):
+        queries = min(batch.length, BLOCK_QUERIES)
+        working += scores.block_working * queries * min(batch.length, queries + (scores.window or batch.length))
     return kept, working

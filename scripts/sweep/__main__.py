@@ -34,7 +34,8 @@ from scripts.sweep.page import page
 FLOORS = {
     "loss": 189,
     "norm": 189,
-    "mlp": 116,
+    "mlp": 119,
+    "experts": 57,
     "rope": 134,
     "right": 55,
     "left": 55,

@@ -4,17 +4,19 @@ import copy
 import gc
 import pickle
 import random
+import warnings
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from transformers import DynamicCache
 
 import liger_dist
 from liger_dist.config import LEVELS
 from tests.compare import assert_close
-from tests.support import Shapes, assert_same_step, noted, padded, pair, shapes_in, step, tiny
+from tests.support import Shapes, assert_same_step, noted, padded, pair, shapes_in, step, tiny, with_lora
 
 KINDS = {
     "llama": {},
@@ -245,3 +247,25 @@ def test_in_bf16_it_is_as_close_to_fp32_as_stock(kind, side):
     runs = [step(model, **inputs)[1] for model in (exact, copy.deepcopy(exact).bfloat16(), fused.bfloat16())]
     right, stock, ours = (torch.cat([grad.float().flatten() for grad in grads.values()]) for grads in runs)
     assert (ours - right).norm() <= 1.5 * (stock - right).norm() and not noted(report, "has no effect")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_new_length_compiles_nothing_and_a_step_waits_for_the_device_once(lora, monkeypatch):
+    model = tiny("qwen3").bfloat16().cuda()
+    model = with_lora(model, r=8, lora_dropout=0.1) if lora else model
+    liger_dist.apply(model)
+    step(model, **padded([37, 5], 37, device="cuda"))
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda repr, **_: compiled.append(repr))
+    for length in (16, 17, 64, 131):
+        inputs = padded([length, 16, 1], length, device="cuda")
+        with warnings.catch_warnings(record=True) as waits:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                model(**inputs).loss.backward()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        assert len([wait for wait in waits if "synchronizing CUDA" in str(wait.message)]) == 1
+    assert compiled == []

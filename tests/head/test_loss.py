@@ -118,7 +118,7 @@ def test_embeddings_resized_after_apply():
 @pytest.mark.parametrize(
     "lora", [{"target_modules": ["lm_head"]}, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}]
 )
-def test_an_adapter_on_the_head_trains_and_is_reported(lora, late):
+def test_an_adapter_on_the_head_trains_with_the_loss_fused(lora, late):
     peft = pytest.importorskip("peft")
     stock, fused = tiny(), tiny()
     report = liger_dist.apply(fused) if late else None
@@ -128,8 +128,7 @@ def test_an_adapter_on_the_head_trains_and_is_reported(lora, late):
         models.append(peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **lora)))
     report = report or liger_dist.apply(models[1])
     assert_same_step(*models, **batch())
-    assert "loss" not in report.fused.values()
-    assert any(name.endswith("lm_head") and "bypass" in why for name, why in report.skipped.items())
+    assert "loss" in report.fused.values() and not report.skipped
 
 
 def test_a_users_loss_function_and_a_hook_on_the_head_are_left_alone():

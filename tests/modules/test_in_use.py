@@ -27,7 +27,7 @@ LAYERS_ONLY = {"loss": False, "activations": "keep"}
 def assert_fused_and_same(model, stock, parts=("norm", "mlp", "rope")):
     with reached() as ran:
         found = step(model)
-    assert ran == set(parts)
+    assert {"mlp" if part == "experts" else part for part in ran} == set(parts)
     assert_same_step(found, step(stock))
 
 
@@ -88,7 +88,7 @@ def test_lora_on_every_projection_trains_as_in_stock(model_type, first):
 
     def adapt(model):
         torch.manual_seed(2)
-        options = {"target_modules": "all-linear", "lora_dropout": 0.25, "init_lora_weights": False}
+        options = {"target_modules": "all-linear", "init_lora_weights": False}
         return peft.get_peft_model(model, peft.LoraConfig(**options, modules_to_save=["input_layernorm"])).train()
 
     model, stock = pair(model_type) if first == "apply" else [build(model_type).to(DEVICE) for _ in range(2)]
@@ -132,7 +132,7 @@ def test_generate(model_type):
     ids = batch(model)["input_ids"]
     with reached() as ran, torch.inference_mode():
         found, wanted = (torch.stack(each.generate(ids, **options).logits) for each in (model, stock))
-    assert ran == {"norm", "mlp", "rope"}
+    assert {"mlp" if part == "experts" else part for part in ran} == {"norm", "mlp", "rope"}
     assert_close(found, wanted)
 
 

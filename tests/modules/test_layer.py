@@ -19,7 +19,7 @@ from liger_dist.patch import layer as patch_layer
 from liger_dist.patch.apply import report_of
 from tests.checks import flat, fused_nodes
 from tests.compare import assert_close, error
-from tests.support import assert_same_step, batch, pair, step, tiny
+from tests.support import assert_same_step, batch, noted, pair, step, tiny
 
 
 def blocks(model, **inputs):
@@ -211,7 +211,7 @@ def test_a_half_that_cannot_be_fused_runs_alone(kind, level, hooked):
     assert_same_step(stock, fused, **batch())
     nodes = fused_nodes(fused(**batch()).loss)
     assert seen and ("_Heads" in nodes) == (hooked == "mlp") and "_Halves" in nodes
-    assert len(report.notes) == 1 and "hook" in report.notes[0]
+    assert len(noted(report, "whole-layer path", "hook")) == 1
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3", "gemma2", "olmo2", "phi3", "granite"])

@@ -53,8 +53,12 @@ def test_the_gated_gemm_equals_float64_and_keeps_within_its_matrices(seed):
     tokens = inside(count, depth)[0].normal_()
     weights = [inside(width, depth)[0].normal_(std=depth**-0.5) for _ in range(2)]
     (out, *kept), untouched = zip(*(inside(count, width) for _ in range(1 + 2 * keeps)), strict=True)
-    kernels("glu_gemm").project(tokens, weights, kept, out, activation)
+    rank = (0, 0, 8, 32, 136)[seed % 5]
+    more = [inside(rows, rank)[0].normal_(std=0.3) for rows in (count, width, width)] if rank else []
+    kernels("glu_gemm").project(tokens, weights, kept, out, activation, more)
     gate, up = (tokens.double() @ weight.double().T for weight in weights)
+    if more:
+        gate, up = gate + more[0].double() @ more[1].double().T, up + more[0].double() @ more[2].double().T
     for found, right in zip((out, *kept), (ACTIVATIONS[activation](gate) * up, gate, up), strict=False):
         assert_close(found, right)
     assert all(test() for test in untouched)

@@ -205,6 +205,7 @@ def test_numpys_numbers_in_a_models_config(kind, number):
         for name, value in vars(owner).items():
             if type(value) is float or (type(value) is int and name in ("head_dim", "in_features", "vocab_size")):
                 vars(owner)[name] = number(value) if type(value) is float else np.int64(value)
-    report, right = liger_dist.apply(fused), liger_dist.apply(tiny(kind))
+    report, right = liger_dist.apply(fused), liger_dist.apply(plain := tiny(kind))
     assert_same_step(stock, fused, **batch())
+    step(plain, **batch())
     assert str(report) == str(right) and not report.skipped

@@ -117,12 +117,10 @@ def test_the_estimate_is_what_a_step_holds(case):
     with Meter() as meter:
         output = job.fuse("lean").forward(*shape)
     kept = sum(estimate.cost(position, "lean").kept for position in range(3)) + estimate.left_for_backward()
-    assert kept == pytest.approx(meter.live, rel=0.1)
+    assert kept == pytest.approx(meter.live, rel=0.05)
     del output
     for level in ("lean", "mlp", "layer"):
-        assert estimate.peak([level] * 3).total == pytest.approx(
-            job.fuse(level).peak(*shape), rel=0.1 if "lora" in case else 0.05
-        ), level
+        assert estimate.peak([level] * 3).total == pytest.approx(job.fuse(level).peak(*shape), rel=0.05), level
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ def test_on_the_kernels(triton_device, level):
 @pytest.mark.parametrize("targets", ["all-linear", ["down_proj"], ["q_proj"]])
 def test_lora_and_dropout(level, targets):
     stock, fused = (with_lora(tiny(attention_dropout=0.2).to(DEVICE), targets, 0.2) for _ in range(2))
-    liger_dist.apply(fused, activations=level)  # one tile, so that the masks are drawn as in stock
+    liger_dist.apply(stock, activations="keep")  # our masks are not PEFT's; `test_lora.py` checks their gradients
+    liger_dist.apply(fused, activations=level, mlp_tile_tokens=32)
     assert_same_step(stock, fused, **batch(2, 40, device=DEVICE))
 
 
