@@ -15,7 +15,7 @@ from liger_dist_kernels.numerics import store
 from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
 
 # From an H100: the most columns of a program, the elements of the gate's tile, and warps.
-TILES = {"copy": (1024, 4), "gate": (256, 1024, 4)}
+TILES = {"copy": (1024, 4), "gate": (256, 256, 1)}
 
 
 @triton.jit

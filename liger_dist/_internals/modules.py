@@ -151,6 +151,24 @@ def may_have_hooks(module: nn.Module) -> bool:
 _CALL = nn.Module.__call__
 
 
+def survey(root: nn.Module) -> tuple[list[nn.Module], list[Any]]:
+    """The modules in `root` that may have hooks or another forward, and the kind and mode of all. In one quick walk."""
+    found, suspects, modes, everywhere = [root], [], list[Any](), any(_GLOBAL_TABLES)
+    for module in found:
+        if module is None:
+            continue
+        state, kind = module.__dict__, type(module)
+        if inside := state["_modules"]:
+            found += inside.values()
+        elif kind is nn.ModuleDict or kind is nn.ParameterDict:  # PEFT leaves many empty
+            continue
+        own = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
+        if own or state["_backward_pre_hooks"] or everywhere or "forward" in state or kind.__call__ is not _CALL:
+            suspects.append(module)
+        modes += kind, state["training"], state.get("p")
+    return suspects, modes
+
+
 def any_hook(module: nn.Module) -> str | None:
     """The name of something that a call of `module` does besides its forward."""
     return next(map(_name, hooks(module)), None) if may_have_hooks(module) else None

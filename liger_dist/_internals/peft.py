@@ -1,5 +1,7 @@
 """Which of PEFT's and bitsandbytes' classes a module is, with the forward that its library wrote."""
 
+from functools import lru_cache
+
 from torch import nn
 
 from liger_dist._home import home
@@ -13,9 +15,13 @@ FOUR_BIT = "bitsandbytes.nn.modules.Linear4bit"
 
 def kind_name(module: nn.Module) -> str:
     """A class whose forward somebody else has replaced gets a name that matches none of the above."""
-    kind = type(module)
+    return _name(kind := type(module), kind.forward)
+
+
+@lru_cache(maxsize=256)
+def _name(kind: type, forward: object) -> str:
     name = f"{kind.__module__}.{kind.__name__}"
-    own = home(kind.forward).partition(".")[0] == name.partition(".")[0]
+    own = home(forward).partition(".")[0] == name.partition(".")[0]
     return name if own or not name.startswith(("peft.", "bitsandbytes.")) else f"{name} with another forward"
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import keeps_order, needs_order
-from liger_dist._internals.modules import descendants, foreign_hook, may_have_hooks
+from liger_dist._internals.modules import foreign_hook, survey
 from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.blocks.attention import Heads, before_attention
 from liger_dist.blocks.halves import Half, run_halves
@@ -106,9 +106,11 @@ class FusedLayer(Swap):
         mask: Any = next((value for value in values if type(value) is Mask), None)
         if scope is None and mask is None:
             return self._stock_call(args, kwargs, x)
-        steps = self._steps(values, keywords, mask, fused=scope is not None)
-        if scope is not None and torch.is_grad_enabled():
-            self.report(steps if isinstance(steps, Declined) else [step[:2] for step in steps])
+        if scope is None or (steps := scope.steps) is None:
+            steps = self._steps(values, keywords, mask, fused=scope is not None)
+            if scope is not None and torch.is_grad_enabled():
+                self.report(steps if isinstance(steps, Declined) else [step[:2] for step in steps])
+                scope.steps = steps
         if isinstance(steps, Declined) or (mask is None and all(isinstance(it.blocks, Declined) for it in steps)):
             return self._stock_call(args, kwargs, x, mask)
         scope, waiting, attended = scope or Scope("keep", 0), list[tuple[HalfForm, Half]](), None
@@ -160,13 +162,12 @@ class FusedLayer(Swap):
 
     def _check_tokenwise(self, halves: Sequence[HalfForm], width: int, weights: Any) -> None:
         """What the blocks can run is tokenwise. Anything else is probed, once for each state of the modules."""
-        state: list[Any] = []
-        for module in descendants(self.module):
-            if may_have_hooks(module) and (hook := foreign_hook(module, captures=False)):
+        suspects, state = survey(self.module)
+        for module in suspects:
+            if hook := foreign_hook(module, captures=False):
                 raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
-            if "forward" in (own := module.__dict__) and not swaps(module) and own_forward(module, self.fusion):
+            if not swaps(module) and own_forward(module, self.fusion):
                 raise Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
-            state += type(module), own["training"], own.get("p")
         for half in halves if self._known.get("tokenwise") != state else ():
             if all(isinstance(blocks_of(half, dtype), Declined) for dtype in KERNEL_DTYPES):
                 check_tokenwise(half, width, weights)

@@ -55,14 +55,15 @@ def _quant_state(module: Any, dtype: torch.dtype) -> Any:
 
 def active_adapters(module: Any) -> list[str]:
     """Those that a call of one of PEFT's LoRA layers adds. Raises `Declined` unless they are plain LoRA."""
-    if module.disable_adapters and module.merged:
+    disabled, merged = module.disable_adapters, module.merged
+    if disabled and merged:
         raise Declined("its adapters are both merged and disabled, which PEFT undoes in its forward", "unmerge them")
     known = children(children(module)["lora_A"])
-    names = [] if module.disable_adapters or module.merged else [it for it in module.active_adapters if it in known]
+    names = [] if disabled or merged else [it for it in module.active_adapters if it in known]
     for name in names:
         if name in module.lora_variant:
             raise Declined(f"its adapter is a {type(module.lora_variant[name]).__name__}", "plain LoRA is fused")
-        if not isinstance(module.scaling[name], Real):
+        if type(scale := module.scaling[name]) is not float and not isinstance(scale, Real):
             raise Declined("its adapter's scale is no plain number")
     return names
 
@@ -70,7 +71,8 @@ def active_adapters(module: Any) -> list[str]:
 def adapters_of(module: Any, output: int) -> Iterator[Adapter]:
     inside = children(module)
     for name in active_adapters(module):
-        a, b, dropout = (children(inside[part])[name] for part in ("lora_A", "lora_B", "lora_dropout"))
+        a, b = children(inside["lora_A"])[name], children(inside["lora_B"])[name]
+        dropout = children(inside["lora_dropout"])[name]
         check_bypass(dropout)
         probability = dropout.p * dropout.training if type(dropout) is nn.Dropout else 0
         if type(dropout) not in (nn.Dropout, nn.Identity) or probability >= 1:

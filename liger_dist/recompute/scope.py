@@ -17,6 +17,8 @@ class Scope:
     alike, and the fused modules take their plain form both times.
     """
 
+    steps: Any = None  # how the layer runs, which a recompute need not work out again
+
     def __init__(self, level: str, tile_tokens: int) -> None:
         self.level, self.tile_tokens = level, tile_tokens
         self.reached = "keep"  # the furthest level that has changed what the layer keeps

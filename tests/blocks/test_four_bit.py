@@ -46,12 +46,13 @@ def test_gradients_are_pefts(options, level):
 
 
 def test_as_peft_prepares_it_under_autocast():
-    exact = with_lora(quantised())
-    stock, fused = (
-        with_lora(peft.prepare_model_for_kbit_training(quantised(bnb_4bit_compute_dtype=torch.bfloat16)))
-        for _ in range(2)
+    """That widens the stream to fp32. The projections' results keep autocast's type, as they do without it."""
+    exact = with_lora(
+        peft.prepare_model_for_kbit_training(quantised(torch.bfloat16, bnb_4bit_compute_dtype=torch.float32))
     )
-    report, inputs = liger_dist.apply(fused), padded([11, 4], device=DEVICE)
+    stock = with_lora(quantised(torch.bfloat16))
+    fused = with_lora(peft.prepare_model_for_kbit_training(quantised(torch.bfloat16)))
+    report, inputs = liger_dist.apply(fused), padded([64, 40, 9, 50], 64, device=DEVICE)
     grads = [step(exact, **inputs)[1]]
     with torch.autocast(DEVICE, torch.bfloat16):
         grads += [step(model, **inputs)[1] for model in (stock, fused)]

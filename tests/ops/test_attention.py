@@ -39,7 +39,7 @@ def check(seed, device, dtype, sizes, tolerance):
     bounds = draw.choice((bounds, bounds.int().to(device), bounds.tolist()))
     out = ops.attention(*ours[:3], cu_seqlens=bounds, sinks=ours[3], **options)
     right = formula(*exact, lengths, **options)
-    grad = torch.randn_like(out)
+    grad = torch.randn_like(out) + out.detach()  # or a sink's gradient, one sum over all tokens, may all but cancel
     out.backward(grad)
     right.backward(grad.double())
     assert_close(out, right, tolerance)

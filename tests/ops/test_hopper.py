@@ -11,7 +11,7 @@ import triton
 from liger_dist import ops
 from liger_dist.modules.mlp import ACTIVATIONS
 from liger_dist.ops._dispatch import kernels
-from liger_dist.ops._glu import glu_forward, projected_glu
+from liger_dist.ops._glu import glu_forward, may_project, projected_glu
 from liger_dist_kernels import hopper
 from tests.compare import assert_close
 from tests.conftest import GPU
@@ -70,7 +70,8 @@ def test_the_gated_gemm_equals_float64_and_keeps_within_its_matrices(seed):
 def test_the_gated_gemm_declines_what_it_cannot_read_or_would_slow():
     def taken(count, depth, width, dtype=torch.bfloat16, offset=0):
         tokens, weight = (torch.ones(n * depth + offset, device="cuda", dtype=dtype)[offset:] for n in (count, width))
-        return projected_glu(tokens.view(count, depth), [weight.view(width, depth)] * 2, [], "silu") is not None
+        tokens, weights = tokens.view(count, depth), [weight.view(width, depth)] * 2
+        return may_project(tokens, width) and projected_glu(tokens, weights, [], "silu") is not None
 
     assert taken(8192, 1024, 8192)
     assert not any((taken(256, 1024, 8192), taken(8192, 1020, 8192), taken(8192, 1024, 8188)))

@@ -1,0 +1,218 @@
+"""The products of adapters, up to three in a launch. They read the matrices as they are stored, in fp32 or not.
+
+Through cuBLAS each would be a cast and a GEMM, and those calls take a host longer than the whole layer takes the card.
+A job has a wide matrix (rows, WIDTH), RANK columns of a narrow one from OFFSET on, and an adapter's matrix, which is
+(RANK, WIDTH), or with TALL its transpose. All are contiguous. Dropout's mask is a hash of a seed and a place in the
+wide matrix, the same as in `ops/_low_rank.py`; without a THRESHOLD there is none.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from liger_dist_kernels.numerics import ON_HOST, narrow, store
+from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+
+SLOTS = 3
+# Rows, columns, warps and stages, from an H100 at 8192 rows of 512 to 8192.
+TILES = {"shrink": (32, 128, 4, 4), "collect": (128, 64, 4, 4), "expand": (32, 128, 4, 1), "sum": (32, 128, 4, 1)}
+
+
+@triton.jit
+def _key(place: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    """MurmurHash3's finaliser."""
+    x = place.to(tl.uint32) * 0x61C88647 + seed
+    x = (x ^ (x >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
+    x = (x ^ (x >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _masked(tile: tl.tensor, row: tl.tensor, column: tl.tensor, seed: tl.tensor, THRESHOLD: tl.constexpr) -> tl.tensor:
+    """The keys of rows and columns are well mixed, so that an element needs only five operations."""
+    if THRESHOLD > 0:
+        x = (_key(row, seed.to(tl.uint32))[:, None] ^ _key(column, (seed >> 31).to(tl.uint32))[None, :]) * 0x7FEB352D
+        tile = tl.where((x ^ (x >> 15)) * 0x2C1B3C6D >= tl.full((), 2 * THRESHOLD, tl.uint32), tile, 0.0)
+    return tile
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if ON_HOST:  # the interpreter has no bf16 arithmetic
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def _place(
+    rank: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, RANK: tl.constexpr, TALL: tl.constexpr
+) -> tl.tensor:
+    return column * RANK + rank if TALL else rank * WIDTH + column
+
+
+@triton.jit
+def _rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return x if x.dtype == dtype else narrow(x.to(tl.float32), dtype)
+
+
+@triton.jit
+def _job(
+    wide: tl.tensor,
+    low: tl.tensor,
+    matrix: tl.tensor,
+    seed: tl.tensor,
+    factor: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    KIND: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    OFFSET: tl.constexpr,
+    TALL: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    STRIDE: tl.constexpr,
+    RANKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    part: tl.tensor,
+    row: tl.tensor,
+) -> tl.tensor:
+    """One program's share: `part` numbers its rows to shrink, and else its columns. To expand, it returns its tile."""
+    dtype: tl.constexpr = wide.dtype.element_ty
+    result = tl.zeros((ROWS, BLOCK), tl.float32)
+    for lowest in range(0, RANK, RANKS):
+        rank = lowest + tl.arange(0, RANKS)
+        if KIND == "shrink":
+            total = tl.zeros((ROWS, RANKS), tl.float32)
+            for start in range(0, WIDTH, BLOCK):
+                column = start + tl.arange(0, BLOCK)
+                tile = tl.load(wide + row[:, None] * WIDTH + column, (row[:, None] < count) & (column < WIDTH), 0.0)
+                at = matrix + _place(rank[None, :], column[:, None], WIDTH, RANK, TALL)
+                small = _rounded(tl.load(at, (rank < RANK) & (column[:, None] < WIDTH), 0.0), dtype)
+                total = _dot(_masked(tile, row + first, column, seed, THRESHOLD), small, total)
+            store(low + row[:, None] * STRIDE + OFFSET + rank, total * factor, (row[:, None] < count) & (rank < RANK))
+        elif KIND == "collect":
+            column, total = part * BLOCK + tl.arange(0, BLOCK), tl.zeros((BLOCK, RANKS), tl.float32)
+            for start in range(0, count if part * BLOCK < WIDTH else 0, ROWS):
+                rows = start + tl.arange(0, ROWS).to(tl.int64)
+                tile = tl.load(wide + rows[:, None] * WIDTH + column, (rows[:, None] < count) & (column < WIDTH), 0.0)
+                small = tl.load(
+                    low + rows[:, None] * STRIDE + OFFSET + rank, (rows[:, None] < count) & (rank < RANK), 0.0
+                )
+                total = _dot(tl.trans(_masked(tile, rows + first, column, seed, THRESHOLD)), small, total)
+            at = matrix + _place(rank[None, :], column[:, None], WIDTH, RANK, TALL)
+            store(at, total * factor, (rank < RANK) & (column[:, None] < WIDTH))
+        else:
+            column = part * BLOCK + tl.arange(0, BLOCK)
+            tile = tl.load(low + row[:, None] * STRIDE + OFFSET + rank, (row[:, None] < count) & (rank < RANK), 0.0)
+            at = matrix + _place(rank[:, None], column[None, :], WIDTH, RANK, TALL)
+            result = _dot(tile, _rounded(tl.load(at, (rank[:, None] < RANK) & (column < WIDTH), 0.0), dtype), result)
+    if KIND == "expand" or KIND == "sum":
+        result = _masked(result * factor, row + first, part * BLOCK + tl.arange(0, BLOCK), seed, THRESHOLD)
+    return result
+
+
+@triton.jit(do_not_specialize=["seed0", "seed1", "seed2", "count", "first"])
+def _adapters(
+    wide0: tl.tensor,
+    low0: tl.tensor,
+    matrix0: tl.tensor,
+    seed0: tl.tensor,
+    factor0: tl.tensor,
+    wide1: tl.tensor,
+    low1: tl.tensor,
+    matrix1: tl.tensor,
+    seed1: tl.tensor,
+    factor1: tl.tensor,
+    wide2: tl.tensor,
+    low2: tl.tensor,
+    matrix2: tl.tensor,
+    seed2: tl.tensor,
+    factor2: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    KIND: tl.constexpr,
+    JOBS: tl.constexpr,
+    FORMS: tl.constexpr,
+    ADD: tl.constexpr,
+    ACROSS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    RANKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """FORMS has five numbers for each job. Programs that read the same rows are neighbours, and share them in L2."""
+    wides, lows, matrices = (wide0, wide1, wide2), (low0, low1, low2), (matrix0, matrix1, matrix2)
+    seeds, factors = (seed0, seed1, seed2), (factor0, factor1, factor2)
+    APART: tl.constexpr = 1 if KIND == "sum" else JOBS
+    own, part = tl.program_id(0) % APART, tl.program_id(0) // APART % ACROSS
+    row = (tl.program_id(0) // (APART * ACROSS)).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for job in tl.static_range(JOBS):
+        if (own == job % APART) & (part * BLOCK < FORMS[5 * job]):
+            tile = _job(
+                *(wides[job], lows[job], matrices[job], seeds[job], factors[job], count, first, KIND),
+                *(FORMS[5 * job], FORMS[5 * job + 1], FORMS[5 * job + 2], FORMS[5 * job + 3], FORMS[5 * job + 4]),
+                *(STRIDE, RANKS, ROWS, BLOCK, part, row),
+            )
+            if KIND == "sum":
+                total += tile
+            elif KIND == "expand":
+                _put(wides[job], tile, row, part, count, FORMS[5 * job], ADD)
+    if KIND == "sum":
+        _put(wide0, total, row, part, count, FORMS[0], ADD)
+
+
+@triton.jit
+def _put(
+    wide: tl.tensor,
+    tile: tl.tensor,
+    row: tl.tensor,
+    part: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    column = part * tile.shape[1] + tl.arange(0, tile.shape[1])
+    at, inside = wide + row[:, None] * WIDTH + column, (row[:, None] < count) & (column < WIDTH)
+    if ADD:
+        tile += tl.load(at, inside).to(tl.float32)
+    store(at, tile, inside)
+
+
+@lru_cache(maxsize=1024)
+def _options(kind: str, forms: tuple[int, ...], add: bool, stride: int, size: int) -> dict[str, Any]:
+    (rows, block, warps, stages), width = TILES[kind], max(forms[::5])
+    block = max(min(block * 2 // size, next_power_of_2(width)), 16)
+    return {
+        "KIND": kind,
+        "JOBS": len(forms) // 5,
+        "FORMS": forms,
+        "ADD": add,
+        "ACROSS": 1 if kind == "shrink" else cdiv(width, block),
+        "STRIDE": stride,
+        "RANKS": min(max(next_power_of_2(max(forms[1::5])), 16), 64),
+        "ROWS": rows,
+        "BLOCK": block,
+        "num_warps": warps,
+        "num_stages": stages,
+    }
+
+
+_ABSENT = (None,) * 5
+
+
+def run(kind: str, jobs: Sequence[Any], first: int, add: bool) -> None:
+    """`jobs` are `ops._low_rank.Job`s, whose narrow matrices are of one width. See there for each `kind`."""
+    arguments, forms = list[Any](), tuple[int, ...]()
+    for wide, low, matrix, seed, factor, form in jobs:
+        arguments += wide, low, matrix, seed, factor
+        forms += form
+    count, stride = low.shape
+    options = _options(kind, forms, add, stride, wide.element_size())
+    down = 1 if kind == "collect" else -(-count // options["ROWS"])
+    grid = (down * options["ACROSS"] * (1 if kind == "sum" else len(jobs)),)
+    launch(_adapters, grid, *arguments, *_ABSENT * (SLOTS - len(jobs)), count, first, **options)

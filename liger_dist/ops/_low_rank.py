@@ -1,0 +1,100 @@
+"""The products of adapters, with a dropout that keeps a seed and no mask."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from liger_dist.ops._dispatch import kernels, on_triton
+from liger_dist.ops._head import add_product
+
+_BITS = 0xFFFFFFFF
+_MOST_RANK = 64  # beyond it cuBLAS is faster, unless there is dropout
+
+
+class Form(NamedTuple):
+    width: int
+    rank: int
+    offset: int  # of its columns in the narrow matrix
+    tall: bool  # whether its matrix is (width, rank), as B is, and not (rank, width)
+    threshold: int = 0  # of 2 ** 31: the probability that an element of the wide matrix is dropped
+
+
+class Job(NamedTuple):
+    wide: Tensor
+    low: Tensor
+    matrix: Tensor
+    seed: int
+    factor: float
+    form: Form
+
+
+def draw_seed(device: torch.device) -> int:
+    """From the device's generator, which a checkpoint restores, and with no wait for it. It always has 63 bits."""
+    if device.type != "cuda":
+        return int(torch.randint(2**62, (), device="cpu")) | 2**62
+    generator = torch.cuda.default_generators[device.index]
+    generator.set_offset((offset := generator.get_offset()) + 4)
+    return hash((generator.initial_seed(), offset)) % 2**62 | 2**62
+
+
+def multiply(kind: Literal["shrink", "collect", "expand", "sum"], jobs: Sequence[Job], first: int = 0) -> None:
+    """With W the matrix as (width, rank), each times its factor. `first` is the number of the first row, for dropout.
+
+    shrink: `low = dropout(wide) @ W`. collect: `W = dropout(wide).T @ low`. expand: `wide = dropout(low @ W.T)`, where
+    each job has a wide matrix of its own. sum: the same, summed into the one that they share.
+    """
+    fits = bool(jobs) and on_triton(jobs[0].wide)
+    for wide, low, matrix, _, _, form in jobs if fits else ():
+        dense = wide.is_contiguous() and low.is_contiguous() and matrix.is_contiguous()
+        fits = fits and dense and (form.rank <= _MOST_RANK or form.threshold > 0)
+    if not fits:
+        for index, job in enumerate(jobs):
+            _multiply(kind, job, first, add=kind == "sum" and index > 0)
+        return
+    module = kernels("low_rank")
+    for start in range(0, len(jobs), module.SLOTS):
+        module.run(kind, jobs[start : start + module.SLOTS], first, kind == "sum" and start > 0)
+
+
+def _multiply(kind: str, job: Job, first: int, add: bool) -> None:
+    wide, low, matrix, seed, factor, (width, rank, offset, tall, threshold) = job
+    low, matrix = low[:, offset : offset + rank], matrix if tall else matrix.T
+    matrix = matrix if kind == "collect" else matrix.to(wide.dtype)
+    # So few rows at a time that the hash's integers stay small beside the wide matrix.
+    step = max(min(2**20 // width, len(wide) // 16), 2**10 // width, 1) if threshold else max(len(wide), 1)
+    total = (
+        matrix
+        if kind != "collect" or matrix.dtype.itemsize > 2
+        else matrix.new_empty(matrix.shape, dtype=torch.float32)
+    )
+    for start in range(0, len(wide), step):
+        rows, mask = slice(start, start + step), (first + start, seed, threshold)
+        if kind == "shrink":
+            add_product(low[rows], dropped(wide[rows], *mask), matrix, True, factor)
+        elif kind == "collect":
+            add_product(total, dropped(wide[rows], *mask).T, low[rows], start == 0, factor)
+        elif threshold:
+            (wide[rows] if add else wide[rows].zero_()).add_(dropped(low[rows] @ matrix.T, *mask), alpha=factor)
+        else:
+            add_product(wide, low, matrix.T, not add, factor)
+    if total is not matrix:
+        matrix.copy_(total)
+
+
+def dropped(x: Tensor, first: int, seed: int, threshold: int) -> Tensor:
+    """With zeros where the hash of the seed, the row's number and the column falls below the threshold."""
+    if not threshold:
+        return x
+    rows = _key(torch.arange(first, first + len(x), device=x.device), seed & _BITS)
+    mixed = (rows[:, None] ^ _key(torch.arange(x.shape[1], device=x.device), seed >> 31 & _BITS)).mul_(0x7FEB352D)
+    mixed = mixed.bitwise_and_(_BITS).bitwise_xor_(mixed >> 15).mul_(0x2C1B3C6D).bitwise_and_(_BITS)
+    return x.masked_fill(mixed < 2 * threshold, 0)
+
+
+def _key(place: Tensor, seed: int) -> Tensor:
+    x = (place * 0x61C88647 + seed) & _BITS
+    x = (x ^ x >> 16) * 0x85EBCA6B & _BITS
+    x = (x ^ x >> 13) * 0xC2B2AE35 & _BITS
+    return x ^ x >> 16

@@ -1,0 +1,67 @@
+"""The products of adapters agree with float64 and on one mask, on both paths, and that mask is a fair draw."""
+
+import random
+
+import pytest
+import torch
+
+from liger_dist.ops._low_rank import Form, Job, draw_seed, dropped, multiply
+from tests.compare import assert_close
+
+
+@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("kind", ["shrink", "collect", "expand", "sum"])
+def test_each_product(kind, seed, device):
+    draw, dtype = random.Random(seed), (torch.float32, torch.bfloat16, torch.float16)[seed % 3]
+    rows, first, jobs, masks = draw.choice((1, 33, 130)), draw.choice((0, 77)), [], []
+    ranks = [draw.choice((1, 8, 16, 70 if seed % 2 else 32)) for _ in range(draw.randint(1, 4))]
+    low = torch.randn(rows, sum(ranks), device=device).to(dtype)
+    for index, rank in enumerate(ranks):
+        wide = torch.randn(rows, draw.choice((5, 64, 200)), device=device).to(dtype)
+        wide = jobs[0].wide if kind == "sum" and jobs else wide
+        form = Form(
+            wide.shape[1], rank, sum(ranks[:index]), draw.random() < 0.5, seed % 2 * draw.choice((2**27, 2**30))
+        )
+        matrix = torch.randn(form[:2][:: 1 if form.tall else -1], device=device).to(dtype)
+        jobs.append(Job(wide, low, matrix.to(draw.choice((dtype, torch.float32))), draw_seed(wide.device), 0.7, form))
+        masks.append(dropped(torch.ones_like(wide), first, jobs[-1].seed, form.threshold).double() * 0.7)
+
+    def operands(job):
+        span = slice(job.form.offset, job.form.offset + job.form.rank)
+        return (
+            job.wide.double().clone(),
+            low[:, span].double(),
+            (job.matrix if job.form.tall else job.matrix.T).double(),
+        )
+
+    before = list(map(operands, jobs))
+    multiply(kind, jobs, first)
+    tolerance = {torch.float32: 1e-5, torch.bfloat16: 8e-3, torch.float16: 1e-3}[dtype]
+    spread = [mask * (narrow @ matrix.T) for mask, (_, narrow, matrix) in zip(masks, before, strict=True)]
+    for job, mask, (wide, narrow, matrix), own in zip(jobs, masks, before, spread, strict=True):
+        if kind == "shrink":
+            assert_close(operands(job)[1], (wide * mask) @ matrix, tolerance)
+        elif kind == "collect":
+            assert_close(operands(job)[2], (wide * mask).T @ narrow, tolerance)
+        else:
+            assert_close(job.wide, own if kind == "expand" else sum(spread), tolerance)
+
+
+@pytest.mark.parametrize("probability", [0.05, 0.5])
+def test_elements_are_dropped_independently(probability):
+    ones = torch.ones(1024, 1024, dtype=torch.float64)
+    masks = [dropped(ones, 0, draw_seed(ones.device), int(probability * 2**31)) for _ in range(2)]
+    first, second = ((mask - 1 + probability) / (probability * (1 - probability)) ** 0.5 for mask in masks)
+    corners = first * first.roll(1, 0) * first.roll(1, 1) * first.roll((1, 1), (0, 1))
+    for product in (first, first * second, first * first.roll(1, 0), first * first.roll(1, 1), corners):
+        assert product.mean().abs() < 5 / 1024
+    for dim in (0, 1):
+        assert 0.85 < first.sum(dim).var() / 1024 < 1.15
+
+
+def test_a_seed_follows_the_generator(triton_device):
+    def two():
+        torch.manual_seed(3)
+        return [draw_seed(torch.empty(0, device=triton_device).device) for _ in range(2)]
+
+    assert two() == two() and two()[0] != two()[1]
