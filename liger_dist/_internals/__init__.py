@@ -26,10 +26,9 @@ class Private:
     def value(self) -> Any:
         try:
             found = resolve_name(self.path)
-            code = inspect.unwrap(found).__code__ if self.uses else None
+            return found if not self.uses or _uses(found, self.uses) else self.fallback
         except (ImportError, AttributeError):
             return self.fallback
-        return found if code is None or self.uses in (*code.co_names, *code.co_consts) else self.fallback
 
     def __bool__(self) -> bool:
         return self.value is not self.fallback
@@ -37,6 +36,17 @@ class Private:
     def __str__(self) -> str:
         library, name = self.path.partition(":")[0].partition(".")[0], self.uses or self.path.replace(":", ".")
         return f"This release of {library} has no `{name}`, so {self.cost}; update liger-dist, or go back a release."
+
+
+def _uses(function: Any, name: str) -> bool:
+    """Also through a wrapper that holds the function in its closure, as torch.compile's of `Module.__init__` does."""
+    functions = [inspect.unwrap(function)]
+    for each in functions:
+        if name in (*each.__code__.co_names, *each.__code__.co_consts):
+            return True
+        held = inspect.getclosurevars(each).nonlocals.values()
+        functions += (inner for inner in held if inspect.isfunction(inner) and inner not in functions)
+    return False
 
 
 def missing() -> list[Private]:

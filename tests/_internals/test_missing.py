@@ -82,6 +82,19 @@ def test_names_that_are_gone_before_the_import():
     subprocess.run([sys.executable, "-c", REALLY_GONE], env=environment(), check=True)
 
 
+AFTER_A_COMPILE = """
+import torch
+torch.compile(torch.nn.Linear(2, 2), backend="eager")(torch.ones(2))  # this replaces Module.__init__
+from tests.support import pair
+report = pair()[2]
+assert not report.notes and "mlp" in report.fused.values(), report
+"""
+
+
+def test_a_function_that_another_library_has_wrapped_is_still_found():
+    subprocess.run([sys.executable, "-c", AFTER_A_COMPILE], env=environment(), check=True)
+
+
 def test_no_other_module_uses_a_private_name_of_another_library():
     trees = {path: ast.parse(path.read_text()) for path in (ROOT / "liger_dist").rglob("*.py")}
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
