@@ -7,7 +7,7 @@ from torch import Tensor
 
 from liger_dist_kernels.numerics import store
 from liger_dist_kernels.runtime import launch, next_power_of_2
-from liger_dist_kernels.softmax import row_unit, transform
+from liger_dist_kernels.softmax import class_weights, row_unit, transform
 
 
 @triton.jit(do_not_specialize=["rows", "targets"])
@@ -51,7 +51,7 @@ def _rows(
         raw = tl.load(logits + columns.to(tl.int64) * column_stride, columns < reach, eviction_policy="evict_last")
         y = transform(raw, scale, softcap, SOFTCAP)[0]
         if SMOOTH:
-            w = _class_weights(class_weight, columns, inside)
+            w = class_weights(class_weight, columns, inside)
             weights += tl.sum(w)
             weighted += tl.sum(tl.where(inside, w * y, 0.0))
         if MOMENTS:
@@ -110,18 +110,10 @@ def _rows(
             p = tl.exp(y - top) * (1 / total)
             grad = p * on_softmax - tl.where(columns == target, on_target, 0.0)
             if SMOOTH:
-                grad -= on_all * _class_weights(class_weight, columns, inside)
+                grad -= on_all * class_weights(class_weight, columns, inside)
             if ENTROPY:
                 grad -= on_entropy * (p * (tl.maximum(y - top, -1e38) - log_total + entropy))
             store(grads + columns, grad * slope * inverse, columns < reach)
-
-
-@triton.jit
-def _class_weights(class_weight: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    if class_weight is None:
-        return inside.to(tl.float32)
-    else:
-        return tl.load(class_weight + columns, inside, 0.0)
 
 
 def rows(

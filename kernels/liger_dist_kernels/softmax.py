@@ -22,3 +22,11 @@ def row_unit(bound: tl.tensor) -> tl.tensor:
     """The power of two in which a gradient of at most `bound` is stored, so that it fills the range of fp16."""
     power = (bound.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     return tl.maximum(power * (1 / 8192), 7.888609052210118e-31)  # 2^-100
+
+
+@triton.jit
+def class_weights(class_weight: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if class_weight is None:
+        return inside.to(tl.float32)
+    else:
+        return tl.load(class_weight + columns, inside, 0.0)

@@ -206,7 +206,7 @@ class DeferredHead(Source):
         settings = Options(**options, **logits.recipe.transform)
 
         def op(head: Head) -> Tensor:
-            tokens = labels.tokens(head.vocabulary, head.hidden.device)
+            tokens = labels.tokens(head.classes, head.hidden.device)
             return head_cross_entropy(head, tokens, settings, self.scratch_mib, divisor=divisor)
 
         return self.fuse(logits, op)

@@ -14,6 +14,7 @@ from liger_dist.ops._dispatch import plain_numbers
 from liger_dist.ops._head import Head
 from liger_dist.ops._logprobs import tempered
 from liger_dist.ops._tokens import Labels, Tokens
+from liger_dist.ops._vocabulary_parallel import split_head_values
 
 
 @plain_numbers
@@ -59,9 +60,11 @@ def token_values(
         return targets.tokens(vocabulary, device)
 
     def fused(head: Head, transform: dict[str, Any], scratch_mib: float) -> Tensor:
-        tokens = counted(head.hidden.shape[:-1], head.vocabulary, head.hidden.device)
+        tokens = counted(head.hidden.shape[:-1], head.classes, head.hidden.device)
         scale, softcap = tempered(transform["scale"], transform["softcap"], temperature)
         rows = CrossEntropyRows(tokens.target, replace(options, scale=scale, softcap=softcap))
+        if head.shard is not None:
+            return tokens.spread(split_head_values(head, tokens, rows.options, scratch_mib, False))
         return tokens.spread(Loop(tokens, rows, scratch_mib).per_token(head, foresight))
 
     def unfused(logits: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """`linear_cross_entropy` and `cross_entropy`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,10 @@ from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy_rows import CORRECT, LOSS, Z_LOSS, CrossEntropyRows, RowOptions
 from liger_dist.ops._dispatch import math_dtype, plain_numbers
 from liger_dist.ops._first_order import first_order
-from liger_dist.ops._head import Head
+from liger_dist.ops._head import Head, Shard
 from liger_dist.ops._layer import Node
 from liger_dist.ops._tokens import Labels, Tokens
+from liger_dist.ops._vocabulary_parallel import ShardRows, shard_in, split_head_values
 
 
 class CrossEntropyOutput(NamedTuple):
@@ -72,6 +73,7 @@ def linear_cross_entropy(
     bias: Tensor | None = None,
     loss_scratch_mib: float = 1024,
     accumulate_fp32: bool = False,
+    group: Any = None,
     **options: Any,
 ) -> Any:
     """`cross_entropy(F.linear(hidden, weight, bias), target, **options)`, chunk by chunk.
@@ -80,10 +82,14 @@ def linear_cross_entropy(
     `loss_scratch_mib`. Gradients are computed in forward, for those of hidden, weight and bias that need one, so there
     is one backward only; `reduction="none"` computes the logits again in backward instead. `accumulate_fp32` sums the
     weight's gradient in an fp32 buffer.
+
+    With a process `group`, the weight and the bias are this rank's rows of the whole, in the order of the ranks. All
+    pass the same hidden states and labels, and get the same loss and the same gradient of the hidden states.
     """
     settings = _options(options)
-    head = Head.checked(hidden, weight, bias, target.shape)
-    tokens = Labels(target, settings.ignore_index).tokens(head.vocabulary, hidden.device)
+    shard = None if group is None else shard_in(group, len(weight), target, hidden.device)
+    head = replace(Head.checked(hidden, weight, bias, target.shape), shard=shard)
+    tokens = Labels(target, settings.ignore_index).tokens(head.classes, hidden.device)
     return head_cross_entropy(head, tokens, settings, loss_scratch_mib, accumulate_fp32)
 
 
@@ -92,11 +98,13 @@ def head_cross_entropy(
 ) -> Any:
     """Dividing the loss here, and not afterwards, spares backward a pass over the weight's gradient."""
     dtype = math_dtype(head.hidden)
-    rows = options.rows(tokens, head.vocabulary, dtype)
+    rows = options.rows(tokens, head.classes, dtype)
     loop = Loop(tokens, rows, scratch_mib, fp32_sum)
     weights = _weights(tokens, options, dtype)
     if divisor is not None:
         weights = weights / (divisor.to(weights.device).reshape(()) if isinstance(divisor, Tensor) else divisor)
+    if head.shard is not None:
+        return _result(tokens, options, weights, split_head_values(head, tokens, rows.options, scratch_mib, fp32_sum))
     if options.reduction == "none":
         return _result(tokens, options, weights, loop.per_token(head))
     loss, values = loop.summed(head, weights.detach())
@@ -107,7 +115,7 @@ def head_cross_entropy(
 
 @never_compiled
 @plain_numbers
-def cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Any:
+def cross_entropy(logits: Tensor, target: Tensor, *, group: Any = None, **options: Any) -> Any:
     """`F.cross_entropy(softcap * tanh(scale * logits / softcap), target, ...)`, computed and returned in fp32.
 
     logits: (..., classes), or PyTorch's (batch, classes, ...); target: class indices. Keeps the logits for backward,
@@ -119,27 +127,33 @@ def cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Any:
     scale=1.0, softcap=None: as above.
     scale_by_probability=False: multiplies each token's loss by the detached probability of its target.
     return_z_loss=False, return_accuracy=False: return the named tuple `(loss, z_loss, accuracy)`.
+    group=None: a process group, of which each rank has consecutive classes, in the last dimension, and all the labels.
     """
     settings = _options(options)
-    logits = _classes_last(logits, target.shape)
+    logits = _classes_last(logits, target.shape, may_move=group is None)
     dtype, classes = math_dtype(logits), logits.shape[-1]
+    shard = None if group is None else shard_in(group, classes, target, logits.device)
+    classes = classes if shard is None else shard.classes
     tokens = Labels(target, settings.ignore_index).tokens(classes, logits.device)
-    rows = settings.rows(tokens, classes, dtype)
-    values = logits_values(logits, tokens, rows.options)
+    values = logits_values(logits, tokens, settings.rows(tokens, classes, dtype).options, shard)
     return _result(tokens, settings, _weights(tokens, settings, dtype), values)
 
 
-def logits_values(logits: Tensor, tokens: Tokens, options: RowOptions) -> Tensor:
+def logits_values(logits: Tensor, tokens: Tokens, options: RowOptions, shard: Shard | None = None) -> Tensor:
     """(values, counted tokens), from logits that exist."""
-    return _OfLogits.apply(logits, tokens, options)
+    target = tokens.spread(tokens.target).view(-1)
+    if shard is None:
+        return _OfLogits.apply(logits, tokens, CrossEntropyRows(target, options))
+    rows = ShardRows(target, options, shard, logits.shape[-1])
+    return rows.joined(_OfLogits.apply(logits, tokens, rows), tokens.target)
 
 
 class _OfLogits(Node):
     """Ignored rows run with class 0, since packing would copy the logits."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tokens, options: RowOptions) -> Tensor:
-        ctx.tokens, ctx.rows = tokens, CrossEntropyRows(tokens.spread(tokens.target).view(-1), options)
+    def forward(ctx: Any, logits: Tensor, tokens: Tokens, rows: CrossEntropyRows | ShardRows) -> Tensor:
+        ctx.tokens, ctx.rows = tokens, rows
         ctx.save_for_backward(logits)
         values, _ = ctx.rows.of_logits(logits.reshape(-1, logits.shape[-1]), slice(None), None, None)
         return values.clone() if tokens.index is None else values[:, tokens.index]
@@ -166,11 +180,12 @@ def _options(keywords: dict[str, Any]) -> Options:
     return Options(**keywords)
 
 
-def _classes_last(logits: Tensor, labels: torch.Size) -> Tensor:
+def _classes_last(logits: Tensor, labels: torch.Size, may_move: bool) -> Tensor:
     shape = tuple(logits.shape)
     if not logits.is_floating_point():
         raise TypeError(f"logits must be floating-point, not {logits.dtype}")
-    last, second = bool(shape) and shape[:-1] == labels, logits.ndim > 2 and shape[:1] + shape[2:] == labels
+    last = bool(shape) and shape[:-1] == labels
+    second = may_move and logits.ndim > 2 and shape[:1] + shape[2:] == labels
     if last and second:
         raise ValueError(f"the classes of logits {shape} could be second or last; flatten to (tokens, classes)")
     if not last and not second:

@@ -1,8 +1,9 @@
 """The linear head of a fused loss, and its three GEMMs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +15,20 @@ ALIGNMENT = 64
 MOST_16_BIT_SUMMANDS = 5
 
 
+class Shard(NamedTuple):
+    """One rank's consecutive part of a vocabulary."""
+
+    group: Any
+    first: int
+    classes: int  # of all ranks
+
+
 @dataclass(frozen=True)
 class Head:
     """`hidden @ weight.T + bias`, to be computed in `dtype`. hidden: (..., width); weight: (vocabulary, width).
 
-    With `frozen`, that is the first columns of the weight, and `weight` is the rest: an adapter's.
+    With `frozen`, that is the first columns of the weight, and `weight` is the rest: an adapter's. With `shard`, the
+    weight is this rank's rows.
     """
 
     hidden: Tensor
@@ -26,12 +36,13 @@ class Head:
     bias: Tensor | None
     dtype: torch.dtype
     frozen: Tensor | None = None
+    shard: Shard | None = None
 
     @classmethod
     def checked(cls, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: torch.Size) -> "Head":
         """Takes what `F.linear` takes, autocast included. `tokens` is the shape of the labels."""
         if any(hasattr(tensor, "placements") for tensor in (hidden, weight, bias)):
-            raise TypeError("the head is a DTensor; pass `.full_tensor()`, or go through the model, which gathers it")
+            raise TypeError("the head is a DTensor; pass `.to_local()` with `group=`, or go through the model")
         if weight.ndim != 2 or weight.numel() == 0 or hidden.shape[-1:] != weight.shape[1:]:
             raise ValueError(
                 f"weight must be (vocabulary, width) for hidden states {tuple(hidden.shape)}, not "
@@ -60,16 +71,21 @@ class Head:
     def vocabulary(self) -> int:
         return self.weight.shape[0]
 
+    @property
+    def classes(self) -> int:
+        """What the labels may name."""
+        return self.vocabulary if self.shard is None else self.shard.classes
+
     def widened(self, columns: Tensor, matrix: Tensor) -> "Head":
         """With `columns @ matrix.T` added."""
-        head = Head(torch.cat((self.hidden, columns), -1), matrix, self.bias, self.dtype, self.weight)
+        head = replace(self, hidden=torch.cat((self.hidden, columns), -1), weight=matrix, frozen=self.weight)
         return head.joined() if self.weight.requires_grad else head
 
     def joined(self) -> "Head":
         if self.frozen is None:
             return self
         whole = torch.cat((self.frozen.to(self.dtype), self.weight.to(self.dtype)), 1)
-        return Head(self.hidden, whole, self.bias, self.dtype)
+        return replace(self, weight=whole, frozen=None)
 
     def ready(self) -> "Head":
         """With one row a token, and parameters in `dtype`. The hidden states are cast chunk by chunk."""
