@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from liger_dist._internals import Private
 from liger_dist._internals.modules import hook_home
+from liger_dist._internals.parallel import local_shape
 
 _UNSEEN = '"fit" takes the weights for unsharded'
 _FLAT = "torch.distributed.fsdp._flat_param:"
@@ -97,7 +98,7 @@ def _fsdp2_unit(group: Any) -> Unit:
     found, shards = [], [each.sharded_param for each in group.fsdp_params]
     for info, shard in zip((each._module_info for each in group.fsdp_params), shards, strict=True):
         users = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
-        found.append(Sharded(users, tuple(shard.shape), shard.dtype, shard.requires_grad))
+        found.append(Sharded(users, local_shape(shard), shard.dtype, shard.requires_grad))
     mesh, policy = group.mesh_info, group.mp_policy
     ranks = getattr(mesh, "shard_process_group", None), getattr(mesh, "shard_mesh_size", 1)
     memory = group.post_forward_mesh_info is not None, type(group.offload_policy).__name__ == "CPUOffloadPolicy"

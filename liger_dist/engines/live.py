@@ -14,7 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from liger_dist._imports import when_imported
 from liger_dist._internals.engines import fsdp_units, has_gradient
-from liger_dist._internals.modules import parameters, whole_shape
+from liger_dist._internals.modules import parameters
+from liger_dist._internals.parallel import local_shape
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.engines.engine import Ddp, Engine, Fsdp, Optimizer, Zero
 
@@ -44,7 +45,7 @@ def watch_engines() -> None:
 
 
 class Weight(NamedTuple):
-    shape: tuple[int, ...]  # of the whole tensor
+    shape: tuple[int, ...]  # of the whole tensor, or of this rank's part under tensor parallelism
     stored: torch.dtype
     used: torch.dtype  # in forward
     trained: bool
@@ -65,7 +66,7 @@ def weights_of(root: nn.Module) -> Weights:
         for name, tensor in parameters(module).items():
             if tensor is not None and type(tensor).__name__ != "FlatParameter" and not name.endswith("flat_param"):
                 found[module][name] = Weight(
-                    whole_shape(tensor), tensor.dtype, tensor.dtype, tensor.requires_grad, id(tensor)
+                    local_shape(tensor), tensor.dtype, tensor.dtype, tensor.requires_grad, id(tensor)
                 )
     for unit in fsdp_units(root):
         for users, shape, stored, trained in unit.parameters:

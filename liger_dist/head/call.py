@@ -3,6 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from liger_dist._internals.autograd import FORWARD_GRAD, keeps_order, version
 from liger_dist._internals.modules import foreign_hook, own_tensor, unwrapped, whole_shape
 from liger_dist.engines.zero3 import is_sharding_unit
 from liger_dist.head.lazy_logits import LazyLogits, Recipe, SkippedLogits, Source
+from liger_dist.head.split import local, split_of
 from liger_dist.head.wrapped import low_rank, merges_tokens, operands, route
 from liger_dist.modules.swap import Fusion, Swap, is_stock, swap_of, swaps
 from liger_dist.ops._cross_entropy import Options, head_cross_entropy
@@ -69,7 +71,8 @@ def obstacle(modules: list[nn.Module]) -> str | None:
     except Declined as reason:
         return f"of the head, {reason}"
     linear = unwrapped(head) if is_sharding_unit(head) else head
-    plain = type(linear).forward is nn.Linear.forward or merges_tokens(linear)
+    split = None if wrappers else split_of(linear)
+    plain = type(linear).forward is nn.Linear.forward or merges_tokens(linear) or split is not None
     if not plain or type(linear).__call__ is not nn.Module.__call__:
         kind = f"{type(linear).__module__}.{type(linear).__name__}"
         return f"the head is a {kind} and no plain nn.Linear, and the fused loss would bypass it"
@@ -78,7 +81,9 @@ def obstacle(modules: list[nn.Module]) -> str | None:
     if not linear_is_plain():
         return "nn.Linear.forward or F.linear has been replaced, and the fused loss would bypass that"
     ours = swap_of(linear, _HeadForward)
-    if not (ours.stand() if ours else is_stock(linear, vars(linear).get(inside.forward_slot(linear)), Fusion())):
+    if not (
+        ours.stand() if ours else split or is_stock(linear, vars(linear).get(inside.forward_slot(linear)), Fusion())
+    ):
         return "the head's forward has been replaced"
     hooked = head is not linear or inside.any_hook(head) is not None
     if not FORWARD_GRAD or (hooked and not inside.call_can_be_replaced()) or not keeps_order():
@@ -147,9 +152,11 @@ class DeferredHead(Source):
         # `out_features` can be stale after a resize. A weight that FSDP1 has flattened has only it to go by.
         linear: Any = self._linear.base_layer if merges_tokens(self._linear) else self._linear
         shape = () if (weight := own_tensor(linear, "weight")) is None else whole_shape(weight)
-        self.vocabulary = shape[0] if len(shape) == 2 else linear.out_features
+        self.split = split_of(self._linear)
+        self.vocabulary = self.split.columns if self.split else shape[0] if len(shape) == 2 else linear.out_features
         self.scratch_mib = scratch_mib
         self.fused = self.closed = False
+        self.returned: Any = None  # the model's output, if that holds a handle: see `FusedLoss`
         self._more: Any = None  # in a fused call: the columns that LoRA adds
 
     def handle(self) -> LazyLogits:
@@ -159,7 +166,7 @@ class DeferredHead(Source):
         return LazyLogits(self, Recipe(hidden, dtype, hidden.device))
 
     def build(self, use: str) -> Tensor:
-        if self.closed:
+        if self.closed and not self.returned:
             SkippedLogits()._refuse()
         if self._grad_mode and not FORWARD_GRAD.value():
             raise RuntimeError(
@@ -167,7 +174,11 @@ class DeferredHead(Source):
                 'set "loss": false'
             )
         self._on_build(f"the model uses its logits in a way that needs them whole ({use})")
-        return self._call(self._hidden)
+        logits = self._call(self._hidden)
+        if not self.returned:
+            return logits
+        # Engines start their backward from hooks on the tensors that the model has returned.
+        return logits + (self.returned.pop()[0]["loss"] * 0).to(logits).sum()
 
     def _call(self, hidden: Tensor, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         if self._version not in (None, None if self._hidden.is_inference() else version(self._hidden)):
@@ -185,11 +196,12 @@ class DeferredHead(Source):
         linear, results, kinds = self._linear, [], []
 
         def forward(hidden: Tensor) -> Tensor:
-            weight, bias = operands(linear)
+            weight, bias = operands(linear) if self.split is None else map(local, operands(linear))
             kinds.append(type(weight).__name__)
             if type(weight) not in ORDINARY or type(hidden) is not Tensor:
                 return F.linear(hidden, weight, bias)
             head = Head.checked(hidden, weight, bias, hidden.shape[:-1])
+            head = head if self.split is None else replace(head, shard=self.split.shard)
             results.append(op(head if self._more is None else head.widened(*self._more)))
             return results[0]
 
@@ -216,7 +228,7 @@ class DeferredHead(Source):
         options["class_weight"], ignore_index = keywords.pop("weight", None), keywords.pop("ignore_index", -100)
         indices = isinstance(target, Tensor) and not target.is_floating_point() and target.shape == logits.shape[:1]
         usual = all(value is None for value in keywords.values()) and torch.is_grad_enabled() == self._grad_mode
-        if logits.ndim != 2 or not indices or not usual:
+        if logits.ndim != 2 or not indices or not usual or self.returned or (self.split and not self.split.gathers):
             return NotImplemented
         loss = self.loss(logits, Labels(target, ignore_index), options)
         return NotImplemented if loss is None else loss.clone()  # never a view, which may not be changed in place

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_dist._home import home
+from liger_dist._internals.parallel import is_autotp_loss
 from liger_dist._internals.transformers import LOSS_FUNCTION
 from liger_dist.head.lazy_logits import LazyLogits
 from liger_dist.modules.swap import Swap, swaps
@@ -56,8 +57,8 @@ class LossFunction(Swap):
 
 
 def has_stock_loss(module: nn.Module) -> bool:
-    """Whether `module.loss_function` is transformers' causal loss, as transformers wrote it."""
-    return hasattr(type(module), "loss_function") and _chosen(module) is stock_loss() and not own_loss(module)
+    """Whether `module.loss_function` is transformers' causal loss, as transformers or AutoTP wrote it."""
+    return hasattr(type(module), "loss_function") and _is_causal(_chosen(module)) and not own_loss(module)
 
 
 def own_loss(module: nn.Module) -> str | None:
@@ -67,13 +68,18 @@ def own_loss(module: nn.Module) -> str | None:
     if (chooser := getattr(type(module), "loss_function", None)) is None:
         return None
     if (
-        _given(module) not in (None, stock_loss())
+        not _is_causal(_given(module) or stock_loss())
         or home(getattr(chooser, "fget", None)) != "transformers.modeling_utils"
     ):
         return "the model has a loss_function of its own"
-    if not all(home(part).startswith("transformers.") for part in (_chosen(module), _loss_utils().fixed_cross_entropy)):
+    parts = () if is_autotp_loss(_chosen(module)) else (_chosen(module), _loss_utils().fixed_cross_entropy)
+    if not all(home(part).startswith("transformers.") for part in parts):
         return "transformers' loss function has been replaced"
     return None
+
+
+def _is_causal(function: Any) -> bool:
+    return function is stock_loss() or is_autotp_loss(function)
 
 
 def _given(module: nn.Module) -> Any:

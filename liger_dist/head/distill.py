@@ -49,6 +49,8 @@ def distill(
     def loss(side: Head | Tensor, transform: dict[str, Any], scratch_mib: float) -> Tensor:
         (theirs, their_transform), side = taught.pop(), side.joined() if isinstance(side, Head) else side
         for name, each in (("student", side), ("teacher", theirs)):
+            if isinstance(each, Head) and each.shard is not None:
+                raise ValueError(f"the {name}'s head is split among ranks; leave it out of the tensor-parallel plan")
             if (positions := _rows(each).shape[:-1]) != labels.shape:
                 raise ValueError(
                     f"the {name} gives logits at {tuple(positions)} positions for {tuple(labels.shape)} labels"

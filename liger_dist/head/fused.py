@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from liger_dist._internals.autograd import never_compiled, version
-from liger_dist._internals.modules import unwrapped
+from liger_dist._internals.autograd import needs_order, never_compiled, version
+from liger_dist._internals.modules import own_tensor, unwrapped
 from liger_dist._internals.transformers import LOSS_FUNCTION
 from liger_dist.head.call import DeferredHead, intercept, modules_along, obstacle, thread
 from liger_dist.head.causal_loss import LossFunction, has_stock_loss, own_loss, targets
 from liger_dist.head.lazy_logits import LazyLogits, SkippedLogits
+from liger_dist.head.split import all_fuse
 from liger_dist.modules.swap import Swap, swap_of
 from liger_dist.ops._tokens import Labels
 from liger_dist.report import note
@@ -58,6 +59,9 @@ class FusedLoss(Swap):
         if position is not None and position < len(args):
             labels = args[position]
         if request is None or request.consumer is None:
+            if labels is None and skip_logits is not False and self._takes_shift_labels(args, kwargs):
+                kwargs["labels"] = kwargs["shift_labels"]
+                return self._within(Call(self, kwargs["labels"], args, kwargs, request, alone=True), args, kwargs)
             if skip_logits and labels is None:
                 raise ValueError("skip_logits=True leaves nothing to return without labels; pass labels, or drop it")
             skips = not self.removed and (self.skips_logits() if skip_logits is None else skip_logits)
@@ -65,6 +69,8 @@ class FusedLoss(Swap):
                 what = "a training step passes no labels, so it builds the logits and the loss is not fused"
                 note(self.fusion.report, f"{what}; pass labels, or use `liger_dist.logprobs`.")
             if not skips or labels is None:
+                if isinstance(labels, Tensor) and needs_order() and not torch.compiler.is_compiling():
+                    all_fuse(modules_along(self.module, self.path)[-1], False, labels.device)
                 if thread.call is None and request is None:
                     return self.stock(*args, **kwargs)
                 return self._within(None, args, kwargs)
@@ -81,6 +87,16 @@ class FusedLoss(Swap):
             thread.call, thread.request = outer
             for source in () if call is None else call.sources:
                 source.closed = True
+
+    def _takes_shift_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the loss can be computed now, for a caller who passes `shift_labels` alone and then asks
+        `loss_function`. It gets a handle for logits, since it may also want those, which FSDP1 could no longer give."""
+        if not isinstance(kwargs.get("shift_labels"), Tensor) or self.removed or torch.compiler.is_compiling():
+            return False
+        as_dict = kwargs.get("return_dict") is not False and getattr(self.module.config, "return_dict", False)
+        wanted = self.skips_logits() and torch.is_grad_enabled() and "labels" in self.names[len(args) :] and as_dict
+        flat = any(not isinstance(it, nn.Parameter) or "Flat" in type(it).__name__ for it in _head_weights(self))
+        return bool(wanted and LOSS_FUNCTION and has_stock_loss(self.module) and not flat)
 
     def _request(self) -> Request | None:
         return thread.request if thread.request is not None and thread.request.swap is self else None
@@ -101,13 +117,25 @@ class FusedLoss(Swap):
         self.set_aside(reason)
 
 
+def _head_weights(swap: FusedLoss) -> list[Any]:
+    head = modules_along(swap.module, swap.path)[-1]
+    return [own_tensor(unwrapped(head), "weight"), *head.parameters()][own_tensor(unwrapped(head), "weight") is None :]
+
+
 class Call:
-    """One forward in which `head` is put off. With a `reason`, none is."""
+    """One forward in which `head` is put off. With a `reason`, none is. `alone`: `shift_labels` came without labels."""
 
     @never_compiled
     def __init__(
-        self, swap: FusedLoss, labels: Any, args: tuple[Any, ...], kwargs: dict[str, Any], request: Any
+        self,
+        swap: FusedLoss,
+        labels: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        request: Any,
+        alone: bool = False,
     ) -> None:
+        self._alone = alone
         shift_labels = kwargs.get("shift_labels")
         self._given, self._labels, self._needed = (args, kwargs), (labels, shift_labels), request and request.needed
         self.dropped = False  # whether the trunk has run without the padding
@@ -116,6 +144,9 @@ class Call:
         self.early: tuple[tuple[Any, ...], Labels] | None = None
         modules = modules_along(swap.module, swap.path)
         self.reason = obstacle(modules) if self.consumer else swap.reason_to_skip()
+        given = labels if self._needed is None else self._needed
+        if isinstance(given, Tensor) and not all_fuse(modules[-1], self.reason is None, given.device):
+            self.reason = self.reason or "another rank that has a part of the head builds the logits"
         self.head = modules[-1] if self.reason is None else None
         if self.reason is not None:
             swap.skip(self.reason)
@@ -132,7 +163,7 @@ class Call:
 
     def needed(self) -> Tensor | None:
         """The positions whose logits count."""
-        if self._needed is None and self.consumer is None and isinstance(self._labels[0], Tensor):
+        if self._needed is None and self.consumer is None and not self._alone and isinstance(self._labels[0], Tensor):
             self._needed = targets(*self._labels) != -100
         return self._needed
 
@@ -152,7 +183,13 @@ class Call:
             output["logits"] = self.consumer(output["logits"])
         elif self.dropped and any(source.real for source in self.sources):  # they would be wrong on the padding
             output["logits"] = SkippedLogits()
+        handle = output["logits"] if self._alone else None
         output = _replace_handles(output)
+        if self._alone and isinstance(output["logits"], SkippedLogits):
+            asked = _identity(*self._labels, -100), self._given[1].get("num_items_in_batch"), self.early
+            output["logits"], handle.source.returned = handle, (returned := [(output, handle.recipe, *asked)])
+            if output["loss"].requires_grad:  # or the output and its handle would keep each other alive
+                output["loss"].register_hook(lambda _: returned.clear())
         if self.reason is None and not self.sources:
             self.swap.skip(self.swap.unreached)
         elif self.reason is None and all(source.fused and not source.real for source in self.sources):
@@ -169,8 +206,11 @@ class _LazyLoss(LossFunction):
 
 @never_compiled
 def _fused_loss(logits: LazyLogits, vocab_size: int, labels: tuple[Any, ...], divisor: Any) -> Tensor | None:
-    if logits.source.real or vocab_size != logits.source.vocabulary:
+    source: Any = logits.source
+    if source.real or vocab_size != (source.split.shard.classes if source.split else source.vocabulary):
         return None
+    if source.closed:
+        return _returned_loss(logits, labels, divisor, *source.returned[0]) if source.returned else None
     early = None if thread.call is None else thread.call.early
     counted = early[1] if early is not None and early[0] == _identity(*labels) else _shifted(*labels)
     rows = logits.reshape(-1, logits.source.vocabulary)
@@ -179,6 +219,17 @@ def _fused_loss(logits: LazyLogits, vocab_size: int, labels: tuple[Any, ...], di
     loss = rows.source.loss(rows, counted, {"reduction": "mean" if divisor is None else "sum"}, divisor)
     # No view: Trainer multiplies it in place, which takes FSDP's backward hook off a view.
     return None if loss is None else loss.reshape(getattr(divisor, "shape", ())).clone()
+
+
+def _returned_loss(logits: LazyLogits, labels: Any, divisor: Any, output: Any, recipe: Any, *then: Any) -> Any:
+    """The loss that the forward has computed, if this is the same question, but for the divisor."""
+    identity, divided_by, (_, counted) = then
+    same = logits.recipe.hidden is recipe.hidden and logits.recipe.transform == recipe.transform
+    if not same or labels[1] is None or _identity(*labels) != identity:
+        return None
+    count = max(counted.count(), 1)
+    factor = (count if divided_by is None else divided_by) / (count if divisor is None else divisor)
+    return output["loss"] * (factor.to(output["loss"].device) if isinstance(factor, Tensor) else factor)
 
 
 def _replace_handles(output: Any) -> Any:

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from liger_dist.head.call import DeferredHead, exact, installing, path_to_head
+from liger_dist.head.call import DeferredHead, exact, installing, modules_along, path_to_head
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss, Request, requested
 from liger_dist.head.lazy_logits import LazyLogits
+from liger_dist.head.split import split_of
 from liger_dist.modules.swap import Swap, swaps_in, take_off
 from liger_dist.ops._head import Head
 
@@ -38,6 +39,11 @@ def through_head(
         if isinstance(logits, LazyLogits) and isinstance(source := logits.source, DeferredHead) and not source.real:
             result = source.fuse(logits, lambda head: op(head, logits.recipe.transform, source.scratch_mib))
         if result is None:
+            if (split := split_of(modules_along(swap.module, swap.path)[-1])) is not None and not split.gathers:
+                raise RuntimeError(
+                    "the head is not fused, and gives this rank's logits only; see the report for the reason, "
+                    'or set "vocab_parallel_lm_head": false'
+                )
             result = fallback(logits.tensor if isinstance(logits, LazyLogits) else logits)
         computed.append(result)
         return result

@@ -104,4 +104,6 @@ def attention_cost(module: nn.Module, config: Any, shape: Shape, precision: Prec
     blocks = (
         0 if precision.cuda and size < 4 else 8 * heads + 10
     )  # the weights and their gradient, and the mask's making
-    return Part(kept, 0, working, replayed, scores=replace(scores, within=within, block_working=blocks))
+    exchanged = queries * size, (projected - queries) * size, max((projected - queries) * heads // (2 * queries), 1)
+    scores = replace(scores, within=within, block_working=blocks)
+    return Part(kept, 0, working, replayed, scores=scores, heads=exchanged)

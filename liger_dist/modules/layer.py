@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import keeps_order, needs_order
-from liger_dist._internals.modules import foreign_hook, survey
+from liger_dist._internals.modules import descendants, foreign_hook, survey
+from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.blocks.attention import Heads, before_attention
 from liger_dist.blocks.halves import Half, run_halves
@@ -163,6 +164,8 @@ class FusedLayer(Swap):
     def _check_tokenwise(self, halves: Sequence[HalfForm], width: int, weights: Any) -> None:
         """What the blocks can run is tokenwise. Anything else is probed, once for each state of the modules."""
         suspects, state = survey(self.module)
+        if needs_order() and any(map(is_tensor_parallel, descendants(self.module))):  # one rank may have a hook, say
+            raise Declined("its weights are split among ranks, which would all have to drop it", "pack the rows")
         for module in suspects:
             if hook := foreign_hook(module, captures=False):
                 raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")

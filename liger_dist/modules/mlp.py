@@ -12,6 +12,7 @@ from liger_dist import ops
 from liger_dist._internals.autograd import keeps_order
 from liger_dist._internals.engines import known_to_zero3
 from liger_dist._internals.modules import children
+from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.blocks.mlp import GatedMlp
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit, under_zero3
@@ -70,7 +71,7 @@ class FusedMlp(Guarded):
         if scope.level != "mlp":
             return self.by_children(x)
         scope.reach("mlp")
-        # A child that an engine gathers apart must be called equally often on all ranks, whatever their lengths.
+        # A child with a collective of its own is called once, whatever the length on this rank.
         if any(map(_gathered_apart, list(self.module.modules())[1:])):
             return _in_tiles(self.module, self.by_children, x, None)
         return _in_tiles(self.module, children_muted(self.module)(self.by_children), x, scope.tile_tokens)
@@ -147,4 +148,4 @@ def _in_tiles(module: nn.Module, function: Callable[[Tensor], Tensor], x: Tensor
 
 
 def _gathered_apart(child: nn.Module) -> bool:
-    return under_zero3(child) if known_to_zero3(child) else is_sharding_unit(child)
+    return is_tensor_parallel(child) or (under_zero3(child) if known_to_zero3(child) else is_sharding_unit(child))

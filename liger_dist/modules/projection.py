@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist._internals.modules import children, own_tensor, unwrapped
+from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist._internals.peft import FOUR_BIT, LORA, kind_name
 from liger_dist._shadow import shadowed
 from liger_dist.blocks.four_bit import FourBit
@@ -28,6 +29,8 @@ def projection_of(modules: Sequence[nn.Module], dtype: torch.dtype) -> Projectio
     linears: list[Any] = []
     adapters, states = list[Adapter](), []
     for index, module in enumerate(modules):
+        if is_tensor_parallel(module):
+            raise Declined("its weights are split among ranks", "its norms, gate and RoPE are fused one by one")
         check_bypass(module)
         if type(module) is not nn.Linear and kind_name(module) in LORA:
             adapters += adapters_of(module, index)

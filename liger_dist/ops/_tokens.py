@@ -60,6 +60,10 @@ class Labels:
             self._summary = summary.to("cpu", non_blocking=True)
             self._arrived = torch.cuda.current_stream(flat.device).record_event()
 
+    def count(self) -> int:
+        """After `tokens`."""
+        return int(self._summary[0])
+
     def tokens(self, vocabulary: int, device: torch.device) -> Tokens:
         if self._arrived is not None:
             self._arrived.synchronize()

@@ -120,8 +120,7 @@ class LayerAtLevel(FusedLayer):
         else:
             scope = Lean(level, config.mlp_tile_tokens)
         if fit is not None:
-            fit.watch(scope)
-            return scope.run(call, hidden)
+            return fit.run(scope, call, hidden)
         return self._noted(scope, scope.run(call, hidden), "it has no fused norm or gated MLP that could keep less")
 
     def _recompute_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str] | None:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import never_compiled
@@ -15,6 +16,7 @@ from liger_dist.modules.experts import cover_adapters
 from liger_dist.modules.guard import Guarded
 from liger_dist.modules.swap import Swap, own_forward, swap_of
 from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, TheirCheckpoint, has_cache
+from liger_dist.patch.sequence import SplitCall
 from liger_dist.patch.trunk import Trunk
 from liger_dist.report import note
 
@@ -37,13 +39,16 @@ class FusedModel(Swap):
         if self.removed:
             return self.stock(*args, **kwargs)
         training = self.module.training and torch.is_grad_enabled()
-        if training and self.layers and self._drops_cache(args, kwargs):
+        split = self._split() if not torch.compiler.is_compiling() and dist.is_initialized() else None
+        if training and self.layers and self._drops_cache(args, kwargs, split is not None):
             kwargs["use_cache"] = False
         if torch.compiler.is_compiling():
             return self.stock(*args, **kwargs)
         covered, idle = self._prepare(), [layer for layer in self.layers if not layer.without_gradients]
         forward, config = partial(self.stock, *args, **kwargs), self.fusion.config
-        if (config.attention or config.unpad) and is_hf_model(self.module):
+        if split is not None:
+            output = split.run(forward, self.argument("position_ids", args, kwargs))
+        elif (config.attention or config.unpad) and is_hf_model(self.module):
             output = Trunk(self, self.layers, self._verdicts, dict(zip(self._names, args, strict=False)) | kwargs).run(
                 forward
             )
@@ -56,11 +61,16 @@ class FusedModel(Swap):
         position = self._names.index(name) if name in self._names else len(args)
         return args[position] if position < len(args) else kwargs.get(name)
 
-    def _drops_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _split(self) -> SplitCall | None:
+        return SplitCall.of(self) if self.layers and is_hf_model(self.module) else None
+
+    def _drops_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any], split: bool) -> bool:
         """Whether a training call that has not asked for a key-value cache must go without."""
         by_position = "use_cache" in self._names[: len(args)]
         if not self._takes_cache or by_position or kwargs.get("use_cache") is not None or has_cache(args, kwargs):
             return False
+        if split:  # it would hold a part of the sequence only
+            return True
         # A recompute would write to it twice, so, as with transformers' checkpointing, there is none.
         level, compiling = self.fusion.config.activations, torch.compiler.is_compiling()
         recomputes = level in RECOMPUTING or (compiling and level == "mlp")

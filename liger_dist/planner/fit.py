@@ -1,9 +1,8 @@
 """`activations="fit"`: plan the levels of a stack of layers each time that a batch enters it."""
 
-import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -13,21 +12,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from liger_dist._internals.parallel import ulysses
 from liger_dist.batches.masks import Mask
 from liger_dist.config import parse_bytes
 from liger_dist.engines.engine import Engine, Optimizer
-from liger_dist.engines.live import LiveEngine, group_inside, watch_engines, weights_of
+from liger_dist.engines.live import LiveEngine, watch_engines, weights_of
 from liger_dist.head.call import thread
 from liger_dist.modules.swap import Fusion
 from liger_dist.ops._dispatch import autocast_dtype, on_triton
+from liger_dist.planner.agreement import Agreement
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
 from liger_dist.planner.estimate import Call, Estimate
 from liger_dist.planner.foreign import ModuleReader
 from liger_dist.planner.outline import outline_of
-from liger_dist.recognition.stacks import stacks_of
+from liger_dist.recognition.stacks import can_recompute, stacks_of
 from liger_dist.recompute.cost import Batch, Precision
-from liger_dist.recompute.offload import host_memory_available
-from liger_dist.recompute.scope import Scope
+from liger_dist.recompute.host import host_memory_available, local_ranks
 from liger_dist.report import note, say
 
 # On a GPU, and not there yet in the first forward: cuBLAS's workspaces for this thread and for backward's. Later it is
@@ -61,6 +61,7 @@ class Fit:
         self._thread = threading.local()  # its `running` calls by stack, and its `latest`
         self._expected: list[Call] | None = None  # the calls of the step before
         self._slowest: dict[int, tuple[int, ...]] = {}
+        self._agreements: dict[int, Agreement] = {}  # by stack. They outlast a survey, which one rank may renew alone.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fit, (None, self.fusion)  # a copy of the model has its own surroundings
@@ -82,12 +83,25 @@ class Fit:
             if (run := running.get(stack)) is None or position <= run.position:
                 run = running[stack] = self._plan(stack, hidden, others, may_recompute)
         run.position, self._thread.latest = position, run
+        if position in self._agreements[stack].unwatched:  # it may hold a collective, so all ranks do the same with it
+            return max(
+                run.levels[position], "layer" if may_recompute and can_recompute(layer) else "mlp", key=CHOICES.index
+            )
         return run.levels[position]
 
-    def watch(self, scope: Scope) -> None:
-        """`scope` runs the layer whose level this thread asked for last, and lives until that one's backward."""
-        if (latest := vars(self._thread).get("latest")) is not None:
-            latest.scope = weakref.ref(scope)
+    def run(self, scope: Any, forward: Callable[..., Any], hidden: Tensor) -> Any:
+        """Run the layer whose level this thread asked for last. `scope` lives until that one's backward."""
+        if (run := vars(self._thread).pop("latest", None)) is None:
+            return scope.run(forward, hidden)
+        run.scope, agreement = weakref.ref(scope), self._agreements[run.call.stack]
+        if run.position not in agreement.unwatched:
+            return scope.run(forward, hidden)
+        known = len(agreement.groups)
+        with agreement.watching(run.position):
+            output = scope.run(forward, hidden)
+        if len(agreement.groups) > known:
+            run.levels = agreement.agreed(run.levels, hidden.device)
+        return output
 
     def _plan(self, stack: int, hidden: Tensor, others: Iterable[Any], may_recompute: bool) -> _Run:
         held = [run for run in self._runs if run.waiting()]
@@ -102,7 +116,9 @@ class Fit:
         rows = len(hidden) if hidden.ndim > 2 else 1
         mask = next((value for value in others if type(value) is Mask), None)
         documents = survey.config.attention and not masked
-        batch = Batch(rows, hidden.shape[:-1].numel() // max(rows, 1), masked or mask is not None, documents)
+        batch = Batch(
+            rows, hidden.shape[:-1].numel() // max(rows, 1), masked or mask is not None, documents, survey.split
+        )
         repeated = any(run.call.stack == stack for run in held)
         call = Call(stack, batch, survey.live.accumulating(), repeated, constant=not hidden.requires_grad)
         allowed = CHOICES[: 2 if not may_recompute else 4 if hidden.is_cuda else 3]
@@ -119,8 +135,9 @@ class Fit:
                 note(self.fusion.report, f"{what}; build the optimizer after `apply`, so that it is counted at once.")
             else:
                 survey = self._survey = _Survey(self.model(), self.fusion, hidden)
-        if (group := survey.groups[stack]) is not None:
-            levels = _agreed(levels, len(survey.outline.stacks[stack]), group, hidden.device)
+        if stack not in self._agreements:
+            self._agreements[stack] = Agreement([layer for layer, place in survey.places.items() if place[0] == stack])
+        levels = self._agreements[stack].agreed(levels, hidden.device)
         if levels is None:
             survey.refused = True
             raise MemoryError(self._shortfall(call, allowed, beside))
@@ -214,7 +231,7 @@ class _Survey:
         self.places = weakref.WeakKeyDictionary(
             {layer: (i, j) for i, stack in enumerate(stacks.values()) for j, layer in enumerate(stack)}
         )
-        self.groups = [next(filter(None, map(group_inside, stack)), None) for stack in stacks.values()]
+        self.split = next((it.world_size for it in map(ulysses, model.modules()) if it is not None), 1)
         budget = self.config.memory_budget
         self.budget = parse_bytes(budget) if budget else _default_budget(hidden.device)
         self._cache()
@@ -270,18 +287,9 @@ def _rounded(call: Call) -> Call:
     return call._replace(batch=call.batch._replace(length=-(-call.batch.length // step) * step))
 
 
-def _agreed(levels: Sequence[str] | None, count: int, group: Any, device: torch.device) -> tuple[str, ...] | None:
-    """For each layer the dearest level that any rank needs. None on all ranks if one has found none."""
-    ranks = torch.tensor([len(CHOICES)] * count if levels is None else list(map(CHOICES.index, levels)), device=device)
-    dist.all_reduce(ranks, dist.ReduceOp.MAX, group)
-    agreed = ranks.tolist()
-    return None if len(CHOICES) in agreed else tuple(CHOICES[index] for index in agreed)
-
-
 def _default_budget(device: torch.device) -> int:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
         return usable(min(free + torch.cuda.memory_reserved(device), allowed))
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return host_memory_available() // ranks + psutil.Process().memory_info().rss
+    return host_memory_available() // local_ranks() + psutil.Process().memory_info().rss

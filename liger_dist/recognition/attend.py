@@ -1,5 +1,6 @@
 """Learn whether the function that an attention module calls computes what `ops.attention` does."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -43,6 +44,8 @@ _SMOOTH = frozenset(
 def backend_of(function: Callable[..., Any], masked_for: str, has_choice: bool) -> Backend:
     """transformers' SDPA, its call of a FlashAttention that the user chose, or a model's own where it has no other."""
     name = home(function).removeprefix("transformers.integrations.")
+    if masked_for == "sdpa" and not inspect.isbuiltin(torch.nn.functional.scaled_dot_product_attention):
+        raise Declined("something has replaced F.scaled_dot_product_attention", "undo that")
     if name == f"{masked_for}_attention":
         return "sdpa" if masked_for == "sdpa" else "flash"
     if masked_for == "eager" and not has_choice:

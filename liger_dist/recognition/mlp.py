@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from liger_dist._internals.modules import children, twin
+from liger_dist._internals.modules import children, own_tensor, twin
+from liger_dist._internals.parallel import is_tensor_parallel, local_shape
 from liger_dist.ops._glu import Activation
 from liger_dist.recognition.code import class_names, settings_key
 from liger_dist.recognition.probe import CASES, Case, Run, call, judge, sample, takes_one_tensor
@@ -66,6 +67,8 @@ def _is_activation(child: nn.Module) -> bool:
 
 def features(child: nn.Module | None) -> tuple[int, int] | None:
     """The features in and out of a Linear, of an adapter or quantised layer that stands for one, or of a Conv1D."""
+    if child is not None and is_tensor_parallel(child) and getattr(own_tensor(child, "weight"), "ndim", 0):
+        return local_shape(own_tensor(child, "weight"))[::-1][:2]  # type: ignore[return-value]
     for names in (("in_features", "out_features"), ("nx", "nf")):
         inner, outer = (getattr(child, name, None) for name in names)
         if isinstance(inner, Integral) and isinstance(outer, Integral):

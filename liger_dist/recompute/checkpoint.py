@@ -25,7 +25,7 @@ class Recompute(Scope):
         self._saved, self._replay = SavedTensors(offloader), replay
         self._results: list[Any] | None = None  # one for each dear call of the first run, in order
         self._pending: deque[Any] = deque()
-        self._saves = 0
+        self._saves, self._apart = 0, list[Saved]()  # the latter are what `once` has saved
         self._held: list[Exception] | None = None  # between `before_save` and `after_save`
 
     def run(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor) -> Any:
@@ -40,7 +40,7 @@ class Recompute(Scope):
                 self._pending = deque(self._results or ())
                 return self._scoped(forward, self._saved.take(kept).requires_grad_(needs_grad))
             finally:
-                self._saved.release()
+                self._saved.release(self._apart)
 
         kept = self._saved.put(hidden)
         # The input is saved above. The argument only tells the checkpoint whose random state to restore.
@@ -100,9 +100,30 @@ class Recompute(Scope):
         if self._replay and self._results is None:
             self._pending.append(_Result(results, self._saves))
 
+    def once(self, function: Callable[[], Tensor], device: torch.device) -> Tensor:
+        if not self._replay:
+            return function()
+        saved, apart, generator = self._saved, self._apart, _generator(device)
+        if self._results is not None and (kept := self._pending.popleft()) is not None:
+            generator.set_state(kept.random_state)
+            return saved.take(kept.values[0]).requires_grad_(kept.values[1])
+
+        def pack(tensor: Tensor) -> Saved:
+            apart.append(saved.put(tensor))
+            return apart[-1]
+
+        def unpack(item: Saved) -> Tensor:
+            saved.fetch(apart)
+            return saved.take(item)
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack), self.no_attention():
+            result = function()
+        if self._results is None:
+            self._pending.append(_Result((result, result.requires_grad), None, generator.get_state()))
+        return result
+
     def attend(self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        device = args[0].device
-        generator = torch.cuda.default_generators[device.index] if args[0].is_cuda else torch.default_generator
+        generator = _generator(args[0].device)
         if self._results is None:
             result = operator(*args, **kwargs)
             self._pending.append(_Result(result, None, generator.get_state()))
@@ -126,6 +147,10 @@ class Recompute(Scope):
             return None
         result.values = tuple(self._saved.put(value) if isinstance(value, Tensor) else value for value in result.values)
         return result
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
 class _Result:

@@ -39,6 +39,7 @@ class Batch(NamedTuple):
     length: int
     padded: bool = False
     documents: bool = False  # whether attention that can do so takes documents in place of a mask
+    split: int = 1  # ranks that share each sequence through Ulysses; `length` is one rank's
 
     @property
     def tokens(self) -> int:
@@ -62,7 +63,7 @@ class Scores:
         return not (self.within and batch.documents and self.masked(batch))
 
     def masked(self, batch: Batch) -> bool:
-        return batch.padded or (self.window is not None and batch.length >= self.window)
+        return batch.split == 1 and (batch.padded or (self.window is not None and batch.length >= self.window))
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,14 @@ class Part:
     fused: bool = False  # whether it is part of a node of ours
     tiles: Literal["node", "children", "whole", "experts"] | None = None  # how `mlp` recomputes it
     scores: Scores | None = None
+    heads: tuple[int, int, int] = (0, 0, 1)  # of attention: bytes a token of q and of k with v, and the key-value heads
+
+    def exchanged(self, ranks: int) -> "Part":
+        """Under Ulysses the output is kept in two layouts, and `layer` keeps q, k and v, to repeat no all-to-all."""
+        queries, own, count = self.heads
+        others = own * max(ranks // count, 1)  # no rank has less than one key-value head
+        kept, working = self.kept + queries + others - own, self.working + queries + others
+        return replace(self, kept=kept, working=working, replayed=self.replayed + 2 * queries + others)
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,8 @@ class Cost(NamedTuple):
 def layer_cost(layer: Layer, level: str, batch: Batch, tile_tokens: int, gradient_size: int) -> Cost:
     """A layer's backward runs through its parts from the last: each frees what it kept, and leaves its gradients."""
     tokens, recomputed = batch.tokens, level in ("layer", "offload")
+    if batch.split > 1:
+        layer = replace(layer, parts=tuple(part.exchanged(batch.split) for part in layer.parts))
     stream = layer.stream * tokens
     held = peak = time = 0.0
     gradients = sum(part.trained for part in layer.parts) * gradient_size

@@ -1,15 +1,15 @@
 """Where a recomputed layer keeps its few tensors: on the device, or in pinned host memory."""
 
-import os
 import weakref
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import version
+from liger_dist.recompute.host import host_memory_available, local_ranks
 
 # Pages of one size serve any length with little waste, where torch's pinned allocator rounds up to powers of two.
 _PAGE = 16 * 2**20
@@ -45,7 +45,7 @@ def check_host_memory(needed: int, pinned: int) -> None:
     """Pinned memory cannot be swapped out, so too much of it gets the job killed without a word."""
     if needed <= pinned:
         return
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    ranks = local_ranks()
     share = host_memory_available() // ranks
     if needed - pinned > share:
         raise MemoryError(
@@ -54,21 +54,14 @@ def check_host_memory(needed: int, pinned: int) -> None:
         )
 
 
-def host_memory_available() -> int:
-    """The machine's, or the container's if that is less. Its file cache counts as free."""
-    available = psutil.virtual_memory().available
-    group = Path("/sys/fs/cgroup")
-    try:
-        statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        cached = int(statistics["inactive_file"]) + int(statistics["active_file"])
-        used = int((group / "memory.current").read_text()) - cached
-        return min(available, int((group / "memory.max").read_text()) - used)
-    except (OSError, ValueError, KeyError):  # no such group, or its limit is "max"
-        return available
-
-
 class Saved:
     def __init__(self, tensor: Tensor) -> None:
+        self.wrap: Callable[[Tensor], Tensor] = Tensor.detach
+        if hasattr(tensor, "to_local"):  # a DTensor, as under context parallelism
+            layout: Any = tensor
+            place = {"device_mesh": layout.device_mesh, "placements": layout.placements}
+            self.wrap = partial(layout.from_local, **place, shape=tensor.shape, stride=tensor.stride())
+            tensor = layout.detach().to_local()
         self.tensor: Tensor | None = tensor.detach()
         self.version, self.spoilt = version(tensor), False
         self.geometry = tensor.shape, tensor.stride()
@@ -107,11 +100,11 @@ class SavedTensors:
                 self._moved.append(item)
         self._copying = offloader.copy([(page, part) for item in self._moved for page, part in _paged(item)])
 
-    def fetch(self) -> None:
-        """The layer's recompute is about to start."""
+    def fetch(self, only: Sequence[Saved] | None = None) -> None:
+        """The layer's recompute is about to start, or backward needs `only` these."""
         if self._offloader is None:
             return
-        self._bring_back(self._moved)
+        self._bring_back(self._moved if only is None else [item for item in only if item.pages])
         self._wait()
         self.prefetch(1)
 
@@ -123,12 +116,12 @@ class SavedTensors:
     def take(self, item: Saved) -> Tensor:
         _check_unchanged(item)
         assert item.tensor is not None
-        return item.tensor.detach()
+        return item.wrap(item.tensor)
 
-    def release(self) -> None:
+    def release(self, but: Sequence[Saved] = ()) -> None:
         """Keep only the host's copy."""
         self._wait()
-        for item in self._moved:
+        for item in (item for item in self._moved if item not in but):
             item.spoilt, item.tensor = _changed(item), None  # a change may have overtaken the copy
 
     def _bring_back(self, items: list[Saved]) -> None:

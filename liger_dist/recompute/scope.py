@@ -47,6 +47,10 @@ class Scope:
     def record(self, *results: Tensor) -> None:
         pass
 
+    def once(self, function: Callable[[], Tensor], device: torch.device) -> Tensor:
+        """`function()`, which a recompute does not repeat: all that it saves is kept. It may draw random numbers."""
+        return function()
+
     def restore(self, out: Tensor) -> bool:
         """Fill `out` from the first run. If this is False, compute it and `record` it."""
         if (known := self.replayed()) is not None:
