@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from types import ModuleType
 from typing import Any
 
@@ -9,11 +10,14 @@ import torch
 
 from liger_dist._imports import when_imported
 from liger_dist._internals.engines import skip_cpu_all_reduce
+from liger_dist._internals.modules import whole_shape
 from liger_dist.config import Config
+from liger_dist.engines import pace
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.engines.live import watch_engines
 from liger_dist.integrations import trainer
 from liger_dist.patch.apply import apply, apply_once, report_of
+from liger_dist.recognition.stacks import layers
 from liger_dist.report import announce, say
 
 __all__ = ["initialize", "install"]
@@ -55,6 +59,11 @@ def _prepare_for_cpu(deepspeed: ModuleType) -> None:
         skip_cpu_all_reduce(deepspeed)
 
 
+def _largest_layer(model: torch.nn.Module) -> int:
+    sizes = (sum(math.prod(whole_shape(weight)) for weight in layer.parameters()) for _, layer in layers(model))
+    return max(sizes, default=0)
+
+
 def _hook(deepspeed: ModuleType, default: Config | None) -> None:
     """Every way of building an engine ends in this constructor."""
     build = deepspeed.DeepSpeedEngine.__init__
@@ -66,7 +75,8 @@ def _hook(deepspeed: ModuleType, default: Config | None) -> None:
     @functools.wraps(build)
     def fuse_and_build(engine: Any, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(build).bind(engine, *args, **kwargs).arguments
-        model, entry = given["model"], DeepSpeedJson(given["config"]).entry
+        model, config = given["model"], DeepSpeedJson(given["config"])
+        entry = config.entry
         default = fuse_and_build.liger_dist_default  # type: ignore[attr-defined]
         if entry is not None and not vars(model).pop(trainer.ENTRY_APPLIED, False):
             # Trainer builds a second engine when it trains after it has evaluated.
@@ -78,7 +88,11 @@ def _hook(deepspeed: ModuleType, default: Config | None) -> None:
             apply_once(model, default)
         else:
             say('liger-dist: nothing is fused, because the DeepSpeed config has no entry; add "liger_dist": true')
+        if not (fused := report_of(model)) or not fused.fused:
+            return build(engine, *args, **kwargs)
+        pace.before_build(given["config_class"], config, _largest_layer(model), fused)
         build(engine, *args, **kwargs)
+        pace.after_build(engine, config)
 
     fuse_and_build.liger_dist_default = default  # type: ignore[attr-defined]
     deepspeed.DeepSpeedEngine.__init__ = fuse_and_build

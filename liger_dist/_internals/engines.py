@@ -33,6 +33,8 @@ _FSDP2 = [
     Private("torch.distributed.fsdp:FSDPModule._get_fsdp_state", _UNSEEN),
     Private(f"{_SHARD}_fsdp_param:FSDPParam.__init__", _UNSEEN, uses="_module_info"),
 ]
+_NO_SYNC = '"fit" does not see `no_sync`'
+_SYNCS = Private("torch.distributed.fsdp:FullyShardedDataParallel.no_sync", _NO_SYNC, uses="_sync_gradients")
 FSDP2_STATE = Private(f"{_SHARD}_fsdp_state:FSDPState", "`--fuse` waits for a model's first step under FSDP2")
 _ZERO3_HOOKS = ("deepspeed.runtime.zero.parameter_offload", "deepspeed.utils.nvtx")
 ZERO3_LINEAR = "deepspeed.runtime.zero.linear"
@@ -70,9 +72,23 @@ def fsdp_units(root: nn.Module) -> Iterator[Unit]:
         if is_fsdp(module, "FullyShardedDataParallel") and all(_FSDP1) and vars(module).get("_handle") is not None:
             yield _fsdp1_unit(vars(module)["_handle"])
         elif is_fsdp(module, "FSDPModule") and all(_FSDP2):
-            state = module._get_fsdp_state()  # type: ignore[operator]
-            groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-            yield from map(_fsdp2_unit, filter(None, groups))
+            yield from map(_fsdp2_unit, _fsdp2_groups(module))
+
+
+def under_no_sync(root: nn.Module) -> bool:
+    """Whether FSDP has been told to leave the gradients of the coming backward unreduced."""
+    for module in root.modules():
+        if is_fsdp(module, "FullyShardedDataParallel"):
+            return bool(_SYNCS) and not vars(module).get(_SYNCS.uses, True)
+        if is_fsdp(module, "FSDPModule") and all(_FSDP2) and (groups := _fsdp2_groups(module)):
+            return not groups[0].reduce_grads
+    return False
+
+
+def _fsdp2_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return list(filter(None, groups))
 
 
 def _fsdp1_unit(handle: Any) -> Unit:

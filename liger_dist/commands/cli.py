@@ -35,6 +35,10 @@ def main() -> None:
     # Users' text and file names may hold what the locale lacks. Under `run` the stream may be their script's.
     if sys.argv[1:2] != ["run"] and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # DeepSpeed's launcher adds this flag. It also sets LOCAL_RANK, which is what we read.
+    others = [word for word in sys.argv if not word.startswith("--local_rank=")]
+    ours = sys.argv.index("run") if others[1:2] == ["run"] else len(sys.argv)  # the rest is the script's
+    sys.argv[:ours] = [word for word in sys.argv[:ours] if word in others]
     try:
         app(prog_name="liger-dist")
     except (ValueError, OSError) as error:

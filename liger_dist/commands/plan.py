@@ -20,6 +20,9 @@ def plan(
     micro_batch_size: Annotated[
         int | None, typer.Option(help="Sequences in one forward of one rank.", min=1, show_default="1")
     ] = None,
+    sequence_parallel: Annotated[
+        int | None, typer.Option(help="Ranks that share each sequence, through Ulysses.", min=1, show_default="1")
+    ] = None,
     accumulate: Annotated[bool, typer.Option("--accumulate", help="A step has more than one forward.")] = False,
     padded: Annotated[bool, typer.Option("--padded", help="Batches have padding, and so a mask.")] = False,
     lora: Annotated[bool, typer.Option("--lora", help="Train adapters on every linear layer but the head.")] = False,
@@ -37,7 +40,7 @@ def plan(
     # Imported late, so that --help and a bad flag don't wait for transformers.
     from liger_dist.commands import plan_table as table
 
-    job = table.Job.of(engine, config, gpus, micro_batch_size, accumulate)
+    job = table.Job.of(engine, config, gpus, micro_batch_size, accumulate, sequence_parallel)
     text, fits = table.report(model, (lora_rank or 16) * lora, job, seq_len, padded, memory)
     print(text)
     raise typer.Exit(0 if fits else 1)

@@ -1,7 +1,9 @@
 """What `liger-dist plan` works out and prints."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +12,7 @@ from transformers import AutoConfig
 from liger_dist.commands.models import auto_class
 from liger_dist.config import LEVELS, Config, entry_for
 from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
-from liger_dist.engines.engine import Engine, Fsdp, Optimizer, Zero
+from liger_dist.engines.engine import Engine, Fsdp, Optimizer, Parameters, Zero
 from liger_dist.patch.planned import four_bit_settings, planned_outline
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
 from liger_dist.planner.estimate import Call, Estimate, Moment
@@ -29,11 +31,23 @@ class Job:
     accumulating: bool
     dtype: torch.dtype = torch.bfloat16  # that the model computes in
     entry: Config | None = None
+    sequence: int = 1  # ranks that share each sequence
+    tensor: int = 1  # ranks that share each layer's weights
 
     @classmethod
-    def of(cls, name: str | None, path: str | None, gpus: int, rows: int | None, accumulate: bool) -> "Job":
+    def of(
+        cls,
+        name: str | None,
+        path: str | None,
+        gpus: int,
+        rows: int | None,
+        accumulate: bool,
+        sequence: int | None = None,
+    ) -> "Job":
         chosen = name or ("none" if gpus == 1 else "zero3")
         if path is None and not chosen.startswith("zero"):
+            if (sequence or 1) > 1:
+                raise ValueError(f"--sequence-parallel is planned for DeepSpeed, not for {chosen}; use --engine zero3")
             engine = Engine() if chosen == "none" else Fsdp(int(chosen[-1]), 2, 4, ranks=gpus)
             return cls(chosen, engine, rows or 1, accumulate)
         zero = {"stage": chosen[-1], "overlap_comm": True}
@@ -43,7 +57,13 @@ class Job:
         optimizer = Optimizer(temporaries="all" if file.get("optimizer.params.torch_adam") else "none")
         rows = rows or file.number("train_micro_batch_size_per_gpu", int, 1)
         accumulate = accumulate or file.number("gradient_accumulation_steps", int, 1) > 1
-        return cls(found, Zero(file, optimizer=optimizer, ranks=gpus), rows, accumulate, file.dtype, file.entry)
+        sequence = sequence or file.number("sequence_parallel_size", int, 1)
+        tensor = file.number("tensor_parallel.autotp_size", int, 1) if file.get("tensor_parallel.autotp_size") else 1
+        if gpus % (sequence * tensor):
+            what = f"{sequence} sequence-parallel times {tensor} tensor-parallel ranks"
+            raise ValueError(f"--gpus {gpus} is no multiple of {what}; change one of them")
+        engine = Zero(file, optimizer=optimizer, ranks=gpus // tensor)
+        return cls(found, engine, rows, accumulate, file.dtype, file.entry, sequence, tensor)
 
 
 def hollow_model(name: str, lora_rank: int, job: Job) -> nn.Module:
@@ -51,6 +71,7 @@ def hollow_model(name: str, lora_rank: int, job: Job) -> nn.Module:
     config = AutoConfig.from_pretrained(name)
     if four_bit_settings(config) and not lora_rank:
         raise ValueError(f"{name} has 4-bit weights, which cannot be trained; add --lora")
+    _split_heads(name, config.get_text_config(), job)
     kind, in_fp32 = auto_class(name, config), isinstance(job.engine, Fsdp)
     with torch.device("meta"):
         model = kind.from_config(config, dtype=torch.float32 if in_fp32 and not lora_rank else job.dtype)
@@ -64,19 +85,44 @@ def hollow_model(name: str, lora_rank: int, job: Job) -> nn.Module:
         return get_peft_model(model, adapters, autocast_adapter_dtype=not isinstance(job.engine, Zero))
 
 
+def _split_heads(name: str, config: Any, job: Job) -> None:
+    """Make it the config of one tensor-parallel rank's part of the model."""
+    if (ranks := job.sequence * job.tensor) == 1:
+        return
+    if (heads := getattr(config, "num_attention_heads", 0)) % ranks or not heads:
+        raise ValueError(f"the {heads} attention heads of {name} cannot be split among {ranks} ranks; use fewer")
+    if job.tensor > 1:
+        config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size", "moe_intermediate_size"):
+            if isinstance(whole := getattr(config, key, None), int):
+                setattr(config, key, -(-whole // job.tensor))
+
+
+def _remarks(job: Job, parameters: Parameters) -> Iterator[str]:
+    if job.sequence > 1:
+        yield f"{job.sequence} sequence-parallel ranks share each sequence. Lengths are those of the whole."
+    if job.tensor > 1:
+        yield f"The parameters are those of one of {job.tensor} tensor-parallel ranks, with the whole head and embedding."
+    if isinstance(job.engine, Fsdp) and job.accumulating and job.engine.ranks > 1:
+        more = replace(job.engine, no_sync=True).footprint(parameters).growth - job.engine.footprint(parameters).growth
+        yield f"Under no_sync, as Trainer accumulates, whole gradients take {size(int(more * parameters.trained))} more."
+
+
 def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memory: int) -> tuple[str, bool]:
     """The text, and whether the batch fits."""
     config = job.entry or Config()
     if not config.enabled:
         raise ValueError(f'the config turns "{ENTRY}" off, so no level would apply; turn it on, or drop the entry')
     model = hollow_model(name, lora_rank, job)
+    running = replace(config, attention=False, mlp_tile_tokens=2**40) if job.tensor > 1 else config
     outline = planned_outline(model, config, job.dtype, mixed=isinstance(job.engine, Fsdp))
     held, budget, parameters = job.engine.footprint(outline.parameters), usable(memory), outline.parameters
 
     def at(length: int) -> Estimate:
-        batch = Batch(job.rows, length, padded, config.attention and (config.unpad or not padded))
+        documents = running.attention and (running.unpad or not padded)
+        batch = Batch(job.rows, -(-length // job.sequence), padded, documents, job.sequence)
         call = Call(outline.main, batch, job.accumulating, constant=bool(lora_rank))
-        return Estimate(outline, held, config, call)
+        return Estimate(outline, held, running, call)
 
     def uniform(level: str, length: int) -> Moment:
         return (estimate := at(length)).peak(estimate.uniform(level))
@@ -88,8 +134,9 @@ def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memor
         peaks["fit"], lengths["fit"] = at(length).peak(levels), most
     lines = [
         f"{name}: {parameters.elements:,} parameters, {parameters.trained:,} trained",
-        f"Engine {job.name} on {job.engine.ranks} x {size(memory)}, of which tensors may take {size(budget)}; "
-        f"{job.rows} x {length} tokens on each rank",
+        f"Engine {job.name} on {job.engine.ranks * job.tensor} x {size(memory)}, of which tensors may take {size(budget)}; "
+        f"{job.rows} x {-(-length // job.sequence)} tokens on each rank",
+        *_remarks(job, parameters),
         "",
         *_table(peaks, lengths, budget),
         "",

@@ -49,6 +49,11 @@ class DeepSpeedJson:
             return DeepSpeedZeroConfig(stage=int(old_form))
         return self._section("zero_optimization", DeepSpeedZeroConfig)
 
+    def prefetched(self, layer: int) -> int:
+        """Elements that ZeRO-3 gathers ahead. Unless the config says otherwise, that is a layer at least."""
+        given = "prefetch_bucket_size" in self.zero.model_fields_set
+        return self.zero.prefetch_bucket_size if given else max(self.zero.prefetch_bucket_size, layer)
+
     @cached_property
     def halves(self) -> dict[torch.dtype, bool | None]:
         """The 16-bit types that it names: on, off, or None for "auto"."""

@@ -107,17 +107,22 @@ class Zero(Engine):
         else:
             # A weight that is needed again within the reuse distance stays gathered: half of it lies in forward.
             reused = min(zero.max_reuse_distance // 2, zero.max_live_parameters)
-            gathered = reused + zero.prefetch_bucket_size + max(2 * parameters.layer, parameters.largest)
+            gathered = reused + self.config.prefetched(parameters.layer) + max(2 * parameters.layer, parameters.largest)
             in_flight = int(min(max(bucket, parameters.largest), trained) * size * (1 + 1 / ranks))
             buffers = min(gathered, parameters.elements) * weights // parameters.elements
+            # hpZ keeps a second copy of the weights, split among the ranks of one node.
+            second = weights // zero.zero_hpz_partition_size * (zero.zero_hpz_partition_size > 1)
             weights //= ranks
             standing = share * summed_size * (not offloads_state) + bucket * size * contiguous
             found = Footprint(weights, state, size, 0, standing, buffers, 0, in_flight, in_flight, step=step)
             if offloads_weights:
                 found = replace(found, weights=0, host=weights)
+            found = replace(found, weights=found.weights + second)
         if stage and offloads_state:
             growth = found.growth if stage == 1 else 0
-            found = replace(found, optimizer=0, growth=growth, step=0, host=found.host + state + 4 * share)
+            stays = 1 - zero.offload_optimizer.ratio
+            host = found.host + int((state + 4 * share) * (1 - stays))
+            found = replace(found, optimizer=int(state * stays), growth=growth, step=int(step * stays), host=host)
         return found
 
 
@@ -130,6 +135,7 @@ class Fsdp(Engine):
     reduce_size: int | None = None
     reshard: bool = True  # after a layer's forward
     offload: bool = False
+    no_sync: bool = False  # whether it accumulates whole gradients, in the type that they are reduced in
 
     def footprint(self, parameters: Parameters) -> Footprint:
         ranks, alone = self.ranks, super().footprint(parameters)
@@ -161,5 +167,5 @@ class Fsdp(Engine):
         )
         if self.offload:
             host = found.weights + found.optimizer + int(found.growth * parameters.trained)
-            return replace(found, weights=0, optimizer=0, growth=0, step=0, host=host)
-        return found
+            found = replace(found, weights=0, optimizer=0, growth=0, step=0, host=host)
+        return replace(found, growth=max(size, reduce_size)) if self.no_sync else found

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from liger_dist._imports import when_imported
-from liger_dist._internals.engines import fsdp_units, has_gradient
+from liger_dist._internals.engines import fsdp_units, has_gradient, under_no_sync
 from liger_dist._internals.modules import parameters
 from liger_dist._internals.parallel import local_shape
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
@@ -106,7 +106,7 @@ class LiveEngine:
         elif units:
             unit = units[0] if units[0].version == 1 else units[-1]
             sizes = (dtype and dtype.itemsize for dtype in (unit.gathered, unit.reduced))
-            settings: Any = *sizes, any(each.reshard for each in units), unit.offload
+            settings: Any = *sizes, any(each.reshard for each in units), unit.offload, under_no_sync(root)
             self.engine = Fsdp(unit.version, *settings, optimizer=optimizer, ranks=unit.ranks)
         elif ddp is not None:
             self.engine = Ddp(ddp.gradient_as_bucket_view, optimizer=optimizer)
@@ -118,7 +118,10 @@ class LiveEngine:
         """Changes when all this must be read again: weights are frozen or thawed, or an optimizer comes or steps."""
         states = [None if (each := ref()) is None else bool(each.state) for ref in self._optimizers]
         trained = sum(tensor.requires_grad for tensor in self._tensors())
-        return self.root() is None, trained, *states, not states and len(_optimizers), len(_wrappers)
+        root, engine = self.root(), self.engine
+        # Once is enough: the last batch of such a step is reduced, and meets the whole gradients of the others.
+        no_sync = isinstance(engine, Fsdp) and root is not None and (engine.no_sync or under_no_sync(root))
+        return root is None, trained, no_sync, *states, not states and len(_optimizers), len(_wrappers)
 
     def accumulating(self) -> bool:
         """Whether the gradients of an earlier batch are there. DeepSpeed takes them off the parameters."""

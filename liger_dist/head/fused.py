@@ -119,7 +119,7 @@ class FusedLoss(Swap):
 
 def _head_weights(swap: FusedLoss) -> list[Any]:
     head = modules_along(swap.module, swap.path)[-1]
-    return [own_tensor(unwrapped(head), "weight"), *head.parameters()][own_tensor(unwrapped(head), "weight") is None :]
+    return [it for it in (own_tensor(unwrapped(head), "weight"), *head.parameters()) if it is not None]
 
 
 class Call:

@@ -34,12 +34,12 @@ def stock_update(case, device):
     return update(case, dict(model.named_parameters()))
 
 
-def tighten(fit, slack):
+def tighten(fit, slack, length=96):
     """Give `fit` a budget that holds the long batch at the dearest levels only, or with negative slack not even so."""
     choose = fit._choose
 
     def tight(call, allowed, beside):
-        long = call._replace(batch=call.batch._replace(length=96))
+        long = call._replace(batch=call.batch._replace(length=length or call.batch.length))
         fit._survey.budget = least_budget([fit._survey.estimate(long)], allowed) + beside + slack
         return choose(call, allowed, beside)
 
