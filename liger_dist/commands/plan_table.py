@@ -102,10 +102,11 @@ def _remarks(job: Job, parameters: Parameters) -> Iterator[str]:
     if job.sequence > 1:
         yield f"{job.sequence} sequence-parallel ranks share each sequence. Lengths are those of the whole."
     if job.tensor > 1:
-        yield f"The parameters are those of one of {job.tensor} tensor-parallel ranks, with the whole head and embedding."
+        yield f"Parameters are those of one of {job.tensor} tensor-parallel ranks, with the whole head and embedding."
     if isinstance(job.engine, Fsdp) and job.accumulating and job.engine.ranks > 1:
         more = replace(job.engine, no_sync=True).footprint(parameters).growth - job.engine.footprint(parameters).growth
-        yield f"Under no_sync, as Trainer accumulates, whole gradients take {size(int(more * parameters.trained))} more."
+        extra = size(int(more * parameters.trained))
+        yield f"Under no_sync, as Trainer accumulates, whole gradients take {extra} more."
 
 
 def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memory: int) -> tuple[str, bool]:
@@ -134,8 +135,8 @@ def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memor
         peaks["fit"], lengths["fit"] = at(length).peak(levels), most
     lines = [
         f"{name}: {parameters.elements:,} parameters, {parameters.trained:,} trained",
-        f"Engine {job.name} on {job.engine.ranks * job.tensor} x {size(memory)}, of which tensors may take {size(budget)}; "
-        f"{job.rows} x {-(-length // job.sequence)} tokens on each rank",
+        f"Engine {job.name} on {job.engine.ranks * job.tensor} x {size(memory)}, "
+        f"of which tensors may take {size(budget)}; {job.rows} x {-(-length // job.sequence)} tokens on each rank",
         *_remarks(job, parameters),
         "",
         *_table(peaks, lengths, budget),

@@ -9,7 +9,7 @@ from liger_dist.report import Report, note
 
 
 def before_build(parsed: Any, config: DeepSpeedJson, layer: int, report: Report) -> None:
-    """`parsed` is the `DeepSpeedConfig` that the engine is built from, and `layer` the elements of the largest layer."""
+    """The engine is built from `parsed`, a `DeepSpeedConfig`. `layer` counts the elements of the largest layer."""
     if config.zero.stage != 3 or not layer:
         return
     parsed.zero_config.prefetch_bucket_size = config.prefetched(layer)

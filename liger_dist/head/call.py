@@ -208,7 +208,8 @@ class DeferredHead(Source):
         # Once on every rank, even with no labels: ZeRO-3 gathers the weight in this call, and the others wait for it.
         result = self._call(logits.recipe.hidden, forward)
         if not results:
-            self._on_build(f"the head's weight is a {kinds[0]}, with a matrix product of its own")
+            if kinds:  # or else `remove` has come since the head was put off
+                self._on_build(f"the head's weight is a {kinds[0]}, with a matrix product of its own")
             self.realise("", self._call(self._hidden))
             return None
         self.fused = True

@@ -64,7 +64,7 @@ class FusedLoss(Swap):
                 return self._within(Call(self, kwargs["labels"], args, kwargs, request, alone=True), args, kwargs)
             if skip_logits and labels is None:
                 raise ValueError("skip_logits=True leaves nothing to return without labels; pass labels, or drop it")
-            skips = not self.removed and (self.skips_logits() if skip_logits is None else skip_logits)
+            skips = self._acts() and (self.skips_logits() if skip_logits is None else skip_logits)
             if skips and labels is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
                 what = "a training step passes no labels, so it builds the logits and the loss is not fused"
                 note(self.fusion.report, f"{what}; pass labels, or use `liger_dist.logprobs`.")
@@ -91,12 +91,16 @@ class FusedLoss(Swap):
     def _takes_shift_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the loss can be computed now, for a caller who passes `shift_labels` alone and then asks
         `loss_function`. It gets a handle for logits, since it may also want those, which FSDP1 could no longer give."""
-        if not isinstance(kwargs.get("shift_labels"), Tensor) or self.removed or torch.compiler.is_compiling():
+        if not isinstance(kwargs.get("shift_labels"), Tensor) or not self._acts() or torch.compiler.is_compiling():
             return False
         as_dict = kwargs.get("return_dict") is not False and getattr(self.module.config, "return_dict", False)
         wanted = self.skips_logits() and torch.is_grad_enabled() and "labels" in self.names[len(args) :] and as_dict
         flat = any(not isinstance(it, nn.Parameter) or "Flat" in type(it).__name__ for it in _head_weights(self))
         return bool(wanted and LOSS_FUNCTION and has_stock_loss(self.module) and not flat)
+
+    def _acts(self) -> bool:
+        """One that is only lent to a request leaves the calls of other threads alone."""
+        return not self.removed and self.fusion.config.enabled
 
     def _request(self) -> Request | None:
         return thread.request if thread.request is not None and thread.request.swap is self else None

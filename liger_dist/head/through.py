@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from liger_dist.config import Config
 from liger_dist.head.call import DeferredHead, exact, installing, modules_along, path_to_head
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss, Request, requested
 from liger_dist.head.lazy_logits import LazyLogits
 from liger_dist.head.split import split_of
-from liger_dist.modules.swap import Swap, swaps_in, take_off
+from liger_dist.modules.swap import Fusion, Swap, swaps_in, take_off
 from liger_dist.ops._head import Head
 
 # Gets the head, the model's own `scale` and `softcap`, and the size of the scratch in MiB.
@@ -89,7 +90,7 @@ def _loss_swap(model: nn.Module) -> Iterator[FusedLoss]:
 def _borrow(model: nn.Module) -> FusedLoss:
     for module in model.modules():
         if (path := path_to_head(module)) is not None:
-            swap = FusedLoss(module, path).install(name=".".join(path))
+            swap = FusedLoss(module, path).install(Fusion(Config(enabled=False)), ".".join(path))
             _borrowed[swap] = 0
             return swap
     raise ValueError(f"{type(model).__name__} has no language-model head: `get_output_embeddings()` must return one")

@@ -31,7 +31,7 @@ class Meter(TorchDispatchMode):
             a, b = args[name == "addmm" :][:2]
             self.flops += 2 * a.numel() * b.shape[1]
         self.attentions += name.startswith("_scaled_dot_product") and "backward" not in name
-        for tensor in tree_leaves(result):
+        for tensor in () if name == "set" else tree_leaves(result):  # which takes a storage that exists
             if isinstance(tensor, torch.Tensor) and not (
                 tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned()
             ):

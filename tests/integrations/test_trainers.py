@@ -81,8 +81,7 @@ KEPT = {
     "loss_func": "a training step passes no labels",
     "reader": "Reader.compute_loss reads the logits",
     "fsdp2 smoothing": "a training step passes no labels",  # of a class that Trainer no longer knows to be causal
-    "trl+liger": "9 fused",  # TRL turns Liger's loss off
-    "trl": "a trainer may have put a fused loss of its own there",
+    "trl+smoothing": "a training step passes no labels",
 }
 
 
@@ -92,7 +91,9 @@ def test_builds_logits_only_where_they_are_read_and_says_so_once(folder, case):
     reason = next((reason for word, reason in KEPT.items() if word in case), None)
     if reason is None:
         assert fused["logits"] == {"training": False, "loss only": False, "metrics": True}
-        assert fused["said"].count("liger-dist:") == 1
+        # What Trainer makes of "auto" for ZeRO-3's two buckets is less than a layer.
+        assert fused["said"].count("which is less than a layer") == 2 * case.startswith("zero3")
+        assert fused["said"].count("liger-dist:") == 1 + 2 * case.startswith("zero3")
     else:
         assert fused["logits"] == result(folder, "stock", case)["logits"]
         assert fused["said"].count(reason) == 1
