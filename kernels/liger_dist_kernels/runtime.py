@@ -7,6 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
+from liger_dist_kernels import ahead
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # A workgroup has at most 1024 threads, and ROCm's warps have 64.
@@ -38,12 +40,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
     if 0 in grid:
         return None
     device = args[0].get_device()
-    if not _DIRECT or device != _device():
-        with torch.cuda.device(device):
-            kernel[grid](*args, num_warps=min(num_warps, MAX_WARPS), **constants)
-        return None
     # The form holds all that Triton specialises on: types, alignment, and whether an integer is 1 or has 64 bits.
-    form, values = [kernel.fn, device, num_warps, *constants.values()], []
+    form, values = list[Any](), []
     for arg in args:
         kind = type(arg)
         if kind is int:
@@ -57,10 +55,16 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
         else:  # a tensor descriptor
             form += arg.base.dtype, *arg.block_shape
         values.append(arg)
-    known = _compiled.get(key := tuple(form))
-    if known is None:
-        compiled = kernel[grid](*args, num_warps=min(num_warps, MAX_WARPS), **constants)
-        if not hasattr(compiled, "packed_metadata"):
+    known = _compiled.get(key := (kernel.fn, device, num_warps, *constants.values(), *form))
+    if known is None or ahead.thread.collecting or device != _device():
+        keywords = constants | {"num_warps": min(num_warps, MAX_WARPS)}
+        if ahead.thread.collecting:
+            ahead.start(kernel, device, form, args, keywords)
+            return None
+        ahead.finish(kernel)
+        with torch.cuda.device(device):
+            compiled = kernel[grid](*args, **keywords)
+        if not _DIRECT or not hasattr(compiled, "packed_metadata"):
             return None
         trailing = tuple(constants[name] for name in kernel.arg_names[len(args) :])
         known = _compiled[key] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), trailing
@@ -93,7 +97,7 @@ class Launch:
                 addresses.append(address := tensor.data_ptr())
                 low_bits |= address & 15
         known = self._aligned.get(tuple(form))
-        if known is not None and not low_bits and device == _device():
+        if known is not None and not low_bits and device == _device() and not ahead.thread.collecting:
             run, leading, trailing = known
             run(*self.grid, _stream(device), *leading, *addresses, *trailing)
             return

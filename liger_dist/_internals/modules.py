@@ -1,6 +1,8 @@
 """What is inside an `nn.Module`: its tables of children, weights and hooks, and what Accelerate adds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +26,7 @@ _ESSENTIAL = [
 CALL = Private(
     "torch:nn.Module.__call__", "a head that an engine has hooks on is not fused", uses="_compiled_call_impl"
 )
+MOVE = Private("torch:nn.Module.to", "each layer takes more of the host's time", uses="_apply")
 _HOOKED_CALL = Private("torch:nn.Module._call_impl", CALL.cost)
 
 # These hooks gather and release weights. They never read what a module returns as activations or logits.
@@ -167,6 +170,33 @@ def survey(root: nn.Module) -> tuple[list[nn.Module], list[Any]]:
             suspects.append(module)
         modes += kind, state["training"], state.get("p")
     return suspects, modes
+
+
+class Snapshot:
+    """Every attribute, child, hook and weight inside some modules, by identity. The loops of `holds` all run in C."""
+
+    _UNREAD = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "_buffers", *_HOOK_TABLES}
+
+    def __init__(self, roots: Sequence[nn.Module]) -> None:
+        self.modules = [module for root in roots for module in descendants(root)]
+        states = [vars(module) for module in self.modules]
+        inner = (value for state in states for name, value in state.items() if name not in self._UNREAD)
+        self._tables = [*_GLOBAL_TABLES, *states, *(it for it in inner if isinstance(it, dict | list | set))]
+        self._views = [dict.values(it) if isinstance(it, dict) else it for it in self._tables if it]  # which are live
+        self._values = list(chain.from_iterable(self._views))
+        self._tensors = [value for value in self._values if isinstance(value, Tensor)]
+        self._classes = list(set(map(type, self.modules)))
+        self._outline = self._read()
+
+    def _read(self) -> list[Any]:
+        kinds = *map(type, self.modules), *map(_CALL_OF, self._classes)
+        return [*map(len, self._tables), *kinds, *map(_LAYOUT, self._tensors)]
+
+    def holds(self) -> bool:
+        return self._read() == self._outline and all(map(is_, chain.from_iterable(self._views), self._values))
+
+
+_CALL_OF, _LAYOUT = attrgetter("__call__", "forward"), attrgetter("__class__", "shape", "dtype", "device")
 
 
 def any_hook(module: nn.Module) -> str | None:

@@ -71,7 +71,7 @@ def split_rows(linear: nn.Module, forward: Any) -> tuple[Any, list[int], bool] |
         known = (gathers or kind.__name__ == "VocabParallelLinear") and not theirs and state["mp_group"] is not None
         return (state["mp_group"], list(state[_SIZES.uses]), gathers) if known else None
     held, weight = _closure(forward, "transformers.distributed.tensor_parallel"), own_tensor(linear, "weight")
-    style, mesh = held.get("self"), held.get("mesh")
+    style, mesh = held.get("self", ()), held.get("mesh", ())
     if type(style).__name__ != "ColwiseParallel" or not style.use_local_output or mesh.ndim != 1:
         return None
     plain = getattr(held.get("original_forward"), "__func__", None) is nn.Linear.forward

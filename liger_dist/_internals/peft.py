@@ -1,6 +1,7 @@
 """Which of PEFT's and bitsandbytes' classes a module is, with the forward that its library wrote."""
 
 from functools import lru_cache
+from typing import Any
 
 from torch import nn
 
@@ -15,7 +16,8 @@ FOUR_BIT = "bitsandbytes.nn.modules.Linear4bit"
 
 def kind_name(module: nn.Module) -> str:
     """A class whose forward somebody else has replaced gets a name that matches none of the above."""
-    return _name(kind := type(module), kind.forward)
+    kind: Any = type(module)
+    return _name(kind, kind.forward)
 
 
 @lru_cache(maxsize=256)

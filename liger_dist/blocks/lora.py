@@ -46,6 +46,7 @@ class Adapted(Projection):
             it.of_a = Form(self.inputs, it.rank, self.rank, False, int(it.probability * 2**31))
             it.of_b = Form(self.outputs[it.output], it.rank, self.rank, True)
             self.rank, self.random = self.rank + it.rank, self.random or it.probability > 0
+        self.fetches = any(it.fetch is not None for it in adapters)
         self.kept = self.rank * self.dtype.itemsize
         self._waiting: tuple[Tensor, Tensor] | None = None  # a gradient, and that of `low`, for the rest of a backward
 

@@ -35,6 +35,7 @@ class Projection:
     kept = 0  # bytes a token of `low`
     temporary = 0  # bytes that it allocates for the length of one GEMM
     random = False  # whether it has dropout
+    fetches = False  # whether `begin` makes an engine gather weights
 
     def begin(self, device: torch.device) -> None:
         """Called once in each run of the layer, before all below but `obstacle`, and in the order of the model."""

@@ -16,6 +16,7 @@ from liger_dist.head.call import DeferredHead, intercept, modules_along, obstacl
 from liger_dist.head.causal_loss import LossFunction, has_stock_loss, own_loss, targets
 from liger_dist.head.lazy_logits import LazyLogits, SkippedLogits
 from liger_dist.head.split import all_fuse
+from liger_dist.head.warm_up import warm_up
 from liger_dist.modules.swap import Swap, swap_of
 from liger_dist.ops._tokens import Labels
 from liger_dist.report import note
@@ -156,6 +157,9 @@ class Call:
             swap.skip(self.reason)
             return
         intercept(modules[-1], swap.fusion)
+        if isinstance(given, Tensor) and given.is_cuda and torch.is_grad_enabled() and "loss" not in swap.fusion.warm:
+            swap.fusion.warm.add("loss")
+            warm_up(modules[-1], given.device)
         for module in modules[:-1] if self.consumer is None and LOSS_FUNCTION else ():
             if has_stock_loss(module):
                 (swap_of(module, _LazyLoss) or _LazyLoss(module).install(swap.fusion)).stand()
@@ -187,7 +191,7 @@ class Call:
             output["logits"] = self.consumer(output["logits"])
         elif self.dropped and any(source.real for source in self.sources):  # they would be wrong on the padding
             output["logits"] = SkippedLogits()
-        handle = output["logits"] if self._alone else None
+        handle: Any = output["logits"] if self._alone else None
         output = _replace_handles(output)
         if self._alone and isinstance(output["logits"], SkippedLogits):
             asked = _identity(*self._labels, -100), self._given[1].get("num_items_in_batch"), self.early

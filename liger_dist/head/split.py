@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from liger_dist._internals.autograd import needs_order
 from liger_dist._internals.modules import unwrapped
@@ -44,5 +44,5 @@ def all_fuse(head: nn.Module, fuses: bool, device: torch.device) -> bool:
     return bool(flag)
 
 
-def local(tensor: Tensor | None) -> Any:
+def local(tensor: Any) -> Any:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor

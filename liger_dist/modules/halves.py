@@ -12,12 +12,8 @@ from liger_dist._internals.transformers import chosen_experts
 from liger_dist.blocks.attention import Heads
 from liger_dist.blocks.halves import Half, Output
 from liger_dist.blocks.norm import Norm, norm_cost
-from liger_dist.blocks.projection import unfit
-from liger_dist.modules.attention import (
-    Shape,
-    attention_cost,
-    heads_of,
-)
+from liger_dist.blocks.projection import Projection, unfit
+from liger_dist.modules.attention import Shape, attention_cost, heads_of
 from liger_dist.modules.experts import FusedExperts
 from liger_dist.modules.guard import check_bypass, fused_swap
 from liger_dist.modules.mlp import FusedMlp
@@ -34,6 +30,10 @@ class Blocks(NamedTuple):
 
     heads: Heads | None
     half: Half
+
+    def projections(self) -> tuple[Projection, Projection]:
+        body: Any = self.half.body
+        return body.inward if self.heads is None else self.heads.projection, body.outward
 
 
 class Routed(Declined):
@@ -82,9 +82,9 @@ def _norm_among(calls: Sequence[Any]) -> Norm | None:
 
 def check_tensors(form: HalfForm, blocks: Blocks, x: Tensor, autocast: bool) -> None:
     (heads, half), width = blocks, x.shape[-1]
-    inward = half.body.inward if heads is None else heads.projection  # type: ignore[attr-defined]
-    reason = inward.obstacle(x, autocast) or half.body.outward.obstacle(x, autocast)
-    if inward.inputs != width or half.body.outward.outputs[0] != width:
+    inward, outward = blocks.projections()
+    reason = inward.obstacle(x, autocast) or outward.obstacle(x, autocast)
+    if inward.inputs != width or outward.outputs[0] != width:
         reason = "its projections do not have the width of its input"
     sized = [(half.pre if heads is None else heads.pre, width), (half.post, width)]
     if heads is not None:

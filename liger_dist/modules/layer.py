@@ -6,8 +6,9 @@ be fused runs its own modules, alone.
 
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,15 +20,13 @@ from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.blocks.attention import Heads, before_attention
 from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.engines.zero3 import children_muted
-from liger_dist.modules.attention import (
-    check_returns_no_weights,
-    its_function,
-    rope_tables,
-)
+from liger_dist.modules.attention import check_returns_no_weights, its_function, rope_tables
 from liger_dist.modules.documents import Attend, check_tables, run_parts, tables_for, update_cache, within_documents
 from liger_dist.modules.experts import FusedExperts
-from liger_dist.modules.halves import Blocks, Routed, blocks_of, check_tensors
-from liger_dist.modules.swap import Swap, own_forward, swap_of, swaps
+from liger_dist.modules.halves import Blocks, Routed, blocks_of
+from liger_dist.modules.known import KnownBlocks
+from liger_dist.modules.swap import Fusion, Swap, own_forward, swap_of, swaps
+from liger_dist.modules.warm_up import warm_up
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._order import set_gradient_order
 from liger_dist.recognition.attention import AttentionForm
@@ -47,6 +46,12 @@ class FusedLayer(Swap):
         self.experts = [name.replace(".base_layer", "") for name in found]  # their paths, outside PEFT's wrappers
         self._forms: dict[tuple[Any, ...], LayerForm] = {}
         self._known: dict[Any, Any] = {}  # what probes have shown
+        self._blocks = KnownBlocks(layer)
+
+    def install(self, fusion: Fusion | None = None, name: str = "") -> Self:
+        super().install(fusion, name)
+        self._blocks.install(self.fusion, name)
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_forms": {}, "_known": {}}
@@ -56,6 +61,7 @@ class FusedLayer(Swap):
         key = (keywords, *map(kind_of, values))
         form = self._forms.get(key)
         if form is None or form.outdated(self.module):
+            self._blocks.entries.clear()
             form = self._forms[key] = describe(self.module, values, keywords)
         return form
 
@@ -112,25 +118,19 @@ class FusedLayer(Swap):
             if scope is not None and torch.is_grad_enabled():
                 self.report(steps if isinstance(steps, Declined) else [step[:2] for step in steps])
                 scope.steps = steps
+                self._warm_up(scope, steps, x)
         if isinstance(steps, Declined) or (mask is None and all(isinstance(it.blocks, Declined) for it in steps)):
             return self._stock_call(args, kwargs, x, mask)
-        scope, waiting, attended = scope or Scope("keep", 0), list[tuple[HalfForm, Half]](), None
-        for form, blocks, tables, attend in steps:
-            if isinstance(blocks, Declined) or blocks.heads is not None:
-                x, waiting, attended = _run_waiting(scope, waiting, x, attended), [], None
-            if isinstance(blocks, Declined):
-                body = attend and partial(run_parts, scope, form.attention, values, mask, attend)
-                x = _run_own_modules(form, x, values, body)
-                continue
-            if blocks.heads is not None:
-                with scope.no_attention():
-                    x, q, k, v = before_attention(scope, blocks.heads, x, *tables)
-                k, v = update_cache(form.attention, values, mask, k, v)  # type: ignore[arg-type]
-                attended = (attend or partial(its_function, form.attention, values))(scope, q, k, v)
-                set_gradient_order(_order_before(form, blocks.heads), q)
-                del q, k, v
-            waiting.append((form, blocks.half))
-        return _run_waiting(scope, waiting, x, attended)
+        scope = scope or Scope("keep", 0)
+        with scope.only_blocks() if all(type(it.blocks) is Blocks for it in steps) else nullcontext():
+            return _run_steps(scope, steps, values, mask, x)
+
+    def _warm_up(self, scope: Scope, steps: "list[_Step] | Declined", x: Tensor) -> None:
+        """Once for the layers of a class."""
+        key = type(self.module), scope.level
+        if x.is_cuda and key not in self.fusion.warm and not isinstance(steps, Declined):
+            self.fusion.warm.add(key)
+            warm_up(scope, [(it.blocks, it.tables) for it in steps if isinstance(it.blocks, Blocks)], x)
 
     def _stock_call(self, args: Any, kwargs: dict[str, Any], x: Tensor, mask: Mask | None = None) -> Any:
         """With a `mask`, this layer has turned out to differ from the one whose call was checked for all."""
@@ -210,13 +210,11 @@ class FusedLayer(Swap):
         x, form, tables = values[0], half.attention, None
         attend = mask and self._within(half, values, mask, autocast or x.dtype)
         given = tables_for(form, values, mask) if isinstance(form, AttentionForm) else ()
-        blocks = obstacle or blocks_of(half, autocast or x.dtype)
+        blocks = obstacle or self._blocks.checked(half, x, autocast)
         try:
-            if isinstance(blocks, Blocks):
-                check_tensors(half, blocks, x, autocast is not None)
-                if isinstance(form, AttentionForm) and blocks.heads is not None:
-                    check_returns_no_weights(form, values)
-                    tables = rope_tables(form, blocks.heads, x, given, self._known)
+            if isinstance(blocks, Blocks) and isinstance(form, AttentionForm) and blocks.heads is not None:
+                check_returns_no_weights(form, values)
+                tables = rope_tables(form, blocks.heads, x, given, self._known)
         except Declined as reason:
             blocks = reason.with_traceback(None)
         return _Step(half, blocks, tables, attend)
@@ -232,6 +230,26 @@ class _Step(NamedTuple):
 def spread(args: tuple[Any, ...] | None, kwargs: dict[str, Any], x: Tensor) -> tuple[tuple[Any, ...], tuple[str, ...]]:
     """All values of a call, and the keywords of the last of them."""
     return (x, *(args or ()), *kwargs.values()), ("hidden_states",) * (args is None) + tuple(kwargs)
+
+
+def _run_steps(scope: Scope, steps: Sequence[_Step], values: tuple[Any, ...], mask: Any, x: Tensor) -> Tensor:
+    waiting, attended = list[tuple[HalfForm, Half]](), None
+    for form, blocks, tables, attend in steps:
+        if isinstance(blocks, Declined) or blocks.heads is not None:
+            x, waiting, attended = _run_waiting(scope, waiting, x, attended), [], None
+        if isinstance(blocks, Declined):
+            body = attend and partial(run_parts, scope, form.attention, values, mask, attend)
+            x = _run_own_modules(form, x, values, body)
+            continue
+        if blocks.heads is not None:
+            with scope.no_attention():
+                x, q, k, v = before_attention(scope, blocks.heads, x, *tables)
+            k, v = update_cache(form.attention, values, mask, k, v)  # type: ignore[arg-type]
+            attended = (attend or partial(its_function, form.attention, values))(scope, q, k, v)
+            set_gradient_order(_order_before(form, blocks.heads), q)
+            del q, k, v
+        waiting.append((form, blocks.half))
+    return _run_waiting(scope, waiting, x, attended)
 
 
 def _run_own_modules(form: HalfForm, x: Tensor, values: tuple[Any, ...], body: Any) -> Tensor:

@@ -30,6 +30,7 @@ class Fusion:
     report: Report = field(default_factory=Report)
     named_kernels: frozenset[str] = frozenset()  # the kinds of layer for which the user has chosen a hub kernel
     swaps: "list[weakref.ref[Swap]]" = field(default_factory=list)
+    warm: set[Any] = field(default_factory=set)  # what has started to compile its kernels
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, (self.config, self.report, self.named_kernels)  # the copies of the swaps enlist themselves

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache, wraps
 from importlib import import_module
@@ -31,6 +32,21 @@ def runs_kernels(x: Tensor) -> bool:
 def kernels(name: str) -> ModuleType:
     """A module of `liger_dist_kernels`, imported on first use so that `import liger_dist` loads no Triton."""
     return import_module(f"liger_dist_kernels.{name}")
+
+
+def compile_ahead(run: Callable[[], None], device: torch.device) -> None:
+    """Start to compile the kernels that `run` launches, and launch none.
+
+    It runs in a thread of its own, outside the caller's autocast, hooks and dispatch modes, and its backward too.
+    """
+
+    def collect() -> None:
+        in_this_thread = torch.autograd.set_multithreading_enabled(False)
+        with in_this_thread, torch.cuda.device(device), torch.random.fork_rng([device]), kernels("ahead").collecting():
+            run()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(collect).result()
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

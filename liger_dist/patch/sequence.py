@@ -112,7 +112,8 @@ class _Exchange(Swap):
         if owner is None or owner.removed:
             return self.stock(module, *args, **kwargs)
         _thread.windows.add(kwargs.get("sliding_window"))  # type: ignore[arg-type]
-        inner, scope = self.module.attn, current()
+        inner: Any = self.module.attn
+        scope = current()
         if home(inner) == "transformers.integrations.sdpa_attention" and (
             module.training or not self.module.disable_in_eval
         ):
@@ -121,7 +122,7 @@ class _Exchange(Swap):
             call = partial(self.stock, module, *args, **kwargs)
             return call() if scope is None else (scope.once(lambda: call()[0], args[0].device), None)
 
-    def _attend(self, sdpa: Any, allowed: bool, own: Tensor, module: nn.Module, *args: Any, **options: Any) -> Any:
+    def _attend(self, sdpa: Any, allowed: bool, own: Any, module: nn.Module, *args: Any, **options: Any) -> Any:
         """Between the two all-to-alls: some heads of the whole sequence. `own` are this rank's positions."""
         (rows, _, length, size), window = args[0].shape, options.get("sliding_window")
         if self._last[0]() is not own or own.is_inference() or self._last[1] != version(own):  # once for all layers

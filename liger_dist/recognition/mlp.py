@@ -67,7 +67,7 @@ def _is_activation(child: nn.Module) -> bool:
 
 def features(child: nn.Module | None) -> tuple[int, int] | None:
     """The features in and out of a Linear, of an adapter or quantised layer that stands for one, or of a Conv1D."""
-    if child is not None and is_tensor_parallel(child) and getattr(own_tensor(child, "weight"), "ndim", 0):
+    if child is not None and is_tensor_parallel(child) and isinstance(own_tensor(child, "weight"), Tensor):
         return local_shape(own_tensor(child, "weight"))[::-1][:2]  # type: ignore[return-value]
     for names in (("in_features", "out_features"), ("nx", "nf")):
         inner, outer = (getattr(child, name, None) for name in names)

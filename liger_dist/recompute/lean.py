@@ -1,10 +1,12 @@
 """The `lean` level: where autograd would save a norm's output or a gated product, it gets a recipe for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from liger_dist._internals.autograd import base, version
 from liger_dist.recompute.scope import Scope
@@ -18,10 +20,20 @@ class Lean(Scope):
 
     def run(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor) -> Any:
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self, _unpack):
+            with saved_tensors_hooks(self, _unpack):
                 return forward(self, hidden)
         finally:
             self._recipes.clear()
+
+    @contextmanager
+    def only_blocks(self) -> Iterator[None]:
+        """They need no recipes, so the hooks are lifted: each saved tensor would go through Python twice."""
+        hooks = saved_tensors_hooks(self, _unpack)
+        hooks.__exit__()
+        try:
+            yield
+        finally:
+            hooks.__enter__()
 
     def rebuildable(self, output: Tensor, rebuild: Callable[..., Tensor], *inputs: Tensor | None) -> None:
         if self.level != "keep" and output.numel() and output.is_contiguous() and output.storage_offset() == 0:

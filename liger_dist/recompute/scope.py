@@ -34,6 +34,10 @@ class Scope:
         """For a stretch that is known to have none, and so need not be watched for it."""
         return nullcontext()
 
+    def only_blocks(self) -> AbstractContextManager[Any]:
+        """For a layer in which no module runs its own code, but for the function that attends."""
+        return nullcontext()
+
     def before_save(self) -> None:
         """A node is about to save its tensors, and computes its output only after `after_save`."""
 

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+import weakref
 from itertools import groupby, takewhile
 from pathlib import Path
 
@@ -107,7 +108,33 @@ CHANGES = {
     "another eps": (lambda layer: setattr(layer.post_attention_layernorm, "variance_epsilon", 0.5), 1),
     "another scaling": (lambda layer: setattr(layer.self_attn, "scaling", 2.0), 2),
     "dropout": (lambda layer: setattr(layer.self_attn, "attention_dropout", 0.5), 2),
+    "another weight": (lambda layer: setattr(layer.mlp.up_proj, "weight", _doubled(layer.mlp.up_proj.weight)), 2),
+    "another norm's weight": (
+        lambda layer: setattr(layer.input_layernorm, "weight", _doubled(layer.input_layernorm.weight)),
+        2,
+    ),
+    "a bias": (lambda layer: setattr(layer.self_attn.o_proj, "bias", _doubled(layer.input_layernorm.weight)), 2),
+    "frozen": (lambda layer: layer.mlp.requires_grad_(False), 2),
+    "another class": (lambda layer: setattr(layer.mlp.down_proj, "__class__", Doubling), 1),
+    "another forward": (lambda layer: setattr(layer.mlp.down_proj, "forward", lambda x: x[..., :32]), 1),
 }
+
+
+def _doubled(weight):
+    return nn.Parameter(2 * weight.detach())
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_weights_that_a_move_replaces_are_freed():
+    _, fused, _ = pair()
+    step(fused, **batch())
+    weight = weakref.ref(fused.model.layers[0].mlp.up_proj.weight)
+    fused.to("meta")
+    assert weight() is None
 
 
 @pytest.mark.parametrize("change", CHANGES)

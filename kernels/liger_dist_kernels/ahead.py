@@ -1,0 +1,68 @@
+"""Compile kernels side by side, before their first launch.
+
+Triton compiles a kernel when it is first launched, so a step compiles them one after another. Inside `collecting()` a
+launch runs nothing, and starts its compilation in a thread instead.
+"""
+
+import copy
+import fcntl
+import hashlib
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import knobs
+
+
+class _Thread(threading.local):
+    collecting = False
+
+
+thread = _Thread()
+_pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "liger-dist-compile")
+_jobs: dict[Any, dict[tuple[Any, ...], Future[None]]] = {}  # by kernel, then by device and form
+
+
+@contextmanager
+def collecting() -> Iterator[None]:
+    """For this thread. Whatever a kernel should have written holds anything."""
+    thread.collecting = True
+    try:
+        yield
+    finally:
+        thread.collecting = False
+
+
+def start(kernel: Any, device: int, form: list[Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    """`form` is what Triton specialises on in `args`."""
+    jobs, key = _jobs.setdefault(kernel.fn, {}), (*form, *keywords.values())
+    if (device, *key) not in jobs:
+        name = hashlib.sha256(repr((kernel.fn.__module__, kernel.fn.__name__, key)).encode()).hexdigest()
+        jobs[device, *key] = _pool.submit(_compile, kernel, device, name, [*map(_without_memory, args)], keywords)
+
+
+def finish(kernel: Any) -> None:
+    """What a job has raised is dropped: the launch that follows compiles for itself, and raises the same."""
+    wait(list(_jobs.get(kernel.fn, {}).values()))
+
+
+def _without_memory(arg: Any) -> Any:
+    if isinstance(arg, Tensor):
+        return arg.dtype
+    if hasattr(arg, "block_shape"):  # a tensor descriptor
+        arg = copy.copy(arg)
+        arg.base = arg.base.new_empty(0)
+    return arg
+
+
+def _compile(kernel: Any, device: int, name: str, args: list[Any], keywords: dict[str, Any]) -> None:
+    # One rank of a node compiles, and the others then find the result in the cache.
+    with Path(knobs.cache.dir, f"{name}.lock").open("a") as lock, torch.cuda.device(device):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        kernel.warmup(*args, grid=(1,), **keywords)[1, 1, 1]  # taking a grid builds the launcher, and loads both

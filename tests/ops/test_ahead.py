@@ -1,0 +1,46 @@
+"""Kernels are compiled side by side before the first step launches them."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import liger_dist
+from liger_dist import ops
+from liger_dist_kernels import ahead, runtime
+from tests.support import batch, step, tiny, with_lora
+
+
+def test_a_launch_that_is_collected_runs_nothing(triton_device, monkeypatch):
+    started, x = [], torch.ones(4, 32, device=triton_device)
+    ops.swiglu(x, x)
+    monkeypatch.setattr(ahead, "start", lambda kernel, *_: started.append(kernel))
+    monkeypatch.setattr(torch, "empty_like", torch.zeros_like)
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    with ahead.collecting():
+        assert not ops.swiglu(x, x).any()
+    assert len(started) == 1 and ops.swiglu(x, x).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_nearly_every_kernel_of_a_step_is_foreseen(kind, monkeypatch):
+    model, counts = tiny(kind).to("cuda", torch.bfloat16), Counter()
+    monkeypatch.setattr(ahead, "_jobs", {})
+    monkeypatch.setattr(runtime, "_compiled", {})
+    watched = SimpleNamespace(thread=ahead.thread, start=ahead.start, finish=lambda kernel: counts.update([kernel.fn]))
+    monkeypatch.setattr(runtime, "ahead", watched)
+    liger_dist.apply(model)
+    step(model, **batch(2, 13, device="cuda"))
+    assert all(job.exception() is None for jobs in ahead._jobs.values() for job in jobs.values())
+    unforeseen = {kernel.__name__: n for kernel, n in counts.items() if n > len(ahead._jobs.get(kernel, ()))}
+    assert counts.total() > 8 and len(unforeseen) <= 2, unforeseen  # the labels', and the last norm's backward
+
+
+@pytest.mark.gpu
+def test_the_first_step_draws_the_dropout_of_any_other():
+    model = with_lora(tiny().cuda(), lora_dropout=0.3)
+    liger_dist.apply(model)
+    (_, first), (_, second) = (step(model, **batch(device="cuda")) for _ in range(2))
+    torch.testing.assert_close(first, second)
