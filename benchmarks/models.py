@@ -22,6 +22,7 @@ _KEYS += ("head_dim", "vocab_size", "tie_word_embeddings")  # type: ignore[assig
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Llama 3.2 1B": ("llama", (2048, 8192, 16, 32, 8, 64, 128256, True), {}),
     "Llama 3 8B": ("llama", (4096, 14336, 32, 32, 8, 128, 128256, False), {}),
+    "Llama 3 8B, 4 layers": ("llama", (4096, 14336, 4, 32, 8, 128, 128256, False), {}),
     "Qwen3 0.6B": ("qwen3", (1024, 3072, 28, 16, 8, 128, 151936, True), {}),
     "Gemma 3 1B": ("gemma3_text", (1152, 6912, 26, 4, 1, 256, 262144, True), {"sliding_window": 512}),
     "Phi-3 mini, 8 layers": ("phi3", (3072, 8192, 8, 32, 32, 96, 32064, False), {}),
@@ -81,12 +82,12 @@ def _quantise(model: Any) -> None:
     model.is_loaded_in_4bit = True
 
 
-def prepare(variant: str, model: Any, engine: Sequence[Any] = ()) -> Callable[[Batch], None]:
+def prepare(variant: str, model: Any, engine: Sequence[Any] = (), autocast: bool = True) -> Callable[[Batch], None]:
     """A function that runs forward and backward. `variant` is words joined by " + ", such as "Liger + GC".
 
     "compile" is torch.compile on each layer and on the loss function, and "compile + head" takes the head into the
     latter's graph. Ours are a level's name, "fit 20GiB" or "default", and "no attention" turns that option off.
-    `engine` holds DeepSpeed's, once it has been built round the model.
+    `engine` holds a wrapper, once it has been built round the model. `autocast` applies if there are fp32 weights.
     """
     words, inner = variant.split(" + "), model.get_base_model() if hasattr(model, "peft_config") else model
     patches: list[Callable[[], object]] = []
@@ -110,7 +111,7 @@ def prepare(variant: str, model: Any, engine: Sequence[Any] = ()) -> Callable[[B
     if level == "compile" and "head" not in words:
         inner.loss_function = torch.compile(inner.loss_function, dynamic=False)
     compiled = torch.compile(eager, dynamic=False)
-    autocast = any(parameter.dtype == torch.float32 for parameter in model.parameters())
+    autocast = autocast and any(parameter.dtype == torch.float32 for parameter in model.parameters())
 
     def run(batch: Batch) -> None:
         with ExitStack() as stack:
@@ -123,7 +124,7 @@ def prepare(variant: str, model: Any, engine: Sequence[Any] = ()) -> Callable[[B
                     loss = compiled(hidden, inner.lm_head.weight, targets, None)
                 else:
                     loss = (engine[0] if engine else model)(**(_flattened(batch) if "varlen" in words else batch)).loss
-            (engine[0] if engine else Tensor).backward(loss)
+            engine[0].backward(loss) if engine and hasattr(engine[0], "backward") else loss.backward()
 
     return run
 

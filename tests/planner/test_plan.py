@@ -333,6 +333,31 @@ def test_plan_shards_as_each_engine_does_and_its_longest_sequence_is_the_limit(l
     assert [each.exit_code for each in results] == [0, 1] and "too much" in results[1].stdout
 
 
+def planned(folder, tmp_path, flags="--gpus 8", zero=None, **config):
+    config |= {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3, **(zero or {})}}
+    (path := tmp_path / "ds.json").write_text(json.dumps(config))
+    result, rows = plan(folder, f"--seq-len 32768 --config {path} {flags}")
+    return result, {name: row[0] for name, row in rows.items() if row}
+
+
+def test_plan_counts_each_setting_that_moves_memory(llama_8b, tmp_path):
+    def of(part, **settings):
+        return float(planned(llama_8b, tmp_path, **settings)[1][part])
+
+    whole = 8_030_261_248 / GIB
+    assert of("weights", zero={"zero_hpz_partition_size": 4}) == pytest.approx(whole * 2 * (1 / 8 + 1 / 4), rel=0.01)
+    offloaded = {"offload_optimizer": {"device": "cpu", "ratio": 0.25}}
+    assert of("optimizer", zero=offloaded) == pytest.approx(whole * 12 / 8 * 0.75, rel=0.01)
+    quarter = of("activations", flags="--gpus 8 --seq-len 8192")
+    assert of("activations", sequence_parallel_size=4) == pytest.approx(quarter, rel=0.01)
+    assert of("activations", flags="--gpus 8 --sequence-parallel 4") == of("activations", sequence_parallel_size=4)
+    layers, ends = whole - 2 * 128256 * 4096 / GIB, 2 * 128256 * 4096 / GIB
+    split = {"tensor_parallel": {"autotp_size": 8}, "zero": {"stage": 0}}
+    assert of("weights", **split) == pytest.approx(2 * (layers / 8 + ends), rel=0.01)
+    assert "no multiple of 3" in str(planned(llama_8b, tmp_path, sequence_parallel_size=3)[0].exception)
+    assert "Under no_sync" in plan(llama_8b, "--seq-len 512 --gpus 8 --engine fsdp2 --accumulate")[0].stdout
+
+
 def test_plan_reads_a_deepspeed_config_and_adapters(llama_8b, tmp_path):
     pytest.importorskip("peft")
     zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": "auto"}
