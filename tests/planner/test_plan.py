@@ -349,7 +349,8 @@ def test_plan_counts_each_setting_that_moves_memory(llama_8b, tmp_path):
     offloaded = {"offload_optimizer": {"device": "cpu", "ratio": 0.25}}
     assert of("optimizer", zero=offloaded) == pytest.approx(whole * 12 / 8 * 0.75, rel=0.01)
     quarter = of("activations", flags="--gpus 8 --seq-len 8192")
-    assert of("activations", sequence_parallel_size=4) == pytest.approx(quarter, rel=0.01)
+    exchanged = 32 * 8192 * 4096 * 2 / GIB  # attention's output is kept as it is before and after its all-to-all
+    assert of("activations", sequence_parallel_size=4) == pytest.approx(quarter + exchanged, abs=0.01)
     assert of("activations", flags="--gpus 8 --sequence-parallel 4") == of("activations", sequence_parallel_size=4)
     layers, ends = whole - 2 * 128256 * 4096 / GIB, 2 * 128256 * 4096 / GIB
     split = {"tensor_parallel": {"autotp_size": 8}, "zero": {"stage": 0}}
