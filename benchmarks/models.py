@@ -93,7 +93,7 @@ def prepare(variant: str, model: Any, engine: Sequence[Any] = (), autocast: bool
     patches: list[Callable[[], object]] = []
     level, _, budget = words[0].partition(" ")
     if "Liger" in words:
-        patches = [_liger(inner, tiled="tiled MLP" in words)]
+        patches = _liger(inner, tiled="tiled MLP" in words)
     elif level in (*LEVELS, "fit", "default"):
         options: dict[str, Any] = {word[3:]: False for word in words if word.startswith("no ")}
         options |= {} if level == "default" else {"activations": level, "memory_budget": budget or None}
@@ -144,19 +144,21 @@ def _varlen(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, __: None, starts: lis
     return liger_dist.ops.attention(q, k, v, cu_seqlens=starts, scale=options["scaling"])[None], None
 
 
-def _liger(model: Any, tiled: bool) -> Callable[[], object]:
-    """Liger also patches the model's Python module, which the variants share: that is done a step at a time."""
+def _liger(model: Any, tiled: bool) -> list[Callable[[], object]]:
+    """Liger also patches Python modules, which the variants share: that is done a step at a time."""
     import liger_kernel.transformers as liger
 
-    module = import_module(type(model).__module__)
-    before, kind = dict(vars(module)), model.config.model_type
-    fused = {"fused_linear_cross_entropy": True, "cross_entropy": False}
-    getattr(liger, f"apply_liger_kernel_to_{kind}")(model=model, **fused)
-    changed = {name: value for name, value in vars(module).items() if before.get(name) is not value}
-    vars(module).update(before)
+    spaces, kind = (vars(import_module(type(model).__module__)), vars(nn.functional)), model.config.model_type
+    before, patches = [dict(space) for space in spaces], list[Callable[[], object]]()
+    apart = kind == "granite"  # for which it has a cross-entropy kernel, and no fused head
+    fuse = getattr(liger, f"apply_liger_kernel_to_{kind}")
+    fuse(model=model, fused_linear_cross_entropy=not apart, cross_entropy=apart)
+    for space, old in zip(spaces, before, strict=True):
+        patches.append(partial(patch.dict, space, {key: it for key, it in space.items() if old.get(key) is not it}))
+        space.update(old)
     for layer in model.model.layers if tiled else ():
         with torch.device("meta"):
             mlp = liger.LigerTiledSwiGLUMLP(model.config)
         mlp._modules.update(layer.mlp._modules)
         layer.mlp = mlp
-    return partial(patch.dict, vars(module), changed)
+    return patches

@@ -2,7 +2,11 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.report import Report, note
@@ -23,11 +27,33 @@ def before_build(parsed: Any, config: DeepSpeedJson, layer: int, report: Report)
 
 
 def after_build(engine: Any, config: DeepSpeedJson) -> None:
+    from deepspeed.accelerator import get_accelerator
     from deepspeed.utils import nvtx
 
+    if config.zero.stage == 3 and type(accelerator := get_accelerator()).__name__ == "CUDA_Accelerator":
+        accelerator.current_stream, accelerator.stream = _current_stream, _on_stream
     # DeepSpeed opens a range for each call on each weight. Only a profiler that names itself here would see them.
     if "NVTX_INJECTION64_PATH" not in os.environ:
         nvtx.enable_nvtx = False
     # Its throughput timer drains the device twice a step, even if it never prints.
     if "timers" not in config.values and config.get("steps_per_print", math.inf) == math.inf:
         engine.tput_timer.config.synchronized = bool(config.get("autotuning.enabled"))
+
+
+def _current_stream(device_index: Any = None) -> torch.cuda.Stream:
+    """ZeRO-3 asks a dozen times for each weight in a step. Given no device, torch looks for one at length each time."""
+    return torch.cuda.current_stream(torch.cuda.current_device() if device_index is None else device_index)
+
+
+@contextmanager
+def _on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    before = _current_stream()
+    if stream is None or stream.device_index != before.device_index:
+        with torch.cuda.stream(stream):
+            yield
+        return
+    torch.cuda.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.cuda.set_stream(before)

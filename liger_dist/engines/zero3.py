@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from liger_dist._internals.engines import is_fsdp, is_zero3_hook, known_to_zero3
-from liger_dist._internals.modules import forward_hook_tables, muted_hook
+from liger_dist._internals.modules import descendants, forward_hook_tables, muted_hook
 
 
 def make_unit(layer: nn.Module) -> None:
@@ -29,7 +29,7 @@ def children_muted(owner: nn.Module, only: Sequence[nn.Module] = ()) -> Iterator
 
     They must lie inside a unit, or have no weights. Like the engine itself, this is for one thread at a time.
     """
-    inside = (only or list(owner.modules())[1:]) if known_to_zero3(owner) else []
+    inside = (only or descendants(owner)[1:]) if known_to_zero3(owner) else []
     tables = [table for module in inside for table in forward_hook_tables(module)]
     muted = [(table, key, hook) for table in tables for key, hook in table.items() if is_zero3_hook(hook)]
     for table, key, _ in muted:

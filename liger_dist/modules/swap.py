@@ -31,6 +31,11 @@ class Fusion:
     named_kernels: frozenset[str] = frozenset()  # the kinds of layer for which the user has chosen a hub kernel
     swaps: "list[weakref.ref[Swap]]" = field(default_factory=list)
     warm: set[Any] = field(default_factory=set)  # what has started to compile its kernels
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)  # for the compiler, which passes on only constants
+    by_key: ClassVar[weakref.WeakValueDictionary[str, Any]] = weakref.WeakValueDictionary()
+
+    def __post_init__(self) -> None:
+        self.by_key[self.key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, (self.config, self.report, self.named_kernels)  # the copies of the swaps enlist themselves

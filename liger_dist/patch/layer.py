@@ -42,7 +42,7 @@ class LayerAtLevel(FusedLayer):
             return self.stock(*args, **kwargs)
         if not torch.compiler.is_compiling():
             return self._eager(args, kwargs)
-        _note_compiled(self.fusion)
+        _note_compiled(self.fusion.key)
         layer = self.module
         recompute = self.fusion.config.activations not in ("keep", "lean") and self.recomputable and layer.training
         if recompute and torch.is_grad_enabled() and not _checkpointed(layer) and not has_cache(args, kwargs):
@@ -193,7 +193,8 @@ def note_checkpointing(fusion: Fusion, *, aloud: bool = True) -> None:
 
 
 @when_traced
-def _note_compiled(fusion: Fusion) -> None:
+def _note_compiled(key: str) -> None:
+    fusion = Fusion.by_key[key]
     what = "Under torch.compile the layers run their own code, for the compiler to fuse"
     note(fusion.report, f'{what}, and every level beyond "lean" runs as "layer", with no budget; drop it to use ours.')
     fusion.report._whole.update(dict.fromkeys(fusion.report._whole, False))

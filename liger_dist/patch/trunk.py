@@ -89,9 +89,12 @@ class Trunk(Rules):
             raise Declined("you have chosen other kernels for SDPA than FlashAttention", "allow that one too")
         if drop:
             self._check_call()
-        for path in self._paths:
+        # With all tokens there, a layer that has changed since can go back to a dense mask by itself, and says so.
+        key = "documents", *_form(self._arguments)
+        for path in self._paths[: None if drop or key not in self._verdicts or self._config.strict else 1]:
             layer = swap_of(unwrapped([*_along(trunk, path)][-1]), LayerAtLevel)
             layer.check_documents(partial(weights_of, trunk), drop, *call)  # type: ignore[union-attr]
+        self._verdicts[key] = None
 
     def _check_route(self) -> None:
         """Raises `Declined` unless nobody but our layers would see what stands in for a mask."""
