@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer. It takes all of SFTConfig's flags, and keeps the fused head that TRL has of its own.
+"""TRL's SFTTrainer. It takes all of SFTConfig's flags.
 
 liger-dist run --nproc-per-node 2 examples/with_trl.py --deepspeed configs/zero3_auto.json
 """

@@ -12,7 +12,7 @@ announced: list[bool] = []  # an item for each table that this process has print
 
 @dataclass
 class Report:
-    """`fused` maps a module's name to `"loss"`, `"norm"`, `"mlp"` or `"rope"`; `skipped` maps it to the reason.
+    """`fused` maps a module's name to its part, such as `"loss"` or `"norm"`; `skipped` maps it to the reason.
 
     `notes` has a sentence for each fast path, level or option that did not take effect, with the reason and the remedy.
     What shows only when the model runs is added then, and printed once on rank 0.
