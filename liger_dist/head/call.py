@@ -30,9 +30,11 @@ from liger_dist.recognition.trace import Declined
 class _Thread(threading.local):
     """All that the calls of a thread know. None of it is on the model."""
 
-    call: Any = None  # the innermost one
-    request: Any = None
-    fusing: Any = None  # a head, and what it runs just now in place of its linear map
+    def __init__(self) -> None:
+        # No defaults on the class: torch 2.11's compiler would take those for the values.
+        self.call: Any = None  # the innermost one
+        self.request: Any = None
+        self.fusing: Any = None  # a head, and what it runs just now in place of its linear map
 
 
 thread = _Thread()

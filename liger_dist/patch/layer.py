@@ -149,12 +149,12 @@ class LayerAtLevel(FusedLayer):
         theirs = swap_of(self.module, TheirCheckpoint)
         if self.removed or theirs is None or not (theirs.stand() and self.stand()):
             return Declined(stays + "it cannot be reached")
+        if "activations" not in entry_for(self.fusion.config) and not theirs.is_plain():
+            return Declined(stays + "it has options of its own", 'ask for a level with "activations"')
         if not torch.is_grad_enabled() or not may_install_hooks() or transformed():
             return Declined(stays + "it runs inside saved-tensor hooks of somebody else's", "take those away")
         if type(args[0] if args else kwargs.get("hidden_states")) is not Tensor or has_cache(args, kwargs):
             return Declined(stays + "the layer is given a key-value cache, or no plain tensor", "pass no cache")
-        if "activations" not in entry_for(self.fusion.config) and not theirs.is_plain():
-            return Declined(stays + "it has options of its own", 'ask for a level with "activations"')
         return None
 
     def _offloader(self, hidden: Tensor) -> Offloader:

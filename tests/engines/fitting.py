@@ -52,7 +52,7 @@ def train(name, case, device):
     tighten(fit := fit_of(model), 0)
     for step in range(STEPS):
         engine.backward_and_step(engine.model(**inputs(step, dist.get_rank(), device)).loss)
-        chosen.append(max(map(CHOICES.index, fit._thread.latest.levels)))
+        chosen.append(max(map(CHOICES.index, fit._runs[-1].levels)))
     ours, stock = update(case, engine.weights()), stock_update(case, device)
     worst, held = max(error(ours[key], right) for key, right in stock.items()), fit._survey.footprint
     whole = sum(parameter.nbytes for parameter in build(case).parameters())

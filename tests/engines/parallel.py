@@ -13,7 +13,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+from packaging.version import Version
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.experimental import context_parallel
 from transformers.distributed import DistributedConfig
@@ -318,6 +320,12 @@ def main(*names):
     ways = {way: cases for way, cases in WAYS.items() if way.__name__ in names}
     if pairs() > 1:  # the variants have run on two ranks
         ways = {way: [it for it in cases if it in EVERY_LEVEL] for way, cases in ways.items()}
+    if TpPlan in ways and Version(transformers.__version__) < Version("5.18"):
+        # That release itself refuses an odd vocabulary, and fails to load a model for FSDP and tp_plan together.
+        ways[TpPlan] = [it for it in ways[TpPlan] if "odd" not in it.variant]
+        ways = {way: cases for way, cases in ways.items() if way is not TpPlan or pairs() == 1}
+    if device.type == "cuda":  # DTensor's collectives crash gloo there
+        ways = {way: cases for way, cases in ways.items() if not issubclass(way, Native)}
     for cases in ways.values():  # before Ulysses takes the place of SDPA for good
         for case in cases:
             stock_update(reference(case), device)

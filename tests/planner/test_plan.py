@@ -94,7 +94,7 @@ class Job:
         """The one that `fit` works with."""
         self.fuse("fit", memory_budget="1TiB").forward(*shape)
         fit = fit_of(self.model)
-        return fit._survey.estimate(fit._thread.latest.call)
+        return fit._survey.estimate(fit._runs[-1].call)
 
 
 CASES = {
@@ -174,7 +174,7 @@ def test_fit_stays_within_three_budgets():
     job, plans = Job(num_hidden_layers=8), set()
     for budget in budgets(job, 2, 128):
         assert 0.85 * budget < job.fuse("fit", memory_budget=budget).peak(2, 128) <= budget
-        plans.add(fit_of(job.model)._thread.latest.levels)
+        plans.add(fit_of(job.model)._runs[-1].levels)
     assert len(plans) == 3
 
 
@@ -186,7 +186,7 @@ def test_fit_gives_stocks_gradients_at_mixed_levels():
     liger_dist.apply(fused, config, activations="fit", memory_budget=budget)
     fused.gradient_checkpointing_enable()
     assert_same_step(stock, fused, **batch(2, 128))
-    assert len(set(fit_of(fused)._thread.latest.levels)) > 1
+    assert len(set(fit_of(fused)._runs[-1].levels)) > 1
 
 
 def test_reading_the_model_draws_no_random_number():
@@ -201,7 +201,7 @@ def test_fit_follows_the_length_and_says_little(capsys):
     plans = {}
     for length in (*range(8, 129, 8), 8):
         job.forward(2, length)
-        plans[length] = set(fit_of(job.model)._thread.latest.levels)
+        plans[length] = set(fit_of(job.model)._runs[-1].levels)
     assert plans[8] == {"lean"} and "layer" in plans[128]
     said = capsys.readouterr().err.splitlines()
     assert "fit runs model.layers at 8 x lean for 2 x 8 tokens" in said[0] and 1 < len(said) <= 9
