@@ -118,7 +118,7 @@ class LayerAtLevel(FusedLayer):
                 config.mlp_tile_tokens, self._offloader(hidden) if level == "offload" and hidden.is_cuda else None
             )
         else:
-            scope = Lean(level, config.mlp_tile_tokens)
+            scope = Lean(level, config.mlp_tile_tokens, lasting=fit is not None)
         if fit is not None:
             return fit.run(scope, call, hidden)
         return self._noted(scope, scope.run(call, hidden), "it has no fused norm or gated MLP that could keep less")

@@ -1,7 +1,7 @@
 """The `lean` level: where autograd would save a norm's output or a gated product, it gets a recipe for it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,8 +13,11 @@ from liger_dist.recompute.scope import Scope
 
 
 class Lean(Scope):
-    def __init__(self, level: str, tile_tokens: int) -> None:
+    """If `lasting`, it lives for as long as the layer's saved tensors, by which `fit` knows that a backward is due."""
+
+    def __init__(self, level: str, tile_tokens: int, lasting: bool) -> None:
         super().__init__(level, tile_tokens)
+        self._lasting = lasting
         # By address. Holding each output until the layer ends keeps its address from being given out again.
         self._recipes: dict[int, tuple[Tensor, int, _Recipe]] = {}
 
@@ -25,9 +28,12 @@ class Lean(Scope):
         finally:
             self._recipes.clear()
 
+    def only_blocks(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._lasting else self._without_hooks()
+
     @contextmanager
-    def only_blocks(self) -> Iterator[None]:
-        """They need no recipes, so the hooks are lifted: each saved tensor would go through Python twice."""
+    def _without_hooks(self) -> Iterator[None]:
+        """Blocks need no recipes, and each saved tensor would go through Python twice."""
         hooks = saved_tensors_hooks(self, _unpack)
         hooks.__exit__()
         try:
