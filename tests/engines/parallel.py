@@ -197,8 +197,11 @@ class Context(Native):
     @contextmanager
     def part(self, inputs):
         buffers = list(inputs.values())
-        with context_parallel(self.mesh(), buffers=buffers, buffer_seq_dims=[1] * len(buffers)):
+        (context := context_parallel(self.mesh(), buffers=buffers, buffer_seq_dims=[1] * len(buffers))).__enter__()
+        try:
             yield dict(inputs)
+        finally:
+            context.__exit__(None, None, None)  # after an error, torch 2.11's would leave SDPA replaced
 
 
 class AutoTp(Way):
