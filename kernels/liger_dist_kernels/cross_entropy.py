@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import store
+from liger_dist_kernels.numerics import log1p, store
 from liger_dist_kernels.runtime import launch, next_power_of_2
 from liger_dist_kernels.softmax import class_weights, row_unit, transform
 
@@ -32,6 +32,7 @@ def _rows(
     SMOOTH: tl.constexpr,
     BY_PROBABILITY: tl.constexpr,
     ACCURACY: tl.constexpr,
+    PREDICT: tl.constexpr,
     ENTROPY: tl.constexpr,
     MOMENTS: tl.constexpr,
     NORMALISE: tl.constexpr,
@@ -43,7 +44,7 @@ def _rows(
     picked = transform(tl.load(logits + target * column_stride), scale, softcap, SOFTCAP)[0]
 
     # A finite start, so that a block of -inf logits gives zeros and no NaN.
-    top, total, moment = -1e38, 0.0, 0.0
+    top, total, others, moment, best = -1e38, 0.0, 0.0, 0.0, 0.0
     weights, weighted, beaten, summed, squares = 0.0, 0.0, 0.0, 0.0, 0.0
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
@@ -57,20 +58,26 @@ def _rows(
         if MOMENTS:
             summed += tl.sum(tl.where(inside, y, 0.0))
         y = tl.where(inside, y, float("-inf"))
-        if ACCURACY:  # argmax takes the first of equal logits
+        if PREDICT:
+            best = tl.where(tl.max(y) > top, (start + tl.argmax(y, 0)).to(tl.float32), best)
+        elif ACCURACY:  # argmax takes the first of equal logits
             ahead = ((y > picked) & (columns != target)) | ((y == picked) & (columns < target))
             beaten += tl.sum(ahead.to(tl.float32))
         new_top = tl.maximum(top, tl.max(y))
         decay, terms = tl.exp(top - new_top), tl.exp(y - new_top)
         if ENTROPY:
             moment = decay * (moment + total * (top - new_top)) + tl.sum(terms * tl.maximum(y - new_top, -1e38))
+            total = total * decay + tl.sum(terms)
         if MOMENTS:
             squares = squares * decay * decay + tl.sum(terms * terms)
-        total = total * decay + tl.sum(terms)
+        others = others * decay + tl.sum(tl.where(columns == target, 0.0, terms))
         top = new_top
 
-    log_total = tl.log(total)
-    lse, nll, entropy = top + log_total, top - picked + log_total, log_total - moment / total
+    # The target's term is kept apart: a probability that rounds to 1 would leave no loss and no gradient.
+    behind = tl.where(picked == top, 0.0, top - picked)
+    total = others + tl.exp(-behind)
+    log_total = tl.where(picked == top, log1p(others), tl.log(total))
+    lse, nll, entropy = top + log_total, behind + log_total, log_total - moment / total
     hard = 1.0 - smoothing
     if class_weight is not None:
         hard *= tl.load(class_weight + target)
@@ -83,15 +90,16 @@ def _rows(
     tl.store(out, factor * (hard * nll + soft * (weights * lse - weighted) + penalty))
     tl.store(out + rows, entropy)
     tl.store(out + 2 * rows, factor * penalty)
-    tl.store(out + 3 * rows, tl.where(beaten == 0, 1.0, 0.0))
+    tl.store(out + 3 * rows, best if PREDICT else tl.where(beaten == 0, 1.0, 0.0))
     if MOMENTS:
         tl.store(out + 4 * rows, summed / width)
         tl.store(out + 5 * rows, tl.log(squares) - 2 * log_total)
 
     if seeds is not None:
         seed = tl.load(seeds + row) * factor * scale
-        on_softmax = seed * (hard + soft * weights + 2 * z_loss * lse)
         on_target, on_all, on_entropy = seed * hard, seed * soft, 0.0
+        on_rest = seed * (soft * weights + 2 * z_loss * lse)
+        on_softmax, at_target = on_target + on_rest, (tl.exp(-behind) * on_rest - others * on_target) / total
         if ENTROPY:
             on_entropy = tl.load(seeds + rows + row) * scale
         inverse = 1.0
@@ -108,7 +116,7 @@ def _rows(
             raw = tl.load(logits + columns.to(tl.int64) * column_stride, columns < reach, eviction_policy="evict_first")
             y, slope = transform(raw, scale, softcap, SOFTCAP)
             p = tl.exp(y - top) * (1 / total)
-            grad = p * on_softmax - tl.where(columns == target, on_target, 0.0)
+            grad = tl.where(columns == target, at_target, p * on_softmax)
             if SMOOTH:
                 grad -= on_all * class_weights(class_weight, columns, inside)
             if ENTROPY:
@@ -131,12 +139,13 @@ def rows(
     accuracy: bool,
     entropy: bool,
     moments: bool,
+    predict: bool,
 ) -> Tensor:
     """(7, rows) in fp32: loss, entropy, z-loss, whether it is predicted, two moments, and the unit of the gradient.
 
-    `seeds`, contiguous, holds the gradients of the first row of that result, and of the second with `entropy`. Given
-    them, the logits' gradient goes to `grads`. If that is `logits` itself, a scratch with padded rows, it is stored
-    in each row's unit.
+    With `predict`, the fourth is the predicted class. `seeds`, contiguous, holds the gradients of the first row of that
+    result, and of the second with `entropy`. Given them, the logits' gradient goes to `grads`. If that is `logits`
+    itself, a scratch with padded rows, it is stored in each row's unit.
     """
     count, width = logits.shape
     # Accesses are 16 bytes wide only under a mask that is aligned, so they run on into the scratch's padding.
@@ -152,6 +161,7 @@ def rows(
         SMOOTH=label_smoothing > 0,
         BY_PROBABILITY=by_probability,
         ACCURACY=accuracy,
+        PREDICT=predict,
         ENTROPY=entropy,
         MOMENTS=moments,
         NORMALISE=grads is logits,

@@ -1,4 +1,4 @@
-"""KL and Jensen-Shannon divergences of log-probabilities that exist, term by term."""
+"""KL and Jensen-Shannon divergences, and the total variation, of distributions that exist, term by term."""
 
 import torch
 import triton
@@ -35,9 +35,13 @@ def _terms(
     x = tl.load(student + row * student_row + columns * student_column, inside, 0.0).to(tl.float32)
     y = tl.load(teacher + row * teacher_row + columns * teacher_column, inside, 0.0).to(tl.float32)
 
-    if KIND == "probabilities":
-        gap = tl.where(y == 0, 0.0, tl.log(tl.where(y == 0, 1.0, y)) - x)
-        term, by_x, by_y = y * gap, -y, tl.where(y == 0, 0.0, gap + 1)
+    if KIND == "probabilities":  # a positive `beta` is the least that the logarithm sees
+        floored = (beta > 0) & (y < beta)
+        gap = tl.where(y == 0, 0.0, tl.log(tl.where(y == 0, 1.0, tl.where(floored, beta, y))) - x)
+        term, by_x, by_y = y * gap, -y, tl.where(y == 0, 0.0, gap + tl.where(floored, 0.0, 1.0))
+    elif KIND == "variation":
+        term, by_x = 0.5 * tl.abs(x - y), tl.where(x > y, 0.5, tl.where(x < y, -0.5, 0.0))
+        by_y = -by_x
     else:
         p, q = tl.exp(x), tl.exp(y)
         if KIND == "forward":
@@ -67,14 +71,25 @@ def _weighted(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
     return weight * tl.where(weight == 0, 0.0, value)
 
 
-def forward(student: Tensor, teacher: Tensor, kind: str, beta: float, terms: Tensor | None) -> Tensor:
-    """Of two (rows, width) tensors: fills and returns `terms`, or without it returns each row's sum in fp32."""
+def forward(
+    student: Tensor,
+    teacher: Tensor,
+    kind: str,
+    beta: float,
+    terms: Tensor | None,
+    seeds: Tensor | None = None,
+    grad: Tensor | None = None,
+) -> Tensor:
+    """Of two (rows, width) tensors: fills and returns `terms`, or without it returns each row's sum in fp32.
+
+    With the sums' `seeds`, the same pass fills the student's `grad`.
+    """
     if terms is not None:
         _launch(student, teacher, kind, beta, terms, None, None, None, None)
         return terms
     count, width = student.shape
     sums = torch.empty(count, cdiv(width, _block(width)), dtype=torch.float32, device=student.device)
-    _launch(student, teacher, kind, beta, None, sums, None, None, None)
+    _launch(student, teacher, kind, beta, None, sums, seeds, grad, None)
     return sums.sum(1)
 
 

@@ -26,6 +26,13 @@ def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """For x of 0 or more. The quotient undoes the rounding of the sum."""
+    rounded = 1 + x
+    return tl.where(rounded == 1, x, tl.log(rounded) * (x / tl.where(rounded == 1, 1.0, rounded - 1)))
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """Good to a few fp32 steps. The series covers the range in which the quotient cancels."""
     square = x * x

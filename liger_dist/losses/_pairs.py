@@ -1,5 +1,7 @@
 """Losses over pairs of a chosen and a rejected answer. Each is a mean over the pairs."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +18,11 @@ from liger_dist.losses._inputs import (
 )
 from liger_dist.ops._dispatch import plain_numbers
 
+DPO_KINDS = (
+    *("sigmoid", "hinge", "ipo", "robust", "exo_pair", "nca_pair", "bco_pair"),
+    *("sppo_hard", "apo_zero", "apo_down", "discopop"),
+)
+
 
 @plain_numbers
 def dpo(
@@ -26,25 +33,61 @@ def dpo(
     beta: float = 0.1,
     kind: str = "sigmoid",
     label_smoothing: float = 0.0,
+    discopop_tau: float = 0.05,
 ) -> Result:
     """With `h` the chosen answer's log-ratio to the reference model, less the rejected one's:
 
     "sigmoid": `-log σ(beta·h)`, where `label_smoothing` is the share of pairs taken to be the wrong way round.
     "hinge": `relu(1 - beta·h)`. "ipo": `(h - 1 / (2·beta))²`, each log-ratio divided by its answer's length.
+    TRL's "robust", "exo_pair", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down" and "discopop" are in
+    docs/losses.md.
     """
-    check_choice("kind", kind, "sigmoid", "hinge", "ipo")
-    if label_smoothing and kind != "sigmoid":
-        raise ValueError(f'label_smoothing has no meaning with kind={kind!r}; drop it, or use "sigmoid"')
+    check_dpo(kind, label_smoothing, discopop_tau)
     logprobs = masked(logprobs, mask)
     ratios = logprobs - masked(reference.detach(), mask, "reference")
     metrics = _metrics(logprobs.sum(1), ratios.sum(1), beta)
-    if kind == "ipo":
-        losses = (_lead(sequence_means(ratios, mask)) - 1 / (2 * beta)).square()
-    elif kind == "hinge":
-        losses = F.relu(1 - beta * _lead(ratios.sum(1)))
-    else:
-        losses = _logistic(beta * _lead(ratios.sum(1)), label_smoothing)
-    return result(mean(losses), metrics)
+    chosen, rejected = _halves(sequence_means(ratios, mask) if kind == "ipo" else ratios.sum(1))
+    return result(mean(_dpo_costs(kind, chosen, rejected, beta, label_smoothing, discopop_tau)), metrics)
+
+
+def check_dpo(kind: str, label_smoothing: float, discopop_tau: float) -> None:
+    check_choice("kind", kind, *DPO_KINDS)
+    if label_smoothing and kind not in ("sigmoid", "robust", "exo_pair"):
+        raise ValueError(f'label_smoothing has no meaning with kind={kind!r}; drop it, or use "sigmoid"')
+    if kind == "robust" and not 0 <= label_smoothing < 0.5:
+        raise ValueError(f'"robust" needs a label_smoothing of 0 or more and below 0.5, not {label_smoothing}')
+    if kind == "exo_pair" and not 0 < label_smoothing < 1:
+        raise ValueError(f'"exo_pair" needs a label_smoothing above 0 and below 1, such as 1e-3, not {label_smoothing}')
+    check_range("discopop_tau", discopop_tau, positive=True)
+
+
+def _dpo_costs(kind: str, chosen: Tensor, rejected: Tensor, beta: float, smoothing: float, tau: float) -> Tensor:
+    """Of each pair, from its two log-ratios."""
+    margin, good, bad = beta * (chosen - rejected), beta * chosen, beta * rejected
+    match kind:
+        case "hinge":
+            return F.relu(1 - margin)
+        case "ipo":
+            return (chosen - rejected - 1 / (2 * beta)).square()
+        case "robust":
+            return (smoothing * F.logsigmoid(-margin) - (1 - smoothing) * F.logsigmoid(margin)) / (1 - 2 * smoothing)
+        case "exo_pair":  # the KL of the model's preference to the smoothed label
+            sides = (margin, 1 - smoothing), (-margin, smoothing)
+            return torch.add(*(x.sigmoid() * (F.logsigmoid(x) - math.log(label)) for x, label in sides))
+        case "nca_pair":
+            return -F.logsigmoid(good) - (F.logsigmoid(-good) + F.logsigmoid(-bad)) / 2
+        case "bco_pair":
+            return -F.logsigmoid(good) - F.logsigmoid(-bad)
+        case "sppo_hard":
+            return (chosen - 0.5 / beta).square() + (rejected + 0.5 / beta).square()
+        case "apo_zero":
+            return torch.sigmoid(-good) + bad.sigmoid()
+        case "apo_down":
+            return good.sigmoid() + torch.sigmoid(-margin)
+        case "discopop":  # one exponential, since exp(-margin) alone overflows where its weight is 0
+            gate = margin / tau
+            return torch.exp(F.logsigmoid(gate) - margin) - torch.sigmoid(-gate) * F.logsigmoid(margin)
+    return _logistic(margin, smoothing)
 
 
 @plain_numbers

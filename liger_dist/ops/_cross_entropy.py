@@ -27,6 +27,15 @@ class CrossEntropyOutput(NamedTuple):
     accuracy: Tensor | None  # the share of counted tokens whose argmax is the target; 0 or 1 a token with "none"
 
 
+class PredictingOutput(NamedTuple):
+    """What they return with `return_predicted`."""
+
+    loss: Tensor
+    z_loss: Tensor | None
+    accuracy: Tensor | None
+    predicted: Tensor  # each token's argmax, or -1 where it is ignored
+
+
 @dataclass(frozen=True)
 class Options:
     """The keywords of both ops."""
@@ -42,6 +51,7 @@ class Options:
     scale_by_probability: bool = False
     return_z_loss: bool = False
     return_accuracy: bool = False
+    return_predicted: bool = False
 
     def rows(self, tokens: Tokens, vocabulary: int, dtype: torch.dtype) -> CrossEntropyRows:
         if self.reduction not in ("mean", "sum", "none"):
@@ -60,7 +70,10 @@ class Options:
                 total = weight[tokens.target].sum()
                 weight = torch.where(total == 0, 0, weight * (len(tokens) / total))
         settings = self.label_smoothing, self.z_loss, self.scale, self.softcap, self.scale_by_probability
-        return CrossEntropyRows(tokens.target, RowOptions(weight, *settings, self.return_accuracy))
+        if self.return_predicted and vocabulary > 2**24:  # the class travels as an fp32 value
+            raise ValueError(f"return_predicted takes at most 2**24 classes, not {vocabulary}; use `argmax`")
+        options = RowOptions(weight, *settings, self.return_accuracy, predict=self.return_predicted)
+        return CrossEntropyRows(tokens.target, options)
 
 
 @never_compiled
@@ -115,7 +128,7 @@ def head_cross_entropy(
 
 @never_compiled
 @plain_numbers
-def cross_entropy(logits: Tensor, target: Tensor, *, group: Any = None, **options: Any) -> Any:
+def cross_entropy(logits: Tensor, target: Tensor, *, in_place: bool = False, group: Any = None, **options: Any) -> Any:
     """`F.cross_entropy(softcap * tanh(scale * logits / softcap), target, ...)`, computed and returned in fp32.
 
     logits: (..., classes), or PyTorch's (batch, classes, ...); target: class indices. Keeps the logits for backward,
@@ -127,6 +140,8 @@ def cross_entropy(logits: Tensor, target: Tensor, *, group: Any = None, **option
     scale=1.0, softcap=None: as above.
     scale_by_probability=False: multiplies each token's loss by the detached probability of its target.
     return_z_loss=False, return_accuracy=False: return the named tuple `(loss, z_loss, accuracy)`.
+    return_predicted=False: adds `predicted` to that tuple: each token's argmax, or -1 where it is ignored.
+    in_place=False: backward overwrites contiguous logits with their gradient, and so can run only once.
     group=None: a process group, of which each rank has consecutive classes, in the last dimension, and all the labels.
     """
     settings = _options(options)
@@ -135,41 +150,47 @@ def cross_entropy(logits: Tensor, target: Tensor, *, group: Any = None, **option
     shard = None if group is None else shard_in(group, classes, target, logits.device)
     classes = classes if shard is None else shard.classes
     tokens = Labels(target, settings.ignore_index).tokens(classes, logits.device)
-    values = logits_values(logits, tokens, settings.rows(tokens, classes, dtype).options, shard)
+    values = logits_values(logits, tokens, settings.rows(tokens, classes, dtype).options, shard, in_place)
     return _result(tokens, settings, _weights(tokens, settings, dtype), values)
 
 
-def logits_values(logits: Tensor, tokens: Tokens, options: RowOptions, shard: Shard | None = None) -> Tensor:
+def logits_values(
+    logits: Tensor, tokens: Tokens, options: RowOptions, shard: Shard | None = None, in_place: bool = False
+) -> Tensor:
     """(values, counted tokens), from logits that exist."""
     target = tokens.spread(tokens.target).view(-1)
     if shard is None:
-        return _OfLogits.apply(logits, tokens, CrossEntropyRows(target, options))
+        return _OfLogits.apply(logits, tokens, CrossEntropyRows(target, options), in_place)
     rows = ShardRows(target, options, shard, logits.shape[-1])
-    return rows.joined(_OfLogits.apply(logits, tokens, rows), tokens.target)
+    return rows.joined(_OfLogits.apply(logits, tokens, rows, in_place), tokens.target)
 
 
 class _OfLogits(Node):
     """Ignored rows run with class 0, since packing would copy the logits."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tokens, rows: CrossEntropyRows | ShardRows) -> Tensor:
-        ctx.tokens, ctx.rows = tokens, rows
+    def forward(ctx: Any, logits: Tensor, tokens: Tokens, rows: CrossEntropyRows | ShardRows, in_place: bool) -> Tensor:
+        ctx.tokens, ctx.rows, ctx.in_place, ctx.spent = tokens, rows, in_place and logits.is_contiguous(), False
         ctx.save_for_backward(logits)
         values, _ = ctx.rows.of_logits(logits.reshape(-1, logits.shape[-1]), slice(None), None, None)
         return values.clone() if tokens.index is None else values[:, tokens.index]
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        if ctx.spent:
+            raise RuntimeError("in_place=True overwrites the logits, so a second backward (retain_graph=True) has none")
         (logits,), tokens = ctx.saved_tensors, ctx.tokens
         flat = logits.reshape(-1, logits.shape[-1])
-        grads = flat.new_empty(flat.shape)
+        grads, ctx.spent = flat.detach() if ctx.in_place else flat.new_empty(flat.shape), ctx.in_place
+        if ctx.in_place:  # so that another node that has saved the logits raises, and doesn't read their gradient
+            torch.autograd.graph.increment_version(logits)
         seeds = torch.stack([tokens.spread(seed).view(-1) for seed in grad[: ctx.rows.differentiable]])
         ctx.rows.of_logits(flat, slice(None), seeds, grads)
         if tokens.index is not None:  # an ignored row may hold anything, NaN too
             ignored = ~tokens.spread(torch.ones_like(tokens.target, dtype=torch.bool)).view(-1)
             grads.index_fill_(0, torch.nonzero_static(ignored, size=len(flat) - len(tokens))[:, 0], 0)
-        return grads.view(logits.shape), None, None
+        return grads.view(logits.shape), None, None, None
 
 
 def _options(keywords: dict[str, Any]) -> Options:
@@ -205,12 +226,15 @@ def _weights(tokens: Tokens, options: Options, dtype: torch.dtype) -> Tensor:
 def _result(tokens: Tokens, options: Options, weights: Tensor, values: Tensor, loss: Tensor | None = None) -> Any:
     reduce: Callable[[Tensor], Tensor] = tokens.spread if options.reduction == "none" else torch.sum
     loss = reduce(values[LOSS] * weights) if loss is None else loss
-    if not options.return_z_loss and not options.return_accuracy:
+    if not options.return_z_loss and not options.return_accuracy and not options.return_predicted:
         return loss
     z_loss = accuracy = None
+    best = values[CORRECT].detach() if options.return_accuracy or options.return_predicted else None
     if options.return_z_loss:
         z_loss = reduce(values[Z_LOSS] * weights).detach() if options.z_loss else torch.zeros_like(loss)
-    if options.return_accuracy:
-        correct = reduce(values[CORRECT].detach())
+    if options.return_accuracy and best is not None:
+        correct = reduce((best == tokens.target).to(best.dtype) if options.return_predicted else best)
         accuracy = correct if options.reduction == "none" else correct / max(len(tokens), 1)
+    if options.return_predicted and best is not None:
+        return PredictingOutput(loss, z_loss, accuracy, tokens.spread(best.long() + 1) - 1)
     return CrossEntropyOutput(loss, z_loss, accuracy)

@@ -24,6 +24,7 @@ class RowOptions:
     accuracy: bool = False
     entropy: bool = False
     moments: bool = False  # the mean of the logits, and the log of the sum of the squared probabilities
+    predict: bool = False  # CORRECT is then the predicted class
 
     def __post_init__(self) -> None:
         if not 0 <= self.label_smoothing <= 1:
@@ -36,7 +37,7 @@ class RowOptions:
     def plain(self) -> bool:
         """Whether the loss is the target's negative log-probability and nothing more."""
         extras = self.label_smoothing, self.z_loss, self.by_probability, self.accuracy, self.entropy, self.moments
-        return self.class_weight is None and not any(extras)
+        return self.class_weight is None and not any(extras) and not self.predict
 
 
 def check_transform(scale: float, softcap: float | None) -> None:
@@ -90,7 +91,8 @@ class CrossEntropyRows(RowLoss):
         penalty = options.z_loss * logits.logsumexp(1).square()
         entropy = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(1) if options.entropy else torch.zeros_like(loss)
         moments = (logits.mean(1), (2 * logprobs).logsumexp(1)) if options.moments else ()
-        return torch.stack((factor * (loss + penalty), entropy, factor * penalty, logits.argmax(1) == target, *moments))
+        best = logits.argmax(1) if options.predict else logits.argmax(1) == target
+        return torch.stack((factor * (loss + penalty), entropy, factor * penalty, best, *moments))
 
 
 def _float(value: object) -> object:

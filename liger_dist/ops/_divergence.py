@@ -21,11 +21,20 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     reduction: "mean" over all elements, "batchmean", "sum", which give fp32; or "none". A target of 0 gives 0, whatever
     the input. Both arguments are differentiable.
     """
-    _check(input, target, reduction, ("mean", "batchmean", "sum", "none"))
+    return floored_kl_div(input, target, reduction, log_target)
+
+
+@never_compiled
+def floored_kl_div(
+    input: Tensor, target: Tensor, reduction: str, log_target: bool, eps: float = 0.0, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`kl_div` with `log(max(target, eps))`. `dtype` is that of the terms that "none" returns."""
+    check_distributions(input, target, reduction, ("mean", "batchmean", "sum", "none"))
     batch = len(input) if input.ndim else 1
     input, target = torch.broadcast_tensors(input, target)
     kind = "forward" if log_target else "probabilities"
-    result = _Divergence.apply(input, target, kind, 0.0, reduction == "none")
+    each = (dtype or torch.result_type(input, target)) if reduction == "none" else None
+    result = Divergence.apply(input, target, kind, eps, each)
     if reduction == "none":
         return result
     return result.sum() / max({"mean": input.numel(), "batchmean": batch, "sum": 1}[reduction], 1)
@@ -48,7 +57,7 @@ def jsd(
     target: (...); tokens where it is `ignore_index` don't count. reduction: "mean" or "sum" over tokens, or "none".
     """
     student, teacher = student_logprobs, teacher_logprobs
-    _check(student, teacher, reduction, ("mean", "sum", "none"))
+    check_distributions(student, teacher, reduction, ("mean", "sum", "none"))
     check_share("beta", beta)
     if student.shape != teacher.shape or not student.ndim:
         raise ValueError(
@@ -58,7 +67,7 @@ def jsd(
     if target is not None and target.shape != student.shape[:-1]:
         raise ValueError(f"target must be {tuple(student.shape[:-1])}, one a token, not {tuple(target.shape)}")
     sides = (teacher, student) if beta == 1 else (student, teacher)
-    values = _Divergence.apply(*sides, "mixed" if 0 < beta < 1 else "forward", beta, False)
+    values = Divergence.apply(*sides, "mixed" if 0 < beta < 1 else "forward", beta, None)
     count: Any = max(values.numel(), 1)
     if target is not None:
         counted = target.to(values.device) != ignore_index
@@ -71,7 +80,7 @@ def check_share(name: str, value: float) -> None:
         raise ValueError(f"{name} must be a number between 0 and 1, not {value!r}")
 
 
-def _check(student: Tensor, teacher: Tensor, reduction: str, allowed: tuple[str, ...]) -> None:
+def check_distributions(student: Tensor, teacher: Tensor, reduction: str, allowed: tuple[str, ...]) -> None:
     if reduction not in allowed:
         raise ValueError(f"reduction must be one of {', '.join(map(repr, allowed))}, not {reduction!r}")
     if not student.is_floating_point() or not teacher.is_floating_point():
@@ -83,15 +92,15 @@ def _check(student: Tensor, teacher: Tensor, reduction: str, allowed: tuple[str,
         raise ValueError(f"the distributions are on {student.device} and {teacher.device}; move them to one")
 
 
-class _Divergence(Node):
-    """Each term, or their sums over the last axis."""
+class Divergence(Node):
+    """Each term in the dtype `each`, or without one their sums over the last axis."""
 
     @staticmethod
-    def forward(ctx: Any, student: Tensor, teacher: Tensor, kind: str, beta: float, each: bool) -> Tensor:
+    def forward(ctx: Any, student: Tensor, teacher: Tensor, kind: str, beta: float, each: torch.dtype | None) -> Tensor:
         ctx.save_for_backward(student, teacher)
         ctx.settings, ctx.each = (kind, beta), each
         x, y = _matrix(student), _matrix(teacher)
-        out = x.new_empty(x.shape, dtype=torch.result_type(x, y)) if each else None
+        out = x.new_empty(x.shape, dtype=each) if each else None
         if on_triton(x) and on_triton(y):
             out = kernels("divergence").forward(x, y, kind, beta, out)
         else:
@@ -133,8 +142,10 @@ def _by_rows(student: Tensor, teacher: Tensor, kind: str, beta: float) -> Iterat
         rows = slice(start, start + step)
         x, y = student[rows].to(dtype), teacher[rows].to(dtype)
         if kind == "probabilities":
-            gap = y.log() - x
-            yield rows, (_weighted(y, gap), -y, torch.where(y == 0, 0, gap + 1))
+            gap = (y.clamp(min=beta) if beta else y).log() - x
+            yield rows, (_weighted(y, gap), -y, torch.where(y == 0, 0, gap + (y >= beta)))
+        elif kind == "variation":
+            yield rows, ((x - y).abs() / 2, (x - y).sign() / 2, (y - x).sign() / 2)
         elif kind == "forward":
             terms = _weighted(q := y.exp(), y - x)
             yield rows, (terms, -q, terms + q)

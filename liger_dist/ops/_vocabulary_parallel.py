@@ -42,6 +42,8 @@ class ShardRows(RowLoss):
     of the squared probabilities. Only as many are exchanged as the options need."""
 
     def __init__(self, target: Tensor, options: RowOptions, shard: Shard, size: int) -> None:
+        if options.predict:
+            raise ValueError("return_predicted does not work with a vocabulary that is split; use return_accuracy")
         self.target, self.options, self.shard = target - shard.first, options, shard
         self.values = 8 if options.entropy or options.accuracy or options.moments else 2 + bool(options.label_smoothing)
         self.differentiable, self.weights, self._largest = min(self.values, 4), None, 1.0
