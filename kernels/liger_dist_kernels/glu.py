@@ -1,4 +1,7 @@
-"""Gated activations. A tile is read whole before any of it is written, so an output may be one of the inputs."""
+"""Gated activations, and without `up` plain ones.
+
+A tile is read whole before any of it is written, so an output may be one of the inputs.
+"""
 
 from typing import Any
 
@@ -10,6 +13,8 @@ from torch import Tensor
 from liger_dist_kernels.numerics import store
 from liger_dist_kernels.rows import Plan, load, own_tile, row_stride
 from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, next_power_of_2
+
+Scales = tuple[float, float]  # of the gate, and of the product
 
 
 def _plan(width: int) -> Plan:
@@ -34,6 +39,20 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tens
     return x * share, share + x * density
 
 
+@triton.jit
+def _scaled(x: tl.tensor, ACTIVATION: tl.constexpr, INNER: tl.constexpr, OUTER: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """`OUTER * activation(INNER * x)`, or the squared ReLU; and its slope."""
+    if ACTIVATION == "relu_squared":
+        positive = tl.where(x < 0, 0.0, x)
+        activated, slope = positive * positive, 2 * positive
+    elif INNER == 1 and OUTER == 1:
+        activated, slope = activate(x, ACTIVATION)
+    else:
+        activated, slope = activate(x * INNER, ACTIVATION)
+        activated, slope = activated * OUTER, slope * (INNER * OUTER)
+    return activated, slope
+
+
 @triton.jit(do_not_specialize=["count"])
 def _forward(
     gate_ptr: tl.tensor,
@@ -44,14 +63,16 @@ def _forward(
     out_stride: tl.tensor,
     count: tl.tensor,
     ACTIVATION: tl.constexpr,
+    INNER: tl.constexpr,
+    OUTER: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, column, mask = own_tile(count, WIDTH, ROWS, BLOCK)
     gate = load(gate_ptr + row * gate_stride + column, mask)
-    up = load(up_ptr + row * up_stride + column, mask)
-    activated, _ = activate(gate, ACTIVATION)
+    up = 1.0 if up_ptr is None else load(up_ptr + row * up_stride + column, mask)
+    activated, _ = _scaled(gate, ACTIVATION, INNER, OUTER)
     store(out + row * out_stride + column, activated * up, mask)
 
 
@@ -71,6 +92,8 @@ def _backward(
     product_stride: tl.tensor,
     count: tl.tensor,
     ACTIVATION: tl.constexpr,
+    INNER: tl.constexpr,
+    OUTER: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -78,8 +101,8 @@ def _backward(
     row, column, mask = own_tile(count, WIDTH, ROWS, BLOCK)
     grad = load(grad_ptr + row * grad_stride + column, mask)
     gate = load(gate_ptr + row * gate_stride + column, mask)
-    up = load(up_ptr + row * up_stride + column, mask)
-    activated, slope = activate(gate, ACTIVATION)
+    up = 1.0 if up_ptr is None else load(up_ptr + row * up_stride + column, mask)
+    activated, slope = _scaled(gate, ACTIVATION, INNER, OUTER)
     # This store comes first because it waits for all three loads, whichever threads made them.
     if grad_gate is not None:
         store(grad_gate + row * grad_gate_stride + column, grad * up * slope, mask)
@@ -90,23 +113,26 @@ def _backward(
 
 
 @by_sizes
-def _launch(backward: bool, shape: torch.Size, activation: str, strides: tuple[int, ...] | None) -> Launch:
+def _launch(
+    backward: bool, shape: torch.Size, activation: str, scales: Scales, strides: tuple[int, ...] | None
+) -> Launch:
     """Without `strides` every tensor is contiguous."""
     width, count = shape[-1], shape[:-1].numel()
     rows, block, warps, *_ = _plan(width)
     kernel, tensors = (_backward, 6) if backward else (_forward, 3)
     grid, numbers = (cdiv(count, rows) * cdiv(width, block),), (*(strides or (width,) * tensors), count)
-    return Launch(kernel, grid, *numbers, num_warps=warps, ACTIVATION=activation, WIDTH=width, ROWS=rows, BLOCK=block)
+    form = {"ACTIVATION": activation, "INNER": scales[0], "OUTER": scales[1]}
+    return Launch(kernel, grid, *numbers, num_warps=warps, **form, WIDTH=width, ROWS=rows, BLOCK=block)
 
 
-def _run(backward: bool, activation: str, *tensors: Any) -> None:
+def _run(backward: bool, activation: str, scales: Scales, *tensors: Any) -> None:
     """`tensors` are the kernel's: its inputs, then its outputs."""
     shape = tensors[0].shape
     for tensor in tensors:
         if tensor is not None and not tensor.is_contiguous():
             break
     else:
-        _launch(backward, shape, activation, None)(*tensors)
+        _launch(backward, shape, activation, scales, None)(*tensors)
         return
     rows, strides, staged = [], [], []
     for index, tensor in enumerate(tensors):
@@ -117,23 +143,24 @@ def _run(backward: bool, activation: str, *tensors: Any) -> None:
                 staged.append((given, tensor))
         rows.append(tensor)
         strides.append(stride)
-    _launch(backward, shape, activation, tuple(strides))(*rows)
+    _launch(backward, shape, activation, scales, tuple(strides))(*rows)
     for given, written in staged:
         given.copy_(written)
 
 
-def forward(gate: Tensor, up: Tensor, out: Tensor, activation: str) -> None:
-    _run(False, activation, gate, up, out)
+def forward(gate: Tensor, up: Tensor | None, out: Tensor, activation: str, scales: Scales = (1.0, 1.0)) -> None:
+    _run(False, activation, scales, gate, up, out)
 
 
 def backward(
     grad: Tensor,
     gate: Tensor,
-    up: Tensor,
+    up: Tensor | None,
     grad_gate: Tensor | None,
     grad_up: Tensor | None,
     product: Tensor | None,
     activation: str,
+    scales: Scales = (1.0, 1.0),
 ) -> None:
     """Fills those of the three outputs that are given."""
-    _run(True, activation, grad, gate, up, grad_gate, grad_up, product)
+    _run(True, activation, scales, grad, gate, up, grad_gate, grad_up, product)

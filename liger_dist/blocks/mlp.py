@@ -1,4 +1,4 @@
-"""A gated MLP as the body of a half."""
+"""An MLP as the body of a half."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from liger_dist.blocks.halves import Body
 from liger_dist.blocks.projection import Projection
 from liger_dist.ops._glu import Activation, glu_backward, glu_formula, glu_forward, may_project, projected_glu
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS
+from liger_dist.ops._relu_squared import relu_squared_backward, relu_squared_forward
 from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.scope import Scope
 
@@ -19,16 +20,14 @@ _TEMPORARIES = 7  # without kernels: the fp32 tensors that the PyTorch path's ba
 
 
 @dataclass
-class GatedMlp(Body):
-    """`down(activation(gate) * up)`, where `inward` gives gate and up, or one result whose halves they are.
+class Mlp(Body):
+    """`outward` of an element-wise function of the results of `inward`.
 
     Up to `lean` those are kept. From `mlp` on they are computed a tile at a time, and again in backward.
     """
 
     inward: Projection
     outward: Projection
-    activation: Activation
-    gate_first: bool
 
     dear = True
 
@@ -63,13 +62,14 @@ class GatedMlp(Body):
             self.outward.forward(product, self.outward.prepare(product, first), (part,))
 
     def _product(self, inward: Projection, rows: Tensor, low: Tensor | None, kept: Sequence[Tensor]) -> Tensor:
-        if may_project(rows, self.outward.inputs) and (matrices := inward.matrices()):
-            halves = self._gate_and_up(matrices.weights, 0), kept and self._gate_and_up(kept)
-            more: Any = matrices.low_rank and [low, *self._gate_and_up(matrices.low_rank, 0)]
-            if (product := projected_glu(rows, *halves, self.activation, more)) is not None:
-                return product
-        gate, up = self._gate_and_up(inward.forward(rows, low, kept))
-        return glu_forward(gate, up, self.activation, None if kept else gate)
+        """What goes into `outward`. `kept`, unless it is empty, receives the results of `inward`."""
+        raise NotImplementedError
+
+    def _activation_backward(
+        self, grad: Tensor, projected: Sequence[Tensor], grads: Sequence[Tensor], product: Tensor | None
+    ) -> None:
+        """Fill `grads`, and `product` if it is given. Each may be one of the inputs."""
+        raise NotImplementedError
 
     def needs_rows(self, saved: Sequence[Any], sums: Gradients) -> bool:
         return not saved or sums.wants(*self.inward.parameters())
@@ -107,10 +107,46 @@ class GatedMlp(Body):
         inner = grad.new_empty(len(grad), self.outward.inputs)
         self.outward.backward((grad,), product, last, sums, inner, first)
         rebuilt = inner if product is None and sums.wants(*self.outward.parameters()) else None
-        (gate, up), (grad_gate, grad_up) = self._gate_and_up(projected), self._gate_and_up(grads)
-        glu_backward(inner, gate, up, self.activation, grad_gate=grad_gate, grad_up=grad_up, product=rebuilt)
+        self._activation_backward(inner, projected, grads, rebuilt)
         if rebuilt is not None:
             self.outward.backward((grad,), rebuilt, last, sums, None, first)
+
+    def cost(self, precision: Precision) -> Part:
+        inward, outward = self.inward, self.outward
+        inner, projected = outward.inputs * precision.compute, sum(inward.outputs) * precision.compute
+        # The gradients of the product and of its factors.
+        working = inner + projected + (0 if precision.kernels else 4 * _TEMPORARIES * outward.inputs)
+        return Part(
+            kept=projected + inward.kept + outward.kept,
+            rebuilt=inner,
+            working=working,
+            temporary=max(inward.temporary, outward.temporary),
+            multiplied=inward.inputs * sum(inward.outputs),
+            tiles="node",
+        )
+
+
+@dataclass
+class GatedMlp(Mlp):
+    """`down(activation(gate) * up)`, where `inward` gives gate and up, or one result whose halves they are."""
+
+    activation: Activation
+    gate_first: bool
+
+    def _product(self, inward: Projection, rows: Tensor, low: Tensor | None, kept: Sequence[Tensor]) -> Tensor:
+        if may_project(rows, self.outward.inputs) and (matrices := inward.matrices()):
+            halves = self._gate_and_up(matrices.weights, 0), kept and self._gate_and_up(kept)
+            more: Any = matrices.low_rank and [low, *self._gate_and_up(matrices.low_rank, 0)]
+            if (product := projected_glu(rows, *halves, self.activation, more)) is not None:
+                return product
+        gate, up = self._gate_and_up(inward.forward(rows, low, kept))
+        return glu_forward(gate, up, self.activation, None if kept else gate)
+
+    def _activation_backward(
+        self, grad: Tensor, projected: Sequence[Tensor], grads: Sequence[Tensor], product: Tensor | None
+    ) -> None:
+        (gate, up), (grad_gate, grad_up) = self._gate_and_up(projected), self._gate_and_up(grads)
+        glu_backward(grad, gate, up, self.activation, grad_gate=grad_gate, grad_up=grad_up, product=product)
 
     def _gate_and_up(self, parts: Sequence[Tensor], dim: int = -1) -> Sequence[Tensor]:
         return (parts if len(parts) == 2 else parts[0].chunk(2, dim))[:: 1 if self.gate_first else -1]
@@ -119,19 +155,21 @@ class GatedMlp(Body):
         gate, up = self._gate_and_up(self.inward.formula(alias, rows))
         return self.outward.formula(alias, glu_formula(self.activation, gate, up))[0]
 
-    def cost(self, precision: Precision) -> Part:
-        inward, outward = self.inward, self.outward
-        inner = outward.inputs * precision.compute
-        # The gradients of the product and of its two factors.
-        working = 3 * inner + (0 if precision.kernels else 4 * _TEMPORARIES * outward.inputs)
-        return Part(
-            kept=2 * inner + inward.kept + outward.kept,
-            rebuilt=inner,
-            working=working,
-            temporary=max(inward.temporary, outward.temporary),
-            multiplied=inward.inputs * sum(inward.outputs),
-            tiles="node",
-        )
+
+class SquaredReluMlp(Mlp):
+    """`down(relu(up)²)`."""
+
+    def _product(self, inward: Projection, rows: Tensor, low: Tensor | None, kept: Sequence[Tensor]) -> Tensor:
+        (up,) = inward.forward(rows, low, kept)
+        return relu_squared_forward(up, torch.empty_like(up) if kept else up)
+
+    def _activation_backward(
+        self, grad: Tensor, projected: Sequence[Tensor], grads: Sequence[Tensor], product: Tensor | None
+    ) -> None:
+        relu_squared_backward(grad, projected[0], grads[0], product)
+
+    def formula(self, alias: Alias, rows: Tensor) -> Tensor:
+        return self.outward.formula(alias, self.inward.formula(alias, rows)[0].relu().square())[0]
 
 
 def _tiles(scope: Scope, *matrices: Tensor) -> list[tuple[Any, ...]]:

@@ -1,4 +1,4 @@
-"""The forward of a recognised gated MLP."""
+"""The forward of a recognised MLP."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from liger_dist._internals.engines import known_to_zero3
 from liger_dist._internals.modules import children
 from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.blocks.halves import Half, run_halves
-from liger_dist.blocks.mlp import GatedMlp
+from liger_dist.blocks.mlp import GatedMlp, Mlp, SquaredReluMlp
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit, under_zero3
 from liger_dist.modules.guard import Guarded
 from liger_dist.modules.projection import linear_costs, projection_of
@@ -22,6 +22,7 @@ from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._glu import Activation
 from liger_dist.ops._linear import native_linear
 from liger_dist.ops._order import set_gradient_order
+from liger_dist.ops._relu_squared import relu_squared
 from liger_dist.recognition.mlp import ACTIVATIONS, MlpForm, recognise_mlp
 from liger_dist.recognition.probe import RANKS
 from liger_dist.recognition.trace import Declined
@@ -32,16 +33,17 @@ from liger_dist.recompute.scope import current
 
 def gated_product(activation: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
     """`activation(gate) * up`. Without `up`, `gate` holds both, as its halves."""
-    plain = (
-        type(gate) is Tensor and gate.dtype in KERNEL_DTYPES and not gate.is_nested and (gate.is_cuda or gate.is_cpu)
-    )
-    if plain and (up is None or (type(up) is Tensor and up.dtype == gate.dtype and up.shape == gate.shape)):
+    if _is_plain(gate) and (up is None or (type(up) is Tensor and up.dtype == gate.dtype and up.shape == gate.shape)):
         if activation == "silu":
             return ops.swiglu(gate, up)
         return ops.geglu(gate, up, approximate="tanh" if activation == "gelu_tanh" else "none")
     if up is None:
         gate, up = gate.chunk(2, dim=-1)
     return ACTIVATIONS[activation](gate) * up
+
+
+def _is_plain(x: Tensor) -> bool:
+    return type(x) is Tensor and x.dtype in KERNEL_DTYPES and not x.is_nested and (x.is_cuda or x.is_cpu)
 
 
 class FusedMlp(Guarded):
@@ -76,13 +78,16 @@ class FusedMlp(Guarded):
             return _in_tiles(self.module, self.by_children, x, None)
         return _in_tiles(self.module, children_muted(self.module)(self.by_children), x, scope.tile_tokens)
 
-    def body(self, dtype: torch.dtype) -> GatedMlp:
+    def body(self, dtype: torch.dtype) -> Mlp:
         """Raises `Declined` unless the children are projections."""
         form, inside = self.form, children(self.module)
         inward = projection_of([inside[name] for name in form.inward], dtype)
-        return GatedMlp(inward, projection_of([inside[form.down]], dtype), form.activation, form.gate_first)
+        outward = projection_of([inside[form.down]], dtype)
+        if form.activation is None:
+            return SquaredReluMlp(inward, outward)
+        return GatedMlp(inward, outward, form.activation, form.gate_first)
 
-    def _body_for(self, x: Tensor) -> GatedMlp | None:
+    def _body_for(self, x: Tensor) -> Mlp | None:
         autocast = autocast_dtype(x)
         if x.dtype not in KERNEL_DTYPES or not x.numel() or not keeps_order():
             return None
@@ -111,13 +116,14 @@ class FusedMlp(Guarded):
         *inward, down = everything = [
             linear_costs(inside[name], precision)[0] for name in (*self.form.inward, self.form.down)
         ]
-        inner = down.inputs * precision.compute
-        # The gradients of the product and of its two factors.
-        working = max(3 * inner, glu_temporaries(down.inputs, precision), inner + max(it.working for it in everything))
+        inner, projected = down.inputs * precision.compute, sum(it.outputs for it in inward) * precision.compute
+        # The gradients of the product and of its factors.
+        working = inner + max(projected, *(it.working for it in everything))
+        working = max(working, glu_temporaries(down.inputs, precision))
         kept, copies = sum(it.kept for it in everything), sum(it.copy for it in everything)
         multiplied = sum(it.inputs * it.outputs for it in inward)
         return Part(
-            2 * inner + kept, copies + inner * (not down.kept), working, multiplied=multiplied, tiles="children"
+            projected + kept, copies + inner * (not down.kept), working, multiplied=multiplied, tiles="children"
         )
 
 
@@ -127,6 +133,8 @@ def glu_temporaries(inner: int, precision: Precision) -> int:
 
 
 def _product(form: MlpForm, *projected: Tensor) -> Tensor:
+    if form.activation is None:
+        return relu_squared(projected[0]) if _is_plain(projected[0]) else projected[0].relu().square()
     if len(projected) == 1 and not form.gate_first:
         projected = projected[0].chunk(2, dim=-1)
     return gated_product(form.activation, *(projected if form.gate_first else projected[::-1]))

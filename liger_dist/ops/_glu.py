@@ -36,7 +36,7 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Approximate = 
 def glu_forward(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | None = None) -> Tensor:
     """`activation(gate) * up`, outside autograd. `out` may be one of the inputs."""
     _check_buffers(activation, gate, up, out)
-    out = _new_like(gate) if out is None else out
+    out = new_like(gate) if out is None else out
     if fusable(gate, up, out):
         kernels("glu").forward(gate, up, out, activation)
     else:
@@ -81,8 +81,8 @@ def glu_backward(
     Each output may be any one of the inputs.
     """
     _check_buffers(activation, gate, grad, up, grad_gate, grad_up, product)
-    grad_gate = _new_like(gate) if grad_gate is None else grad_gate
-    grad_up = _new_like(up) if grad_up is None else grad_up
+    grad_gate = new_like(gate) if grad_gate is None else grad_gate
+    grad_up = new_like(up) if grad_up is None else grad_up
     if fusable(grad, gate, up, grad_gate, grad_up, product):
         kernels("glu").backward(grad, gate, up, grad_gate, grad_up, product, activation)
         return grad_gate, grad_up
@@ -133,7 +133,7 @@ def glu_formula(activation: Activation, gate: Tensor, up: Tensor | None) -> Tens
     return product.to(torch.promote_types(gate.dtype, up.dtype))
 
 
-def _new_like(x: Tensor) -> Tensor:
+def new_like(x: Tensor) -> Tensor:
     return torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
 
 
@@ -145,7 +145,7 @@ class _Glu(Node):
         if up is None:
             gate, up = gate.chunk(2, -1)
         alike = gate.dtype == up.dtype
-        out = _new_like(gate) if alike else gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
+        out = new_like(gate) if alike else gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
         kernels("glu").forward(gate, up, out, activation)
         return out
 
@@ -156,10 +156,10 @@ class _Glu(Node):
         if torch.is_grad_enabled():
             return *differentiate(partial(glu_formula, ctx.activation), (gate, up), (need_gate, need_up), grad), None
         if up is None:
-            joint = _new_like(gate)
+            joint = new_like(gate)
             kernels("glu").backward(grad, *gate.chunk(2, -1), *joint.chunk(2, -1), None, ctx.activation)
             return joint, None, None
-        grad_gate = _new_like(gate) if need_gate else None
-        grad_up = _new_like(up) if need_up else None
+        grad_gate = new_like(gate) if need_gate else None
+        grad_up = new_like(up) if need_up else None
         kernels("glu").backward(grad, gate, up, grad_gate, grad_up, None, ctx.activation)
         return grad_gate, grad_up, None

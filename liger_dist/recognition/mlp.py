@@ -1,7 +1,7 @@
-"""Recognise gated MLPs: SwiGLU and GeGLU, with two projections going in or a joint one."""
+"""Recognise MLPs: SwiGLU and GeGLU, with two projections going in or a joint one, and the ungated squared ReLU."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import product
 from numbers import Integral
@@ -30,11 +30,11 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class MlpForm(NamedTuple):
-    """`down(activation(gate(x)) * up(x))`, by the names of the children."""
+    """`down(activation(gate(x)) * up(x))`, by the names of the children. Without an activation: `down(relu(up(x))²)`."""
 
     inward: tuple[str, ...]  # gate and up in the order of their calls, or the one whose halves they are
     down: str
-    activation: Activation
+    activation: Activation | None
     gate_first: bool
     bypassed: tuple[str, ...]
 
@@ -44,12 +44,13 @@ def recognise_mlp(module: nn.Module) -> MlpForm | None:
     if not 2 <= len(children(module)) <= 8:
         return None
     widths = {name: found for name, child in children(module).items() if (found := features(child))}
+    gated = _could_be_gated(list(widths.values()))
     try:
-        probe = _Probe(module, widths) if _could_be_gated(list(widths.values())) else None
+        probe = _Probe(module, widths, gated) if gated or _could_be_squared_relu(module, widths) else None
         return None if probe is None else judge(probe.key, probe.decide)._replace(bypassed=tuple(probe.others))
     except Declined:
         # The name decides only whether a refusal is worth a line in the report.
-        if _NAMED_AN_MLP.search(type(module).__name__):
+        if gated and _NAMED_AN_MLP.search(type(module).__name__):
             raise
         return None
 
@@ -84,13 +85,21 @@ def _could_be_gated(widths: list[tuple[int, int]]) -> bool:
     )
 
 
+def _could_be_squared_relu(module: nn.Module, widths: dict[str, tuple[int, int]]) -> bool:
+    pairs = list(widths.values())
+    if len(pairs) != 2 or pairs[0] != pairs[1][::-1]:
+        return False
+    others = [child for name, child in children(module).items() if name not in widths and child is not None]
+    return any("relu" in class_names(type(part)) for part in (module, *others))
+
+
 class _Probe:
     """Each projection is replaced by a function that notes its input and returns a random tensor."""
 
-    def __init__(self, module: nn.Module, widths: dict[str, tuple[int, int]]) -> None:
+    def __init__(self, module: nn.Module, widths: dict[str, tuple[int, int]], gated: bool) -> None:
         if not takes_one_tensor(type(module).forward):
             raise Declined("it takes more than one input")
-        self.module, self.widths = module, widths
+        self.module, self.widths, self.gated = module, widths, gated
         self.others = {
             name: child for name, child in children(module).items() if name not in widths and child is not None
         }
@@ -125,6 +134,8 @@ class _Probe:
 
     def input_width(self) -> int:
         pairs = list(self.widths.values())
+        if not self.gated:
+            return min(pairs[0])
         if len(pairs) == 3:
             return max(pairs, key=pairs.count)[0]
         return pairs[0][0] if pairs[0][1] == 2 * pairs[1][0] else pairs[1][0]
@@ -137,7 +148,8 @@ class _Probe:
         first = self.run(Case())
         *ins, down = self.order
         fits = len({self.widths[name] for name in ins}) == 1 and self.widths[ins[0]][1] * len(ins) % 2 == 0
-        for activation, gate_first in product(ACTIVATIONS, (True, False)) if fits else ():
+        forms: Iterable[tuple[Activation | None, bool]] = product(ACTIVATIONS, (True, False)) if fits else ()
+        for activation, gate_first in forms if self.gated else [(None, True)]:
             formula = partial(_exact, activation, gate_first)
             if not first.equals(formula):
                 continue
@@ -151,8 +163,10 @@ class _Probe:
         raise Declined("it computes neither SwiGLU nor GeGLU")
 
 
-def _exact(activation: Activation, gate_first: bool, x: Tensor, *results: Tensor) -> tuple[Tensor, ...]:
+def _exact(activation: Activation | None, gate_first: bool, x: Tensor, *results: Tensor) -> tuple[Tensor, ...]:
     *ins, y = results
+    if activation is None:
+        return x, ins[0].relu().square(), y
     halves = ins if len(ins) == 2 else ins[0].chunk(2, dim=-1)
     gate, up = halves if gate_first else reversed(halves)
     return (*(x for _ in ins), ACTIVATIONS[activation](gate) * up, y)

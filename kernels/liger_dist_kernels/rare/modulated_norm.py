@@ -1,0 +1,125 @@
+"""RMSNorm times `1 + scale`, plus `shift`. Each row of those two serves a group of consecutive rows of x."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_dist_kernels.numerics import narrow, store
+from liger_dist_kernels.rare.plans import whole_row
+from liger_dist_kernels.rows import load, new_partials, sum_partials
+from liger_dist_kernels.runtime import launch, multiprocessors
+
+
+@triton.jit(do_not_specialize=["group_rows"])
+def _forward(
+    x_ptr: tl.tensor,
+    weight: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    out: tl.tensor,
+    inverse_rms: tl.tensor,
+    group_rows: tl.tensor,
+    eps: float,
+    offset: float,
+    ROUND: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, in_group = columns < WIDTH, row // group_rows * WIDTH + columns
+    x = load(x_ptr + row * WIDTH + columns, inside)
+    inverse = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    tl.store(inverse_rms + row, inverse)
+    y = x * inverse
+    if ROUND:
+        y = narrow(y, x_ptr.dtype.element_ty).to(tl.float32)
+    if weight is not None:
+        y *= offset + load(weight + columns, inside)
+    y *= 1 + load(scale + in_group, inside)
+    if shift is not None:
+        y += load(shift + in_group, inside)
+    store(out + row * WIDTH + columns, y, inside)
+
+
+@triton.jit(do_not_specialize=["groups", "group_rows"])
+def _backward(
+    grad_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    weight: tl.tensor,
+    scale: tl.tensor,
+    inverse_rms: tl.tensor,
+    grad_x: tl.tensor,
+    weight_partials: tl.tensor,
+    scale_partials: tl.tensor,
+    shift_partials: tl.tensor,
+    groups: tl.tensor,
+    group_rows: tl.tensor,
+    offset: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The grid's first axis shares out the groups, and its second the rows of each."""
+    columns, part, parts = tl.arange(0, BLOCK), tl.program_id(1), tl.num_programs(1)
+    inside = columns < WIDTH
+    multiplier = 1.0 if weight is None else offset + load(weight + columns, inside)
+    weight_sums = tl.zeros((BLOCK,), tl.float32)
+    for index in range(tl.program_id(0), groups, tl.num_programs(0)):
+        group = tl.cast(index, tl.int64)
+        modulation = 1 + load(scale + group * WIDTH + columns, inside)
+        products, sums = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+        for member in range(part, group_rows, parts):
+            row = group * group_rows + member
+            inverse = tl.load(inverse_rms + row)
+            normed = load(x_ptr + row * WIDTH + columns, inside) * inverse
+            grad = load(grad_ptr + row * WIDTH + columns, inside)
+            products += grad * normed
+            sums += grad
+            if grad_x is not None:
+                inner = grad * multiplier * modulation
+                through = inner - normed * (tl.sum(inner * normed) / WIDTH)
+                store(grad_x + row * WIDTH + columns, through * inverse, inside)
+        weight_sums += products * modulation
+        at = (part.to(tl.int64) * groups + group) * WIDTH + columns
+        if scale_partials is not None:
+            store(scale_partials + at, products * multiplier, inside)
+        if shift_partials is not None:
+            store(shift_partials + at, sums, inside)
+    if weight_partials is not None:
+        tl.store(weight_partials + (tl.program_id(0) * parts + part) * WIDTH + columns, weight_sums, inside)
+
+
+def forward(
+    x: Tensor, weight: Tensor | None, scale: Tensor, shift: Tensor | None, eps: float, offset: float, rounds: bool
+) -> tuple[Tensor, ...]:
+    width, count = x.shape[-1], x.shape[:-1].numel()
+    out, inverse_rms = torch.empty_like(x), x.new_empty(count, dtype=torch.float32)
+    arguments = x, weight, scale, shift, out, inverse_rms, x.numel() // scale.numel(), eps, offset
+    launch(_forward, (count,), *arguments, ROUND=rounds, WIDTH=width, **whole_row(width))
+    return out, inverse_rms
+
+
+def backward(
+    grad: Tensor,
+    needs: tuple[bool, ...],
+    x: Tensor,
+    weight: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None,
+    inverse_rms: Tensor,
+    eps: float,
+    offset: float,
+    rounds: bool,
+) -> tuple[Tensor | None, ...]:
+    width, group_rows, programs = x.shape[-1], x.numel() // scale.numel(), 2 * multiprocessors(x.device)
+    groups = scale.numel() // width
+    grid = min(groups, programs), min(max(programs // groups, 1), group_rows)
+    grad_x, weight_partials = torch.empty_like(x) if needs[0] else None, new_partials(needs[1], x, grid[0] * grid[1], width)
+    partials = [
+        it.new_empty(grid[1], *it.shape, dtype=torch.float32 if grid[1] > 1 else None) if need and it is not None else None
+        for it, need in zip((scale, shift), needs[2:], strict=True)
+    ]
+    tensors = grad, x, weight, scale, inverse_rms, grad_x, weight_partials, *partials
+    launch(_backward, grid, *tensors, groups, group_rows, offset, WIDTH=width, **whole_row(width))
+    sums = (None if it is None else it.sum(0) if grid[1] > 1 else it[0] for it in partials)
+    return grad_x, sum_partials(weight_partials, weight)[0], *sums

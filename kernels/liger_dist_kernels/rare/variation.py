@@ -1,0 +1,95 @@
+"""Cross-entropy, and the total variation between the softmaxes of two rows of logits. Rows labelled -1 give zeros."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_dist_kernels.numerics import store
+from liger_dist_kernels.rare.plans import along_row
+from liger_dist_kernels.rare.row_losses import normaliser, read_logits
+from liger_dist_kernels.runtime import cdiv, launch
+
+
+@triton.jit
+def _shares(row: tl.tensor, columns: tl.tensor, width: tl.tensor, top: tl.tensor, log_total: tl.tensor) -> tl.tensor:
+    """It ends in no product, which the compiler could fuse into a difference: equal rows must give equal shares."""
+    return tl.exp(read_logits(row, columns, width, 1.0) - top - log_total)
+
+
+@triton.jit
+def _sign(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0))
+
+
+@triton.jit
+def _forward(
+    student: tl.tensor,
+    teacher: tl.tensor,
+    labels: tl.tensor,
+    out: tl.tensor,
+    statistics: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, first = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    student += row * width
+    teacher += row * width
+    label = tl.load(labels + row)
+    if label >= 0:
+        top, total, teacher_top, teacher_total = -1e30, 0.0, -1e30, 0.0
+        for start in range(0, width, BLOCK):
+            top, total = normaliser(top, total, read_logits(student, start + first, width, 1.0))
+            z = read_logits(teacher, start + first, width, 1.0)
+            teacher_top, teacher_total = normaliser(teacher_top, teacher_total, z)
+        log_total, teacher_log_total = tl.log(total), tl.log(teacher_total)
+        distances, signed = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, width, BLOCK):
+            p = _shares(student, start + first, width, top, log_total)
+            gap = p - _shares(teacher, start + first, width, teacher_top, teacher_log_total)
+            distances += tl.abs(gap)
+            signed += p * _sign(gap)
+        tl.store(out + row, top - tl.load(student + label).to(tl.float32) + log_total)
+        tl.store(out + tl.num_programs(0) + row, 0.5 * tl.sum(distances))
+        tl.store(statistics + row * 5, top)
+        tl.store(statistics + row * 5 + 1, log_total)
+        tl.store(statistics + row * 5 + 2, teacher_top)
+        tl.store(statistics + row * 5 + 3, teacher_log_total)
+        tl.store(statistics + row * 5 + 4, tl.sum(signed))
+
+
+@triton.jit
+def _backward(
+    seeds: tl.tensor,
+    student: tl.tensor,
+    teacher: tl.tensor,
+    labels: tl.tensor,
+    statistics: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    label, own, grad = tl.load(labels + row), statistics + row * 5, tl.zeros((BLOCK,), tl.float32)
+    if label >= 0:
+        p = _shares(student + row * width, columns, width, tl.load(own), tl.load(own + 1))
+        q = _shares(teacher + row * width, columns, width, tl.load(own + 2), tl.load(own + 3))
+        grad = (p - tl.where(columns == label, 1.0, 0.0)) * tl.load(seeds + row)
+        grad += p * (_sign(p - q) - tl.load(own + 4)) * (0.5 * tl.load(seeds + tl.num_programs(0) + row))
+    store(out + row * width + columns, grad, columns < width)
+
+
+def forward(student: Tensor, teacher: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    (count, width), out = student.shape, student.new_zeros(2, len(student), dtype=torch.float32)
+    statistics = out.new_empty(count, 5)
+    launch(_forward, (count,), student, teacher, labels, out, statistics, width, **along_row(width))
+    return out, statistics
+
+
+def backward(
+    grad: Tensor, needs: tuple[bool, ...], student: Tensor, teacher: Tensor, labels: Tensor, statistics: Tensor
+) -> tuple[Tensor | None, ...]:
+    (count, width), out, plan = student.shape, torch.empty_like(student), along_row(min(student.shape[1], 4096))
+    grid = count, cdiv(width, plan["BLOCK"])
+    launch(_backward, grid, grad, student, teacher, labels, statistics, out, width, **plan)
+    return out, None, None

@@ -1,0 +1,94 @@
+"""SwiGLU with multipliers, and a whole SwiGLU MLP that keeps only its input."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_dist.ops._dispatch import autocast_dtype, kernels, math_dtype, without_autocast
+from liger_dist.ops._glu import may_project, new_like, projected_glu, swiglu
+from liger_dist.ops._layer import Node, differentiate, evaluate, fusable
+
+Scales = tuple[float, float]  # of the gate, and of the product
+
+
+def scaled_swiglu(gate: Tensor, up: Tensor, scales: Scales) -> Tensor:
+    """`silu(scales[0] * gate) * up * scales[1]`, computed in fp32 and rounded once."""
+    if scales == (1, 1):
+        return swiglu(gate, up)
+    if fusable(gate, up) and gate.ndim and (gate.shape, gate.dtype, gate.device) == (up.shape, up.dtype, up.device):
+        return _ScaledSwiglu.apply(gate, up, scales)
+    return evaluate(partial(_product, scales), gate, up)
+
+
+def _product(scales: Scales, gate: Tensor, up: Tensor) -> Tensor:
+    return (F.silu(gate.to(math_dtype(gate)) * scales[0]) * up * scales[1]).to(torch.result_type(gate, up))
+
+
+class _ScaledSwiglu(Node):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, scales: Scales) -> Tensor:
+        out, ctx.scales = new_like(gate), scales
+        ctx.save_for_backward(gate, up)
+        kernels("glu").forward(gate, up, out, "silu", scales)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        if torch.is_grad_enabled():
+            return *differentiate(partial(_product, ctx.scales), inputs, needs, grad), None
+        grads = [new_like(it) if need else None for it, need in zip(inputs, needs, strict=True)]
+        kernels("glu").backward(grad, *inputs, *grads, None, "silu", ctx.scales)
+        return *grads, None
+
+
+def swiglu_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, scales: Scales = (1.0, 1.0)) -> Tensor:
+    """`scaled_swiglu(x @ gate.T, x @ up.T) @ down.T`. Backward computes the first two products again."""
+    if gate.ndim != 2 or not gate.shape == up.shape == (down.shape[-1], x.shape[-1]):
+        found = [tuple(it.shape) for it in (gate, up, down)]
+        raise ValueError(f"for x {tuple(x.shape)} the weights must be two (inner, width) and one (any, inner): {found}")
+    inputs = [x, gate, up, down]
+    if (dtype := autocast_dtype(x)) is not None and x.dtype != torch.float64:
+        inputs = [it.to(dtype) for it in inputs]
+    with without_autocast(x):
+        return _Mlp.apply(*inputs, scales) if fusable(*inputs) and x.numel() else evaluate(partial(_mlp, scales), *inputs)
+
+
+def _mlp(scales: Scales, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return F.linear(_product(scales, F.linear(x, gate), F.linear(x, up)), down)
+
+
+class _Mlp(Node):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, scales: Scales) -> Tensor:
+        ctx.save_for_backward(x, gate, up, down)
+        ctx.scales, rows, product = scales, x.reshape(-1, x.shape[-1]), None
+        if scales == (1, 1) and may_project(rows, len(gate)):
+            product = projected_glu(rows, (gate, up), (), "silu")
+        if product is None:
+            product = rows @ gate.T
+            kernels("glu").forward(product, rows @ up.T, product, "silu", scales)
+        out = x.new_empty(*x.shape[:-1], len(down))
+        torch.mm(product, down.T, out=out.view(-1, len(down)))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, up, down = inputs = ctx.saved_tensors
+        needs = ctx.needs_input_grad[:4]
+        with without_autocast(x):
+            if torch.is_grad_enabled():
+                return *differentiate(partial(_mlp, ctx.scales), inputs, needs, grad), None
+            rows, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, len(down))
+            # The first two are then replaced by their gradients, and the third by the product.
+            by_gate, by_up, inner = rows @ gate.T, rows @ up.T, grad @ down
+            kernels("glu").backward(inner, by_gate, by_up, by_gate, by_up, inner, "silu", ctx.scales)
+            grad_down = grad.T @ inner if needs[3] else None
+            del inner
+            grad_x = (by_gate @ gate).addmm_(by_up, up).view(x.shape) if needs[0] else None
+            grad_gate = by_gate.T @ rows if needs[1] else None
+            del by_gate
+            return grad_x, grad_gate, by_up.T @ rows if needs[2] else None, grad_down, None

@@ -1,0 +1,108 @@
+"""A policy gradient with score centring, as a loss for the chunk loop.
+
+Tokens that another policy q has sampled have a score, `∇ log p`, whose mean is not zero. That mean is subtracted. It
+is exact over the sampler's most likely tokens, the head, and takes q's tail to be a multiple of p's.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from liger_dist.ops._chunks import Chunk, RowLoss, by_formula
+from liger_dist.ops._dispatch import kernels, on_triton
+
+_DUAL_CLIP = 3.0  # PPO's bound on the ratio where the advantage is negative
+
+
+class ISCorrection(NamedTuple):
+    """The weight of a token whose ratio is `r = p / q`: r between `low` and `high`.
+
+    outside: beyond them it is 0 ("drop") or the nearer bound ("clamp").
+    sign: with "ppo", `high` binds only for advantages of 0 or more; for the others `low` does, and a ratio of 3.
+    """
+
+    low: float = 0.0
+    high: float = math.inf
+    outside: str = "drop"
+    sign: str = "both"
+
+    def check(self) -> "ISCorrection":
+        if self.outside not in ("clamp", "drop") or self.sign not in ("both", "ppo"):
+            raise ValueError(f'outside must be "clamp" or "drop", and sign "both" or "ppo", not as in {self}')
+        if not 0 <= self.low <= self.high or not self.high:
+            raise ValueError(f"the bounds must have 0 <= low <= high and a positive high, not as in {self}")
+        return self
+
+
+def _log_weighted(correction: ISCorrection | None, log_p: Tensor, log_q: Tensor, positive: Tensor) -> Tensor:
+    """`log(q · weight(p / q))`, with no division: q may be 0."""
+    if correction is None:
+        return log_q
+    low = log_q + (math.log(correction.low) if correction.low else -math.inf)
+    high = log_q + math.log(correction.high) if correction.high < math.inf else torch.full_like(log_q, math.inf)
+    within = (log_p >= low) & (log_p <= high)
+    if correction.sign == "ppo":
+        within = torch.where(positive, log_p <= high, (log_p >= low) & (log_p <= log_q + math.log(_DUAL_CLIP)))
+    return log_p.where(within, log_p.clamp(low, high) if correction.outside == "clamp" else -math.inf)
+
+
+@dataclass
+class ScoreCenteringRows(RowLoss):
+    """The loss; then the entropy, KL(q ‖ p) over the head and the tail as a whole, and 1 for a dropped token."""
+
+    ids: Tensor  # (tokens, 1 + k): the sampled token, and then the head
+    sampler: Tensor  # the sampler's log-probabilities of those
+    advantages: Tensor
+    centre: bool
+    correction: ISCorrection | None
+    scale: float
+    eps: float
+
+    values = 4
+
+    def __call__(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        logits = chunk.head.logits(chunk.hidden, chunk.scratch())
+        ids, sampler, advantages = self.ids[chunk.span], self.sampler[chunk.span], self.advantages[chunk.span, None]
+
+        def formula(block: Tensor, rows: slice) -> Tensor:
+            logprobs = (block * self.scale).log_softmax(1)
+            entropy = torch.special.entr(logprobs.detach().exp()).sum(1)
+            return self._values(logprobs.gather(1, ids[rows]), entropy, sampler[rows], advantages[rows])[0]
+
+        if not on_triton(logits):
+            return by_formula(formula, logits, chunk.seeds, logits)
+        lse, entropy = kernels("rare.row_losses").softmax_statistics(logits, self.scale)
+        logprobs = logits.gather(1, ids).float() * self.scale - lse[:, None]
+        values, slopes = self._values(logprobs, entropy, sampler, advantages)
+        if chunk.seeds is None:
+            return values, lse
+        # The gradient is `sum(slopes * (one_hot(ids) - p))`. An id may come twice, and each gets the sum of its slopes.
+        slopes = slopes * (chunk.seeds.T * self.scale)
+        units = (slopes.abs().sum(1).log2().floor() - 13).clamp(min=-100).exp2()
+        slopes = slopes / units[:, None]
+        slot, total = torch.searchsorted(ids.sort().values, ids), slopes.sum(1, keepdim=True)
+        merged = torch.zeros_like(slopes).scatter_add_(1, slot, slopes).gather(1, slot)
+        kernels("rare.row_losses").scaled_softmax(logits, lse, -total, self.scale)
+        logits.scatter_(1, ids, (merged - total * logprobs.exp()).to(logits.dtype))
+        return values, units
+
+    def _values(self, logprobs: Tensor, entropy: Tensor, sampler: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
+        """The values, and the loss's slopes in `logprobs`."""
+        own, positive, zeros = logprobs.detach(), advantages >= 0, torch.zeros_like(advantages)
+        log_ratio = (own[:, :1] - sampler[:, :1]).clamp(-20, 20)
+        weight = _log_weighted(self.correction, log_ratio, zeros, positive).exp()
+        log_p, log_q = own[:, 1:], sampler[:, 1:]
+        p, q = log_p.exp(), log_q.exp()
+        tail = 1 - q.sum(1, keepdim=True)
+        tails = tail.clamp(min=0) / (1 - p.sum(1, keepdim=True)).clamp(min=self.eps)
+        kl = (q * (log_q - log_p).where(q != 0, 0)).sum(1) + (tail * tails.clamp(min=1e-9).log())[:, 0]
+        share, excess = zeros, torch.zeros_like(p)
+        if self.centre:  # `share * p` has a mean score of zero, so only the head's excess over it counts
+            share = _log_weighted(self.correction, zeros, tails.log(), positive).exp()
+            excess = _log_weighted(self.correction, log_p, log_q, positive).exp() - share * p
+        slopes = advantages * torch.cat((-weight, excess), 1)
+        loss = (slopes * logprobs.where(slopes != 0, 0)).sum(1) - (advantages * share)[:, 0] * entropy
+        return torch.stack((loss, entropy, kl, weight[:, 0] == 0)), slopes
