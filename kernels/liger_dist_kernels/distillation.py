@@ -70,7 +70,9 @@ def _rows(
     if HARD:
         target = tl.load(targets + row)
         picked = transform(tl.load(student + target), scale, softcap, SOFTCAP)[0]
-        loss = hard_weight * (hard_top - picked + tl.log(hard_total))
+        hard = hard_top - picked + tl.log(hard_total)
+        tl.store(values + 2 * rows + row, hard)
+        loss = hard_weight * tl.where(hard_weight == 0, 0.0, hard)
 
     # The student's KL to the mixture, and the divergence.
     own_kl, divergence = 0.0, 0.0
@@ -98,7 +100,7 @@ def _rows(
         seed = tl.load(seeds + row) * scale
         on_soft, on_hard = seed * (1 - hard_weight) * sharpness, seed * hard_weight
         unit = row_unit(tl.abs(on_soft) * (1 + 2 * tl.abs(own_kl)) + tl.abs(on_hard))
-        tl.store(values + rows + row, unit)
+        tl.store(values + 3 * rows + row, unit)
         on_soft, on_hard = on_soft / unit, on_hard / unit
         if KIND == "mixed":
             on_soft *= 1 - beta
@@ -122,6 +124,7 @@ def _rows(
                 grad += (hard_p - tl.where(columns == target, 1.0, 0.0)) * on_hard
             store(student + columns, grad * slope, columns < stride)
     tl.store(values + row, loss + (1 - hard_weight) * _LN2 * divergence)
+    tl.store(values + rows + row, _LN2 * divergence)
 
 
 @triton.jit
@@ -181,14 +184,15 @@ def rows(
     softcap: float | None,
     teacher_scale: float,
     teacher_softcap: float | None,
+    apart: bool = False,
 ) -> Tensor:
-    """(2, rows) in fp32: each row's loss, and the unit of its gradient.
+    """(4, rows) in fp32: each row's loss, its divergence, its cross-entropy if `apart`, and the unit of its gradient.
 
     Both sets of logits own their rows' padding, up to the stride. The divergence runs over the teacher's columns. Given
     `seeds`, the gradients of the losses, the student's logits are replaced by their gradient, in those units.
     """
     count, width = student.shape
-    values = torch.empty(2, count, dtype=torch.float32, device=student.device)
+    values = torch.empty(4, count, dtype=torch.float32, device=student.device)
     most, warps = BLOCK_AND_WARPS
     block = min(next_power_of_2(max(width, teacher.shape[1])), most)
     numbers = scale, softcap or 0, teacher_scale, teacher_softcap or 0, 1 / temperature, beta, hard_weight
@@ -200,7 +204,7 @@ def rows(
         SOFTCAP=softcap is not None,
         TEACHER_SOFTCAP=teacher_softcap is not None,
         KIND="forward" if beta == 0 else "reverse" if beta == 1 else "mixed",
-        HARD=hard_weight > 0,
+        HARD=apart or hard_weight > 0,
         BLOCK=block,
         num_warps=max(warps * block // most, 1),
     )

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from liger_dist.commands.check.command import check
+from liger_dist.commands.env import env
 from liger_dist.commands.plan import plan
 from liger_dist.commands.train.command import train
 
@@ -29,6 +30,7 @@ def run() -> None:
 app.command()(train)
 app.command()(check)
 app.command()(plan)
+app.command()(env)
 
 
 def main() -> None:

@@ -1,6 +1,12 @@
-"""Liger Kernel's names and argument orders, over our ops. An argument that we don't honour is an error."""
+"""Liger Kernel's interface, over our ops.
+
+`transformers`, `chunked_loss` and `ops` here stand for Liger's packages of those names, down to dtypes and defaults.
+The names at this level are the common ones, with losses in fp32 and a scratch that is sized for speed.
+"""
 
 from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
 
 from liger_dist.compat._layers import (
     LigerDyT,
@@ -59,7 +65,9 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Callable[..., None]:
+def __getattr__(name: str) -> Callable[..., None] | ModuleType:
+    if name in ("chunked_loss", "ops", "transformers"):
+        return import_module(f"{__name__}.{name}")
     if found := patcher(name):
         return found
     raise AttributeError(f"module 'liger_dist.compat' has no attribute {name!r}; docs/from-liger.md lists the names")

@@ -1,31 +1,65 @@
 """What the adapters do with Liger's arguments."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from liger_dist.config import Config
 
 
-def only(name: str, value: Any, *honoured: Any, remedy: str = "drop it") -> None:
-    """Refuse any value but those that we honour."""
-    if isinstance(value, Tensor) or value not in honoured:
-        shown = "a tensor" if isinstance(value, Tensor) else repr(value)
-        raise ValueError(
-            f"liger_dist.compat does not honour {name}={shown}, only {' or '.join(map(repr, honoured))}; {remedy}"
-        )
+class Refusal(ValueError, AssertionError):
+    """Of input that Liger refuses with an `assert`, which a caller may be catching."""
+
+
+class Fields(nn.Module):
+    """The base of a module that holds nothing but its dataclass fields."""
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        self._check()
+
+    def _check(self) -> None:
+        pass
+
+
+def one_of(name: str, value: Any, *choices: Any, remedy: str = "") -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise Refusal(f"Unsupported {name}: {value!r}; {name} must be one of {listed}{remedy and '; '}{remedy}")
+
+
+def call(module: Any, arguments: dict[str, Any], **renamed: str) -> Any:
+    """Build a module of `Fields` from those `arguments` that it has, and call it on the rest."""
+    arguments = {renamed.get(name, name): value for name, value in arguments.items()}
+    settings = {name: arguments.pop(name) for name in module.__dataclass_fields__ if name in arguments}
+    return module(**settings).forward(**arguments)
+
+
+class Function:
+    """Stands for one of Liger's autograd functions, of which callers use only `apply`."""
+
+    def __init__(self, apply: Callable[..., Any]) -> None:
+        self.apply = apply
 
 
 def fp32_sum(accum_dtype: torch.dtype | None) -> bool:
-    only("accum_dtype", accum_dtype, None, torch.float32)
-    return accum_dtype is not None
+    """Whether the weight's gradient is summed in a wide buffer of its own."""
+    if accum_dtype is not None and not (isinstance(accum_dtype, torch.dtype) and accum_dtype.is_floating_point):
+        raise TypeError(f"accum_dtype must be a floating-point dtype or None, not {accum_dtype!r}")
+    return accum_dtype is not None and accum_dtype.itemsize > 2
 
 
-def scratch_mib(chunk_size: int | None, logits_each: int, weight: Tensor) -> float:
-    """The scratch in which `chunk_size` units of so many logits fit."""
+def scratch_mib(chunk_size: int | None, logits_each: int, weight: Tensor, roomy: bool = False) -> float:
+    """The scratch in which `chunk_size` units of so many logits fit.
+
+    `roomy` allows it the size of a trained weight, of whose gradient Liger's chunked losses hold a second copy.
+    """
+    usual = Config().loss_scratch_mib
     if chunk_size is None:
-        return Config().loss_scratch_mib
+        return usual
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
-    return chunk_size * max(logits_each, 1) * weight.itemsize / 2**20
+    spare = min(weight.numel() * weight.itemsize / 2**20, usual) if roomy and weight.requires_grad else 0
+    return max(chunk_size * max(logits_each, 1) * weight.itemsize / 2**20, spare)

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist import ops
-from liger_dist.compat._arguments import only
+from liger_dist.compat._arguments import one_of
 from liger_dist.nn import GeGLU, SwiGLU
+from liger_dist.ops._norm import Cast
 
 
 def _weight(size: int, init_fn: str) -> nn.Parameter:
-    only("init_fn", init_fn, "ones", "zeros")
+    one_of("init_fn", init_fn, "ones", "zeros")
     return nn.Parameter(getattr(torch, init_fn)(size))
 
 
@@ -20,9 +21,33 @@ def _bias(size: int, random: bool) -> nn.Parameter:
     return nn.Parameter(torch.randn(size) if random else torch.zeros(size))
 
 
-class LigerRMSNorm(nn.Module):
-    """`in_place` allows backward to overwrite the incoming gradient, which ours never needs to."""
+def cast_of(casting_mode: str | int) -> Cast:
+    """Liger takes numbers too. Its "none" rounds at every step, of which we keep the one before the weight."""
+    one_of("casting_mode", casting_mode, "llama", "gemma", "none", 0, 1, -1)
+    return "after" if casting_mode in ("gemma", 1) else "before"
 
+
+def liger_rms_norm(
+    X: Tensor, W: Tensor | None, eps: float, offset: float = 0.0, casting_mode: str = "llama", in_place: bool = True
+) -> Tensor:
+    """`in_place` allows backward to overwrite the incoming gradient, which ours never does."""
+    return ops.rms_norm(X, W, eps, offset=offset, cast=cast_of(casting_mode)).to(X.dtype)
+
+
+def liger_fused_add_rms_norm(
+    X: Tensor,
+    R: Tensor,
+    W: Tensor | None,
+    eps: float,
+    offset: float = 0.0,
+    casting_mode: str = "llama",
+    in_place: bool = True,
+) -> tuple[Tensor, Tensor]:
+    normed, total = ops.add_rms_norm(X, R, W, eps, offset=offset, cast=cast_of(casting_mode))
+    return normed.to(X.dtype), total
+
+
+class LigerRMSNorm(nn.Module):
     def __init__(
         self,
         hidden_size: int,
@@ -31,21 +56,21 @@ class LigerRMSNorm(nn.Module):
         casting_mode: str = "llama",
         init_fn: str = "ones",
         in_place: bool = True,
-        row_mode: None = None,
+        row_mode: bool | None = None,
         elementwise_affine: bool = True,
     ) -> None:
         super().__init__()
-        only("casting_mode", casting_mode, "llama", "gemma", remedy="the statistics are always in fp32")
-        only("row_mode", row_mode, None)
-        self.weight = _weight(hidden_size, init_fn) if elementwise_affine else None
+        cast_of(casting_mode)
+        self.weight: nn.Parameter | None
+        self.register_parameter("weight", _weight(hidden_size, init_fn) if elementwise_affine else None)
         self.variance_epsilon, self.offset, self.casting_mode = eps, offset, casting_mode
+        self.in_place, self.row_mode, self.elementwise_affine = in_place, row_mode, elementwise_affine
 
-    def _options(self) -> dict[str, Any]:
-        cast = "before" if self.casting_mode == "llama" else "after"
-        return {"eps": self.variance_epsilon, "offset": self.offset, "cast": cast}
+    def _options(self) -> tuple[float, float, str]:
+        return self.variance_epsilon, self.offset, self.casting_mode
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return ops.rms_norm(hidden_states, self.weight, **self._options()).to(hidden_states.dtype)
+        return liger_rms_norm(hidden_states, self.weight, *self._options())
 
 
 class LigerFusedAddRMSNorm(LigerRMSNorm):
@@ -58,11 +83,10 @@ class LigerFusedAddRMSNorm(LigerRMSNorm):
         init_fn: str = "ones",
         in_place: bool = False,
     ) -> None:
-        super().__init__(hidden_size, eps, offset, casting_mode, init_fn)
+        super().__init__(hidden_size, eps, offset, casting_mode, init_fn, in_place)
 
     def forward(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        normed, total = ops.add_rms_norm(hidden_states, residual, self.weight, **self._options())
-        return normed.to(hidden_states.dtype), total
+        return liger_fused_add_rms_norm(hidden_states, residual, self.weight, *self._options())
 
 
 class LigerLayerNorm(nn.Module):
@@ -72,13 +96,13 @@ class LigerLayerNorm(nn.Module):
         eps: float = 1e-6,
         bias: bool = False,
         init_fn: str = "ones",
-        impl: None = None,
-        mode: None = None,
-        backend: None = None,
+        impl: str | None = None,
+        mode: str | None = None,
+        backend: str | None = None,
     ) -> None:
         super().__init__()
-        for name, value in (("impl", impl), ("mode", mode), ("backend", backend)):
-            only(name, value, None)
+        self.hidden_size, self.eps, self.mode = hidden_size, eps, mode
+        self.impl = self.backend = impl or backend  # which of Liger's implementations; there is one here
         self.weight, self.bias, self.variance_epsilon = _weight(hidden_size, init_fn), _bias(hidden_size, bias), eps
 
     def forward(self, hidden_states: Tensor) -> Tensor:
@@ -91,7 +115,7 @@ class LigerGroupNorm(nn.Module):
     ) -> None:
         super().__init__()
         self.weight, self.bias = _weight(num_channels, init_fn), _bias(num_channels, bias)
-        self.num_groups, self.variance_epsilon = num_groups, eps
+        self.num_channels, self.num_groups, self.eps, self.variance_epsilon = num_channels, num_groups, eps, eps
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return ops.group_norm(hidden_states, self.num_groups, self.weight, self.bias, self.variance_epsilon)
@@ -100,6 +124,7 @@ class LigerGroupNorm(nn.Module):
 class LigerDyT(nn.Module):
     def __init__(self, hidden_size: int, beta: bool = True, init_alpha: float = 0.5) -> None:
         super().__init__()
+        self.hidden_size, self.init_alpha = hidden_size, init_alpha
         self.alpha = nn.Parameter(torch.full((1,), float(init_alpha)))
         self.gamma = _weight(hidden_size, "ones")
         self.beta = _weight(hidden_size, "zeros") if beta else None
@@ -108,20 +133,25 @@ class LigerDyT(nn.Module):
         return ops.dyt(x, self.alpha, self.gamma, self.beta)
 
 
-def _check_silu(config: Any) -> None:
-    only("config.hidden_act", config.hidden_act, "silu", "swish", remedy="for GELU use LigerGEGLUMLP")
+def check_silu(activation: str | None) -> None:
+    one_of("hidden_act", activation, "silu", "swish", remedy="for GELU use LigerGEGLUMLP")
+
+
+def mlp_sizes(config: Any, inner: int | None = None) -> tuple[int, int, bool]:
+    return config.hidden_size, config.intermediate_size if inner is None else inner, getattr(config, "mlp_bias", False)
 
 
 class LigerSwiGLUMLP(SwiGLU):
     def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
-        _check_silu(config)
-        inner = config.intermediate_size if intermediate_size is None else intermediate_size
-        super().__init__(config.hidden_size, inner, getattr(config, "mlp_bias", False))
+        check_silu(config.hidden_act)
+        super().__init__(*mlp_sizes(config, intermediate_size))
+        self.config, self.hidden_size, self.intermediate_size = config, config.hidden_size, self.up_proj.out_features
 
 
 class LigerGEGLUMLP(GeGLU):
     def __init__(self, config: Any) -> None:
-        super().__init__(config.hidden_size, config.intermediate_size, getattr(config, "mlp_bias", False))
+        super().__init__(*mlp_sizes(config))
+        self.config, self.hidden_size, self.intermediate_size = config, config.hidden_size, config.intermediate_size
 
 
 class LigerPhi3SwiGLUMLP(nn.Module):
@@ -129,12 +159,13 @@ class LigerPhi3SwiGLUMLP(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        _check_silu(config)
+        check_silu(config.hidden_act)
+        self.config, self.hidden_size, self.intermediate_size = config, config.hidden_size, config.intermediate_size
         self.gate_up_proj = nn.Linear(config.hidden_size, 2 * config.intermediate_size, bias=False)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(ops.swiglu(*self.gate_up_proj(x).chunk(2, -1)))
+        return self.down_proj(ops.swiglu(self.gate_up_proj(x)))
 
 
 def liger_rotary_pos_emb(
@@ -142,12 +173,14 @@ def liger_rotary_pos_emb(
     k: Tensor,
     cos: Tensor,
     sin: Tensor,
-    position_ids: None = None,
+    position_ids: Tensor | None = None,
     unsqueeze_dim: int = 1,
     rotary_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """With `rotary_dim`, the first half of so many entries of each table holds the angles."""
-    only("position_ids", position_ids, None, remedy="pass cos and sin at those positions")
+    """With `rotary_dim`, the first half of so many entries of each table holds the angles.
+
+    As in Liger and in transformers, `position_ids` is not read: the tables are already those of the positions.
+    """
     if rotary_dim is not None:
         if rotary_dim % 2 or not 0 < rotary_dim <= 2 * cos.shape[-1]:
             raise ValueError(f"rotary_dim must be even and at most twice the tables' {cos.shape[-1]}, not {rotary_dim}")

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist import ops
-from liger_dist.compat._arguments import fp32_sum, only, scratch_mib
+from liger_dist._internals.autograd import never_compiled
+from liger_dist.compat._arguments import Fields, Refusal, fp32_sum, scratch_mib
+from liger_dist.config import Config, plain
+from liger_dist.ops._chunks import Loop, RowLoss
+from liger_dist.ops._dispatch import math_dtype
+from liger_dist.ops._distillation import checked_teacher
+from liger_dist.ops._distillation_rows import DistillationRows, Settings
+from liger_dist.ops._divergence import floored_kl_div
+from liger_dist.ops._head import Head
+from liger_dist.ops._tokens import LabelOutOfRange, Labels, Tokens
 
 
 @dataclass
@@ -15,28 +24,21 @@ class CrossEntropyOutput:
     loss: Tensor
     z_loss: Tensor | None = None
     token_accuracy: Tensor | None = None
-    predicted_tokens: None = None
-
-
-class Fields(nn.Module):
-    """The base of a module that holds nothing but its dataclass fields."""
-
-    def __post_init__(self) -> None:
-        super().__init__()
-        self._check()
-
-    def _check(self) -> None:
-        pass
+    predicted_tokens: Tensor | None = None
 
 
 def _cross_entropy(module: Any, op: Any, *tensors: Tensor, dtype: torch.dtype | None = None, **options: Any) -> Any:
     names = "ignore_index", "label_smoothing", "reduction", "softcap", "return_z_loss"
     options |= {name: getattr(module, name) for name in names}
-    result = op(*tensors, z_loss=module.lse_square_scale, return_accuracy=module.return_token_accuracy, **options)
+    options |= {"return_accuracy": module.return_token_accuracy, "return_predicted": module.return_predicted_tokens}
+    try:
+        result = op(*tensors, z_loss=module.lse_square_scale, **options)
+    except LabelOutOfRange as error:
+        raise Refusal(f"a target is out of bounds: {error}") from None
     if isinstance(result, Tensor):
         return result.to(dtype=dtype)
-    z_loss = None if result.z_loss is None else result.z_loss.to(dtype=dtype)
-    return CrossEntropyOutput(result.loss.to(dtype=dtype), z_loss, result.accuracy)
+    loss, z_loss, *more = result
+    return CrossEntropyOutput(loss.to(dtype=dtype), None if z_loss is None else z_loss.to(dtype=dtype), *more)
 
 
 @dataclass(eq=False)
@@ -53,12 +55,12 @@ class LigerCrossEntropyLoss(Fields):
     loss_dtype: torch.dtype | None = None
     in_place: bool = False
 
-    def _check(self) -> None:
-        only("return_predicted_tokens", self.return_predicted_tokens, False, remedy="take the logits' argmax")
-        only("in_place", self.in_place, False, remedy="to save memory use LigerFusedLinearCrossEntropyLoss")
-
     def forward(self, _input: Tensor, target: Tensor) -> Any:
-        return _cross_entropy(self, ops.cross_entropy, _input, target, dtype=self.loss_dtype, class_weight=self.weight)
+        options = {"dtype": self._loss_dtype(_input), "class_weight": self.weight, "in_place": self.in_place}
+        return _cross_entropy(self, ops.cross_entropy, _input, target, **options)
+
+    def _loss_dtype(self, logits: Tensor) -> torch.dtype | None:
+        return self.loss_dtype
 
 
 @dataclass(eq=False)
@@ -77,7 +79,9 @@ class LigerFusedLinearCrossEntropyLoss(Fields):
 
     def _check(self) -> None:
         fp32_sum(self.accum_dtype)
-        only("return_predicted_tokens", self.return_predicted_tokens, False, remedy="see return_token_accuracy")
+
+    def _scratch_mib(self, hidden: Tensor) -> float:
+        return Config().loss_scratch_mib
 
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
         return _cross_entropy(
@@ -85,6 +89,7 @@ class LigerFusedLinearCrossEntropyLoss(Fields):
             ops.linear_cross_entropy,
             *(_input, lin_weight, target),
             bias=bias,
+            loss_scratch_mib=self._scratch_mib(_input),
             class_weight=self.ce_weight,
             scale_by_probability=self.use_token_scaling,
             accumulate_fp32=fp32_sum(self.accum_dtype),
@@ -92,12 +97,16 @@ class LigerFusedLinearCrossEntropyLoss(Fields):
 
 
 class LigerKLDIVLoss(nn.KLDivLoss):
+    eps = 1e-10
+    _terms_dtype: torch.dtype | None = None
+
     def __init__(self, eps: float = 1e-10, *args: Any, **kwargs: Any) -> None:
-        only("eps", eps, 1e-10, remedy="drop it: a target of 0 gives exactly 0")
         super().__init__(*args, **kwargs)
+        self.eps = eps
 
     def forward(self, y_pred: Tensor, y_true: Tensor) -> Tensor:  # type: ignore[override]
-        return ops.kl_div(y_pred, y_true.detach(), reduction=self.reduction, log_target=self.log_target)
+        options = self.reduction, self.log_target, float(self.eps), self._terms_dtype
+        return floored_kl_div(y_pred, y_true.detach(), *options)
 
 
 @dataclass(eq=False)
@@ -127,15 +136,20 @@ class LigerFusedLinearJSD(Fields):
         teacher_weight: Tensor,
         shift_labels: Tensor | None = None,
     ) -> Tensor:
-        target = student_input.new_zeros(student_input.shape[:-1], dtype=torch.int64)
-        if shift_labels is not None:  # they only say which tokens count
-            target = torch.where(shift_labels == self.ignore_index, -100, 0)
+        target = counted_labels(student_input, shift_labels, self.ignore_index)
         return ops.linear_distillation(
             *(student_input, student_weight, teacher_input, teacher_weight, target),
             beta=self.jsd_beta,
             temperature=self.temperature,
             accumulate_fp32=fp32_sum(self.accum_dtype),
         )
+
+
+def counted_labels(hidden: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
+    """0 or -100, for labels that only say which tokens count."""
+    if shift_labels is None:
+        return hidden.new_zeros(hidden.shape[:-1], dtype=torch.int64)
+    return torch.where(shift_labels == ignore_index, -100, 0)
 
 
 @dataclass(eq=False)
@@ -149,9 +163,9 @@ class LigerFusedLinearJSDLoss(Fields):
     chunk_size: int | None = None
     return_soft_hard_loss: bool = False
 
-    def _check(self) -> None:
-        only("return_soft_hard_loss", self.return_soft_hard_loss, False)
+    _lenient = False
 
+    @never_compiled
     def forward(
         self,
         student_input: Tensor,
@@ -161,16 +175,20 @@ class LigerFusedLinearJSDLoss(Fields):
         true_labels: Tensor,
         student_bias: Tensor | None = None,
         teacher_bias: Tensor | None = None,
-    ) -> Tensor:
+    ) -> Any:
+        """The loss or, with `return_soft_hard_loss`, that and its two terms, detached and without their weights."""
+        student = Head.checked(student_input, student_weight, student_bias, true_labels.shape)
+        teacher = checked_teacher(teacher_input, teacher_weight, teacher_bias, student)
+        tokens = Labels(true_labels, self.ignore_index).tokens(student.vocabulary, student_input.device)
+        rows, factor = self._rows(student, teacher, tokens)
+        scratch = scratch_mib(self.chunk_size, student.vocabulary + teacher.vocabulary, student_weight, self._lenient)
+        count = max(len(tokens), 1)
+        weights = student_input.new_full((len(tokens),), factor / count, dtype=math_dtype(student_input))
+        loss, values = Loop(tokens, rows, scratch).summed(student, weights)
+        return (loss, *(values[1:].sum(1) / count)) if self.return_soft_hard_loss else loss
+
+    def _rows(self, student: Head, teacher: Head, tokens: Tokens) -> tuple[RowLoss, float]:
+        """And what multiplies their loss."""
         total = self.weight_hard_loss + self.weight_soft_loss
-        return total * ops.linear_distillation(
-            *(student_input, student_weight, teacher_input, teacher_weight, true_labels),
-            beta=self.beta,
-            temperature=self.temperature,
-            hard_weight=self.weight_hard_loss / (total or 1),
-            bias=student_bias,
-            teacher_bias=teacher_bias,
-            pad_student=True,
-            ignore_index=self.ignore_index,
-            loss_scratch_mib=scratch_mib(self.chunk_size, len(student_weight) + len(teacher_weight), student_weight),
-        )
+        settings = Settings(*map(plain, (self.beta, self.temperature, self.weight_hard_loss / (total or 1))))
+        return DistillationRows(teacher, None, tokens, settings, self.return_soft_hard_loss), total

@@ -1,18 +1,20 @@
 """Liger's ways of patching a model, each of which ends in `apply`."""
 
 from collections.abc import Callable, Mapping
+from inspect import Parameter, Signature
 from typing import Any
 
 from torch import Tensor, nn
 
 from liger_dist import ops
 from liger_dist._imports import when_imported
-from liger_dist.compat._arguments import only
+from liger_dist.compat._alias import serve_liger
 from liger_dist.config import Config, nearest
 from liger_dist.head.call import path_to_head
 from liger_dist.head.causal_loss import LossFunction, has_stock_loss, targets
 from liger_dist.head.fused import FusedLoss
 from liger_dist.integrations.builds import when_built
+from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.swap import swaps_in
 from liger_dist.patch.apply import apply, report_of
 from liger_dist.report import announce
@@ -25,7 +27,7 @@ _PARTS = {
     "norm": ("rms_norm", "layer_norm"),
     "mlp": ("swiglu", "geglu"),
 }
-_FLAGS = ("cross_entropy", "relu_squared", *(flag for flags in _PARTS.values() for flag in flags))
+FLAGS = ("cross_entropy", "relu_squared", *(flag for flags in _PARTS.values() for flag in flags))
 
 _wanted: dict[str, dict[str, Any]] = {}  # Liger's flags, by the model types to fuse when they are built
 
@@ -33,25 +35,29 @@ _wanted: dict[str, dict[str, Any]] = {}  # Liger's flags, by the model types to 
 def _options(flags: Mapping[str, Any]) -> dict[str, bool]:
     """Liger's flags as our options."""
     for flag, value in flags.items():
-        if flag not in _FLAGS:
-            raise TypeError(f"unknown Liger flag {flag!r}{nearest(flag, _FLAGS)}; the flags are {', '.join(_FLAGS)}")
-        if not isinstance(value, bool):
+        if flag not in FLAGS:
+            raise TypeError(f"unknown Liger flag {flag!r}{nearest(flag, FLAGS)}; the flags are {', '.join(FLAGS)}")
+        if not isinstance(value, bool | None):
             raise TypeError(f"{flag} must be True or False, not a {type(value).__name__}; pass a model as `model=`")
-    only("relu_squared", flags.get("relu_squared", False), False, remedy="there is no such kernel")
     options = {}
     for part, names in _PARTS.items():
         values = {flags[name] for name in names if name in flags}
+        values = values - {None} or {False for _ in values}  # None is an option of a config that nobody has set
         if len(values) > 1:
             raise ValueError(f'{" and ".join(names)} are one option here, "{part}"; give them the same value')
         if values:
             options[part] = values.pop()
+    if flags.get("relu_squared") and not options.setdefault("mlp", True):
+        raise ValueError('relu_squared, swiglu and geglu are one option here, "mlp"; give them the same value')
     if flags.get("cross_entropy") and options.setdefault("loss", False):
         raise ValueError("cross_entropy and fused_linear_cross_entropy exclude each other; turn one off")
     return options
 
 
-def _fuse(model: nn.Module, flags: Mapping[str, Any], base: Config | None = None) -> None:
-    report = apply(model, base, **_options(flags))
+def fuse(model: nn.Module, flags: Mapping[str, Any], base: Config | None = None) -> None:
+    report = apply(model, base, **(options := _options(flags)))
+    if not flags.get("relu_squared", True) and any(it.form.activation is None for it in swaps_in(model, FusedMlp)):
+        report = apply(model, base, **options | {"mlp": False})
     if flags.get("cross_entropy"):
         report.fused |= _install_cross_entropy(model)
     if any(map(path_to_head, model.modules())):
@@ -74,30 +80,36 @@ def _install_cross_entropy(model: nn.Module) -> dict[str, str]:
     return {f"{name}.loss_function".lstrip("."): "loss" for name in found}
 
 
-def patcher(name: str) -> Callable[..., None] | None:
-    """The function `apply_liger_kernel_to_<type>`, for any model type that transformers has."""
-    if not name.startswith(_PREFIX):
-        return None
+def model_types() -> list[str]:
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-    kind = name.removeprefix(_PREFIX)
-    if not any(known.replace("-", "_") == kind for known in CONFIG_MAPPING_NAMES):
+    return list(CONFIG_MAPPING_NAMES)
+
+
+def patcher(name: str, positions: tuple[str, ...] | None = None) -> Callable[..., None] | None:
+    """The function `apply_liger_kernel_to_<type>`: for any model type that transformers has, or with these `positions`."""
+    kind, order = name.removeprefix(_PREFIX), positions or _POSITIONS
+    if kind == name or not (positions or any(known.replace("-", "_") == kind for known in model_types())):
         return None
 
     def patch(*args: Any, **flags: Any) -> None:
         """Fuse `model` or, without one, every model of this type that is built from now on."""
-        positional = dict(zip(_POSITIONS, args, strict=False))
-        if len(args) > len(_POSITIONS) or positional.keys() & flags.keys():
-            raise TypeError(f"{name} takes {', '.join(_POSITIONS)}, each once; pass them by name")
+        positional = dict(zip(order, args, strict=False))
+        if len(args) > len(order) or positional.keys() & flags.keys():
+            raise TypeError(f"{name} takes {', '.join(order)}, each once; pass them by name")
         flags |= positional
         if (model := flags.pop("model", None)) is not None:
-            _fuse(model, flags)
+            fuse(model, flags)
         else:
             _options(flags)
             when_built(_fuse_if_wanted)
             _wanted[kind] = flags
 
     patch.__name__ = patch.__qualname__ = name
+    # Axolotl passes the flags that the signature names.
+    defaults = {"cross_entropy": False, "model": None}
+    named = [Parameter(it, Parameter.POSITIONAL_OR_KEYWORD, default=defaults.get(it, True)) for it in order]
+    patch.__signature__ = Signature([*named, Parameter("kwargs", Parameter.VAR_KEYWORD)])  # type: ignore[attr-defined]
     return patch
 
 
@@ -108,7 +120,7 @@ def _flags_for(model: Any) -> dict[str, Any] | None:
 
 def _fuse_if_wanted(model: nn.Module) -> bool:
     if (flags := _flags_for(model)) is not None:
-        _fuse(model, flags)
+        fuse(model, flags)
     return flags is not None
 
 
@@ -127,23 +139,25 @@ class AutoLigerKernelForCausalLM:
 def _build(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     from transformers import AutoModelForCausalLM
 
-    flags = {flag: kwargs.pop(flag) for flag in _FLAGS if flag in kwargs}
+    flags = {flag: kwargs.pop(flag) for flag in FLAGS if flag in kwargs}
     _options(flags)  # before the weights load
     result = getattr(AutoModelForCausalLM, method)(*args, **kwargs)
-    _fuse(result[0] if isinstance(result, tuple) else result, flags)
+    fuse(result[0] if isinstance(result, tuple) else result, flags)
     return result
 
 
 def install() -> None:
-    """Make `use_liger_kernel=True` fuse with liger-dist, in Trainer and its subclasses. Liger need not be installed."""
+    """Serve `import liger_kernel`, and Trainer's `use_liger_kernel=True`, with liger-dist. Liger need not be installed."""
+    serve_liger(even_if_installed=True)
     install_with(None)
 
 
 def install_with(default: Config | None) -> None:
-    """`liger_kernel_config` goes on top of `default`."""
+    """`liger_kernel_config` goes on top of `default`. An installed Liger is still what `import liger_kernel` finds."""
+    serve_liger(even_if_installed=False)
 
     def apply_liger_kernel(model: nn.Module, kernel_config: Mapping[str, Any] | None) -> None:
         if kernel_config or not report_of(model):
-            _fuse(model, kernel_config or {}, next((it.fusion.config for it in swaps_in(model, FusedLoss)), default))
+            fuse(model, kernel_config or {}, next((it.fusion.config for it in swaps_in(model, FusedLoss)), default))
 
     when_imported("transformers.trainer", lambda trainer: setattr(trainer, "apply_liger_kernel", apply_liger_kernel))

@@ -3,17 +3,18 @@
 `compiled` allows torch.compile, which our kernels never need. `chunk_size`, if given, sets the size of the scratch.
 """
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from liger_dist import losses, ops
-from liger_dist.compat._arguments import only, scratch_mib
-from liger_dist.compat._losses import Fields
+from liger_dist.compat._arguments import Fields, one_of, scratch_mib
+from liger_dist.compat._policy import Policy
 from liger_dist.losses._inputs import token_mean
+from liger_dist.losses._pairs import DPO_KINDS, check_dpo
 
 _Result = tuple[Tensor, tuple[Tensor, ...]]
 _Head = tuple[Any, Any, Tensor | None]  # hidden states, weight, bias
@@ -24,18 +25,28 @@ class _Chunked(Fields):
     ignore_index: int
     use_ref_model: bool
     _sequences_a_unit = 2  # of `chunk_size`
+    _lenient = False  # whether, as in Liger, an argument that other settings make idle is passed over
 
     def _logprobs(self, head: _Head, target: Tensor, **options: Any) -> Tensor:
         hidden, weight, bias = head
-        scratch = scratch_mib(self.chunk_size, self._sequences_a_unit * target.shape[-1] * len(weight), weight)
+        logits_each = self._sequences_a_unit * target.shape[-1] * len(weight)
+        scratch = scratch_mib(self.chunk_size, logits_each, weight, self._lenient)
         options |= {"bias": bias, "ignore_index": self.ignore_index, "loss_scratch_mib": scratch}
         return ops.linear_logprobs(hidden, weight, target, **options)
+
+    def _idle(self, name: str, value: Any, reason: str) -> None:
+        if value is None:
+            return
+        message = f"{name}={'a tensor' if isinstance(value, Tensor) else value} has no effect: {reason}"
+        if not self._lenient:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
 
     @torch.no_grad()
     def _reference(self, head: _Head, target: Tensor, **options: Any) -> Tensor:
         if not self.use_ref_model:
             for name, value in zip(("ref_input", "ref_weight", "ref_bias"), head, strict=True):
-                only(name, value, None, remedy="set use_ref_model=True")
+                self._idle(name, value, "set use_ref_model=True")
             return torch.zeros_like(target, dtype=torch.float32)
         if head[0] is None or head[1] is None:
             raise ValueError("use_ref_model=True needs ref_input and ref_weight; pass them, or turn it off")
@@ -67,10 +78,12 @@ class _Paired(_Chunked):
         """Each sequence's score, and the chosen ones' negative log-likelihood."""
         pairs, counted = len(target) // 2, target != self.ignore_index
         both, nll_mask = target, counted[:pairs]
-        if nll_target is not None:
+        if nll_target is not None and self.compute_nll_loss:
             nll_mask = nll_target[:pairs] != self.ignore_index
             if (nll_mask & counted[:pairs] & (nll_target[:pairs] != target[:pairs])).any():
-                raise ValueError("nll_target and target name different tokens at one position; shift them alike")
+                # Two tokens at one position take a pass each.
+                own = self._logprobs((head[0][:pairs], *head[1:]), nll_target[:pairs])
+                return self._scores(self._logprobs(head, target), target, average), -token_mean(own, nll_mask)
             both = torch.cat((torch.where(nll_mask, nll_target[:pairs], target[:pairs]), target[pairs:]))
         logprobs = self._logprobs(head, both)
         nll = -token_mean(logprobs[:pairs], nll_mask) if self.compute_nll_loss else logprobs.new_zeros(())
@@ -96,10 +109,21 @@ class LigerFusedLinearDPOLoss(_Paired):
     discopop_tau: float = 0.05
 
     def _check(self) -> None:
-        only("loss_type", self.loss_type, "sigmoid", "hinge", remedy="write it over `ops.linear_logprobs`")
-        remedy = "Liger's loss of this type ignores it, and `liger_dist.losses.dpo` applies it"
-        only("label_smoothing", self.label_smoothing, 0.0, remedy=remedy)
-        only("discopop_tau", self.discopop_tau, 0.05)
+        kinds = (kind for kind in DPO_KINDS if kind != "ipo")
+        one_of("loss_type", self.loss_type, *kinds, remedy='`liger_dist.losses.dpo` also has "ipo"')
+        if self.label_smoothing != self._smoothing():
+            reason = f"Liger's {self.loss_type!r} loss ignores it, and `liger_dist.losses.dpo` has a smoothed sigmoid"
+            self._idle("label_smoothing", self.label_smoothing, reason)
+        if self.loss_type == "exo_pair" and not self.label_smoothing > 0:
+            raise ValueError("label_smoothing must be > 0 for loss_type='exo_pair', which takes its logarithm")
+        if self.loss_type == "robust" and not 0 <= self.label_smoothing < 0.5:
+            raise ValueError(
+                f"label_smoothing must lie in [0.0, 0.5) for loss_type='robust', not {self.label_smoothing}"
+            )
+        check_dpo(self.loss_type, self._smoothing(), self.discopop_tau)
+
+    def _smoothing(self) -> float:
+        return self.label_smoothing if self.loss_type in ("robust", "exo_pair") else 0.0
 
     def forward(
         self,
@@ -114,7 +138,8 @@ class LigerFusedLinearDPOLoss(_Paired):
         head, average = (_input, lin_weight, bias), self.average_log_prob
         reference = self._scores(self._reference((ref_input, ref_weight, ref_bias), target), target, average)
         scores, nll = self._policy(head, target, average)
-        loss, _ = losses.dpo(scores, reference, _all(scores), beta=self.beta, kind=self.loss_type)
+        options: dict[str, Any] = {"beta": self.beta, "kind": self.loss_type, "discopop_tau": self.discopop_tau}
+        loss, _ = losses.dpo(scores, reference, _all(scores), label_smoothing=self._smoothing(), **options)
         return loss + self.alpha * nll, self._outputs(head, scores, nll, scores - reference)
 
 
@@ -153,8 +178,9 @@ class _ReferenceFree(_Paired):
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> _Result:
         head = _input, lin_weight, bias
         scores, nll = self._policy(head, target, self.average_log_prob)
-        options = {"beta": self.beta, "gamma": self.gamma, "label_smoothing": self.label_smoothing}
-        loss, _ = losses.simpo(scores, _all(scores), **options)
+        loss, _ = losses.simpo(scores, _all(scores), beta=self.beta, gamma=self.gamma)
+        if self.label_smoothing:  # of any size: -log σ(-m) is -log σ(m) + m
+            loss = loss + self.label_smoothing * (self.beta * torch.sub(*scores.view(2, -1)) - self.gamma).mean()
         return loss + self.alpha * nll, self._outputs(head, scores, nll, scores)
 
 
@@ -222,7 +248,7 @@ class LigerFusedLinearKTOLoss(_Chunked):
 
 
 @dataclass(eq=False)
-class LigerFusedLinearGRPOLoss(_Chunked):
+class LigerFusedLinearGRPOLoss(_Chunked, Policy):
     beta: float = 0.04
     compiled: bool = True
     use_ref_model: bool = True
@@ -235,7 +261,7 @@ class LigerFusedLinearGRPOLoss(_Chunked):
     sapo_temperature_pos: float = 1.0
     sapo_temperature_neg: float = 1.05
     temperature: float = 1.0
-    delta: None = None
+    delta: float | None = None
     use_bias_correction_kl: bool = False
     vespo_k_pos: float = 2.0
     vespo_lambda_pos: float = 3.0
@@ -246,16 +272,7 @@ class LigerFusedLinearGRPOLoss(_Chunked):
     _sequences_a_unit = 1
 
     def _check(self) -> None:
-        remedy = "write it over `ops.linear_logprobs`"
-        only("loss_type", self.loss_type, "grpo", "bnpo", "dr_grpo", "dapo", remedy=remedy)
-        for name, field in self.__dataclass_fields__.items():
-            if name.startswith(("sapo", "vespo", "delta")):
-                only(name, getattr(self, name), field.default, remedy=remedy)
-        if self.use_bias_correction_kl:
-            remedy = "with use_bias_correction_kl, `liger_dist.losses.grpo` weighs the KL by each token's own ratio"
-            only("importance_sampling_level", self.importance_sampling_level, "token", remedy=remedy)
-        if self.loss_type == "dr_grpo" and not self.max_completion_length:
-            raise ValueError('loss_type="dr_grpo" divides by max_completion_length; pass it')
+        self.check_policy()
 
     def forward(
         self,
@@ -273,35 +290,20 @@ class LigerFusedLinearGRPOLoss(_Chunked):
         vllm_is_ratio: Tensor | None = None,
         num_items_in_batch: Tensor | float | None = None,
     ) -> _Result:
-        mask, reference = attention_mask.bool(), ref_per_token_logps
-        target = selected_token_ids.masked_fill(~mask, self.ignore_index)
+        objective, mask, reference = self.objective(), attention_mask.bool(), ref_per_token_logps
+        if self.loss_type == "dr_grpo" and not self.max_completion_length:
+            raise ValueError('loss_type="dr_grpo" divides by max_completion_length; pass it')
+        scored = self.scored(mask, vllm_is_ratio)
+        target = selected_token_ids.masked_fill(~scored, self.ignore_index)
         if reference is None:
-            reference = self._reference((ref_input, ref_weight, ref_bias), target, temperature=self.temperature)
-        else:
-            only("ref_input", ref_input, None, remedy="ref_per_token_logps already gives the reference")
-            only("use_ref_model", self.use_ref_model, True, remedy="ref_per_token_logps is a reference")
+            head = ref_input, ref_weight, ref_bias
+            reference = self._reference(head, target, temperature=self.temperature) if self.beta else None
+        elif not self.use_ref_model:
+            self._idle("ref_per_token_logps", reference, "set use_ref_model=True")
+        elif ref_input is not None:
+            self._idle("ref_input", ref_input, "Both ref_per_token_logps and ref_input are provided; drop one")
         logprobs = self._logprobs((_input, lin_weight, bias), target, temperature=self.temperature)
-        if vllm_is_ratio is not None:
-            advantages = advantages[:, None] * vllm_is_ratio.reshape(len(mask), -1)
-        loss, metrics = losses.grpo(
-            *(logprobs, advantages, mask),
-            old=old_per_token_logps,
-            reference=reference if self.use_ref_model else logprobs,
-            beta=self.beta,
-            epsilon=self.epsilon_low,
-            epsilon_high=self.epsilon_high,
-            ratio=self.importance_sampling_level,
-            weighted_kl=self.use_bias_correction_kl,
-            divide_by=self._divisor(mask, num_items_in_batch),
-        )
-        return loss, (*([metrics["kl"]] if self.beta else []), metrics["clip_ratio/region_mean"])
-
-    def _divisor(self, mask: Tensor, num_items_in_batch: Tensor | float | None) -> Any:
-        if self.loss_type != "dapo":
-            fixed = len(mask) * (self.max_completion_length or 0)
-            return {"grpo": "sequence", "bnpo": "token", "dr_grpo": fixed}[self.loss_type]
-        # A rank's share of all ranks' tokens, since gradients are averaged over the ranks.
-        count = mask.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
-        if num_items_in_batch is None and dist.is_initialized():
-            dist.all_reduce(count)
-        return (count / (dist.get_world_size() if dist.is_initialized() else 1)).clamp(min=1)
+        others = old_per_token_logps, reference if self.use_ref_model else None, vllm_is_ratio
+        costs, *per_token = self.costs(objective, logprobs, advantages, mask, scored, *others)
+        metrics = tuple(token_mean(it.detach(), mask) for it in per_token if it is not None)
+        return self.reduced(costs, mask, scored, num_items_in_batch), metrics

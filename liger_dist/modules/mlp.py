@@ -15,6 +15,7 @@ from liger_dist._internals.modules import children
 from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.blocks.mlp import GatedMlp, Mlp, SquaredReluMlp
+from liger_dist.config import entry_for
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit, under_zero3
 from liger_dist.modules.guard import Guarded
 from liger_dist.modules.projection import linear_costs, projection_of
@@ -57,6 +58,15 @@ class FusedMlp(Guarded):
     def of(cls, module: nn.Module) -> "FusedMlp | None":
         form = recognise_mlp(module)
         return None if form is None else cls(module, form)
+
+    def set_aside(self, reason: str | None, *, aloud: bool = True) -> None:
+        """An ungated MLP counts under `strict` only where the entry names "mlp"."""
+        super().set_aside(reason, aloud=aloud)
+        config, report = self.fusion.config, self.fusion.report
+        if self.form.activation is None and config.strict and "mlp" not in entry_for(config):
+            report.skipped.pop(self.name, None)
+            if reason is None:
+                report.fused[self.name] = self.part
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.applies():

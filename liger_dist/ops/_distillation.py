@@ -54,14 +54,19 @@ def linear_distillation(
         raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}; `jsd` gives a value for each token')
     settings = Settings(beta, temperature, hard_weight, scale, softcap, teacher_scale, teacher_softcap)
     student = Head.checked(hidden, weight, bias, target.shape)
-    try:
-        teacher = Head.checked(teacher_hidden, teacher_weight, teacher_bias, target.shape)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"for the teacher, {error}") from None
-    if teacher_hidden.device != hidden.device:
-        raise ValueError(f"the student is on {hidden.device} and the teacher on {teacher_hidden.device}; move one")
+    teacher = checked_teacher(teacher_hidden, teacher_weight, teacher_bias, student)
     labels, divisor = Labels(target, ignore_index), 1 if reduction == "sum" else None
     return distillation(student, teacher, labels, settings, loss_scratch_mib, divisor, pad_student, accumulate_fp32)
+
+
+def checked_teacher(hidden: Tensor, weight: Tensor, bias: Tensor | None, student: Head) -> Head:
+    try:
+        teacher = Head.checked(hidden, weight, bias, student.hidden.shape[:-1])
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"for the teacher, {error}") from None
+    if hidden.device != student.hidden.device:
+        raise ValueError(f"the student is on {student.hidden.device} and the teacher on {hidden.device}; move one")
+    return teacher
 
 
 def distillation(

@@ -35,10 +35,15 @@ class Settings:
 
 
 class DistillationRows(RowLoss):
-    """teacher: its head, or its logits, (..., vocabulary). It is cut to `vocabulary` ids unless that is None."""
+    """teacher: its head, or its logits, (..., vocabulary). It is cut to `vocabulary` ids unless that is None.
 
-    def __init__(self, teacher: Head | Tensor, vocabulary: int | None, tokens: Tokens, settings: Settings) -> None:
-        self.tokens, self.settings = tokens, settings
+    With `apart`, the loss is followed by the divergence and the cross-entropy, without their weights.
+    """
+
+    def __init__(
+        self, teacher: Head | Tensor, vocabulary: int | None, tokens: Tokens, settings: Settings, apart: bool = False
+    ) -> None:
+        self.tokens, self.settings, self.values = tokens, settings, 3 if apart else 1
         self.teacher: Head | Tensor
         if isinstance(teacher, Head):
             bias = None if teacher.bias is None else teacher.bias.detach()[:vocabulary]
@@ -56,8 +61,9 @@ class DistillationRows(RowLoss):
         """With `seeds`, the gradient replaces `logits`, whose rows are `aligned`."""
         teacher, target = self._teacher_logits(span), self.tokens.target[span]
         if on_triton(logits) and on_triton(teacher):
-            result = kernels("distillation").rows(logits, teacher, target, seeds, **asdict(self.settings))
-            return result[:1], result[1]
+            options = asdict(self.settings) | {"apart": self.values > 1}
+            result = kernels("distillation").rows(logits, teacher, target, seeds, **options)
+            return result[: self.values], result[3]
         return by_formula(lambda block, rows: self._formula(block, teacher[rows], target[rows]), logits, seeds, logits)
 
     def _teacher_logits(self, span: slice) -> Tensor:
@@ -79,9 +85,10 @@ class DistillationRows(RowLoss):
         else:
             log_m = log_mixture(log_p, log_q, beta)
             loss = beta * _kl(log_q, log_m) + (1 - beta) * _kl(log_p, log_m)
-        if weight := settings.hard_weight:
-            loss = (1 - weight) * loss + weight * F.cross_entropy(own, target, reduction="none")
-        return loss[None]
+        if not (weight := settings.hard_weight) and self.values == 1:
+            return loss[None]
+        hard = F.cross_entropy(own, target, reduction="none")
+        return torch.stack(((1 - weight) * loss + weight * hard if weight else loss, loss, hard)[: self.values])
 
 
 def aligned(like: Tensor, rows: int) -> Tensor:

@@ -9,6 +9,10 @@ from torch import Tensor
 from liger_dist.ops._dispatch import kernels, runs_kernels
 
 
+class LabelOutOfRange(ValueError):
+    pass
+
+
 @dataclass(frozen=True)
 class Tokens:
     """The tokens that are not ignored, packed together so that the others cost no GEMM time."""
@@ -69,7 +73,7 @@ class Labels:
             self._arrived.synchronize()
         count, lowest, highest = self._summary.tolist()
         if lowest < 0 or highest >= vocabulary:
-            raise ValueError(
+            raise LabelOutOfRange(
                 f"label {lowest if lowest < 0 else highest} is outside the vocabulary of {vocabulary}; "
                 f"resize the embeddings or mask it with {self.ignore_index}"
             )

@@ -114,9 +114,14 @@ def backward(
     width, group_rows, programs = x.shape[-1], x.numel() // scale.numel(), 2 * multiprocessors(x.device)
     groups = scale.numel() // width
     grid = min(groups, programs), min(max(programs // groups, 1), group_rows)
-    grad_x, weight_partials = torch.empty_like(x) if needs[0] else None, new_partials(needs[1], x, grid[0] * grid[1], width)
+    grad_x, weight_partials = (
+        torch.empty_like(x) if needs[0] else None,
+        new_partials(needs[1], x, grid[0] * grid[1], width),
+    )
     partials = [
-        it.new_empty(grid[1], *it.shape, dtype=torch.float32 if grid[1] > 1 else None) if need and it is not None else None
+        it.new_empty(grid[1], *it.shape, dtype=torch.float32 if grid[1] > 1 else None)
+        if need and it is not None
+        else None
         for it, need in zip((scale, shift), needs[2:], strict=True)
     ]
     tensors = grad, x, weight, scale, inverse_rms, grad_x, weight_partials, *partials

@@ -81,9 +81,18 @@ def _backward(
 
 
 def _plan(x: Tensor, weight: Tensor) -> dict[str, Any]:
-    padded, precision = max(next_power_of_2(weight.shape[1]), 16), "ieee" if 4 in (x.itemsize, weight.itemsize) else None
+    padded, precision = (
+        max(next_power_of_2(weight.shape[1]), 16),
+        "ieee" if 4 in (x.itemsize, weight.itemsize) else None,
+    )
     tile = {"ROWS": 32 if padded <= 64 else 16, "BLOCK": min(max(4096 // padded, 16), 128), "PADDED": padded}
-    return {"WIDTH": len(weight), "OUTS": weight.shape[1], "PRECISION": precision, **tile, "num_stages": 2 + (padded <= 64)}
+    return {
+        "WIDTH": len(weight),
+        "OUTS": weight.shape[1],
+        "PRECISION": precision,
+        **tile,
+        "num_stages": 2 + (padded <= 64),
+    }
 
 
 def forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:

@@ -58,7 +58,10 @@ def _kl(
         unit = row_unit(tl.abs(seed * mass))
         tl.store(values + tl.num_programs(0) + row, unit)
         for start in range(0, width, BLOCK):
-            q, z = load(targets + start + first, start + first < width), read_logits(logits, start + first, width, scale)
+            q, z = (
+                load(targets + start + first, start + first < width),
+                read_logits(logits, start + first, width, scale),
+            )
             store(logits + start + first, (tl.exp(z - top) * (mass / total) - q) * (seed / unit), start + first < width)
 
 
@@ -168,4 +171,14 @@ def _scaled_softmax(
 def scaled_softmax(logits: Tensor, lse: Tensor, factors: Tensor, scale: float) -> None:
     """Replaces the logits by `factors * softmax(scale * logits)`."""
     (count, width), plan = logits.shape, along_row(logits.shape[1])
-    launch(_scaled_softmax, (count, -(-width // plan["BLOCK"])), logits, lse, factors, width, logits.stride(0), scale, **plan)
+    launch(
+        _scaled_softmax,
+        (count, -(-width // plan["BLOCK"])),
+        logits,
+        lse,
+        factors,
+        width,
+        logits.stride(0),
+        scale,
+        **plan,
+    )

@@ -12,7 +12,9 @@ from liger_dist.ops._layer import Formula, Node, check_device, differentiate, ev
 WIDEST_ROW = 65536  # of the kernels that hold a row in registers
 
 
-def fused(name: str, formula: Formula, inputs: tuple[Any, ...], options: tuple[Any, ...] = (), fits: bool = True) -> Any:
+def fused(
+    name: str, formula: Formula, inputs: tuple[Any, ...], options: tuple[Any, ...] = (), fits: bool = True
+) -> Any:
     """`formula(*inputs, *options)`, by the kernels where they take the inputs. Autocast changes nothing."""
     for tensor in inputs[1:]:
         if tensor is not None:

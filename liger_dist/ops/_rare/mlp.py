@@ -54,7 +54,9 @@ def swiglu_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, scales: Scales
     if (dtype := autocast_dtype(x)) is not None and x.dtype != torch.float64:
         inputs = [it.to(dtype) for it in inputs]
     with without_autocast(x):
-        return _Mlp.apply(*inputs, scales) if fusable(*inputs) and x.numel() else evaluate(partial(_mlp, scales), *inputs)
+        return (
+            _Mlp.apply(*inputs, scales) if fusable(*inputs) and x.numel() else evaluate(partial(_mlp, scales), *inputs)
+        )
 
 
 def _mlp(scales: Scales, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:

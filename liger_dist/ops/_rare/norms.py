@@ -39,7 +39,9 @@ def modulated_rms_norm(
     if scale.shape[-1:] != (width,) or not scale.numel() or x.numel() % scale.numel():
         raise ValueError(f"the rows of scale {tuple(scale.shape)} must divide those of x {tuple(x.shape)} evenly")
     pairs = list(zip(scale.shape[:-1], x.shape, strict=False))
-    if scale.ndim == x.ndim and any(own == 1 < size and scale.shape[i + 1 : -1].numel() > 1 for i, (own, size) in enumerate(pairs)):
+    if scale.ndim == x.ndim and any(
+        own == 1 < size and scale.shape[i + 1 : -1].numel() > 1 for i, (own, size) in enumerate(pairs)
+    ):
         # Such as (1, length, width): its rows come round again, and are not shared by consecutive ones.
         scale, shift = scale.expand(x.shape), None if shift is None else shift.reshape(scale.shape).expand(x.shape)
     if shift is not None and shift.numel() != scale.numel():

@@ -36,20 +36,22 @@ class KlRows(RowLoss):
 
 
 class CosineRows(DistillationRows):
-    """`soft * (1 - cos(student, teacher)) + hard * cross_entropy`, and then those two terms without their weights."""
+    """`soft * distance + hard * cross_entropy`, where the distance is `beta * (1 - cos)`; and then those two terms without their weights."""
 
-    def __init__(self, teacher: Head, tokens: Tokens, soft: float, hard: float) -> None:
+    def __init__(self, teacher: Head, tokens: Tokens, beta: float, soft: float, hard: float) -> None:
         super().__init__(teacher, None, tokens, Settings(), apart=True)
-        self.soft, self.hard = float(soft), float(hard)
+        self.beta, self.soft, self.hard = float(beta), float(soft), float(hard)
 
     def of_logits(self, logits: Tensor, span: slice, seeds: Tensor | None) -> tuple[Tensor, Tensor]:
         teacher, target = self._teacher_logits(span), self.tokens.target[span]
         if on_triton(logits) and on_triton(teacher):
-            result = kernels("rare.row_losses").cosine(logits, teacher, target, seeds, self.soft, self.hard)
+            result = kernels("rare.row_losses").cosine(logits, teacher, target, seeds, self.beta * self.soft, self.hard)
+            result[1] *= self.beta
             return result[:3], result[3]
         return by_formula(lambda block, rows: self._formula(block, teacher[rows], target[rows]), logits, seeds, logits)
 
     def _formula(self, logits: Tensor, teacher: Tensor, target: Tensor) -> Tensor:
-        soft = 1 - (F.normalize(logits) * F.normalize(teacher.to(logits.dtype))[:, : logits.shape[1]]).sum(1)
+        cosine = (F.normalize(logits) * F.normalize(teacher.to(logits.dtype))[:, : logits.shape[1]]).sum(1)
+        soft = self.beta * (1 - cosine)
         hard = F.cross_entropy(logits, target, reduction="none")
         return torch.stack((self.soft * soft + self.hard * hard, soft, hard))

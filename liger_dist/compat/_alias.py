@@ -1,0 +1,102 @@
+"""Liger's module paths: under `liger_dist.compat`, and under the name `liger_kernel` itself."""
+
+import sys
+import warnings
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any
+
+VERSION = "0.8.7"  # of the interface
+_LIGER, _OURS = "liger_kernel", "liger_dist.compat"
+
+_SHARED = (
+    "cross_entropy dyt fused_add_rms_norm fused_ce_tvd fused_linear_cross_entropy fused_linear_jsd fused_linear_kl_div "
+    "fused_linear_score_centering fused_neighborhood_attention geglu group_norm jsd kl_div layer_norm llama4_rope mhc "
+    "mlp modulated_rms_norm multi_token_attention poly_norm qwen2vl_mrope relu_squared rms_norm rope softmax sparsemax "
+    "swiglu tiled_mlp tvd vocab_parallel_cross_entropy experimental experimental.embedding"
+)
+# Liger has a module for each op. Here each of those is another name for its package, since no two names collide.
+_PATHS = {
+    "transformers": f"{_SHARED} auto_model grpo_loss monkey_patch trainer_integration".split(),
+    "chunked_loss": [f"{it}_loss" for it in ("cosine_similarity", "cpo", "dpo", "grpo", "jsd", "kto", "orpo", "simpo")],
+    "ops": f"{_SHARED} attn_res fused_moe experimental.mm_int8int2".split(),
+}
+_MODULES = {
+    "transformers.functional": "transformers.functional",
+    "transformers.trainer": "transformers.trainer",
+    "transformers.trainer.orpo_trainer": "transformers.trainer",
+    "chunked_loss.functional": "chunked_loss.functional",
+}
+_HOMES = _MODULES | {f"{it}{path and '.'}{path}": it for it, paths in _PATHS.items() for path in ("", *paths)}
+
+
+def add_paths(package: str) -> None:
+    """Called by each of the three packages as it is imported."""
+    module = sys.modules[package]
+    for path in _PATHS[package.rpartition(".")[2]]:
+        sys.modules[f"{package}.{path}"] = module
+        setattr(module, path.rpartition(".")[2], module)
+
+
+def serve_liger(even_if_installed: bool) -> None:
+    """Make `import liger_kernel...` find our names. The others are an installed Liger's, if there is one."""
+    if _FINDER in sys.meta_path or (not even_if_installed and _installed(_LIGER, None)):
+        return
+    sys.meta_path.insert(0, _FINDER)
+    if stale := [f"{_LIGER}.{path}" for path in _HOMES if f"{_LIGER}.{path}" in sys.modules]:
+        warnings.warn(
+            "names already imported from liger_kernel stay Liger's; call compat.install() first", stacklevel=3
+        )
+    for name in stale:
+        _FINDER.originals[name] = sys.modules.pop(name)
+    for name in sorted(stale):
+        import_module(name)
+    if (utilities := sys.modules.get("transformers.utils")) is not None:
+        getattr(utilities.is_liger_kernel_available, "cache_clear", bool)()
+
+
+def _installed(name: str, path: Any) -> ModuleSpec | None:
+    finders = [it for it in sys.meta_path if it is not _FINDER] if path is None else [PathFinder]
+    return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+
+
+class _Finder(MetaPathFinder, Loader):
+    def __init__(self) -> None:
+        self.originals: dict[str, ModuleType] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        root, _, rest = name.partition(".")
+        if root != _LIGER or (rest and rest not in _HOMES):
+            return None
+        theirs = _installed(name, path)
+        if theirs is not None and not rest:
+            return theirs
+        spec = ModuleSpec(name, self, loader_state=theirs, is_package=True)
+        spec.submodule_search_locations = list((theirs and theirs.submodule_search_locations) or ())
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        name, theirs = module.__name__, getattr(module.__spec__, "loader_state", None)
+        if name == _LIGER:
+            vars(module)["__version__"] = VERSION
+            return
+        ours = import_module(f"{_OURS}.{_HOMES[name.partition('.')[2]]}")
+
+        def find(attribute: str) -> Any:
+            if (path := f"{name}.{attribute}").partition(".")[2] in _HOMES:
+                return import_module(path)
+            if attribute == "__all__" or (not attribute.startswith("__") and hasattr(ours, attribute)):
+                return getattr(ours, attribute)
+            if theirs is None or attribute.startswith("__") or PathFinder.find_spec(path, module.__path__):
+                raise AttributeError(f"liger-dist stands in for {name}, and has no {attribute!r} there")
+            if name not in self.originals:
+                theirs.loader.exec_module(self.originals.setdefault(name, module_from_spec(theirs)))
+            return getattr(self.originals[name], attribute)
+
+        vars(module)["__getattr__"] = find
+
+
+_FINDER = _Finder()

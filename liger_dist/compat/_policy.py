@@ -1,0 +1,117 @@
+"""Liger's eight GRPO loss types, each an objective of `liger_dist.losses` and a way to average it."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from liger_dist.compat._arguments import one_of
+from liger_dist.losses._grpo import Objective, by_token, kl_estimate, reduced
+from liger_dist.losses._inputs import check_range, masked, mean, sequence_means
+
+_OWN_OBJECTIVE = "cispo", "sapo", "vespo"
+
+
+class Policy:
+    """For a class that has the settings of `LigerFusedLinearGRPOLoss`."""
+
+    beta: float
+    epsilon_low: float
+    epsilon_high: float
+    loss_type: str
+    max_completion_length: int | None
+    importance_sampling_level: str
+    sapo_temperature_pos: float
+    sapo_temperature_neg: float
+    delta: float | None
+    use_bias_correction_kl: bool
+    vespo_k_pos: float
+    vespo_lambda_pos: float
+    vespo_k_neg: float
+    vespo_lambda_neg: float
+
+    def check_policy(self) -> None:
+        one_of("loss_type", self.loss_type, "grpo", "bnpo", "dr_grpo", "dapo", "luspo", *_OWN_OBJECTIVE)
+        check_range("beta", self.beta)
+        for name in ("sapo_temperature_pos", "sapo_temperature_neg", "delta"):
+            if getattr(self, name) is not None:
+                check_range(name, getattr(self, name), positive=True)
+
+    def objective(self) -> Objective:
+        own, level = self.loss_type in _OWN_OBJECTIVE, self.importance_sampling_level
+        if own and level == "sequence":
+            raise ValueError(
+                f'Sequence-level importance sampling is not supported with {self.loss_type!r}; use "token"'
+            )
+        if own and self.delta is not None:
+            warnings.warn(f"delta has no effect with loss_type={self.loss_type!r}; drop it", stacklevel=2)
+        return Objective(
+            *(
+                self.loss_type if own else "clip",
+                level,
+                self.epsilon_low,
+                self.epsilon_high,
+                None if own else self.delta,
+            ),
+            sapo_temperature=(self.sapo_temperature_pos, self.sapo_temperature_neg),
+            vespo_k=(self.vespo_k_pos, self.vespo_k_neg),
+            vespo_lambda=(self.vespo_lambda_pos, self.vespo_lambda_neg),
+        )
+
+    def scored(self, mask: Tensor, sampler_ratio: Tensor | None) -> Tensor:
+        """The positions that have a cost. Liger's LUSPO averages over a row's padding too."""
+        by_position = self.beta or self.importance_sampling_level == "token"
+        by_position = by_position or (sampler_ratio is not None and sampler_ratio.numel() > len(mask))
+        if self.loss_type != "luspo" or not by_position or mask.all():
+            return mask
+        warnings.warn(
+            'as in Liger, loss_type="luspo" with terms for each token counts the masked positions; to leave them out '
+            "use `liger_dist.losses.grpo(..., divide_by=len(mask))`",
+            stacklevel=2,
+        )
+        return torch.ones_like(mask)
+
+    def costs(
+        self, objective: Objective, logprobs: Tensor, advantages: Tensor, mask: Tensor, scored: Tensor, *others: Any
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """For each token: its cost, which is 0 unless it is `scored`; its KL; and 1 where a bound holds its ratio.
+
+        others: the old policy's log-probabilities, the reference's, and the sampler's ratio. Each may be None.
+        """
+        old, reference, sampler_ratio = others
+        logprobs, advantages = masked(logprobs, scored), by_token("advantages", advantages, mask)
+        old, reference = (masked(logprobs if it is None else it, scored).detach() for it in (old, reference))
+        if sampler_ratio is not None:
+            sampler_ratio = by_token("vllm_is_ratio", sampler_ratio, mask)
+            if sampler_ratio.shape == mask.shape and self.loss_type != "vespo":  # whose weight is a whole row's
+                sampler_ratio = sampler_ratio.where(scored, 1)
+        costs, ratio, low, high = objective.costs(logprobs, logprobs - old, advantages, mask, sampler_ratio)
+        kl = None
+        if self.beta:
+            kl = kl_estimate(reference, logprobs) * (ratio if self.use_bias_correction_kl else 1)
+            costs = costs + self.beta * kl
+        return costs.where(scored, 0), kl, ((low | high) & mask).to(costs.dtype)
+
+    def reduced(self, costs: Tensor, mask: Tensor, scored: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:
+        if self.loss_type == "luspo":
+            return mean(sequence_means(costs, scored) * mask.sum(1))
+        divisors = {"grpo": "sequence", "sapo": "sequence", "bnpo": "token"}
+        fixed = len(mask) * (self.max_completion_length or mask.shape[1])
+        divisor: Any = (divisors | {"dr_grpo": fixed}).get(self.loss_type)
+        return reduced(costs, mask, divisor or (all_tokens(mask, num_items_in_batch) / ranks()).clamp(min=1))
+
+
+def all_tokens(mask: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:
+    """Of all ranks. A loss is divided by a rank's share of them, since gradients are averaged over the ranks."""
+    if num_items_in_batch is not None:
+        return torch.as_tensor(num_items_in_batch, device=mask.device)
+    count = mask.sum()
+    if dist.is_initialized():
+        dist.all_reduce(count)
+    return count
+
+
+def ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1

@@ -1,0 +1,50 @@
+"""Liger's `monkey_patch`: its function for each model type, with that type's order of flags."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from liger_dist.compat._models import FLAGS, fuse, model_types, patcher
+
+PREFIX = "apply_liger_kernel_to_"
+_LOSSES = "cross_entropy fused_linear_cross_entropy"
+_TYPES = {
+    f"rope {_LOSSES} rms_norm swiglu model": (
+        "deepseek_v2 deepseek_v3 deepseek_v4 exaone4 falcon_h1 glm4 glm4v glm4v_moe gpt_oss granite hunyuan_v1_dense "
+        "hunyuan_v1_moe llama ministral mistral mixtral olmo2 olmo3 phi3 qwen2 qwen2_5_vl qwen3 qwen3_5 qwen3_5_moe "
+        "qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe smollm3"
+    ),
+    f"rope {_LOSSES} rms_norm swiglu model layer_norm": "llama4",
+    f"rope {_LOSSES} rms_norm geglu model": "gemma gemma2 gemma3_text gemma4_text",
+    f"rope {_LOSSES} rms_norm layer_norm swiglu model": "qwen2_vl",
+    f"rope {_LOSSES} layer_norm rms_norm swiglu model": "mllama muse_glimmer",
+    f"rope {_LOSSES} layer_norm rms_norm geglu model": "gemma3 gemma4 paligemma",
+    f"{_LOSSES} model": "llava",
+    f"{_LOSSES} rms_norm layer_norm model": "internvl smolvlm",
+    f"relu_squared {_LOSSES} model": "nemotron",
+    "rope rms_norm swiglu model": "pixtral",
+}
+ORDERS = {PREFIX + kind: tuple(order.split()) for order, kinds in _TYPES.items() for kind in kinds.split()}
+
+
+@cache
+def patch_function(name: str) -> Callable[..., None] | None:
+    return patcher(name, ORDERS.get(name))
+
+
+@cache
+def patch_functions() -> dict[str, Any]:
+    """`MODEL_TYPE_TO_APPLY_LIGER_FN`."""
+    return {kind: patch_function(PREFIX + kind.replace("-", "_")) for kind in model_types()}
+
+
+def _apply_liger_kernel(model_type: str, **kwargs: Any) -> None:
+    """As in Liger, a type that is not known and keywords that are no flags are passed over."""
+    if (patch := patch_functions().get(model_type)) is not None:
+        patch(**{name: value for name, value in kwargs.items() if name in (*FLAGS, "model")})
+
+
+def _apply_liger_kernel_to_instance(model: nn.Module, **kwargs: Any) -> None:
+    fuse(model, {name: value for name, value in kwargs.items() if name in FLAGS})

@@ -1,0 +1,143 @@
+"""Policy gradients of `liger_kernel.transformers`: score centring, and GRPO on logits that exist."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_dist import ops
+from liger_dist._internals.autograd import never_compiled
+from liger_dist.compat._arguments import Fields, scratch_mib
+from liger_dist.compat._policy import Policy, all_tokens, ranks
+from liger_dist.losses._grpo import by_token
+from liger_dist.losses._inputs import token_mean
+from liger_dist.ops._chunks import Loop
+from liger_dist.ops._dispatch import math_dtype
+from liger_dist.ops._head import Head
+from liger_dist.ops._logprobs import tempered
+from liger_dist.ops._rare.score_centering import ISCorrection, ScoreCenteringRows
+from liger_dist.ops._tokens import Labels
+
+
+@dataclass(eq=False)
+class LigerFusedLinearScoreCenteringLoss(Fields):
+    score_center: bool = True
+    correction: ISCorrection | None = None
+    temperature: float = 1.0
+    eps: float = 1e-6
+    chunk_size: int | None = None
+
+    def _check(self) -> None:
+        if self.correction is not None:
+            self.correction.check()
+
+    @never_compiled
+    def forward(
+        self,
+        _input: Tensor,
+        lin_weight: Tensor,
+        selected_token_ids: Tensor,
+        attention_mask: Tensor,
+        advantages: Tensor,
+        sampler_token_logps: Tensor,
+        sampler_topk_ids: Tensor,
+        sampler_topk_logps: Tensor,
+        bias: Tensor | None = None,
+        num_items_in_batch: Tensor | float | None = None,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        mask, dtype = attention_mask.bool(), math_dtype(_input)
+        shapes = [
+            tuple(it.shape) for it in (selected_token_ids, sampler_token_logps, sampler_topk_ids, sampler_topk_logps)
+        ]
+        if not mask.shape == shapes[0] == shapes[1] == shapes[2][:-1] or shapes[2] != shapes[3]:
+            raise ValueError(
+                f"the ids and log-probabilities must be {tuple(mask.shape)}, and the top-k (..., k): {shapes}"
+            )
+        head = Head.checked(_input, _whole(lin_weight), _whole(bias), mask.shape)
+        tokens = Labels(selected_token_ids.masked_fill(~mask, -100), -100).tokens(head.vocabulary, _input.device)
+
+        def joined(token: Tensor, top: Tensor) -> Tensor:
+            return tokens.rows(torch.cat((token[..., None], top), -1).detach().flatten(0, -2), slice(None))
+
+        ids, sampler = (
+            joined(selected_token_ids, sampler_topk_ids).long(),
+            joined(sampler_token_logps, sampler_topk_logps),
+        )
+        if ((ids < 0) | (ids >= head.vocabulary)).any():
+            raise ValueError(
+                f"sampler_topk_ids lie outside the vocabulary of {head.vocabulary}; pad with a valid id and -inf"
+            )
+        advantages = tokens.pick(by_token("advantages", advantages, mask).expand(mask.shape)).to(dtype)
+        options = self.score_center, self.correction, tempered(1.0, None, self.temperature)[0], self.eps
+        rows = ScoreCenteringRows(ids, sampler.to(dtype), advantages, *options)
+        weights = (
+            (ranks() / all_tokens(mask, num_items_in_batch).to(dtype).clamp(min=1)).reshape(()).expand(len(tokens))
+        )
+        # Liger's own chunks are about as large as the hidden states, and have at least 1024 tokens.
+        chunk = self.chunk_size or max(len(tokens) * head.weight.shape[1] // head.vocabulary, 1024)
+        loop = Loop(tokens, rows, scratch_mib(chunk, head.bytes_a_row() // head.weight.itemsize, head.weight))
+        loss, values = loop.summed(head, weights)
+        return loss, dict(
+            zip(("entropy", "kl_head", "frac_masked"), values[1:].sum(1) / max(len(tokens), 1), strict=True)
+        )
+
+
+def _whole(parameter: Any) -> Any:
+    """A parameter that FSDP2 has sharded is gathered, and its gradient averaged over the ranks."""
+    if not hasattr(parameter, "placements"):
+        return parameter
+    from torch.distributed.tensor import Partial
+
+    return parameter.full_tensor(grad_placements=[Partial("avg")] * parameter.device_mesh.ndim)
+
+
+def triton_grpo_loss(
+    logits: Tensor,
+    old_logp: Tensor | None,
+    ref_logp: Tensor | None,
+    completion_ids: Tensor,
+    advantages: Tensor,
+    completion_mask: Tensor | None = None,
+    temperature: float = 0.9,
+    beta: float = 0.04,
+    eps_low: float = 0.2,
+    eps_high: float = 0.4,
+    inplace: bool = True,
+    loss_type: str = "dapo",
+    max_completion_length: int | None = None,
+    importance_sampling_level: str = "token",
+    reduce: bool = False,
+    sapo_temperature_pos: float = 1.0,
+    sapo_temperature_neg: float = 1.05,
+    vllm_is_ratio: Tensor | None = None,
+    delta: float | None = None,
+    use_bias_correction_kl: bool = False,
+    num_items_in_batch: Tensor | float | None = None,
+    vespo_k_pos: float = 2.0,
+    vespo_lambda_pos: float = 3.0,
+    vespo_k_neg: float = 3.0,
+    vespo_lambda_neg: float = 2.0,
+) -> tuple[Any, ...]:
+    """Each token's loss, KL and clipping, or with `reduce` the loss and a list of the other two's means.
+
+    logits: (batch, length + 1, vocabulary); the last position predicts nothing. `inplace` gives backward their memory.
+    """
+    settings = {name: value for name, value in locals().items() if name in Policy.__annotations__}
+    policy = Policy()
+    vars(policy).update(settings, epsilon_low=eps_low, epsilon_high=eps_high)
+    policy.check_policy()
+    objective = policy.objective()
+    if beta and ref_logp is None:
+        raise ValueError(f"beta={beta} weighs the KL to a reference model; pass ref_logp, or beta=0")
+    mask = torch.ones_like(completion_ids, dtype=torch.bool) if completion_mask is None else completion_mask.bool()
+    target = F.pad(completion_ids.masked_fill(~mask, -100), (0, 1), value=-100).flatten()
+    options: dict[str, Any] = {"reduction": "none", "scale": tempered(1.0, None, temperature)[0], "in_place": inplace}
+    logprobs = -ops.cross_entropy(logits.flatten(0, 1), target, **options).view(logits.shape[:2])[:, :-1]
+    costs, kl, clipped = policy.costs(objective, logprobs, advantages, mask, mask, old_logp, ref_logp, vllm_is_ratio)
+    kl = None if kl is None else kl.detach()
+    if not reduce:
+        return costs, kl, clipped
+    metrics = [token_mean(it, mask) for it in (kl, clipped) if it is not None]
+    return policy.reduced(costs, mask, torch.ones_like(mask), num_items_in_batch), metrics
