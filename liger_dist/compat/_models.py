@@ -87,7 +87,7 @@ def model_types() -> list[str]:
 
 
 def patcher(name: str, positions: tuple[str, ...] | None = None) -> Callable[..., None] | None:
-    """The function `apply_liger_kernel_to_<type>`: for any model type that transformers has, or with these `positions`."""
+    """`apply_liger_kernel_to_<type>`: for any model type that transformers has, or with these `positions`."""
     kind, order = name.removeprefix(_PREFIX), positions or _POSITIONS
     if kind == name or not (positions or any(known.replace("-", "_") == kind for known in model_types())):
         return None
@@ -147,7 +147,7 @@ def _build(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def install() -> None:
-    """Serve `import liger_kernel`, and Trainer's `use_liger_kernel=True`, with liger-dist. Liger need not be installed."""
+    """Serve `import liger_kernel`, and Trainer's `use_liger_kernel=True`. Liger need not be installed."""
     serve_liger(even_if_installed=True)
     install_with(None)
 

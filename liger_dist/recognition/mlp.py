@@ -30,7 +30,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class MlpForm(NamedTuple):
-    """`down(activation(gate(x)) * up(x))`, by the names of the children. Without an activation: `down(relu(up(x))²)`."""
+    """`down(activation(gate(x)) * up(x))`, or with no activation `down(relu(up(x))²)`, by the children's names."""
 
     inward: tuple[str, ...]  # gate and up in the order of their calls, or the one whose halves they are
     down: str
@@ -124,7 +124,8 @@ class _Probe:
         results = {name: draw(self.widths[name][1], seed, case.dtype) for seed, name in enumerate(self.widths, 1)}
         copy = twin(self.module, {name: partial(project, name) for name in results}, case.training)
         with torch.set_grad_enabled(case.grad):
-            trace = Trace((x, *results.values()), visible={width for pair in self.widths.values() for width in pair})
+            visible = {width for pair in self.widths.values() for width in pair}
+            trace = Trace((x, *results.values()), visible, relu=not self.gated)
             y = call(trace, copy, "forward", x)
         order = [name for name, _ in calls]
         if sorted(order) != sorted(results) or order != (self.order or order):

@@ -48,15 +48,19 @@ class Trace(TorchFunctionMode):
     """`steps` lists every call with its constants and the origin of its tensors: equal steps, equal formula.
 
     `visible` says which sizes the code may look at; the caller then vouches for those sizes alone. With `clamps` it
-    vouches for those, whose thresholds are among the `constants`.
+    vouches for those, whose thresholds are among the `constants`. With `relu` the code may apply that to one
+    of the `inputs` itself, so that its kink lies at 0, where the samples show it.
     """
 
-    def __init__(self, inputs: Iterable[Tensor], visible: Iterable[int] = (), clamps: bool = False) -> None:
+    def __init__(
+        self, inputs: Iterable[Tensor], visible: Iterable[int] = (), clamps: bool = False, relu: bool = False
+    ) -> None:
         super().__init__()
         self.steps: list[tuple[Any, ...]] = []
         self.constants: set[float] = set()
         self._visible, self._clamps = set(visible), clamps
         self._seen = {id(tensor): (index, tensor) for index, tensor in enumerate(inputs)}
+        self._rectifiable = set(self._seen) if relu else set()
         self.recording = torch.is_grad_enabled()
         self._refusal: Declined | None = None
 
@@ -119,6 +123,8 @@ class Trace(TorchFunctionMode):
             raise Declined("it depends on the size of its input")
         elif name == "clamp" and self._clamps:
             self.constants.update(abs(float(it)) for it in (*args[1:], *kwargs.values()) if type(it) in (int, float))
+        elif name == "relu" and args and id(args[0]) in self._rectifiable and not kwargs.get("inplace"):
+            return
         elif name not in _SMOOTH or kwargs.get("rounding_mode"):
             raise Declined(f"it uses `{name}`, which no fused formula has")
 

@@ -112,7 +112,7 @@ def apply_tiled_mlp(
     num_shards: int | None = None,
     compute_params: Any = None,
 ) -> Tensor:
-    """`fn(mlp_module, x)`, with a checkpoint for each part of the sequence. By default a part is as long as x is wide."""
+    """`fn(mlp_module, x)`, with a checkpoint for each part of the sequence: by default, as long as x is wide."""
     shards = -(-x.shape[-2] // x.shape[-1]) if num_shards is None else num_shards
     parts = [checkpoint(fn, mlp_module, part, use_reentrant=False) for part in x.chunk(max(shards, 1), -2)]
     return torch.cat(parts, -2) if len(parts) > 1 else parts[0]

@@ -43,7 +43,7 @@ def _neighbourhood(q: Tensor, k: Tensor, v: Tensor, window: int, dilation: int, 
 
 
 def attention_residual(blocks: Tensor | Sequence[Tensor], query: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The sum of `blocks`, (depth, ..., width), weighted by the softmax over depth of `query · rms_norm(block, weight)`."""
+    """The sum of `blocks`, (depth, ..., width), by the softmax over depth of `query · rms_norm(block, weight)`."""
     blocks = blocks if isinstance(blocks, Tensor) else torch.stack(list(blocks))
     check_input("the blocks", blocks, 2)
     check_parameter("w_query", query, blocks, blocks.shape[-1])

@@ -15,7 +15,7 @@ _MOST_STREAMS = 16  # that the kernels take
 
 
 def coefficient_logits(x: Tensor, phi: Tensor, bias: Tensor, alphas: tuple[Tensor, ...], eps: float) -> list[Tensor]:
-    """`alpha * rms_norm(all streams) @ phi + bias`: for the layer's input, for its output, and for the mixing matrix."""
+    """`alpha * rms_norm(all streams) @ phi + bias`: for the layer's input, its output, and the mixing matrix."""
     check_input("x", x, 2)
     streams, width = x.shape[-2:]
     sizes = [streams, streams, streams**2]
@@ -24,7 +24,7 @@ def coefficient_logits(x: Tensor, phi: Tensor, bias: Tensor, alphas: tuple[Tenso
     rows = x.reshape(-1, streams * width)
     projected = fused("normed_projection", _projection, (rows, phi), (float(eps),), streams <= _MOST_STREAMS)
     factors = torch.cat([alpha.reshape(1).expand(size) for alpha, size in zip(alphas, sizes, strict=True)])
-    return torch.addcmul(bias, projected, factors).view(*x.shape[:-2], sum(sizes)).split(sizes, -1)  # type: ignore[return-value]
+    return list(torch.addcmul(bias, projected, factors).view(*x.shape[:-2], sum(sizes)).split(sizes, -1))
 
 
 def _projection(rows: Tensor, phi: Tensor, eps: float) -> Tensor:

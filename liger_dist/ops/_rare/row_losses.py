@@ -36,7 +36,7 @@ class KlRows(RowLoss):
 
 
 class CosineRows(DistillationRows):
-    """`soft * distance + hard * cross_entropy`, where the distance is `beta * (1 - cos)`; and then those two terms without their weights."""
+    """`soft * distance + hard * cross_entropy`, and then those two terms. The distance is `beta * (1 - cos)`."""
 
     def __init__(self, teacher: Head, tokens: Tokens, beta: float, soft: float, hard: float) -> None:
         super().__init__(teacher, None, tokens, Settings(), apart=True)
