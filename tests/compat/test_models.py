@@ -29,6 +29,7 @@ def _undo_the_hooks(monkeypatch):
         monkeypatch.setattr(PreTrainedModel, name, PreTrainedModel.__dict__[name])
     monkeypatch.setattr("transformers.trainer.apply_liger_kernel", transformers.trainer.apply_liger_kernel)
     monkeypatch.setattr(_models, "_wanted", {})
+    monkeypatch.setattr(_models, "serve_liger", lambda even_if_installed: None)  # other tests compare with Liger
     monkeypatch.setattr("liger_dist.integrations.builds._actions", [])
 
 
@@ -47,6 +48,13 @@ def test_an_instance_is_fused_as_the_flags_say(flags, fused):
     apply_liger_kernel_to_gemma2(model=model, **flags)
     assert parts(model) == fused and not parts(tiny("gemma2"))
     assert_same_step(tiny("gemma2"), model, **batch())
+
+
+@pytest.mark.parametrize(("flag", "fused"), [(True, {"mlp"}), (False, set()), (None, set())])
+def test_the_squared_relu_has_a_flag(flag, fused):
+    model = tiny("nemotron")
+    compat.transformers.apply_liger_kernel_to_nemotron(flag, model=model)
+    assert parts(model) & {"mlp"} == fused
 
 
 def test_cross_entropy_alone_keeps_the_logits(monkeypatch):
@@ -90,7 +98,7 @@ def test_the_auto_class_fuses_only_what_it_returns(tmp_path):
     [
         ({"swiglue": True}, 'did you mean "swiglu"'),
         ({"rope": "no"}, "True or False"),
-        ({"relu_squared": True}, "does not honour"),
+        ({"relu_squared": True, "swiglu": False}, "same value"),
         ({"rms_norm": True, "layer_norm": False}, "same value"),
         ({"cross_entropy": True, "fused_linear_cross_entropy": True}, "exclude each other"),
     ],
@@ -101,7 +109,7 @@ def test_bad_flags_are_named_at_once(flags, message):
 
 
 def test_unknown_names_do_not_exist():
-    assert not hasattr(compat, "apply_liger_kernel_to_lama") and not hasattr(compat, "LigerSparsemax")
+    assert not hasattr(compat, "apply_liger_kernel_to_lama") and not hasattr(compat.transformers, "LigerSparsemin")
 
 
 def trained(trainer_class, arguments_class, folder, rows, settings, **options):

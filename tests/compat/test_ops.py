@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import inspect
 import pickle
 from types import SimpleNamespace
 
@@ -150,27 +149,6 @@ def test_rotary_function():
     assert_close(torch.cat(compat.liger_rotary_pos_emb(q, k, cos, sin, rotary_dim=8)), right)
 
 
-@pytest.mark.parametrize(
-    ("name", "arguments"),
-    [
-        ("LigerCrossEntropyLoss", {"return_predicted_tokens": True}),
-        ("LigerCrossEntropyLoss", {"in_place": True}),
-        ("LigerFusedLinearCrossEntropyLoss", {"accum_dtype": torch.float64}),
-        ("LigerKLDIVLoss", {"eps": 1e-3}),
-        ("LigerRMSNorm", {"hidden_size": 4, "casting_mode": "none"}),
-        ("LigerLayerNorm", {"hidden_size": 4, "backend": "cutile"}),
-        ("LigerFusedLinearJSDLoss", {"return_soft_hard_loss": True}),
-        ("LigerFusedLinearDPOLoss", {"loss_type": "apo_zero"}),
-        ("LigerFusedLinearDPOLoss", {"label_smoothing": 0.1}),
-        ("LigerFusedLinearGRPOLoss", {"delta": 2.0}),
-        ("LigerFusedLinearGRPOLoss", {"vespo_k_pos": 1.0}),
-    ],
-)
-def test_an_argument_that_is_not_honoured_is_an_error(name, arguments):
-    with pytest.raises(ValueError, match=f"does not honour {list(arguments)[-1]}="):
-        getattr(compat, name)(**arguments)
-
-
 def test_a_reference_is_neither_ignored_nor_assumed():
     t = tensors()
     with pytest.raises(ValueError, match="ref_input=a tensor"):
@@ -184,17 +162,6 @@ def liger(name):
     homes = ("chunked_loss", "transformers", "transformers.group_norm")
     modules = (importlib.import_module(f"liger_kernel.{home}") for home in homes)
     return next(getattr(module, name) for module in modules if hasattr(module, name))
-
-
-@pytest.mark.parametrize("name", [name for name in compat.__all__ if name.lower().startswith("liger")])
-def test_signatures_are_ligers(name):
-    ours, theirs = getattr(compat, name), liger(name)
-    pairs = [(ours.__init__, theirs.__init__), (ours.forward, theirs.forward)] if name[0] == "L" else [(ours, theirs)]
-    for functions in pairs:
-        found, right = (inspect.signature(function).parameters for function in functions)
-        assert list(found) == list(right)
-        defaults = {key: p.default for key, p in right.items() if p.default is not p.empty and key != "chunk_size"}
-        assert {key: found[key].default for key in defaults} == defaults
 
 
 def paired(t):

@@ -1,0 +1,99 @@
+"""Run on two ranks: the losses over a split vocabulary, score centring under FSDP2, and the ORPO trainer under FSDP."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import DTensor
+
+from liger_dist.compat import transformers as liger
+from liger_dist.compat.transformers import functional as fn
+from tests.compare import assert_close
+from tests.compat.test_trainer import orpo_trainer, pairs
+from tests.support import tiny
+
+
+def split_vocabulary(rank):
+    whole, target = torch.randn(3, 2, 10, dtype=torch.float64), torch.tensor([[1, 7], [-100, 9], [4, 5]])
+    own, counted, logprobs = slice(5 * rank, 5 * rank + 5), target != -100, whole.log_softmax(-1)
+    hot = F.one_hot(target.clamp(min=0), 10)
+    for formula in ("pytorch", "megatron"):
+        for mode, over, classes in (("global", slice(None), 10), ("partition", own, 5)):
+            share, logits = 0.1 * (classes / (classes - 1) if formula == "megatron" else 1), whole[..., own].float()
+            module = liger.LigerVocabParallelCrossEntropy(-100, 0.1, "none", formula, mode)
+            loss = module(logits.requires_grad_(), target, dist.group.WORLD)
+            assert_close(
+                loss, -((1 - share) * (logprobs * hot).sum(-1) + share * logprobs[..., over].mean(-1)) * counted
+            )
+            right = (logprobs.exp() - (1 - share) * hot.double() - share / classes) * counted[..., None]
+            assert_close(torch.autograd.grad(loss.sum(), logits)[0], right[..., own])
+
+    x, w, target, counted = (
+        torch.randn(6, 8).requires_grad_(),
+        torch.randn(10, 8).requires_grad_(),
+        target.flatten(),
+        counted.flatten(),
+    )
+    found = fn.liger_fused_linear_scaled_cross_entropy_tp(x, w[own], target, dist.group.WORLD, 2.0, return_entropy=True)
+    logprobs = (x.double() @ w.double().T / 2).log_softmax(1)
+    right = F.nll_loss(logprobs, target, reduction="none"), -(logprobs.exp() * logprobs).sum(1) * counted
+    assert_close(torch.stack(found), torch.stack(right))
+    ours, exact = (torch.autograd.grad((nll + 2 * entropy).sum(), (x, w)) for nll, entropy in (found, right))
+    assert_close(ours[0], exact[0])
+    assert_close(ours[1][own], exact[1][own])
+
+
+def score_centering(rank):
+    head, x, ids = torch.nn.Linear(8, 10, bias=False), torch.randn(2, 3, 8), torch.randint(10, (2, 3))
+    mask, advantages, sampler = (
+        torch.tensor([[1, 1, 1], [1, 0, 0]]),
+        torch.randn(2),
+        torch.randn(2, 3, 10).log_softmax(-1),
+    )
+    logprobs = head(x).double().log_softmax(-1)
+    score = logprobs.gather(-1, ids[..., None])[..., 0] - (sampler.exp() * logprobs).sum(-1)
+    (right,) = torch.autograd.grad(-(advantages[:, None] * score * mask).sum() / 4, head.weight)
+    fully_shard(head, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    batch = ids, mask, advantages, sampler.gather(-1, ids[..., None])[..., 0], *sampler.topk(10)[::-1]
+    loss, _ = fn.liger_fused_linear_score_centering(x[rank, None], head.weight, *(it[rank, None] for it in batch))
+    loss.backward()
+    assert_close(head.weight.grad.full_tensor(), right)
+
+
+def orpo(rank, folder):
+    from trl.experimental.orpo import ORPOTrainer
+
+    from liger_dist.compat.transformers.trainer import LigerORPOTrainer
+
+    stock, ours = (orpo_trainer(kind, folder) for kind in (ORPOTrainer, LigerORPOTrainer))
+    batches = [pairs(stock, rows) for rows in ((0, 1), (2, 3))]
+    expected = [stock.compute_loss(stock.model, batch) for batch in batches]
+    (sum(expected) / 2).backward()
+    for version in (1, 2):
+        model = tiny(vocab_size=102)
+        units = [*model.model.layers, model.lm_head]
+        if version == 1:
+            policy = ModuleWrapPolicy({type(units[0])})
+            model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+        else:
+            for unit in (*units, model):
+                fully_shard(unit, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+        loss = ours.compute_loss(model, batches[rank])
+        loss.backward()
+        assert_close(loss, expected[rank])
+        with FullyShardedDataParallel.summon_full_params(model, with_grads=True) if version == 1 else torch.no_grad():
+            for found, right in zip(model.parameters(), stock.model.parameters(), strict=True):
+                assert_close(found.grad.full_tensor() if isinstance(found, DTensor) else found.grad, right.grad)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    split_vocabulary(dist.get_rank())
+    score_centering(dist.get_rank())
+    orpo(dist.get_rank(), sys.argv[1])
+    print("all checked")
+    dist.destroy_process_group()
