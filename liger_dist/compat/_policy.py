@@ -35,9 +35,8 @@ class Policy:
     def check_policy(self) -> None:
         one_of("loss_type", self.loss_type, "grpo", "bnpo", "dr_grpo", "dapo", "luspo", *_OWN_OBJECTIVE)
         check_range("beta", self.beta)
-        for name in ("sapo_temperature_pos", "sapo_temperature_neg", "delta"):
-            if getattr(self, name) is not None:
-                check_range(name, getattr(self, name), positive=True)
+        if self.delta is not None:
+            check_range("delta", self.delta, positive=True)
 
     def objective(self) -> Objective:
         own, level = self.loss_type in _OWN_OBJECTIVE, self.importance_sampling_level

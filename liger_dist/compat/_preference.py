@@ -301,7 +301,7 @@ class LigerFusedLinearGRPOLoss(_Chunked, Policy):
         elif not self.use_ref_model:
             self._idle("ref_per_token_logps", reference, "set use_ref_model=True")
         elif ref_input is not None:
-            self._idle("ref_input", ref_input, "Both ref_per_token_logps and ref_input are provided; drop one")
+            self._idle("ref_input", ref_input, "there are two references. Using ref_per_token_logps; drop one")
         logprobs = self._logprobs((_input, lin_weight, bias), target, temperature=self.temperature)
         others = old_per_token_logps, reference if self.use_ref_model else None, vllm_is_ratio
         costs, *per_token = self.costs(objective, logprobs, advantages, mask, scored, *others)

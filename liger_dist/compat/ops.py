@@ -49,9 +49,10 @@ def _coefficients(*arguments: Any) -> tuple[Tensor, ...]:
 def _strided_rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None = None, seq_dim: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """q, k: (length, batch, heads, size), or batch first with `seq_dim=1`."""
+    """q, k: (length, batch, heads, size), or batch first with `seq_dim=1`. By default a table holds each angle once."""
     if seq_dim not in (0, 1):
         raise ValueError(f"seq_dim must be 0 or 1, not {seq_dim!r}")
+    rotary_dim = rotary_dim or min(2 * cos.shape[-1], q.shape[-1])
     q, k = functional.liger_rope(q.movedim(seq_dim, 1), k.movedim(seq_dim, 1), cos, sin, None, 2, rotary_dim)
     return q.movedim(1, seq_dim), k.movedim(1, seq_dim)
 

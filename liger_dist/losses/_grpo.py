@@ -98,7 +98,7 @@ class Objective:
             if not isinstance(pair := getattr(self, name), tuple | list) or len(pair) != 2:
                 raise TypeError(f"{name} must be two numbers, for positive and for negative advantages, not {pair!r}")
             for value in pair:
-                check_range(name, value, positive=name == "sapo_temperature")
+                check_range(name, value, positive=name == "sapo_temperature" and self.kind == "sapo")
         if self.delta is not None:
             check_range("delta", self.delta, positive=True)
             if self.kind != "clip":

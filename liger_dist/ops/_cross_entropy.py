@@ -181,7 +181,7 @@ class _OfLogits(Node):
         if ctx.spent:
             raise RuntimeError("in_place=True overwrites the logits, so a second backward (retain_graph=True) has none")
         (logits,), tokens = ctx.saved_tensors, ctx.tokens
-        flat = logits.reshape(-1, logits.shape[-1])
+        flat = logits.detach().reshape(-1, logits.shape[-1])
         grads, ctx.spent = flat.detach() if ctx.in_place else flat.new_empty(flat.shape), ctx.in_place
         if ctx.in_place:  # so that another node that has saved the logits raises, and doesn't read their gradient
             torch.autograd.graph.increment_version(logits)
