@@ -124,7 +124,7 @@ def _rows(
                 grad += (hard_p - tl.where(columns == target, 1.0, 0.0)) * on_hard
             store(student + columns, grad * slope, columns < stride)
     tl.store(values + row, loss + (1 - hard_weight) * _LN2 * divergence)
-    tl.store(values + rows + row, _LN2 * divergence)
+    tl.store(values + rows + row, divergence * _LN2)
 
 
 @triton.jit

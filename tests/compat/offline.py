@@ -12,6 +12,7 @@ from benchmarks.compat import OURS, Call
 from benchmarks.compat_cases import CASES, Maker
 from liger_dist.ops import _dispatch
 from liger_dist.ops._rare import ternary
+from liger_dist_kernels import hopper
 
 seen = set()
 
@@ -36,7 +37,7 @@ def compile_only(kernel, *args, grid, warmup, **keywords):
 
 
 if __name__ == "__main__":
-    JITFunction.run = compile_only
+    JITFunction.run, hopper.fits = compile_only, lambda *operands: False
     _dispatch.runs_kernels = ternary.runs_kernels = lambda x: True
     for case in CASES:
         # Rows as wide as the real ones, but for the cases that multiply by a large weight.

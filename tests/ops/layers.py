@@ -11,6 +11,8 @@ LAYOUTS = ("contiguous", "padded", "transposed", "reversed", "stepped", "expande
 
 def randn(shape, device, dtype=torch.float32, layout="contiguous"):
     """Random values with the strides that `layout` names. "transposed" swaps the two dimensions before the last."""
+    if not shape:
+        return torch.randn(()).to(device, dtype)
     *lead, width = shape
 
     def fresh(*size):

@@ -44,6 +44,7 @@ from liger_dist.compat.transformers._mlps import (
 from liger_dist.compat.transformers._modules import (
     LigerEmbedding,
     LigerFusedNeighborhoodAttention,
+    LigerFusedNeighborhoodAttentionConfig,
     LigerFusedNeighborhoodAttentionLayer,
     LigerMHC,
     LigerMultiTokenAttention,
@@ -92,6 +93,7 @@ __all__ = [
     "LigerFusedLinearKLDivLoss",
     "LigerFusedLinearScoreCenteringLoss",
     "LigerFusedNeighborhoodAttention",
+    "LigerFusedNeighborhoodAttentionConfig",
     "LigerFusedNeighborhoodAttentionLayer",
     "LigerGEGLUMLP",
     "LigerGEGLUMLPForGemma4",
