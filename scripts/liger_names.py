@@ -34,7 +34,7 @@ def public(module: Any) -> list[str]:
 
 def arguments(function: Any, defaults: bool) -> list[str]:
     function = getattr(function, "apply", function)
-    owner = getattr(function, "__self__", None)  # of an autograd function's `apply`
+    owner = getattr(function, "__self__", None) if function.__name__ == "apply" else None
     found = inspect.signature(function if owner is None else owner.forward).parameters.values()
     named = [
         it for it in found if it.name not in ("self", "ctx") and it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)

@@ -99,6 +99,19 @@ def test_divergences(device, dtype, reduction):
     assert fn.liger_jsd(p.log(), q.log()).dtype == dtype and compat.LigerJSD()(p.log(), q.log()).dtype == torch.float32
 
 
+@pytest.mark.parametrize("width", [V, 17000])
+def test_a_probability_that_rounds_to_one_keeps_its_gradient(triton_device, width):
+    (logits, teacher), target = randn((2, 1, width), triton_device), torch.tensor([3], device=triton_device)
+    logits[0, 3], teacher[0, 3] = logits.logsumexp(1) + 18, teacher.logsumexp(1) + 20
+
+    def both(z):
+        return -picked(z, target), (z.softmax(1) - teacher.double().softmax(1)).abs().sum(1) / 2
+
+    check(lambda z: liger.LigerFusedCETVDLoss()(z, teacher, target), both, logits)
+    check(lambda z: fn.liger_cross_entropy(z, target), lambda z: F.cross_entropy(z, target), logits)
+    check(fn.liger_softmax, lambda z: z.softmax(1), logits)
+
+
 def test_the_total_variation_has_a_second_backward(device):
     p, q = randn((3, V), device).requires_grad_(), randn((3, V), device)
     loss = liger.LigerTVDLoss("sum")(p, q)

@@ -82,19 +82,26 @@ def _backward(
     if WHOLE:
         at, inside = offset + first, first < width
         g, s = load(grad + at, inside), _slopes(result + at, inside, SPARSE)
-        mean = tl.sum(g * s) / tl.sum(s) if SPARSE else tl.sum(g * s)
-        store(out + at, s * (g - mean), inside)
+        if SPARSE:
+            store(out + at, s * (g - tl.sum(g * s) / tl.sum(s)), inside)
+        else:
+            # A shift changes nothing, except that a probability that rounds to 1 keeps its gradient.
+            g -= tl.sum(tl.where(s > 0.5, g, 0.0))
+            store(out + at, s * (g - tl.sum(g * s)), inside)
     else:
-        weighted, total = 0.0, 0.0
+        weighted, total, shift = 0.0, 0.0, 0.0
         for start in range(0, width, BLOCK):
             at, inside = offset + start + first, start + first < width
-            s = _slopes(result + at, inside, SPARSE)
-            weighted += tl.sum(load(grad + at, inside) * s)
+            g, s = load(grad + at, inside), _slopes(result + at, inside, SPARSE)
+            if not SPARSE:
+                shift += tl.sum(tl.where(s > 0.5, g, 0.0))
+                s = tl.where(s > 0.5, 0.0, s)
+            weighted += tl.sum(g * s)
             total += tl.sum(s)
+        mean = weighted / total if SPARSE else weighted - shift * total
         for start in range(0, width, BLOCK):
             at, inside = offset + start + first, start + first < width
-            s = _slopes(result + at, inside, SPARSE)
-            store(out + at, s * (load(grad + at, inside) - weighted / total), inside)
+            store(out + at, _slopes(result + at, inside, SPARSE) * (load(grad + at, inside) - shift - mean), inside)
 
 
 def _plan(width: int) -> dict[str, Any]:

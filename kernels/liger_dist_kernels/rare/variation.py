@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import store
+from liger_dist_kernels.numerics import log1p, store
 from liger_dist_kernels.rare.plans import along_row
 from liger_dist_kernels.rare.row_losses import normaliser, read_logits
 from liger_dist_kernels.runtime import cdiv, launch
@@ -23,6 +23,11 @@ def _sign(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _log_total(picked: tl.tensor, top: tl.tensor, others: tl.tensor) -> tl.tensor:
+    return tl.where(picked == top, log1p(others), tl.log(others + tl.exp(picked - top)))
+
+
+@triton.jit
 def _forward(
     student: tl.tensor,
     teacher: tl.tensor,
@@ -37,25 +42,43 @@ def _forward(
     teacher += row * width
     label = tl.load(labels + row)
     if label >= 0:
-        top, total, teacher_top, teacher_total = -1e30, 0.0, -1e30, 0.0
+        # The label's terms are kept apart: a probability that rounds to 1 would leave no loss and no gradient.
+        picked, teacher_picked = read_logits(student, label, width, 1.0), read_logits(teacher, label, width, 1.0)
+        top, others, teacher_top, teacher_others = picked, 0.0, teacher_picked, 0.0
         for start in range(0, width, BLOCK):
-            top, total = normaliser(top, total, read_logits(student, start + first, width, 1.0))
-            z = read_logits(teacher, start + first, width, 1.0)
-            teacher_top, teacher_total = normaliser(teacher_top, teacher_total, z)
-        log_total, teacher_log_total = tl.log(total), tl.log(teacher_total)
+            rest = start + first != label
+            top, others = normaliser(
+                top, others, tl.where(rest, read_logits(student, start + first, width, 1.0), -1e30)
+            )
+            z = tl.where(rest, read_logits(teacher, start + first, width, 1.0), -1e30)
+            teacher_top, teacher_others = normaliser(teacher_top, teacher_others, z)
+        log_total, teacher_log_total = (
+            _log_total(picked, top, others),
+            _log_total(teacher_picked, teacher_top, teacher_others),
+        )
         distances, signed = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
         for start in range(0, width, BLOCK):
             p = _shares(student, start + first, width, top, log_total)
-            gap = p - _shares(teacher, start + first, width, teacher_top, teacher_log_total)
+            q = _shares(teacher, start + first, width, teacher_top, teacher_log_total)
+            gap = tl.where(start + first != label, p - q, 0.0)
             distances += tl.abs(gap)
             signed += p * _sign(gap)
+        share, teacher_share = (
+            tl.exp(picked - top - log_total),
+            tl.exp(teacher_picked - teacher_top - teacher_log_total),
+        )
+        left, teacher_left = tl.exp(tl.log(others) - log_total), tl.exp(tl.log(teacher_others) - teacher_log_total)
+        own_gap, signed_rest = tl.where(share > 0.5, teacher_left - left, share - teacher_share), tl.sum(signed)
         tl.store(out + row, top - tl.load(student + label).to(tl.float32) + log_total)
-        tl.store(out + tl.num_programs(0) + row, 0.5 * tl.sum(distances))
-        tl.store(statistics + row * 5, top)
-        tl.store(statistics + row * 5 + 1, log_total)
-        tl.store(statistics + row * 5 + 2, teacher_top)
-        tl.store(statistics + row * 5 + 3, teacher_log_total)
-        tl.store(statistics + row * 5 + 4, tl.sum(signed))
+        tl.store(out + tl.num_programs(0) + row, 0.5 * (tl.sum(distances) + tl.abs(own_gap)))
+        own = statistics + row * 7
+        tl.store(own, top)
+        tl.store(own + 1, log_total)
+        tl.store(own + 2, teacher_top)
+        tl.store(own + 3, teacher_log_total)
+        tl.store(own + 4, signed_rest + share * _sign(own_gap))
+        tl.store(own + 5, -left)  # the two slopes at the label
+        tl.store(own + 6, share * (_sign(own_gap) * left - signed_rest))
 
 
 @triton.jit
@@ -70,18 +93,19 @@ def _backward(
     BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    label, own, grad = tl.load(labels + row), statistics + row * 5, tl.zeros((BLOCK,), tl.float32)
+    label, own, grad = tl.load(labels + row), statistics + row * 7, tl.zeros((BLOCK,), tl.float32)
     if label >= 0:
         p = _shares(student + row * width, columns, width, tl.load(own), tl.load(own + 1))
         q = _shares(teacher + row * width, columns, width, tl.load(own + 2), tl.load(own + 3))
-        grad = (p - tl.where(columns == label, 1.0, 0.0)) * tl.load(seeds + row)
-        grad += p * (_sign(p - q) - tl.load(own + 4)) * (0.5 * tl.load(seeds + tl.num_programs(0) + row))
+        on_loss, on_distance = tl.load(seeds + row), 0.5 * tl.load(seeds + tl.num_programs(0) + row)
+        at_label = on_loss * tl.load(own + 5) + on_distance * tl.load(own + 6)
+        grad = tl.where(columns == label, at_label, p * (on_loss + on_distance * (_sign(p - q) - tl.load(own + 4))))
     store(out + row * width + columns, grad, columns < width)
 
 
 def forward(student: Tensor, teacher: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
     (count, width), out = student.shape, student.new_zeros(2, len(student), dtype=torch.float32)
-    statistics = out.new_empty(count, 5)
+    statistics = out.new_empty(count, 7)
     launch(_forward, (count,), student, teacher, labels, out, statistics, width, **along_row(width))
     return out, statistics
 
