@@ -27,7 +27,9 @@ def paths() -> Iterator[str]:
 def public(module: Any) -> list[str]:
     """What a package exports, and what a module defines."""
     names = [name for name in vars(module) if name.lower().startswith(PREFIXES) and name not in INTERNAL]
-    if not hasattr(module, "__path__") and module.__name__ != "liger_kernel.chunked_loss.functional":
+    if module.__name__.endswith(".functional"):
+        return [name for name in names if not name.startswith("Liger")]
+    if not hasattr(module, "__path__"):
         names = [name for name in names if getattr(vars(module)[name], "__module__", None) == module.__name__]
     return sorted({*names, *getattr(module, "__all__", ())})
 

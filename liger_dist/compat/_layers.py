@@ -6,9 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist import ops
+from liger_dist._internals.modules import any_hook
 from liger_dist.compat._arguments import one_of
 from liger_dist.nn import GeGLU, SwiGLU
+from liger_dist.ops._glu import Activation
 from liger_dist.ops._norm import Cast
+from liger_dist.ops._rare.mlp import Scales, scaled_glu
 
 
 def _weight(size: int, init_fn: str) -> nn.Parameter:
@@ -141,17 +144,35 @@ def mlp_sizes(config: Any, inner: int | None = None) -> tuple[int, int, bool]:
     return config.hidden_size, config.intermediate_size if inner is None else inner, getattr(config, "mlp_bias", False)
 
 
+def is_bare(projection: nn.Module) -> bool:
+    return type(projection) is nn.Linear and not any_hook(projection) and "forward" not in vars(projection)
+
+
+def gated_down(
+    down: nn.Module, gate: Tensor, up: Tensor, activation: Activation = "silu", scales: Scales = (1.0, 1.0)
+) -> Tensor:
+    """`down` of the gated product. A bare Linear gives that a gradient of its own, whose memory backward reuses."""
+    return down(scaled_glu(gate, up, scales, activation, not torch.compiler.is_compiling() and is_bare(down)))
+
+
 class LigerSwiGLUMLP(SwiGLU):
     def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
         check_silu(config.hidden_act)
         super().__init__(*mlp_sizes(config, intermediate_size))
         self.config, self.hidden_size, self.intermediate_size = config, config.hidden_size, self.up_proj.out_features
 
+    def forward(self, x: Tensor) -> Tensor:
+        return gated_down(self.down_proj, self.gate_proj(x), self.up_proj(x))
+
 
 class LigerGEGLUMLP(GeGLU):
     def __init__(self, config: Any) -> None:
         super().__init__(*mlp_sizes(config))
         self.config, self.hidden_size, self.intermediate_size = config, config.hidden_size, config.intermediate_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        activation: Activation = "gelu_tanh" if self.approximate == "tanh" else "gelu"
+        return gated_down(self.down_proj, self.gate_proj(x), self.up_proj(x), activation)
 
 
 class LigerPhi3SwiGLUMLP(nn.Module):

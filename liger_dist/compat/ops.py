@@ -12,7 +12,7 @@ from liger_dist.compat.transformers import _losses, functional
 from liger_dist.compat.transformers._mlps import apply_tiled_mlp
 from liger_dist.compat.transformers._rotary import liger_llama4_text_rotary_pos_emb
 from liger_dist.ops._rare.embedding import embedding
-from liger_dist.ops._rare.mlp import scaled_swiglu, swiglu_mlp
+from liger_dist.ops._rare.mlp import scaled_glu, swiglu_mlp
 from liger_dist.ops._rare.score_centering import ISCorrection as ISCorrection
 from liger_dist.ops._rare.ternary import matmul as matmul
 from liger_dist.ops._rare.ternary import pack_weights as pack_weights
@@ -97,7 +97,7 @@ LigerQwen2VLMRopeFunction = Function(functional.liger_qwen2vl_mrope)
 LigerRMSNormFunction = Function(lambda *arguments: functional.liger_rms_norm(*arguments[:6]))
 LigerReLUSquaredFunction = Function(functional.liger_relu_squared)
 LigerRopeFunction = Function(functional.liger_rope)
-LigerSiLUMulFunction = Function(lambda gate, up, *scales: scaled_swiglu(gate, up, _scales(*scales)))
+LigerSiLUMulFunction = Function(lambda gate, up, *scales: scaled_glu(gate, up, _scales(*scales)))
 LigerSoftmaxFunction = Function(functional.liger_softmax)
 LigerSparsemaxFunction = Function(functional.liger_sparsemax)
 LigerStridedRopeFunction = Function(_strided_rope)

@@ -77,7 +77,9 @@ def orpo(rank, folder):
         units = [*model.model.layers, model.lm_head]
         if version == 1:
             policy = ModuleWrapPolicy({type(units[0])})
-            model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+            model = FullyShardedDataParallel(
+                model, auto_wrap_policy=policy, device_id=torch.device("cpu"), use_orig_params=True
+            )
         else:
             for unit in (*units, model):
                 fully_shard(unit, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))

@@ -297,6 +297,13 @@ def test_mlps(device, name, arguments, formula):
     check_module(getattr(liger, name)(*arguments), formula, randn((2, 11, 8), device, layout="transposed"))
 
 
+def test_a_gradient_that_a_hook_has_seen_is_not_overwritten(device):
+    module, seen = liger.LigerSwiGLUMLP(config()).to(device), []
+    module.down_proj.register_full_backward_hook(lambda module, grads, _: seen.extend((grads[0], grads[0].clone())))
+    module(randn((3, 8), device)).sum().backward()
+    assert torch.equal(*seen)
+
+
 def test_gemma_4_doubles_only_the_layers_that_share_keys():
     widths = [liger.LigerGEGLUMLPForGemma4(config(use_double_wide_mlp=True), i).intermediate_size for i in (None, 0, 1)]
     assert widths == [12, 12, 24]

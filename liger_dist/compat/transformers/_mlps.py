@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from liger_dist import ops
-from liger_dist._internals.modules import any_hook
 from liger_dist.compat._arguments import one_of
-from liger_dist.compat._layers import LigerGEGLUMLP, LigerSwiGLUMLP, check_silu
-from liger_dist.ops._rare.mlp import scaled_swiglu, swiglu_mlp
+from liger_dist.compat._layers import LigerGEGLUMLP, LigerSwiGLUMLP, check_silu, gated_down, is_bare
+from liger_dist.ops._rare.mlp import swiglu_mlp
 
 
 def _described(config: Any, activation: str | None, inner: int | None = None) -> SimpleNamespace:
@@ -62,7 +61,7 @@ class LigerBlockSparseTop2MLP(nn.Module):
         self.w1, self.w2, self.w3 = (nn.Linear(a, b, bias=False) for a, b in (inward, inward[::-1], inward))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.w2(ops.swiglu(self.w1(x), self.w3(x)))
+        return gated_down(self.w2, self.w1(x), self.w3(x))
 
 
 class LigerFalconH1SwiGLUMLP(LigerSwiGLUMLP):
@@ -76,16 +75,14 @@ class LigerFalconH1SwiGLUMLP(LigerSwiGLUMLP):
 
 def _by_children(mlp: Any, x: Tensor, scales: tuple[float, float]) -> Tensor:
     if getattr(mlp.down_proj, "bias", None) is not None:  # which Falcon-H1 multiplies too
-        return mlp.down_proj(scaled_swiglu(mlp.gate_proj(x), mlp.up_proj(x), (scales[0], 1.0))) * scales[1]
-    return mlp.down_proj(scaled_swiglu(mlp.gate_proj(x), mlp.up_proj(x), scales))
+        return gated_down(mlp.down_proj, mlp.gate_proj(x), mlp.up_proj(x), "silu", (scales[0], 1.0)) * scales[1]
+    return gated_down(mlp.down_proj, mlp.gate_proj(x), mlp.up_proj(x), "silu", scales)
 
 
 def _by_weights(mlp: Any, x: Tensor, scales: tuple[float, float]) -> Tensor:
     """Unless that would pass over an adapter, a bias or a hook."""
     children = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    if all(
-        type(it) is nn.Linear and it.bias is None and not any_hook(it) and "forward" not in vars(it) for it in children
-    ):
+    if not torch.compiler.is_compiling() and all(is_bare(it) and it.bias is None for it in children):
         return swiglu_mlp(x, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight, scales)
     return _by_children(mlp, x, scales)
 

@@ -1,4 +1,4 @@
-"""SwiGLU with multipliers, and a whole SwiGLU MLP that keeps only its input."""
+"""Gated activations with multipliers, and a whole SwiGLU MLP that keeps only its input."""
 
 from functools import partial
 from typing import Any
@@ -8,45 +8,50 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_dist.ops._dispatch import autocast_dtype, kernels, math_dtype, without_autocast
-from liger_dist.ops._glu import may_project, new_like, projected_glu, swiglu
+from liger_dist.ops._glu import Activation, glu_formula, may_project, new_like, projected_glu
 from liger_dist.ops._layer import Node, differentiate, evaluate, fusable
 
 Scales = tuple[float, float]  # of the gate, and of the product
 
 
-def scaled_swiglu(gate: Tensor, up: Tensor, scales: Scales) -> Tensor:
-    """`silu(scales[0] * gate) * up * scales[1]`, computed in fp32 and rounded once."""
-    if scales == (1, 1):
-        return swiglu(gate, up)
+def scaled_glu(
+    gate: Tensor, up: Tensor, scales: Scales, activation: Activation = "silu", owns_grad: bool = False
+) -> Tensor:
+    """`activation(scales[0] * gate) * up * scales[1]`, computed in fp32 and rounded once.
+
+    With `owns_grad` the caller vouches that nothing else sees the result's gradient, and backward overwrites it.
+    """
     if fusable(gate, up) and gate.ndim and (gate.shape, gate.dtype, gate.device) == (up.shape, up.dtype, up.device):
-        return _ScaledSwiglu.apply(gate, up, scales)
-    return evaluate(partial(_product, scales), gate, up)
+        return _ScaledGlu.apply(gate, up, activation, scales, owns_grad)
+    return evaluate(partial(_product, activation, scales), gate, up)
 
 
-def _product(scales: Scales, gate: Tensor, up: Tensor) -> Tensor:
-    return (F.silu(gate.to(math_dtype(gate)) * scales[0]) * up * scales[1]).to(torch.result_type(gate, up))
+def _product(activation: Activation, scales: Scales, gate: Tensor, up: Tensor) -> Tensor:
+    product = glu_formula(activation, gate.to(math_dtype(gate)) * scales[0], up) * scales[1]
+    return product.to(torch.result_type(gate, up))
 
 
-class _ScaledSwiglu(Node):
+class _ScaledGlu(Node):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, scales: Scales) -> Tensor:
-        out, ctx.scales = new_like(gate), scales
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation, scales: Scales, owns_grad: bool) -> Tensor:
+        out, ctx.form, ctx.owns_grad = new_like(gate), (activation, scales), owns_grad
         ctx.save_for_backward(gate, up)
-        kernels("glu").forward(gate, up, out, "silu", scales)
+        kernels("glu").forward(gate, up, out, activation, scales)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        (gate, up), needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
         if torch.is_grad_enabled():
-            return *differentiate(partial(_product, ctx.scales), inputs, needs, grad), None
-        grads = [new_like(it) if need else None for it, need in zip(inputs, needs, strict=True)]
-        kernels("glu").backward(grad, *inputs, *grads, None, "silu", ctx.scales)
-        return *grads, None
+            return *differentiate(partial(_product, *ctx.form), (gate, up), needs, grad), None, None, None
+        grad_gate = (grad if ctx.owns_grad and grad.is_contiguous() else new_like(gate)) if needs[0] else None
+        grad_up = new_like(up) if needs[1] else None
+        kernels("glu").backward(grad, gate, up, grad_gate, grad_up, None, *ctx.form)
+        return grad_gate, grad_up, None, None, None
 
 
 def swiglu_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, scales: Scales = (1.0, 1.0)) -> Tensor:
-    """`scaled_swiglu(x @ gate.T, x @ up.T) @ down.T`. Backward computes the first two products again."""
+    """`scaled_glu(x @ gate.T, x @ up.T) @ down.T`. Backward computes the first two products again."""
     if gate.ndim != 2 or not gate.shape == up.shape == (down.shape[-1], x.shape[-1]):
         found = [tuple(it.shape) for it in (gate, up, down)]
         raise ValueError(f"for x {tuple(x.shape)} the weights must be two (inner, width) and one (any, inner): {found}")
@@ -60,7 +65,7 @@ def swiglu_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, scales: Scales
 
 
 def _mlp(scales: Scales, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return F.linear(_product(scales, F.linear(x, gate), F.linear(x, up)), down)
+    return F.linear(_product("silu", scales, F.linear(x, gate), F.linear(x, up)), down)
 
 
 class _Mlp(Node):
