@@ -56,8 +56,8 @@ class LigerCrossEntropyLoss(Fields):
     in_place: bool = False
 
     def forward(self, _input: Tensor, target: Tensor) -> Any:
-        options = {"dtype": self._loss_dtype(_input), "class_weight": self.weight, "in_place": self.in_place}
-        return _cross_entropy(self, ops.cross_entropy, _input, target, **options)
+        options = {"class_weight": self.weight, "in_place": self.in_place}
+        return _cross_entropy(self, ops.cross_entropy, _input, target, dtype=self._loss_dtype(_input), **options)
 
     def _loss_dtype(self, logits: Tensor) -> torch.dtype | None:
         return self.loss_dtype

@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from liger_dist.head.logprobs import token_values
 from liger_dist.head.through import next_tokens
@@ -23,7 +23,7 @@ __all__ = ["LigerORPOTrainer"]
 class LigerORPOTrainer(ORPOTrainer):
     """TRL's trainer, with no logits. The loss runs inside the model's own call, where an engine gathers the head."""
 
-    def concatenated_forward(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Tensor, ...]:
+    def concatenated_forward(self, model: nn.Module, batch: dict[str, Any]) -> Any:
         """What TRL's returns, with the means of the logits at the real tokens in place of the logits."""
         if self.is_encoder_decoder:
             warnings.warn("LigerORPOTrainer builds the logits of an encoder-decoder model", stacklevel=2)
