@@ -11,6 +11,7 @@ copies are in both libraries' figures.
 import argparse
 import contextlib
 import fcntl
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -116,6 +117,8 @@ def shard(names: list[str], options: argparse.Namespace, compiled: Any = None, t
             torch.cuda.empty_cache()
         with contextlib.suppress(threading.BrokenBarrierError):
             compiled.wait()
+    gc.collect()
+    gc.freeze()  # or each peak's collection walks all that the compilers have built
     with open(turn) as lock:
         if compiled is not None:
             fcntl.flock(lock, fcntl.LOCK_EX)
