@@ -34,6 +34,8 @@ def liger_rms_norm(
     X: Tensor, W: Tensor | None, eps: float, offset: float = 0.0, casting_mode: str = "llama", in_place: bool = True
 ) -> Tensor:
     """`in_place` allows backward to overwrite the incoming gradient, which ours never does."""
+    if W is not None and hasattr(X, "full_tensor") and not hasattr(W, "full_tensor"):
+        X = X.full_tensor()  # a DTensor beside a plain weight
     return ops.rms_norm(X, W, eps, offset=offset, cast=cast_of(casting_mode)).to(X.dtype)
 
 

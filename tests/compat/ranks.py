@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from liger_dist.compat import transformers as liger
 from liger_dist.compat.transformers import functional as fn
@@ -63,6 +63,15 @@ def score_centering(rank):
     assert_close(head.weight.grad.full_tensor(), right)
 
 
+def sharded_norm():
+    x, weight, mesh = torch.randn(3, 8).requires_grad_(), torch.randn(8), dist.device_mesh.init_device_mesh("cpu", (2,))
+    sharded = distribute_tensor(x.detach(), mesh, [Shard(1)]).requires_grad_()
+    found, right = fn.liger_rms_norm(sharded, weight, 0.1), F.rms_norm(x.double(), (8,), weight.double(), 0.1)
+    (found.sum() + right.sum()).backward()
+    assert_close(found, right)
+    assert_close(sharded.grad.full_tensor(), x.grad)
+
+
 def orpo(rank, folder):
     from trl.experimental.orpo import ORPOTrainer
 
@@ -96,6 +105,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     split_vocabulary(dist.get_rank())
     score_centering(dist.get_rank())
+    sharded_norm()
     orpo(dist.get_rank(), sys.argv[1])
     print("all checked")
     dist.destroy_process_group()
