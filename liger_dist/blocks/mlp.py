@@ -16,7 +16,8 @@ from liger_dist.ops._relu_squared import relu_squared_backward, relu_squared_for
 from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.scope import Scope
 
-_TEMPORARIES = 7  # without kernels: the fp32 tensors that the PyTorch path's backward holds at once
+# Without kernels: the fp32 tensors that the PyTorch path's backward holds at once, and its copies of 16-bit inputs.
+_TEMPORARIES, _WIDENED = 4, 3
 
 
 @dataclass
@@ -115,7 +116,8 @@ class Mlp(Body):
         inward, outward = self.inward, self.outward
         inner, projected = outward.inputs * precision.compute, sum(inward.outputs) * precision.compute
         # The gradients of the product and of its factors.
-        working = inner + projected + (0 if precision.kernels else 4 * _TEMPORARIES * outward.inputs)
+        temporaries = 0 if precision.kernels else _TEMPORARIES + _WIDENED * (precision.compute < 4)
+        working = inner + projected + 4 * temporaries * outward.inputs
         return Part(
             kept=projected + inward.kept + outward.kept,
             rebuilt=inner,

@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import liger_dist
 from liger_dist.batches.batch import Batch
-from liger_dist.blocks.mlp import GatedMlp
+from liger_dist.blocks.mlp import Mlp
 from liger_dist.blocks.norm import Norm
 from liger_dist.config import PARTS
 from liger_dist.modules import documents, experts
@@ -32,7 +32,7 @@ OPTIONS += ({"activations": "offload"},)
 
 _OPS = dict.fromkeys(("rms_norm", "layer_norm", "group_norm", "dyt"), "norm")
 _OPS |= {"swiglu": "mlp", "geglu": "mlp", "rope": "rope"}
-_BLOCKS: tuple[Any, ...] = ((Norm, "forward", "norm"), (GatedMlp, "start", "mlp"), (Layout, "tables", "rope"))
+_BLOCKS: tuple[Any, ...] = ((Norm, "forward", "norm"), (Mlp, "start", "mlp"), (Layout, "tables", "rope"))
 _BLOCKS += ((Batch, "unpadded", "unpad"), (documents, "attend", "attention"), (experts, "begin", "experts"))
 
 

@@ -46,7 +46,7 @@ if it computes a formula that we have. A model that is missing below, or one wit
 |---|---|---|
 | `loss` | The head and its cross-entropy | A head that is no plain `nn.Linear`; logits that are needed whole |
 | `norm` | RMSNorm, LayerNorm, GroupNorm, DyT | A norm with a gate, groups, or a weight for each head |
-| `mlp` | SwiGLU and GeGLU, with LoRA too | Clamps, multipliers, dropout, no gate |
+| `mlp` | SwiGLU, GeGLU and squared ReLU, with LoRA too | Clamps, multipliers, dropout, other MLPs with no gate |
 | `experts` | Gated ones behind transformers' experts interface | Any others, but for their gate |
 | `rope` | Half-split, interleaved, partial, complex, multimodal | RoPE outside a function that attention calls |
 
