@@ -2,19 +2,16 @@
 
 import errno
 import fcntl
-import json
-import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+from liger_dist.commands.train.files import discard
 from liger_dist.commands.train.job import Job
-from liger_dist.commands.train.options import Options
-
-FORMAT = 1
+from liger_dist.commands.train.options import Options, flag
+from liger_dist.commands.train.records import write_record
 
 
 class Folder:
@@ -26,6 +23,7 @@ class Folder:
         self.tensorboard = self.path / "tensorboard"
         self.final = self.path / "final"
         self.checkpoints = self.path / "checkpoints"
+        self.tokens = self.path / ".tokens"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
@@ -40,7 +38,7 @@ class Folder:
 
     def sweep(self) -> None:
         """Remove what a stopped run left half written."""
-        parts = (path for part in self._parts() for path in self.path.glob(f"{part.name}*.partial"))
+        parts = (path for part in self.parts() for path in self.path.glob(f"{part.name}*.partial"))
         for path in (*parts, *self.checkpoints.glob("step-*.partial")):
             shutil.rmtree(path, ignore_errors=True)
 
@@ -57,109 +55,30 @@ class Folder:
             yield
 
     def check_free(self, options: Options) -> None:
-        held = [path.name for path in self._parts() if path.exists()]
+        held = [path.name for path in self.parts() if path.exists()]
         if held and not (options.overwrite or (options.resume and self.record.exists())):
             resume = "--resume to go on with it, " if self.record.exists() else ""
             raise ValueError(
                 f"{self.path} holds a run ({', '.join(held)}); give {resume}--overwrite to delete it, "
                 "or another --output"
             )
-        for flag in ("model", "teacher", "data", "eval_data"):
-            source = getattr(options, flag)
-            if source and any(Path(source).expanduser().resolve().is_relative_to(part) for part in self._parts()):
-                raise ValueError(f"--{flag.replace('_', '-')} {source} would be overwritten; choose another --output")
+        for name in ("model", "teacher", "data", "eval_data", "config", "chat_template"):
+            source = getattr(options, name)
+            if source and any(Path(source).expanduser().resolve().is_relative_to(part) for part in self.parts()):
+                raise ValueError(f"{flag(name)} {source} would be overwritten; choose another --output")
 
     def begin(self, job: Job) -> None:
-        """Make the folder ready for the ranks, or say why the run in it cannot go on."""
+        """Take the folder over for a run that has made its first step. Until then, nothing of the last one is lost."""
         if job.options.overwrite:
             # The record goes last: whatever a kill leaves behind is still known as a run.
-            for path in reversed(self._parts()):
+            for path in reversed(self.parts()):
                 discard(path)
-        finished = self._check_resumable(job) if self.record.exists() else None
+        for step in self.saved_steps():
+            if step > job.start:  # it was passed over, and its step will be saved anew
+                discard(aside := self.checkpoint(step).with_suffix(".damaged"))
+                self.checkpoint(step).rename(aside)
         self.sweep()
-        write_record(self.record, job, finished)
+        write_record(self.record, job, job.finished)
 
-    def _check_resumable(self, job: Job) -> int | None:
-        """Returns the step of the final model, if there is one."""
-        saved, record = self.saved_steps(), read_record(self.record)
-        finished = record["step"] if self.final.exists() else None
-        if saved:
-            record = read_record(self.checkpoint(saved[-1]) / "checkpoint.json")
-        changed = [f"{flag} was {it}, not {job.identity.get(flag)}" for flag, it in record["identity"].items()
-                   if job.identity.get(flag) != it]  # fmt: skip
-        if changed and (saved or finished):
-            raise ValueError(f"cannot resume {self.path} with other settings: {'; '.join(changed)}")
-        if finished == job.steps:
-            return finished
-        if (reached := max([finished or 0, *saved])) > job.steps:
-            raise ValueError(f"{self.path} has reached step {reached}, which is past --steps {job.steps}")
-        if finished and not saved:
-            raise ValueError(
-                f"{self.path} finished without a checkpoint (see --save-every), so it cannot go on; "
-                f"start a run with --model {self.final} and another --output"
-            )
-        if saved and job.recipe.engine != "fsdp2" and record["ranks"] != job.recipe.ranks:
-            raise ValueError(
-                f"{self.checkpoint(saved[-1])} was saved by {record['ranks']} ranks, and DeepSpeed cannot resume it "
-                f"on {job.recipe.ranks}; use {record['ranks']} again (--engine fsdp2 runs resume on any number)"
-            )
-        return finished
-
-    def _parts(self) -> tuple[Path, ...]:
+    def parts(self) -> tuple[Path, ...]:
         return self.record, self.metrics, self.plot, self.tensorboard, self.final, self.checkpoints
-
-
-def write_record(path: Path, job: Job, step: int | None) -> None:
-    """`step` is that of the weights beside the record: the checkpoint's, or the final model's once there is one."""
-    record = {"format": FORMAT, "step": step, "ranks": job.recipe.ranks, "identity": job.identity}
-    partial(path).write_text(json.dumps(record, indent=2) + "\n")
-    sync(partial(path))
-    publish(path)
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    try:
-        record = json.loads(path.read_text())
-        version = record["format"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is missing or damaged ({error!r}); restore it, or move its folder away") from error
-    if version != FORMAT:
-        raise ValueError(f"{path} has format {version}, and this liger-dist reads {FORMAT}; use the one that wrote it")
-    return record
-
-
-def partial(path: Path) -> Path:
-    return path.with_name(path.name + ".partial")
-
-
-def sync(path: Path) -> None:
-    """Bring a file, or a folder and all in it, to the disk."""
-    for each in (*path.rglob("*"), path):
-        _fsync(each)
-
-
-def publish(path: Path) -> None:
-    """Give the synced `.partial` its name."""
-    partial(path).replace(path)
-    _fsync(path.parent)
-
-
-def discard(path: Path) -> None:
-    """Delete. A folder loses its name first, so that half of one is never taken for a whole."""
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-        return
-    doomed = path.with_name(path.name + ".old.partial")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(path.rename(doomed))
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)

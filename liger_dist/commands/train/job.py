@@ -26,6 +26,8 @@ class Recipe:
     weight_decay: float
     max_grad_norm: float
     fusion: dict[str, Any]  # the "liger_dist" entry
+    groups: int  # that share out a step. The ranks of one share each of its sequences.
+    micro_batch_given: bool  # else a forward may take more samples, if they are short
 
     @property
     def dtype(self) -> torch.dtype:
@@ -34,7 +36,27 @@ class Recipe:
     @property
     def forwards(self) -> int:
         """How many times each rank runs the model in a step."""
-        return math.ceil(self.batch_size / (self.micro_batch_size * self.ranks))
+        return math.ceil(self.batch_size / (self.micro_batch_size * self.groups))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run keeps from its first launch."""
+
+    format: int  # which decides how rows are read and batched
+    date: str  # that chat templates are told
+    id: str  # by which trackers know it
+
+
+@dataclass(frozen=True)
+class Data:
+    """Where this node has the tokens, and what becomes of them."""
+
+    tokens: str  # a folder with a store for "data" and one for "eval-data"
+    held_out: int  # rows of the first that only evaluation sees
+    as_documents: bool  # whether a forward's rows are joined into one, and not padded
+    stops: list[int]  # the tokens that answers are trained to end with
+    eval_digest: str | None
 
 
 @dataclass(frozen=True)
@@ -45,7 +67,12 @@ class Job:
     deepspeed: dict[str, Any] | None
     chat_template: str | None  # one that replaces the tokenizer's
     identity: dict[str, Any]  # what must stay the same when the run resumes, by the flag that sets it
-    scratch: str  # this node's folder for tokens and for the ranks' last words
+    scratch: str  # this node's folder for packs and for the ranks' last words
+    origin: Origin
+    data: Data
+    lead: int = 0  # steps that DeepSpeed's scheduler takes before the run's first
+    start: int = 0  # the step of the checkpoint to go on from
+    finished: int | None = None  # the step of the folder's final model
 
     def learning_rate(self, step: int) -> float:
         """The rate of a step, counted from 1. No step has rate 0."""
@@ -64,4 +91,5 @@ class Job:
     @classmethod
     def read(cls, path: Path) -> "Job":
         values = json.loads(path.read_text())
-        return cls(**values | {"options": Options(**values["options"]), "recipe": Recipe(**values["recipe"])})
+        parts = {"options": Options, "recipe": Recipe, "origin": Origin, "data": Data}
+        return cls(**values | {name: kind(**values[name]) for name, kind in parts.items()})

@@ -1,29 +1,37 @@
 """The process that the user started: it checks the job, runs torchrun's agent, and says how the run ended."""
 
+import json
 import logging
 import os
 import shutil
 import signal
 from contextlib import ExitStack, suppress
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 import torch
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from liger_dist.commands.train import outcome
-from liger_dist.commands.train.data.encode import show
+from liger_dist.commands.train import outcome, resume
+from liger_dist.commands.train.data.encode import Encoder
+from liger_dist.commands.train.data.examples import SIDES
+from liger_dist.commands.train.data.preview import described, show
 from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.peers import STOP_SIGNALS
-from liger_dist.commands.train.prepare import prepare
+from liger_dist.commands.train.prepare import Inputs, prepare
 from liger_dist.commands.train.recipe import local_ranks
 from liger_dist.report import say
 
 
 def launch(options: Options) -> int:
     """Run the job, and return the exit status."""
+    if options.preview:
+        return _preview(options)
     if options.dry_run:
         return _dry_run(options)
     folder = Folder(options.output)
@@ -35,10 +43,12 @@ def launch(options: Options) -> int:
         # Beside the output and not in /tmp, which is often small, or memory. A killed run leaves one behind.
         scratch = folder.path / f".node-{options.node_rank}"
         shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         job, _, _ = prepare(options, scratch)
         if owner:
-            folder.begin(job)
+            job = resume.resumed(job, folder)
+            folder.sweep()
         failures = _run_ranks(job)
         if owner:
             folder.sweep()
@@ -47,10 +57,26 @@ def launch(options: Options) -> int:
 
 
 def _dry_run(options: Options) -> int:
-    job, data, tokenizer = prepare(options, scratch=None)
+    with TemporaryDirectory() as scratch:
+        job, data, tokenizer = prepare(options, Path(scratch))
     print(f"{job.steps:,} steps with a batch of {job.recipe.batch_size}")
-    for label, tokens in zip(("chosen", "rejected") if options.pairs else ("sequence",), data.first, strict=True):
+    for label, tokens in zip(SIDES if options.pairs else ("sequence",), data.first, strict=True):
         print(f"first {label}, with [[ ]] round what is trained on:\n{show(tokens, tokenizer)}")
+    return 0
+
+
+def _preview(options: Options) -> int:
+    """Reads little more of the data than it shows."""
+    inputs = Inputs(options, resume.past(options).origin)
+    encoder, tokenizer = Encoder(inputs.encoding), inputs.encoding.tokenizer
+    for index, tokens in enumerate(islice(encoder.sequences(inputs.source(options.data)), options.preview)):
+        if options.json:
+            print(json.dumps(described(tokens, tokenizer)))
+        else:
+            label = f"pair {index // 2 + 1}, {SIDES[index % 2]}" if options.pairs else f"example {index + 1}"
+            print(f"{label}, with [[ ]] round what is trained on:\n{show(tokens, tokenizer)}\n")
+    if encoder.summary.notes:
+        say("\n".join([f"in the first {encoder.summary.rows:,} rows:", *str(encoder.summary).splitlines()[1:]]))
     return 0
 
 

@@ -3,22 +3,26 @@
 import math
 import resource
 import time
-from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from liger_dist.commands.train import saving
-from liger_dist.commands.train.data.batches import samples_of, split
+from liger_dist.commands.train.data.batches import Size, collate, dealt, spread
+from liger_dist.commands.train.data.samples import Sample, Samples, samples_of
 from liger_dist.commands.train.data.store import Store
 from liger_dist.commands.train.engines import Engine, build_engine
-from liger_dist.commands.train.folder import Folder, read_record
+from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.metrics import Line, Log
 from liger_dist.commands.train.objectives import Objective, build_objective
-from liger_dist.commands.train.outcome import TrainingError
+from liger_dist.commands.train.options import flag
+from liger_dist.commands.train.outcome import BEGUN, TrainingError
 from liger_dist.commands.train.peers import Peers
+from liger_dist.commands.train.trackers import tracking
 from liger_dist.patch.apply import report_of
 from liger_dist.report import say, whole_layers
 
@@ -27,25 +31,28 @@ def run(job: Job, peers: Peers) -> int:
     """Train to the last step. Returns the signal that stopped the run before it, or 0."""
     options, folder = job.options, Folder(job.options.output)
     start, finished = _agree(job, folder, peers)
-    if finished:
+    if finished == job.steps:
         say(f"liger-dist: {folder.path} has all its {job.steps} steps")
         return 0
-    engine = build_engine(job, peers.device)
-    trainer = _Trainer(job, peers, engine, build_objective(job, engine))
-    if start:
-        engine.load(folder.checkpoint(start))
-    if options.resume:
-        say(f"liger-dist: resuming after step {start}" if start else "liger-dist: no checkpoint yet; starting anew")
-    peers.defer_signals()
+    with ExitStack() as stack:
+        track = stack.enter_context(tracking(job, folder.path)) if peers.rank == 0 else None
+        engine = build_engine(job, peers.device)
+        trainer = _Trainer(job, peers, engine, build_objective(job, engine))
+        if start:
+            engine.load(folder.checkpoint(start))
+        if options.resume:
+            say(f"liger-dist: resuming after step {start}" if start else "liger-dist: no checkpoint yet; starting anew")
+        peers.defer_signals()
 
-    with Log(folder, start, job.steps, active=peers.rank == 0) as log:
+        log = Log(folder, start, job.steps, track)
         for step in range(start + 1, job.steps + 1):
             last = step == job.steps
             line = trainer.step(step)
-            if step == start + 1 and (report := report_of(engine.module)) and report.fused:
-                say(f"liger-dist: in the first step, {whole_layers(report)}")
-            if options.eval_data and (last or step % (options.eval_every or job.steps) == 0):
-                line |= trainer.evaluate()
+            if step == start + 1:
+                _begin(job, folder, engine, peers)
+                stack.enter_context(log)
+            if trainer.held_out and (last or step % (options.eval_every or job.steps) == 0):
+                line |= trainer.evaluate(trainer.held_out)
             stop, memory = peers.reduce([peers.signal, _peak_memory(peers.device)], dist.ReduceOp.MAX)
             log.write(line | {"peak_memory_bytes": int(memory)})
             stopping = bool(stop) and not last
@@ -54,42 +61,63 @@ def run(job: Job, peers: Peers) -> int:
                 saving.checkpoint(job, folder, engine, peers, step)
             if stopping:
                 return int(stop)
+    if start == job.steps and peers.rank == 0:  # only the final model was still to be written
+        folder.begin(job)
     saving.final(job, folder, engine, peers)
     return 0
 
 
-def _agree(job: Job, folder: Folder, peers: Peers) -> tuple[int, bool]:
-    """Check that all nodes were given one job and one folder. Returns the step to go on from, and whether it's over."""
+def _begin(job: Job, folder: Folder, engine: Engine, peers: Peers) -> None:
+    peers.barrier()  # every rank has come through the step
+    if peers.local_rank == 0:
+        Path(job.scratch, BEGUN).touch()
+    if peers.rank == 0:
+        folder.begin(job)
+    if (report := report_of(engine.module)) and report.fused:
+        say(f"liger-dist: in the first step, {whole_layers(report)}")
+
+
+def _agree(job: Job, folder: Folder, peers: Peers) -> tuple[int, int | None]:
+    """Check that all nodes were given one job and one folder. Returns node 0's `start` and `finished`."""
     mine = job.identity | {"--steps": job.steps, "--lr": job.recipe.lr, "--nproc-per-node": job.recipe.ranks}
-    for name in ("micro_batch_size", "save_every", "eval_every", "schedule", "warmup_steps"):
-        mine[f"--{name.replace('_', '-')}"] = getattr(job.options, name)
-    # Paths may differ from node to node.
-    mine["--eval-data"] = job.options.eval_data and Path(job.scratch, "eval-data", "tokens").stat().st_size
-    mine |= {"--model": None, "--teacher": bool(job.options.teacher)}
+    for name in ("micro_batch_size", "save_every", "eval_every", "schedule", "warmup_steps", "sequence_parallel"):
+        mine[flag(name)] = getattr(job.options, name)
+    mine |= {"--eval-data": job.data.eval_digest, "--max-grad-norm": job.recipe.max_grad_norm}
     everyone = peers.gather(mine)
-    if flags := [flag for flag in mine if any(theirs[flag] != mine[flag] for theirs in everyone)]:
+    if flags := [name for name in mine if any(theirs[name] != mine[name] for theirs in everyone)]:
         raise TrainingError(f"the nodes were given different {', '.join(flags)}; run the same command on each")
     if not all(peers.gather((folder.path / ".node-0").exists() or job.options.nnodes == 1)):
         raise TrainingError(f"--output {folder.path} must be on a file system that all nodes share")
-    if peers.rank:
-        return peers.gather(None)[0]
-    return peers.gather((max(folder.saved_steps(), default=0), read_record(folder.record)["step"] == job.steps))[0]
+    return peers.gather((job.start, job.finished))[0]
+
+
+def datasets(job: Job) -> tuple[Samples, Samples | None]:
+    """What is trained on, and what is held out."""
+    options, count = job.options, job.data.held_out
+    store = Store(Path(job.data.tokens, "data"), options.pairs)
+    places = range(count, len(store)) if count else None
+    trained = Samples(store, options.seed, places, Path(job.scratch, "packs") if options.pack else None)
+    if options.eval_data:
+        return trained, Samples(Store(Path(job.data.tokens, "eval-data"), options.pairs), options.seed)
+    return trained, Samples(store, options.seed, range(count)) if count else None
 
 
 class _Trainer:
     def __init__(self, job: Job, peers: Peers, engine: Engine, objective: Objective) -> None:
         self._job, self._peers, self._engine, self._objective = job, peers, engine, objective
-        self._data = Store(Path(job.scratch, "data"), job.options.pairs)
+        self._data, self.held_out = datasets(job)
+        engine.model.train()
 
     def step(self, step: int) -> Line:
         job, peers, engine = self._job, self._peers, self._engine
         began = time.perf_counter()
         # Dropout too is a function of the step, so a checkpoint needs no random state.
         torch.manual_seed(hash((job.options.seed, step, peers.rank)))
-        engine.model.train()
         lr = engine.set_learning_rate(job.learning_rate(step))
         indices = samples_of(step, job.recipe.batch_size, len(self._data), job.options.seed)
-        sums = self._forwards(self._data, indices, job.recipe.forwards)
+        samples, sums = [self._data[index] for index in indices], dict[str, Any]()
+        whole = Size.of(samples)
+        self._forwards(samples, whole, sums)
         line = self._total(sums)
         if not math.isfinite(line["loss"]):
             raise TrainingError(f"the loss is {line['loss']} at step {step}; {_steadier(job)}")
@@ -97,34 +125,40 @@ class _Trainer:
         # Under fp16, an overflow only means that the loss scale was too high: the engine skips the step and lowers it.
         if not math.isfinite(norm) and job.recipe.precision != "fp16":
             raise TrainingError(f"the gradient is not finite at step {step}; {_steadier(job)}")
-        tokens = sum(len(sequence) for index in indices for sequence in self._data[index])
         return {"step": step, **line} | {
             "lr": lr,
             "grad_norm": norm if math.isfinite(norm) else None,
-            "tokens": tokens,
-            "tokens_per_second": round(tokens / (time.perf_counter() - began), 1),
+            "tokens": whole.tokens,
+            "tokens_per_second": round(whole.tokens / (time.perf_counter() - began), 1),
         }
 
     @torch.no_grad()
-    def evaluate(self) -> Line:
-        recipe = self._job.recipe
-        data = Store(Path(self._job.scratch, "eval-data"), self._job.options.pairs)
+    def evaluate(self, data: Samples) -> Line:
+        count, size, sums = len(data), self._job.recipe.batch_size, dict[str, Any]()
+        whole = Size.of(data[index] for index in range(count))
         self._engine.model.eval()
-        forwards = math.ceil(len(data) / (recipe.micro_batch_size * recipe.ranks))
-        line = self._total(self._forwards(data, range(len(data)), forwards))
-        return {f"eval_{name}": value if math.isfinite(value) else None for name, value in line.items()}
+        for first in range(0, count, size):
+            self._forwards([data[index] for index in range(first, min(first + size, count))], whole, sums)
+        self._engine.model.train()  # here and not in each step: it walks every module
+        return {f"eval_{name}": value if math.isfinite(value) else None for name, value in self._total(sums).items()}
 
-    def _forwards(self, data: Store, indices: Sequence[int], forwards: int) -> dict[str, torch.Tensor]:
-        """This rank's terms of the means over `indices`. In training mode their gradients accumulate."""
-        peers, sums = self._peers, dict[str, torch.Tensor]()
-        for count, batch in enumerate(split(data, indices, peers.rank, peers.ranks, forwards, peers.device), start=1):
-            terms = self._objective(batch)
+    def _forwards(self, samples: list[Sample], whole: Size, sums: dict[str, Any]) -> None:
+        """Add this rank's terms of the means over `whole` to `sums`. In training mode their gradients accumulate."""
+        job, recipe, peers, engine = self._job, self._job.recipe, self._peers, self._engine
+        parts, as_documents = job.options.sequence_parallel, job.data.as_documents
+        if job.origin.format == 1:
+            shares = dealt(samples, recipe.groups, recipe.forwards)
+        else:
+            most = None if as_documents and not recipe.micro_batch_given else recipe.micro_batch_size
+            shares = spread(samples, recipe.groups, recipe.forwards, most)
+        spare = min(samples, key=lambda sample: len(sample[0][0]))
+        for count, mine in enumerate(shares[peers.rank // parts], start=1):
+            with engine.computing():
+                terms = self._objective(collate(mine, spare, whole, peers.device, as_documents, one_row=parts > 1))
             for name, term in terms.items():
                 sums[name] = sums.get(name, 0) + term.detach().double()
             if torch.is_grad_enabled():
-                # Engines average gradients over the ranks, and the terms are meant to be summed.
-                self._engine.backward(terms["loss"] * peers.ranks, last=count == forwards)
-        return sums
+                engine.backward(terms["loss"], last=count == recipe.forwards)
 
     def _total(self, sums: dict[str, torch.Tensor]) -> dict[str, float]:
         return dict(zip(sums, self._peers.reduce([total.item() for total in sums.values()]), strict=True))

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -29,14 +29,16 @@ def read_lines(path: Path) -> Iterator[tuple[Line, int]]:
 
 
 class Log(ExitStack):
-    """Does nothing unless `active`."""
+    """Does nothing without `track`, which only rank 0 has."""
 
-    def __init__(self, folder: Folder, start: int, steps: int, active: bool) -> None:
+    def __init__(
+        self, folder: Folder, start: int, steps: int, track: Callable[[int, dict[str, float]], object] | None
+    ) -> None:
         super().__init__()
-        self._folder, self._start, self._steps, self._active = folder, start, steps, active
+        self._folder, self._start, self._steps, self._track = folder, start, steps, track
 
     def __enter__(self) -> Self:
-        if not self._active:
+        if self._track is None:
             return self
         from torch.utils.tensorboard import SummaryWriter
 
@@ -53,13 +55,14 @@ class Log(ExitStack):
         return self
 
     def write(self, line: Line) -> None:
-        if not self._active:
+        if self._track is None:
             return
         self._file.write(json.dumps(line) + "\n")
         self._file.flush()
-        for name, value in line.items():
-            if name != "step" and value is not None:
-                self._board.add_scalar(name, value, line["step"])
+        values = {name: value for name, value in line.items() if name != "step" and value is not None}
+        for name, value in values.items():
+            self._board.add_scalar(name, value, line["step"])
+        self._track(line["step"], values)
         text = f"loss {line['loss']:.4f}  {line['tokens_per_second']:,.0f} tokens/s  "
         text += f"peak {line['peak_memory_bytes'] / 2**30:.2f} GiB"
         evaluation = "" if line.get("eval_loss") is None else f"  eval loss {line['eval_loss']:.4f}"
@@ -70,6 +73,6 @@ class Log(ExitStack):
                 print(f"step {line['step']}/{self._steps}  {text}{evaluation}", flush=True)
 
     def sync(self) -> None:
-        if self._active:
+        if self._track is not None:
             os.fsync(self._file.fileno())
             self._board.flush()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -27,12 +28,17 @@ def build_objective(job: Job, engine: Engine) -> Objective:
 def _cross_entropy(job: Job, engine: Engine) -> Objective:
     options: dict[str, Any] = {"use_cache": False} | ({"skip_logits": True} if _fused(engine) else {})
     # Causal attention never sees padding on the right, and is faster without a mask. A router's own loss does see it.
-    masked = getattr(engine.module.config, "output_router_logits", False)
+    routed = getattr(engine.module.config.get_text_config(), "output_router_logits", False)
+    parts = job.options.sequence_parallel
 
     def objective(batch: Batch) -> dict[str, Tensor]:
-        mask = batch.attention_mask if masked else None
-        loss = engine.model(input_ids=batch.input_ids, labels=batch.labels, attention_mask=mask, **options).loss
-        return {"loss": loss * batch.token_share}
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "labels": batch.labels, **batch.inputs}
+        if parts > 1:
+            inputs = batch.part(dist.get_rank() % parts, parts)
+            inputs |= {"labels": inputs["shift_labels"], "num_items_in_batch": batch.trained}
+        elif routed and batch.position_ids is None:
+            inputs["attention_mask"] = batch.real().long()
+        return {"loss": engine.model(**inputs, **options).loss * batch.token_share}
 
     return objective
 
@@ -49,17 +55,20 @@ def _preference(job: Job, engine: Engine) -> Objective:
             module.attention_dropout = 0.0
 
     def objective(batch: Batch) -> dict[str, Tensor]:
+        def scores(model: Any) -> Tensor:
+            return batch.by_sequence(score(model, batch.input_ids, batch.labels, **batch.inputs))
+
         more: dict[str, Any] = {}
         if reference is not None:
             with torch.no_grad():
-                more["reference"] = score(reference, batch.input_ids, batch.labels)
+                more["reference"] = scores(reference)
         elif name != "simpo":
             # The loss is a mean over pairs, and this part of it is one over tokens.
-            more["nll_weight"] = batch.token_share / (batch.sample_share or 1)
-        values, mask = score(engine.model, batch.input_ids, batch.labels), losses.label_mask(batch.labels)
+            more["nll_weight"] = batch.token_share / (batch.row_share or 1)
+        values, mask = scores(engine.model), batch.by_sequence(losses.label_mask(batch.labels))
         loss, metrics = getattr(losses, name)(values, mask=mask, **options, **more)
         terms = {"loss": loss} | metrics
-        return {key: it * (batch.token_share if key == "nll_loss" else batch.sample_share) for key, it in terms.items()}
+        return {key: it * (batch.token_share if key == "nll_loss" else batch.row_share) for key, it in terms.items()}
 
     return objective
 
@@ -69,15 +78,16 @@ def _distillation(job: Job, engine: Engine) -> Objective:
     loss = distill if _fused(engine) else _stock_distill
 
     def objective(batch: Batch) -> dict[str, Tensor]:
-        return {"loss": loss(engine.model, teacher, batch.input_ids, batch.labels, **options) * batch.token_share}
+        mean = loss(engine.model, teacher, batch.input_ids, batch.labels, **options, **batch.inputs)
+        return {"loss": mean * batch.token_share}
 
     return objective
 
 
 # `logprobs` and `distill` fuse the head of any model. With fusing off, these two build its logits instead.
-def _stock_logprobs(model: Any, input_ids: Tensor, labels: Tensor) -> Tensor:
+def _stock_logprobs(model: Any, input_ids: Tensor, labels: Tensor, **inputs: Tensor) -> Tensor:
     targets = next_tokens(input_ids, labels)
-    return -F.cross_entropy(_logits(model, input_ids), targets.flatten(), reduction="none").view_as(targets)
+    return -F.cross_entropy(_logits(model, input_ids, inputs), targets.flatten(), reduction="none").view_as(targets)
 
 
 def _stock_distill(
@@ -88,18 +98,19 @@ def _stock_distill(
     beta: float = 0.5,
     temperature: float = 1.0,
     hard_weight: float = 0.0,
+    **inputs: Tensor,
 ) -> Tensor:
     with torch.no_grad():
-        theirs = _logits(teacher, input_ids)
-    ours, targets = _logits(student, input_ids), next_tokens(input_ids, labels).flatten()
+        theirs = _logits(teacher, input_ids, inputs)
+    ours, targets = _logits(student, input_ids, inputs), next_tokens(input_ids, labels).flatten()
     shared = min(ours.shape[1], theirs.shape[1])
     sides = ((logits[:, :shared] / temperature).log_softmax(1) for logits in (ours, theirs))
     soft = ops.jsd(*sides, beta=beta, target=targets)
     return (1 - hard_weight) * soft + hard_weight * F.cross_entropy(ours, targets)
 
 
-def _logits(model: Any, input_ids: Tensor) -> Tensor:
-    return model(input_ids=input_ids, use_cache=False).logits.float().flatten(0, 1)
+def _logits(model: Any, input_ids: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+    return model(input_ids=input_ids, use_cache=False, **inputs).logits.float().flatten(0, 1)
 
 
 def _fused(engine: Engine) -> bool:

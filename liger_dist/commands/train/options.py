@@ -8,10 +8,19 @@ from typing import Annotated, Any, Literal
 import typer
 
 LOSSES_ON_PAIRS = ("dpo", "orpo", "simpo", "cpo")
+TRACKERS = ("wandb", "mlflow")
 
 
-def _flag(panel: str, text: str, *names: str, default: str | bool = True, **bounds: Any) -> Any:
+def _option(panel: str, text: str, *names: str, default: str | bool = True, **bounds: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, show_default=default, **bounds)
+
+
+def flag(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
+def _listed(value: str | None) -> list[str]:
+    return sorted({name.strip() for name in value.split(",")}) if value else []
 
 
 _MODEL, _DATA, _STEPS, _MEMORY = "Model", "Data", "Optimisation", "Engine and memory"
@@ -20,98 +29,148 @@ _LOSS, _OUTPUT, _RANKS = "Loss", "Output", "Ranks"
 
 @dataclass(frozen=True)
 class Options:
-    model: Annotated[str, _flag(_MODEL, "A Hugging Face name or a folder.")]
-    random_init: Annotated[bool, _flag(_MODEL, "Build the model from its config alone.", "--random-init")] = False
-    lora: Annotated[bool, _flag(_MODEL, "Train LoRA adapters on every linear layer but the head.", "--lora")] = False
-    lora_rank: Annotated[int | None, _flag(_MODEL, "The adapters' rank; alpha is twice it.", min=1, default="16")] = (
-        None
-    )
+    model: Annotated[str, _option(_MODEL, "A Hugging Face name or a folder.")]
+    random_init: Annotated[bool, _option(_MODEL, "Build the model from its config alone.", "--random-init")] = False
+    lora: Annotated[bool, _option(_MODEL, "Train LoRA adapters on every linear layer but the head.", "--lora")] = False
+    qlora: Annotated[bool, _option(_MODEL, "--lora, with the frozen layers in 4 bits.", "--qlora")] = False
+    lora_rank: Annotated[int | None, _option(_MODEL, "The adapters' rank.", min=1, default="16")] = None
+    lora_alpha: Annotated[
+        float | None, _option(_MODEL, "Adapters are scaled by alpha / rank.", min=0, default="twice the rank")
+    ] = None
+    lora_dropout: Annotated[float | None, _option(_MODEL, "On the adapters' input.", min=0, default="0")] = None
+    lora_targets: Annotated[
+        str | None, _option(_MODEL, "The layers to adapt, such as q_proj,v_proj.", default="all-linear")
+    ] = None
 
     data: Annotated[
         str | None,
-        _flag(_DATA, "Text, JSON Lines, JSON, CSV, Parquet, a folder, or a Hub name.", default="Python's help topics"),
+        _option(
+            _DATA, "Text, JSON Lines, JSON, CSV, Parquet, a folder, or a Hub name.", default="Python's help topics"
+        ),
     ] = None
-    eval_data: Annotated[str | None, _flag(_DATA, "Held-out data, in any of the same forms.")] = None
-    seq_len: Annotated[int | None, _flag(_DATA, "Most tokens in a sequence.", min=2, default="1024")] = None
-    columns: Annotated[str | None, _flag(_DATA, "The columns to use, such as prompt=question,completion=answer.")] = (
+    eval_data: Annotated[str | None, _option(_DATA, "Held-out data, in any of the same forms.")] = None
+    eval_share: Annotated[float | None, _option(_DATA, "The share of --data to hold out, such as 0.05.")] = None
+    seq_len: Annotated[int | None, _option(_DATA, "Most tokens in a sequence.", min=2, default="1024")] = None
+    pack: Annotated[bool, _option(_DATA, "Fill each sequence with whole rows, which stay apart.", "--pack")] = False
+    columns: Annotated[str | None, _option(_DATA, "The columns to use, such as prompt=question,completion=answer.")] = (
         None
     )
-    encoding: Annotated[str | None, _flag(_DATA, "For files that are not Unicode, such as cp1252.")] = None
-    chat_template: Annotated[str | None, _flag(_DATA, "A Jinja file, or a model whose template to use.")] = None
-    dry_run: Annotated[bool, _flag(_DATA, "Check, count and show the data, and stop.", "--dry-run")] = False
+    encoding: Annotated[str | None, _option(_DATA, "For files that are not Unicode, such as cp1252.")] = None
+    chat_template: Annotated[str | None, _option(_DATA, "A Jinja file, or a model whose template to use.")] = None
+    dry_run: Annotated[bool, _option(_DATA, "Check, count and show the data, and stop.", "--dry-run")] = False
+    preview: Annotated[
+        int | None, _option(_DATA, "Show what is trained on in this many examples, and stop.", min=1)
+    ] = None
+    json: Annotated[bool, _option(_DATA, "Print the --preview as JSON Lines.", "--json")] = False
 
-    steps: Annotated[int | None, _flag(_STEPS, "Optimizer steps.", min=1, default="one pass over the data")] = None
+    steps: Annotated[int | None, _option(_STEPS, "Optimizer steps.", min=1, default="by --epochs")] = None
+    epochs: Annotated[float | None, _option(_STEPS, "Passes over the data.", min=0, default="1")] = None
     batch_size: Annotated[
-        int | None, _flag(_STEPS, "Sequences (or pairs) in a step, over all ranks.", min=1, default="8")
+        int | None, _option(_STEPS, "Sequences (or pairs) in a step, over all ranks.", min=1, default="8")
     ] = None
     micro_batch_size: Annotated[
         int | None,
-        _flag(_STEPS, "Most in one forward of one rank; gradients accumulate.", min=1, default="the rank's share"),
+        _option(_STEPS, "Most in one forward of one rank; gradients accumulate.", min=1, default="the rank's share"),
     ] = None
-    lr: Annotated[float | None, _flag(_STEPS, "Peak learning rate.", min=0, default="2e-5; 2e-4 with --lora")] = None
+    lr: Annotated[float | None, _option(_STEPS, "Peak learning rate.", min=0, default="2e-5; 2e-4 with --lora")] = None
     schedule: Annotated[
-        Literal["cosine", "linear", "constant"] | None, _flag(_STEPS, "The rate after warm-up.", default="cosine")
+        Literal["cosine", "linear", "constant"] | None, _option(_STEPS, "The rate after warm-up.", default="cosine")
     ] = None
-    warmup_steps: Annotated[int | None, _flag(_STEPS, "Steps of linear warm-up.", min=0, default="0")] = None
-    weight_decay: Annotated[float | None, _flag(_STEPS, "AdamW's, on matrices.", min=0, default="0")] = None
-    max_grad_norm: Annotated[float | None, _flag(_STEPS, "Gradient clipping; 0 for none.", min=0, default="1")] = None
+    warmup_steps: Annotated[int | None, _option(_STEPS, "Steps of linear warm-up.", min=0, default="0")] = None
+    weight_decay: Annotated[float | None, _option(_STEPS, "AdamW's, on matrices.", min=0, default="0")] = None
+    max_grad_norm: Annotated[float | None, _option(_STEPS, "Gradient clipping; 0 for none.", min=0, default="1")] = None
     precision: Annotated[
         Literal["bf16", "fp16", "fp32"] | None,
-        _flag(_STEPS, "Of the computation. Master weights are fp32.", default="bf16 on GPUs, else fp32"),
+        _option(_STEPS, "Of the computation. Master weights are fp32.", default="bf16 on GPUs, else fp32"),
     ] = None
-    seed: Annotated[int, _flag(_STEPS, "For the data's order, new weights and dropout.", min=0, max=2**32 - 1)] = 0
+    seed: Annotated[int, _option(_STEPS, "For the data's order, new weights and dropout.", min=0, max=2**32 - 1)] = 0
 
-    engine: Annotated[Literal["zero2", "zero3", "fsdp2"] | None, _flag(_MEMORY, "How to shard.", default="zero3")] = (
-        None
-    )
-    config: Annotated[str | None, _flag(_MEMORY, "A DeepSpeed JSON. Flags that are given override it.")] = None
+    engine: Annotated[
+        Literal["zero2", "zero3", "fsdp2"] | None,
+        _option(_MEMORY, "How to shard.", default="zero3; fsdp2 with --qlora, or with --lora on one rank"),
+    ] = None
+    sequence_parallel: Annotated[int, _option(_MEMORY, "Ranks that share each sequence.", min=1)] = 1
+    config: Annotated[str | None, _option(_MEMORY, "A DeepSpeed JSON. Flags that are given override it.")] = None
     fuse: Annotated[
-        bool | None, _flag(_MEMORY, "--no-fuse trains the stock model.", "--fuse/--no-fuse", default="fuse")
+        bool | None, _option(_MEMORY, "--no-fuse trains the stock model.", "--fuse/--no-fuse", default="fuse")
     ] = None
     activations: Annotated[
-        str | None, _flag(_MEMORY, "Kept for backward: keep, lean, mlp, layer, offload or fit.", default="lean")
+        str | None, _option(_MEMORY, "Kept for backward: keep, lean, mlp, layer, offload or fit.", default="lean")
     ] = None
-    memory_budget: Annotated[str | None, _flag(_MEMORY, "Such as 70GiB. Implies --activations fit.")] = None
+    memory_budget: Annotated[str | None, _option(_MEMORY, "Such as 70GiB. Implies --activations fit.")] = None
 
     loss: Annotated[
-        Literal["ce", "dpo", "orpo", "simpo", "cpo"], _flag(_LOSS, "Cross-entropy, or a loss on preference pairs.")
+        Literal["ce", "dpo", "orpo", "simpo", "cpo"], _option(_LOSS, "Cross-entropy, or a loss on preference pairs.")
     ] = "ce"
-    teacher: Annotated[str | None, _flag(_LOSS, "Distil from this model.")] = None
+    teacher: Annotated[str | None, _option(_LOSS, "Distil from this model.")] = None
     beta: Annotated[
-        float | None, _flag(_LOSS, "The preference loss's or distillation's beta.", min=0, default="the loss's own")
+        float | None, _option(_LOSS, "The preference loss's or distillation's beta.", min=0, default="the loss's own")
     ] = None
-    temperature: Annotated[float | None, _flag(_LOSS, "Of distillation.", min=0, default="1")] = None
+    temperature: Annotated[float | None, _option(_LOSS, "Of distillation.", min=0, default="1")] = None
     hard_weight: Annotated[
-        float | None, _flag(_LOSS, "Cross-entropy's share in distillation.", min=0, max=1, default="0")
+        float | None, _option(_LOSS, "Cross-entropy's share in distillation.", min=0, max=1, default="0")
     ] = None
 
-    output: Annotated[str, _flag(_OUTPUT, "The run's folder.")] = "runs/train"
-    save_every: Annotated[int | None, _flag(_OUTPUT, "Steps between checkpoints.", min=1, default="never")] = None
-    keep_checkpoints: Annotated[int, _flag(_OUTPUT, "How many of the newest to keep.", min=1)] = 2
-    eval_every: Annotated[int | None, _flag(_OUTPUT, "Steps between evaluations.", min=1, default="at the end")] = None
-    resume: Annotated[bool, _flag(_OUTPUT, "Go on from the newest checkpoint, if there is one.", "--resume")] = False
-    overwrite: Annotated[bool, _flag(_OUTPUT, "Delete the run that the folder holds.", "--overwrite")] = False
+    output: Annotated[str, _option(_OUTPUT, "The run's folder.")] = "runs/train"
+    save_every: Annotated[int | None, _option(_OUTPUT, "Steps between checkpoints.", min=1, default="never")] = None
+    keep_checkpoints: Annotated[int, _option(_OUTPUT, "How many of the newest to keep.", min=1)] = 2
+    eval_every: Annotated[int | None, _option(_OUTPUT, "Steps between evaluations.", min=1, default="at the end")] = (
+        None
+    )
+    report_to: Annotated[str | None, _option(_OUTPUT, "Also log to wandb, mlflow or wandb,mlflow.")] = None
+    resume: Annotated[bool, _option(_OUTPUT, "Go on from the newest checkpoint, if there is one.", "--resume")] = False
+    overwrite: Annotated[bool, _option(_OUTPUT, "Delete the run that the folder holds.", "--overwrite")] = False
 
-    nproc_per_node: Annotated[int | None, _flag(_RANKS, "Ranks on each node.", min=1, default="one a GPU, or 1")] = None
-    nnodes: Annotated[int, _flag(_RANKS, "Nodes; each runs this command.", min=1)] = 1
-    node_rank: Annotated[int, _flag(_RANKS, "This node's number, from 0.", min=0)] = 0
-    master_addr: Annotated[str | None, _flag(_RANKS, "The address of node 0.")] = None
-    master_port: Annotated[int, _flag(_RANKS, "A free port on node 0.", min=1, max=65535)] = 29500
+    nproc_per_node: Annotated[int | None, _option(_RANKS, "Ranks on each node.", min=1, default="one a GPU, or 1")] = (
+        None
+    )
+    nnodes: Annotated[int, _option(_RANKS, "Nodes; each runs this command.", min=1)] = 1
+    node_rank: Annotated[int, _option(_RANKS, "This node's number, from 0.", min=0)] = 0
+    master_addr: Annotated[str | None, _option(_RANKS, "The address of node 0.")] = None
+    master_port: Annotated[int, _option(_RANKS, "A free port on node 0.", min=1, max=65535)] = 29500
 
     @property
     def pairs(self) -> bool:
         return self.loss in LOSSES_ON_PAIRS
 
+    @property
+    def adapted(self) -> bool:
+        return self.lora or self.qlora
+
+    @property
+    def trackers(self) -> list[str]:
+        return _listed(self.report_to)
+
+    @property
+    def targets(self) -> list[str]:
+        """The names of the layers that get adapters. None named means every linear one."""
+        return [] if self.lora_targets == "all-linear" else _listed(self.lora_targets)
+
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
             if value == "" or (isinstance(value, float) and not math.isfinite(value)):
-                raise ValueError(f"--{field.name.replace('_', '-')} cannot be {value!r}")
-        distilling = self.teacher is not None
+                raise ValueError(f"{flag(field.name)} cannot be {value!r}")
+            if field.name.startswith("lora_") and value is not None and not self.adapted:
+                raise ValueError(f"{flag(field.name)} needs --lora or --qlora")
+        distilling, held_out = self.teacher is not None, self.eval_data or self.eval_share
         for broken, complaint in (
             (self.resume and self.overwrite, "--resume keeps the run and --overwrite deletes it; give one"),
-            (self.lora_rank and not self.lora, "--lora-rank needs --lora"),
-            (self.eval_every and not self.eval_data, "--eval-every needs --eval-data"),
+            (self.lora_alpha == 0, "--lora-alpha must be above 0"),
+            ((self.lora_dropout or 0) >= 1, "--lora-dropout must be below 1"),
+            (self.lora_dropout and self.pairs, f"--loss {self.loss} turns dropout off; leave out --lora-dropout"),
+            (self.qlora and self.random_init, "--qlora quantises stored weights; leave out --random-init"),
+            (self.eval_every and not held_out, "--eval-every needs --eval-data or --eval-share"),
+            (self.eval_data and self.eval_share, "--eval-data and --eval-share both name held-out data; give one"),
+            (self.eval_share is not None and not 0 < self.eval_share < 1, "--eval-share lies between 0 and 1"),
+            (self.steps and self.epochs, "--steps and --epochs both set the run's length; give one"),
+            (self.epochs == 0, "--epochs must be above 0"),
+            (self.json and not self.preview, "--json needs --preview"),
+            (set(self.trackers) - set(TRACKERS), f"--report-to takes {' and '.join(TRACKERS)}, not {self.report_to}"),
+            (
+                self.sequence_parallel > 1 and (self.pairs or distilling),
+                "--sequence-parallel splits cross-entropy only; leave it out with --teacher or a preference --loss",
+            ),
             (self.pairs and not self.data, f"--loss {self.loss} needs --data with prompt, chosen and rejected"),
             (self.pairs and distilling, f"--teacher and --loss {self.loss} are different losses; give one"),
             (self.beta is not None and not (self.pairs or distilling), "--beta needs --teacher or a preference --loss"),

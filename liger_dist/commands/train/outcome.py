@@ -1,6 +1,7 @@
 """How a run ended. Ranks leave a note in their node's scratch folder, and the launcher reports the cause once."""
 
 import errno
+import os
 import shutil
 import signal
 import sys
@@ -15,6 +16,7 @@ from liger_dist.commands.train.job import Job
 from liger_dist.config import LEVELS, Config
 from liger_dist.report import say
 
+BEGUN = "begun"  # a file in the scratch folder, once the run has made a step
 LOST_PEER = 75  # the exit code of a rank that left only because another had
 
 
@@ -55,15 +57,17 @@ def explain(job: Job, error: BaseException) -> str | None:
         (errno.EFBIG, "too large"),
     ):
         if f"[Errno {number}]" in story or (words in story and "os error" in story):
-            return f"cannot write to {job.options.output}: {_disk(job, number)}; make room, then give --resume"
+            return unwritable(Path(job.options.output), OSError(number, os.strerror(number)))
     return None
 
 
-def _disk(job: Job, number: int) -> str:
-    cause = "a file is larger than this disk or user allows" if number == errno.EFBIG else "the disk is full"
+def unwritable(path: Path, error: OSError) -> str:
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"cannot write to {path}: {error.strerror}; mend that, then give --resume"
+    cause = "a file is larger than this disk or user allows" if error.errno == errno.EFBIG else "the disk is full"
     with suppress(OSError):
-        return f"{cause} ({shutil.disk_usage(job.scratch).free / 2**30:.1f} GiB free)"
-    return cause
+        cause += f" ({shutil.disk_usage(path).free / 2**30:.1f} GiB free)"
+    return f"cannot write to {path}: {cause}; make room, then give --resume"
 
 
 def _less_memory(job: Job) -> str:
@@ -79,13 +83,15 @@ def _less_memory(job: Job) -> str:
         ways.append(f"--micro-batch-size {recipe.micro_batch_size // 2}")
     if recipe.engine not in ("zero3", "fsdp2") and recipe.ranks > 1:
         ways.append("--engine zero3")
-    return ", or ".join([*ways, "a shorter --seq-len", "more ranks" if job.options.lora else "--lora"])
+    return ", or ".join([*ways, "a shorter --seq-len", "more ranks" if job.options.adapted else "--lora"])
 
 
 def report(job: Job, folder: Folder, failures: dict[int, int]) -> int:
     """Say how the run ended, given the exit codes of failed ranks, and return the launcher's exit status."""
     saved = folder.saved_steps()
     resume = f"--resume goes on from step {saved[-1]}" if saved else "there is no checkpoint"
+    if job.options.overwrite and not Path(job.scratch, BEGUN).exists():
+        resume = "nothing in the output folder was deleted"
     scratch = Path(job.scratch)
     if not failures and not (scratch / "stopped").exists():
         say(f"liger-dist: finished; the model is in {folder.final}")

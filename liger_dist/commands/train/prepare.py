@@ -1,96 +1,153 @@
-"""Everything that can be checked before a rank starts or a weight loads: the config, the tokenizers and the data."""
+"""Everything that can be checked before a rank starts or a weight loads: the config, the models and the data."""
 
 import math
+from datetime import date
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
-
+from liger_dist.commands.train import documents, models, pretrained, resume, schedule, sequence
 from liger_dist.commands.train import recipe as recipes
-from liger_dist.commands.train.data.encode import Summary, encode
+from liger_dist.commands.train.data.cache import cached
+from liger_dist.commands.train.data.encode import Encoding, Summary, encode
 from liger_dist.commands.train.data.rows import Layout
-from liger_dist.commands.train.job import Job
+from liger_dist.commands.train.data.samples import Samples
+from liger_dist.commands.train.data.sources import Source
+from liger_dist.commands.train.data.store import Store
+from liger_dist.commands.train.data.template import Template
+from liger_dist.commands.train.folder import Folder
+from liger_dist.commands.train.identity import identity
+from liger_dist.commands.train.job import Data, Job, Origin, Recipe
 from liger_dist.commands.train.options import Options
 from liger_dist.report import say
 
 
-def prepare(options: Options, scratch: Path | None) -> tuple[Job, Summary, Any]:
-    """Tokenise the data into `scratch`, if given. Returns the job, a summary of the data, and the tokenizer."""
-    if options.lora and find_spec("peft") is None:
-        raise ValueError("--lora needs peft: pip install 'liger-dist[lora]'")
-    layout = Layout(options.pairs, Layout.parse_columns(options.columns), options.encoding)
+class Inputs:
+    """The models' configs, and all that turns the data into tokens."""
+
+    def __init__(self, options: Options, origin: Origin) -> None:
+        self._options, self._format1 = options, origin.format == 1
+        needed = not (options.dry_run or options.preview)
+        layout = Layout(options.pairs, Layout.parse_columns(options.columns), options.encoding, self._format1)
+        self.config, tokenizer = pretrained.open_model("--model", options.model, needed and not options.random_init)
+        self.texts = {options.model: self.config.get_text_config()}
+        if options.teacher:
+            config, theirs = pretrained.open_model("--teacher", options.teacher, needed)
+            self.texts[options.teacher] = config.get_text_config()
+            _check_same_tokens(options, tokenizer, theirs)
+        if options.chat_template:
+            tokenizer.chat_template = _chat_template(options.chat_template)
+        stops = pretrained.stop_ids(pretrained.generation_config(options.model, self.config))
+        seq_len = options.seq_len or min(1024, *(_positions(text) or 1024 for text in self.texts.values()))
+        self.encoding = Encoding(
+            layout, tokenizer, Template(tokenizer, stops, date.fromisoformat(origin.date)), seq_len
+        )
+
+    def source(self, name: str | None) -> Source:
+        """A folder is read without what other flags name in it."""
+        options, folder = self._options, Folder(self._options.output)
+        named = (options.data, options.eval_data, options.config, options.model, options.teacher)
+        others = [Path(it).expanduser().resolve() for it in named if it and it != name and len(it) < 4096]
+        return Source(name, () if self._format1 else (*others, folder.path, *folder.parts()))
+
+
+def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, Any]:
+    """Check the job and tokenise its data. Returns the job, a summary of the data, and the tokenizer.
+
+    A dry run writes to `scratch` at most.
+    """
+    _check_installed(options)
+    origin, engine = resume.past(options)
     file = recipes.read_file(options)
-    recipe = recipes.settle(options, file)
-    recipes.deepspeed_config(options, file, recipe, options.steps or 1)  # its faults shouldn't wait for the data
-    config, tokenizer = _open("--model", options.model, weights=not (options.random_init or options.dry_run))
-    configs = {options.model: config}
-    if options.teacher:
-        configs[options.teacher], theirs = _open("--teacher", options.teacher, weights=not options.dry_run)
-        _check_same_tokens(options, tokenizer, theirs)
-    if options.chat_template:
-        tokenizer.chat_template = _chat_template(options.chat_template)
+    recipe = recipes.settle(options, file, engine)
+    # Its faults shouldn't wait for the data.
+    recipes.deepspeed_config(options, file, recipe, options.steps or 1_000_000)
+    inputs = Inputs(options, origin)
+    if options.adapted:
+        models.with_adapters(options, origin, models.outline(origin, inputs.config, recipe.dtype), in_fp32=False)
+    as_documents = _as_documents(options, origin, inputs, recipe)
 
-    seq_len = options.seq_len or min(1024, *(_positions(config) or 1024 for config in configs.values()))
-    sources = {"data": options.data} | ({"eval-data": options.eval_data} if options.eval_data else {})
-    summaries = {
-        name: encode(source, layout, tokenizer, seq_len, scratch and scratch / name) for name, source in sources.items()
-    }
-    for name, summary in summaries.items():
-        print(f"{name}: {summary}", flush=True)
-        for model, config in configs.items():
-            _check_fits(model, config, summary)
+    tokens = scratch if options.dry_run else Folder(options.output).tokens / f"node-{options.node_rank}"
+    summary = _tokenise(options, inputs, "data", options.data, tokens)
+    held = _tokenise(options, inputs, "eval-data", options.eval_data, tokens) if options.eval_data else None
+    if held and held.digest == summary.digest:
+        say("note: --eval-data gives the same tokens as --data, so nothing is held out")
+    count = summary.sequences // (2 if options.pairs else 1)
+    data = Data(str(tokens), _held_out(options, count), as_documents, summary.stops, held.digest if held else None)
+    count -= data.held_out
+    if options.pack:
+        store = Store(tokens / "data", options.pairs)
+        rows = Samples(store, options.seed, range(data.held_out, len(store)))
+        count = rows.pack(inputs.encoding.seq_len, scratch / "packs")
+        print(f"packed into {count:,} sequences", flush=True)
 
-    data = summaries["data"]
-    steps = options.steps or math.ceil(data.sequences / (2 if options.pairs else 1) / recipe.batch_size)
-    identity = {
-        "--engine": recipe.engine,
-        "--precision": recipe.precision,
-        "--batch-size": recipe.batch_size,
-        "--weight-decay": recipe.weight_decay,
-        "--seq-len": seq_len,
-        "--data": f"(tokens with digest {data.digest})",
-        "--model": _name(options.model),
-        "--teacher": options.teacher and _name(options.teacher),
-    } | {
-        f"--{name.replace('_', '-')}": getattr(options, name)
-        for name in ("seed", "random_init", "lora", "lora_rank", "loss")
-    }
+    steps = options.steps or math.ceil(round((options.epochs or 1) * count / recipe.batch_size, 9)) or 1
     deepspeed = recipes.deepspeed_config(options, file, recipe, steps)
+    if not recipe.lr and options.lr is None and "scheduler" not in (deepspeed or ()):
+        raise ValueError(f"{options.config}: a learning rate of 0 trains nothing; raise it, or give --lr")
+    settled = {"seq_len": inputs.encoding.seq_len, "data": f"(tokens with digest {summary.digest})"}
+    if not options.dry_run:
+        settled["model"] = pretrained.fingerprint(options.model, weights=not options.random_init)
+        settled["teacher"] = options.teacher and pretrained.fingerprint(options.teacher, weights=True)
+        pretrained.companions(options.model)  # they are fetched now, while a failure costs nothing
+    tokenizer = inputs.encoding.tokenizer
     template = tokenizer.chat_template if options.chat_template else None
-    return Job(options, recipe, steps, deepspeed, template, identity, str(scratch)), data, tokenizer
+    same = identity(options, recipe, deepspeed, **settled)
+    lead = schedule.lead(options, file)
+    return Job(options, recipe, steps, deepspeed, template, same, str(scratch), origin, data, lead), summary, tokenizer
 
 
-def _open(flag: str, name: str, weights: bool) -> tuple[Any, Any]:
-    folder = Path(name)
-    if name.startswith((".", "/", "~")) and not folder.is_dir():
-        raise ValueError(f"{flag} {name}: no such folder")
-    if folder.is_dir() and not (folder / "config.json").is_file():
-        raise ValueError(f"{flag} {name}: this folder has no config.json; name the folder that save_pretrained wrote")
-    if folder.is_dir() and weights and not any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir()):
-        remedy = "; --random-init starts from new ones" if flag == "--model" else ""
-        raise ValueError(f"{flag} {name}: this folder has no weights{remedy}")
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # the Hub's, the tokenizer library's and the config validator's own kinds
-        raise ValueError(f"{flag} {name}: cannot read its config and tokenizer: {error}") from error
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"{flag} {name}: transformers has no causal language model of type {config.model_type}")
-    # Given no files, transformers builds a tokenizer of the model's class that knows only its special tokens.
-    if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens):
-        raise ValueError(f"{flag} {name}: it has no tokenizer; save one beside its config.json")
-    return config.get_text_config(), tokenizer
+def _check_installed(options: Options) -> None:
+    for wanted, flag, package, extra in (
+        (options.qlora, "--qlora", "bitsandbytes", "qlora"),
+        (options.adapted, "LoRA", "peft", "lora"),
+        *((True, f"--report-to {name}", name, name) for name in options.trackers),
+    ):
+        if wanted and find_spec(package) is None:
+            raise ValueError(f"{flag} needs {package}: pip install 'liger-dist[{extra}]'")
 
 
-def _name(model: str) -> str:
-    return str(Path(model).resolve()) if Path(model).is_dir() else model
+def _as_documents(options: Options, origin: Origin, inputs: Inputs, recipe: Recipe) -> bool:
+    if origin.format == 1 and options.sequence_parallel == 1:
+        return False
+    verdict = documents.examine(origin, inputs.config, recipe)
+    sequence.check(options, inputs.config, verdict)
+    verdicts = {options.model: verdict}
+    if options.teacher:
+        config = pretrained.open_model("--teacher", options.teacher, weights=False)[0]
+        verdicts[options.teacher] = documents.examine(origin, config, recipe)
+    for name, each in verdicts.items():
+        # A pack's many short rows would each be padded to its longest, which costs more than a dense mask does.
+        if reason := each.exact if options.pack else each.fast:
+            say(f"note: rows are padded, since {name} cannot take them as documents of one sequence: {reason}")
+            return False
+    return True
+
+
+def _tokenise(options: Options, inputs: Inputs, name: str, source: str | None, tokens: Path) -> Summary:
+    if options.dry_run:
+        summary, kept = encode(inputs.source(source), inputs.encoding, tokens / name if options.pack else None), False
+    else:
+        summary, kept = cached(inputs.source(source), inputs.encoding, tokens / name)
+    print(f"{name}{' (tokenised before)' * kept}: {summary}", flush=True)
+    for model, config in inputs.texts.items():
+        _check_fits(model, config, summary)
+    return summary
+
+
+def _held_out(options: Options, count: int) -> int:
+    if not options.eval_share:
+        return 0
+    if (held_out := max(1, round(options.eval_share * count))) >= count:
+        raise ValueError(f"--eval-share {options.eval_share} leaves none of {count} sequences to train on; lower it")
+    print(f"held out: {held_out:,} of {count:,}", flush=True)
+    return held_out
 
 
 def _chat_template(source: str) -> str:
     if Path(source).is_file() or source.endswith(".jinja"):
         return Path(source).read_text(encoding="utf-8-sig")
-    template = _open("--chat-template", source, weights=False)[1].chat_template
+    template = pretrained.open_model("--chat-template", source, weights=False)[1].chat_template
     if not template:
         raise ValueError(f"--chat-template {source}: that model has no chat template")
     return template

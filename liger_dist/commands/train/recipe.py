@@ -1,14 +1,17 @@
 """Settle the engine's settings: a flag that was given wins, then the DeepSpeed JSON, then the default."""
 
 import copy
+import inspect
 import math
+import os
 from typing import Any
 
 import torch
 
+from liger_dist.commands.train import schedule
 from liger_dist.commands.train.job import Recipe
 from liger_dist.commands.train.options import Options
-from liger_dist.config import Config, entry_for
+from liger_dist.config import Config, entry_for, nearest
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 
 # With these, ranks don't simply share a batch, or a checkpoint is still being written when its call returns.
@@ -23,6 +26,7 @@ _UNSUPPORTED = (
     "checkpoint.load_universal",
     "checkpoint.use_node_local_storage",
 )
+_MOST_BYTES, _MOST_DEPTH = 1 << 16, 32
 
 
 def local_ranks(options: Options) -> int:
@@ -38,39 +42,64 @@ def local_ranks(options: Options) -> int:
 
 def read_file(options: Options) -> DeepSpeedJson:
     """The user's DeepSpeed JSON, or an empty one."""
-    file = DeepSpeedJson(options.config or {})
+    name = options.config
+    if name and (os.path.getsize(name) if os.path.isfile(name) else len(name)) > _MOST_BYTES:
+        raise ValueError(f"{name[:200]} is larger than {_MOST_BYTES >> 10} KiB; --config takes a DeepSpeed JSON")
+    try:
+        file = DeepSpeedJson(name or {})
+        deep = _depth(file.values) > _MOST_DEPTH
+    except RecursionError:
+        deep = True
+    if deep:
+        raise ValueError(f"{name} is nested more than {_MOST_DEPTH} deep; --config takes a DeepSpeed JSON")
     for key in _UNSUPPORTED:
         if file.get(key):
-            raise ValueError(f'{options.config}: `liger-dist train` does not support "{key}"; remove it')
+            instead = ", and give --sequence-parallel" * key.startswith("sequence")
+            raise ValueError(f'{name}: `liger-dist train` does not support "{key}"; remove it{instead}')
     return file
 
 
-def settle(options: Options, file: DeepSpeedJson) -> Recipe:
+def _depth(value: Any) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
+
+
+def settle(options: Options, file: DeepSpeedJson, engine: str | None = None) -> Recipe:
+    """`engine` is that of the run which is resumed. It goes before the default, which depends on the ranks."""
+
     def number(flag: float | None, key: str, default: float) -> float:
         written = file.number(key, float, default)
         return written if flag is None else flag
 
     ranks = local_ranks(options) * options.nnodes
+    groups, rest = divmod(ranks, options.sequence_parallel)
+    if rest:
+        raise ValueError(
+            f"--sequence-parallel {options.sequence_parallel} must divide the number of ranks, which is {ranks}; "
+            "change it, or --nproc-per-node"
+        )
     micro = file.number("train_micro_batch_size_per_gpu", int)
     forwards = file.number("gradient_accumulation_steps", int)
     whole = file.number("train_batch_size", int)
-    product = (micro or options.micro_batch_size or 1) * (forwards or 1) * ranks
+    product = (micro or options.micro_batch_size or 1) * (forwards or 1) * groups
     if micro and forwards and whole not in (None, product) and not options.batch_size:
         raise ValueError(
-            f'{options.config}: "train_batch_size" is {whole}, but {ranks} ranks with {forwards} accumulation steps '
+            f'{options.config}: "train_batch_size" is {whole}, but {groups} ranks with {forwards} accumulation steps '
             f"of {micro} make {product}; remove one of the three"
         )
     batch = options.batch_size or whole or (product if micro or forwards else 8)
     return Recipe(
-        engine=_engine(options, file),
+        engine=_engine(options, file, ranks, engine),
         ranks=ranks,
         precision=options.precision or _precision(file),
         batch_size=batch,
-        micro_batch_size=options.micro_batch_size or micro or math.ceil(batch / (ranks * (forwards or 1))),
-        lr=number(options.lr, "optimizer.params.lr", 2e-4 if options.lora else 2e-5),
+        micro_batch_size=options.micro_batch_size or micro or math.ceil(batch / (groups * (forwards or 1))),
+        lr=number(options.lr, "optimizer.params.lr", 2e-4 if options.adapted else 2e-5),
         weight_decay=number(options.weight_decay, "optimizer.params.weight_decay", 0.0),
         max_grad_norm=number(options.max_grad_norm, "gradient_clipping", 1.0),
         fusion=_fusion(options, file),
+        groups=groups,
+        micro_batch_given=bool(options.micro_batch_size or micro),
     )
 
 
@@ -82,7 +111,9 @@ def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: Recipe, step
         raise ValueError("DeepSpeed's fp16 needs a GPU; give --precision fp32 or bf16")
     config = _without_auto(file.values)
     config.pop("train_batch_size", None)
-    config.pop("bfloat16", None)
+    config.setdefault("bf16", config.pop("bfloat16", {}))
+    if isinstance(config.get("zero_optimization"), bool):  # its old form, which `recipe.engine` has taken in
+        del config["zero_optimization"]
     config |= {
         "train_micro_batch_size_per_gpu": recipe.micro_batch_size,
         "gradient_accumulation_steps": recipe.forwards,
@@ -105,36 +136,39 @@ def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: Recipe, step
             parameters["weight_decay"] = options.weight_decay
         if str(optimizer.get("type")).lower() in ("adam", "adamw") and not torch.cuda.is_available():
             parameters.setdefault("torch_adam", True)  # DeepSpeed's own needs a compiler
+        _check_optimizer(options, config)
     if options.schedule:
         config.pop("scheduler", None)
     if "scheduler" in config:
-        parameters = _section(options, _section(options, config, "scheduler"), "params")
-        for key, value, flag in (
-            ("warmup_max_lr", recipe.lr, options.lr),
-            ("warmup_num_steps", options.warmup_steps or 0, options.warmup_steps),
-            ("total_num_steps", steps, None),
-        ):
-            written = file.get("scheduler.params", {}).get(key)
-            if written == "auto" or (written is not None and flag is not None):
-                parameters[key] = value
+        _section(options, _section(options, config, "scheduler"), "params")
+        config["scheduler"] = schedule.settled(options, file, recipe.lr, steps)
     if options.config:
         _validate(options.config, config)
     return config
 
 
-def _engine(options: Options, file: DeepSpeedJson) -> str:
-    stage = file.get("zero_optimization.stage")
+def _engine(options: Options, file: DeepSpeedJson, ranks: int, resumed: str | None) -> str:
+    named = file.get("zero_optimization.stage") is not None or isinstance(file.get("zero_optimization"), bool)
+    stage = int(file.zero.stage) if named else None
     if stage not in (None, 1, 2, 3):
         raise ValueError(f'{options.config}: "zero_optimization.stage" must be 1, 2 or 3, not {stage!r}')
     if stage is not None and options.engine not in (None, f"zero{stage}"):
         raise ValueError(f"--engine {options.engine}, but {options.config} has ZeRO stage {stage}; leave out --engine")
-    return options.engine or f"zero{3 if stage is None else int(stage)}"
+    if options.config:
+        usual = resumed if resumed and resumed != "fsdp2" else "zero2" if options.qlora else "zero3"
+    else:
+        usual = resumed or ("fsdp2" if options.qlora or (options.lora and ranks == 1) else "zero3")
+    engine = options.engine or (f"zero{stage}" if stage else usual)
+    if options.qlora and engine == "zero3":
+        raise ValueError("ZeRO-3 cannot shard the 4-bit weights of --qlora; use --engine fsdp2, or ZeRO stage 2")
+    return engine
 
 
 def _precision(file: DeepSpeedJson) -> str:
     if any(file.halves.values()):
         return "bf16" if file.dtype == torch.bfloat16 else "fp16"
-    if file.halves.get(torch.bfloat16) is False or not torch.cuda.is_available():
+    off = file.halves.get(torch.bfloat16) is False or file.get("torch_autocast.enabled")  # which keeps fp32 weights
+    if off or not torch.cuda.is_available():
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
@@ -146,6 +180,37 @@ def _fusion(options: Options, file: DeepSpeedJson) -> dict[str, Any]:
         "memory_budget": options.memory_budget,
     }
     return entry_for(Config.parse(file.entry, **{key: it for key, it in flags.items() if it is not None}))
+
+
+def _check_optimizer(options: Options, config: dict[str, Any]) -> None:
+    """DeepSpeed looks at this section only once the model has loaded."""
+    from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
+    from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
+
+    name, parameters = str(config["optimizer"].get("type")), dict(config["optimizer"]["params"])
+    if name.lower() in ("adam", "adamw"):
+        # DeepSpeed's own Adams take some settings that torch's does not.
+        known = [*inspect.signature(torch.optim.AdamW).parameters, "torch_adam", "adam_w_mode", "adamw_mode"]
+        known += ["bias_correction", "set_grad_none", "fp32_optimizer_states"]
+        for key in parameters.keys() - known:
+            raise ValueError(f'{options.config}: the optimizer has no setting "{key}"{nearest(key, known)}')
+        kind: Any = torch.optim.AdamW
+        parameters = {key: it for key, it in parameters.items() if key in ("lr", "betas", "eps", "weight_decay")}
+    elif name.lower() in DEEPSPEED_OPTIMIZERS:
+        return
+    elif not isinstance(kind := getattr(torch.optim, name, None), type):
+        known = [*DEEPSPEED_OPTIMIZERS, *torch.optim.__all__]
+        raise ValueError(
+            f'{options.config}: neither DeepSpeed nor torch has an optimizer "{name}"{nearest(name, known)}'
+        )
+    elif kind not in ZERO_SUPPORTED_OPTIMIZERS and not config.get("zero_allow_untested_optimizer"):
+        raise ValueError(
+            f'{options.config}: ZeRO takes {name} only with "zero_allow_untested_optimizer": true; add that'
+        )
+    try:
+        kind([torch.zeros(1, 1, requires_grad=True)], **parameters)
+    except Exception as error:  # a wrong type shows in whatever first uses the value
+        raise ValueError(f"{options.config}: the optimizer {name} refuses its settings: {error}") from error
 
 
 def _validate(path: str, config: dict[str, Any]) -> None:

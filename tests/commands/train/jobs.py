@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import torch.distributed as dist
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from liger_dist.commands.train import models
 from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.loop import run
@@ -14,22 +16,42 @@ from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.outcome import TrainingError
 from liger_dist.commands.train.peers import Peers
 from liger_dist.commands.train.prepare import prepare
+from liger_dist.commands.train.resume import resumed
 
-peers = Peers()
+
+def without_ulysses():
+    """It takes the place of SDPA for the rest of the process, and can be set up only once."""
+    from deepspeed.runtime.sequence_parallel import parallel_state_sp
+    from deepspeed.utils import groups
+
+    del ALL_ATTENTION_FUNCTIONS["sdpa"]
+    groups.mpu = parallel_state_sp._SEQUENCE_PARALLEL_GROUP = parallel_state_sp._SEQUENCE_DATA_PARALLEL_GROUP = None
+
+
+def load_and_tell(job, *arguments, load=models.load):
+    Path(job.scratch, f"loaded-{peers.rank}").touch()
+    return load(job, *arguments)
+
+
+peers, models.load = Peers(), load_and_tell
 for flags in json.loads(Path(sys.argv[1]).read_text()):
     print("job", flags, flush=True)
     gc.freeze()  # DeepSpeed collects garbage often, and would walk all imports and earlier engines each time
     peers.signal = flags.pop("signal", 0) * (peers.rank == peers.ranks - 1)  # as if the last rank alone had got it
+    damaged = flags.pop("damage", None)
     options = Options(**flags, nproc_per_node=peers.ranks)
     folder = Folder(options.output)
     if peers.rank == 0:
-        job = prepare(options, folder.path / ".node-0")[0]
-        folder.begin(job)
-        job.write()
+        if damaged:
+            (folder.path / damaged).write_bytes(b"")
+        (folder.path / ".node-0").mkdir(parents=True, exist_ok=True)
+        resumed(prepare(options, folder.path / ".node-0")[0], folder).write()
     peers.barrier()
     try:
         run(Job.read(folder.path / ".node-0" / "job.json"), peers)
     except TrainingError as error:
         (folder.path / "error").write_text(str(error))
+    if options.sequence_parallel > 1:
+        without_ulysses()
     peers.barrier()
 dist.destroy_process_group()

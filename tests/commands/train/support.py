@@ -4,12 +4,17 @@ import json
 import random
 import subprocess
 import sys
+from datetime import date
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from liger_dist.commands.train.data import encode as encoding
+from liger_dist.commands.train.data.rows import Layout
+from liger_dist.commands.train.data.sources import Source
+from liger_dist.commands.train.data.template import Template
 from tests.engines.support import environment as ranks_environment
 
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat", "log", "and", "then", "slept", "café"]
@@ -55,9 +60,15 @@ def sample_rows(columns, count, seed=0):
     return [{name: " " * (name != "prompt") + sentence(generator) for name in columns} for _ in range(count)]
 
 
+def encode(name, tokenizer, folder, seq_len=64, stops=(), **layout):
+    template = Template(tokenizer, stops, date(2001, 2, 3))
+    return encoding.encode(Source(name), encoding.Encoding(Layout(**layout), tokenizer, template, seq_len), folder)
+
+
 def environment(gpu=False, **more):
     hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    return ranks_environment(HF_HUB_OFFLINE="1") | hidden | more
+    offline = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    return ranks_environment(**offline, MLFLOW_DISABLE_TELEMETRY="true") | hidden | more
 
 
 def flags(**options):
@@ -89,11 +100,11 @@ def weights(folder):
     return AutoModelForCausalLM.from_pretrained(folder).state_dict()
 
 
-def run_jobs(folder, jobs, ranks, gpu=False):
+def run_jobs(folder, jobs, ranks, gpu=False, **variables):
     """Run a list of option dicts in one start of the ranks, which costs more than they all do."""
     (folder / "jobs.json").write_text(json.dumps(jobs))
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *meeting, f"--nproc-per-node={ranks}"]
     command = [*torchrun, "-m", "tests.commands.train.jobs", str(folder / "jobs.json")]
-    done = subprocess.run(command, env=environment(gpu), capture_output=True, text=True, timeout=850)
+    done = subprocess.run(command, env=environment(gpu, **variables), capture_output=True, text=True, timeout=850)
     assert done.returncode == 0, done.stdout[-1500:] + done.stderr[-8000:]

@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import json
+import os
 import re
 import subprocess
 import sys
@@ -13,9 +14,10 @@ from typer.testing import CliRunner
 
 from liger_dist.commands.cli import app
 from liger_dist.commands.train import launch, outcome
-from liger_dist.commands.train.folder import Folder, write_record
+from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.prepare import prepare
+from liger_dist.commands.train.records import write_record
 from tests.commands.train import support
 
 
@@ -37,6 +39,7 @@ def job(tmp_path, base):
         if config is not None:
             (tmp_path / "config.json").write_text(json.dumps(config))
             options["config"] = str(tmp_path / "config.json")
+        (tmp_path / "scratch").mkdir(exist_ok=True)
         return prepare(Options(**base | options), tmp_path / "scratch")[0]
 
     return job
@@ -86,6 +89,19 @@ def test_the_command_line_imports_nothing_heavy():
         ({"model": "./nowhere"}, "--model ./nowhere: no such folder"),
         ({"eval_data": "nowhere.txt"}, "nowhere.txt: no such file"),
         ({"precision": "fp16"}, "fp16 needs a GPU"),
+        ({"lora_alpha": 4}, "--lora-alpha needs --lora or --qlora"),
+        ({"lora": True, "lora_targets": "q_proj,v_prj"}, 'no layer "v_prj" to adapt; choose from down_proj,'),
+        ({"lora": True, "lora_targets": "lm_head"}, "shares its weight with another layer"),
+        ({"qlora": True, "engine": "zero3"}, "ZeRO-3 cannot shard the 4-bit weights"),
+        ({"steps": 2, "epochs": 2}, "give one"),
+        ({"eval_share": 1}, "--eval-share lies between 0 and 1"),
+        ({"eval_share": 0.99}, "leaves none of 20 sequences"),
+        ({"json": True}, "--json needs --preview"),
+        ({"report_to": "wandb,comet"}, "--report-to takes wandb and mlflow"),
+        ({"sequence_parallel": 2, "nproc_per_node": 3}, "must divide the number of ranks, which is 3"),
+        ({"sequence_parallel": 4, "nproc_per_node": 4}, "its 2 heads and 2 key-value heads; give one of 1, 2"),
+        ({"sequence_parallel": 2, "nproc_per_node": 2, "no_fuse": True}, 'fusing, "attention" or "unpad" is off'),
+        ({"sequence_parallel": 2, "loss": "dpo"}, "--sequence-parallel splits cross-entropy only"),
     ],
 )
 def test_bad_flags(base, options, complaint):
@@ -140,9 +156,9 @@ def test_a_flag_beats_the_json_and_the_json_beats_the_default(job):
         "zero_optimization": {"stage": 2},
         "liger_dist": {"activations": "mlp", "rope": False},
     }
-    plain = job(config, nproc_per_node=2)
-    assert dataclasses.astuple(plain.recipe)[:-1] == ("zero2", 2, "bf16", 12, 3, 0.25, 0.0, 0.5)
-    assert plain.deepspeed["scheduler"]["params"] == {"warmup_max_lr": 0.25, "total_num_steps": 2}
+    plain = job(config, nproc_per_node=2, epochs=2)
+    assert dataclasses.astuple(plain.recipe)[:8] == ("zero2", 2, "bf16", 12, 3, 0.25, 0.0, 0.5)
+    assert plain.deepspeed["scheduler"]["params"] == {"warmup_max_lr": 0.25, "total_num_steps": 4}
     assert "eps" not in plain.deepspeed["optimizer"]["params"]
 
     flagged = job(config, lr=0.5, batch_size=7, precision="fp32", activations="layer", schedule="linear").deepspeed
@@ -160,11 +176,99 @@ def test_a_flag_beats_the_json_and_the_json_beats_the_default(job):
         ({"train_batch_size": "8"}, {}, '"train_batch_size" must be a positive int'),
         ({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}, {}, "make 4"),
         ({"tensor_parallel": {"autotp_size": 2}}, {}, 'does not support "tensor_parallel"'),
+        ({"a": "a" * 70_000}, {}, "is larger than 64 KiB"),
+        ({"a": json.loads("[" * 40 + "]" * 40)}, {}, "is nested more than 32 deep"),
+        ({"optimizer": {"type": "AdamWW"}}, {}, 'has an optimizer "AdamWW"'),
+        ({"optimizer": {"type": "AdamW", "params": {"beats": [0.9, 0.9]}}}, {}, 'no setting "beats"'),
+        ({"optimizer": {"type": "Adam", "params": {"betas": [2.0, 0.9]}}}, {}, "Invalid beta"),
+        ({"optimizer": {"type": "SGD"}}, {}, '"zero_allow_untested_optimizer": true'),
+        ({"optimizer": {"type": "AdamW", "params": {"lr": 0}}}, {}, "a learning rate of 0 trains nothing"),
+        ({"scheduler": {"type": "WarmupLr"}}, {}, 'has a scheduler "WarmupLr"'),
+        ({"scheduler": {"type": "WarmupDecayLR"}}, {}, "total_num_steps"),
+        ({"scheduler": {"type": "WarmupLR"}}, {"steps": 2}, "a learning rate of 0 for all 2 steps"),
+        ({"scheduler": {"type": "LRRangeTest"}}, {"lr": 0.1}, "--lr has no effect on the LRRangeTest"),
+        ({"scheduler": {"type": "ConstantLR"}}, {"warmup_steps": 2}, "--warmup-steps has no effect"),
     ],
 )
 def test_bad_json(job, config, options, complaint):
     with pytest.raises(ValueError, match=re.escape(complaint)):
         job(config, **options)
+
+
+def test_a_config_too_deep_to_parse_is_refused(base, tmp_path):
+    (tmp_path / "deep.json").write_text('{"a":' * 9000 + "1" + "}" * 9000)
+    with pytest.raises(ValueError, match=r"deep\.json is nested more than 32 deep"):
+        train(**base, config=tmp_path / "deep.json")
+
+
+def test_a_config_means_what_it_means_to_deepspeed(job):
+    recipe = job({"bf16": {"enabled": "false"}, "zero_optimization": {"stage": "2"}}).recipe
+    assert (recipe.precision, recipe.engine) == ("fp32", "zero2")
+    assert job({"bfloat16": {"enabled": "yes"}, "zero_optimization": True}).recipe.precision == "bf16"
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "reason"),
+    [
+        ("qwen3", {"num_key_value_heads": 1}, None),
+        ("bloom", {}, "it carries state from one document into the next"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 1}, "it carries state"),
+        ("llama4_text", {"num_key_value_heads": 1, "num_local_experts": 2}, "it treats a document differently"),
+        ("gemma2", {"num_key_value_heads": 1}, "attention has a softcap"),
+    ],
+)
+def test_a_model_that_cannot_take_documents_gets_padded_rows_and_no_sequence_parallelism(
+    job, tmp_path, tokenizer, capsys, kind, settings, reason
+):
+    model = support.save_model(tmp_path / "model", tokenizer, kind=kind, **settings)
+    assert job(model=model).data.as_documents == (reason is None)
+    if reason:
+        assert re.search(f"note: rows are padded.*{reason}", capsys.readouterr().err)
+        with pytest.raises(ValueError, match=f"--sequence-parallel 2 cannot split .*{reason}"):
+            job(model=model, sequence_parallel=2, nproc_per_node=2)
+
+
+def test_epochs_count_passes_over_what_is_not_held_out(job):
+    assert job(epochs=2.5, batch_size=5).steps == 10
+    assert job(epochs=3, batch_size=5, eval_share=0.25).steps == 9
+    assert job(epochs=2, batch_size=2, pack=True, seq_len=20).steps == 5  # four rows of 5 tokens in each
+
+
+def test_a_preview_shows_the_first_examples_and_writes_nothing(base, tmp_path):
+    lines = train(**base, preview=2, json=True).splitlines()
+    assert list(map(json.loads, lines)) == [{"text": "<s>a cat sat</s>", "trained": [" sat</s>"]}] * 2
+    assert train(**base, preview=3).count("<s>a cat[[ sat</s>]]") == 3
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_of_data_is_read_without_what_other_flags_name(base, tmp_path):
+    (data := tmp_path / "set" / "run").mkdir(parents=True)
+    for path in (data.parent / "a.jsonl", data.parent / "held.jsonl", data / "metrics.jsonl"):
+        support.write_rows(path, [{"text": path.stem}])
+    base |= {"data": data.parent, "eval_data": data.parent / "held.jsonl", "output": data}
+    said = train(**base, dry_run=True)
+    assert "\ndata: 1 rows" in f"\n{said}" and re.search(r"2 left out of the folder.*held\.jsonl", said)
+
+
+def test_tokens_are_kept_until_something_that_they_depend_on_changes(base, job, tmp_path, tokenizer, capsys):
+    def kept(**options):
+        job(fuse=False, **options)
+        return "tokenised before" in capsys.readouterr().out
+
+    assert [kept(), kept(), kept(lr=1.0, seed=1)] == [False, True, True]
+    assert [kept(seq_len=4), kept(), kept(columns="text=prompt"), kept()] == [False] * 4
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    assert [kept(chat_template=str(tmp_path / "chat.jinja")), kept()] == [False] * 2
+    other = support.save_model(tmp_path / "other", support.build_tokenizer(["sat", "cat"]))
+    assert [kept(model=other), kept()] == [False] * 2
+    data, tokens = tmp_path / "a.jsonl", tmp_path / "out/.tokens/node-0/data/tokens"
+    stamp = data.stat()
+    data.write_text(data.read_text().replace("cat", "dog"))
+    os.utime(data, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert [kept(), kept()] == [False, True]
+    whole = tokens.read_bytes()
+    tokens.write_bytes(bytes(len(whole)))
+    assert not kept() and tokens.read_bytes() == whole
 
 
 @pytest.mark.parametrize(
@@ -181,7 +285,7 @@ def held(base, job):
     folder, first = Folder(base["output"]), job()
     folder.checkpoint(2).mkdir(parents=True)
     write_record(folder.record, first, None)
-    write_record(folder.checkpoint(2) / "checkpoint.json", first, 2)
+    write_record(folder.checkpoint(2) / "checkpoint.json", first, 2, checksums={})
     (folder.path / "notes.txt").write_text("mine")
     return folder
 
@@ -194,6 +298,8 @@ def held(base, job):
         ({"resume": True, "seed": 1, "batch_size": 2}, "--batch-size was 8, not 2; --seed was 0, not 1"),
         ({"resume": True, "columns": "text=prompt"}, "--data was"),
         ({"resume": True, "nproc_per_node": 2}, "saved by 1 ranks, and DeepSpeed cannot resume it on 2"),
+        ({"resume": True, "pack": True, "eval_share": 0.5}, "--pack was False, not True; --eval-share was None"),
+        ({"resume": True, "lora": True}, "--lora was False, not True"),
         ({"resume": True, "steps": 1}, "has reached step 2"),
     ],
 )
@@ -208,7 +314,7 @@ def test_overwrite_deletes_the_run_alone_and_never_its_own_input(base, job, held
     with pytest.raises(ValueError, match=r"--model .* would be overwritten"):
         train(**base | {"model": support.save_model(held.final, tokenizer)}, overwrite=True)
     held.begin(job(overwrite=True))
-    assert sorted(path.name for path in held.path.iterdir()) == [".lock", "notes.txt", "run.json"]
+    assert sorted(path.name for path in held.path.iterdir()) == [".lock", ".tokens", "notes.txt", "run.json"]
 
 
 def test_a_finished_run_without_a_checkpoint_is_not_started_again(base, job, held):
@@ -220,8 +326,8 @@ def test_a_finished_run_without_a_checkpoint_is_not_started_again(base, job, hel
 
 
 def test_a_checkpoint_of_another_format_is_refused(base, held):
-    (held.checkpoint(2) / "checkpoint.json").write_text('{"format": 2}')
-    with pytest.raises(ValueError, match="has format 2, and this liger-dist reads 1"):
+    (held.checkpoint(2) / "checkpoint.json").write_text('{"format": 3}')
+    with pytest.raises(ValueError, match="has format 3, and this liger-dist reads up to 2"):
         train(**base, resume=True)
 
 

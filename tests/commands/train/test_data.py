@@ -9,15 +9,17 @@ import re
 import time
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 
-from liger_dist.commands.train.data import batches
-from liger_dist.commands.train.data.encode import encode, show
+from liger_dist.commands.train.data import batches, store
 from liger_dist.commands.train.data.lines import MAX_ROW
+from liger_dist.commands.train.data.preview import show
 from liger_dist.commands.train.data.rows import Layout
+from liger_dist.commands.train.data.samples import Samples, samples_of
 from liger_dist.commands.train.data.store import Store
-from tests.commands.train.support import sample_rows, sentence, write_rows
+from tests.commands.train.support import encode, sample_rows, sentence, write_rows
 
 ROWS = [
     {"prompt": "the cat,", "completion": " sat; on\na mat"},
@@ -38,20 +40,6 @@ def table(delimiter=",", header=("prompt", "completion")):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
     return text.getvalue()
-
-
-@pytest.fixture
-def read(tmp_path, tokenizer):
-    """Writes a file if given content, and returns its sequences as text. `read.summary` has the counts."""
-
-    def read(name, content=None, seq_len=64, using=tokenizer, **layout):
-        if content is not None:
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        read.summary = encode(str(tmp_path / name), Layout(**layout), using, seq_len, tmp_path / ".store")
-        store = Store(tmp_path / ".store", pairs=False)
-        return [show(store[index][0], using) for index in range(len(store))]
-
-    return read
 
 
 FORMS = {
@@ -100,6 +88,27 @@ def test_a_comma_is_text_in_a_table_of_one_column(read):
     assert read("a.csv", 'Text\nthe cat, a dog\n"a ""mat"""\n') == ['<s>[[the cat, a dog</s><s>a "mat"</s>]]']
 
 
+def test_cells_arrive_as_written(read):
+    for comma in (",", ", "):
+        table = f"prompt{comma}completion\n  a cat{comma}   sat\nPrompt{comma}Completion\n"
+        assert read("a.csv", table) == ["<s>  a cat[[   sat</s>]]", "<s>Prompt[[Completion</s>]]"]
+    assert read("a.tsv", 'prompt\tcompletion\na\t"so" it ran\nb\t2"\n') == ['<s>a[["so" it ran</s>]]', '<s>b[[2"</s>]]']
+
+
+def test_a_row_may_have_a_list_called_data(read):
+    rows = "".join(json.dumps({"data": [{"a": 1}]} | row) + "\n" for row in ROWS)
+    assert read("a.jsonl", rows) == SHOWN and '2 with a column "data" that is not used' in str(read.summary)
+
+
+def test_pairs_that_are_the_same_once_cut_are_dropped_and_counted(read):
+    rows = [
+        {"prompt": "a", "chosen": " cat sat on a " + end, "rejected": " cat sat on a log"} for end in ("mat", "log")
+    ]
+    rows.append({"prompt": "a", "chosen": " cat", "rejected": " dog"})
+    assert len(read("a.json", json.dumps(rows), seq_len=5, pairs=True)) == 2
+    assert "2 dropped because chosen and rejected are the same within --seq-len 5" in str(read.summary)
+
+
 def test_columns_chooses_and_renames(read):
     row = json.dumps({"text": "a log", "Question": "a cat", "answer": " sat"})
     columns = Layout.parse_columns("prompt=question, completion=Answer")
@@ -132,7 +141,7 @@ def test_a_hub_name_is_streamed_through_datasets(tmp_path, tokenizer, monkeypatc
         return datasets.Dataset.from_list(ROWS).to_iterable_dataset()
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    summary = encode("owner/name/subset:test", Layout(), tokenizer, 64, tmp_path)
+    summary = encode("owner/name/subset:test", tokenizer, tmp_path)
     assert calls == [(("owner/name", "subset"), {"split": "test", "streaming": True})]
     assert summary.rows == 2 and show(summary.first[0], tokenizer) == SHOWN[0]
 
@@ -203,6 +212,8 @@ def test_cut_and_dropped_rows_are_counted(read, tmp_path):
         ("a.csv", table() + "a,b,c\n", "line 5: 3 cells under a header of 2"),
         ("a.csv", table() + 'a,"b\nc,d\n', "line 5: broken CSV"),
         ("a.csv", "title\nprompt;answer\na;b\n", 'line 2: no "completion" among "prompt", "answer"'),
+        ("a.csv", "id,kind,body\n1,text,a cat\n2,text,a dog\n", "line 1: no column to train on.*--columns"),
+        ("a.tsv", 'prompt\tcompletion\na\t"b\nc\td"\n', "line 2: a quote joins this line"),
         ("a.csv", "text,Text\na,b\n", 'line 1: there are two columns called "text"'),
         ("a.txt", "the cat sat on a mat\nand then a dog ran\0", "line 2: there is a NUL"),
         ("a.xlsx", "", "cannot tell the format"),
@@ -249,7 +260,7 @@ def test_ten_times_the_data_takes_the_same_memory_and_linear_time(tmp_path, toke
         (path := tmp_path / f"data.{suffix}").write_text("\n".join(lines))
         tracemalloc.start()
         began = time.process_time()
-        encode(str(path), Layout(), tokenizer, 128, tmp_path / "store")
+        encode(str(path), tokenizer, tmp_path / "store", 128)
         costs = time.process_time() - began, tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return costs
@@ -261,32 +272,51 @@ def test_ten_times_the_data_takes_the_same_memory_and_linear_time(tmp_path, toke
 
 @pytest.mark.parametrize("count", [1, 2, 7, 256, 1000])
 def test_each_pass_takes_every_sample_once_in_its_own_order(count):
-    order = [index for step in range(1, 2 * count + 1) for index in batches.samples_of(step, 1, count, seed=0)]
+    order = [index for step in range(1, 2 * count + 1) for index in samples_of(step, 1, count, seed=0)]
     assert sorted(order[:count]) == sorted(order[count:]) == list(range(count))
-    assert batches.samples_of(1, 2 * count, count, seed=0) == order
+    assert samples_of(1, 2 * count, count, seed=0) == order
     if count > 2:
-        assert order[:count] != order[count:] and batches.samples_of(1, count, count, seed=1) != order[:count]
+        assert order[:count] != order[count:] and samples_of(1, count, count, seed=1) != order[:count]
 
 
 def test_the_order_never_changes_between_releases():
-    assert batches.samples_of(3, 4, 1000, seed=0) == [203, 781, 735, 366]
+    assert samples_of(3, 4, 1000, seed=0) == [203, 781, 735, 366]
 
 
-def test_ranks_and_forwards_share_out_a_step_exactly(tmp_path, tokenizer):
-    encode(
-        write_rows(tmp_path / "a.jsonl", sample_rows(["prompt", "completion"], 11)), Layout(), tokenizer, 64, tmp_path
-    )
-    store, generator = Store(tmp_path, pairs=False), random.Random(0)
-    for _ in range(30):
-        size, ranks, forwards = (generator.randint(1, most) for most in (11, 4, 3))
-        parts = [
-            batch
-            for rank in range(ranks)
-            for batch in batches.split(store, range(size), rank, ranks, forwards, torch.device("cpu"))
-        ]
-        trained = sum(int((store[index][0] >= 0).sum()) for index in range(size))
-        assert len(parts) == ranks * forwards
-        assert sum(batch.sample_share for batch in parts) == pytest.approx(1)
-        assert sum(batch.token_share for batch in parts) == pytest.approx(1)
-        for batch in filter(lambda batch: batch.token_share, parts):
-            assert batch.token_share == pytest.approx(int((batch.labels[:, 1:] != -100).sum()) / trained)
+def rows_of(lengths):
+    return [[[np.r_[~5, np.full(length - 1, 5)].astype(np.int32)]] for length in lengths]
+
+
+@pytest.mark.parametrize("as_documents", [False, True])
+def test_ranks_and_forwards_share_out_a_step_exactly_and_evenly(as_documents):
+    generator = random.Random(0)
+    for _ in range(100):
+        size, ranks, forwards = (generator.randint(1, most) for most in (30, 4, 3))
+        lengths = [2 + int(generator.lognormvariate(3, 0.8)) for _ in range(size)]
+        most = generator.choice([None, -(-size // (ranks * forwards))])
+        samples = rows_of(lengths)
+        shares, whole = batches.spread(samples, ranks, forwards, most), batches.Size.of(samples)
+        parts = [part for share in shares for part in share]
+        assert [len(share) for share in shares] == [forwards] * ranks and max(map(len, parts)) <= (most or size)
+        assert sorted(id(sample) for part in parts for sample in part) == sorted(map(id, samples))
+        loads = [batches.Size.of(part).tokens for part in parts]
+        assert most or max(loads) - min(loads) <= max(lengths)
+        made = [batches.collate(part, samples[0], whole, torch.device("cpu"), as_documents) for part in parts]
+        assert sum(batch.row_share for batch in made) == pytest.approx(1)
+        for batch, load in zip(made, loads, strict=True):
+            labelled = int((batch.labels[:, 1:] != -100).sum()) if load else 0
+            assert batch.token_share == pytest.approx(labelled / (sum(lengths) - size))
+            assert not (as_documents and load) or batch.input_ids.numel() == load
+
+
+def test_packs_hold_every_row_once_and_are_nearly_full(tmp_path):
+    generator = random.Random(0)
+    lengths = [min(128, 2 + int(generator.lognormvariate(3, 0.8))) for _ in range(5000)]
+    store.write(tmp_path, (np.full(length, row, np.int32) for row, length in enumerate(lengths)))
+    rows = Store(tmp_path, pairs=False)
+    count = Samples(rows, 0, range(500, 5000)).pack(128, tmp_path / "packs")
+    packs, held_out = Samples(rows, 0, packs=tmp_path / "packs"), Samples(rows, 0, range(500))
+    sizes = [batches.Size.of([packs[index]]).tokens for index in range(count)]
+    assert len(packs) == count and max(sizes) <= 128 and sum(sizes) > 0.98 * 128 * count
+    found = [row[0] for data in (packs, held_out) for index in range(len(data)) for row in data[index]]
+    assert sorted((int(it[0]), len(it)) for it in found) == list(enumerate(lengths))

@@ -1,6 +1,7 @@
 """The command as a user starts it, and what happens to it: kills, signals, full disks, several nodes."""
 
 import json
+import re
 import resource
 import shutil
 import signal
@@ -94,7 +95,8 @@ def fill_the_disk(output, **options):
     # Under the limit Python would leave cut-off bytecode in the environment, which breaks every later import.
     env = support.environment(PYTHONDONTWRITEBYTECODE="1")
     said = finish(start(env, small_disk, **options, output=output, resume=True, save_every=1), 1)
-    assert "error: cannot write to" in said and saved(output) == before and not list(output.rglob("*.partial"))
+    assert re.search(r"error: cannot write to \S+\.(pt|distcp): a file is larger than", said), said
+    assert saved(output) == before and not list(output.rglob("*.partial"))
 
 
 def running(process):
@@ -169,7 +171,7 @@ def test_two_nodes_equal_one(tmp_path, job, unbroken):
         nodes[1].kill()
     assert_same_run(tmp_path, unbroken / "zero3")
     record = json.loads((tmp_path / "checkpoints" / f"step-{STEPS:08}" / "checkpoint.json").read_text())
-    assert (record["format"], record["step"], record["ranks"]) == (1, STEPS, 2)
+    assert (record["format"], record["step"], record["ranks"]) == (2, STEPS, 2)
 
 
 @pytest.mark.gpu

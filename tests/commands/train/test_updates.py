@@ -4,7 +4,6 @@ import json
 import math
 import signal
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,15 +12,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from liger_dist.commands.train import models
-from liger_dist.commands.train.data.batches import samples_of
-from liger_dist.commands.train.data.store import Store, ids
+from liger_dist.commands.train.data.samples import samples_of
+from liger_dist.commands.train.data.store import ids
 from liger_dist.commands.train.job import Job
+from liger_dist.commands.train.loop import datasets
 from tests.commands.train import support
 from tests.commands.train.support import metrics, weights
 from tests.compare import assert_close, error
 from tests.engines.support import ROOT
 
 SHARDED = ("zero3", "fsdp2")
+PACKED = {"pack": True, "seq_len": 40}
 # Five rows on two ranks, two at a time: the ranks' token counts differ, and one has nothing for its second forward.
 CASES = {
     **{engine: {"engine": engine} for engine in ("zero2", *SHARDED)},
@@ -40,15 +41,26 @@ CASES = {
     "config-offload": {"config": "offload"},
     "gpt2-lora": {"engine": "fsdp2", "model": "gpt2", "lora": True},
     "moe": {"model": "moe"},
+    "by-tokens": {"engine": "fsdp2", "micro_batch_size": None, "eval_data": None, "eval_share": 0.25},
+    "lora-options": {"engine": "fsdp2", "lora": True, "lora_alpha": 3.0, "lora_targets": "q_proj,mlp.up_proj"},
+    "pack": {"engine": "fsdp2", "model": "window", **PACKED},
+    "pack-stock": {"engine": "zero2", "fuse": False, **PACKED},
+    "pack-orpo": {"engine": "fsdp2", "loss": "orpo", **PACKED | {"seq_len": 80}},
+    "pack-convolution": {"engine": "fsdp2", "model": "convolution", **PACKED},
+    **{f"{engine}-split": {"engine": engine, "sequence_parallel": 2} for engine in ("zero2", *SHARDED)},
+    "split-pack": {"sequence_parallel": 2, "model": "window", "activations": "layer", **PACKED},
+    "split-lora": {"engine": "fsdp2", "sequence_parallel": 2, "lora": True, "memory_budget": "4GiB"},
 }
 HALVES = {
     **{f"{engine}-{half}": {"engine": engine, "precision": half} for engine in SHARDED for half in ("bf16", "fp16")},
     **{f"{engine}-bf16-lora": {"engine": engine, "precision": "bf16", "lora": True} for engine in SHARDED},
     **{f"{engine}-bf16-teacher": {"engine": engine, "precision": "bf16", "teacher": "teacher"} for engine in SHARDED},
 }
-RESUMED = ("zero2", "zero3-lora", "fsdp2-lora", "zero3-dpo", "zero3-bf16", "fsdp2-fp16", "dropout")
+RESUMED = ("zero2", "zero3-lora", "fsdp2-lora", "zero3-dpo", "zero3-bf16", "fsdp2-fp16", "dropout", "zero2-split")
+RESUMED += ("fsdp2-qlora", "zero2-qlora")
 OTHERS = {
     "dropout": {"engine": "fsdp2", "model": "dropout"},
+    **{f"{engine}-qlora": {"engine": engine, "qlora": True} for engine in ("zero2", "fsdp2")},
     **{f"{engine}-nan": {"engine": engine, "lr": 1e30, "save_every": 1} for engine in SHARDED},
 }
 CONFIG = {
@@ -70,6 +82,8 @@ def runs(request, tmp_path_factory, model, tokenizer):
     variants = {
         "teacher": {"seed": 1, "hidden_size": 48, "vocab_size": len(tokenizer) + 7},
         "dropout": {"attention_dropout": 0.3},
+        "window": {"kind": "mistral", "sliding_window": 6, "num_key_value_heads": 1},
+        "convolution": {"kind": "lfm2", "layer_types": ["conv", "full_attention"], "num_key_value_heads": 1},
         "gpt2": {"kind": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
         "moe": {"kind": "mixtral", "num_local_experts": 2, "num_key_value_heads": 1, "tie_word_embeddings": False},
     }
@@ -94,11 +108,15 @@ def runs(request, tmp_path_factory, model, tokenizer):
     cases = {name: case for name, case in (CASES | HALVES | OTHERS).items() if find_spec("peft") or "lora" not in case}
     if not on_gpu:
         del cases["zero3-fp16"]
+    cases = {name: case for name, case in cases.items() if not (on_gpu and "split" in name)}
+    cases = {name: case for name, case in cases.items() if find_spec("bitsandbytes") or "qlora" not in case}
     jobs = [job(name, case) for name, case in cases.items()]
     for name in filter(cases.__contains__, RESUMED):
         jobs += [job(f"{name}-resumed", cases[name]) | more for more in ({"signal": signal.SIGTERM}, {"resume": True})]
     support.run_jobs(folder, jobs, ranks=1 if on_gpu else 2, gpu=on_gpu)
-    return lambda name: folder / name if (folder / name).exists() else pytest.skip("needs peft, or a GPU")
+    return lambda name: (
+        folder / name if (folder / name).exists() else pytest.skip("needs a package, a GPU or two ranks")
+    )
 
 
 def logprobs(model, tokens):
@@ -147,17 +165,19 @@ def stock_run(output):
     """The metrics of one plain process, and its weights before and after."""
     job = Job.read(output / ".node-0" / "job.json")
     options = job.options
-    data, held_out = (Store(Path(job.scratch, name), options.pairs) for name in ("data", "eval-data"))
+    data, held_out = datasets(job)
     frozen = models.load(job, torch.float32, teacher=bool(options.teacher)).double().requires_grad_(False)
     model = models.load(job, torch.float32)
     model.set_experts_implementation("eager")  # the grouped product has no float64
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    model = models.with_adapters(job, model, in_fp32=True).double()
+    model = models.with_adapters(options, job.origin, model, in_fp32=True).double()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [{"params": [it], "weight_decay": 0.5 * (it.ndim > 1)} for it in trained]
     optimizer, lines = torch.optim.AdamW(groups), []
     for step, lr in enumerate((1e-3, 1e-3, 5e-4), start=1):
-        loss = stock_loss(options, model, frozen, [data[index] for index in samples_of(step, 5, len(data), 0)])
+        loss = stock_loss(
+            options, model, frozen, [row for index in samples_of(step, 5, len(data), 0) for row in data[index]]
+        )
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
         for group in optimizer.param_groups:
@@ -166,7 +186,9 @@ def stock_run(output):
         optimizer.zero_grad()
         lines.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": lr})
         if step > 1:
-            lines[-1]["eval_loss"] = stock_loss(options, model, frozen, [held_out[i] for i in range(5)]).item()
+            lines[-1]["eval_loss"] = stock_loss(
+                options, model, frozen, [held_out[i][0] for i in range(len(held_out))]
+            ).item()
     return lines, before, (model.merge_and_unload() if options.lora else model).state_dict()
 
 
@@ -180,6 +202,49 @@ def test_the_update_is_that_of_one_stock_process_on_the_whole_batch(runs, name):
     for key, start in before.items():
         # The change itself. Adam divides by the gradient's size, which magnifies fp32's rounding where that is tiny.
         assert_close(actual[key].double() - start, after[key] - start, 2e-3, key)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("zero3", True), ("moe", True), ("pack-stock", True), ("zero3-stock", False), ("pack-convolution", False)],
+)
+def test_rows_are_documents_where_the_model_allows_it(runs, name, expected):
+    assert Job.read(runs(name) / ".node-0" / "job.json").data.as_documents == expected
+
+
+@pytest.mark.parametrize("engine", ["zero2", "fsdp2"])
+def test_qlora_trains_as_one_stock_process_does_on_4_bit_weights(runs, engine, model, request):
+    output, peft = runs(f"{engine}-qlora"), pytest.importorskip("peft")
+    job = Job.read(output / ".node-0" / "job.json")
+    # Each kind of device rounds to 4 bits in its own way.
+    stock = models.load(job, torch.float32, device=torch.device("cuda" if "gpu" in request.node.name else "cpu")).to(
+        "cpu"
+    )
+    assert stock.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8
+    stock, data = models.with_adapters(job.options, job.origin, stock, in_fp32=True).train(), datasets(job)[0]
+    loss = stock_loss(job.options, stock, None, [data[index][0] for index in samples_of(1, 5, len(data), 0)])
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 1.0)
+    first = metrics(output)[0]
+    assert (first["loss"], first["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), output / "final" / "adapter")
+    merged, actual, key = (
+        adapted.merge_and_unload().state_dict(),
+        weights(output / "final"),
+        "model.layers.0.mlp.up_proj.weight",
+    )
+    assert_close(actual[key], merged[key])
+    assert error(actual[key], weights(model)[key]) > 0
+
+
+@pytest.mark.parametrize("name", ["fsdp2", "fsdp2-lora", "fsdp2-new", "fsdp2-teacher"])
+def test_under_fsdp2_one_rank_alone_loads_the_model(runs, name):
+    assert [path.name for path in runs(name).glob(".node-0/loaded-*")] == ["loaded-0"]
+
+
+def test_the_adapters_are_those_that_the_flags_ask_for(runs):
+    saved = json.loads((runs("lora-options") / "final" / "adapter" / "adapter_config.json").read_text())
+    assert (saved["lora_alpha"], sorted(saved["target_modules"])) == (3, ["mlp.up_proj", "q_proj"])
 
 
 @pytest.mark.parametrize("name", HALVES)

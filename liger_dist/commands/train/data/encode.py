@@ -1,4 +1,4 @@
-"""Tokenise a source into the store: documents packed end to end, every other row a sequence of its own."""
+"""Tokenise a source: documents are joined end to end and cut into sequences, and every other row is one of its own."""
 
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -8,13 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from liger_dist.commands.train.data import sources, store
-from liger_dist.commands.train.data.examples import Example, examples
-from liger_dist.commands.train.data.rows import Layout, Passage
+from liger_dist.commands.train.data import store
+from liger_dist.commands.train.data.examples import Example, Reading
+from liger_dist.commands.train.data.format1 import Format1
+from liger_dist.commands.train.data.lines import MAX_ROW, NOT_TEXT, too_long
+from liger_dist.commands.train.data.rows import Layout, Notice, Passage, Row
+from liger_dist.commands.train.data.sources import Source
 from liger_dist.commands.train.data.store import Tokens
+from liger_dist.commands.train.data.template import Template
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ROWS = 512
+_LONG_TOKEN = 32  # characters; no text averages more
+_MOST_NOTES = 100  # each row may have columns of its own
 
 _Entry = tuple[str, tuple[Example, ...]]
 
@@ -28,10 +34,13 @@ class Summary:
     longest: int = 0
     largest_id: int = 0
     digest: str = ""
-    first: list[Tokens] = field(default_factory=list)
+    first: list[list[int]] = field(default_factory=list)
+    stops: list[int] = field(default_factory=list)  # the tokens that answers and documents are trained to end with
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # what befell rows: how many, and the first
 
     def note(self, what: str, where: str) -> None:
+        if what not in self.notes and '"' in what and len(self.notes) >= _MOST_NOTES:
+            what = "further columns and fields that are not used"
         count, first = self.notes.get(what, (0, where))
         self.notes[what] = count + 1, first
 
@@ -41,47 +50,93 @@ class Summary:
         return "\n".join([head, *notes])
 
 
-def encode(source: str | None, layout: Layout, tokenizer: Any, seq_len: int, folder: Path | None) -> Summary:
-    encoder = _Encoder(layout, tokenizer, seq_len)
-    summary = encoder.summary
-    summary.digest = store.write(folder, encoder.sequences(source))
-    if not summary.sequences:
-        raise ValueError(f"{source}: nothing to train on: {summary}")
-    return summary
+@dataclass(frozen=True)
+class Encoding:
+    """All that turns a source into tokens."""
+
+    layout: Layout
+    tokenizer: Any
+    template: Template
+    seq_len: int
 
 
-def show(tokens: Tokens, tokenizer: Any) -> str:
-    """The text of a sequence, with [[ and ]] round what is trained on."""
-    runs = np.split(tokens, np.flatnonzero(np.diff(tokens < 0)) + 1)
-    return "".join(("{}" if run[0] < 0 else "[[{}]]").format(tokenizer.decode(store.ids(run).tolist())) for run in runs)
+def encode(source: Source, encoding: Encoding, folder: Path | None) -> Summary:
+    encoder = Encoder(encoding)
+    encoder.summary.digest = store.write(folder, encoder.sequences(source))
+    return encoder.summary
 
 
-class _Encoder:
-    def __init__(self, layout: Layout, tokenizer: Any, seq_len: int) -> None:
+class Encoder:
+    def __init__(self, encoding: Encoding) -> None:
         self.summary = Summary()
-        self._layout, self._tokenizer, self._seq_len = layout, tokenizer, seq_len
+        self._layout, self._template, self._seq_len = encoding.layout, encoding.template, encoding.seq_len
+        self._tokenizer = tokenizer = encoding.tokenizer
         start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._start = [start] if tokenizer("a")["input_ids"][:1] == [start] else []
         self._end = [] if end is None else [end]
-        self._unpacked: Tokens = np.empty(0, np.int32)
+        self._unknown = None if tokenizer.unk_token_id in (start, end) else tokenizer.unk_token_id
+        self._rest: Tokens = np.empty(0, np.int32)
 
-    def sequences(self, source: str | None) -> Iterator[Tokens]:
+    def sequences(self, source: Source) -> Iterator[Tokens]:
         for batch in _batched(self._entries(source)):
             tokenised = iter(self._tokenise([example for _, found in batch for example in found]))
             for where, found in batch:
                 sides = [next(tokenised) for _ in found]
-                yield from self._pack(sides[0]) if found[0].answers is None else self._fit(sides, where)
-        if len(self._unpacked) > 1:
-            yield self._count(self._unpacked)
+                if self._unknown is not None and any((store.ids(side) == self._unknown).any() for side in sides):
+                    self.summary.note("kept with text that the tokenizer does not know", where)
+                yield from self._join(sides[0]) if found[0].answers is None else self._fit(sides, where)
+        if len(self._rest) > 1:
+            yield self._count(self._rest)
+        if not self.summary.sequences:
+            raise ValueError(f"{source.name}: nothing to train on: {self.summary}")
 
-    def _entries(self, source: str | None) -> Iterator[_Entry]:
-        for row in sources.read(source, self._layout):
+    def _entries(self, source: Source) -> Iterator[_Entry]:
+        for row in source.read(self._layout):
+            if isinstance(row, Notice):
+                self.summary.note(row.what, row.where)
+                continue
             self.summary.rows += row.first if isinstance(row, Passage) else 1
-            if found := examples(row, self._layout, self._tokenizer, self._seq_len):
+            if found := self._passage(row) if isinstance(row, Passage) else self._row(row):
                 self._remark(found[0], row.where)
                 yield row.where, found
             else:
                 self.summary.note("dropped as empty", row.where)
+
+    def _passage(self, passage: Passage) -> tuple[Example, ...]:
+        if self._layout.pairs:
+            remedy = "use JSON Lines, CSV or Parquet"
+            raise ValueError(f'{passage.where}: plain text has no "chosen" and "rejected"; {remedy}')
+        return (Example(passage.text, None, passage.first, passage.last),)
+
+    def _row(self, row: Row) -> tuple[Example, ...]:
+        """One example, or chosen and rejected, or none for an empty row."""
+        values, others = self._layout.select(row)
+        reading = Reading(values, self._template, horizon := _LONG_TOKEN * self._seq_len)
+        try:
+            if self._layout.format1:
+                return Format1(self._tokenizer, self._template, horizon).examples(values)
+            found = reading.pair() if self._layout.pairs else reading.single()
+        except ValueError as error:
+            raise ValueError(f"{row.where}: {error}") from None
+        except RecursionError:
+            raise ValueError(f"{row.where}: this row is nested too deeply; flatten it") from None
+        for example in found:
+            if len(example.text) > MAX_ROW:
+                raise too_long(row.where)
+            if (bad := NOT_TEXT.search(example.text.replace("\0", ""))) is not None:
+                raise ValueError(f"{row.where}: {bad[0]!r} is half of a character; remove it or complete the pair")
+        others |= {self._layout.names[role]: value for role, value in reading.values.items() if value is not None}
+        for name, value in others.items() if found else ():
+            # Many data sets repeat the question or the system prompt in a column of its own.
+            if not (isinstance(value, str) and " " in value.strip() and value.strip() in found[0].text):
+                self.summary.note(f'with a column "{name[:40]}" that is not used', row.where)
+        for notice in sorted(reading.notices):
+            self.summary.note(notice, row.where)
+        self._add_stops(self._tokenizer.convert_tokens_to_ids(sorted(reading.stops)))
+        return found
+
+    def _add_stops(self, ids: list[int]) -> None:
+        self.summary.stops += [token for token in ids if token not in self.summary.stops]
 
     def _remark(self, example: Example, where: str) -> None:
         """Text is never altered, but these are seldom meant, and nobody would see them."""
@@ -94,6 +149,7 @@ class _Encoder:
         # A prompt and its answer are tokenised as one text: apart, many tokenizers would put a space between them.
         located = self._tokenizer.is_fast and any(example.answers for example in batch)
         encoded = self._ids([example.text for example in batch], return_offsets_mapping=located)
+        self._add_stops(self._end * any(example.closes for example in batch))
         for index, example in enumerate(batch):
             tokens = np.array(encoded["input_ids"][index], np.int32)
             start = self._start if example.opens and tokens[:1].tolist() != self._start else []
@@ -118,21 +174,25 @@ class _Encoder:
                 trained |= (ends > start) & (starts < end)
         return trained
 
-    def _pack(self, tokens: Tokens) -> Iterator[Tokens]:
-        tokens = np.concatenate([self._unpacked, tokens])
+    def _join(self, tokens: Tokens) -> Iterator[Tokens]:
+        tokens = np.concatenate([self._rest, tokens])
         whole = len(tokens) - len(tokens) % self._seq_len
-        self._unpacked = tokens[whole:]
+        self._rest = tokens[whole:]
         yield from map(self._count, tokens[:whole].reshape(-1, self._seq_len))
 
     def _fit(self, sides: list[Tokens], where: str) -> Iterator[Tokens]:
+        cut, limit = [side[: self._seq_len] for side in sides], f"--seq-len {self._seq_len}"
+        long = any(len(side) > self._seq_len for side in sides)
         if any((side[1:] < 0).all() for side in sides):
             self.summary.note("dropped for having no answer", where)
-        elif any((side[1 : self._seq_len] < 0).all() for side in sides):
-            self.summary.note(f"dropped because the prompt fills --seq-len {self._seq_len}", where)
+        elif any((side[1:] < 0).all() for side in cut):
+            self.summary.note(f"dropped because the prompt fills {limit}", where)
+        elif len(cut) == 2 and np.array_equal(cut[0], cut[1]) and not self._layout.format1:
+            self.summary.note("dropped because chosen and rejected are the same" + f" within {limit}" * long, where)
         else:
-            if any(len(side) > self._seq_len for side in sides):
-                self.summary.note(f"cut at --seq-len {self._seq_len}", where)
-            yield from (self._count(side[: self._seq_len]) for side in sides)
+            if long:
+                self.summary.note(f"cut at {limit}", where)
+            yield from map(self._count, cut)
 
     def _count(self, tokens: Tokens) -> Tokens:
         tokens = tokens.copy()
@@ -144,7 +204,7 @@ class _Encoder:
         summary.longest = max(summary.longest, len(tokens))
         summary.largest_id = max(summary.largest_id, int(tokens.max()), ~int(tokens.min()))
         if len(summary.first) <= self._layout.pairs:
-            summary.first.append(tokens)
+            summary.first.append(tokens.tolist())
         return tokens
 
 

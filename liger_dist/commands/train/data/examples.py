@@ -3,91 +3,160 @@
 from typing import Any, NamedTuple
 
 from liger_dist.commands.train.data import chat
-from liger_dist.commands.train.data.lines import MAX_ROW, NOT_TEXT, too_long
-from liger_dist.commands.train.data.rows import Layout, Passage, Row
+from liger_dist.commands.train.data.answers import Span
+from liger_dist.commands.train.data.marks import shared
+from liger_dist.commands.train.data.messages import Message, decoded, parse
+from liger_dist.commands.train.data.rows import empty, strings
+from liger_dist.commands.train.data.template import Template
 
-_LONG_TOKEN = 32  # characters; no text averages more
+SIDES = ("chosen", "rejected")
+
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_RESERVED = ("messages", "conversations", "chat_template", "add_generation_prompt", "continue_final_message")
 
 
 class Example(NamedTuple):
     text: str
-    answers: list[chat.Span] | None  # None: a document, all of which is trained on
+    answers: list[Span] | None  # None: a document, all of which is trained on
     opens: bool = True  # it gets the tokenizer's start token
     closes: bool = True  # and its end token
 
 
-def examples(row: Row | Passage, layout: Layout, tokenizer: Any, seq_len: int) -> tuple[Example, ...]:
-    """One example, or chosen and rejected, or none for an empty row."""
-    if isinstance(row, Passage):
-        if layout.pairs:
-            raise ValueError(f'{row.where}: plain text has no "chosen" and "rejected"; use JSON Lines, CSV or Parquet')
-        return (Example(row.text, None, row.first, row.last),)
-    values = layout.select(row)
-    try:
-        found = (_pair if layout.pairs else _single)(values, tokenizer, _LONG_TOKEN * seq_len)
-    except ValueError as error:
-        raise ValueError(f"{row.where}: {error}") from None
-    for example in found:
-        if len(example.text) > MAX_ROW:
-            raise too_long(row.where)
-        if (bad := NOT_TEXT.search(example.text.replace("\0", ""))) is not None:
-            raise ValueError(f"{row.where}: {bad[0]!r} is half of a character; remove it or complete the pair")
-    return found
+class Reading:
+    """One row. Whatever is used is taken out of `values`, so that the rest can be reported."""
+
+    def __init__(self, values: dict[str, Any], template: Template, horizon: int) -> None:
+        self.values, self._template, self._horizon = dict(values), template, horizon
+        self.notices: set[str] = set()
+        self.stops: set[str] = set()  # that generation should stop at
+
+    def single(self) -> tuple[Example, ...]:
+        """One example, or none for an empty row."""
+        role = next(role for role in ("text", "completion", "output", *_CONVERSATIONS) if role in self.values)
+        if empty(value := self.values.pop(role)):
+            return ()
+        if role == "text":
+            return (Example(string(value, role), None),)
+        if role in _CONVERSATIONS:
+            return self._conversations([], [parse(value, role)])
+        if role == "output":
+            return self._instructed({role: value})
+        return self._answers(self.values.pop("prompt"), {role: value})
+
+    def pair(self) -> tuple[Example, ...]:
+        sides = {side: self.values.pop(side) for side in SIDES}
+        for side, value in sides.items():
+            if empty(value):
+                raise ValueError(f'"{side}" is empty; a preference needs both answers')
+        sides = {side: _listed(value) for side, value in sides.items()}
+        if all(isinstance(value, list) for value in sides.values()):
+            return self._whole_conversations(*(parse(value, side) for side, value in sides.items()))
+        if (prompt := self._prompt()) is not None:
+            return self._answers(prompt, sides)
+        if "instruction" in self.values:
+            return self._instructed(sides)
+        texts = [string(value, side) for side, value in sides.items()]
+        # The prompt is what they share, in whole words. A space belongs to the word after it, as in a token.
+        common = texts[0][: shared(*texts)]
+        length = max(map(common.rfind, " \n")) if " " in common else len(common)
+        if not length:
+            raise ValueError('no "prompt", and "chosen" and "rejected" do not begin alike; add the prompt')
+        return tuple(Example(text, [(length, len(text))]) for text in texts)
+
+    def _prompt(self) -> Any:
+        if self.values.get("prompt") is not None:
+            return self.values.pop("prompt")
+        return next((decoded(self.values.pop(role)) for role in _CONVERSATIONS if role in self.values), None)
+
+    def _whole_conversations(self, chosen: list[Message], rejected: list[Message]) -> tuple[Example, ...]:
+        """The turns that they share belong to the prompt. They may repeat the prompt's own column."""
+        count = 0
+        while count < min(len(chosen), len(rejected)) - 1 and chosen[count] == rejected[count]:
+            count += 1
+        prompt = chosen[:count]
+        if not any(message["role"] == "user" for message in prompt):
+            given = self._prompt()
+            if given is None and "instruction" in self.values:
+                given = self._instruction()
+            if given is None and not prompt:
+                raise ValueError('no "prompt"; a row needs prompt, chosen and rejected')
+            prompt = ([] if given is None else _turns(given, "prompt", "user")) + prompt
+        elif isinstance(given := self.values.get("prompt"), list):
+            prompt = [turn for turn in parse(given, "prompt") if turn not in prompt] + prompt
+            del self.values["prompt"]
+        return self._conversations(prompt, [chosen[count:], rejected[count:]])
+
+    def _instruction(self) -> list[Message]:
+        """Alpaca's layout as turns."""
+        history = decoded(self.values.pop("history", []))
+        if not isinstance(history, list) or not all(isinstance(it, list) and len(it) == 2 for it in history):
+            raise ValueError('"history" must be a list of [question, answer] pairs')
+        parts = [(self.values.pop(role, None), role) for role in ("instruction", "input")]
+        texts = [string(it, "history") for pair in history for it in pair]
+        texts.append("\n\n".join(string(value, role) for value, role in parts if not empty(value)))
+        return [{"role": "assistant" if at % 2 else "user", "content": text} for at, text in enumerate(texts)]
+
+    def _instructed(self, answers: dict[str, Any]) -> tuple[Example, ...]:
+        turns = self._instruction()
+        if self._template.exists:
+            return self._answers(turns, answers)
+        return self._answers("".join(f"{turn['content']}\n\n" for turn in self._with_system(turns)), answers)
+
+    def _answers(self, prompt: Any, answers: dict[str, Any]) -> tuple[Example, ...]:
+        if isinstance(prompt, list) or any(isinstance(answer, list) for answer in answers.values()):
+            endings = [_turns(answer, column, "assistant") for column, answer in answers.items()]
+            return self._conversations(_turns(prompt, "prompt", "user"), endings)
+        prompt = string(prompt, "prompt")
+        texts = (prompt + string(answer, column) for column, answer in answers.items())
+        return tuple(Example(text, [(len(prompt), len(text))]) for text in texts)
+
+    def _conversations(self, prompt: list[Message], endings: list[list[Message]]) -> tuple[Example, ...]:
+        arguments, found = self._arguments(), []
+        system = self._with_system(prompt + endings[0])[: -len(prompt + endings[0]) or None]
+        for ending in endings:
+            messages = system + prompt + ending
+            text, answers, stops, lost = chat.render(
+                self._template, messages, arguments, len(messages) - len(ending), self._horizon
+            )
+            self.notices |= {f"with {what} that the chat template leaves out or alters" for what in lost}
+            self.stops |= set(filter(self._template.should_stop_at, stops))
+            if "" in stops:
+                self.notices.add("with an answer that the chat template ends with no stop token")
+            if any(self._template.special.search(words) for words in strings(messages)):
+                self.notices.add("kept with a special token in a message, which is read as that token")
+            found.append(Example(text, answers, opens=False, closes=False))  # the template writes those itself
+        return tuple(found)
+
+    def _with_system(self, messages: list[Message]) -> list[Message]:
+        """A conversation's own system message goes before the column."""
+        if "system" not in self.values or any(message["role"] in ("system", "developer") for message in messages[:1]):
+            return messages
+        return [{"role": "system", "content": string(self.values.pop("system"), "system")}, *messages]
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = decoded(self.values.pop("chat_template_kwargs", {}))
+        if not isinstance(arguments, dict) or arguments.keys() & _RESERVED:
+            raise ValueError(f'"chat_template_kwargs" must be a JSON object, without {", ".join(_RESERVED)}')
+        for name in ("tools", "documents"):
+            value = decoded(self.values.pop(name, arguments.get(name)))
+            arguments = {key: it for key, it in arguments.items() if key != name}
+            if not empty(value):
+                arguments[name] = [decoded(it) for it in (value if isinstance(value, list) else [value])]
+                if not all(isinstance(it, dict) for it in arguments[name]):
+                    raise ValueError(f'"{name}" must be a JSON list of objects')
+        return arguments
 
 
-def _single(values: dict[str, Any], tokenizer: Any, horizon: int) -> tuple[Example, ...]:
-    if "prompt" in values:
-        empty = _empty(values["completion"])
-        return () if empty else (_answer(values, "completion", tokenizer, horizon),)
-    if all(map(_empty, values.values())):
-        return ()
-    if "text" in values:
-        return (Example(_string(values["text"], "text"), None),)
-    return (_conversation(chat.parse(values["messages"], "messages"), 0, tokenizer, horizon),)
+def _listed(value: Any) -> Any:
+    """ShareGPT gives an answer as one message."""
+    return [value] if isinstance(value, dict) else value
 
 
-def _pair(values: dict[str, Any], tokenizer: Any, horizon: int) -> tuple[Example, ...]:
-    sides = ("chosen", "rejected")
-    for side in sides:
-        if _empty(values[side]):
-            raise ValueError(f'"{side}" is empty; a preference needs both answers')
-    if all(isinstance(values[side], list) for side in sides):
-        chosen, rejected = (chat.parse(values[side], side) for side in sides)
-        # Whole conversations hold their own prompt: the turns that they share.
-        shared = 0
-        while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
-            shared += 1
-        if shared:
-            values = {"prompt": chosen[:shared], "chosen": chosen[shared:], "rejected": rejected[shared:]}
-    if "prompt" not in values:
-        raise ValueError('no "prompt"; a row needs prompt, chosen and rejected')
-    return tuple(_answer(values, side, tokenizer, horizon) for side in sides)
+def _turns(value: Any, column: str, role: str) -> list[Message]:
+    return parse(value, column) if isinstance(value, list) else [{"role": role, "content": string(value, column)}]
 
 
-def _answer(values: dict[str, Any], column: str, tokenizer: Any, horizon: int) -> Example:
-    prompt, answer = values["prompt"], values[column]
-    if isinstance(prompt, list) or isinstance(answer, list):
-        before, after = _turns(prompt, "prompt", "user"), _turns(answer, column, "assistant")
-        return _conversation(before + after, len(before), tokenizer, horizon)
-    prompt = _string(prompt, "prompt")
-    text = prompt + _string(answer, column)
-    return Example(text, [(len(prompt), len(text))])
-
-
-def _turns(value: Any, column: str, role: str) -> list[chat.Message]:
-    return chat.parse(value, column) if isinstance(value, list) else [{"role": role, "content": _string(value, column)}]
-
-
-def _conversation(messages: list[chat.Message], first: int, tokenizer: Any, horizon: int) -> Example:
-    # The template writes the start and end tokens itself.
-    return Example(*chat.render(tokenizer, messages, first, horizon), opens=False, closes=False)
-
-
-def _empty(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
-
-
-def _string(value: Any, column: str) -> str:
+def string(value: Any, column: str) -> str:
     if type(value) not in (str, int):
         raise ValueError(f'"{column}" must be text, not {"null" if value is None else repr(value)[:60]}')
     return str(value)

@@ -15,7 +15,8 @@ _WRAPPER = re.compile(r'\{\s*"(?:data|rows|train)"\s*:\s*(?=\[\s*\{)', re.IGNORE
 
 def read(path: Path, layout: Layout) -> Iterator[Row]:
     stream = _Stream(path, layout.encoding)
-    if stream.peek() == "{" and stream.skip(_WRAPPER):
+    if stream.peek() == "{" and stream.starts_with(_WRAPPER) and not _starts_with_a_row(path, layout):
+        stream.skip(_WRAPPER)
         yield from _array(stream)
         stream.expect("}", 'only the list of rows may be in the outer object, so "}" was expected')
     while start := stream.peek():
@@ -23,6 +24,14 @@ def read(path: Path, layout: Layout) -> Iterator[Row]:
             yield from _array(stream)
         else:
             yield stream.row()
+
+
+def _starts_with_a_row(path: Path, layout: Layout) -> bool:
+    """A row too may have a list called "data"."""
+    try:
+        return bool(layout.forms(_Stream(path, layout.encoding).row().fields))
+    except ValueError:  # too long for a row, or broken, which the second reading will say
+        return False
 
 
 def _array(stream: "_Stream") -> Iterator[Row]:
@@ -59,6 +68,9 @@ class _Stream:
         while self.skip(_SPACE) and self._at == len(self._text) and self._widen():
             pass
         return self._text[self._at : self._at + 1]
+
+    def starts_with(self, pattern: re.Pattern[str]) -> bool:
+        return pattern.match(self._text, self._at) is not None
 
     def skip(self, pattern: re.Pattern[str]) -> bool:
         if match := pattern.match(self._text, self._at):

@@ -1,14 +1,16 @@
 """What every reader yields, and which columns make a row."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from liger_dist.config import nearest
 
 _SUPERVISED = (("text",), ("prompt", "completion"), ("messages",))
+_PUBLISHED = (("conversations",), ("conversation",), ("instruction", "output"))  # for rows that have none of the above
 _PAIR = ("chosen", "rejected")
-_ROLES = ("text", "prompt", "completion", "messages", *_PAIR)
+_EXTRAS = ("system", "input", "history", "tools", "documents", "chat_template_kwargs")
+_ROLES = (*(role for form in (*_SUPERVISED, _PAIR, *_PUBLISHED) for role in form), *_EXTRAS)
 
 
 class Row(NamedTuple):
@@ -25,9 +27,31 @@ class Passage(NamedTuple):
     last: bool
 
 
+class Notice(NamedTuple):
+    """Something that befell a line or a file, for the summary to count."""
+
+    where: str
+    what: str
+
+
 def plain(name: object) -> str:
     """A column's name, whatever its letter case and the spaces round it."""
     return str(name).strip().lower()
+
+
+def empty(value: Any) -> bool:
+    return value is None or (
+        isinstance(value, list | dict | str) and not (value.strip() if type(value) is str else value)
+    )
+
+
+def strings(value: Any) -> Iterator[str]:
+    """Those in a value of any depth, without the spaces round them."""
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from strings(each)
 
 
 @dataclass(frozen=True)
@@ -37,6 +61,7 @@ class Layout:
     pairs: bool = False
     columns: tuple[tuple[str, str], ...] = ()
     encoding: str | None = None
+    format1: bool = False  # for a run that began in that format, and must get the same tokens again
 
     @staticmethod
     def parse_columns(flag: str | None) -> tuple[tuple[str, str], ...]:
@@ -52,19 +77,28 @@ class Layout:
 
     @property
     def names(self) -> dict[str, str]:
-        return dict(self.columns) or {role: role for role in _ROLES}
+        """To name the columns of one kind of row is to choose that kind."""
+        given = dict(self.columns)
+        usual = _EXTRAS if given.keys() - _EXTRAS else _ROLES
+        return {role: role for role in usual if role not in given.values()} | given
 
     def forms(self, names: Iterable[object]) -> list[tuple[str, ...]]:
         """The kinds of row that these columns can hold."""
         given = set(map(plain, names))
         roles = {role for role, name in self.names.items() if name in given}
-        return [form for form in ((_PAIR,) if self.pairs else _SUPERVISED) if roles.issuperset(form)]
+        if self.pairs:
+            return [_PAIR] * roles.issuperset(_PAIR)
+        found = list(filter(roles.issuperset, _SUPERVISED))
+        return found if found or self.format1 else list(filter(roles.issuperset, _PUBLISHED))
 
-    def select(self, row: Row) -> dict[str, Any]:
-        """The row's values by role. A null stays, as None, only where no other kind of row is complete."""
-        fields: dict[str, Any] = {}
+    def select(self, row: Row) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The values of the row's kind and of its extras by role, and the other columns that hold something by name.
+
+        A null stays, as None, only where no other kind of row is complete.
+        """
+        names, fields = self.names, dict[str, Any]()
         for name, value in row.fields.items():
-            if plain(name) in fields and plain(name) in self.names.values():
+            if plain(name) in fields and plain(name) in names.values():
                 raise ValueError(f'{row.where}: there are two columns called "{plain(name)}"; remove one')
             fields[plain(name)] = value
         forms = self.forms(name for name, value in fields.items() if value not in (None, "", []))
@@ -74,19 +108,25 @@ class Layout:
         forms = forms or self.forms(fields)
         if not forms:
             raise ValueError(f"{row.where}: {self.missing(fields)}")
-        roles = ("prompt", *_PAIR) if self.pairs else forms[0]
-        return {role: fields[self.names[role]] for role in roles if self.names.get(role) in fields}
+        values = {
+            role: fields[names[role]] for role in ("prompt",) * self.pairs + forms[0] if names.get(role) in fields
+        }
+        extras = _EXTRAS + ("messages", "conversations", "instruction") * self.pairs
+        values |= {role: fields[names[role]] for role in extras if not empty(fields.get(names.get(role, ""), None))}
+        taken = {names[role] for role in values}
+        return values, {name: value for name, value in fields.items() if name not in taken and not empty(value)}
 
     def missing(self, names: Iterable[object]) -> str:
         """Why these columns make no row."""
         given = [plain(name) for name in names]
-        wanted = [_PAIR] if self.pairs else _SUPERVISED
+        wanted = [_PAIR] if self.pairs else _SUPERVISED + _PUBLISHED
         begun = [form for form in wanted if self.pairs or any(self.names.get(role) in given for role in form)]
         roles = [role for form in begun for role in form] or list(dict(self.columns))
         absent = [self.names.get(role, role) for role in roles if self.names.get(role) not in given]
         cause = "no " + " and no ".join(f'"{name}"' for name in absent) if absent else "no column to train on"
         found = ", ".join(f'"{name[:40]}"' for name in given[:12]) or "nothing"
-        need = "prompt, chosen and rejected" if self.pairs else "text, or prompt and completion, or messages"
+        need = "text, or prompt and completion, or messages, or conversations, or instruction and output"
         if not self.pairs and set(_PAIR) <= set(given):
             return f"{cause} among {found}; these rows are for --loss dpo, orpo, simpo or cpo"
+        need = "prompt, chosen and rejected" if self.pairs else need
         return f"{cause} among {found}; a row needs {need} (--columns ROLE=NAME,... takes other names)"

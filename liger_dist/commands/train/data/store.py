@@ -1,7 +1,7 @@
 """Token sequences on disk, so that the corpus need not fit in memory.
 
 `tokens` holds 32-bit ids, with the bits flipped where a token is not trained on. `ends` holds where each sequence
-starts and stops. The files last for one launch.
+starts and stops.
 """
 
 import os
@@ -36,7 +36,7 @@ def write(folder: Path | None, sequences: Iterable[Tokens]) -> str:
 
 
 class Store:
-    """A sample is one sequence, or with `pairs` two: chosen and rejected."""
+    """A row is one sequence, or with `pairs` two: chosen and rejected."""
 
     def __init__(self, folder: Path, pairs: bool) -> None:
         self._tokens = np.memmap(folder / "tokens", np.int32, "r")
@@ -49,3 +49,6 @@ class Store:
     def __getitem__(self, index: int) -> list[Tokens]:
         sequences = range(index * self.width, (index + 1) * self.width)
         return [np.array(self._tokens[self._ends[at] : self._ends[at + 1]]) for at in sequences]
+
+    def length(self, index: int) -> int:
+        return int(self._ends[(index + 1) * self.width] - self._ends[index * self.width])

@@ -6,7 +6,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from transformers import AutoConfig
 
+from liger_dist.commands.train import sequence
 from liger_dist.commands.train.job import Job
 
 
@@ -17,11 +19,14 @@ class Engine(Protocol):
     def frozen(self, teacher: bool) -> Any:
         """The teacher, or else the model as it was before training, sharded as the trained one is."""
 
+    def computing(self) -> AbstractContextManager[Any]:
+        """What the models are called in."""
+
     def set_learning_rate(self, lr: float) -> float:
         """Set the next step's rate, unless the engine has a schedule of its own. Returns the rate in force."""
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        """Add the gradient of `loss`, averaged over the ranks. `last` marks the step's last call."""
+        """Add the gradient of `loss`, summed over the ranks. `last` marks the step's last call."""
 
     def step(self) -> float:
         """Clip and update. Returns the gradient's norm; if that is not finite, no weight has changed."""
@@ -31,14 +36,18 @@ class Engine(Protocol):
 
     def save(self, path: Path) -> None: ...
 
-    def load(self, path: Path) -> None: ...
+    def load(self, path: Path) -> None:
+        """The weights and the optimizer's state. Its settings and the schedule stay the job's."""
 
 
 def build_engine(job: Job, device: torch.device) -> Engine:
+    groups = None
+    if (parts := job.options.sequence_parallel) > 1:
+        groups = sequence.register(AutoConfig.from_pretrained(job.options.model), parts)
     if job.recipe.engine == "fsdp2":
         from liger_dist.commands.train.engines.fsdp2 import Fsdp2
 
         return Fsdp2(job, device)
     from liger_dist.commands.train.engines.zero import Zero
 
-    return Zero(job, device)
+    return Zero(job, device, groups)

@@ -1,17 +1,21 @@
 """FSDP2, with checkpoints through `torch.distributed.checkpoint`."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
+from transformers import AutoConfig
 
 import liger_dist
 from liger_dist.commands.train import models
+from liger_dist.commands.train.engines import broadcast
 from liger_dist.commands.train.job import Job
 from liger_dist.fsdp import shard
 
@@ -19,20 +23,44 @@ from liger_dist.fsdp import shard
 class Fsdp2:
     def __init__(self, job: Job, device: torch.device) -> None:
         self._job, self._device = job, device
+        # On one rank there is nothing to shard, and gathering hundreds of small adapters would only keep the host busy.
+        self._plain = job.options.adapted and job.recipe.ranks == 1
         # Trained weights are their own fp32 master copies. Frozen ones need none.
-        model = models.load(job, job.recipe.dtype if job.options.lora else torch.float32)
-        self.model = self.module = self._shard(models.with_adapters(job, model, in_fp32=True), job.recipe.fusion)
+        dtype = job.recipe.dtype if job.options.adapted else torch.float32
+        self.model = self.module = self._build(
+            dtype, False, job.recipe.fusion, lambda it: models.with_adapters(job.options, job.origin, it, in_fp32=True)
+        )
         self._trained = {name: it for name, it in self.model.named_parameters() if it.requires_grad}
         self._optimizer = torch.optim.AdamW(models.parameter_groups(job, self.model), job.recipe.lr, fused=True)
         self._scaler = torch.amp.GradScaler(device.type, enabled=job.recipe.precision == "fp16")
 
-    def _shard(self, model: Any, fusion: dict[str, Any]) -> Any:
-        liger_dist.apply(model, fusion)
-        return shard(model, mp_policy=MixedPrecisionPolicy(self._job.recipe.dtype, reduce_dtype=torch.float32))
-
     def frozen(self, teacher: bool) -> Any:
-        model = models.load(self._job, self._job.recipe.dtype, teacher).requires_grad_(False).eval()
-        return self._shard(model, self._job.recipe.fusion | {"activations": "keep", "memory_budget": None})
+        fusion = self._job.recipe.fusion | {"activations": "keep", "memory_budget": None}
+        return self._build(self._job.recipe.dtype, teacher, fusion, lambda it: it.requires_grad_(False).eval())
+
+    def _build(self, dtype: torch.dtype, teacher: bool, fusion: dict[str, Any], finish: Callable[[Any], Any]) -> Any:
+        job, whole = self._job, None
+        name = job.options.teacher if teacher else job.options.model
+        config = AutoConfig.from_pretrained(name)
+        if job.recipe.ranks == 1 or (job.options.qlora and not teacher):
+            model = finish(models.load(job, dtype, teacher, self._device)).to(self._device)
+        elif hasattr(config, "quantization_config"):  # its modules are not those that its config builds
+            model = finish(models.load(job, dtype, teacher))
+        else:
+            whole = finish(models.load(job, dtype, teacher)) if dist.get_rank() == 0 else None
+            model = broadcast.conform(finish(models.outline(job.origin, config, dtype)), whole)
+        liger_dist.apply(model, fusion)
+        if not self._plain:
+            packed = {it for it in model.parameters() if not it.is_floating_point()}  # each rank keeps all of these
+            policy = MixedPrecisionPolicy(job.recipe.dtype, reduce_dtype=torch.float32)
+            shard(model, mp_policy=policy, ignored_params=packed or None)
+        if any(parameter.is_meta for parameter in model.parameters()):
+            broadcast.fill(model, whole, self._device)
+        return model
+
+    def computing(self) -> AbstractContextManager[Any]:
+        dtype = self._job.recipe.dtype
+        return torch.autocast(self._device.type, dtype) if self._plain and dtype != torch.float32 else nullcontext()
 
     def set_learning_rate(self, lr: float) -> float:
         for group in self._optimizer.param_groups:
@@ -41,7 +69,7 @@ class Fsdp2:
 
     def backward(self, loss: Tensor, last: bool) -> None:
         # Reducing after every forward costs traffic, but holding off would keep whole gradients on each rank.
-        self._scaler.scale(loss).backward()
+        self._scaler.scale(loss * self._job.recipe.ranks).backward()  # FSDP averages over the ranks
 
     def step(self) -> float:
         self._scaler.unscale_(self._optimizer)
@@ -74,8 +102,10 @@ class Fsdp2:
                 moments = {name: torch.zeros_like(parameter.detach()) for name in ("exp_avg", "exp_avg_sq")}
                 self._optimizer.state[parameter] = {"step": torch.zeros((), device=self._device), **moments}
         frozen = {name for name, it in self.model.named_parameters(remove_duplicate=False) if not it.requires_grad}
+        # A 4-bit weight has its scales under names that start with its own.
+        entries = self.model.state_dict().items()
         return {
-            "model": {name: tensor for name, tensor in self.model.state_dict().items() if name not in frozen},
+            "model": {name: it for name, it in entries if not {name, "".join(name.partition(".weight")[:2])} & frozen},
             "optimizer": {name: dict(self._optimizer.state[it]) for name, it in self._trained.items()},
             "scaler": self._scaler.state_dict(),
         }

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 import liger_dist
 from liger_dist._internals.engines import skip_cpu_all_reduce
-from liger_dist.commands.train import models
+from liger_dist.commands.train import models, schedule
 from liger_dist.commands.train.job import Job
 from liger_dist.deepspeed import initialize
 
@@ -22,19 +22,26 @@ _TAG = "deepspeed"
 
 
 class Zero:
-    def __init__(self, job: Job, device: torch.device) -> None:
+    def __init__(self, job: Job, device: torch.device, sequence_groups: Any) -> None:
         assert job.deepspeed is not None
-        self._job, self._device, self._config = job, device, job.deepspeed
+        self._job, self._device, self._config = job, device, dict(job.deepspeed)
+        if sequence_groups:
+            self._config["sequence_parallel_size"] = job.options.sequence_parallel
         # zero.Init joins the process group before `initialize` can keep DeepSpeed from compiling this on a CPU.
         skip_cpu_all_reduce(deepspeed)
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
-        self.module = models.with_adapters(job, self._load(teacher=False), in_fp32=False)
+        self.module = models.with_adapters(job.options, job.origin, self._load(teacher=False), in_fp32=False)
         groups = models.parameter_groups(job, self.module)
         if "optimizer" in self._config:
             given: dict[str, Any] = {"model_parameters": groups}
         else:
             given = {"optimizer": torch.optim.AdamW(groups, job.recipe.lr, fused=True)}
-        self.model = initialize(model=self.module, config=copy.deepcopy(self._config), **given)[0]
+        self.model = initialize(model=self.module, config=copy.deepcopy(self._config), mpu=sequence_groups, **given)[0]
+        self._advance(job.lead)
+
+    def _advance(self, steps: int) -> None:
+        if self.model.lr_scheduler is not None:
+            schedule.advance(self.model.lr_scheduler, steps)
 
     def _load(self, teacher: bool) -> Any:
         # While this lives, transformers shards each weight as it loads it under ZeRO-3. New weights are drawn whole,
@@ -42,7 +49,8 @@ class Zero:
         drawn = self._job.options.random_init and not teacher
         sharding = None if drawn else HfDeepSpeedConfig(copy.deepcopy(self._config))
         try:
-            return models.load(self._job, self._job.recipe.dtype, teacher)
+            device = None if self._job.recipe.engine == "zero3" else self._device
+            return models.load(self._job, self._job.recipe.dtype, teacher, device)
         finally:
             del sharding
             unset_hf_deepspeed_config()
@@ -58,6 +66,9 @@ class Zero:
         config["zero_optimization"].pop("offload_optimizer", None)
         return initialize(model=model, config=config)[0]
 
+    def computing(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def set_learning_rate(self, lr: float) -> float:
         if self.model.lr_scheduler is None:
             for group in self.model.optimizer.param_groups:
@@ -65,7 +76,8 @@ class Zero:
         return self.model.optimizer.param_groups[0]["lr"]
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        self.model.backward(loss, scale_wrt_gas=False)
+        # DeepSpeed sums over the ranks that share a sequence, and averages over the groups of them.
+        self.model.backward(loss * self._job.recipe.groups, scale_wrt_gas=False)
         if not last:
             self.model.step()  # only counts the forward
 
@@ -81,16 +93,21 @@ class Zero:
             yield tensor
 
     def save(self, path: Path) -> None:
-        try:
-            self.model.save_checkpoint(str(path), _TAG, exclude_frozen_parameters=self._job.options.lora)
-        except RuntimeError:
-            # torch.save drops the system's reason for a failed write. Writing on in the ruined files brings it back.
-            for ruined in path.rglob("*.pt"):
-                with open(ruined, "ab") as file:
-                    file.write(bytes(1 << 20))
-            raise
+        self.model.save_checkpoint(str(path), _TAG, exclude_frozen_parameters=self._job.options.adapted)
 
     def load(self, path: Path) -> None:
-        loaded, _ = self.model.load_checkpoint(str(path), _TAG, load_module_strict=not self._job.options.lora)
+        # The checkpoint brings the rate, the betas, the clipping and the like of the launch that wrote it.
+        settings = [
+            {key: value for key, value in group.items() if key not in ("params", "step")}
+            for group in self.model.optimizer.param_groups
+        ]
+        strict = not self._job.options.adapted
+        loaded, _ = self.model.load_checkpoint(
+            str(path), _TAG, load_module_strict=strict, load_lr_scheduler_states=False
+        )
         if loaded is None:
             raise OSError(f"DeepSpeed found nothing to load in {path}")
+        for group, own in zip(self.model.optimizer.param_groups, settings, strict=True):
+            group.update(own)
+        self.model.optimizer.clip_grad = self._job.recipe.max_grad_norm
+        self._advance(self.model.global_steps - self.model.skipped_steps)

@@ -1,0 +1,126 @@
+"""Whether a model can take rows as the documents of one sequence. A narrow copy of it, with random weights, shows."""
+
+import copy
+import io
+import re
+from contextlib import redirect_stderr
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import liger_dist
+from liger_dist._internals.transformers import supports_sdpa
+from liger_dist.commands.train import models
+from liger_dist.commands.train.job import Origin, Recipe
+
+_VOCABULARY, _LENGTHS, _MOST_PARAMETERS = 128, (7, 13), 100_000_000
+_CARRIES = "it carries state from one document into the next"
+_WIDTHS = re.compile(r"intermediate_size|ffn_dim|n_inner")
+_TOWERS = re.compile(r"(out_)?hidden_size|intermediate_size")
+_EXPERTS = re.compile(r"(num|n)_(local_|routed_)?experts")
+# What sets in only some way into a sequence is brought within the sample's reach.
+_REACHES = re.compile(r"sliding_window|window_size|attention_chunk_size|floor_scale|index_topk")
+
+
+class Verdict(NamedTuple):
+    """Each is None, or the reason why not."""
+
+    exact: str | None  # a document's result is that of the row alone
+    fast: str | None  # attention also costs no more than it does on the rows
+    shifted: str | None  # the loss also follows `shift_labels`, and attention is SDPA
+
+
+def examine(origin: Origin, config: Any, recipe: Recipe) -> Verdict:
+    try:
+        with torch.random.fork_rng([]), redirect_stderr(io.StringIO()):  # the copy's notes are not the run's
+            torch.manual_seed(0)
+            # Spared the trial, since the plain forms of state-space layers take minutes at any width.
+            decoder = models.outline(origin, config, torch.float32).get_decoder()
+            if any(isinstance(module, nn.Conv1d) for module in decoder.modules()):
+                return Verdict(*[_CARRIES] * 3)
+            return _examine(_narrow(origin, config), recipe)
+    except Exception as error:  # an unusual model may fail in any way, and can still be trained on padded rows
+        return Verdict(
+            *[f"a small copy of it fails on them ({type(error).__name__}: {' '.join(str(error).split())[:80]})"] * 3
+        )
+
+
+def _examine(model: Any, recipe: Recipe) -> Verdict:
+    tokens = torch.arange(3, 3 + sum(_LENGTHS))[None]
+    positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
+    first, inputs = _LENGTHS[0], {"input_ids": tokens, "position_ids": positions, "use_cache": False}
+    logits = model.eval()(**inputs).logits
+    alone = model(input_ids=tokens[:, first:], use_cache=False).logits
+    # However weak a leak is, it gives the first document's embeddings a gradient that is not zero.
+    (gradient,) = torch.autograd.grad(logits[:, first:].square().sum(), model.get_input_embeddings().weight)
+    if gradient[tokens[0, :first]].any():
+        return Verdict(*[_CARRIES] * 3)
+    if (logits[:, first:] - alone).norm() > 1e-4 * alone.norm():
+        return Verdict(*["it treats a document differently further into a sequence"] * 3)
+
+    # Any labels that are not the next tokens will do.
+    targets = tokens.flip(1)
+    loss = model(**inputs, labels=targets, shift_labels=targets, num_items_in_batch=5).loss
+    shifted = None
+    if not torch.allclose(5 * loss, F.cross_entropy(logits[0], targets[0], reduction="sum"), rtol=1e-4):
+        shifted = "its loss is more than a sum over `shift_labels`"
+    elif not supports_sdpa(model):
+        shifted = "it does not attend through SDPA"
+
+    fast = None
+    fusion = {key: it for key, it in recipe.fusion.items() if key not in ("activations", "memory_budget", "strict")}
+    if not all(fusion.get(key, True) for key in ("enabled", "attention", "unpad")):
+        fast = 'fusing, "attention" or "unpad" is off'
+    elif torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0):
+        fast = "this GPU has no FlashAttention"
+    else:
+        report = liger_dist.apply(model.train(), fusion)
+        model(**inputs, labels=tokens)
+        dense = (note.partition("has no effect: ")[2] for note in report.notes if '"attention" has no effect' in note)
+        fast = next((reason.partition("; ")[0] for reason in dense), None)
+    return Verdict(None, fast, fast or shifted)
+
+
+def _narrow(origin: Origin, config: Any) -> Any:
+    """With all its layers, and heads of their own size."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    heads = text.num_attention_heads
+    width = 2 * (getattr(text, "head_dim", None) or text.hidden_size // heads)
+    if getattr(text, "num_key_value_heads", None):
+        text.num_key_value_heads = 2 if text.num_key_value_heads == heads else 1
+    text.num_attention_heads, text.hidden_size, text.initializer_range = 2, width, width**-0.5
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        vars(part or config).pop("quantization_config", None)
+        for key, value in list(vars(part or config).items()):
+            if (smaller := _smaller(key, value, part is text)) is not None:
+                setattr(part, key, smaller)
+    if "llama_4_scaling_beta" in (getattr(text, "rope_parameters", None) or ()):
+        text.rope_parameters["original_max_position_embeddings"] = 4
+    if sum(it.numel() for it in models.outline(origin, config, torch.float32).parameters()) > _MOST_PARAMETERS:
+        raise ValueError("it cannot be made small")
+    return models.auto_class(origin, config).from_config(config, dtype=torch.float32)
+
+
+def _smaller(key: str, value: Any, of_text: bool) -> Any:
+    if key == "tie_word_embeddings":
+        return False
+    if type(value) is not int or value <= 0:
+        return None
+    if key.endswith(("_token_id", "_token_index")):
+        return _VOCABULARY - 1
+    if key.startswith("vocab_size"):
+        return _VOCABULARY
+    if not of_text:
+        return (
+            1
+            if key in ("num_hidden_layers", "depth")
+            else value // 8
+            if _TOWERS.fullmatch(key) and value > 512
+            else None
+        )
+    if _EXPERTS.fullmatch(key):
+        return min(value, 32)
+    return 16 if _WIDTHS.search(key) else 4 if _REACHES.fullmatch(key) else None

@@ -1,0 +1,51 @@
+"""Fill a sharded model from rank 0's whole one, a tensor at a time, so that no other rank holds a copy on the host."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)
+
+
+def conform(outline: Any, whole: nn.Module | None) -> Any:
+    """Give the outline the types and the ties of the loaded model: `from_pretrained` sets those by what is stored."""
+    layout: list[Any] = [None]
+    if whole is not None:
+        layout = [[(name, id(it), it.shape, it.dtype, it.requires_grad) for name, it in _tensors(whole)]]
+    dist.broadcast_object_list(layout)
+    own, made = dict(_tensors(outline)), dict[int, Tensor]()
+    if differing := own.keys() ^ {name for name, *_ in layout[0]}:
+        raise RuntimeError(
+            f"the model's config and its stored weights disagree on {min(differing)}; use --engine zero3"
+        )
+    for name, key, shape, dtype, trained in layout[0]:
+        if isinstance(own[name], nn.Parameter):
+            tensor = made.setdefault(key, nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), trained))
+        else:
+            tensor = own[name].to(dtype)
+        path, _, last = name.rpartition(".")
+        setattr(outline.get_submodule(path), last, tensor)
+    return outline
+
+
+@torch.no_grad()
+def fill(sharded: nn.Module, whole: nn.Module | None, device: torch.device) -> None:
+    sharded.to_empty(device=device)
+    sources = {} if whole is None else dict(_tensors(whole))
+    for name, tensor in (*sharded.named_parameters(), *sharded.named_buffers()):
+        if whole is None:
+            value = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        else:
+            value = sources[name].detach().to(device).contiguous()
+        if isinstance(tensor, DTensor):
+            value = distribute_tensor(value, tensor.device_mesh, tensor.placements)
+        else:
+            dist.broadcast(value, 0)
+        tensor.copy_(value)

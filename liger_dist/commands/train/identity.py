@@ -1,0 +1,63 @@
+"""What makes a run the run that it is. Every flag is either part of that, or free to change when the run resumes."""
+
+from pathlib import Path
+from typing import Any
+
+from liger_dist.commands.train.job import Recipe
+from liger_dist.commands.train.options import Options, flag
+from liger_dist.commands.train.records import Record
+
+FIXED = (
+    *("engine", "precision", "batch_size", "weight_decay", "seq_len", "data", "model", "teacher", "seed"),
+    *("random_init", "lora", "qlora", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
+    *("loss", "beta", "temperature", "hard_weight", "pack", "eval_share"),
+)
+# These may change as long as what they lead to does not: the tokens, and the kind of optimizer and the flags above.
+INDIRECT = ("columns", "encoding", "chat_template", "config")
+FREE = (
+    *("steps", "epochs", "lr", "schedule", "warmup_steps", "max_grad_norm", "micro_batch_size"),
+    *("fuse", "activations", "memory_budget", "sequence_parallel"),
+    *("eval_data", "eval_every", "save_every", "keep_checkpoints", "report_to", "output", "resume", "overwrite"),
+    *("dry_run", "preview", "json", "nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port"),
+)
+
+
+def identity(options: Options, recipe: Recipe, deepspeed: dict[str, Any] | None, **settled: Any) -> dict[str, Any]:
+    """By flag. A default counts as its value, so that to spell one out changes nothing."""
+    values = {name: getattr(recipe if hasattr(recipe, name) else options, name) for name in FIXED} | settled
+    values |= {name: default for name, default in _defaults(options).items() if values[name] is None}
+    values |= {"lora": options.adapted, "lora_targets": ",".join(options.targets) or None}
+    optimizer = str((deepspeed or {}).get("optimizer", {}).get("type", "AdamW")).lower()
+    return {flag(name): value for name, value in values.items()} | {"the optimizer of --config": optimizer}
+
+
+def _defaults(options: Options) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if options.adapted:
+        found |= {"lora_rank": 16, "lora_alpha": 2 * (options.lora_rank or 16), "lora_dropout": 0}
+    if options.teacher:
+        found |= {"beta": 0.5, "temperature": 1, "hard_weight": 0}
+    if options.pairs:
+        found["beta"] = 2 if options.loss == "simpo" else 0.1
+    return found
+
+
+def changes(record: Record, options: Options, now: dict[str, Any]) -> list[str]:
+    before = record["identity"]
+    if record["format"] == 1:
+        before, now = (
+            _from_format_1(before),
+            now | {flag(it): _name(getattr(options, it)) for it in ("model", "teacher")},
+        )
+    return [f"{name} was {it}, not {now.get(name)}" for name, it in before.items() if now.get(name) != it]
+
+
+def _from_format_1(identity: dict[str, Any]) -> dict[str, Any]:
+    """With the values that it had no flags for."""
+    rank = identity["--lora-rank"] or 16
+    adapters = {"--lora-rank": rank, "--lora-alpha": 2 * rank, "--lora-dropout": 0} if identity["--lora"] else {}
+    return identity | adapters | {"--qlora": False, "--lora-targets": None, "--pack": False, "--eval-share": None}
+
+
+def _name(model: str | None) -> str | None:
+    return str(Path(model).resolve()) if model and Path(model).is_dir() else model

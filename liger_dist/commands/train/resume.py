@@ -1,0 +1,105 @@
+"""Where a run goes on from: its newest checkpoint that is whole, if the job is still the same."""
+
+import uuid
+import zipfile
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+from typing import NamedTuple
+
+from liger_dist.commands.train.files import checksums
+from liger_dist.commands.train.folder import Folder
+from liger_dist.commands.train.identity import changes
+from liger_dist.commands.train.job import Job, Origin
+from liger_dist.commands.train.options import Options
+from liger_dist.commands.train.records import FORMAT, Damaged, Record, read_record
+from liger_dist.report import say
+
+
+class Past(NamedTuple):
+    """What must be known of the run in the folder before a job can be settled."""
+
+    origin: Origin
+    engine: str | None = None
+
+
+def past(options: Options) -> Past:
+    folder, new = Folder(options.output), Origin(FORMAT, date.today().isoformat(), uuid.uuid4().hex)
+    if not (options.resume and folder.record.exists() and (folder.saved_steps() or folder.final.exists())):
+        return Past(new)
+    record = read_record(folder.record)
+    engine = record["identity"].get("--engine")
+    if record["format"] > 1:
+        return Past(Origin(**record["origin"]), engine)
+    # Format 1 kept no date, but TensorBoard names a file after the time at which each launch began to train.
+    times = [int(path.name.split(".")[3]) for path in folder.tensorboard.glob("events.out.tfevents.*")]
+    return Past(Origin(1, date.fromtimestamp(max(times)).isoformat() if times else new.date, new.id), engine)
+
+
+def resumed(job: Job, folder: Folder) -> Job:
+    """The job with the step to go on from. Changes nothing in the folder."""
+    if job.options.overwrite or not folder.record.exists():
+        return job
+    record, start = read_record(folder.record), 0
+    finished = record["step"] if folder.final.exists() else None
+    if finished != job.steps and folder.saved_steps():
+        start, record = _newest_whole(folder)
+    if (start or finished) and (changed := changes(record, job.options, job.identity)):
+        raise ValueError(f"cannot resume {folder.path} with other settings: {'; '.join(changed)}")
+    if finished == job.steps:
+        return replace(job, finished=finished)
+    if (reached := max(finished or 0, start)) > job.steps:
+        raise ValueError(f"{folder.path} has reached step {reached}, which is past --steps {job.steps}")
+    if finished and not start:
+        raise ValueError(
+            f"{folder.path} finished without a checkpoint (see --save-every), so it cannot go on; "
+            f"start a run with --model {folder.final} and another --output"
+        )
+    if start and job.recipe.engine != "fsdp2" and record["ranks"] != job.recipe.ranks:
+        raise ValueError(
+            f"{folder.checkpoint(start)} was saved by {record['ranks']} ranks, and DeepSpeed cannot resume it "
+            f"on {job.recipe.ranks}; use {record['ranks']} again (--engine fsdp2 runs resume on any number)"
+        )
+    return replace(job, start=start, finished=finished)
+
+
+def _newest_whole(folder: Folder) -> tuple[int, Record]:
+    faults = []
+    for step in reversed(folder.saved_steps()):
+        try:
+            record = _verified(folder.checkpoint(step))
+        except Damaged as fault:
+            faults.append(str(fault).partition("; ")[0])
+        else:
+            for cause in faults:
+                say(f"liger-dist: {cause}; going on from step {step}")
+            return step, record
+    raise ValueError(f"no checkpoint is whole: {'; '.join(faults)}; restore one, or give --overwrite to start anew")
+
+
+def _verified(checkpoint: Path) -> Record:
+    record = read_record(checkpoint / "checkpoint.json")
+    try:
+        if record["format"] == 1:
+            for path in checkpoint.rglob("*.pt"):
+                _check_archive(path)
+        elif "checksums" not in record:
+            raise Damaged(f"{checkpoint / 'checkpoint.json'} is damaged: it has no checksums")
+        expected = {checkpoint / name: checksum for name, checksum in record.get("checksums", {}).items()}
+        for path, checksum in zip(expected, checksums(expected), strict=True):
+            if checksum != expected[path]:
+                raise Damaged(f"{path} is damaged: its checksum is not the one that it was written with")
+    except OSError as error:
+        raise Damaged(f"{error.filename or checkpoint} cannot be read: {error.strerror}") from error
+    return record
+
+
+def _check_archive(path: Path) -> None:
+    """What `torch.save` writes is a zip file, which has checksums of its own."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            fault = archive.testzip() and "a checksum in it is wrong"
+    except zipfile.BadZipFile:
+        fault = "it is cut short or overwritten"
+    if fault:
+        raise Damaged(f"{path} is damaged: {fault}")

@@ -1,0 +1,183 @@
+"""Stored runs: those of format 1, damaged ones, and those that go on with other flags."""
+
+import dataclasses
+import json
+import os
+import shutil
+from datetime import date
+from pathlib import Path
+
+import pytest
+
+from liger_dist.commands.train import identity
+from liger_dist.commands.train.folder import Folder
+from liger_dist.commands.train.options import Options
+from liger_dist.commands.train.prepare import prepare
+from liger_dist.commands.train.resume import resumed
+from tests.commands.train import support
+from tests.commands.train.support import metrics, weights
+from tests.compare import assert_close
+
+pytest.importorskip("peft")
+
+# Release 97021d2 wrote these two runs of 2 steps, and the metrics of copies that it took on to step 5. The model has
+# dropout, and the rows have a "system" column and weights, which that release passed over.
+FORMAT_1 = {"zero3": {}, "fsdp2-lora": {"engine": "fsdp2", "lora": True, "lora_rank": 2}}
+AUTO = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
+
+
+def zero(path):
+    with open(path, "r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(b"\xff" * 4096)
+
+
+def unpack(folder):
+    """The records name the model by its path, and so are given its present one."""
+    shutil.unpack_archive(Path(__file__).with_name("format1.tar.xz"), folder)
+    for path in (*folder.glob("*/run.json"), *folder.glob("*/checkpoints/*/checkpoint.json")):
+        record = json.loads(path.read_text())
+        assert record["format"] == 1
+        record["identity"]["--model"] = str((folder / "model").resolve())
+        path.write_text(json.dumps(record))
+    usual = {"model": str(folder / "model"), "data": str(folder / "rows.jsonl"), "batch_size": 5, "micro_batch_size": 2}
+    return usual | {"lr": 0.01, "schedule": "constant", "save_every": 2, "resume": True}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, model):
+    """The folder of the runs, and the flags of each."""
+    folder = tmp_path_factory.mktemp("resume")
+    old = unpack(folder)
+    rows = support.write_rows(folder / "a.jsonl", support.sample_rows(["prompt", "completion"], 8))
+    new = {"model": model, "data": rows, "batch_size": 4, "save_every": 1, "resume": True, "lr": 1e-3}
+    scheduled = {"optimizer": {"type": "AdamW"}, "scheduler": {"type": "WarmupDecayLR", "params": AUTO}}
+    (folder / "decay.json").write_text(json.dumps(scheduled | {"zero_optimization": {"stage": 2}}))
+    sgd = {"optimizer": {"type": "SGD"}, "zero_allow_untested_optimizer": True, "zero_optimization": {"stage": 2}}
+    (folder / "sgd.json").write_text(json.dumps(sgd))
+    launches = {
+        # The second launch reads what the first has written in today's format.
+        **{name: [old | flags | {"steps": steps} for steps in (4, 5)] for name, flags in FORMAT_1.items()},
+        "decay": [
+            new | {"config": str(folder / "decay.json")} | more for more in ({"steps": 2}, {"steps": 4, "lr": 1e-4})
+        ],
+        "whole": [new | {"engine": "fsdp2", "steps": 3, "schedule": "constant"}],
+        "damaged": [new | {"engine": "fsdp2", "steps": 2, "schedule": "constant"}],
+        # Adam's moments make its update all but independent of the clipping.
+        **{
+            f"clipped-{last}": [
+                new | {"config": str(folder / "sgd.json"), "steps": 1},
+                new | {"config": str(folder / "sgd.json"), "steps": 2, "max_grad_norm": last},
+            ]
+            for last in (1.0, 0.25)
+        },
+        "dpo": [new | {"engine": "fsdp2", "steps": 1, "loss": "dpo", "lora": True}],
+        "kept": [new | {"engine": "fsdp2", "steps": 1}],
+    }
+    launches["dpo"][0]["data"] = support.write_rows(
+        folder / "b.jsonl", support.sample_rows(["prompt", "chosen", "rejected"], 4)
+    )
+    launches["damaged"].append(launches["whole"][0] | {"damage": "checkpoints/step-00000002/__1_0.distcp"})
+    broken = support.save_model(folder / "broken", support.build_tokenizer(), rms_norm_eps=-1e9)
+    launches["kept"].append(launches["kept"][0] | {"model": broken, "resume": False, "overwrite": True})
+    flags = {name: [it | {"output": str(folder / name)} for it in each] for name, each in launches.items()}
+    support.run_jobs(folder, [it for each in flags.values() for it in each], ranks=2)
+    return folder, flags
+
+
+def settle(flags, scratch, **changes):
+    options = Options(**flags | {"nproc_per_node": 2} | changes)
+    return resumed(prepare(options, scratch)[0], Folder(options.output))
+
+
+@pytest.fixture
+def copy(runs, tmp_path):
+    def copy(name):
+        return runs[1][name][0] | {"output": str(shutil.copytree(runs[0] / name, tmp_path / name))}
+
+    return copy
+
+
+def test_every_flag_is_part_of_the_run_or_free_to_change():
+    declared = [*identity.FIXED, *identity.INDIRECT, *identity.FREE]
+    assert sorted(declared) == sorted(field.name for field in dataclasses.fields(Options))
+
+
+@pytest.mark.parametrize("name", FORMAT_1)
+def test_a_run_of_format_1_goes_on_as_its_release_would(runs, name):
+    expected = [json.loads(line) for line in (runs[0] / f"{name}-continued.jsonl").read_text().splitlines()]
+    for line, theirs in zip(metrics(runs[0] / name), expected, strict=True):
+        keys = ("step", "tokens", "lr", "loss", "grad_norm")
+        assert [line[key] for key in keys] == pytest.approx([theirs[key] for key in keys], rel=1e-4)
+
+
+def test_a_run_of_format_1_is_checked_too(tmp_path):
+    flags = unpack(tmp_path) | {"output": str(tmp_path / "zero3"), "steps": 5}
+    with pytest.raises(ValueError, match="--pack was False, not True"):
+        settle(flags, tmp_path, pack=True)
+    zero(shard := next(tmp_path.glob("zero3/checkpoints/**/*optim_states.pt")))
+    with pytest.raises(ValueError, match=f"no checkpoint is whole: .*{shard.name} is damaged"):
+        settle(flags, tmp_path)
+
+
+def test_deepspeeds_schedule_needs_no_warm_up_and_takes_a_new_rate_and_length(runs):
+    assert [line["lr"] for line in metrics(runs[0] / "decay")] == pytest.approx([1e-3, 5e-4, 5e-5, 2.5e-5])
+
+
+def test_a_new_clipping_takes_effect(runs):
+    assert metrics(runs[0] / "clipped-1.0")[1]["grad_norm"] > 1
+    loose, tight = (weights(runs[0] / f"clipped-{norm}" / "final") for norm in (1.0, 0.25))
+    keys = loose.keys() - {"lm_head.weight"}  # which is the embedding
+    apart = sum((loose[key] - tight[key]).square().sum() for key in keys).sqrt().item()
+    assert apart == pytest.approx(0.75 * metrics(runs[0] / "clipped-1.0")[1]["lr"], rel=1e-2)
+
+
+def test_a_run_goes_on_from_before_a_damaged_checkpoint_and_keeps_that_aside(runs):
+    damaged, whole = runs[0] / "damaged", runs[0] / "whole"
+    assert [line["loss"] for line in metrics(damaged)] == [line["loss"] for line in metrics(whole)]
+    assert sorted(os.listdir(damaged / "checkpoints")) == ["step-00000002", "step-00000002.damaged", "step-00000003"]
+    actual = weights(damaged / "final")
+    for key, tensor in weights(whole / "final").items():
+        assert_close(actual[key], tensor, 0, key)
+
+
+@pytest.mark.parametrize("name", ["whole", "decay"])
+def test_any_damaged_file_is_named(copy, tmp_path, capsys, name):
+    flags = copy(name) | {"steps": 9, "fuse": False}
+    job, folder = settle(flags, tmp_path), Folder(flags["output"])
+    newest = folder.saved_steps()[-1]
+    assert job.start == newest
+    for path in filter(Path.is_file, list(folder.checkpoint(newest).rglob("*"))):
+        whole = path.read_bytes()
+        for damage in (zero, lambda path: os.truncate(path, len(whole) // 2), os.unlink):  # noqa: B023
+            damage(path)
+            assert resumed(job, folder).start == newest - 1 and str(path) in capsys.readouterr().err
+            path.write_bytes(whole)
+
+
+def test_a_run_that_fails_in_its_first_step_overwrites_nothing(runs):
+    kept = runs[0] / "kept"
+    assert "the loss is nan at step 1" in (kept / "error").read_text()
+    assert weights(kept / "final") and len(metrics(kept)) == 1 and Folder(str(kept)).saved_steps() == [1]
+
+
+def test_a_model_is_known_by_its_files_and_a_default_by_its_value(copy, tmp_path, model, tokenizer):
+    flags = copy("dpo") | {"steps": 2, "engine": None, "model": str(shutil.copytree(model, tmp_path / "moved"))}
+    assert settle(flags, tmp_path, beta=0.1, lora_rank=16, lora_alpha=32.0, lora_targets="all-linear").start == 1
+    with pytest.raises(ValueError, match=r"--lora-alpha was 32, not 8; --beta was 0\.1, not 0\.5"):
+        settle(flags, tmp_path, beta=0.5, lora_alpha=8)
+    support.save_model(tmp_path / "moved", tokenizer, seed=1)
+    with pytest.raises(ValueError, match=r"--model was \(config and weights"):
+        settle(flags, tmp_path)
+
+
+def test_a_template_is_told_the_date_on_which_the_run_began(copy, tmp_path):
+    flags, talk = copy("whole"), [{"role": "user", "content": "a"}, {"role": "assistant", "content": "cat"}]
+    path = Path(flags["output"], "run.json")
+    record = json.loads(path.read_text())
+    assert abs(date.fromisoformat(record["origin"]["date"]) - date.today()).days <= 1
+    path.write_text(json.dumps(record | {"origin": record["origin"] | {"date": "2001-02-03"}}))
+    (tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y') }}" + support.CHAT)
+    flags |= {"data": support.write_rows(tmp_path / "a.jsonl", [{"messages": talk}])}
+    _, summary, tokenizer = prepare(Options(**flags, chat_template=str(tmp_path / "dated.jinja")), tmp_path)
+    assert tokenizer.decode([max(token, ~token) for token in summary.first[0]]).startswith("2001<s>")
