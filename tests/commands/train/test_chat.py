@@ -179,6 +179,11 @@ def test_published_layouts_are_one_conversation(chat, row):
     assert chat.text.replace(">\n", ">") == "<go>user|a\n\ncat<halt><go>assistant|sat<halt>"
 
 
+def test_a_question_that_is_missing_is_counted(chat):
+    assert chat(framed(TEXT), {"instruction": None, "output": "sat"}) == [["sat<halt>"]]
+    assert "1 kept with an empty prompt" in chat.said
+
+
 def test_pairs_have_their_prompt_once(chat):
     sides = {"chosen": [answer()], "rejected": [answer("ran")]}
     whole = {side: [user(), *messages] for side, messages in sides.items()}

@@ -120,6 +120,8 @@ class Reading:
             )
             self.notices |= {f"with {what} that the chat template leaves out or alters" for what in lost}
             self.stops |= set(filter(self._template.should_stop_at, stops))
+            if any(message["role"] == "user" and empty(message["content"]) for message in messages):
+                self.notices.add("kept with an empty prompt")
             if "" in stops:
                 self.notices.add("with an answer that the chat template ends with no stop token")
             if any(self._template.special.search(words) for words in strings(messages)):
