@@ -213,7 +213,11 @@ def test_a_config_means_what_it_means_to_deepspeed(job):
         ("qwen3", {"num_key_value_heads": 1}, None),
         ("bloom", {}, "it carries state from one document into the next"),
         ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 1}, "it carries state"),
-        ("llama4_text", {"num_key_value_heads": 1, "num_local_experts": 2}, "it treats a document differently"),
+        (
+            "llama4_text",
+            {"num_key_value_heads": 1, "num_local_experts": 2, "num_hidden_layers": 4},
+            "it treats a document differently",
+        ),
         ("gemma2", {"num_key_value_heads": 1}, "attention has a softcap"),
     ],
 )
