@@ -19,6 +19,7 @@ PARTS = (
     "uneven",
     "lora",
     "trainers",
+    "train",
     "experts",
     "longest",
     "cold",

@@ -50,6 +50,10 @@ class Maker:
     def hidden(self, *more: int) -> Tensor:
         return self.new(4, self.length, *(more or (self.width,)))
 
+    def untied(self, *shape: int) -> Tensor:
+        """In fp32. Among bf16's few values some lie just on sparsemax's threshold, where its gradient jumps."""
+        return torch.randn(shape, device=self.device, requires_grad=True)
+
     def parameter(self, *shape: int) -> Tensor:
         return nn.Parameter(self.constant(*shape) * shape[-1] ** -0.5)
 
@@ -155,7 +159,7 @@ def _multi_token(m: Maker, sparse: bool) -> Case:
         m.module("LigerMultiTokenAttention", 4, 4, 3, padding=1, sparse=sparse),
         m.new(4, 4, *[m.length // 2] * 2),
     )
-    return (module.float(), scores.detach().float().requires_grad_()) if sparse else (module, scores)
+    return (module.float(), m.untied(*scores.shape)) if sparse else (module, scores)
 
 
 _MLPS = "MLP FalconH1MLP SwiGLUMLP GEGLUMLP Phi3SwiGLUMLP FalconH1SwiGLUMLP BlockSparseTop2MLP Qwen3MoeSwiGLUMLP"
@@ -228,7 +232,7 @@ CASES: dict[str, Callable[[Maker], Case]] = {
     },  # type: ignore[misc]
     "Softmax": lambda m: (m.module("LigerSoftmax"), m.hidden()),
     "Softmax wide": lambda m: (m.module("LigerSoftmax"), m.logits().requires_grad_()),
-    "Sparsemax": lambda m: (m.module("LigerSparsemax"), m.hidden().detach().float().requires_grad_()),
+    "Sparsemax": lambda m: (m.module("LigerSparsemax"), m.untied(4, m.length, m.width)),
     "Embedding": lambda m: (
         m.module("transformers.experimental.LigerEmbedding", m.vocabulary, m.width // 2),
         m.labels(4, m.length),

@@ -240,7 +240,8 @@ def test_hyper_connections(device, seed):
     def both(x, update, weights, gains, mix):
         return written(x, update, gains, mix), (x * weights[..., None]).sum(-2)
 
-    check(partial(fn.liger_mhc_apply, return_x_in=True), both, x, new(*x.shape[:2], width), weights, gains, mix)
+    found = check(partial(fn.liger_mhc_apply, return_x_in=True), both, x, new(*x.shape[:2], width), weights, gains, mix)
+    assert {it.dtype for it in found} == {x.dtype}
 
 
 def test_hyper_connection_module(device):

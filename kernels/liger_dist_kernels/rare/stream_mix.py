@@ -1,4 +1,4 @@
-"""Mix each token's residual streams: `mix @ x + gain ⊗ update`, in fp32. x: (tokens, streams, width)."""
+"""Mix each token's residual streams: `mix @ x + gain ⊗ update`, summed in fp32. x: (tokens, streams, width)."""
 
 from typing import Any
 
@@ -76,7 +76,7 @@ def _plan(x: Tensor, mix: Tensor) -> tuple[tuple[int, int], dict[str, Any]]:
 
 
 def forward(x: Tensor, mix: Tensor, update: Tensor | None, gain: Tensor | None) -> tuple[Tensor]:
-    out, (grid, plan) = x.new_empty(*mix.shape[:2], x.shape[-1], dtype=torch.float32), _plan(x, mix)
+    out, (grid, plan) = x.new_empty(*mix.shape[:2], x.shape[-1]), _plan(x, mix)
     launch(_forward, grid, x, mix, update, gain, out, **plan)
     return (out,)
 

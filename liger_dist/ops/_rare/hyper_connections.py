@@ -1,6 +1,6 @@
 """Manifold-constrained hyper-connections: several residual streams, mixed by a doubly stochastic matrix a token.
 
-x: (..., streams, width). All results are fp32.
+x: (..., streams, width). The coefficients are fp32, and the streams keep their type.
 """
 
 import torch
@@ -71,7 +71,8 @@ def _mixed(x: Tensor, *others: Tensor | None) -> Tensor:
 def _mix(x: Tensor, mix: Tensor, update: Tensor | None, gains: Tensor | None) -> Tensor:
     dtype = math_dtype(x)
     out = mix.to(dtype) @ x.to(dtype)
-    return out if update is None or gains is None else out + gains.to(dtype)[..., None] * update[:, None]
+    out = out if update is None or gains is None else out + gains.to(dtype)[..., None] * update[:, None]
+    return out.to(x.dtype)
 
 
 def _check(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
