@@ -159,7 +159,9 @@ class Estimate:
         """What the call leaves behind beside what its layers keep."""
         head, tokens = self.head, self.call.batch.tokens
         logits = (4 + head.dtype.itemsize) * tokens * head.vocabulary if head and not head.fused else 0
-        return self.shared + self._last_hidden_states() + self._early_gradient() + logits
+        # A tower's result goes through a projector, which keeps about as much again: its activation's input and output.
+        states = self._last_hidden_states() * (1 if self.call.stack == self.outline.main else 2)
+        return self.shared + states + self._early_gradient() + logits
 
     def _moment(self, name: str, gradients: int, buffers: int, activations: int, working: int) -> Moment:
         held = self.footprint

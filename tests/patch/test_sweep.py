@@ -25,7 +25,7 @@ SAMPLE = {
     "gpt_neox": ["loss", "norm", "rope"],
     "gpt_oss": MOE,
     "gptj": ["loss", "norm", "rope"],
-    "nanochat": ["loss", "norm", "rope"],
+    "nanochat": ALL,
     "gpt2": ["loss", "norm"],
     "opt": ["loss", "norm"],
 }
