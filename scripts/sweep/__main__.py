@@ -34,12 +34,12 @@ from scripts.sweep.page import page
 FLOORS = {
     "loss": 189,
     "norm": 189,
-    "mlp": 119,
+    "mlp": 127,
     "experts": 57,
     "rope": 134,
-    "right": 55,
-    "left": 55,
-    "packed": 56,
+    "right": 56,
+    "left": 56,
+    "packed": 57,
 }  # with the newest transformers
 APPLY_SECONDS = 2.0
 WORKER_SECONDS = 300
