@@ -69,6 +69,7 @@ def gemm(
         hidden,
         (weight,),
         (None,),
+        (None,),
         walk,
         overflow + 1 + again,
         ((state, targets, rows), (partials, width, scale, softcap), bias, grads, SOFTCAP, RAGGED),

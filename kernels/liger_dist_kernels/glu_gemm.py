@@ -1,6 +1,7 @@
-"""A gated MLP's two projections as one GEMM for Hopper, with the activation and the product in its epilogue."""
+"""A gated MLP's GEMMs for Hopper with the activation in their epilogues: into the gate, and back out of the product."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,7 +68,8 @@ def _project(
     warp_gemm.run(
         tokens,
         weights,
-        (low, gate_low, up_low, low_steps),
+        (low, (gate_low, up_low), low_steps),
+        (None,),
         walk,
         drawn,
         (product, gate, up, ACTIVATION),
@@ -76,14 +78,60 @@ def _project(
     )
 
 
-def pays(tokens: Tensor, width: int) -> bool:
-    """Whether the pass that `project` saves outweighs the multiprocessors that idle in its last round."""
+@gluon.jit
+def _gate_back(
+    data: gl.tuple, squares: gl.tuple, top: gl.tensor, first: gl.tensor, buffers: gl.tuple, NUMBER: gl.constexpr
+) -> None:
+    grad, up = squares[0] * data[3], squares[2].to(gl.float32)
+    activated, slope = activate(squares[1].to(gl.float32), data[4])
+    TURN: gl.constexpr = 0 if data[2] is None else NUMBER % 2
+    put(data[0], top, first, _rounded(grad * up * slope), buffers[TURN])
+    put(data[1], top, first, _rounded(grad * activated), buffers[1 - TURN])
+    if data[2] is not None:
+        put(data[2], top, first, _rounded(activated * up), buffers[TURN])
+
+
+@gluon.jit(do_not_specialize=["down", "across", "steps", "low_steps"])
+def _carry_back(
+    drawn: gl.tensor,
+    grad: gl.tensor,
+    weight: gl.tensor,
+    low: gl.tensor,
+    low_weight: gl.tensor,
+    gate: gl.tensor,
+    up: gl.tensor,
+    of_gate: gl.tensor,
+    of_up: gl.tensor,
+    product: gl.tensor,
+    down: gl.tensor,
+    across: gl.tensor,
+    steps: gl.tensor,
+    low_steps: gl.tensor,
+    factor: float,
+    ACTIVATION: gl.constexpr,
+) -> None:
+    warp_gemm.run(
+        grad,
+        (weight,),
+        (low, (low_weight,), low_steps),
+        (gate, up),
+        (down * across, down, across, steps),
+        drawn,
+        (of_gate, of_up, product, factor, ACTIVATION),
+        _nothing,
+        _gate_back,
+    )
+
+
+def pays(tokens: Tensor, width: int, backward: bool) -> bool:
+    """Whether the passes that the GEMM saves outweigh the multiprocessors that idle in its last round."""
+    across = COLUMNS.value if backward else _WIDTH.value
     (count, depth), programs = tokens.shape, multiprocessors(tokens.device)
     if count * width < _LEAST_PRODUCT or width % 8:
         return False
-    rounds = cdiv(cdiv(count, ROWS.value) * cdiv(width, _WIDTH.value), programs)
-    idle = rounds * programs * ROWS.value * _WIDTH.value / (count * width) - 1
-    return idle <= _PASS_DEPTH / depth and fits(tokens)
+    rounds = cdiv(cdiv(count, ROWS.value) * cdiv(width, across), programs)
+    idle = rounds * programs * ROWS.value * across / (count * width) - 1
+    return idle <= _PASS_DEPTH * (1 + backward) / depth and fits(tokens)
 
 
 def project(
@@ -98,19 +146,37 @@ def project(
 
     `more` is further columns of the three operands: an adapter's rank-sized product, and its matrices.
     """
-    (count, depth), width = tokens.shape, out.shape[1]
-    extra = cdiv(more[0].shape[1], SIDE.value) if more else 0
-    walk = cdiv(count, ROWS.value), cdiv(width, _WIDTH.value), cdiv(depth, SIDE.value) + extra, extra
     heights = (SIDE.value, _WIDTH.value, _WIDTH.value) * 2
     operands = map(described, (tokens, *weights, *(more or (None,) * 3)), heights)
     results = map(described, (out, *(kept or (None, None))))
-    launch(
-        _project,
-        (multiprocessors(out.device),),
-        out.new_zeros(1, dtype=torch.int32),
-        *operands,
-        *results,
-        *walk,
-        ACTIVATION=activation,
-        **warp_gemm.OPTIONS,
-    )
+    _launch(_project, tokens, (*operands, *results, *_walk(tokens, more, out.shape[1], _WIDTH.value)), activation)
+
+
+def carry_back(
+    grad: Tensor,
+    weight: Tensor,
+    factor: float,
+    more: Sequence[Tensor],
+    projected: Sequence[Tensor],
+    results: Sequence[Tensor | None],
+    activation: str,
+) -> None:
+    """The gradients of gate and up from `factor * grad @ weight`, which is never written; and their product, if asked.
+
+    `more` is further columns of `grad` and rows of `weight`. A tile is read before it is written, so the gradients may
+    replace gate and up.
+    """
+    widths = (SIDE.value, COLUMNS.value) * 2
+    operands = map(described, (grad, weight, *(more or (None, None))), (SIDE.value,) * 4, widths)
+    squares, walk = map(described, (*projected, *results)), _walk(grad, more, weight.shape[1], COLUMNS.value)
+    _launch(_carry_back, grad, (*operands, *squares, *walk, float(factor)), activation)
+
+
+def _walk(left: Tensor, more: Sequence[Tensor], width: int, across: int) -> tuple[int, ...]:
+    (count, depth), extra = left.shape, cdiv(more[0].shape[1], SIDE.value) if more else 0
+    return cdiv(count, ROWS.value), cdiv(width, across), cdiv(depth, SIDE.value) + extra, extra
+
+
+def _launch(kernel: Any, left: Tensor, args: tuple[Any, ...], activation: str) -> None:
+    drawn = left.new_zeros(1, dtype=torch.int32)
+    launch(kernel, (multiprocessors(left.device),), drawn, *args, ACTIVATION=activation, **warp_gemm.OPTIONS)

@@ -40,15 +40,17 @@ class _Descriptor(TensorDescriptor):
         """`hopper.fits` has made Triton's checks, which cost the host more than a launch."""
 
 
-def described(matrix: Tensor | None, rows: int = SIDE.value) -> Any:
-    """`matrix` for the copy engine, in blocks of `rows` × SIDE. Only a right operand has more rows than SIDE."""
+def described(matrix: Tensor | None, rows: int = SIDE.value, columns: int = SIDE.value) -> Any:
+    """`matrix` for the copy engine, in blocks of this size. Only those of a right operand are larger than a square."""
     if matrix is None:
         return None
-    return _Descriptor(matrix, matrix.shape, matrix.stride(), [rows, SIDE.value], _SHARED)
+    return _Descriptor(matrix, matrix.shape, matrix.stride(), [rows, columns], _SHARED)
 
 
 @gluon.jit
-def _copy(left: gl.tensor, rights: gl.tuple, more: gl.tuple, ring: gl.tuple, walk: gl.tuple, drawn: gl.tensor) -> None:
+def _copy(
+    left: gl.tensor, rights: gl.tuple, more: gl.tuple, sides: gl.tuple, ring: gl.tuple, walk: gl.tuple, drawn: gl.tensor
+) -> None:
     _, _, full, _, _ = ring
     tiles, down, across, steps = walk
     stage, lap = 0, 0
@@ -58,8 +60,13 @@ def _copy(left: gl.tensor, rights: gl.tuple, more: gl.tuple, ring: gl.tuple, wal
         if more[0] is None:
             stage, lap = _fill(left, rights, ring, m, n, steps, stage, lap)
         else:
-            stage, lap = _fill(left, rights, ring, m, n, steps - more[3], stage, lap)
-            stage, lap = _fill(more[0], (more[1], more[2]), ring, m, n, more[3], stage, lap)
+            stage, lap = _fill(left, rights, ring, m, n, steps - more[2], stage, lap)
+            stage, lap = _fill(more[0], more[1], ring, m, n, more[2], stage, lap)
+        if sides[0] is not None:
+            for square in range(COLUMNS // SIDE):
+                for i in gl.static_range(len(sides)):
+                    _fill_left(sides[i], ring, m, n * COLUMNS + square * SIDE, stage, lap, ROWS)
+                    stage, lap = _next(stage, lap)
         tile = _draw(drawn, ring, stage, lap)
     mbarrier.arrive(full.index(stage))  # a stage with no operands, whose ticket ends the work
 
@@ -75,18 +82,36 @@ def _fill(
     stage: gl.tensor,
     lap: gl.tensor,
 ) -> tuple[gl.tensor, gl.tensor]:
-    lefts, stacked, full, empty, _ = ring
+    _, stacked, full, _, _ = ring
     SHARE: gl.constexpr = COLUMNS // len(rights)
     for step in range(steps):
-        mbarrier.wait(empty.index(stage), lap ^ 1)  # passes at once on the first lap
+        _fill_left(left, ring, m, step * SIDE, stage, lap, ROWS + COLUMNS)
         filled = full.index(stage)
-        mbarrier.expect(filled, (ROWS + COLUMNS) * SIDE * 2)
-        for i in gl.static_range(len(rights)):
-            _load(rights[i], [n * SHARE, step * SIDE], filled, stacked.index(stage).slice(i * SHARE, SHARE))
-        for i in gl.static_range(2):
-            _load(left, [m * ROWS + i * SIDE, step * SIDE], filled, lefts.index(2 * stage + i))
+        if stacked.shape[1] == SIDE:
+            _load(rights[0], [step * SIDE, n * COLUMNS], filled, stacked.index(stage))
+        else:
+            for i in gl.static_range(len(rights)):
+                _load(rights[i], [n * SHARE, step * SIDE], filled, stacked.index(stage).slice(i * SHARE, SHARE))
         stage, lap = _next(stage, lap)
     return stage, lap
+
+
+@gluon.jit
+def _fill_left(
+    matrix: gl.tensor,
+    ring: gl.tuple,
+    m: gl.tensor,
+    first: gl.tensor,
+    stage: gl.tensor,
+    lap: gl.tensor,
+    ALL: gl.constexpr,
+) -> None:
+    """Begin a stage that will have ALL × SIDE elements, with one square for each warpgroup."""
+    lefts, _, full, empty, _ = ring
+    mbarrier.wait(empty.index(stage), lap ^ 1)  # passes at once on the first lap
+    mbarrier.expect(full.index(stage), ALL * SIDE * 2)
+    for i in gl.static_range(2):
+        _load(matrix, [m * ROWS + i * SIDE, first], full.index(stage), lefts.index(2 * stage + i))
 
 
 @gluon.jit
@@ -120,6 +145,7 @@ def _multiply(
     data: gl.tuple,
     BEFORE: gl.constexpr,
     AFTER: gl.constexpr,
+    SIDED: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
     lefts, stacked, full, empty, _ = ring
@@ -135,7 +161,9 @@ def _multiply(
         pending = hopper.warpgroup_mma_init(product)
         for step in range(steps):
             mbarrier.wait(full.index(stage), lap)
-            a, b = lefts.index(2 * stage + HALF), stacked.index(stage).permute((1, 0))
+            a, b = lefts.index(2 * stage + HALF), stacked.index(stage)
+            if stacked.shape[1] != SIDE:
+                b = b.permute((1, 0))
             pending = hopper.warpgroup_mma(a, b, pending, use_acc=step > 0, is_async=True)
             # One product stays in flight, so it is the stage before that is free.
             pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(pending,)))
@@ -145,9 +173,28 @@ def _multiply(
         product = hopper.warpgroup_mma_wait(0, deps=(pending,))
         _release(empty.index(last), True)
         left, right = halves(product)
-        AFTER(data, early, _squares(left) + _squares(right), top, n, own)
+        squares = _squares(left) + _squares(right)
+        if SIDED:
+            for i in gl.static_range(len(squares)):
+                one, stage, lap = _take(ring, stage, lap, HALF)
+                other, stage, lap = _take(ring, stage, lap, HALF)
+                AFTER(data, (squares[i], one, other), top, n * COLUMNS + i * SIDE, own, i)
+        else:
+            AFTER(data, early, squares, top, n, own)
         tile = _ticket(ring, stage, lap)
     tma.store_wait(0)
+
+
+@gluon.jit
+def _take(ring: gl.tuple, stage: gl.tensor, lap: gl.tensor, HALF: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """This warpgroup's square of a side, and the next stage."""
+    lefts, _, full, empty, _ = ring
+    mbarrier.wait(full.index(stage), lap)
+    square = lefts.index(2 * stage + HALF).load(SQUARE)
+    hopper.fence_async_shared()  # the copy engine writes there next
+    _release(empty.index(stage), True)
+    stage, lap = _next(stage, lap)
+    return square, stage, lap
 
 
 @gluon.jit
@@ -177,6 +224,7 @@ def run(
     left: gl.tensor,
     rights: gl.tuple,
     more: gl.tuple,
+    sides: gl.tuple,
     walk: gl.tuple,
     drawn: gl.tensor,
     data: gl.tuple,
@@ -185,13 +233,20 @@ def run(
 ) -> None:
     """`left @ right.T`. Several `rights` share a tile's columns. `walk` is the tiles in all, down, across and deep.
 
-    `more` is `(None,)`, or a further left operand, two right ones, and how many of the steps in depth are theirs.
+    `more` is `(None,)`, or a further left operand, its right ones, and how many of the steps in depth are theirs.
     `drawn` points to a zero, from which the programs count the tiles that they take.
     For the SIDE rows from `top` on, in column `n` of tiles, a warpgroup calls `early = BEFORE(data, top)`, multiplies,
     and calls `AFTER(data, early, squares, top, n, buffers)` with the product as four fp32 squares.
+
+    `sides` is `(None,)`, or two matrices of the product's shape, which pass through the ring after a tile's operands.
+    With them it is `left @ right`, and `AFTER(data, (square, one, other), top, first, buffers, i)` gets each square.
     """
     lefts = gl.allocate_shared_memory(gl.bfloat16, [2 * _STAGES, SIDE, SIDE], left.layout)
-    stacked = gl.allocate_shared_memory(gl.bfloat16, [_STAGES, COLUMNS, SIDE], left.layout)
+    SIDED: gl.constexpr = sides[0] is not None
+    if SIDED:
+        stacked = gl.allocate_shared_memory(gl.bfloat16, [_STAGES, SIDE, COLUMNS], left.layout)
+    else:
+        stacked = gl.allocate_shared_memory(gl.bfloat16, [_STAGES, COLUMNS, SIDE], left.layout)
     buffers = gl.allocate_shared_memory(gl.bfloat16, [4, SIDE, SIDE], left.layout)
     full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
@@ -203,9 +258,9 @@ def run(
     ring = lefts, stacked, full, empty, tickets
     gl.warp_specialize(
         [
-            (_multiply, (ring, walk, buffers, data, BEFORE, AFTER, 0)),
-            (_multiply, (ring, walk, buffers, data, BEFORE, AFTER, 1)),
-            (_copy, (left, rights, more, ring, walk, drawn)),
+            (_multiply, (ring, walk, buffers, data, BEFORE, AFTER, SIDED, 0)),
+            (_multiply, (ring, walk, buffers, data, BEFORE, AFTER, SIDED, 1)),
+            (_copy, (left, rights, more, sides, ring, walk, drawn)),
         ],
         [4, 1],  # the warps of the last two, and then their registers
         [232, 40],

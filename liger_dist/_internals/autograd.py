@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,6 +24,14 @@ VERSIONS = Private("torch:Tensor._version", "nothing is fused")
 _NO_ORDER = "on several ranks nothing is fused that has more than one parameter"
 _SET_SEQUENCE = Private("torch:_C._functions.AccumulateGrad._set_sequence_nr", _NO_ORDER)
 _SEQUENCE = Private("torch:_C._functions.AccumulateGrad._sequence_nr", _NO_ORDER)
+
+_DENSE = "accumulated gradients, and a tied embedding's, are written whole and then added"
+_WILL_RUN = Private("torch:_C._will_engine_execute_node", _DENSE)
+_TENSOR_HOOKS = [Private(f"torch:Tensor.{it}", _DENSE) for it in ("_backward_hooks", "_post_accumulate_grad_hooks")]
+_LOOKUP = [
+    Private("torch:_C._functions.EmbeddingBackward0._raw_saved_indices", _DENSE),
+    Private("torch:_C._autograd.SavedTensor.unpack_hook", _DENSE),
+]
 
 _MODES = "torch.utils._python_dispatch"
 _NO_REPLAY = '"layer" and "offload" recompute attention too'
@@ -77,9 +86,7 @@ def wrap_recompute(frame: Any, decorator: Callable[..., Any]) -> None:
     frame.recompute_fn = decorator(frame.recompute_fn)
 
 
-def version(tensor: Tensor) -> int:
-    """Grows with each change in place."""
-    return tensor._version
+version: Callable[[Tensor], int] = attrgetter("_version")  # which grows with each change in place
 
 
 def base(tensor: Tensor) -> Tensor:
@@ -104,6 +111,33 @@ def sequence_number(node: Any) -> int:
 def set_sequence_number(node: Any, number: int) -> None:
     if _SET_SEQUENCE:
         node._set_sequence_nr(number)
+
+
+def accumulates_unseen(accumulator: Any, parameter: Any) -> bool:
+    """Whether this backward will run the accumulator, and no hook in Python would see what that is given."""
+    if not (_WILL_RUN and all(_TENSOR_HOOKS)) or parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        return False
+    for register in (accumulator.register_prehook, accumulator.register_hook):
+        with register(print) as handle:  # only a handle leads to the node's other hooks
+            if len(handle.hooks_dict_ref()) > 1:
+                return False
+    try:
+        return _WILL_RUN.value(accumulator)
+    except RuntimeError:  # `autograd.grad` has asked for this one
+        return False
+
+
+def embedding_lookup(node: Any) -> tuple[Tensor, int] | None:
+    """The ids and the padding's id, if `node` is the backward of a plain `F.embedding` outside any checkpoint."""
+    if node.name() != "EmbeddingBackward0" or not all(_LOOKUP):
+        return None
+    if node._saved_sparse or node._saved_scale_grad_by_freq or node._raw_saved_indices.unpack_hook is not None:
+        return None
+    padding = node._saved_padding_idx  # which comes unsigned
+    try:
+        return node._saved_indices, padding if padding < 2**63 else -1
+    except RuntimeError:  # they have changed, or a backward has freed them: autograd will say so, if it matters
+        return None
 
 
 def outside(mode: type) -> AbstractContextManager[Any]:

@@ -181,8 +181,9 @@ class Snapshot:
         self.modules = [module for root in roots for module in descendants(root)]
         states = [vars(module) for module in self.modules]
         inner = (value for state in states for name, value in state.items() if name not in self._UNREAD)
-        self._tables = [*_GLOBAL_TABLES, *states, *(it for it in inner if isinstance(it, dict | list | set))]
-        self._views = [dict.values(it) if isinstance(it, dict) else it for it in self._tables if it]  # which are live
+        tables = [*_GLOBAL_TABLES, *states, *(it for it in inner if isinstance(it, dict | list | set))]
+        self._empty, self._tables = [it for it in tables if not it], [it for it in tables if it]
+        self._views = [dict.values(it) if isinstance(it, dict) else it for it in self._tables]  # which are live
         self._values = list(chain.from_iterable(self._views))
         self._tensors = [value for value in self._values if isinstance(value, Tensor)]
         self._classes = list(set(map(type, self.modules)))
@@ -193,7 +194,8 @@ class Snapshot:
         return [*map(len, self._tables), *kinds, *map(_LAYOUT, self._tensors)]
 
     def holds(self) -> bool:
-        return self._read() == self._outline and all(map(is_, chain.from_iterable(self._views), self._values))
+        same = not any(self._empty) and self._read() == self._outline
+        return same and all(map(is_, chain.from_iterable(self._views), self._values))
 
 
 _CALL_OF, _LAYOUT = attrgetter("__call__", "forward"), attrgetter("__class__", "shape", "dtype", "device")

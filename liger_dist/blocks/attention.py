@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from liger_dist.blocks.gradients import Alias, Gradients, Parameters
+from liger_dist.blocks.gradients import Alias, Gradients, Parameters, distinct
 from liger_dist.blocks.halves import before_norm
 from liger_dist.blocks.norm import Norm
 from liger_dist.blocks.projection import Projection
@@ -35,14 +35,33 @@ class Heads:
         norms = (tensor for norm in (self.pre, *self.norms) if norm is not None for tensor in norm[:2])
         return (*norms, *self.projection.parameters())
 
-    def split(self, results: Sequence[Tensor], shape: Sequence[int]) -> list[Tensor]:
-        parts = results if len(results) == 3 else results[0].split(list(self.widths), -1)
-        return [part.view(*shape, -1, self.size) for part in parts]
+    @cached_property
+    def tensors(self) -> Sequence[Tensor]:
+        """After the projection has begun."""
+        return distinct(self.parameters())
+
+    def rows(self, stream: Tensor) -> Tensor:
+        dtype = self.projection.dtype
+        return stream.to(dtype) if self.pre is None else self.pre.forward(stream, dtype)[0]
+
+    def forward(self, x: Tensor, cos: Any, sin: Any) -> tuple[Any, ...]:
+        """What backward needs: the rows, `low`, and q and k if they have norms. Then q, k and v, each contiguous."""
+        shape, projection = x.shape, self.projection
+        rows = self.rows(x.reshape(-1, shape[-1]))
+        low = projection.prepare(rows)
+        q, k, v = self.split(projection.forward(rows, low), shape)
+        # As a view of a joint result, v would keep q and k as they were.
+        return (rows, low, q, k) if self.norms else (rows, low), *self.rotated((q, k), cos, sin), v.contiguous()
+
+    def split(self, results: Sequence[Tensor], shape: Sequence[int]) -> tuple[Tensor, ...]:
+        q, k, v = results if len(results) == 3 else results[0].split(list(self.widths), -1)
+        sizes = shape[0], shape[1], -1, self.size
+        return q.view(sizes), k.view(sizes), v.view(sizes)
 
     def rotated(self, heads: Sequence[Tensor], cos: Any, sin: Any) -> Sequence[Tensor]:
         """q and k after their norms and RoPE."""
         if self._in_one_launch(heads[0], cos):
-            weights, (eps, offset, _, _) = [norm.weight for norm in self.norms], self.norms[0].settings
+            weights, eps, offset = self._alike
             return kernels("norm_rope").run(heads, weights, cos, sin, eps, offset)[:2]
         if self.norms:
             heads = [
@@ -63,7 +82,7 @@ class Heads:
     ) -> Sequence[Tensor]:
         """The gradients of q and k, perhaps in `outs`. `heads` are needed only with norms."""
         if self._in_one_launch(grads[0], cos):
-            weights, (eps, offset, _, _) = [norm.weight for norm in self.norms], self.norms[0].settings
+            weights, eps, offset = self._alike
             grads, needs = [grad.contiguous() for grad in grads], [sums.wants(weight) for weight in weights]
             *grads, of_q, of_k = kernels("norm_rope").run(heads, weights, cos, sin, eps, offset, grads, needs)
             sums.add(weights[0], of_q)
@@ -80,16 +99,22 @@ class Heads:
     def _rows(self, x: Tensor) -> Tensor:
         return x if self.norms_per_head else x.flatten(2)
 
-    def _in_one_launch(self, q: Tensor, cos: Any) -> bool:
-        if not (self.norms and self.norms_per_head and self.rope and len(self.projection.outputs) == 3):
-            return False
+    @cached_property
+    def _alike(self) -> Any:
+        """The weights, eps and offset of two RMSNorms, of each head, that differ in nothing but their weights."""
+        if not (self.norms and self.norms_per_head and len(self.projection.outputs) == 3 and self.size <= 2048):
+            return None
         (weight, _, settings, _), other = self.norms
         alike = settings == other.settings and not settings[2] and weight is not None and other.weight is not None
-        return alike and not self.rope[0] and cos.shape[-1] == self.size <= 2048 and on_triton(q) and on_triton(cos)
+        return ((weight, other.weight), *settings[:2]) if alike else None
+
+    def _in_one_launch(self, q: Tensor, cos: Any) -> bool:
+        halves = self._alike is not None and self.rope is not None and not self.rope[0]
+        return halves and cos.shape[-1] == self.size and on_triton(q) and on_triton(cos)
 
     def formula(self, cos: Any, sin: Any, alias: Alias, x: Tensor) -> tuple[Tensor, ...]:
         rows = (x if self.pre is None else self.pre.formula(alias, x)).to(self.projection.dtype)
-        *heads, v = self.split(self.projection.formula(alias, rows), x.shape[:2])
+        *heads, v = self.split(self.projection.formula(alias, rows), x.shape)
         if self.norms:
             heads = [
                 norm.formula(alias, self._rows(y)).view(y.shape) for y, norm in zip(heads, self.norms, strict=True)
@@ -102,62 +127,75 @@ class Heads:
 def before_attention(scope: Scope, heads: Heads, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> Sequence[Tensor]:
     """x again, and q, k and v as (batch, heads, length, size). The residual's gradient comes back through that x."""
     heads.projection.begin(x.device)
-    parameters = Parameters(heads.parameters())
+    parameters = Parameters(heads.tensors)
     if heads.pre is not None:
         scope.reach("lean")
-    return _apply(scope.level == "keep", heads, parameters, cos, sin, x, *parameters.trained)
+    again = _Again(heads, cos, sin) if scope.rebuilds else None
+    outputs = _apply(again or scope.level == "keep", heads, parameters, cos, sin, x, *parameters.trained)
+    for index, output in enumerate(outputs[1:] if again else ()):
+        scope.rebuildable(output.transpose(1, 2), partial(again.result, index), x)  # type: ignore[union-attr]
+    return outputs
+
+
+class _Again:
+    """One more run of the heads serves attention's backward, which takes q, k and v, and then the node's own."""
+
+    def __init__(self, heads: Heads, cos: Any, sin: Any) -> None:
+        self._heads, self._tables, self._made = heads, (cos, sin), dict[int, Any]()
+
+    def result(self, index: int, x: Tensor) -> Any:
+        """q, k, v, or at 3 what the node would have saved. It is let go of at once."""
+        if index not in self._made:
+            with without_autocast(x):
+                (_, *saved), *results = self._heads.forward(x, *self._tables)
+            self._made = dict(enumerate((*results, (None, *saved))))
+        found = self._made.pop(index)
+        if index == 3:
+            self._made.clear()
+        return found
 
 
 class _Heads(torch.autograd.Function):
+    """`keep` says whether it keeps the norm's result, or is what it has in place of all but its inputs."""
+
     @staticmethod
     def forward(
-        ctx: Any, keep: bool, heads: Heads, parameters: Parameters, cos: Any, sin: Any, x: Tensor, *_: Tensor
+        ctx: Any, keep: Any, heads: Heads, parameters: Parameters, cos: Any, sin: Any, x: Tensor, *_: Tensor
     ) -> Any:
-        rows = _rows_of(heads, x)
-        low = heads.projection.prepare(rows)
-        q, k, v = heads.split(heads.projection.forward(rows, low), x.shape[:2])
-        ctx.heads, ctx.parameters = heads, parameters
-        ctx.save_for_backward(x, rows if keep else None, low, cos, sin, *((q, k) if heads.norms else ()))
-        q, k = heads.rotated((q, k), cos, sin)
-        # As a view of a joint result, v would keep q and k as they were.
-        outputs = x.detach(), q.transpose(1, 2), k.transpose(1, 2), v.contiguous().transpose(1, 2)
+        saved, q, k, v = heads.forward(x, cos, sin)
+        ctx.state = keep, heads, parameters
+        ctx.save_for_backward(x, cos, sin, *(saved if keep is True else () if keep else (None, *saved[1:])))
+        same = x.detach()
         if not ctx.needs_input_grad[5]:
-            ctx.mark_non_differentiable(outputs[0])
-        return outputs
+            ctx.mark_non_differentiable(same)
+        return same, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        heads, need_x, (x, rows, low, cos, sin, *raw) = ctx.heads, ctx.needs_input_grad[5], ctx.saved_tensors
+        (keep, heads, parameters), need_x, (x, cos, sin, *saved) = ctx.state, ctx.needs_input_grad[5], ctx.saved_tensors
         if torch.is_grad_enabled():
-            refuse_second_order(rows is None)
-            return (None,) * 5 + (*ctx.parameters.by_formula(partial(heads.formula, cos, sin), (x,), incoming),)
-        sums, projection, shape = ctx.parameters.gradients(), heads.projection, x.shape
-        stream = x.reshape(-1, shape[-1])
+            refuse_second_order(keep is not True)
+            return (None,) * 5 + (*parameters.by_formula(partial(heads.formula, cos, sin), (x,), incoming),)
+        sums, projection, shape = parameters.gradients(ctx), heads.projection, x.shape
+        rows, low, *raw = saved or keep.result(3, x)
+        stream, count = x.reshape(-1, shape[-1]), shape[0] * shape[1]
         with without_autocast(x):
             q, k, v = (grad.transpose(1, 2) for grad in incoming[1:])
-            joint = [v.new_empty(len(stream), sum(heads.widths))] if len(projection.outputs) == 1 else []
-            outs = joint and heads.split(joint, shape[:2])
+            joint = [v.new_empty(count, sum(heads.widths))] if len(projection.outputs) == 1 else []
+            outs = joint and heads.split(joint, shape)
             grads = (*heads.rotated_backward((q, k), raw, cos, sin, sums, outs[:2]), v)
-            for index in (index for index, part in enumerate(outs) if part is not grads[index]):
-                outs[index].copy_(grads[index])
+            for index, part in enumerate(outs):
+                part if part is grads[index] else part.copy_(grads[index])
             rebuilt = rows is None and sums.wants(*projection.parameters())
-            rows, out = _rows_of(heads, x) if rebuilt else rows, None
+            rows, out = heads.rows(stream) if rebuilt else rows, None
             if need_x or (heads.pre is not None and sums.wants(*heads.pre[:2])):
-                out = (
-                    rows
-                    if rebuilt and heads.pre is not None
-                    else stream.new_empty(stream.shape, dtype=projection.dtype)
-                )
-            projection.backward(joint or [grad.reshape(len(stream), -1) for grad in grads], rows, low, sums, out)
-            del grads, joint, outs
+                spare = rebuilt and heads.pre is not None
+                out = rows if spare else stream.new_empty(stream.shape, dtype=projection.dtype)
+            projection.backward(joint or [grad.reshape(count, -1) for grad in grads], rows, low, sums, out)
+            del grads, joint, outs, raw
             if out is not None:
-                out = before_norm(heads.pre, out, stream, sums, need_x, incoming[0].reshape(stream.shape))
+                out = before_norm(heads.pre, out, stream, sums, need_x, incoming[0].reshape(count, -1))
         return (None,) * 5 + (out.view(shape) if need_x and out is not None else None, *sums.all())
 
 
 _apply = bare_apply(_Heads)
-
-
-def _rows_of(heads: Heads, x: Tensor) -> Tensor:
-    stream, dtype = x.reshape(-1, x.shape[-1]), heads.projection.dtype
-    return stream.to(dtype) if heads.pre is None else heads.pre.forward(stream, dtype)[0]

@@ -12,6 +12,8 @@ from liger_dist.blocks.projection import Dense
 class FourBit(Dense):
     """`states` has the `QuantState` of each packed weight, and None for one that is not quantised."""
 
+    lasting = False
+
     def __init__(self, states: Sequence[Any], *dense: Any) -> None:
         super().__init__(*dense)
         self.states = states

@@ -1,17 +1,25 @@
 """The parameters of one autograd node, and the sums of their gradients."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import version
+from liger_dist.ops._accumulation import may_accumulate
 from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._head import add_product
 from liger_dist.ops._layer import differentiate
 
 # Gives what a formula must use in place of a parameter.
 Alias = Callable[[Tensor], Tensor]
+_IS_TRAINED = attrgetter("requires_grad")
+
+
+def distinct(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    return [*{id(tensor): tensor for tensor in tensors if tensor is not None}.values()]
 
 
 class Parameters:
@@ -20,19 +28,19 @@ class Parameters:
     None is saved through autograd: a pack hook costs the host time, and somebody's offload would copy the weights.
     """
 
-    def __init__(self, tensors: Iterable[Tensor | None]) -> None:
-        self._all = list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
-        recording = torch.is_grad_enabled()
-        self.trained = [tensor for tensor in self._all if tensor.requires_grad] if recording else []
-        self._versions = list(map(version, self._all)) if recording else []
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        """`tensors` are `distinct`."""
+        self._all = tensors if torch.is_grad_enabled() else ()
+        self.trained, self._versions = [*filter(_IS_TRAINED, self._all)], [*map(version, self._all)]
 
-    def gradients(self) -> "Gradients":
-        if list(map(version, self._all)) != self._versions:
+    def gradients(self, node: Any = None) -> "Gradients":
+        """In the backward of `node`, whose last inputs are the trained parameters."""
+        if [*map(version, self._all)] != self._versions:
             raise RuntimeError(
                 "a weight that is needed for gradient computation has been modified by an inplace operation; "
                 "change it after backward, or clone it first"
             )
-        return Gradients(self.trained)
+        return Gradients(self.trained, node)
 
     def by_formula(
         self, formula: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None], grads: Sequence[Tensor]
@@ -53,23 +61,31 @@ class Parameters:
 class Gradients:
     """A parameter that is not trained gets no buffer, and no GEMM."""
 
-    def __init__(self, trained: Sequence[Tensor]) -> None:
+    def __init__(self, trained: Sequence[Tensor], node: Any = None) -> None:
         self._sums: dict[int, Tensor | None] = dict.fromkeys(map(id, trained))
+        self._node = node
         self.wide = False  # whether sums that start now are in fp32, because many terms will follow
 
     def wants(self, *parameters: Tensor | None) -> bool:
         return not self._sums.keys().isdisjoint(map(id, parameters))
 
-    def add_product(self, parameter: Tensor, a: Tensor, b: Tensor) -> None:
-        """`+= a @ b`"""
+    def add_product(self, parameter: Tensor, a: Tensor, b: Tensor, factor: float = 1) -> None:
+        """`+= factor * a @ b`, straight into an earlier batch's gradient if that may be done."""
         total = self._sums[id(parameter)]
-        if total is None and a.dtype == parameter.dtype and not self.wide:
-            self._sums[id(parameter)] = torch.mm(a, b)
-            return
+        if total is None and not self.wide:
+            if parameter.grad is not None and may_accumulate(self._accumulator(parameter)):
+                add_product(parameter.grad, a, b, False, factor)
+                return
+            if a.dtype == parameter.dtype and factor == 1:
+                self._sums[id(parameter)] = torch.mm(a, b)
+                return
         if first := total is None:
             dtype = math_dtype(parameter) if self.wide else parameter.dtype
-            total = self._sums[id(parameter)] = a.new_empty(len(a), b.shape[1], dtype=dtype)
-        add_product(total, a, b, first)  # type: ignore[arg-type]
+            total = self._sums[id(parameter)] = a.new_empty(a.shape[0], b.shape[1], dtype=dtype)
+        add_product(total, a, b, first, factor)  # type: ignore[arg-type]
+
+    def _accumulator(self, parameter: Tensor) -> Any:
+        return self._node and self._node.next_functions[[*self._sums].index(id(parameter)) - len(self._sums)][0]
 
     def add(self, parameter: Tensor | None, term: Tensor | None) -> None:
         if term is not None:

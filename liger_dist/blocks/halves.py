@@ -5,13 +5,14 @@ Each residual add is done in the kernel of the next norm, and so is the sum of t
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from liger_dist.blocks.gradients import Alias, Gradients, Parameters
+from liger_dist.blocks.gradients import Alias, Gradients, Parameters, distinct
 from liger_dist.blocks.norm import Norm
 from liger_dist.blocks.projection import Projection
 from liger_dist.ops._dispatch import without_autocast
@@ -79,12 +80,19 @@ class Half:
     def parameters(self) -> Sequence[Tensor | None]:
         return (*(self.pre or ())[:2], *self.body.parameters(), *(self.post or ())[:2])
 
+    @cached_property
+    def tensors(self) -> Sequence[Tensor]:
+        """After its body has begun."""
+        return distinct(self.parameters())
+
 
 def run_halves(scope: Scope, halves: Sequence[Half], stream: Tensor | None, source: Tensor | None = None) -> Tensor:
     """The stream after `halves`. With a `source`, the first body takes that; without a stream, nothing is added."""
+    device, tensors, last = (source if stream is None else stream).device, list[Tensor](), list[Any]()  # type: ignore[union-attr]
     for half in halves:
-        half.body.begin((source if stream is None else stream).device)  # type: ignore[union-attr]
-    parameters, last = Parameters(tensor for half in halves for tensor in half.parameters()), list[Any]()
+        half.body.begin(device)
+        tensors += half.tensors
+    parameters = Parameters(distinct(tensors) if len(halves) > 1 else tensors)
     scope.before_save()
     out = _apply(scope, halves, parameters, last, torch.is_grad_enabled(), stream, source, *parameters.trained)
     scope.after_save()
@@ -102,6 +110,55 @@ def _finish(scope: Scope, half: Half, out: Tensor, stream: Tensor | None, rows: 
         torch.add(stream, branch, alpha=half.scale, out=out)
 
 
+def _forward(
+    scope: Scope, halves: Sequence[Half], x: Any, source: Any, throughs: Sequence[bool]
+) -> tuple[list[Sequence[Any]], tuple[Any, ...]]:
+    """What each half's backward needs; and the arguments of `_finish`, or if a norm comes last, stream and branch.
+
+    `throughs` says for each half whether its body's input will need a gradient.
+    """
+    stream: Any = None if x is None else x.reshape(-1, x.shape[-1])
+    branch: Any = None
+    saved, keep = list[Sequence[Any]](), scope.level == "keep"
+    for half, through in zip(halves, throughs, strict=True):
+        pre, body, post = half.pre, half.body, half.post
+        dtype = body.outward.dtype
+        if source is not None:
+            given = source.reshape(-1, source.shape[-1]) if x is None else source.reshape(stream.shape[0], -1)
+            rows, source = given if given.dtype == dtype else given.to(dtype), None
+        elif pre is None:
+            given = stream = stream if branch is None else stream + branch
+            rows = stream.to(dtype)
+        else:
+            rows, stream = pre.forward(stream, dtype) if branch is None else pre.forward(branch, dtype, stream)
+            given = stream
+        own, started = body.start(scope, rows, through)
+        if pre is not None or body.dear:
+            scope.reach("lean")
+        if half is halves[-1] and post is None:
+            saved.append((given, rows if keep else None, None, *own))
+            return saved, (stream, rows, started)
+        output = rows.new_empty(rows.shape[0], body.outward.outputs[0])
+        if not (body.dear and scope.restore(output)):
+            body.finish(scope, rows, started, output)
+            scope.record(output) if body.dear else None
+        branch = output if post is None else post.forward(output, stream.dtype)[0]
+        branch = branch if half.scale == 1 else branch.mul_(half.scale)
+        saved.append((given, rows if keep else None, None if post is None else output, *own))
+    return saved, (stream, branch)
+
+
+class _Given(Scope):
+    """The second run of a node that `rebuilds`. It is given the outputs that are dear and have a norm after them."""
+
+    def __init__(self, tile_tokens: int, outputs: Sequence[Tensor | None]) -> None:
+        super().__init__("layer", tile_tokens)
+        self._outputs = iter(outputs)
+
+    def replayed(self) -> Sequence[Tensor] | None:
+        return None if (output := next(self._outputs)) is None else (output,)
+
+
 class _Halves(torch.autograd.Function):
     """The last GEMM is left to `run_halves`, unless a norm follows it: a recompute stops once all is saved."""
 
@@ -110,65 +167,49 @@ class _Halves(torch.autograd.Function):
         ctx: Any, scope: Scope, halves: Sequence[Half], parameters: Parameters, last: list[Any], *rest: Any
     ) -> Tensor:
         recording, x, source = rest[:3]
-        like = source if x is None else x
-        stream: Any = None if x is None else x.reshape(-1, x.shape[-1])
-        saved: list[Tensor | None] = [x, source] if scope.level == "keep" else [None, None]
-        branch: Any = None
-        ctx.layout = []  # for each half: where its saved tensors end, and whether its input needs a gradient
-        through = recording and (x if source is None else source).requires_grad
+        # For each half, whether its input needs a gradient; and whether that of its body does.
+        inputs, bodies, through = list[bool](), list[bool](), (x if source is None else source).requires_grad
         for half in halves:
-            dtype = half.body.outward.dtype
-            if source is not None:
-                given = source.reshape(-1 if stream is None else len(stream), source.shape[-1] if x is None else -1)
-                rows, source = given.to(dtype), None
-            elif half.pre is None:
-                given = stream = stream if branch is None else stream + branch
-                rows = stream.to(dtype)
-            else:
-                rows, stream = (
-                    half.pre.forward(stream, dtype) if branch is None else half.pre.forward(branch, dtype, stream)
-                )
-                given = stream
-            own, started = half.body.start(scope, rows, through or (recording and _trained((half.pre or ())[:2])))
-            output = None
-            if half is halves[-1] and half.post is None:
-                last += stream, rows, started
-            else:
-                output = rows.new_empty(len(rows), half.body.outward.outputs[0])
-                if not (half.body.dear and scope.restore(output)):
-                    half.body.finish(scope, rows, started, output)
-                    scope.record(output) if half.body.dear else None
-                branch = output if half.post is None else half.post.forward(output, stream.dtype)[0]
-                branch = branch if half.scale == 1 else branch.mul_(half.scale)
-            saved += given, rows if scope.level == "keep" else None, None if half.post is None else output, *own
-            ctx.layout.append((len(saved), through))
-            through = recording and (through or (x is not None and x.requires_grad) or _trained(half.parameters()))
-            scope.reach("lean") if half.pre is not None or half.body.dear else None
-        ctx.scope, ctx.halves, ctx.parameters = Scope(scope.level, scope.tile_tokens), halves, parameters
-        ctx.source = None if rest[2] is None else rest[2].shape
-        ctx.save_for_backward(*saved)
-        if not last:
-            out = x.new_empty(x.shape)
-            torch.add(stream, branch, out=out.view(stream.shape))
+            inputs.append(through := recording and through)
+            bodies.append(through or (recording and _trained((half.pre or ())[:2])))
+            through = through or (x is not None and x.requires_grad) or _trained(half.tensors)
+        saved, ending = _forward(scope, halves, x, source, bodies)
+        if scope.rebuilds:
+            ctx.save_for_backward(x, source, *(own[2] for own, it in zip(saved, halves, strict=True) if it.body.dear))
+        else:
+            ctx.save_for_backward(*((x, source) if scope.level == "keep" else (None, None)), *chain(*saved))
+        ctx.halves, ctx.state = halves, (scope.level, scope.tile_tokens, parameters, inputs, bodies)
+        ctx.sizes, ctx.source = None if scope.rebuilds else [*map(len, saved)], None if source is None else source.shape
+        if len(ending) == 2:
+            torch.add(*ending, out=(out := x.new_empty(x.shape)).view(ending[0].shape))
             return out
-        return rows.new_empty(*like.shape[:-1], half.body.outward.outputs[0]) if x is None else x.new_empty(x.shape)
+        last += ending
+        return (
+            ending[1].new_empty(*source.shape[:-1], half.body.outward.outputs[0]) if x is None else x.new_empty(x.shape)
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, need_x = ctx.saved_tensors, ctx.needs_input_grad[5]
+        halves, (level, tile_tokens, parameters, inputs, bodies) = ctx.halves, ctx.state
+        x, source, *flat = ctx.saved_tensors
         if torch.is_grad_enabled():
-            refuse_second_order(ctx.scope.level != "keep")
-            return (None,) * 5 + (*ctx.parameters.by_formula(partial(_formula, ctx.halves), saved[:2], (grad,)),)
-        sums, stream, of_source = ctx.parameters.gradients(), grad.reshape(-1, grad.shape[-1]), None
+            refuse_second_order(level != "keep")
+            return (None,) * 5 + (*parameters.by_formula(partial(_formula, halves), (x, source), (grad,)),)
+        sums, stream, of_source = parameters.gradients(ctx), grad.reshape(-1, grad.shape[-1]), None
+        scope = Scope(level, tile_tokens)
         with without_autocast(grad):
-            for index in reversed(range(len(ctx.halves))):
-                (end, through), half = ctx.layout[index], ctx.halves[index]
-                own = saved[ctx.layout[index - 1][0] if index else 2 : end]
+            if ctx.sizes is None:
+                saved = _forward(_Given(tile_tokens, flat), halves, x, source, bodies)[0]
+            else:
+                saved = [flat[start:end] for start, end in pairwise((0, *accumulate(ctx.sizes)))]
+            for index in reversed(range(len(halves))):
                 if index == 0 and ctx.source is not None:
-                    of_source = _backward(ctx.scope, half, stream, own, sums, through, None)
-                elif (stream := _backward(ctx.scope, half, stream, own, sums, through, stream)) is None:
+                    of_source = _backward(scope, halves[0], stream, saved.pop(), sums, inputs[0], None)
+                elif (
+                    stream := _backward(scope, halves[index], stream, saved.pop(), sums, inputs[index], stream)
+                ) is None:
                     break
-        of_x = stream.view(grad.shape) if need_x else None
+        of_x = stream.view(grad.shape) if ctx.needs_input_grad[5] else None
         return (None,) * 5 + (of_x, None if of_source is None else of_source.view(ctx.source), *sums.all())
 
 

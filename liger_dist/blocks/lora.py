@@ -6,13 +6,14 @@ that the adapters compute only `low`, the rank-sized product, is kept.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from liger_dist.blocks.gradients import Alias, Gradients
-from liger_dist.blocks.projection import Dense, Matrices, Projection, unfit
+from liger_dist.blocks.projection import Dense, Matrices, Projection, Transposed, unfit
 from liger_dist.ops._low_rank import Form, Job, draw_seed, dropped, multiply
 
 
@@ -38,6 +39,9 @@ class Adapter:
         return Job(wides[self.output], low, matrix, 0, self.scale, self.of_b)
 
 
+_FIELDS = attrgetter(*Adapter.__slots__)
+
+
 class Adapted(Projection):
     def __init__(self, base: Dense, adapters: Sequence[Adapter]) -> None:
         self.base, self.inputs, self.outputs, self.dtype = base, base.inputs, base.outputs, base.dtype
@@ -47,12 +51,20 @@ class Adapted(Projection):
             it.of_b = Form(self.outputs[it.output], it.rank, self.rank, True)
             self.rank, self.random = self.rank + it.rank, self.random or it.probability > 0
         self.fetches = any(it.fetch is not None for it in adapters)
+        self.lasting = base.lasting and not self.fetches
         self.kept = self.rank * self.dtype.itemsize
         self._waiting: tuple[Tensor, Tensor] | None = None  # a gradient, and that of `low`, for the rest of a backward
 
     @property
     def temporary(self) -> int:  # type: ignore[override]
         return self.base.temporary
+
+    def unshared(self) -> Projection:
+        if not self.random:
+            return self
+        own = object.__new__(Adapted)
+        vars(own).update(vars(self), adapters=[Adapter(*_FIELDS(it)) for it in self.adapters])
+        return own
 
     def begin(self, device: torch.device) -> None:
         for adapter in self.adapters:
@@ -97,11 +109,7 @@ class Adapted(Projection):
         self, grads: Sequence[Tensor], rows: Any, low: Any, sums: Gradients, out: Tensor | None, first: int = 0
     ) -> None:
         waiting, self._waiting = self._waiting, None
-        if waiting is not None and waiting[0] is grads[0]:
-            of_low = waiting[1]
-        else:
-            of_low = grads[0].new_empty(grads[0].shape[0], self.rank)
-            multiply("shrink", [it.with_b(grads, of_low, it.b) for it in self.adapters])
+        of_low = waiting[1] if waiting is not None and waiting[0] is grads[0] else self._of_low(grads)
         if rows is not None:
             self._add_own(grads, rows, self.prepare(rows, first) if low is None else low, of_low, sums, first)
             self.base.backward(grads, rows, None, sums, None)
@@ -110,6 +118,11 @@ class Adapted(Projection):
         if out is not None:
             multiply("sum", [it.with_a(out, of_low, it.a) for it in self.adapters], first)
             self.base.carry_back(grads, out, add=True)
+
+    def _of_low(self, grads: Sequence[Tensor]) -> Tensor:
+        of_low = grads[0].new_empty(grads[0].shape[0], self.rank)
+        multiply("shrink", [it.with_b(grads, of_low, it.b) for it in self.adapters])
+        return of_low
 
     def _add_own(
         self, grads: Sequence[Tensor], rows: Tensor, low: Tensor, of_low: Tensor, sums: Gradients, first: int
@@ -128,6 +141,13 @@ class Adapted(Projection):
         for it in self.adapters:
             torch.mul(it.b, it.scale, out=whole[it.output].narrow(1, it.of_b.offset, it.rank))
         return Matrices(found.weights, whole)
+
+    def matrices_back(self, grad: Tensor, sums: Gradients) -> Transposed | None:
+        if self.rank % 8 or self.random or len(self.adapters) > 1:
+            return None
+        of_low = self._of_low((grad,))
+        self._waiting = (grad, of_low) if sums.wants(*self.parameters()) else None
+        return Transposed(self.base.matrix(0), 1, (of_low, self.adapters[0].a.to(self.dtype)))
 
     def formula(self, alias: Alias, x: Tensor) -> list[Tensor]:
         results = self.base.formula(alias, x)

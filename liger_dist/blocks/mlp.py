@@ -10,7 +10,15 @@ from torch import Tensor
 from liger_dist.blocks.gradients import Alias, Gradients
 from liger_dist.blocks.halves import Body
 from liger_dist.blocks.projection import Projection
-from liger_dist.ops._glu import Activation, glu_backward, glu_formula, glu_forward, may_project, projected_glu
+from liger_dist.ops._glu import (
+    Activation,
+    carried_through_glu,
+    glu_backward,
+    glu_formula,
+    glu_forward,
+    may_project,
+    projected_glu,
+)
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS
 from liger_dist.ops._relu_squared import relu_squared_backward, relu_squared_forward
 from liger_dist.recompute.cost import Part, Precision
@@ -49,7 +57,7 @@ class Mlp(Body):
         if scope.level not in ("keep", "lean") or not through:
             scope.reach("mlp")
             return (), None
-        low, kept = self.inward.prepare(rows), [rows.new_empty(len(rows), size) for size in self.inward.outputs]
+        low, kept = self.inward.prepare(rows), [rows.new_empty(rows.shape[0], size) for size in self.inward.outputs]
         product = self._product(self.inward, rows, low, kept)
         last = self.outward.prepare(product)
         return (low, last, product if scope.level == "keep" else None, *kept), (product, last)
@@ -105,12 +113,27 @@ class Mlp(Body):
         first: int = 0,
     ) -> None:
         """Go back through `outward` and the activation, and leave the gradients of `projected` in `grads`."""
-        inner = grad.new_empty(len(grad), self.outward.inputs)
-        self.outward.backward((grad,), product, last, sums, inner, first)
-        rebuilt = inner if product is None and sums.wants(*self.outward.parameters()) else None
-        self._activation_backward(inner, projected, grads, rebuilt)
+        outward = self.outward
+        inner, wanted = grad.new_empty(grad.shape[0], outward.inputs), sums.wants(*outward.parameters())
+        rebuilt = inner if product is None and wanted else None
+        if self._through_in_one(grad, projected, grads, rebuilt, sums):
+            rebuilt = product if rebuilt is None and wanted else rebuilt
+        else:
+            outward.backward((grad,), product, last, sums, inner, first)
+            self._activation_backward(inner, projected, grads, rebuilt)
         if rebuilt is not None:
-            self.outward.backward((grad,), rebuilt, last, sums, None, first)
+            outward.backward((grad,), rebuilt, last, sums, None, first)
+
+    def _through_in_one(
+        self,
+        grad: Tensor,
+        projected: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        product: Tensor | None,
+        sums: Gradients,
+    ) -> bool:
+        """`_activation_backward` in the epilogue of the GEMM that carries `grad` back, if there is such a GEMM."""
+        return False
 
     def cost(self, precision: Precision) -> Part:
         inward, outward = self.inward, self.outward
@@ -149,6 +172,19 @@ class GatedMlp(Mlp):
     ) -> None:
         (gate, up), (grad_gate, grad_up) = self._gate_and_up(projected), self._gate_and_up(grads)
         glu_backward(grad, gate, up, self.activation, grad_gate=grad_gate, grad_up=grad_up, product=product)
+
+    def _through_in_one(
+        self,
+        grad: Tensor,
+        projected: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        product: Tensor | None,
+        sums: Gradients,
+    ) -> bool:
+        if not may_project(grad, self.outward.inputs, True) or not (back := self.outward.matrices_back(grad, sums)):
+            return False
+        results = *self._gate_and_up(grads), product
+        return carried_through_glu(grad, *back, self._gate_and_up(projected), results, self.activation)
 
     def _gate_and_up(self, parts: Sequence[Tensor], dim: int = -1) -> Sequence[Tensor]:
         return (parts if len(parts) == 2 else parts[0].chunk(2, dim))[:: 1 if self.gate_first else -1]

@@ -1,7 +1,7 @@
 """A projection: a linear map outside autograd. Attention and the MLP use nothing else."""
 
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,14 @@ class Matrices(NamedTuple):
     low_rank: Sequence[Tensor] = ()
 
 
+class Transposed(NamedTuple):
+    """The rows' gradient is `factor * grad @ weight`, and with `low_rank`, `+` the product of those two."""
+
+    weight: Tensor
+    factor: float
+    low_rank: Sequence[Tensor] = ()
+
+
 class Projection:
     """Maps rows of `inputs` features to one result for each of `outputs`: q, k and v are one projection.
 
@@ -36,6 +44,13 @@ class Projection:
     temporary = 0  # bytes that it allocates for the length of one GEMM
     random = False  # whether it has dropout
     fetches = False  # whether `begin` makes an engine gather weights
+    lasting = (
+        False  # whether its modules' attributes are all that it depends on, so that it may serve the next call too
+    )
+
+    def unshared(self) -> "Projection":
+        """For one call: a copy, if it is `random`, since a backward needs the seeds of its own forward."""
+        return self
 
     def begin(self, device: torch.device) -> None:
         """Called once in each run of the layer, before all below but `obstacle`, and in the order of the model."""
@@ -74,6 +89,10 @@ class Projection:
         """For a GEMM with an epilogue, if the map is nothing more."""
         return None
 
+    def matrices_back(self, grad: Tensor, sums: Gradients) -> Transposed | None:
+        """The same in place of `backward` without rows, for a projection with one output."""
+        return None
+
     def formula(self, alias: Alias, x: Tensor) -> list[Tensor]:
         """The same map under autograd, for second derivatives."""
         raise NotImplementedError
@@ -81,6 +100,9 @@ class Projection:
 
 class Dense(Projection):
     """Weights of shape (outputs, inputs), each with a bias or None. Under autocast they are cast for each GEMM."""
+
+    lasting = True
+    factor: float = 1  # of the result, which the GEMMs apply. Only without biases.
 
     def __init__(
         self,
@@ -120,11 +142,13 @@ class Dense(Projection):
         return unfit(self.weights[index], (self.outputs[index], self.inputs), x, dtype)
 
     def forward(self, rows: Tensor, low: Tensor | None, outs: Sequence[Tensor] = ()) -> list[Tensor]:
-        return [self.product(index, rows, out) for index, out in zip_longest(range(len(self.outputs)), outs)]
+        return list(map(self.product, range(len(self.outputs)), repeat(rows), outs or repeat(None)))
 
     def product(self, index: int, rows: Tensor, out: Any, add: bool = False) -> Tensor:
         """One output, into `out` unless that is None, or added to it."""
-        bias, matrix = self.biases[index], self.matrix(index).T
+        bias, matrix = self.biases[index], self.matrix(index).t()
+        if self.factor != 1:
+            return out.addmm_(rows, matrix, beta=0, alpha=self.factor)
         if add:
             return (out if bias is None else out.add_(bias)).addmm_(rows, matrix)
         if bias is None:
@@ -136,7 +160,7 @@ class Dense(Projection):
     ) -> None:
         for grad, weight, bias in zip(grads, self.weights, self.biases, strict=True) if rows is not None else ():
             if sums.wants(weight):
-                sums.add_product(weight, grad.T, rows)
+                sums.add_product(weight, grad.t(), rows, self.factor)
             if bias is not None and sums.wants(bias):
                 sums.add(bias, grad.sum(0))
         if out is not None:
@@ -144,17 +168,21 @@ class Dense(Projection):
 
     def carry_back(self, grads: Sequence[Tensor], out: Tensor, add: bool = False) -> None:
         for index, grad in enumerate(grads):
-            add_product(out, grad, self.matrix(index), index == 0 and not add)
+            add_product(out, grad, self.matrix(index), index == 0 and not add, self.factor)
 
     def matrices(self) -> Matrices | None:
         plain = all(bias is None for bias in self.biases)
         return Matrices([self.matrix(index) for index in range(len(self.weights))]) if plain else None
+
+    def matrices_back(self, grad: Tensor, sums: Gradients) -> Transposed | None:
+        return Transposed(self.matrix(0), self.factor)
 
     def formula(self, alias: Alias, x: Tensor) -> list[Tensor]:
         biases = [None if bias is None else alias(bias).to(self.dtype) for bias in self.biases]
         weights = [
             alias(it).to(self.dtype) if it.requires_grad else self.matrix(i) for i, it in enumerate(self.weights)
         ]
+        x = x if self.factor == 1 else x * self.factor
         return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
 
 

@@ -1,11 +1,13 @@
 """A described attention module as blocks, round the call of whatever attends."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from liger_dist._internals.attention import has_flash
 from liger_dist._internals.transformers import attention_implementation
 from liger_dist.blocks.attention import Heads
 from liger_dist.blocks.norm import Norm
@@ -14,11 +16,19 @@ from liger_dist.modules.norm import norm_of
 from liger_dist.modules.projection import projection_of
 from liger_dist.modules.rope import FusedRope
 from liger_dist.modules.swap import swaps
+from liger_dist.recognition.attend import is_plain_sdpa
 from liger_dist.recognition.attention import AttentionForm
 from liger_dist.recognition.dataflow import fill
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.cost import Part, Precision, Scores
 from liger_dist.recompute.scope import Scope
+
+
+class Attend(NamedTuple):
+    """From q, k and v as (batch, heads, length, size) to the result as (batch, length, heads, size)."""
+
+    function: Callable[[Scope, Tensor, Tensor, Tensor], Tensor]
+    light: bool  # whether it is known to keep no more than those four and a log-sum-exp, and to call no module
 
 
 def heads_of(form: AttentionForm, pre: Norm | None, dtype: torch.dtype) -> Heads:
@@ -55,11 +65,21 @@ def rope_tables(form: AttentionForm, heads: Heads, x: Tensor, tables: tuple[Any,
     return layout.tables((cos, sin))
 
 
-def its_function(form: AttentionForm, values: tuple[Any, ...], _: Scope, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def its_function(form: AttentionForm, values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> Attend:
     """Attend as the module itself would."""
     (registry, choice), args, kwargs = form.attend
-    function = registry.get_interface(*fill(choice, values))
-    return function(form.module, q, k, v, *fill(args, values), **fill(kwargs, values))[0]
+    function, args, kwargs = registry.get_interface(*fill(choice, values)), fill(args, values), fill(kwargs, values)
+
+    def attend(_: Scope, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return function(form.module, q, k, v, *args, **kwargs)[0]
+
+    return Attend(attend, is_plain_sdpa(function, args, kwargs) and _has_kernel(device, dtype, form.size))
+
+
+def _has_kernel(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    """Without one SDPA keeps the scores, and transformers repeats the keys and values of larger heads."""
+    exists = size <= 256 if device.type == "cpu" else has_flash(device, dtype, size)
+    return exists and torch.backends.cuda.flash_sdp_enabled()
 
 
 def check_returns_no_weights(form: AttentionForm, values: tuple[Any, ...]) -> None:

@@ -1,6 +1,5 @@
 """A described attention module on a mask that has been settled as documents, and perhaps with no padding."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from liger_dist._internals.attention import has_flash
 from liger_dist.batches.masks import Mask
+from liger_dist.modules.attention import Attend
 from liger_dist.modules.guard import check_bypass
 from liger_dist.modules.rope import FusedRope
 from liger_dist.modules.swap import swap_of
@@ -16,19 +16,22 @@ from liger_dist.ops._attention import Pattern, attend
 from liger_dist.recognition.attend import SINKS, backend_of, check_eager, check_options
 from liger_dist.recognition.attention import AttentionForm
 from liger_dist.recognition.dataflow import Attribute, fill
+from liger_dist.recognition.layer import HalfForm
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.scope import Scope
 
-# From q, k and v as (batch, heads, length, size) to the result as (batch, length, heads, size).
-Attend = Callable[[Scope, Tensor, Tensor, Tensor], Tensor]
+
+def check_unobserved(half: HalfForm) -> None:
+    """Raises `Declined` unless a call of its attention module, if it has one, runs that module's forward alone."""
+    if isinstance(form := half.attention, AttentionForm):
+        swap = swap_of(form.module, FusedRope)
+        check_bypass(form.module, swap.entry if swap is not None and swap.stand() else None)
 
 
 def within_documents(
     form: AttentionForm, values: tuple[Any, ...], mask: Mask, dtype: torch.dtype, known: dict[Any, Any]
 ) -> Attend:
     """What takes the place of the module's attention function. `known` remembers the functions that were probed."""
-    swap = swap_of(form.module, FusedRope)
-    check_bypass(form.module, swap.entry if swap is not None and swap.stand() else None)
     (registry, choice), args, kwargs = form.attend
     function, options = registry.get_interface(*fill(choice, values)), fill(kwargs, values)
     given = [*fill(args, values), *([options.pop("attention_mask")] if "attention_mask" in options else [])]
@@ -36,7 +39,7 @@ def within_documents(
         raise Declined("attention is given more than the model's mask")
     backend = backend_of(function, mask.backend, mask.has_choice)
     if backend == "flash":
-        return partial(_their_flash, partial(function, form.module), options, mask)
+        return Attend(partial(_their_flash, partial(function, form.module), options, mask), False)
     check_options(options)
     sinks = options.get(SINKS) if backend == "eager" else None  # transformers' SDPA ignores them
     if backend == "eager" and (key := (function, options.get("scaling"))) not in known:
@@ -49,7 +52,7 @@ def within_documents(
     if backend == "eager" and sinks is None and mask.silent is not None:
         raise Declined("a label counts that is predicted from padding", "set each row's first label to -100")
     scale = options.get("scaling")
-    return partial(_ours, sinks, form.size**-0.5 if scale is None else float(scale), mask)
+    return Attend(partial(_ours, sinks, form.size**-0.5 if scale is None else float(scale), mask), mask.silent is None)
 
 
 def _ours(sinks: Tensor | None, scale: float, mask: Mask, scope: Scope, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -115,4 +118,4 @@ def run_parts(
         swap, rope = swap_of(form.module, FusedRope), form.rope.target
         rope = rope if swap is not None and swap.applies() else rope.function
         q, k = rope(q, k, *tables_for(form, values, mask), **fill(form.rope.kwargs, values))
-    return form.outward(within(scope, q, *update_cache(form, values, mask, k, v)).flatten(2))
+    return form.outward(within.function(scope, q, *update_cache(form, values, mask, k, v)).flatten(2))

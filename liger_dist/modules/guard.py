@@ -50,13 +50,15 @@ class Guarded(Swap):
                 return f"the fused form would bypass its child `{path}`, and {reason}"
         return None
 
+    def is_as_probed(self) -> bool:
+        try:
+            return self._read(self._module()) == self._probed
+        except (AttributeError, RuntimeError):  # a setting was deleted, or has become a tensor
+            return False
+
     def obstacle(self) -> Declined | None:
         """Why the fused form may not run now."""
-        try:
-            unchanged = self._read(self.module) == self._probed
-        except (AttributeError, RuntimeError):  # a setting was deleted, or has become a tensor
-            unchanged = False
-        if not unchanged:
+        if not self.is_as_probed():
             return Declined("it has changed since `apply`", "call `apply` again")
         reason = self.others_code(self.fusion)
         return None if reason is None else Declined(reason, "undo that, if it should be fused")

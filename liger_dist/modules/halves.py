@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from liger_dist._internals.modules import descendants
 from liger_dist._internals.transformers import chosen_experts
 from liger_dist.blocks.attention import Heads
-from liger_dist.blocks.halves import Half, Output
+from liger_dist.blocks.halves import Body, Half, Output
 from liger_dist.blocks.norm import Norm, norm_cost
-from liger_dist.blocks.projection import Projection, unfit
+from liger_dist.blocks.projection import Dense, Projection, unfit
 from liger_dist.modules.attention import Shape, attention_cost, heads_of
 from liger_dist.modules.experts import FusedExperts
 from liger_dist.modules.guard import check_bypass, fused_swap
@@ -35,6 +35,19 @@ class Blocks(NamedTuple):
         body: Any = self.half.body
         return body.inward if self.heads is None else self.heads.projection, body.outward
 
+    def fetches(self) -> bool:
+        inward, outward = self.projections()
+        return inward.fetches or outward.fetches
+
+    def unshared(self) -> "Blocks":
+        """For one call. See `Projection.unshared`."""
+        inward, outward = self.projections()
+        if not (inward.random or outward.random):
+            return self
+        own = {"inward": inward.unshared()} if self.heads is None else {}
+        half = replace(self.half, body=replace(self.half.body, outward=outward.unshared(), **own))  # type: ignore[type-var]
+        return Blocks(self.heads and replace(self.heads, projection=inward.unshared()), half)
+
 
 class Routed(Declined):
     """The body is a mixture of experts. Those are one node, and its router and any shared expert run as they are."""
@@ -49,14 +62,21 @@ def blocks_of(form: HalfForm, dtype: torch.dtype) -> Blocks | Declined:
         pre, post = _norm_among(form.calls[: form.body]), _norm_among(form.calls[form.body + 1 :])
         if attention is not None:
             heads = heads_of(attention, pre, dtype)
-            return Blocks(heads, Half(None, Output(projection_of([attention.outward], dtype)), post, form.scale))
+            return Blocks(heads, _half(None, Output(projection_of([attention.outward], dtype)), post, form.scale))
         if swap_of(call.module, FusedMlp) is None and any(map(_fused_experts, descendants(call.module))):
             raise Routed("")
         if call.kwargs or len(call.args) != 1 or call.part is not None:
             raise Declined("it is neither attention nor a gated MLP")
-        return Blocks(None, Half(pre, fused_swap(call.module, FusedMlp).body(dtype), post, form.scale))
+        return Blocks(None, _half(pre, fused_swap(call.module, FusedMlp).body(dtype), post, form.scale))
     except Declined as reason:
         return reason.with_traceback(None)
+
+
+def _half(pre: Norm | None, body: Body, post: Norm | None, scale: float) -> Half:
+    """The last GEMM applies the scale if it can, which saves a pass in each direction."""
+    if post is None and type(outward := body.outward) is Dense and outward.biases[0] is None:
+        outward.factor, scale = scale, 1
+    return Half(pre, body, post, scale)
 
 
 def _fused_experts(module: nn.Module) -> bool:

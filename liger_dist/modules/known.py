@@ -1,12 +1,14 @@
 """A layer's blocks from its last call. To check every module anew is a sixth of the host's time for a layer."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from liger_dist._internals.modules import MOVE, Snapshot
-from liger_dist.blocks.projection import Dense
+from liger_dist._internals.modules import MOVE, Snapshot, descendants
+from liger_dist._internals.transformers import kernel_functions
+from liger_dist.engines.zero3 import children_muted
 from liger_dist.modules.guard import Guarded
 from liger_dist.modules.halves import Blocks, blocks_of, check_tensors
 from liger_dist.modules.swap import Swap, swaps
@@ -14,15 +16,15 @@ from liger_dist.ops._linear import linear_is_plain
 from liger_dist.recognition.layer import HalfForm
 from liger_dist.recognition.trace import Declined
 
+# Once a layer has changed twice running, so many checks go by before the next snapshot, which costs several of them.
+_REST = 32
+
 
 class _Entry(NamedTuple):
-    form: HalfForm
+    form: HalfForm  # whose identity is in the key
     blocks: Blocks
     snapshot: Snapshot
     guards: list[Guarded]  # they also watch what is not in the modules: the config, and the classes' code
-
-    def holds(self) -> bool:
-        return self.snapshot.holds() and linear_is_plain() and not any(guard.obstacle() for guard in self.guards)
 
 
 class KnownBlocks(Swap):
@@ -33,6 +35,7 @@ class KnownBlocks(Swap):
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
         self.entries: dict[tuple[Any, ...], _Entry] = {}
+        self._changed, self._rest = False, 0
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"entries": {}}
@@ -41,28 +44,35 @@ class KnownBlocks(Swap):
         self.entries.clear()
         return getattr(type(self.module), self.slot)(self.module, *args, **kwargs)
 
-    def checked(self, form: HalfForm, x: Tensor, autocast: torch.dtype | None) -> Blocks | Declined:
-        """The blocks that take this input, or the reason why there are none."""
-        key = id(form), x.dtype, x.device, x.shape[-1], autocast
+    def checked(self, form: HalfForm, x: Tensor, autocast: torch.dtype | None, is_unit: bool) -> Blocks | Declined:
+        """The blocks for one call with this input, or the reason why there are none."""
+        key = id(form), x.dtype, x.device, x.shape[-1], autocast, self.fusion.named_kernels
         if (entry := self.entries.get(key)) is not None:
-            if entry.holds():
-                return entry.blocks
+            if entry.snapshot.holds() and all(map(Guarded.is_as_probed, entry.guards)) and linear_is_plain():
+                self._changed = False
+                return entry.blocks.unshared()
             self.entries.clear()
-        if isinstance(blocks := blocks_of(form, autocast or x.dtype), Declined):
+            self._changed, self._rest = True, _REST * self._changed
+        with children_muted(self.module) if is_unit else nullcontext():
+            blocks = blocks_of(form, autocast or x.dtype)
+        if isinstance(blocks, Declined):
             return blocks
         try:
             check_tensors(form, blocks, x, autocast is not None)
         except Declined as reason:
             return reason.with_traceback(None)
-        if MOVE and not self.removed and _lasting(blocks):
-            snapshot = Snapshot([call.module for call in form.calls])
+        self._rest -= 1
+        if MOVE and not self.removed and self._rest < 0 and _lasting(blocks):
+            roots = [call.module for call in form.calls]
+            roots += [it for root in roots for module in descendants(root) for it in kernel_functions(module)]
+            snapshot = Snapshot(roots)
             guards = [swap for module in snapshot.modules for swap in swaps(module) if isinstance(swap, Guarded)]
             self.entries[key] = _Entry(form, blocks, snapshot, guards)
-        return blocks
+        return blocks.unshared()
 
 
 def _lasting(blocks: Blocks) -> bool:
-    """Not with the views that FSDP1 makes in each call, or with adapters, whose snapshot costs what the checks do."""
+    """Not with the views that FSDP1 makes in each call, or with 4-bit weights, whose state no snapshot sees."""
     tensors = *blocks.half.parameters(), *(blocks.heads.parameters() if blocks.heads else ())
-    dense = all(type(it) is Dense for it in blocks.projections())
-    return dense and all(tensor is None or type(tensor) is nn.Parameter for tensor in tensors)
+    plain = all(tensor is None or type(tensor) is nn.Parameter for tensor in tensors)
+    return plain and all(it.lasting for it in blocks.projections())

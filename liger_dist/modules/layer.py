@@ -5,9 +5,10 @@ be fused runs its own modules, alone.
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -20,8 +21,15 @@ from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.blocks.attention import Heads, before_attention
 from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.engines.zero3 import children_muted
-from liger_dist.modules.attention import check_returns_no_weights, its_function, rope_tables
-from liger_dist.modules.documents import Attend, check_tables, run_parts, tables_for, update_cache, within_documents
+from liger_dist.modules.attention import Attend, check_returns_no_weights, its_function, rope_tables
+from liger_dist.modules.documents import (
+    check_tables,
+    check_unobserved,
+    run_parts,
+    tables_for,
+    update_cache,
+    within_documents,
+)
 from liger_dist.modules.experts import FusedExperts
 from liger_dist.modules.halves import Blocks, Routed, blocks_of
 from liger_dist.modules.known import KnownBlocks
@@ -88,42 +96,45 @@ class FusedLayer(Swap):
             raise Declined(form.refusal)
         return form.halves
 
-    def report(self, outcomes: Sequence[tuple[HalfForm, object]] | Declined, *, aloud: bool = True) -> None:
+    def report(self, outcomes: Sequence[tuple[Any, ...]] | Declined, *, aloud: bool = True) -> None:
+        """Each outcome starts with a half's form, and its blocks or the reason why it has none."""
         whole = not isinstance(outcomes, Declined)
         if isinstance(outcomes, Declined):
             self.note("does not take the whole-layer path", str(outcomes), outcomes.remedy, aloud=aloud)
-        for half, outcome in () if isinstance(outcomes, Declined) else outcomes:
+        for half, outcome, *_ in () if isinstance(outcomes, Declined) else outcomes:
             if isinstance(outcome, Declined) and not isinstance(outcome, Routed):
                 whole, body = False, type(half.calls[half.body].module).__name__
                 what = f"takes the whole-layer path without the half of its {body}, which runs its own modules"
                 self.note(what, str(outcome), outcome.remedy, aloud=aloud)
         self.fusion.report._whole[self.name] = whole
 
-    def run(
-        self, layer: nn.Module, args: tuple[Any, ...] | None, kwargs: dict[str, Any], scope: Scope | None, x: Tensor
-    ) -> Any:
-        """Call `layer` on `x` and `args`, or without those, on `hidden_states=x`. Without a scope, as stock."""
-        if self.is_unit:
-            with children_muted(layer):
-                return self._run(args, kwargs, scope, x)
-        return self._run(args, kwargs, scope, x)
+    def prepared(
+        self, args: tuple[Any, ...] | None, kwargs: dict[str, Any], mask: Mask | None, scope: Scope | None, x: Tensor
+    ) -> tuple[Callable[[Scope, Tensor], Any], bool]:
+        """A call of the layer on `x` and `args`, or without those, on `hidden_states=x`; and whether only blocks run.
 
-    def _run(self, args: tuple[Any, ...] | None, kwargs: dict[str, Any], scope: Scope | None, x: Tensor) -> Any:
-        values, keywords = spread(args, kwargs, x)
-        mask: Any = next((value for value in values if type(value) is Mask), None)
-        if scope is None and mask is None:
-            return self._stock_call(args, kwargs, x)
-        if scope is None or (steps := scope.steps) is None:
-            steps = self._steps(values, keywords, mask, fused=scope is not None)
-            if scope is not None and torch.is_grad_enabled():
-                self.report(steps if isinstance(steps, Declined) else [step[:2] for step in steps])
-                scope.steps = steps
-                self._warm_up(scope, steps, x)
-        if isinstance(steps, Declined) or (mask is None and all(isinstance(it.blocks, Declined) for it in steps)):
-            return self._stock_call(args, kwargs, x, mask)
-        scope = scope or Scope("keep", 0)
-        with scope.only_blocks() if all(type(it.blocks) is Blocks for it in steps) else nullcontext():
-            return _run_steps(scope, steps, values, mask, x)
+        `mask` is the one among the arguments. Without a scope it is stock's call. It holds the layer, for a recompute;
+        and not `x`, or offloading that would free nothing.
+        """
+        steps: Any = None
+        if scope is not None or mask is not None:
+            steps = self._steps(*spread(args, kwargs, x), mask, fused=scope is not None)
+        if scope is not None and torch.is_grad_enabled():
+            self.report(steps)
+            self._warm_up(scope, steps, x)
+        light = type(steps) is list and all(map(_IS_LIGHT, steps))
+        return partial(_run_steps if light else self._forward, self.module, steps, args, kwargs, mask), light
+
+    def _forward(
+        self, layer: nn.Module, steps: Any, args: Any, kwargs: dict[str, Any], mask: Any, scope: Scope, x: Tensor
+    ) -> Any:
+        with self._muted():
+            if type(steps) is not list or (mask is None and all(isinstance(it.blocks, Declined) for it in steps)):
+                return self._stock_call(args, kwargs, x, mask)
+            return _run_steps(layer, steps, args, kwargs, mask, scope, x)
+
+    def _muted(self) -> Any:
+        return children_muted(self.module) if self.is_unit else nullcontext()
 
     def _warm_up(self, scope: Scope, steps: "list[_Step] | Declined", x: Tensor) -> None:
         """Once for the layers of a class."""
@@ -153,6 +164,7 @@ class FusedLayer(Swap):
             try:
                 halves = self._halves(self.form(values, keywords))
                 for half in halves:
+                    check_unobserved(half)
                     self._within(half, values, mask, autocast_dtype(x) or x.dtype)
                     if drop and isinstance(half.attention, AttentionForm) and half.attention.rope is not None:
                         check_tables(fill(half.attention.rope.args, values), mask)
@@ -208,23 +220,35 @@ class FusedLayer(Swap):
         self, half: HalfForm, values: tuple[Any, ...], mask: Mask | None, autocast: Any, obstacle: Any
     ) -> "_Step":
         x, form, tables = values[0], half.attention, None
+        blocks = obstacle or self._blocks.checked(half, x, autocast, self.is_unit)
+        if mask is not None and type(blocks) is not Blocks:
+            with self._muted():
+                check_unobserved(half)
         attend = mask and self._within(half, values, mask, autocast or x.dtype)
-        given = tables_for(form, values, mask) if isinstance(form, AttentionForm) else ()
-        blocks = obstacle or self._blocks.checked(half, x, autocast)
+        light = type(blocks) is Blocks and not blocks.fetches()
+        if type(form) is not AttentionForm:
+            return _Step(half, blocks, None, attend, light)
+        given = tables_for(form, values, mask)
         try:
-            if isinstance(blocks, Blocks) and isinstance(form, AttentionForm) and blocks.heads is not None:
+            if type(blocks) is Blocks and blocks.heads is not None:
                 check_returns_no_weights(form, values)
                 tables = rope_tables(form, blocks.heads, x, given, self._known)
+                attend = attend or its_function(form, values, x.device, autocast or x.dtype)
+                light = light and attend.light
         except Declined as reason:
-            blocks = reason.with_traceback(None)
-        return _Step(half, blocks, tables, attend)
+            blocks, light = reason.with_traceback(None), False
+        return _Step(half, blocks, tables, attend, light)
 
 
 class _Step(NamedTuple):
     form: HalfForm
     blocks: Blocks | Declined
     tables: Any  # RoPE's, for the blocks
-    attend: Any  # within documents, or None
+    attend: Any  # for the blocks, or within documents
+    light: bool  # whether it has blocks that call no module, and its attention is `Attend.light`
+
+
+_IS_LIGHT = attrgetter("light")
 
 
 def spread(args: tuple[Any, ...] | None, kwargs: dict[str, Any], x: Tensor) -> tuple[tuple[Any, ...], tuple[str, ...]]:
@@ -232,10 +256,13 @@ def spread(args: tuple[Any, ...] | None, kwargs: dict[str, Any], x: Tensor) -> t
     return (x, *(args or ()), *kwargs.values()), ("hidden_states",) * (args is None) + tuple(kwargs)
 
 
-def _run_steps(scope: Scope, steps: Sequence[_Step], values: tuple[Any, ...], mask: Any, x: Tensor) -> Tensor:
-    waiting, attended = list[tuple[HalfForm, Half]](), None
-    for form, blocks, tables, attend in steps:
-        if isinstance(blocks, Declined) or blocks.heads is not None:
+def _run_steps(
+    _: nn.Module, steps: Sequence[_Step], args: Any, kwargs: dict[str, Any], mask: Any, scope: Scope, x: Tensor
+) -> Tensor:
+    values, attended = (x, *(args or ()), *kwargs.values()), None
+    waiting: list[Half] = []
+    for form, blocks, tables, attend, _light in steps:
+        if waiting and (isinstance(blocks, Declined) or blocks.heads is not None):
             x, waiting, attended = _run_waiting(scope, waiting, x, attended), [], None
         if isinstance(blocks, Declined):
             body = attend and partial(run_parts, scope, form.attention, values, mask, attend)
@@ -245,11 +272,12 @@ def _run_steps(scope: Scope, steps: Sequence[_Step], values: tuple[Any, ...], ma
             with scope.no_attention():
                 x, q, k, v = before_attention(scope, blocks.heads, x, *tables)
             k, v = update_cache(form.attention, values, mask, k, v)  # type: ignore[arg-type]
-            attended = (attend or partial(its_function, form.attention, values))(scope, q, k, v)
-            set_gradient_order(_order_before(form, blocks.heads), q)
+            attended = attend.function(scope, q, k, v)
+            if needs_order():
+                set_gradient_order(_order_before(form, blocks.heads), q)
             del q, k, v
-        waiting.append((form, blocks.half))
-    return _run_waiting(scope, waiting, x, attended)
+        waiting.append(blocks.half)
+    return _run_waiting(scope, waiting, x, attended) if waiting else x
 
 
 def _run_own_modules(form: HalfForm, x: Tensor, values: tuple[Any, ...], body: Any) -> Tensor:
@@ -265,13 +293,11 @@ def _run_own_modules(form: HalfForm, x: Tensor, values: tuple[Any, ...], body: A
     return x + (made if form.scale == 1 else made * form.scale)
 
 
-def _run_waiting(scope: Scope, waiting: list[tuple[HalfForm, Half]], x: Tensor, attended: Tensor | None) -> Tensor:
-    if not waiting:
-        return x
+def _run_waiting(scope: Scope, waiting: list[Half], x: Tensor, attended: Tensor | None) -> Tensor:
     with scope.no_attention():
-        out = run_halves(scope, [half for _, half in waiting], x, attended)
+        out = run_halves(scope, waiting, x, attended)
     if needs_order():
-        parts = (((it.post or ())[:2], it.body.gradient_order(), (it.pre or ())[:2]) for _, it in reversed(waiting))
+        parts = (((it.post or ())[:2], it.body.gradient_order(), (it.pre or ())[:2]) for it in reversed(waiting))
         set_gradient_order((tensor for groups in parts for group in groups for tensor in group), out)
     return out
 

@@ -28,5 +28,5 @@ def warm_up(scope: Scope, steps: Sequence[tuple[Blocks, Any]], x: Tensor) -> Non
         out = run_halves(own, waiting, stream, attended)
         torch.autograd.grad(out, start, out.detach())
 
-    if steps and not any(it.fetches for blocks, _ in steps for it in blocks.projections()):
+    if steps and not any(blocks.fetches() for blocks, _ in steps):
         compile_ahead(run, x.device)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from liger_dist.ops._accumulation import delivered
 from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
@@ -147,7 +148,8 @@ class _Summed(Node):
                 'add the losses and call backward once, or use reduction="none"'
             )
         gradients, ctx.gradients = ctx.gradients, None
-        return *gradients.finish(grad), None, None, None, None, None
+        of_hidden, of_weight, of_bias = gradients.finish(grad)
+        return of_hidden, delivered(ctx.next_functions[1][0], of_weight), of_bias, None, None, None, None, None
 
 
 class _PerToken(Node):

@@ -44,11 +44,10 @@ def glu_forward(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | 
     return out
 
 
-def may_project(tokens: Tensor, width: int) -> bool:
-    """Whether `projected_glu` is worth trying, for a product of this width."""
-    return (
-        tokens.is_cuda and fusable(tokens) and kernels("hopper").WARPS_APART and kernels("glu_gemm").pays(tokens, width)
-    )
+def may_project(tokens: Tensor, width: int, backward: bool = False) -> bool:
+    """Whether `projected_glu`, or `carried_through_glu`, is worth trying for a product of this width."""
+    usable = tokens.is_cuda and fusable(tokens) and kernels("hopper").WARPS_APART
+    return usable and kernels("glu_gemm").pays(tokens, width, backward)
 
 
 def projected_glu(
@@ -64,6 +63,25 @@ def projected_glu(
     out = tokens.new_empty(tokens.shape[0], weights[0].shape[0])
     kernels("glu_gemm").project(tokens, weights, kept, out, activation, more)
     return out
+
+
+def carried_through_glu(
+    grad: Tensor,
+    weight: Tensor,
+    factor: float,
+    more: Sequence[Tensor],
+    projected: Sequence[Tensor],
+    results: Sequence[Tensor | None],
+    activation: Activation,
+) -> bool:
+    """`glu_backward` of `factor * (grad @ weight + more[0] @ more[1])`, in that GEMM. False if it cannot read them.
+
+    `projected` are gate and up. `results` are their gradients, which may replace them, and the product or None.
+    """
+    fits = kernels("hopper").fits(grad, weight, *more, *projected, *(it for it in results if it is not None))
+    if fits:
+        kernels("glu_gemm").carry_back(grad, weight, factor, more, projected, results, activation)
+    return fits
 
 
 def glu_backward(

@@ -158,6 +158,7 @@ def _fuse_layers(model: nn.Module, fusion: Fusion) -> None:
     fit, classes = Fit(model, fusion) if level == "fit" else None, Counter(map(type, found))
     installed = [LayerAtLevel(layer, classes[type(layer)], fit).install(fusion, name) for layer, name in found.items()]
     for swap in installed:
+        swap.is_first = swap.name.rpartition(".")[2] == "0"
         if level in RECOMPUTING and not swap.recomputable:
             report.skipped[swap.name] = (
                 'it runs at "mlp": only a GradientCheckpointingLayer is known to be safe to recompute'

@@ -14,6 +14,7 @@ from liger_dist.config import entry_for
 from liger_dist.modules.guard import transformed
 from liger_dist.modules.layer import FusedLayer, spread
 from liger_dist.modules.swap import Fusion, Swap, swap_of
+from liger_dist.ops._accumulation import add_embedding_by_rows
 from liger_dist.planner.fit import Fit
 from liger_dist.recognition.stacks import can_recompute
 from liger_dist.recognition.trace import Declined
@@ -32,6 +33,7 @@ class LayerAtLevel(FusedLayer):
     """`alike` is the number of layers of its class, and `fit` plans for all of them."""
 
     without_gradients = False  # whether it has been called so
+    is_first = False  # of its stack
 
     def __init__(self, layer: nn.Module, alike: int, fit: Fit | None) -> None:
         super().__init__(layer)
@@ -52,20 +54,24 @@ class LayerAtLevel(FusedLayer):
     @never_compiled
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.reached, layer, config = True, self.module, self.fusion.config
-        args, kwargs = self._settled(args, kwargs)
+        mask = None
+        if Mask in map(type, (*args, *kwargs.values())):
+            args, kwargs, mask = self._settled(args, kwargs)
         hidden = args[0] if args else kwargs.get("hidden_states")
+        call, level = partial(self._run, *_besides_hidden(args, kwargs), mask), config.activations
         if type(hidden) is not Tensor or transformed():
             if torch.is_grad_enabled():
                 self.report(transformed() or Declined("its input is no plain tensor, so no level applies either"))
-            return self.stock(*args, **kwargs) if hidden is None else self._call(args, kwargs)(None, hidden)
-        call, level = self._call(args, kwargs), config.activations
+            return self.stock(*args, **kwargs) if hidden is None else call(None, hidden)
+        if self.is_first and hidden.grad_fn is not None:
+            add_embedding_by_rows(hidden)
         if _checkpointed(layer):
             if obstacle := self.checkpoint_obstacle(args, kwargs):
                 self.report(obstacle) if torch.is_grad_enabled() else None
                 return call(None, hidden)
             note_checkpointing(self.fusion)
             if "activations" not in entry_for(config):
-                return Recompute(config.mlp_tile_tokens, replay=False).run(call, hidden)
+                return call(Recompute(config.mlp_tile_tokens, replay=False), hidden)
         if not torch.is_grad_enabled():
             self.without_gradients = True
             return call(Scope("mlp", config.mlp_tile_tokens), hidden)
@@ -78,25 +84,21 @@ class LayerAtLevel(FusedLayer):
             return self._noted(scope, call(scope, hidden), reason)
         return self._at_level(call, hidden, args, kwargs)
 
-    def _settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """With stock's mask unless there are documents. The first layer decides, and drops the padding."""
-        mask = next((value for value in (*args, *kwargs.values()) if type(value) is Mask), None)
-        if mask is None:
-            return args, kwargs
-        hidden, batch = args[0] if args else kwargs["hidden_states"], mask.batch
-        _, others, named = self._call(args, kwargs).args
-        batch.settle(*spread(others, named, hidden), mask)
-        if mask.documents is None:
-            return with_dense(args, kwargs, mask)
-        if batch.index is None or hidden.shape[:2] != batch.shape:
-            return args, kwargs
-        hidden = batch.unpadded(hidden)
-        return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+    def _run(self, args: Any, kwargs: dict[str, Any], mask: Mask | None, scope: Scope | None, hidden: Tensor) -> Any:
+        forward, only_blocks = self.prepared(args, kwargs, mask, scope, hidden)
+        return (scope or Scope("keep", 0)).run(forward, hidden, only_blocks)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """It holds the layer, for a recompute; and not the input, or offloading that would free nothing."""
-        rest = kwargs if args else {key: value for key, value in kwargs.items() if key != "hidden_states"}
-        return partial(self.run, self.module, args[1:] if args else None, rest)
+    def _settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Mask | None]:
+        """With stock's mask unless there are documents. The first layer decides, and drops the padding."""
+        mask = next(value for value in (*args, *kwargs.values()) if type(value) is Mask)
+        hidden, batch = args[0] if args else kwargs["hidden_states"], mask.batch
+        batch.settle(*spread(*_besides_hidden(args, kwargs), hidden), mask)
+        if mask.documents is None:
+            return *with_dense(args, kwargs, mask), None
+        if batch.index is None or hidden.shape[:2] != batch.shape:
+            return args, kwargs, mask
+        hidden = batch.unpadded(hidden)
+        return ((hidden, *args[1:]), kwargs, mask) if args else (args, kwargs | {"hidden_states": hidden}, mask)
 
     def _at_level(self, call: Any, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layer, config, fit = self.module, self.fusion.config, self.fit
@@ -118,10 +120,10 @@ class LayerAtLevel(FusedLayer):
                 config.mlp_tile_tokens, self._offloader(hidden) if level == "offload" and hidden.is_cuda else None
             )
         else:
-            scope = Lean(level, config.mlp_tile_tokens, lasting=fit is not None)
+            scope = Lean(level, config.mlp_tile_tokens, owner=fit)
         if fit is not None:
-            return fit.run(scope, call, hidden)
-        return self._noted(scope, scope.run(call, hidden), "it has no fused norm or gated MLP that could keep less")
+            return fit.run(scope, partial(call, scope, hidden), hidden.device)
+        return self._noted(scope, call(scope, hidden), "it has no fused norm or gated MLP that could keep less")
 
     def _recompute_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str] | None:
         if not self.recomputable:
@@ -198,6 +200,11 @@ def _note_compiled(key: str) -> None:
     what = "Under torch.compile the layers run their own code, for the compiler to fuse"
     note(fusion.report, f'{what}, and every level beyond "lean" runs as "layer", with no budget; drop it to use ours.')
     fusion.report._whole.update(dict.fromkeys(fusion.report._whole, False))
+
+
+def _besides_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...] | None, dict[str, Any]]:
+    """No `args` at all where the hidden states came by keyword."""
+    return (args[1:], kwargs) if args else (None, {key: it for key, it in kwargs.items() if key != "hidden_states"})
 
 
 def _checkpointed(layer: nn.Module) -> bool:

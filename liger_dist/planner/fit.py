@@ -89,18 +89,18 @@ class Fit:
             )
         return run.levels[position]
 
-    def run(self, scope: Any, forward: Callable[..., Any], hidden: Tensor) -> Any:
+    def run(self, scope: Any, call: Callable[[], Any], device: torch.device) -> Any:
         """Run the layer whose level this thread asked for last. `scope` lives until that one's backward."""
         if (run := vars(self._thread).pop("latest", None)) is None:
-            return scope.run(forward, hidden)
+            return call()
         run.scope, agreement = weakref.ref(scope), self._agreements[run.call.stack]
         if run.position not in agreement.unwatched:
-            return scope.run(forward, hidden)
+            return call()
         known = len(agreement.groups)
         with agreement.watching(run.position):
-            output = scope.run(forward, hidden)
+            output = call()
         if len(agreement.groups) > known:
-            run.levels = agreement.agreed(run.levels, hidden.device)
+            run.levels = agreement.agreed(run.levels, device)
         return output
 
     def _plan(self, stack: int, hidden: Tensor, others: Iterable[Any], may_recompute: bool) -> _Run:

@@ -1,10 +1,11 @@
 """Learn whether the function that an attention module calls computes what `ops.attention` does."""
 
-import inspect
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -44,13 +45,21 @@ _SMOOTH = frozenset(
 def backend_of(function: Callable[..., Any], masked_for: str, has_choice: bool) -> Backend:
     """transformers' SDPA, its call of a FlashAttention that the user chose, or a model's own where it has no other."""
     name = home(function).removeprefix("transformers.integrations.")
-    if masked_for == "sdpa" and not inspect.isbuiltin(torch.nn.functional.scaled_dot_product_attention):
+    if masked_for == "sdpa" and type(F.scaled_dot_product_attention) is not BuiltinFunctionType:
         raise Declined("something has replaced F.scaled_dot_product_attention", "undo that")
     if name == f"{masked_for}_attention":
         return "sdpa" if masked_for == "sdpa" else "flash"
     if masked_for == "eager" and not has_choice:
         return "eager"
     raise Declined("attention runs in a function that you chose, which stays", 'load with attn_implementation="sdpa"')
+
+
+def is_plain_sdpa(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    """Whether this call is transformers' of torch's own SDPA, with no mask, bias or dropout."""
+    get = options.get
+    bare = (not args or (len(args) == 1 and args[0] is None)) and get("attention_mask") is get("position_bias") is None
+    theirs = home(function) == "transformers.integrations.sdpa_attention"
+    return bare and theirs and not get("dropout") and type(F.scaled_dot_product_attention) is BuiltinFunctionType
 
 
 def check_options(options: dict[str, Any]) -> None:

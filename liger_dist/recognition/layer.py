@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from liger_dist._internals.modules import children
 from liger_dist.config import plain
 from liger_dist.recognition.attention import AttentionForm, calls_attention, describe_attention
 from liger_dist.recognition.dataflow import ABSENT, Argument, Attribute, Dataflow, Symbol, template
@@ -31,9 +32,14 @@ class HalfForm(NamedTuple):
 class LayerForm(NamedTuple):
     halves: tuple[HalfForm, ...]
     refusal: str | None  # why there are none
-    reads: tuple[tuple[Any, str, Any], ...]  # the layer itself stands as None, so that this keeps no layer alive
+    # Each is (owner, name, value). The layer itself stands as None, so that this keeps no layer alive.
+    children: tuple[tuple[Any, str, Any], ...]
+    reads: tuple[tuple[Any, str, Any], ...]
 
     def outdated(self, layer: nn.Module) -> bool:
+        for owner, name, value in self.children:  # as attributes they would take ten times as long
+            if children(layer if owner is None else owner).get(name) is not value:
+                return True
         for owner, name, value in self.reads:
             now = getattr(layer if owner is None else owner, name, ABSENT)
             if now is not value and (type(now) is not type(value) or isinstance(now, Tensor) or now != value):
@@ -59,9 +65,12 @@ def describe(layer: nn.Module, values: tuple[Any, ...], keywords: tuple[str, ...
         halves = _halves(flow, layer, out, symbols[0])
     except Declined as reason:
         refusal = str(reason)
-    reads = tuple((None if owner is layer else owner, name, value) for owner, name, value in flow.reads.values())
+    parts, reads = list[Any](), list[Any]()
+    for owner, name, value in flow.reads.values():
+        is_child = isinstance(owner, nn.Module) and children(owner).get(name, flow) is value
+        (parts if is_child else reads).append((None if owner is layer else owner, name, value))
     flow.close()
-    return LayerForm(halves, refusal, reads)
+    return LayerForm(halves, refusal, tuple(parts), tuple(reads))
 
 
 def _symbol(flow: Dataflow, value: Any, position: int) -> Any:

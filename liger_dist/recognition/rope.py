@@ -8,6 +8,7 @@ import dis
 import re
 from collections.abc import Callable
 from functools import cached_property
+from operator import is_
 from types import CellType, FunctionType
 from typing import Any
 
@@ -18,7 +19,6 @@ from liger_dist.recognition.probe import isolated
 from liger_dist.recognition.rope_call import OTHER_INPUTS, RopeCall, signature_of
 
 _NAMED_ROPE = re.compile(r"apply.*(rot|rope)")
-_ABSENT = object()
 
 
 def rope_calls(forward: Any) -> dict[str, RopeCall]:
@@ -49,11 +49,10 @@ class Rebound:
                     self.refusal = f"`{name}`: {reason}"
             elif callable(function) and _NAMED_ROPE.search(name):
                 self.refusal = f"`{name}`: {OTHER_INPUTS}"
-        self.watched = [(name, self.scope.get(name, _ABSENT)) for name in watched]
+        self._watched = {name: self.scope.get(name) for name in watched}
 
     def current(self) -> bool:
-        scope = self.scope
-        return all(scope.get(name, _ABSENT) is value for name, value in self.watched)
+        return all(map(is_, map(self.scope.get, self._watched), self._watched.values()))
 
     @cached_property
     def forward(self) -> Callable[..., Any] | None:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from liger_dist._internals import autograd
 from liger_dist.ops._linear import native_linear
+from liger_dist.recompute.lean import Lean
 from liger_dist.recompute.offload import Offloader, Saved, SavedTensors
 from liger_dist.recompute.pending import expect_recompute
 from liger_dist.recompute.scope import Scope
@@ -22,13 +23,15 @@ class Recompute(Scope):
 
     def __init__(self, tile_tokens: int, offloader: Offloader | None = None, replay: bool = True) -> None:
         super().__init__("layer", tile_tokens)
-        self._saved, self._replay = SavedTensors(offloader), replay
+        self._saved, self._replay, self._offloads = SavedTensors(offloader), replay, offloader is not None
         self._results: list[Any] | None = None  # one for each dear call of the first run, in order
         self._pending: deque[Any] = deque()
         self._saves, self._apart = 0, list[Saved]()  # the latter are what `once` has saved
         self._held: list[Exception] | None = None  # between `before_save` and `after_save`
 
-    def run(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor) -> Any:
+    def run(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor, only_blocks: bool) -> Any:
+        if only_blocks and self._replay and not self._offloads:  # a checkpoint would double the host's time
+            return Lean("layer", self.tile_tokens, owner=self).run(forward, hidden, only_blocks)
         first, needs_grad = [hidden], hidden.requires_grad
 
         def once_or_again(_: Tensor) -> Any:

@@ -1,7 +1,6 @@
 """The `lean` level: where autograd would save a norm's output or a gated product, it gets a recipe for it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,33 +12,25 @@ from liger_dist.recompute.scope import Scope
 
 
 class Lean(Scope):
-    """If `lasting`, it lives for as long as the layer's saved tensors, by which `fit` knows that a backward is due."""
+    """It is `layer` too, for a layer of blocks alone, where attention gets recipes for q, k and v.
 
-    def __init__(self, level: str, tile_tokens: int, lasting: bool) -> None:
+    With an `owner`, both live for as long as the layer's saved tensors, by which `fit` knows that a backward is due.
+    """
+
+    def __init__(self, level: str, tile_tokens: int, owner: object = None) -> None:
         super().__init__(level, tile_tokens)
-        self._lasting = lasting
+        self.rebuilds, self._owner = level == "layer", owner
         # By address. Holding each output until the layer ends keeps its address from being given out again.
         self._recipes: dict[int, tuple[Tensor, int, _Recipe]] = {}
 
-    def run(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor) -> Any:
+    def run(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor, only_blocks: bool) -> Any:
+        if only_blocks and self._owner is None:  # each saved tensor would go through Python twice, for nothing
+            return forward(self, hidden)
         try:
             with saved_tensors_hooks(self, _unpack):
                 return forward(self, hidden)
         finally:
             self._recipes.clear()
-
-    def only_blocks(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._lasting else self._without_hooks()
-
-    @contextmanager
-    def _without_hooks(self) -> Iterator[None]:
-        """Blocks need no recipes, and each saved tensor would go through Python twice."""
-        hooks = saved_tensors_hooks(self, _unpack)
-        hooks.__exit__()
-        try:
-            yield
-        finally:
-            hooks.__enter__()
 
     def rebuildable(self, output: Tensor, rebuild: Callable[..., Tensor], *inputs: Tensor | None) -> None:
         if self.level != "keep" and output.numel() and output.is_contiguous() and output.storage_offset() == 0:

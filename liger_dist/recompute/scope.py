@@ -17,11 +17,15 @@ class Scope:
     alike, and the fused modules take their plain form both times.
     """
 
-    steps: Any = None  # how the layer runs, which a recompute need not work out again
+    rebuilds = False  # whether the blocks keep only their inputs, and compute the rest again by themselves
 
     def __init__(self, level: str, tile_tokens: int) -> None:
         self.level, self.tile_tokens = level, tile_tokens
         self.reached = "keep"  # the furthest level that has changed what the layer keeps
+
+    def run(self, forward: "Callable[[Scope, Tensor], Any]", hidden: Tensor, only_blocks: bool) -> Any:
+        """`only_blocks`: no module runs its own code, and attention keeps no more than its inputs and results."""
+        return forward(self, hidden)
 
     def reach(self, level: str) -> None:
         if self.level != "keep" and self.reached != "mlp":
@@ -32,10 +36,6 @@ class Scope:
 
     def no_attention(self) -> AbstractContextManager[Any]:
         """For a stretch that is known to have none, and so need not be watched for it."""
-        return nullcontext()
-
-    def only_blocks(self) -> AbstractContextManager[Any]:
-        """For a layer in which no module runs its own code, but for the function that attends."""
         return nullcontext()
 
     def before_save(self) -> None:

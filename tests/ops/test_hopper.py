@@ -11,7 +11,7 @@ import triton
 from liger_dist import ops
 from liger_dist.modules.mlp import ACTIVATIONS
 from liger_dist.ops._dispatch import kernels
-from liger_dist.ops._glu import glu_forward, may_project, projected_glu
+from liger_dist.ops._glu import carried_through_glu, glu_forward, may_project, projected_glu
 from liger_dist_kernels import hopper
 from tests.compare import assert_close
 from tests.conftest import GPU
@@ -30,7 +30,7 @@ def test_they_compile_within_the_shared_memory_with_this_release_of_triton():
     done = subprocess.run(command, env=environment(), cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-6000:]
     shared = dict(line.split() for line in done.stdout.splitlines())
-    assert shared.keys() == {"gemm", "_project"}
+    assert shared.keys() == {"gemm", "_project", "_carry_back"}
     assert max(map(int, shared.values())) <= MOST_SHARED_BYTES
 
 
@@ -67,6 +67,24 @@ def test_the_gated_gemm_equals_float64_and_keeps_within_its_matrices(seed):
 
 
 @on_hopper
+@pytest.mark.parametrize("seed", range(24))
+def test_the_gemm_back_through_the_gate_equals_float64_and_keeps_within_its_matrices(seed):
+    count, depth, width = sizes(random.Random(seed))
+    activation, rank, factor = list(ACTIVATIONS)[seed // 2 % 3], (0, 0, 8, 32, 136)[seed % 5], (1, 0.22)[seed % 7 > 4]
+    grad, weight = inside(count, depth)[0].normal_(), inside(depth, width)[0].normal_(std=depth**-0.5)
+    more = [inside(*shape)[0].normal_(std=0.3) for shape in ((count, rank), (rank, width))] if rank else []
+    results, untouched = zip(*(inside(count, width) for _ in range(2 + seed % 2)), strict=True)
+    projected = [(it if seed % 4 > 1 else inside(count, width)[0]).normal_() for it in results[:2]]
+    gate, up = (it.double().requires_grad_() for it in projected)
+    product = ACTIVATIONS[activation](gate) * up
+    incoming = factor * (grad.double() @ weight.double() + (more[0].double() @ more[1].double() if more else 0))
+    assert carried_through_glu(grad, weight, factor, more, projected, (*results, None)[:3], activation)
+    for found, right in zip(results, (*torch.autograd.grad(product, (gate, up), incoming), product), strict=False):
+        assert_close(found, right.detach())
+    assert all(test() for test in untouched)
+
+
+@on_hopper
 def test_the_gated_gemm_declines_what_it_cannot_read_or_would_slow():
     def taken(count, depth, width, dtype=torch.bfloat16, offset=0):
         tokens, weight = (torch.ones(n * depth + offset, device="cuda", dtype=dtype)[offset:] for n in (count, width))
@@ -100,7 +118,9 @@ def test_many_runs_beside_other_work_give_the_same_bits():
         loss = ops.linear_cross_entropy(hidden, weight, target)
         kept = [hidden.new_empty(4096, 16384) for _ in range(2)]
         product = projected_glu(hidden.detach(), weight.detach().chunk(2), kept, "silu")
-        return loss, *torch.autograd.grad(loss, (hidden, weight)), product, *kept
+        back = [torch.empty_like(product) for _ in range(3)]
+        assert carried_through_glu(hidden.detach(), weight.detach().view(656, -1)[:328], 1, (), kept, back, "silu")
+        return loss, *torch.autograd.grad(loss, (hidden, weight)), product, *kept, *back
 
     first = results()
     assert all(all(map(torch.equal, first, results())) for _ in range(100))
