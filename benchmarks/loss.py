@@ -47,6 +47,7 @@ CASES = [
     replace(LLAMA, name="Llama, half ignored", ignored=0.5, target=1.18),
     replace(LLAMA, name="Llama, head frozen", frozen=True, target=1.20),
     replace(LLAMA, name="Llama, one token added", vocabulary=128257, target=1.15),
+    Case("Odd sizes", 5000, 2048, 50257, 1.20, ignored=0.2),
     # Nothing was tuned on the rest.
     replace(LLAMA, name="Llama, ten times the tokens", tokens=81920, target=None, peers=False),
     Case("GPT-2 XL", 8192, 1600, 50257),

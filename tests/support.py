@@ -102,6 +102,21 @@ class Shapes(TorchDispatchMode):
         return result
 
 
+class Counted(TorchDispatchMode):
+    """The calls of one operator whose result has so many rows."""
+
+    def __init__(self, operator, rows):
+        super().__init__()
+        self.operator, self.rows, self.calls = operator, rows, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.calls += (
+            function.overloadpacket is self.operator and result is not None and result.shape[:1] == (self.rows,)
+        )
+        return result
+
+
 def shapes_in(model, **inputs):
     with Shapes() as shapes:
         model(**inputs)

@@ -10,7 +10,7 @@ from liger_dist_kernels.runtime import launch, next_power_of_2
 from liger_dist_kernels.softmax import class_weights, row_unit, transform
 
 
-@triton.jit(do_not_specialize=["rows", "targets"])
+@triton.jit(do_not_specialize=["rows", "targets", "ignored", "seed_stride"])
 def _rows(
     logits: tl.tensor,
     grads: tl.tensor,
@@ -24,6 +24,9 @@ def _rows(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     grad_stride: tl.tensor,
+    ignored: tl.tensor,
+    seed_stride: tl.tensor,
+    seed_factor: float,
     scale: float,
     softcap: float,
     smoothing: float,
@@ -36,17 +39,30 @@ def _rows(
     ENTROPY: tl.constexpr,
     MOMENTS: tl.constexpr,
     NORMALISE: tl.constexpr,
+    KNOWN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
-    target = tl.load(targets + row)
+    target, out = tl.load(targets + row), values + row
+    if ignored is not None:  # noqa: SIM102 (this one is decided by the compiler)
+        if (target == ignored) | (target < 0) | (target >= width):  # such a row may hold anything, NaN too
+            if KNOWN:
+                for start in range(0, width, BLOCK):
+                    columns = start + tl.arange(0, BLOCK)
+                    store(grads + row * grad_stride + columns, tl.zeros((BLOCK,), tl.float32), columns < width)
+            else:
+                each = tl.arange(0, 4)
+                tl.store(out + each * rows, tl.where((each == 3) & PREDICT, -1.0, 0.0))
+            return
     picked = transform(tl.load(logits + target * column_stride), scale, softcap, SOFTCAP)[0]
 
     # A finite start, so that a block of -inf logits gives zeros and no NaN.
     top, total, others, moment, best = -1e38, 0.0, 0.0, 0.0, 0.0
     weights, weighted, beaten, summed, squares = 0.0, 0.0, 0.0, 0.0, 0.0
-    for start in range(0, width, BLOCK):
+    if KNOWN:
+        top, others, weights = tl.load(out + 4 * rows), tl.load(out + 5 * rows), tl.load(out + 6 * rows)
+    for start in range(0, 0 if KNOWN else width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
         raw = tl.load(logits + columns.to(tl.int64) * column_stride, columns < reach, eviction_policy="evict_last")
@@ -86,17 +102,18 @@ def _rows(
     if BY_PROBABILITY:
         factor = tl.exp(-nll)
     penalty = z_loss * lse * lse
-    out = values + row
-    tl.store(out, factor * (hard * nll + soft * (weights * lse - weighted) + penalty))
-    tl.store(out + rows, entropy)
-    tl.store(out + 2 * rows, factor * penalty)
-    tl.store(out + 3 * rows, best if PREDICT else tl.where(beaten == 0, 1.0, 0.0))
-    if MOMENTS:
-        tl.store(out + 4 * rows, summed / width)
-        tl.store(out + 5 * rows, tl.log(squares) - 2 * log_total)
+    if not KNOWN:
+        tl.store(out, factor * (hard * nll + soft * (weights * lse - weighted) + penalty))
+        tl.store(out + rows, entropy)
+        tl.store(out + 2 * rows, factor * penalty)
+        tl.store(out + 3 * rows, best if PREDICT else tl.where(beaten == 0, 1.0, 0.0))
+        tl.store(out + 4 * rows, summed / width if MOMENTS else top)
+        tl.store(out + 5 * rows, tl.log(squares) - 2 * log_total if MOMENTS else others)
+        if seeds is None:
+            tl.store(out + 6 * rows, weights)
 
     if seeds is not None:
-        seed = tl.load(seeds + row) * factor * scale
+        seed = tl.load(seeds + row * seed_stride) * seed_factor * factor * scale
         on_target, on_all, on_entropy = seed * hard, seed * soft, 0.0
         on_rest = seed * (soft * weights + 2 * z_loss * lse)
         on_softmax, at_target = on_target + on_rest, (tl.exp(-behind) * on_rest - others * on_target) / total
@@ -140,23 +157,33 @@ def rows(
     entropy: bool,
     moments: bool,
     predict: bool,
+    ignored: int | None = None,
+    known: Tensor | None = None,
+    factor: float = 1.0,
 ) -> Tensor:
     """(7, rows) in fp32: loss, entropy, z-loss, whether it is predicted, two moments, and the unit of the gradient.
 
     With `predict`, the fourth is the predicted class. `seeds`, contiguous, holds the gradients of the first row of that
     result, and of the second with `entropy`. Given them, the logits' gradient goes to `grads`. If that is `logits`
     itself, a scratch with padded rows, it is stored in each row's unit.
+
+    With `ignored`, a row with that label or one out of range has zeros, and predicts -1. `known` is an earlier result
+    without seeds, entropy or moments, whose last three rows spare the first pass. `seeds` may then be one number, or
+    one a row with any stride, and `factor` multiplies it.
     """
     count, width = logits.shape
     # Accesses are 16 bytes wide only under a mask that is aligned, so they run on into the scratch's padding.
-    reach = logits.stride(0) if grads is logits else width
-    values = torch.empty(7, count, dtype=torch.float32, device=logits.device)
+    scratch = grads is logits and known is None
+    reach = logits.stride(0) if scratch else width
+    values = logits.new_empty(7, count, dtype=torch.float32) if known is None else known
+    seed_stride = 1 if known is None or seeds is None else seeds.ndim and seeds.stride(0)
     block = min(next_power_of_2(width), 16384)
     launch(
         _rows,
         (count,),
         *(logits, grads, target, class_weight, seeds, values, count, width, reach, *logits.stride()),
-        *(0 if grads is None else grads.stride(0), scale, softcap or 0.0, label_smoothing, z_loss),
+        *(0 if grads is None else grads.stride(0), ignored, seed_stride, factor),
+        *(scale, softcap or 0.0, label_smoothing, z_loss),
         SOFTCAP=softcap is not None,
         SMOOTH=label_smoothing > 0,
         BY_PROBABILITY=by_probability,
@@ -164,7 +191,8 @@ def rows(
         PREDICT=predict,
         ENTROPY=entropy,
         MOMENTS=moments,
-        NORMALISE=grads is logits,
+        NORMALISE=scratch,
+        KNOWN=known is not None,
         BLOCK=block,
         num_warps=max(block // 1024, 1),
     )

@@ -58,7 +58,10 @@ def _terms(
     if sums is not None:
         tl.store(sums + program, tl.sum(tl.where(inside, term, 0.0)))
     if seeds is not None:
-        seed = tl.load(seeds + row * seed_row + columns * seed_column, inside, 0.0).to(tl.float32)
+        if seed_column is None:
+            seed = tl.load(seeds + row * seed_row).to(tl.float32)
+        else:
+            seed = tl.load(seeds + row * seed_row + columns * seed_column, inside, 0.0).to(tl.float32)
         if student_grad is not None:
             store(student_grad + out, _weighted(seed, by_x), inside)
         if teacher_grad is not None:
@@ -106,6 +109,10 @@ def _block(width: int) -> int:
 
 def _launch(student: Tensor, teacher: Tensor, kind: str, beta: float, *buffers: Tensor | None) -> None:
     (count, width), seeds = student.shape, buffers[2]
-    strides = *student.stride(), *teacher.stride(), *((0, 0) if seeds is None else seeds.stride())
+    strides = (
+        *student.stride(),
+        *teacher.stride(),
+        *((0, None) if seeds is None else (seeds.stride(0), seeds.stride(1) or None)),
+    )
     grid = (count * cdiv(width, _block(width)),)
     launch(_terms, grid, student, teacher, *buffers, width, *strides, float(beta), KIND=kind, BLOCK=_block(width))

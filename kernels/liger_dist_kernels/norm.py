@@ -302,10 +302,14 @@ def backward(
     bias: Tensor | None,
     needs: tuple[bool, bool, bool],
     settings: Settings,
+    over_x: bool = False,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The gradients of x (with `grad_total` added), weight and bias, for those that `needs` names."""
+    """The gradients of x (with `grad_total` added), weight and bias, for those that `needs` names.
+
+    With `over_x`, the first replaces x, which is contiguous.
+    """
     width = x.shape[-1]
-    grad_x = new_rows(x) if needs[0] else None
+    grad_x = (x if over_x else new_rows(x)) if needs[0] else None
     order = x.contiguous() if grad_x is None else grad_x
     x, x_stride = as_rows(order if grad_x is None else x, order, width)
     grad, grad_stride = as_rows(grad, order, width)

@@ -12,6 +12,7 @@ from liger_dist.nn import GeGLU, SwiGLU
 from liger_dist.ops._glu import Activation
 from liger_dist.ops._norm import Cast
 from liger_dist.ops._rare.mlp import Scales, scaled_glu
+from liger_dist.ops._rare.norms import spending_norm
 
 
 def _weight(size: int, init_fn: str) -> nn.Parameter:
@@ -36,7 +37,14 @@ def liger_rms_norm(
     """`in_place` allows backward to overwrite the incoming gradient, which ours never does."""
     if W is not None and hasattr(X, "full_tensor") and not hasattr(W, "full_tensor"):
         X = X.full_tensor()  # a DTensor beside a plain weight
-    return ops.rms_norm(X, W, eps, offset=offset, cast=cast_of(casting_mode)).to(X.dtype)
+    cast = cast_of(casting_mode)
+    out = spending_norm(X, W, None, (float(eps), float(offset), False, cast == "before" and W is not None))
+    return (ops.rms_norm(X, W, eps, offset=offset, cast=cast) if out is None else out).to(X.dtype)
+
+
+def liger_layer_norm(X: Tensor, W: Tensor, B: Tensor | None, eps: float) -> Tensor:
+    out = spending_norm(X, W, B, (float(eps), 0.0, True, False))
+    return ops.layer_norm(X, W, B, eps) if out is None else out
 
 
 def liger_fused_add_rms_norm(
@@ -111,7 +119,7 @@ class LigerLayerNorm(nn.Module):
         self.weight, self.bias, self.variance_epsilon = _weight(hidden_size, init_fn), _bias(hidden_size, bias), eps
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return ops.layer_norm(hidden_states, self.weight, self.bias, self.variance_epsilon)
+        return liger_layer_norm(hidden_states, self.weight, self.bias, self.variance_epsilon)
 
 
 class LigerGroupNorm(nn.Module):
@@ -188,7 +196,7 @@ class LigerPhi3SwiGLUMLP(nn.Module):
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(ops.swiglu(self.gate_up_proj(x)))
+        return self.down_proj(scaled_glu(self.gate_up_proj(x), None))
 
 
 def liger_rotary_pos_emb(

@@ -80,8 +80,11 @@ class LigerFusedLinearCrossEntropyLoss(Fields):
     def _check(self) -> None:
         fp32_sum(self.accum_dtype)
 
-    def _scratch_mib(self, hidden: Tensor) -> float:
+    def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
         return Config().loss_scratch_mib
+
+    def _summing(self) -> Any:
+        return fp32_sum(self.accum_dtype)
 
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
         return _cross_entropy(
@@ -89,10 +92,10 @@ class LigerFusedLinearCrossEntropyLoss(Fields):
             ops.linear_cross_entropy,
             *(_input, lin_weight, target),
             bias=bias,
-            loss_scratch_mib=self._scratch_mib(_input),
+            loss_scratch_mib=self._scratch_mib(_input, lin_weight),
             class_weight=self.ce_weight,
             scale_by_probability=self.use_token_scaling,
-            accumulate_fp32=fp32_sum(self.accum_dtype),
+            accumulate_fp32=self._summing(),
         )
 
 
@@ -128,6 +131,9 @@ class LigerFusedLinearJSD(Fields):
     def _check(self) -> None:
         fp32_sum(self.accum_dtype)
 
+    def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
+        return Config().loss_scratch_mib
+
     def forward(
         self,
         student_input: Tensor,
@@ -141,6 +147,7 @@ class LigerFusedLinearJSD(Fields):
             *(student_input, student_weight, teacher_input, teacher_weight, target),
             beta=self.jsd_beta,
             temperature=self.temperature,
+            loss_scratch_mib=self._scratch_mib(student_input, student_weight),
             accumulate_fp32=fp32_sum(self.accum_dtype),
         )
 

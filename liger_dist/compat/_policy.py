@@ -93,9 +93,10 @@ class Policy:
             costs = costs + self.beta * kl
         return costs.where(scored, 0), kl, ((low | high) & mask).to(costs.dtype)
 
-    def reduced(self, costs: Tensor, mask: Tensor, scored: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:
+    def reduced(self, costs: Tensor, mask: Tensor, scored: Any, num_items_in_batch: Tensor | float | None) -> Tensor:
+        """Without `scored`, LUSPO divides by the length."""
         if self.loss_type == "luspo":
-            return mean(sequence_means(costs, scored) * mask.sum(1))
+            return mean((costs.mean(1) if scored is None else sequence_means(costs, scored)) * mask.sum(1))
         divisors = {"grpo": "sequence", "sapo": "sequence", "bnpo": "token"}
         fixed = len(mask) * (self.max_completion_length or mask.shape[1])
         divisor: Any = (divisors | {"dr_grpo": fixed}).get(self.loss_type)

@@ -48,6 +48,7 @@ class Footprint:
     root_whole: bool = False  # whether the head's gradient stays whole until the end of backward
     step: int = 0  # the optimizer's temporaries
     host: int = 0  # what is offloaded
+    unhooked: bool = False  # whether the weights have no hooks in Python, so that a node may add to their gradients
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,9 @@ class Engine:
         size, optimizer = parameters.stored_size, self.optimizer
         trained = parameters.trained * size
         step = optimizer.working(parameters.trained, parameters.largest) * size
-        return Footprint(trained + parameters.frozen_bytes, int(optimizer.slots * trained), size, size, step=step)
+        return Footprint(
+            trained + parameters.frozen_bytes, int(optimizer.slots * trained), size, size, step=step, unhooked=True
+        )
 
 
 @dataclass(frozen=True)

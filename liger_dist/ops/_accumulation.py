@@ -13,7 +13,7 @@ from torch import Tensor
 from liger_dist._internals.autograd import accumulates_unseen, embedding_lookup
 from liger_dist.ops._dispatch import runs_kernels
 
-_STEPS_BACK = 4  # from the first layer's input to the lookup: a scale, a cast, and the dropping of padding
+_STEPS_BACK = 8  # from the first layer's input to the lookup: a scale, a cast, and the dropping of padding
 
 
 def may_accumulate(accumulator: Any) -> bool:

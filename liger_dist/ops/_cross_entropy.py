@@ -14,7 +14,8 @@ from liger_dist.ops._cross_entropy_rows import CORRECT, LOSS, Z_LOSS, CrossEntro
 from liger_dist.ops._dispatch import math_dtype, plain_numbers
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head, Shard
-from liger_dist.ops._layer import Node
+from liger_dist.ops._layer import Node, fusable
+from liger_dist.ops._logits_loss import logits_loss, saved_logits
 from liger_dist.ops._tokens import Labels, Tokens
 from liger_dist.ops._vocabulary_parallel import ShardRows, shard_in, split_head_values
 
@@ -54,8 +55,6 @@ class Options:
     return_predicted: bool = False
 
     def rows(self, tokens: Tokens, vocabulary: int, dtype: torch.dtype) -> CrossEntropyRows:
-        if self.reduction not in ("mean", "sum", "none"):
-            raise ValueError(f'reduction must be "mean", "sum" or "none", not {self.reduction!r}')
         if self.token_weight is not None and self.token_weight.shape != tokens.shape:
             found = tuple(self.token_weight.shape)
             raise ValueError(f"token_weight must have the labels' shape {tuple(tokens.shape)}, not {found}")
@@ -69,11 +68,15 @@ class Options:
             if self.reduction == "mean":  # so that all terms, the z-loss too, are then divided by the count
                 total = weight[tokens.target].sum()
                 weight = torch.where(total == 0, 0, weight * (len(tokens) / total))
+        return CrossEntropyRows(tokens.target, self.row_options(vocabulary, weight))
+
+    def row_options(self, vocabulary: int, class_weight: Tensor | None) -> RowOptions:
+        if self.reduction not in ("mean", "sum", "none"):
+            raise ValueError(f'reduction must be "mean", "sum" or "none", not {self.reduction!r}')
         settings = self.label_smoothing, self.z_loss, self.scale, self.softcap, self.scale_by_probability
         if self.return_predicted and vocabulary > 2**24:  # the class travels as an fp32 value
             raise ValueError(f"return_predicted takes at most 2**24 classes, not {vocabulary}; use `argmax`")
-        options = RowOptions(weight, *settings, self.return_accuracy, predict=self.return_predicted)
-        return CrossEntropyRows(tokens.target, options)
+        return RowOptions(class_weight, *settings, self.return_accuracy, predict=self.return_predicted)
 
 
 @never_compiled
@@ -141,17 +144,43 @@ def cross_entropy(logits: Tensor, target: Tensor, *, in_place: bool = False, gro
     scale_by_probability=False: multiplies each token's loss by the detached probability of its target.
     return_z_loss=False, return_accuracy=False: return the named tuple `(loss, z_loss, accuracy)`.
     return_predicted=False: adds `predicted` to that tuple: each token's argmax, or -1 where it is ignored.
-    in_place=False: backward overwrites contiguous logits with their gradient, and so can run only once.
+    in_place=False: backward overwrites contiguous logits, even those that you still hold, and so can run only once.
     group=None: a process group, of which each rank has consecutive classes, in the last dimension, and all the labels.
     """
     settings = _options(options)
     logits = _classes_last(logits, target.shape, may_move=group is None)
     dtype, classes = math_dtype(logits), logits.shape[-1]
+    if (
+        group is None
+        and settings.class_weight is None
+        and settings.token_weight is None
+        and fusable(logits)
+        and logits.numel()
+    ):
+        return _in_one_node(logits, target, settings, in_place)
     shard = None if group is None else shard_in(group, classes, target, logits.device)
     classes = classes if shard is None else shard.classes
     tokens = Labels(target, settings.ignore_index).tokens(classes, logits.device)
     values = logits_values(logits, tokens, settings.rows(tokens, classes, dtype).options, shard, in_place)
     return _result(tokens, settings, _weights(tokens, settings, dtype), values)
+
+
+def _in_one_node(logits: Tensor, target: Tensor, options: Options, in_place: bool) -> Any:
+    rows, each = options.row_options(logits.shape[-1], None), options.reduction == "none"
+    loss, values, count = logits_loss(logits, target, options.ignore_index, options.reduction, rows, in_place)
+    if not options.return_z_loss and not options.return_accuracy and not options.return_predicted:
+        return loss
+    z_loss = accuracy = None
+    best = values[CORRECT].view(target.shape)
+    if options.return_z_loss:
+        z_loss = values[Z_LOSS].view(target.shape).clone() if each else values[Z_LOSS].sum()
+        z_loss = z_loss / max(count, 1) if options.reduction == "mean" else z_loss
+    if options.return_accuracy:
+        correct = ((best == target.to(best.device)) & (best >= 0)).float() if options.return_predicted else best.clone()
+        accuracy = correct if each else correct.sum() / max(count, 1)
+    if options.return_predicted:
+        return PredictingOutput(loss, z_loss, accuracy, best.long())
+    return CrossEntropyOutput(loss, z_loss, accuracy)
 
 
 def logits_values(
@@ -178,13 +207,9 @@ class _OfLogits(Node):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        if ctx.spent:
-            raise RuntimeError("in_place=True overwrites the logits, so a second backward (retain_graph=True) has none")
-        (logits,), tokens = ctx.saved_tensors, ctx.tokens
+        logits, tokens = saved_logits(ctx), ctx.tokens
         flat = logits.detach().reshape(-1, logits.shape[-1])
-        grads, ctx.spent = flat.detach() if ctx.in_place else flat.new_empty(flat.shape), ctx.in_place
-        if ctx.in_place:  # so that another node that has saved the logits raises, and doesn't read their gradient
-            torch.autograd.graph.increment_version(logits)
+        grads = flat.detach() if ctx.in_place else flat.new_empty(flat.shape)
         seeds = torch.stack([tokens.spread(seed).view(-1) for seed in grad[: ctx.rows.differentiable]])
         ctx.rows.of_logits(flat, slice(None), seeds, grads)
         if tokens.index is not None:  # an ignored row may hold anything, NaN too
@@ -194,9 +219,9 @@ class _OfLogits(Node):
 
 
 def _options(keywords: dict[str, Any]) -> Options:
-    known = list(Options.__dataclass_fields__)
     for key in keywords:
-        if key not in known:
+        if key not in Options.__dataclass_fields__:
+            known = list(Options.__dataclass_fields__)
             raise TypeError(f"unknown option {key!r}{nearest(key, known)}; the options are {', '.join(known)}")
     return Options(**keywords)
 

@@ -1,7 +1,7 @@
 """Cross-entropy for each row of logits, on whichever path suits: the Hopper GEMM, the row kernel or PyTorch."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -32,6 +32,10 @@ class RowOptions:
         if not 0 <= self.z_loss < math.inf:
             raise ValueError(f"z_loss must be 0 or a positive number, not {self.z_loss}")
         check_transform(self.scale, self.softcap)
+
+    def keywords(self) -> dict[str, object]:
+        """For the row kernel."""
+        return {name: _float(value) for name, value in vars(self).items()}
 
     @property
     def plain(self) -> bool:
@@ -73,8 +77,7 @@ class CrossEntropyRows(RowLoss):
         target = self.target[span]
         if not on_triton(logits):
             return by_formula(lambda block, rows: self._formula(block, target[rows]), logits, seeds, grads)
-        options = {field.name: _float(getattr(self.options, field.name)) for field in fields(RowOptions)}
-        result = kernels("cross_entropy").rows(logits, target, seeds, grads, **options)
+        result = kernels("cross_entropy").rows(logits, target, seeds, grads, **self.options.keywords())
         return result[: self.values], result[6]
 
     def _formula(self, logits: Tensor, target: Tensor) -> Tensor:

@@ -97,15 +97,17 @@ class Divergence(Node):
 
     @staticmethod
     def forward(ctx: Any, student: Tensor, teacher: Tensor, kind: str, beta: float, each: torch.dtype | None) -> Tensor:
-        ctx.save_for_backward(student, teacher)
-        ctx.settings, ctx.each = (kind, beta), each
+        # The student's slope in a forward KL depends on the teacher alone, so then the student is let go.
+        alone = kind in ("probabilities", "forward") and not ctx.needs_input_grad[1]
+        ctx.save_for_backward(teacher if alone else student, teacher)
+        ctx.settings, ctx.each, ctx.dtypes = (kind, beta), each, (student.dtype, teacher.dtype)
         x, y = _matrix(student), _matrix(teacher)
         out = x.new_empty(x.shape, dtype=each) if each else None
         if on_triton(x) and on_triton(y):
             out = kernels("divergence").forward(x, y, kind, beta, out)
         else:
             out = x.new_empty(len(x), dtype=_wide(x, y)) if out is None else out
-            for rows, (terms, _, _) in _by_rows(x, y, kind, beta):
+            for rows, (terms, _, _) in _by_rows(x, y, kind, beta, x.dtype):
                 out[rows] = terms if each else terms.sum(1)
         # Not a view, so that the caller may change it in place.
         return out.view(student.shape if each else student.shape[:-1]).detach()
@@ -116,11 +118,12 @@ class Divergence(Node):
         sides = ctx.saved_tensors
         x, y = map(_matrix, sides)
         seeds = _matrix(grad) if ctx.each else grad.reshape(len(x), 1).expand(x.shape)
-        grads = [t.new_empty(t.shape) if need else None for t, need in zip((x, y), ctx.needs_input_grad, strict=False)]
-        if on_triton(x) and on_triton(y):
+        wanted = zip(ctx.dtypes, ctx.needs_input_grad, strict=False)
+        grads = [x.new_empty(x.shape, dtype=dtype) if need else None for dtype, need in wanted]
+        if on_triton(x) and on_triton(y) and ctx.dtypes[0] != torch.float64:
             kernels("divergence").backward(x, y, *ctx.settings, seeds, grads)
         else:
-            for rows, (_, *slopes) in _by_rows(x, y, *ctx.settings):
+            for rows, (_, *slopes) in _by_rows(x, y, ctx.settings[0], ctx.settings[1], ctx.dtypes[0]):
                 for out, slope in zip(grads, slopes, strict=True):
                     if out is not None:
                         out[rows] = _weighted(seeds[rows], slope)
@@ -135,9 +138,11 @@ def _wide(x: Tensor, y: Tensor) -> torch.dtype:
     return torch.promote_types(math_dtype(x), math_dtype(y))
 
 
-def _by_rows(student: Tensor, teacher: Tensor, kind: str, beta: float) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
+def _by_rows(
+    student: Tensor, teacher: Tensor, kind: str, beta: float, least: torch.dtype
+) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
     """The PyTorch path: the terms and their two slopes, a few rows at a time."""
-    step, dtype = max(2**20 // max(student.shape[1], 1), 1), _wide(student, teacher)
+    step, dtype = max(2**20 // max(student.shape[1], 1), 1), torch.promote_types(_wide(student, teacher), least)
     for start in range(0, len(student), step):
         rows = slice(start, start + step)
         x, y = student[rows].to(dtype), teacher[rows].to(dtype)

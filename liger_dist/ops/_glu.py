@@ -126,7 +126,7 @@ def _check_buffers(activation: str, gate: Tensor, *others: Tensor | None) -> Non
             raise ValueError(f"every tensor must have gate's shape {tuple(shape)}, but one has {tuple(other.shape)}")
 
 
-def _glu(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+def check_gate(gate: Tensor, up: Tensor | None) -> None:
     check_input("gate", gate)
     if up is None:
         if gate.shape[-1] % 2:
@@ -135,6 +135,10 @@ def _glu(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
         raise ValueError(f"up must have gate's shape {tuple(gate.shape)}, not {tuple(up.shape)}")
     else:
         check_device("up", up, gate)
+
+
+def _glu(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    check_gate(gate, up)
     if fusable(gate, up):
         return _Glu.apply(gate, up, activation)
     return evaluate(partial(glu_formula, activation), gate, up)

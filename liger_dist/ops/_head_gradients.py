@@ -4,6 +4,8 @@ A chunk arrives as `grads`, in 16 bits, and `units`, one fp32 factor a token: th
 nothing underflows in fp16 before the loss scale arrives, and the softmax needs no pass of its own to normalise it.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,8 @@ from liger_dist.ops._tokens import Tokens
 
 # A slab of the weight's gradient that stays in an H100's L2 between its GEMM and its fold.
 SLAB_BYTES = 32 * 2**20
+# In place of `fp32_sum`: a bf16 weight's gradient is summed in bf16, however many chunks there are.
+AS_STORED: Any = object()
 
 
 class HeadGradients:
@@ -84,7 +88,8 @@ def _long_product(grads: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         if grads.is_cuda and grads.dtype.itemsize == 2 and widens(grads)
         else 0
     )
-    parts = min(4 * idle // tiles, vocabulary // 4096) if tiles < 0.9 * idle else 0
+    rounds = 1 if idle // tiles * tiles >= 0.95 * idle else 4  # one is enough if it fills the card
+    parts = min(rounds * idle // tiles, vocabulary // 4096) if tiles < 0.9 * idle else 0
     if parts > 1:
         done = vocabulary // (parts * ALIGNMENT) * parts * ALIGNMENT
         left, right = grads[:, :done].view(count, parts, -1).transpose(0, 1), weight[:done].view(parts, -1, width)
@@ -108,8 +113,9 @@ class _WeightSum:
 
     def __init__(self, weight: Tensor, compute: torch.dtype, chunks: int, fp32_sum: bool) -> None:
         self._dtype, self._empty = weight.dtype, True
-        dtype = math_dtype(weight) if fp32_sum else weight.dtype
-        packed = dtype.itemsize == 2 and (torch.float16 in (dtype, compute) or chunks > MOST_16_BIT_SUMMANDS)
+        dtype = math_dtype(weight) if fp32_sum and fp32_sum is not AS_STORED else weight.dtype
+        coarse = chunks > MOST_16_BIT_SUMMANDS and fp32_sum is not AS_STORED
+        packed = dtype.itemsize == 2 and (torch.float16 in (dtype, compute) or coarse)
         self._total = weight.new_empty(weight.shape, dtype=torch.float16 if packed else dtype)
         self._units = weight.new_empty(weight.shape[0], dtype=torch.float32) if packed else None
 

@@ -62,13 +62,14 @@ class Labels:
         self._summary = summary
         if early and flat.is_cuda:
             self._summary = summary.to("cpu", non_blocking=True)
-            self._arrived = torch.cuda.current_stream(flat.device).record_event()
+            self._arrived = torch.cuda.current_stream(flat.device.index).record_event()
 
     def count(self) -> int:
-        """After `tokens`."""
+        """After `checked` or `tokens`."""
         return int(self._summary[0])
 
-    def tokens(self, vocabulary: int, device: torch.device) -> Tokens:
+    def checked(self, vocabulary: int) -> int:
+        """How many count."""
         if self._arrived is not None:
             self._arrived.synchronize()
         count, lowest, highest = self._summary.tolist()
@@ -77,5 +78,9 @@ class Labels:
                 f"label {lowest if lowest < 0 else highest} is outside the vocabulary of {vocabulary}; "
                 f"resize the embeddings or mask it with {self.ignore_index}"
             )
+        return count
+
+    def tokens(self, vocabulary: int, device: torch.device) -> Tokens:
+        count = self.checked(vocabulary)
         index = None if count == self.shape.numel() else self._index[:count].to(device)
         return Tokens(self.shape, index, self._target[:count].to(device))

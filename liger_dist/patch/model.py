@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from liger_dist._internals.autograd import never_compiled
 from liger_dist._internals.engines import known_to_zero3
 from liger_dist._internals.transformers import CHECKPOINT, named_kernels
+from liger_dist.batches import masks
 from liger_dist.engines.zero3 import make_unit, under_zero3
 from liger_dist.modules.experts import cover_adapters
 from liger_dist.modules.guard import Guarded
@@ -112,7 +113,11 @@ class FusedModel(Swap):
                 TheirCheckpoint(module).install(fusion, layer.name)
         if self.layers and self.layers[0].fit is not None:
             self.layers[0].fit.enter(self.module)
-        for swap in [swap for reference in fusion.swaps if (swap := reference()) is not None and not swap.removed]:
+        # Inside the call of a model that has just looked at them all, the layers look at their own parts.
+        inside = getattr(masks.thread.maker, "fusion", None) is fusion
+        for swap in self.layers if inside else [reference() for reference in fusion.swaps]:
+            if swap is None or swap.removed:
+                continue
             if not swap.stand():
                 covered.append(swap)
             elif isinstance(swap, Guarded) and swap.name in fusion.report.skipped and not swap.others_code(fusion):

@@ -28,7 +28,7 @@ class Trunk(Rules):
     """One call of a model whose own forward may make masks. `verdicts` are what its rehearsals have shown."""
 
     def __init__(self, swap: Swap, layers: Sequence[Swap], verdicts: dict[Any, Any], arguments: dict[str, Any]) -> None:
-        self._swap, self._verdicts, self._arguments = swap, verdicts, arguments
+        self._swap, self.fusion, self._verdicts, self._arguments = swap, swap.fusion, verdicts, arguments
         self._layers = [layer.module for layer in layers]
         self._config, self._call, self._batch = swap.fusion.config, thread.call, Batch(self)
         self._paths: list[str] = []  # of the layers that get the masks

@@ -140,12 +140,13 @@ class Estimate:
         return self._moment("loss", gradients, 0, activations, self._loss_working())
 
     def at_end(self) -> Moment:
-        """The embedding's backward makes a dense gradient, beside that of a tied head."""
+        """The embedding's backward makes a dense gradient beside that of a tied head, unless it can add to that."""
         footprint, outline = self.footprint, self.outline
         tied = outline.head is not None and outline.head.tied
         whole = outline.parameters.root_trained if footprint.root_whole else outline.embedding_trained
         gradients = self._gradients(outline.parameters.trained - whole) + whole * footprint.gradient_size
         second = outline.embedding_trained * footprint.gradient_size * tied
+        second *= not (footprint.unhooked and outline.kernels)
         buffers, working = (0, second) if second > footprint.root_buffers else (footprint.root_buffers, 0)
         stream = self.layers[0].stream * self.call.batch.tokens
         return self._moment("embedding", gradients, buffers, self.shared, working + stream)

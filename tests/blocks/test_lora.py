@@ -154,6 +154,37 @@ def test_dropout_is_the_same_at_every_level_and_off_in_eval(level):
     assert_close(other.eval()(**batch()).loss, stock.eval()(**batch()).loss)
 
 
+@pytest.mark.parametrize("level", ["lean", "layer"])
+def test_each_of_two_forwards_keeps_its_own_dropout_until_backward(level):
+    model = lora_pair(options={"activations": level}, lora_dropout=0.3)[1]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    right = step(model, **batch())[1]
+    torch.manual_seed(1)
+    first, _ = model(**batch()).loss, model(**batch()).loss
+    for found, wanted in zip(torch.autograd.grad(first, trained), right.values(), strict=True):
+        assert_close(found, wanted)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda it: it.scaling.update(default=0.5),
+        lambda it: it.enable_adapters(False),
+        lambda it: it.merge(),
+        lambda it: setattr(it.lora_B["default"], "weight", torch.nn.Parameter(2 * it.lora_B["default"].weight.data)),
+        lambda it: it.lora_A["default"].register_forward_hook(lambda module, inputs, output: 2 * output),
+        lambda it: it.lora_dropout.update({"default": torch.nn.Tanh()}),
+    ],
+)
+def test_a_change_to_one_adapter_after_some_steps_is_followed(change):
+    stock, fused, _ = lora_pair()
+    for _ in range(2):
+        step(fused, **batch())
+    for model in (stock, fused):
+        change(model.base_model.model.model.layers[1].mlp.up_proj)
+    assert_same_step(stock, fused, **batch())
+
+
 def test_second_derivatives_at_keep():
     stock, fused, _ = lora_pair(
         options={"activations": "keep", "loss": False}, settings={"attn_implementation": "eager"}

@@ -15,6 +15,7 @@ from liger_dist.compat.transformers import functional as fn
 from tests.compare import assert_close
 from tests.ops.layers import DTYPES, check, randn
 from tests.ops.test_distillation import of_logits
+from tests.support import Counted
 
 V = 50
 
@@ -359,6 +360,40 @@ def test_grpo_loss_types(kind, level):
         check(of_logits, formula, *tensors)
     if level == "token" and kind in ("dapo", "cispo", "sapo", "vespo"):
         check(native, formula, *tensors)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_grpo_of_logits_in_one_kernel_equals_the_formulas(triton_device, seed):
+    shape, on = (3, 5), [seed >> bit & 1 for bit in range(4)]
+    logits, ids = randn((3, 6, V), triton_device).requires_grad_(), torch.randint(V, shape, device=triton_device)
+    own = picked(logits[:, :-1].detach() / 0.9, ids)
+    old, reference = (own + torch.randn_like(own) * size for size in (0.5, 1e-5 if seed == 7 else 0.5))
+    mask = labels(shape, triton_device) != -100 if on[0] else None
+    advantages = torch.randn(shape[: 1 + on[1]], device=triton_device)
+    options = {"beta": 0.1 * on[2], "delta": 1.6 if on[3] else None, "use_bias_correction_kl": seed % 3 == 0}
+    options |= {"loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")[seed % 5], "inplace": False}
+
+    def results(logits, reduce):
+        given = old if seed % 7 else None, reference, ids, advantages, mask
+        loss, *more = liger.triton_grpo_loss(logits, *given, reduce=reduce, **options)
+        more = more[0] if reduce else [it for it in more if it is not None]
+        return loss, *torch.autograd.grad(loss.sin().sum(), logits), *more
+
+    for reduce in (False, True):
+        for found, right in zip(results(logits, reduce), results(logits.double(), reduce), strict=True):
+            assert_close(found, right, 1e-4) if right.abs().max() > 1e-8 else assert_close(found, 0 * right, 1e-8)
+
+
+def test_the_fused_cross_entropy_has_ligers_scratch_and_sums_in_the_weights_type(device, monkeypatch):
+    monkeypatch.setattr("liger_dist.compat.transformers._losses._LEAST_MIB", 0)
+    (x, w, _), target = head((64,), device, torch.bfloat16, 128), labels((64,), device)
+    with Counted(torch.ops.aten.addmm_, rows=128) as chunks:
+        check(
+            lambda x, w: fn.liger_fused_linear_cross_entropy(x, w, target),
+            lambda x, w: F.cross_entropy(x @ w.T, target),
+            *(x, w),
+        )
+    assert chunks.calls >= 64 // 8
 
 
 def test_luspo_says_when_it_counts_masked_positions(recwarn):

@@ -15,7 +15,7 @@ from liger_dist.recompute.checkpoint import Recompute
 from scripts.sweep.meter import Meter
 from tests.compare import error
 from tests.conftest import GPU
-from tests.support import assert_same_step, batch, pair, step, tiny
+from tests.support import assert_same_step, batch, padded, pair, step, tiny
 
 DEVICE = "cuda" if GPU else "cpu"
 # A GPU has fused attention for grouped heads in 16 bits only.
@@ -161,6 +161,13 @@ def test_bytes_kept_and_work_repeated(level, widths, repeated):
     # In units of one width² GEMM: q and o are 1 each, k and v 0.25, and gate, up and down 4.
     assert flops == (3 * 14.5 + repeated) * 2 * 128 * 256**2
     assert attentions == 1
+
+
+@pytest.mark.parametrize("inputs", [batch(), padded([11, 4])], ids=["rectangle", "padded"])
+def test_a_layer_of_blocks_alone_needs_no_checkpoint(inputs, monkeypatch):
+    stock, fused, _ = pair("qwen3", {"activations": "layer"})
+    monkeypatch.delattr("liger_dist.recompute.checkpoint.checkpoint")
+    assert_same_step(stock, fused, **inputs)
 
 
 def test_a_norm_after_the_mlp_does_not_repeat_the_down_gemm():

@@ -1,5 +1,7 @@
 """RMSNorm times `1 + scale`, plus `shift`. Each row of those two serves a group of consecutive rows of x."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -82,6 +84,7 @@ def _backward(
         weight_sums += products * modulation
         at = (part.to(tl.int64) * groups + group) * WIDTH + columns
         if scale_partials is not None:
+            tl.debug_barrier()  # it may replace the scale, which other threads may have loaded
             store(scale_partials + at, products * multiplier, inside)
         if shift_partials is not None:
             store(shift_partials + at, sums, inside)
@@ -90,7 +93,7 @@ def _backward(
 
 
 def forward(
-    x: Tensor, weight: Tensor | None, scale: Tensor, shift: Tensor | None, eps: float, offset: float, rounds: bool
+    x: Tensor, scale: Tensor, weight: Tensor | None, shift: Tensor | None, eps: float, offset: float, rounds: bool
 ) -> tuple[Tensor, ...]:
     width, count = x.shape[-1], x.shape[:-1].numel()
     out, inverse_rms = torch.empty_like(x), x.new_empty(count, dtype=torch.float32)
@@ -103,28 +106,35 @@ def backward(
     grad: Tensor,
     needs: tuple[bool, ...],
     x: Tensor,
-    weight: Tensor | None,
     scale: Tensor,
+    weight: Tensor | None,
     shift: Tensor | None,
     inverse_rms: Tensor,
     eps: float,
     offset: float,
     rounds: bool,
+    over_x: bool,
+    over_scale: bool,
 ) -> tuple[Tensor | None, ...]:
     width, group_rows, programs = x.shape[-1], x.numel() // scale.numel(), 2 * multiprocessors(x.device)
     groups = scale.numel() // width
     grid = min(groups, programs), min(max(programs // groups, 1), group_rows)
-    grad_x, weight_partials = (
-        torch.empty_like(x) if needs[0] else None,
-        new_partials(needs[1], x, grid[0] * grid[1], width),
-    )
-    partials = [
-        it.new_empty(grid[1], *it.shape, dtype=torch.float32 if grid[1] > 1 else None)
-        if need and it is not None
-        else None
-        for it, need in zip((scale, shift), needs[2:], strict=True)
-    ]
-    tensors = grad, x, weight, scale, inverse_rms, grad_x, weight_partials, *partials
+    grad_x = (x if over_x else torch.empty_like(x)) if needs[0] else None
+    weight_partials, shared = new_partials(needs[2], x, grid[0] * grid[1], width), grid[1] > 1
+
+    def partials(like: Any, needed: bool, over: bool) -> Tensor | None:
+        if not needed:
+            return None
+        return (
+            like.new_empty(grid[1], *like.shape, dtype=torch.float32)
+            if shared
+            else like
+            if over
+            else torch.empty_like(like)
+        )
+
+    of_scale, of_shift = partials(scale, needs[1], over_scale), partials(shift, needs[3], False)
+    tensors = grad, x, weight, scale, inverse_rms, grad_x, weight_partials, of_scale, of_shift
     launch(_backward, grid, *tensors, groups, group_rows, offset, WIDTH=width, **whole_row(width))
-    sums = (None if it is None else it.sum(0) if grid[1] > 1 else it[0] for it in partials)
-    return grad_x, sum_partials(weight_partials, weight)[0], *sums
+    of_scale, of_shift = (it.sum(0) if shared and it is not None else it for it in (of_scale, of_shift))
+    return grad_x, of_scale, sum_partials(weight_partials, weight)[0], of_shift

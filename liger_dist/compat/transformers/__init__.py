@@ -15,13 +15,13 @@ from liger_dist.compat._layers import (
     LigerSwiGLUMLP,
     liger_rotary_pos_emb,
 )
-from liger_dist.compat._losses import LigerFusedLinearJSD
 from liger_dist.compat._models import AutoLigerKernelForCausalLM
 from liger_dist.compat.transformers import _patching
 from liger_dist.compat.transformers._losses import (
     LigerCrossEntropyLoss,
     LigerFusedCETVDLoss,
     LigerFusedLinearCrossEntropyLoss,
+    LigerFusedLinearJSD,
     LigerFusedLinearKLDivLoss,
     LigerJSD,
     LigerKLDIVLoss,

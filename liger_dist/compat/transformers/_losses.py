@@ -15,9 +15,21 @@ from liger_dist.config import Config
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._head import Head
+from liger_dist.ops._head_gradients import AS_STORED
 from liger_dist.ops._rare.row_losses import KlRows
 from liger_dist.ops._rare.variation import cross_entropy_and_variation, total_variation
 from liger_dist.ops._tokens import Labels
+
+_LEAST_MIB = 32  # a smaller scratch saves nothing that counts
+
+
+def _ligers_logits_mib(hidden: Tensor, weight: Tensor, multiple: int) -> float:
+    """Of one of its chunks: about this multiple of the hidden states, in a power of two of tokens."""
+    if weight.ndim != 2 or not weight.numel():  # which the op refuses
+        return _LEAST_MIB
+    (vocabulary, width), tokens = weight.shape, hidden.shape[:-1].numel()
+    rows = -(-tokens // -(-vocabulary // (multiple * width)))
+    return max(2 ** max(rows - 1, 0).bit_length() * vocabulary * hidden.itemsize / 2**20, _LEAST_MIB)
 
 
 class LigerCrossEntropyLoss(_losses.LigerCrossEntropyLoss):
@@ -31,14 +43,23 @@ class LigerCrossEntropyLoss(_losses.LigerCrossEntropyLoss):
 class LigerFusedLinearCrossEntropyLoss(_losses.LigerFusedLinearCrossEntropyLoss):
     chunk_mem_const = 1  # Liger's scratch, in multiples of the hidden states
 
-    def _scratch_mib(self, hidden: Tensor) -> float:
-        return max(super()._scratch_mib(hidden), self.chunk_mem_const * hidden.numel() * hidden.itemsize / 2**20)
+    def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
+        return 13 / 16 * _ligers_logits_mib(hidden, weight, self.chunk_mem_const)  # the rest is for our other buffers
+
+    def _summing(self) -> Any:
+        """Our finer sum of many chunks needs a buffer beside the gradient, and so many more passes."""
+        return fp32_sum(self.accum_dtype) or AS_STORED
 
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
         result = super().forward(lin_weight, _input, target, bias)
         if self.return_z_loss:
             result.z_loss = result.z_loss.to(_input.dtype)
         return result
+
+
+class LigerFusedLinearJSD(_losses.LigerFusedLinearJSD):
+    def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
+        return min(4 * _ligers_logits_mib(hidden, weight, 1), Config().loss_scratch_mib)  # it has three chunks in fp32
 
 
 class LigerKLDIVLoss(_losses.LigerKLDIVLoss):
@@ -93,7 +114,8 @@ class LigerFusedLinearKLDivLoss(Fields):
         divisor = {"sum": 1, "batchmean": len(tokens), "mean": len(tokens) * head.vocabulary}[self.reduction]
         weights = target.new_full((len(tokens),), 1 / max(divisor, 1), dtype=math_dtype(student_input))
         rows = KlRows(target, tokens, self.temperature, self.eps)
-        return Loop(tokens, rows, Config().loss_scratch_mib, fp32_sum(self.accum_dtype)).summed(head, weights)[0]
+        scratch = min(1.01 * _ligers_logits_mib(student_input, student_weight, 16), Config().loss_scratch_mib)
+        return Loop(tokens, rows, scratch, fp32_sum(self.accum_dtype)).summed(head, weights)[0]
 
 
 @dataclass(eq=False)

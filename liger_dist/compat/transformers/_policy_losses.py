@@ -1,6 +1,8 @@
 """Policy gradients of `liger_kernel.transformers`: score centring, and GRPO on logits that exist."""
 
+import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,7 +18,9 @@ from liger_dist.losses._inputs import token_mean
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._head import Head
+from liger_dist.ops._layer import fusable
 from liger_dist.ops._logprobs import tempered
+from liger_dist.ops._rare.clipped_policy import ClippedCosts
 from liger_dist.ops._rare.score_centering import ISCorrection, ScoreCenteringRows
 from liger_dist.ops._tokens import Labels
 
@@ -61,17 +65,17 @@ class LigerFusedLinearScoreCenteringLoss(Fields):
         def joined(token: Tensor, top: Tensor) -> Tensor:
             return tokens.rows(torch.cat((token[..., None], top), -1).detach().flatten(0, -2), slice(None))
 
-        ids, sampler = (
-            joined(selected_token_ids, sampler_topk_ids).long(),
-            joined(sampler_token_logps, sampler_topk_logps),
-        )
-        if ((ids < 0) | (ids >= head.vocabulary)).any():
-            raise ValueError(
-                f"sampler_topk_ids lie outside the vocabulary of {head.vocabulary}; pad with a valid id and -inf"
-            )
-        advantages = tokens.pick(by_token("advantages", advantages, mask).expand(mask.shape)).to(dtype)
+        ids, advantages = joined(selected_token_ids, sampler_topk_ids).long(), by_token("advantages", advantages, mask)
+
+        def sampled() -> tuple[Tensor, ...]:
+            logprobs, own = joined(sampler_token_logps, sampler_topk_logps), tokens.pick(advantages.expand(mask.shape))
+            if len(ids) and not 0 <= (bounds := torch.stack(ids.aminmax()).tolist())[0] <= bounds[1] < head.vocabulary:
+                remedy = "pad with a valid id and -inf"
+                raise ValueError(f"sampler_topk_ids lie outside the vocabulary of {head.vocabulary}; {remedy}")
+            return ids, logprobs.to(dtype), own.to(dtype)
+
         options = self.score_center, self.correction, tempered(1.0, None, self.temperature)[0], self.eps
-        rows = ScoreCenteringRows(ids, sampler.to(dtype), advantages, *options)
+        rows = ScoreCenteringRows(cache(sampled), *options)
         weights = (
             (ranks() / all_tokens(mask, num_items_in_batch).to(dtype).clamp(min=1)).reshape(()).expand(len(tokens))
         )
@@ -131,13 +135,28 @@ def triton_grpo_loss(
     objective = policy.objective()
     if beta and ref_logp is None:
         raise ValueError(f"beta={beta} weighs the KL to a reference model; pass ref_logp, or beta=0")
-    mask = torch.ones_like(completion_ids, dtype=torch.bool) if completion_mask is None else completion_mask.bool()
-    target = F.pad(completion_ids.masked_fill(~mask, -100), (0, 1), value=-100).flatten()
+    ids = completion_ids if completion_mask is None else completion_ids.masked_fill(completion_mask == 0, -100)
     options: dict[str, Any] = {"reduction": "none", "scale": tempered(1.0, None, temperature)[0], "in_place": inplace}
-    logprobs = -ops.cross_entropy(logits.flatten(0, 1), target, **options).view(logits.shape[:2])[:, :-1]
-    costs, kl, clipped = policy.costs(objective, logprobs, advantages, mask, mask, old_logp, ref_logp, vllm_is_ratio)
+    if logits.ndim != 3 or logits.shape[:2] != (len(ids), ids.shape[1] + 1):
+        raise ValueError(f"logits {tuple(logits.shape)} must have one position more than the ids {tuple(ids.shape)}")
+    nll = ops.cross_entropy(logits.flatten(0, 1), F.pad(ids, (0, 1), value=-100).view(-1), **options)
+    nll, others = nll.view(logits.shape[:2]), (old_logp, ref_logp if beta else None, completion_mask)
+    usual = objective.kind == "clip" and objective.ratio == "token" and vllm_is_ratio is None and fusable(nll)
+    if usual and all(it is None or (it.shape, it.device) == (ids.shape, nll.device) for it in others):
+        bounds = 1 - eps_low, 1 + eps_high, delta or math.inf, beta
+        advantages = by_token("advantages", advantages, ids).to(nll.device).expand(ids.shape)
+        costs, values = ClippedCosts.apply(nll, advantages, others, bounds, bool(use_bias_correction_kl))
+        if not reduce:
+            return costs, values[1] if beta else None, values[2]
+        totals = values.sum((1, 2))
+        metrics = list((totals[1 if beta else 2 : 3] / totals[3].clamp(min=1)).unbind())
+        return policy.reduced(costs, values[3], None, num_items_in_batch), metrics
+    mask = torch.ones_like(ids, dtype=torch.bool) if completion_mask is None else completion_mask.bool()
+    costs, kl, clipped = policy.costs(
+        objective, -nll[:, :-1], advantages, mask, mask, old_logp, ref_logp, vllm_is_ratio
+    )
     kl = None if kl is None else kl.detach()
     if not reduce:
         return costs, kl, clipped
     metrics = [token_mean(it, mask) for it in (kl, clipped) if it is not None]
-    return policy.reduced(costs, mask, torch.ones_like(mask), num_items_in_batch), metrics
+    return policy.reduced(costs, mask, None, num_items_in_batch), metrics

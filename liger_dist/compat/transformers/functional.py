@@ -10,8 +10,14 @@ from torch import Tensor, nn
 from liger_dist import ops
 from liger_dist._internals.autograd import never_compiled
 from liger_dist.compat._arguments import Refusal, call, fp32_sum
-from liger_dist.compat._layers import cast_of, liger_fused_add_rms_norm, liger_rms_norm, liger_rotary_pos_emb
-from liger_dist.compat._losses import CrossEntropyOutput, LigerFusedLinearJSD
+from liger_dist.compat._layers import (
+    cast_of,
+    liger_fused_add_rms_norm,
+    liger_layer_norm,
+    liger_rms_norm,
+    liger_rotary_pos_emb,
+)
+from liger_dist.compat._losses import CrossEntropyOutput
 from liger_dist.compat.transformers import _losses
 from liger_dist.compat.transformers._policy_losses import LigerFusedLinearScoreCenteringLoss
 from liger_dist.compat.transformers._rotary import liger_multimodal_rotary_pos_emb
@@ -22,6 +28,7 @@ from liger_dist.ops._head import Head
 from liger_dist.ops._logprobs import tempered
 from liger_dist.ops._rare import hyper_connections
 from liger_dist.ops._rare.attention import attention_residual, neighbourhood_attention
+from liger_dist.ops._rare.mlp import scaled_glu
 from liger_dist.ops._rare.norms import modulated_rms_norm, poly_norm
 from liger_dist.ops._rare.score_centering import ISCorrection
 from liger_dist.ops._rare.simplex import multi_token_attention, softmax, sparsemax
@@ -153,7 +160,7 @@ def liger_fused_linear_jsd(
     temperature: float = 1.0,
     accum_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    return call(LigerFusedLinearJSD, locals())
+    return call(_losses.LigerFusedLinearJSD, locals())
 
 
 def liger_fused_linear_score_centering(
@@ -215,11 +222,11 @@ def liger_tvd(
 
 
 def liger_swiglu(a: Tensor, b: Tensor) -> Tensor:
-    return ops.swiglu(a, b)
+    return scaled_glu(a, b)
 
 
 def liger_geglu(a: Tensor, b: Tensor) -> Tensor:
-    return ops.geglu(a, b)
+    return scaled_glu(a, b, activation="gelu_tanh")
 
 
 def liger_sparsemax(input: Tensor, dim: int = -1) -> Tensor:
@@ -237,10 +244,6 @@ def liger_group_norm(
     if X.shape[1:2] != (num_channels,):
         raise Refusal(f"X must be (batch, {num_channels}, ...), with num_channels second, not {tuple(X.shape)}")
     return ops.group_norm(X, num_groups, affine_scaling_weight, affine_shifting_bias, eps)
-
-
-def liger_layer_norm(X: Tensor, W: Tensor, B: Tensor | None, eps: float) -> Tensor:
-    return ops.layer_norm(X, W, B, eps)
 
 
 def liger_modulated_rms_norm(

@@ -1,5 +1,6 @@
 """Gated activations with multipliers, and a whole SwiGLU MLP that keeps only its input."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,46 +9,69 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_dist.ops._dispatch import autocast_dtype, kernels, math_dtype, without_autocast
-from liger_dist.ops._glu import Activation, glu_formula, may_project, new_like, projected_glu
+from liger_dist.ops._glu import Activation, check_gate, glu_formula, may_project, new_like, projected_glu
 from liger_dist.ops._layer import Node, differentiate, evaluate, fusable
+from liger_dist.ops._spending import aliases, spent, with_those_of_aliases
 
 Scales = tuple[float, float]  # of the gate, and of the product
 
 
 def scaled_glu(
-    gate: Tensor, up: Tensor, scales: Scales, activation: Activation = "silu", owns_grad: bool = False
+    gate: Tensor,
+    up: Tensor | None,
+    scales: Scales = (1.0, 1.0),
+    activation: Activation = "silu",
+    owns_grad: bool = False,
 ) -> Tensor:
-    """`activation(scales[0] * gate) * up * scales[1]`, computed in fp32 and rounded once.
+    """`activation(scales[0] * gate) * up * scales[1]`, in fp32 and rounded once. Without `up`, of the halves of `gate`.
 
-    With `owns_grad` the caller vouches that nothing else sees the result's gradient, and backward overwrites it.
+    With `owns_grad` the caller vouches that nothing else sees the result's gradient, and backward may overwrite it.
     """
-    if fusable(gate, up) and gate.ndim and (gate.shape, gate.dtype, gate.device) == (up.shape, up.dtype, up.device):
-        return _ScaledGlu.apply(gate, up, activation, scales, owns_grad)
+    check_gate(gate, up)
+    if fusable(gate, up) and (up is None or gate.dtype == up.dtype):
+        return _ScaledGlu.apply(activation, scales, owns_grad, *(it for it in (gate, up) if it is not None))[0]
     return evaluate(partial(_product, activation, scales), gate, up)
 
 
-def _product(activation: Activation, scales: Scales, gate: Tensor, up: Tensor) -> Tensor:
+def _product(activation: Activation, scales: Scales, gate: Tensor, up: Tensor | None = None) -> Tensor:
+    gate, up = gate.chunk(2, -1) if up is None else (gate, up)
     product = glu_formula(activation, gate.to(math_dtype(gate)) * scales[0], up) * scales[1]
     return product.to(torch.result_type(gate, up))
 
 
+def _gate_and_up(parts: Sequence[Any]) -> Sequence[Any]:
+    return parts if len(parts) == 2 else parts[0].chunk(2, -1)
+
+
 class _ScaledGlu(Node):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation, scales: Scales, owns_grad: bool) -> Tensor:
-        out, ctx.form, ctx.owns_grad = new_like(gate), (activation, scales), owns_grad
-        ctx.save_for_backward(gate, up)
-        kernels("glu").forward(gate, up, out, activation, scales)
-        return out
+    def forward(ctx: Any, activation: Activation, scales: Scales, owns_grad: bool, *inputs: Tensor) -> Any:
+        ctx.form, ctx.owns_grad, own, (gate, up) = (
+            (activation, scales),
+            owns_grad,
+            aliases(ctx, *inputs),
+            _gate_and_up(inputs),
+        )
+        ctx.save_for_backward(*own)
+        kernels("glu").forward(gate, up, out := new_like(gate), activation, scales)
+        return out, *own
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (gate, up), needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
+    def backward(ctx: Any, grad: Tensor | None, *of_aliases: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        if grad is None:
+            return None, None, None, *of_aliases
         if torch.is_grad_enabled():
-            return *differentiate(partial(_product, *ctx.form), (gate, up), needs, grad), None, None, None
-        grad_gate = (grad if ctx.owns_grad and grad.is_contiguous() else new_like(gate)) if needs[0] else None
-        grad_up = new_like(up) if needs[1] else None
-        kernels("glu").backward(grad, gate, up, grad_gate, grad_up, None, *ctx.form)
-        return grad_gate, grad_up, None, None, None
+            grads = differentiate(partial(_product, *ctx.form), inputs, needs, grad)
+        else:
+            grads = [spent(ctx, it) if need else None for it, need in zip(inputs, needs, strict=True)]
+            if grads[0] is None and needs[0] and ctx.owns_grad and len(inputs) == 2 and grad.is_contiguous():
+                grads[0] = grad
+            grads = [
+                new_like(x) if need and it is None else it for x, need, it in zip(inputs, needs, grads, strict=True)
+            ]
+            kernels("glu").backward(grad, *_gate_and_up(inputs), *_gate_and_up(grads), None, *ctx.form)
+        return None, None, None, *with_those_of_aliases(grads, of_aliases)
 
 
 def swiglu_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, scales: Scales = (1.0, 1.0)) -> Tensor:

@@ -1,11 +1,41 @@
-"""PolyNorm and the modulated RMSNorm."""
+"""PolyNorm, the modulated RMSNorm, and the usual norms with a backward that reuses their input's memory."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from liger_dist.ops._dispatch import math_dtype
-from liger_dist.ops._layer import check_input, check_parameter
+from liger_dist.ops._dispatch import kernels, math_dtype
+from liger_dist.ops._layer import Node, check_input, check_parameter, fusable
+from liger_dist.ops._norm import NormSettings, norm_backward
 from liger_dist.ops._rare.fused import WIDEST_ROW, fused
+from liger_dist.ops._spending import aliases, spent
+
+
+def spending_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: NormSettings) -> Tensor | None:
+    """None unless the kernels take the tensors, and x may be spent. It costs the host more than the norms of `ops`."""
+    if x.grad_fn is None or not x.ndim or not fusable(x, weight, bias):
+        return None
+    check_parameter("weight", weight, x, x.shape[-1])
+    check_parameter("bias", bias, x, x.shape[-1])
+    return _SpendingNorm.apply(x, weight, bias, settings)[0]
+
+
+class _SpendingNorm(Node):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, settings: NormSettings) -> tuple[Tensor, Tensor]:
+        (alias,), ctx.settings = aliases(ctx, x), settings
+        ctx.save_for_backward(alias, weight, bias)
+        return kernels("norm").forward(x, weight, bias, None, settings)[0], alias
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, of_alias: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return of_alias, None, None, None
+        arguments: Any = grad, of_alias, *ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.settings
+        if torch.is_grad_enabled():
+            return *norm_backward(*arguments), None
+        return *kernels("norm").backward(*arguments, over_x=spent(ctx, arguments[2]) is not None), None
 
 
 def poly_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -47,11 +77,11 @@ def modulated_rms_norm(
     if shift is not None and shift.numel() != scale.numel():
         raise ValueError(f"shift {tuple(shift.shape)} must have as many rows as scale {tuple(scale.shape)}")
     options = float(eps), float(offset), rounds
-    return fused("modulated_norm", _modulated, (x, weight, scale, shift), options, width <= WIDEST_ROW)
+    return fused("modulated_norm", _modulated, (x, scale, weight, shift), options, width <= WIDEST_ROW, spends=2)
 
 
 def _modulated(
-    x: Tensor, weight: Tensor | None, scale: Tensor, shift: Tensor | None, eps: float, offset: float, rounds: bool
+    x: Tensor, scale: Tensor, weight: Tensor | None, shift: Tensor | None, eps: float, offset: float, rounds: bool
 ) -> Tensor:
     dtype, groups = math_dtype(x), (scale.shape[:-1].numel(), -1, x.shape[-1])
     y = normed(x.to(dtype), eps)

@@ -5,6 +5,7 @@ is exact over the sampler's most likely tokens, the head, and takes q's tail to 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,9 +54,9 @@ def _log_weighted(correction: ISCorrection | None, log_p: Tensor, log_q: Tensor,
 class ScoreCenteringRows(RowLoss):
     """The loss; then the entropy, KL(q ‖ p) over the head and the tail as a whole, and 1 for a dropped token."""
 
-    ids: Tensor  # (tokens, 1 + k): the sampled token, and then the head
-    sampler: Tensor  # the sampler's log-probabilities of those
-    advantages: Tensor
+    # Gives (tokens, 1 + k) ids, of the sampled token and then the head; the sampler's log-probabilities of those; and
+    # the advantages. It is first called when a GEMM is under way, which hides the host's time for it.
+    sampled: Callable[[], tuple[Tensor, ...]]
     centre: bool
     correction: ISCorrection | None
     scale: float
@@ -65,7 +66,8 @@ class ScoreCenteringRows(RowLoss):
 
     def __call__(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
         logits = chunk.head.logits(chunk.hidden, chunk.scratch())
-        ids, sampler, advantages = self.ids[chunk.span], self.sampler[chunk.span], self.advantages[chunk.span, None]
+        ids, sampler, advantages = (it[chunk.span] for it in self.sampled())
+        advantages = advantages[:, None]
 
         def formula(block: Tensor, rows: slice) -> Tensor:
             logprobs = (block * self.scale).log_softmax(1)

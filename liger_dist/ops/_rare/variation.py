@@ -63,8 +63,11 @@ def cross_entropy_and_variation(student: Tensor, teacher: Tensor, target: Tensor
     """(2, rows) in fp32: each row's cross-entropy, and the distance between the two softmaxes. Keeps the logits."""
     check_distributions(student, teacher, "none", ("none",))
     _check_pair(student, teacher, target)
-    tokens = Labels(target, ignore_index).tokens(student.shape[1], student.device)
-    return fused("variation", _both, (student, teacher.detach(), tokens.spread(tokens.target + 1) - 1))
+    counted, target = Labels(target, ignore_index, early=True), target.to(student.device, torch.int64)
+    labels = target.clamp(-1, student.shape[1] - 1).masked_fill_(target == ignore_index, -1)
+    both = fused("variation", _both, (student, teacher.detach(), labels))
+    counted.checked(student.shape[1])  # while the kernel runs
+    return both
 
 
 def _both(student: Tensor, teacher: Tensor, labels: Tensor) -> Tensor:

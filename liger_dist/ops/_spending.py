@@ -1,0 +1,32 @@
+"""Write a gradient over the saved tensor that it belongs to, where nothing else can still read that.
+
+A node saves an alias, which shares only the memory. So whoever else holds the tensor, or a view of it, is counted.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from liger_dist._internals.autograd import last_holders, saved_tensor_hooks
+
+
+def aliases(ctx: Any, *tensors: Tensor) -> list[Tensor]:
+    """In a forward: what to save in place of these inputs. It must return them too, after its result.
+
+    As outputs they have a graph, which a second derivative goes through: see `with_those_of_aliases`.
+    """
+    ctx.unhooked = saved_tensor_hooks() is None  # a hook may give out one tensor to several nodes
+    ctx.set_materialize_grads(False)
+    return [tensor.detach() for tensor in tensors]
+
+
+def spent(ctx: Any, saved: Tensor) -> Tensor | None:
+    """In a backward: one of `aliases`, as it came from `saved_tensors`, if it may be overwritten."""
+    return saved if ctx.unhooked and saved.is_contiguous() and last_holders(saved) == 2 else None  # it, and the node
+
+
+def with_those_of_aliases(grads: Sequence[Tensor | None], more: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """`more` is what the aliases have received, which are those of the first inputs."""
+    sums = [a if b is None else b if a is None else a + b for a, b in zip(grads, more, strict=False)]
+    return [*sums, *grads[len(sums) :]]
