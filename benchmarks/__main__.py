@@ -39,14 +39,14 @@ def main() -> None:
         sys.exit("the benchmarks need a GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     options.output.mkdir(parents=True, exist_ok=True)
-    results = {}
+    kept = options.output / "results.json"
+    results = json.loads(kept.read_text()) if options.parts and kept.exists() else {}  # the other parts stay
     for part in options.parts or PARTS:
         results[part] = import_module(f"benchmarks.{part}").run(options.quick)
-        (options.output / "results.json").write_text(json.dumps(results, indent=1))
+        kept.write_text(json.dumps(results, indent=1))
         gc.collect()
         torch.cuda.empty_cache()
-    if "step" in results:
-        draw(results["step"], options.output / "speed-memory.png")
+    draw(results, options.output / "speed-memory.png")
 
 
 main()

@@ -14,7 +14,6 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 import liger_dist
 from benchmarks.batches import Batch
-from benchmarks.loss import eager
 from liger_dist.config import LEVELS
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -85,8 +84,8 @@ def _quantise(model: Any) -> None:
 def prepare(variant: str, model: Any, engine: Sequence[Any] = (), autocast: bool = True) -> Callable[[Batch], None]:
     """A function that runs forward and backward. `variant` is words joined by " + ", such as "Liger + GC".
 
-    "compile" is torch.compile on each layer and on the loss function, and "compile + head" takes the head into the
-    latter's graph. Ours are a level's name, "fit 20GiB" or "default", and "no attention" turns that option off.
+    "compile" is torch.compile on each layer and on the loss function. Ours are a level's name, "fit 20GiB" or
+    "default", and "no attention" turns that option off.
     `engine` holds a wrapper, once it has been built round the model. `autocast` applies if there are fp32 weights.
     """
     words, inner = variant.split(" + "), model.get_base_model() if hasattr(model, "peft_config") else model
@@ -108,9 +107,8 @@ def prepare(variant: str, model: Any, engine: Sequence[Any] = (), autocast: bool
     if "compile" in words:
         for layer in inner.model.layers:
             layer.compile(dynamic=False)
-    if level == "compile" and "head" not in words:
+    if level == "compile":
         inner.loss_function = torch.compile(inner.loss_function, dynamic=False)
-    compiled = torch.compile(eager, dynamic=False)
     autocast = autocast and any(parameter.dtype == torch.float32 for parameter in model.parameters())
 
     def run(batch: Batch) -> None:
@@ -118,12 +116,7 @@ def prepare(variant: str, model: Any, engine: Sequence[Any] = (), autocast: bool
             for make in patches:
                 stack.enter_context(make())
             with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-                if "head" in words:
-                    targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=-100).flatten()
-                    hidden = inner.model(batch["input_ids"]).last_hidden_state.flatten(0, 1)
-                    loss = compiled(hidden, inner.lm_head.weight, targets, None)
-                else:
-                    loss = (engine[0] if engine else model)(**(_flattened(batch) if "varlen" in words else batch)).loss
+                loss = (engine[0] if engine else model)(**(_flattened(batch) if "varlen" in words else batch)).loss
             engine[0].backward(loss) if engine and hasattr(engine[0], "backward") else loss.backward()
 
     return run

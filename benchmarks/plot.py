@@ -1,4 +1,4 @@
-"""Draw speed against memory from the step benchmark's results.
+"""Draw real tokens a second against memory: for TRL with LoRA, and for training all weights.
 
 python -m benchmarks.plot results.json picture.png
 """
@@ -11,35 +11,55 @@ from typing import Any
 from matplotlib.figure import Figure
 
 OURS, PEERS = "#1f63c6", "#6b6f76"
-LEVELS = ("lean", "mlp", "layer")
-NAMES = {"stock": "stock", "Liger": "Liger", "Liger + GC": "Liger + checkpointing", "compile": "torch.compile"}
-PLACES = {"layer": ((-5, -3), "right"), "Liger + GC": ((0, -14), "left"), "compile": ((7, -3), "left")}
+Points = dict[str, tuple[float, float]]
+# By variant: its label, and where that stands from its point.
+LABELS = {
+    "ours": ("as it comes", (6, -12)),
+    "lean": ("lean", (0, 7)),
+    "mlp": ("mlp", (0, 7)),
+    "layer": ("layer", (-20, -3)),
+    "stock": ("stock", (0, -14)),
+    "Liger": ("Liger", (0, -14)),
+    "Liger + GC": ("Liger + checkpointing", (48, -14)),
+    "Liger + group_by_length": ("Liger, rows grouped by length", (30, 7)),
+    "compile": ("torch.compile", (42, -3)),
+}
+LEVELS = ("lean", "mlp", "layer", "ours")
 
 
-def draw(rows: list[dict[str, Any]], path: Path) -> None:
-    works = [work for work in dict.fromkeys(row["work"] for row in rows) if _by_variant(rows, work).get("stock")]
-    figure = Figure(figsize=(5 * len(works), 3.6), layout="constrained")
-    for axes, work in zip(figure.subplots(1, len(works), squeeze=False)[0], works, strict=True):
-        points = {name: (row["GiB"], row["tokens"] / row["ms"]) for name, row in _by_variant(rows, work).items()}
-        levels = [points[level] for level in LEVELS if level in points]
-        axes.plot(*zip(*levels, strict=True), "o-", color=OURS, label="liger-dist, by level")
-        axes.plot(*zip(*(points[name] for name in NAMES if name in points), strict=True), "s", color=PEERS)
-        for name, point in points.items():
-            if name in LEVELS or name in NAMES:
-                offset, align = PLACES.get(name, ((0, 7) if name in LEVELS else (0, -14), "center"))
-                colour = OURS if name in LEVELS else PEERS
-                axes.annotate(NAMES.get(name, name), point, offset, textcoords="offset points", ha=align, color=colour)
-        axes.set(title=work, xlabel="GiB above weights and optimizer state", ylabel="thousand tokens a second")
-        axes.set_xlim(-1, 1.1 * max(memory for memory, _ in points.values()))
-        axes.set_ylim(0, 1.15 * max(speed for _, speed in points.values()))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(loc="lower right", frameon=False)
+def draw(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
+    """Of those of the parts `trainers` and `step` that have run."""
+    sft = (row for row in results.get("trainers", ()) if row["job"] == "SFT")
+    whole = (row for row in results.get("step", ()) if row["work"] == results["step"][0]["work"])
+    panels = {
+        ("Llama 3.2 1B in TRL: LoRA, padded rows", "GiB in all"): {
+            row["variant"]: (row["GiB in all"], row["tokens a second"] / 1000) for row in sft
+        },
+        ("Llama 3.2 1B: all weights, 4 × 2048", "GiB above weights and optimizer state"): {
+            row["variant"]: (row["GiB"], row["tokens"] / row["ms"]) for row in whole
+        },
+    }
+    if not (panels := {titles: points for titles, points in panels.items() if points}):
+        return
+    figure = Figure(figsize=(5 * len(panels), 3.6), layout="constrained")
+    for axes, (title, memory) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        _panel(axes, {name: point for name, point in panels[title, memory].items() if name in LABELS})
+        axes.set(title=title, xlabel=memory, ylabel="thousand real tokens a second")
     figure.savefig(path, dpi=130)
 
 
-def _by_variant(rows: list[dict[str, Any]], work: str) -> dict[str, dict[str, Any]]:
-    return {row["variant"]: row for row in rows if row["work"] == work}
+def _panel(axes: Any, points: Points) -> None:
+    axes.plot(*zip(*(points[it] for it in LEVELS if it in points), strict=True), "o-", color=OURS, label="liger-dist")
+    axes.plot(*zip(*(points[it] for it in points if it not in LEVELS), strict=True), "s", color=PEERS)
+    for name, point in points.items():
+        label, offset = LABELS[name]
+        colour = OURS if name in LEVELS else PEERS
+        axes.annotate(label, point, offset, textcoords="offset points", ha="center", color=colour)
+    axes.set_xlim(-1, 1.1 * max(memory for memory, _ in points.values()))
+    axes.set_ylim(0, 1.15 * max(speed for _, speed in points.values()))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="upper right", frameon=False)
 
 
 if __name__ == "__main__":
-    draw(json.loads(Path(sys.argv[1]).read_text())["step"], Path(sys.argv[2]))
+    draw(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))

@@ -9,6 +9,7 @@ from benchmarks.works import Work, main, run_works
 from liger_dist.config import LEVELS
 
 LIGER_GC, LIGER_ALL = "Liger + GC", "Liger + tiled MLP + GC + offload"
+LOADED = "lean + from_pretrained"
 FAMILIES = ("Gemma 3 1B", "Phi-3 mini, 8 layers", "OLMo 2 7B, 6 layers", "Granite 3 2B, 16 layers")
 _AHEAD = ("Liger", "lean"), (("lean", "Liger", 1.10, 1.0),)
 
@@ -21,26 +22,27 @@ WORKS = [
             "Liger",
             LIGER_GC,
             "compile",
-            "compile + head",
             *LEVELS,
-            "lean + from_pretrained",
+            LOADED,
             "lean + compile",
             "fit 14GiB",
-            "fit 12GiB",
-            "fit 10.5GiB",
         ),
         (
             ("lean", "Liger", 1.10, 0.78),
             ("mlp", "Liger", 0.98, 0.40),
-            ("lean", "compile", 1.0, 0.6),
-            ("lean + from_pretrained", "lean", 0.98, 1.02),
+            (LOADED, "compile", 1.07, 0.6),
+            (LOADED, "lean", 0.98, 1.02),
         ),
     ),
     Work(
         "Qwen3 0.6B",
         *(4, 2048),
-        ("stock", "Liger", LIGER_GC, "compile", "compile + head", "lean", "mlp", "layer"),
-        (("lean", "Liger", 1.9, None), ("lean", "compile", 1.0, None)),
+        ("Liger", "compile", LOADED, "mlp", "layer + from_pretrained"),
+        (
+            (LOADED, "Liger", 1.9, None),
+            (LOADED, "compile", 1.05, None),
+            ("layer + from_pretrained", LOADED, 1 / 1.35, None),
+        ),
     ),
     Work("Llama 3 8B", 4, 2048, (LIGER_GC, "fit", "mlp"), (("fit", LIGER_GC, 1.20, None),), repeats=3),
     Work(

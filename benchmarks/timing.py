@@ -1,12 +1,19 @@
 """How the benchmarks time, weigh and print."""
 
 import gc
+import json
+import os
 import random
 import statistics
-from collections.abc import Callable
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+
+_READY = "ready"
 
 
 def interleaved(
@@ -50,6 +57,31 @@ def peak_bytes(run: Callable[[], object]) -> int:
     before = torch.cuda.memory_allocated()
     run()
     return torch.cuda.max_memory_allocated() - before
+
+
+def in_processes(jobs: list[tuple[list[str], dict[str, str]]]) -> Iterator[Any]:
+    """The last line, as JSON, of each `python -m arguments`, with more variables in its environment.
+
+    They import side by side, and then each `waits_its_turn`.
+    """
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ExitStack() as stack:
+        started: list[Any] = []
+        for arguments, more in jobs:
+            started.append(subprocess.Popen([sys.executable, "-m", *arguments], env=os.environ | more, **pipes))
+            stack.callback(started[-1].kill)
+        for process in started:
+            next((line for line in process.stdout if line.strip() == _READY), None)
+        for process in started:
+            output = process.communicate("\n")[0]
+            if process.returncode:
+                raise subprocess.CalledProcessError(process.returncode, process.args, output)
+            yield json.loads(output.splitlines()[-1])
+
+
+def waits_its_turn() -> None:
+    print(_READY, flush=True)
+    input()
 
 
 def show(title: str, rows: list[dict[str, Any]]) -> None:

@@ -7,10 +7,11 @@ python -m benchmarks.trainers
 """
 
 import json
-import subprocess
+import math
 import sys
 import tempfile
 import time
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,10 +23,12 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerC
 import liger_dist
 from benchmarks.batches import PADDED_ROWS, PROMPT, lengths
 from benchmarks.models import LORA, build, save
-from benchmarks.timing import show
+from benchmarks.timing import in_processes, show, waits_its_turn
 
 WARM, TIMED = 3, 10
 TARGETS = {"SFT": 4.0, "DPO": 2.5}  # as a multiple of the faster peer
+SORTED = "Liger + group_by_length"  # which leaves little padding, and is the best that it can do without flash-attn
+VARIANTS = {"SFT": ("stock", "Liger", SORTED, "ours", "lean"), "DPO": ("Liger", "ours")}
 
 
 def _tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
@@ -65,54 +68,49 @@ def train(job: str, variant: str, folder: str) -> dict[str, Any]:
     model, clock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), _Clock()
     vocabulary, options = model.config.vocab_size, {"max_length": 2048, "logging_steps": 1, "num_train_epochs": 1}
     options |= {"per_device_train_batch_size": PADDED_ROWS // (1 if job == "SFT" else 2)}
+    if variant == SORTED:  # all batches are then timed, in a second epoch, since the longest come first
+        options |= {"train_sampling_strategy": "group_by_length", "num_train_epochs": 2}
     with tempfile.TemporaryDirectory() as output:
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
         trainer = getattr(trl, f"{job}Trainer")(
             model,
-            args=getattr(trl, f"{job}Config")(output, use_liger_kernel=variant == "Liger", **options, **quiet),
+            args=getattr(trl, f"{job}Config")(output, use_liger_kernel="Liger" in variant, **options, **quiet),
             train_dataset=datasets.Dataset.from_list(_rows(job, vocabulary)),
             processing_class=_tokenizer(vocabulary),
             peft_config=peft.LoraConfig(**LORA),
             callbacks=[clock],
         )
-        if variant not in ("stock", "Liger"):
+        if variant != "stock" and "Liger" not in variant:
             liger_dist.apply(trainer.model, {} if variant == "ours" else {"activations": variant})
         trainer.train()
-    logs = trainer.state.log_history
-    tokens, seconds = (
-        logs[WARM + TIMED - 1]["num_tokens"] - logs[WARM - 1]["num_tokens"],
-        clock.times[-1] - clock.times[WARM - 1],
-    )
+    logs, last = trainer.state.log_history, len(clock.times) - 1
+    first = last // 2 if variant == SORTED else WARM - 1
+    tokens, seconds = logs[last]["num_tokens"] - logs[first]["num_tokens"], clock.times[last] - clock.times[first]
     figures = {"tokens a second": tokens / seconds, "GiB in all": torch.cuda.max_memory_allocated() / 2**30}
     return {"job": job, "variant": variant, **figures, "first loss": f"{logs[0]['loss']:.4f}"}
 
 
-def run(quick: bool, variants: list[str] | None = None) -> list[dict[str, Any]]:
+def run(quick: bool) -> list[dict[str, Any]]:
+    """`quick` leaves Liger out."""
     if not find_spec("trl"):
         return []
     save(model := build("Llama 3.2 1B").cpu())
     torch.cuda.empty_cache()
-    rows: list[dict[str, Any]] = []
-    for job, target in TARGETS.items():
-        peers: list[float] = []
-        for variant in variants or (
-            "stock",
-            *["Liger"] * bool(find_spec("liger_kernel")),
-            "ours",
-            *["fit"] * (not quick),
-        ):
-            command = [sys.executable, "-m", "benchmarks.trainers", "--train", job, variant, model.saved.name]
-            rows.append(row := json.loads(subprocess.check_output(command, text=True).splitlines()[-1]))
-            if variant in ("stock", "Liger"):
-                peers.append(row["tokens a second"])
-            elif peers:
-                row |= {"÷ peer": row["tokens a second"] / max(peers), "at least": target}
+    peer = find_spec("liger_kernel") and not quick
+    runs = [(job, it) for job, variants in VARIANTS.items() for it in variants if peer or "Liger" not in it]
+    rows = list(in_processes([(["benchmarks.trainers", "--train", *it, model.saved.name], {}) for it in runs]))
+    for row in (row for row in rows if row["variant"] == "ours"):
+        peers = [it for it in rows if it["job"] == row["job"] and it["variant"] in ("stock", "Liger")]
+        best = max((it["tokens a second"] for it in peers), default=math.nan)
+        row |= {"÷ peer": row["tokens a second"] / best, "at least": TARGETS[row["job"]]}
     show("TRL as it comes", rows)
     return rows
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--train"]:
+        import_module(f"trl.trainer.{sys.argv[2].lower()}_trainer")
+        waits_its_turn()
         print(json.dumps(train(*sys.argv[2:])))
     else:
-        run(quick=False, variants=sys.argv[1:])
+        run("--quick" in sys.argv)

@@ -22,7 +22,7 @@ WORKS = [
             ("lean", OFF, 0.99, 1.01),
             ("lean" + ONES, OFF + ONES, 0.99, 1.01),
         ),
-        repeats=11,
+        repeats=15,
     ),
     Work("Gemma 3 1B", 2, 4096, ("lean", DENSE), (("lean", DENSE, 1.35, None),)),
     Work("gpt-oss 20B, 4 layers", 2, 2048, ("lean", DENSE), (("lean", DENSE, 1.7, None),)),

@@ -89,8 +89,8 @@ def measure(work: Work, quick: bool) -> list[dict[str, Any]]:
         row = {"work": str(work), "variant": variant, "tokens": tokens, "ms": tokens / speed}
         row["GiB"] = peak_bytes(lambda: step(batch)) / GIB  # noqa: B023
         row["GiB in all"] = torch.cuda.max_memory_allocated() / GIB
-        if variant in LEVELS and not work.kind:
-            row["planned"] = predicted_peak(step.model, work.rows, work.length, variant) / GIB
+        if (level := variant.removesuffix(" + from_pretrained")) in LEVELS and not work.kind:
+            row["planned"] = predicted_peak(step.model, work.rows, work.length, level) / GIB
         rows.append(row)
     return rows
 

@@ -26,7 +26,7 @@ class _Thread(threading.local):
 
 thread = _Thread()
 _pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "liger-dist-compile")
-_jobs: dict[Any, dict[tuple[Any, ...], Future[None]]] = {}  # by kernel, then by device and form
+_jobs: dict[tuple[int, tuple[Any, ...]], Future[None]] = {}  # by device and `_key`
 
 
 @contextmanager
@@ -39,17 +39,29 @@ def collecting() -> Iterator[None]:
         thread.collecting = False
 
 
-def start(kernel: Any, device: int, form: list[Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    """`form` is what Triton specialises on in `args`."""
-    jobs, key = _jobs.setdefault(kernel.fn, {}), (*form, *keywords.values())
-    if (device, *key) not in jobs:
-        name = hashlib.sha256(repr((kernel.fn.__module__, kernel.fn.__name__, key)).encode()).hexdigest()
-        jobs[device, *key] = _pool.submit(_compile, kernel, device, name, [*map(_without_memory, args)], keywords)
+def start(kernel: Any, device: int, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    if (device, key := _key(kernel, args, keywords)) not in _jobs:
+        name = hashlib.sha256(repr(key).encode()).hexdigest()
+        _jobs[device, key] = _pool.submit(_compile, kernel, device, name, [*map(_without_memory, args)], keywords)
 
 
-def finish(kernel: Any) -> None:
-    """What a job has raised is dropped: the launch that follows compiles for itself, and raises the same."""
-    wait(list(_jobs.get(kernel.fn, {}).values()))
+def finish(kernel: Any, device: int, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """Whether it was foreseen. What its job has raised is dropped: the launch compiles for itself, and raises that."""
+    job = _jobs.get((device, _key(kernel, args, keywords))) if _jobs else None
+    return job is not None and bool(wait([job]))
+
+
+def _key(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """What Triton specialises on, for tensors that are aligned."""
+
+    def kind(arg: Any, parameter: Any) -> Any:
+        if type(arg) is int and not parameter.do_not_specialize:
+            return arg == 1, arg % 16 == 0
+        if hasattr(arg, "block_shape"):
+            return arg.base.dtype, *arg.block_shape
+        return arg.dtype if isinstance(arg, Tensor) else type(arg)
+
+    return kernel.fn.__module__, kernel.fn.__name__, *map(kind, args, kernel.params), *keywords.values()
 
 
 def _without_memory(arg: Any) -> Any:

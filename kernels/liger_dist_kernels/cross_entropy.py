@@ -75,7 +75,8 @@ def _rows(
             summed += tl.sum(tl.where(inside, y, 0.0))
         y = tl.where(inside, y, float("-inf"))
         if PREDICT:
-            best = tl.where(tl.max(y) > top, (start + tl.argmax(y, 0)).to(tl.float32), best)
+            if tl.max(y) > top:
+                best = (start + tl.argmax(y, 0)).to(tl.float32)
         elif ACCURACY:  # argmax takes the first of equal logits
             ahead = ((y > picked) & (columns != target)) | ((y == picked) & (columns < target))
             beaten += tl.sum(ahead.to(tl.float32))

@@ -83,7 +83,7 @@ def forward(
     seeds: Tensor | None = None,
     grad: Tensor | None = None,
 ) -> Tensor:
-    """Of two (rows, width) tensors: fills and returns `terms`, or without it returns each row's sum in fp32.
+    """Of two (rows, width) tensors: fills and returns `terms`, or else returns fp32 partial sums of each row.
 
     With the sums' `seeds`, the same pass fills the student's `grad`.
     """
@@ -93,7 +93,7 @@ def forward(
     count, width = student.shape
     sums = torch.empty(count, cdiv(width, _block(width)), dtype=torch.float32, device=student.device)
     _launch(student, teacher, kind, beta, None, sums, seeds, grad, None)
-    return sums.sum(1)
+    return sums
 
 
 def backward(

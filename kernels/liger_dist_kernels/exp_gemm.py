@@ -61,7 +61,7 @@ def _targets(
         tl.store(overflow + tl.arange(0, 4), tl.zeros((4,), tl.int32))
 
 
-@triton.jit(do_not_specialize=["rows", "again", "targets"])
+@triton.jit(do_not_specialize=["rows", "again", "across", "targets"])
 def _finish(
     state: tl.tensor,
     overflow: tl.tensor,

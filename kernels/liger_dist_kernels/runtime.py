@@ -59,9 +59,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
     if known is None or ahead.thread.collecting or device != _device():
         keywords = constants | {"num_warps": min(num_warps, MAX_WARPS)}
         if ahead.thread.collecting:
-            ahead.start(kernel, device, form, args, keywords)
+            ahead.start(kernel, device, args, keywords)
             return None
-        ahead.finish(kernel)
+        ahead.finish(kernel, device, args, keywords)
         with torch.cuda.device(device):
             compiled = kernel[grid](*args, **keywords)
         if not _DIRECT or not hasattr(compiled, "packed_metadata"):

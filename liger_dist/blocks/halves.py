@@ -93,17 +93,20 @@ def run_halves(scope: Scope, halves: Sequence[Half], stream: Tensor | None, sour
         half.body.begin(device)
         tensors += half.tensors
     parameters = Parameters(distinct(tensors) if len(halves) > 1 else tensors)
+    if not scope.stops_early:
+        return _apply(scope, halves, parameters, None, torch.is_grad_enabled(), stream, source, *parameters.trained)
     scope.before_save()
     out = _apply(scope, halves, parameters, last, torch.is_grad_enabled(), stream, source, *parameters.trained)
     scope.after_save()
     if last and not scope.restore(out):
         with torch.no_grad():
-            _finish(scope, halves[-1], out.data.view(-1, out.shape[-1]), *last)
+            _finish(scope, halves[-1], out.data, *last)
         scope.record(out)
     return out
 
 
 def _finish(scope: Scope, half: Half, out: Tensor, stream: Tensor | None, rows: Tensor, started: Any) -> None:
+    out = out.view(-1, out.shape[-1])
     branch = out if out.dtype == rows.dtype else torch.empty_like(out, dtype=rows.dtype)
     half.body.finish(scope, rows, started, branch)
     if stream is not None:
@@ -160,11 +163,11 @@ class _Given(Scope):
 
 
 class _Halves(torch.autograd.Function):
-    """The last GEMM is left to `run_halves`, unless a norm follows it: a recompute stops once all is saved."""
+    """Given `last`, it leaves its last GEMM to `run_halves`, unless a norm follows that."""
 
     @staticmethod
     def forward(
-        ctx: Any, scope: Scope, halves: Sequence[Half], parameters: Parameters, last: list[Any], *rest: Any
+        ctx: Any, scope: Scope, halves: Sequence[Half], parameters: Parameters, last: Any, *rest: Any
     ) -> Tensor:
         recording, x, source = rest[:3]
         # For each half, whether its input needs a gradient; and whether that of its body does.
@@ -183,10 +186,10 @@ class _Halves(torch.autograd.Function):
         if len(ending) == 2:
             torch.add(*ending, out=(out := x.new_empty(x.shape)).view(ending[0].shape))
             return out
-        last += ending
-        return (
-            ending[1].new_empty(*source.shape[:-1], half.body.outward.outputs[0]) if x is None else x.new_empty(x.shape)
-        )
+        width = half.body.outward.outputs[0]
+        out = ending[1].new_empty(*source.shape[:-1], width) if x is None else x.new_empty(x.shape)
+        _finish(scope, half, out, *ending) if last is None else last.extend(ending)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

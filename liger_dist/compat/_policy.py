@@ -97,10 +97,12 @@ class Policy:
         """Without `scored`, LUSPO divides by the length."""
         if self.loss_type == "luspo":
             return mean((costs.mean(1) if scored is None else sequence_means(costs, scored)) * mask.sum(1))
+        if self.loss_type in ("dapo", "cispo", "vespo"):
+            count, share = all_tokens(mask, num_items_in_batch), ranks()
+            return costs.sum() / (count if share == 1 else count / share).clamp(min=1).to(costs.dtype).reshape(())
         divisors = {"grpo": "sequence", "sapo": "sequence", "bnpo": "token"}
         fixed = len(mask) * (self.max_completion_length or mask.shape[1])
-        divisor: Any = (divisors | {"dr_grpo": fixed}).get(self.loss_type)
-        return reduced(costs, mask, divisor or (all_tokens(mask, num_items_in_batch) / ranks()).clamp(min=1))
+        return reduced(costs, mask, divisors.get(self.loss_type, fixed))
 
 
 def all_tokens(mask: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:

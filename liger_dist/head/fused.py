@@ -157,13 +157,14 @@ class Call:
             swap.skip(self.reason)
             return
         intercept(modules[-1], swap.fusion)
-        if isinstance(given, Tensor) and given.is_cuda and torch.is_grad_enabled() and "loss" not in swap.fusion.warm:
-            swap.fusion.warm.add("loss")
-            warm_up(modules[-1], given.device)
+        cold = isinstance(given, Tensor) and given.is_cuda and torch.is_grad_enabled() and swap.fusion.first_time(Call)
+        if cold:
+            warm_up(modules[-1], given)
         for module in modules[:-1] if self.consumer is None and LOSS_FUNCTION else ():
             if has_stock_loss(module):
                 (swap_of(module, _LazyLoss) or _LazyLoss(module).install(swap.fusion)).stand()
-                if self.early is None and isinstance(labels, Tensor):
+                # Not while its kernel compiles, which the layers' would then have to wait for.
+                if self.early is None and isinstance(labels, Tensor) and (alone or not cold):
                     self.early = _identity(labels, shift_labels, -100), _shifted(labels, shift_labels, -100)
 
     def arguments(self) -> dict[str, Any]:

@@ -121,7 +121,8 @@ class FusedLayer(Swap):
             steps = self._steps(*spread(args, kwargs, x), mask, fused=scope is not None)
         if scope is not None and torch.is_grad_enabled():
             self.report(steps)
-            self._warm_up(scope, steps, x)
+            if x.is_cuda and type(steps) is list and self.fusion.first_time((type(self.module), scope.level)):
+                warm_up(scope, [(it.blocks, it.tables) for it in steps if isinstance(it.blocks, Blocks)], x)
         light = type(steps) is list and all(map(_IS_LIGHT, steps))
         return partial(_run_steps if light else self._forward, self.module, steps, args, kwargs, mask), light
 
@@ -135,13 +136,6 @@ class FusedLayer(Swap):
 
     def _muted(self) -> Any:
         return children_muted(self.module) if self.is_unit else nullcontext()
-
-    def _warm_up(self, scope: Scope, steps: "list[_Step] | Declined", x: Tensor) -> None:
-        """Once for the layers of a class."""
-        key = type(self.module), scope.level
-        if x.is_cuda and key not in self.fusion.warm and not isinstance(steps, Declined):
-            self.fusion.warm.add(key)
-            warm_up(scope, [(it.blocks, it.tables) for it in steps if isinstance(it.blocks, Blocks)], x)
 
     def _stock_call(self, args: Any, kwargs: dict[str, Any], x: Tensor, mask: Mask | None = None) -> Any:
         """With a `mask`, this layer has turned out to differ from the one whose call was checked for all."""

@@ -30,12 +30,17 @@ class Fusion:
     report: Report = field(default_factory=Report)
     named_kernels: frozenset[str] = frozenset()  # the kinds of layer for which the user has chosen a hub kernel
     swaps: "list[weakref.ref[Swap]]" = field(default_factory=list)
-    warm: set[Any] = field(default_factory=set)  # what has started to compile its kernels
+    _seen: set[Any] = field(default_factory=set)
     key: str = field(default_factory=lambda: uuid.uuid4().hex)  # for the compiler, which passes on only constants
     by_key: ClassVar[weakref.WeakValueDictionary[str, Any]] = weakref.WeakValueDictionary()
 
     def __post_init__(self) -> None:
         self.by_key[self.key] = self
+
+    def first_time(self, key: object) -> bool:
+        first = key not in self._seen
+        self._seen.add(key)
+        return first
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, (self.config, self.report, self.named_kernels)  # the copies of the swaps enlist themselves

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from liger_dist.blocks.attention import before_attention
+from liger_dist.blocks.gradients import Gradients
 from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.modules.halves import Blocks
 from liger_dist.ops._dispatch import compile_ahead
@@ -27,6 +28,9 @@ def warm_up(scope: Scope, steps: Sequence[tuple[Blocks, Any]], x: Tensor) -> Non
             waiting.append(half)
         out = run_halves(own, waiting, stream, attended)
         torch.autograd.grad(out, start, out.detach())
+        if (norm := half.pre or half.post) is not None:  # the model's last, which has no residual, is most likely alike
+            trained = [it for it in norm[:2] if it is not None and it.requires_grad]
+            norm.backward(x.detach(), x.detach(), Gradients(trained), True)
 
     if steps and not any(blocks.fetches() for blocks, _ in steps):
         compile_ahead(run, x.device)

@@ -1,8 +1,8 @@
 """The chunk loop: a head and a per-token loss as one op, so that the logits never exist whole."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from liger_dist.ops._accumulation import delivered
-from liger_dist.ops._dispatch import math_dtype
+from liger_dist.ops._dispatch import math_dtype, without_autocast
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
 from liger_dist.ops._head_gradients import HeadGradients, pack_rows
@@ -31,6 +31,7 @@ class Chunk:
     hidden: Tensor  # (rows, width)
     seeds: Tensor | None  # (differentiable, rows): the gradients of the values; None if no gradient is wanted
     scratch: Callable[[], Tensor]  # (rows, vocabulary), allocated when first asked for
+    hurried: bool  # whether it is one of many that are so small that the host's time for a launch counts most
 
 
 class RowLoss:
@@ -84,27 +85,28 @@ class Loop:
     def run(self, head: Head, seeds: Tensor | None, needs: tuple[bool, ...]) -> tuple[Tensor, HeadGradients]:
         width, logit_bytes = head.hidden.shape[-1], head.bytes_a_row() + self.loss.bytes_a_row
         most = largest_chunk(len(self.tokens), logit_bytes, width * head.dtype.itemsize, width, self.scratch_mib)
-        spans = _spans(len(self.tokens), most)
-        gradients = HeadGradients(head, self.tokens, needs, len(spans), self.fp32_sum)
-        values = head.hidden.new_empty(self.loss.values, len(self.tokens), dtype=math_dtype(head.hidden))
-        head, buffers = head.ready(), list[Tensor]()
+        spans, dtype = _spans(len(self.tokens), most), math_dtype(head.hidden)
+        # Its buffers are allocated once the first GEMM is under way: a card that is idle waits for all before that.
+        gradients = cache(partial(HeadGradients, head, self.tokens, needs, len(spans), self.fp32_sum))
+        head, buffers, values = head.ready(), list[Tensor](), list[Tensor]()
+        hurried = len(spans) > 8 and most * head.vocabulary <= 2**25
 
         def scratch() -> Tensor:
             if not buffers:
                 buffers.append(head.scratch(max(span.stop - span.start for span in spans)))
-            return buffers[0][: span.stop - span.start]
+            return buffers[0] if len(spans) == 1 else buffers[0][: span.stop - span.start]
 
-        kind = head.hidden.device.type
-        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+        with without_autocast(head.hidden):
             for span in spans:
                 hidden = self.tokens.rows(head.hidden, span).to(head.dtype)
                 own_seeds = None if seeds is None else seeds[:, span].contiguous()
-                values[:, span], units = self.loss(Chunk(head, span, hidden, own_seeds, scratch))
+                own, units = self.loss(Chunk(head, span, hidden, own_seeds, scratch, hurried))
+                values.append(own)
                 if seeds is not None:
-                    gradients.add_parameters(hidden, scratch(), units)
+                    gradients().add_parameters(hidden, scratch(), units)
                     del hidden  # makes room for the next product
-                    gradients.add_hidden(span, head.weight, scratch(), units)
-        return values, gradients
+                    gradients().add_hidden(span, head.weight, scratch(), units)
+        return torch.cat(values or [head.hidden.new_empty(self.loss.values, 0)], 1).to(dtype), gradients()
 
 
 def largest_chunk(count: int, logit_bytes: int, hidden_bytes: int, width: int, scratch_mib: float) -> int:

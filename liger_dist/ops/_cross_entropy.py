@@ -104,7 +104,8 @@ def linear_cross_entropy(
     """
     settings = _options(options)
     shard = None if group is None else shard_in(group, len(weight), target, hidden.device)
-    head = replace(Head.checked(hidden, weight, bias, target.shape), shard=shard)
+    head = Head.checked(hidden, weight, bias, target.shape)
+    head = head if shard is None else replace(head, shard=shard)
     tokens = Labels(target, settings.ignore_index).tokens(head.classes, hidden.device)
     return head_cross_entropy(head, tokens, settings, loss_scratch_mib, accumulate_fp32)
 

@@ -63,7 +63,7 @@ class CrossEntropyRows(RowLoss):
 
     def __call__(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
         head, hidden, options = chunk.head, chunk.hidden, self.options
-        if options.plain and on_triton(hidden) and kernels("hopper").fits(hidden, head.weight):
+        if options.plain and not chunk.hurried and on_triton(hidden) and kernels("hopper").fits(hidden, head.weight):
             grads = None if chunk.seeds is None else chunk.scratch()
             operands = hidden, head.weight, head.bias, self.target[chunk.span], chunk.seeds, grads
             result = kernels("exp_gemm").rows(*operands, scale=float(options.scale), softcap=_float(options.softcap))

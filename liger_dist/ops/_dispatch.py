@@ -16,6 +16,7 @@ from liger_dist.config import plain
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_NOTHING = nullcontext()
 
 
 def on_triton(x: Tensor) -> bool:
@@ -71,4 +72,4 @@ def plain_numbers(function: _Function) -> _Function:
 
 
 def without_autocast(tensor: Tensor) -> Any:
-    return nullcontext() if autocast_dtype(tensor) is None else torch.autocast(tensor.device.type, enabled=False)
+    return _NOTHING if autocast_dtype(tensor) is None else torch.autocast(tensor.device.type, enabled=False)

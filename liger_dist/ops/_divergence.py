@@ -31,13 +31,13 @@ def floored_kl_div(
     """`kl_div` with `log(max(target, eps))`. `dtype` is that of the terms that "none" returns."""
     check_distributions(input, target, reduction, ("mean", "batchmean", "sum", "none"))
     batch = len(input) if input.ndim else 1
-    input, target = torch.broadcast_tensors(input, target)
+    if input.shape != target.shape:
+        input, target = torch.broadcast_tensors(input, target)
     kind = "forward" if log_target else "probabilities"
-    each = (dtype or torch.result_type(input, target)) if reduction == "none" else None
-    result = Divergence.apply(input, target, kind, eps, each)
     if reduction == "none":
-        return result
-    return result.sum() / max({"mean": input.numel(), "batchmean": batch, "sum": 1}[reduction], 1)
+        return Divergence.apply(input, target, kind, eps, dtype or torch.result_type(input, target), None)
+    divisor = max({"mean": input.numel(), "batchmean": batch, "sum": 1}[reduction], 1)
+    return Divergence.apply(input, target, kind, eps, None, divisor)
 
 
 @never_compiled
@@ -67,7 +67,7 @@ def jsd(
     if target is not None and target.shape != student.shape[:-1]:
         raise ValueError(f"target must be {tuple(student.shape[:-1])}, one a token, not {tuple(target.shape)}")
     sides = (teacher, student) if beta == 1 else (student, teacher)
-    values = Divergence.apply(*sides, "mixed" if 0 < beta < 1 else "forward", beta, None)
+    values = Divergence.apply(*sides, "mixed" if 0 < beta < 1 else "forward", beta, None, None)
     count: Any = max(values.numel(), 1)
     if target is not None:
         counted = target.to(values.device) != ignore_index
@@ -93,10 +93,11 @@ def check_distributions(student: Tensor, teacher: Tensor, reduction: str, allowe
 
 
 class Divergence(Node):
-    """Each term in the dtype `each`, or without one their sums over the last axis."""
+    """Each term in the dtype `each`, or without one their sums over the last axis; or the sum of all by a `divisor`."""
 
     @staticmethod
-    def forward(ctx: Any, student: Tensor, teacher: Tensor, kind: str, beta: float, each: torch.dtype | None) -> Tensor:
+    def forward(ctx: Any, student: Tensor, teacher: Tensor, kind: str, beta: float, *rest: Any) -> Tensor:
+        each, ctx.divisor = rest
         # The student's slope in a forward KL depends on the teacher alone, so then the student is let go.
         alone = kind in ("probabilities", "forward") and not ctx.needs_input_grad[1]
         ctx.save_for_backward(teacher if alone else student, teacher)
@@ -109,6 +110,9 @@ class Divergence(Node):
             out = x.new_empty(len(x), dtype=_wide(x, y)) if out is None else out
             for rows, (terms, _, _) in _by_rows(x, y, kind, beta, x.dtype):
                 out[rows] = terms if each else terms.sum(1)
+        if ctx.divisor:
+            return out.sum().div_(ctx.divisor)
+        out = out if each or out.ndim == 1 else out.sum(1)
         # Not a view, so that the caller may change it in place.
         return out.view(student.shape if each else student.shape[:-1]).detach()
 
@@ -117,7 +121,11 @@ class Divergence(Node):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sides = ctx.saved_tensors
         x, y = map(_matrix, sides)
-        seeds = _matrix(grad) if ctx.each else grad.reshape(len(x), 1).expand(x.shape)
+        seeds = (
+            _matrix(grad)
+            if ctx.each
+            else (grad / ctx.divisor if ctx.divisor else grad.reshape(len(x), 1)).expand(x.shape)
+        )
         wanted = zip(ctx.dtypes, ctx.needs_input_grad, strict=False)
         grads = [x.new_empty(x.shape, dtype=dtype) if need else None for dtype, need in wanted]
         if on_triton(x) and on_triton(y) and ctx.dtypes[0] != torch.float64:
@@ -127,11 +135,11 @@ class Divergence(Node):
                 for out, slope in zip(grads, slopes, strict=True):
                     if out is not None:
                         out[rows] = _weighted(seeds[rows], slope)
-        return *(None if out is None else out.view(sides[0].shape) for out in grads), None, None, None
+        return *(None if out is None else out.view(sides[0].shape) for out in grads), None, None, None, None
 
 
 def _matrix(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)
 
 
 def _wide(x: Tensor, y: Tensor) -> torch.dtype:

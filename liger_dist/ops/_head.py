@@ -126,11 +126,11 @@ def widens(factor: Tensor) -> bool:
     """cuBLAS gives no fp32 result from bf16 before Ampere, or from fp16 while it may accumulate in fp16."""
     if factor.dtype == torch.float16:
         return not torch.backends.cuda.matmul.allow_fp16_accumulation
-    return _has_bf16(factor.device)
+    return has_bf16(factor.device)
 
 
 @cache
-def _has_bf16(device: torch.device) -> bool:
+def has_bf16(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device)[0] >= 8
 
 

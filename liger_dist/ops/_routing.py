@@ -10,6 +10,7 @@ from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
 from liger_dist.ops._glu import Activation, glu_formula
+from liger_dist.ops._head import has_bf16
 from liger_dist.ops._unseen import unseen_saves
 
 
@@ -159,7 +160,7 @@ def _whole(tensor: Tensor | None) -> Tensor | None:
 def _grouped(*operands: Tensor) -> bool:
     """Whether `grouped_mm` takes them as one kernel. Else a loop over the experts runs, after a wait for the device."""
     first = operands[0]
-    if not first.is_cuda or first.dtype != torch.bfloat16 or torch.cuda.get_device_capability(first.device)[0] < 8:
+    if not first.is_cuda or first.dtype != torch.bfloat16 or not has_bf16(first.device):
         return False
     dense = all(x.is_contiguous() or x.mT.is_contiguous() for x in operands)
     sizes = [size for x in operands for size in x.shape[1:]]

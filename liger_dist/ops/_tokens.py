@@ -52,8 +52,10 @@ class Labels:
         self.shape, self.ignore_index = target.shape, ignore_index
         flat, self._arrived = target.reshape(-1), None
         if runs_kernels(flat):
-            sizes = flat.numel(), flat.numel(), 3
-            self._index, self._target, summary = (flat.new_empty(n, dtype=torch.int64) for n in sizes)
+            size = flat.numel() + flat.numel() % 2  # so that each part is aligned
+            self._index, self._target, summary = flat.new_empty(2 * size + 3, dtype=torch.int64).split_with_sizes(
+                (size, size, 3)
+            )
             kernels("labels").pack(flat.contiguous(), ignore_index, self._index, self._target, summary)
         else:
             self._index = (flat.long() != ignore_index).nonzero()[:, 0]

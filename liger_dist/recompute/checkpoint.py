@@ -21,6 +21,8 @@ from liger_dist.recompute.scope import Scope
 class Recompute(Scope):
     """Keeps the layer's input. With `replay`, also attention's outputs, and the MLP's if something after it saves."""
 
+    stops_early = True
+
     def __init__(self, tile_tokens: int, offloader: Offloader | None = None, replay: bool = True) -> None:
         super().__init__("layer", tile_tokens)
         self._saved, self._replay, self._offloads = SavedTensors(offloader), replay, offloader is not None

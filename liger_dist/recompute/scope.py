@@ -9,6 +9,8 @@ from torch import Tensor
 
 from liger_dist._internals.autograd import saved_tensor_hooks
 
+_NOTHING = nullcontext()
+
 
 class Scope:
     """One run of one layer. A subclass is the layer's pack hook, and so is current while it decides what is saved.
@@ -17,6 +19,7 @@ class Scope:
     alike, and the fused modules take their plain form both times.
     """
 
+    stops_early = False  # whether it is a checkpoint, whose recompute stops once all is saved
     rebuilds = False  # whether the blocks keep only their inputs, and compute the rest again by themselves
 
     def __init__(self, level: str, tile_tokens: int) -> None:
@@ -36,7 +39,7 @@ class Scope:
 
     def no_attention(self) -> AbstractContextManager[Any]:
         """For a stretch that is known to have none, and so need not be watched for it."""
-        return nullcontext()
+        return _NOTHING
 
     def before_save(self) -> None:
         """A node is about to save its tensors, and computes its output only after `after_save`."""

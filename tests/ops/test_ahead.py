@@ -1,8 +1,5 @@
 """Kernels are compiled side by side before the first step launches them."""
 
-from collections import Counter
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -25,17 +22,17 @@ def test_a_launch_that_is_collected_runs_nothing(triton_device, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
-def test_nearly_every_kernel_of_a_step_is_foreseen(kind, monkeypatch):
-    model, counts = tiny(kind).to("cuda", torch.bfloat16), Counter()
+def test_every_kernel_of_a_step_is_foreseen(kind, monkeypatch):
+    model, foreseen, finish = tiny(kind).to("cuda", torch.bfloat16), [], ahead.finish
     monkeypatch.setattr(ahead, "_jobs", {})
     monkeypatch.setattr(runtime, "_compiled", {})
-    watched = SimpleNamespace(thread=ahead.thread, start=ahead.start, finish=lambda kernel: counts.update([kernel.fn]))
-    monkeypatch.setattr(runtime, "ahead", watched)
+    monkeypatch.setattr(
+        ahead, "finish", lambda kernel, *call: foreseen.append((kernel.__name__, finish(kernel, *call)))
+    )
     liger_dist.apply(model)
     step(model, **batch(2, 13, device="cuda"))
-    assert all(job.exception() is None for jobs in ahead._jobs.values() for job in jobs.values())
-    unforeseen = {kernel.__name__: n for kernel, n in counts.items() if n > len(ahead._jobs.get(kernel, ()))}
-    assert counts.total() > 8 and len(unforeseen) <= 2, unforeseen  # the labels', and the last norm's backward
+    assert all(job.exception() is None for job in ahead._jobs.values())
+    assert len(ahead._jobs) > 8 and [name for name, known in foreseen if not known] == []
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ def total_variation(p: Tensor, q: Tensor, counted: Tensor | None, reduction: str
     _check_pair(p, q, counted)
     q = q.detach()
     if reduction == "none":
-        terms = Divergence.apply(p, q, "variation", 0.0, math_dtype(p))
+        terms = Divergence.apply(p, q, "variation", 0.0, math_dtype(p), None)
         return terms if counted is None else terms.masked_fill_(~counted[:, None], 0)
     weights = p.new_ones(len(p), dtype=math_dtype(p)) if counted is None else counted.to(math_dtype(p))
     if reduction != "sum":
@@ -30,7 +30,7 @@ def total_variation(p: Tensor, q: Tensor, counted: Tensor | None, reduction: str
     # In fp16 the gradient could underflow before the loss scale arrives.
     if torch.is_grad_enabled() and p.requires_grad and p.dtype != torch.float16 and fusable(p, q):
         return _InOnePass.apply(p, q, weights)
-    return _total(Divergence.apply(p, q, "variation", 0.0, None), weights)
+    return _total(Divergence.apply(p, q, "variation", 0.0, None, None), weights)
 
 
 def _total(sums: Tensor, weights: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class _InOnePass(Node):
     def forward(ctx: Any, p: Tensor, q: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(p, q, weights)
         ctx.grad, seeds = p.new_empty(p.shape), weights[:, None].expand(p.shape)
-        return _total(kernels("divergence").forward(p, q, "variation", 0.0, None, seeds, ctx.grad), weights)
+        return _total(kernels("divergence").forward(p, q, "variation", 0.0, None, seeds, ctx.grad).sum(1), weights)
 
     @staticmethod
     @first_order
