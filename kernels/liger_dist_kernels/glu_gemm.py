@@ -19,7 +19,6 @@ _WIDTH = gl.constexpr(COLUMNS.value // 2)
 # Both from an H100 at depths 576 to 8192, where this GEMM saves 5 to 15%. The pass that it spares costs at least what
 # so much more depth would; and with fewer elements it saves the card less than its six descriptors cost the host.
 _PASS_DEPTH, _LEAST_PRODUCT = 160, 2**25
-_STAGGER = 100  # nanoseconds between groups of programs, for each step in depth
 
 
 @gluon.jit
@@ -110,11 +109,7 @@ def _carry_back(
     low_steps: gl.tensor,
     factor: float,
     ACTIVATION: gl.constexpr,
-    STAGGER: gl.constexpr,
 ) -> None:
-    # In step, all programs would use the memory at once and then all leave it idle. So they start in eight groups.
-    pause = gl.program_id(0) % 8 * steps * STAGGER
-    gl.inline_asm_elementwise("nanosleep.u32 $1; mov.u32 $0, 0;", "=r,r", [pause], gl.int32, False, 1)
     warp_gemm.run(
         grad,
         (weight,),
@@ -174,7 +169,7 @@ def carry_back(
     widths = (SIDE.value, COLUMNS.value) * 2
     operands = map(described, (grad, weight, *(more or (None, None))), (SIDE.value,) * 4, widths)
     squares, walk = map(described, (*projected, *results)), _walk(grad, more, weight.shape[1], COLUMNS.value)
-    _launch(_carry_back, grad, (*operands, *squares, *walk, float(factor)), activation, STAGGER=_STAGGER)
+    _launch(_carry_back, grad, (*operands, *squares, *walk, float(factor)), activation)
 
 
 def _walk(left: Tensor, more: Sequence[Tensor], width: int, across: int) -> tuple[int, ...]:
@@ -182,6 +177,6 @@ def _walk(left: Tensor, more: Sequence[Tensor], width: int, across: int) -> tupl
     return cdiv(count, ROWS.value), cdiv(width, across), cdiv(depth, SIDE.value) + extra, extra
 
 
-def _launch(kernel: Any, left: Tensor, args: tuple[Any, ...], activation: str, **more: int) -> None:
+def _launch(kernel: Any, left: Tensor, args: tuple[Any, ...], activation: str) -> None:
     drawn = left.new_zeros(1, dtype=torch.int32)
-    launch(kernel, (multiprocessors(left.device),), drawn, *args, ACTIVATION=activation, **more, **warp_gemm.OPTIONS)
+    launch(kernel, (multiprocessors(left.device),), drawn, *args, ACTIVATION=activation, **warp_gemm.OPTIONS)

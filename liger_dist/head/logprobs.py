@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from liger_dist.head.through import next_tokens, through_head
 from liger_dist.ops._chunks import Foresight, Loop
-from liger_dist.ops._cross_entropy import logits_values
 from liger_dist.ops._cross_entropy_rows import ENTROPY, LOSS, CrossEntropyRows, RowOptions
 from liger_dist.ops._dispatch import plain_numbers
 from liger_dist.ops._head import Head
+from liger_dist.ops._logits_loss import logits_values
 from liger_dist.ops._logprobs import tempered
 from liger_dist.ops._tokens import Labels, Tokens
 from liger_dist.ops._vocabulary_parallel import split_head_values

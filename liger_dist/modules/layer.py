@@ -5,11 +5,11 @@ be fused runs its own modules, alone.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,25 +18,21 @@ from liger_dist._internals.autograd import keeps_order, needs_order
 from liger_dist._internals.modules import descendants, foreign_hook, survey
 from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.batches.masks import Mask, with_dense
-from liger_dist.blocks.attention import Heads, before_attention
-from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.engines.zero3 import children_muted
 from liger_dist.modules.attention import Attend, check_returns_no_weights, its_function, rope_tables
 from liger_dist.modules.documents import (
     check_tables,
     check_unobserved,
-    run_parts,
     tables_for,
-    update_cache,
     within_documents,
 )
 from liger_dist.modules.experts import FusedExperts
 from liger_dist.modules.halves import Blocks, Routed, blocks_of
 from liger_dist.modules.known import KnownBlocks
+from liger_dist.modules.steps import Step, run_steps, spread
 from liger_dist.modules.swap import Fusion, Swap, own_forward, swap_of, swaps
 from liger_dist.modules.warm_up import warm_up
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
-from liger_dist.ops._order import set_gradient_order
 from liger_dist.recognition.attention import AttentionForm
 from liger_dist.recognition.dataflow import fill
 from liger_dist.recognition.layer import HalfForm, LayerForm, describe, kind_of
@@ -44,6 +40,8 @@ from liger_dist.recognition.tokenwise import check_tokenwise
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.scope import Scope
 from liger_dist.report import starred
+
+_IS_LIGHT = attrgetter("light")
 
 
 class FusedLayer(Swap):
@@ -124,7 +122,7 @@ class FusedLayer(Swap):
             if x.is_cuda and type(steps) is list and self.fusion.first_time((type(self.module), scope.level)):
                 warm_up(scope, [(it.blocks, it.tables) for it in steps if isinstance(it.blocks, Blocks)], x)
         light = type(steps) is list and all(map(_IS_LIGHT, steps))
-        return partial(_run_steps if light else self._forward, self.module, steps, args, kwargs, mask), light
+        return partial(run_steps if light else self._forward, self.module, steps, args, kwargs, mask), light
 
     def _forward(
         self, layer: nn.Module, steps: Any, args: Any, kwargs: dict[str, Any], mask: Any, scope: Scope, x: Tensor
@@ -132,7 +130,7 @@ class FusedLayer(Swap):
         with self._muted():
             if type(steps) is not list or (mask is None and all(isinstance(it.blocks, Declined) for it in steps)):
                 return self._stock_call(args, kwargs, x, mask)
-            return _run_steps(layer, steps, args, kwargs, mask, scope, x)
+            return run_steps(layer, steps, args, kwargs, mask, scope, x)
 
     def _muted(self) -> Any:
         return children_muted(self.module) if self.is_unit else nullcontext()
@@ -193,7 +191,7 @@ class FusedLayer(Swap):
 
     def _steps(
         self, values: tuple[Any, ...], keywords: tuple[str, ...], mask: Mask | None, fused: bool
-    ) -> "list[_Step] | Declined":
+    ) -> "list[Step] | Declined":
         x, autocast = values[0], autocast_dtype(values[0])
         obstacle = None if fused else Declined("it runs as stock")
         if x.ndim != 3 or x.dtype not in KERNEL_DTYPES or not (x.is_cuda or x.is_cpu) or not x.numel():
@@ -210,9 +208,7 @@ class FusedLayer(Swap):
         except Declined as reason:
             return reason.with_traceback(None)
 
-    def _step(
-        self, half: HalfForm, values: tuple[Any, ...], mask: Mask | None, autocast: Any, obstacle: Any
-    ) -> "_Step":
+    def _step(self, half: HalfForm, values: tuple[Any, ...], mask: Mask | None, autocast: Any, obstacle: Any) -> "Step":
         x, form, tables = values[0], half.attention, None
         blocks = obstacle or self._blocks.checked(half, x, autocast, self.is_unit)
         if mask is not None and type(blocks) is not Blocks:
@@ -221,7 +217,7 @@ class FusedLayer(Swap):
         attend = mask and self._within(half, values, mask, autocast or x.dtype)
         light = type(blocks) is Blocks and not blocks.fetches()
         if type(form) is not AttentionForm:
-            return _Step(half, blocks, None, attend, light)
+            return Step(half, blocks, None, attend, light)
         given = tables_for(form, values, mask)
         try:
             if type(blocks) is Blocks and blocks.heads is not None:
@@ -231,77 +227,4 @@ class FusedLayer(Swap):
                 light = light and attend.light
         except Declined as reason:
             blocks, light = reason.with_traceback(None), False
-        return _Step(half, blocks, tables, attend, light)
-
-
-class _Step(NamedTuple):
-    form: HalfForm
-    blocks: Blocks | Declined
-    tables: Any  # RoPE's, for the blocks
-    attend: Any  # for the blocks, or within documents
-    light: bool  # whether it has blocks that call no module, and its attention is `Attend.light`
-
-
-_IS_LIGHT = attrgetter("light")
-
-
-def spread(args: tuple[Any, ...] | None, kwargs: dict[str, Any], x: Tensor) -> tuple[tuple[Any, ...], tuple[str, ...]]:
-    """All values of a call, and the keywords of the last of them."""
-    return (x, *(args or ()), *kwargs.values()), ("hidden_states",) * (args is None) + tuple(kwargs)
-
-
-def _run_steps(
-    _: nn.Module, steps: Sequence[_Step], args: Any, kwargs: dict[str, Any], mask: Any, scope: Scope, x: Tensor
-) -> Tensor:
-    values, attended = (x, *(args or ()), *kwargs.values()), None
-    waiting: list[Half] = []
-    for form, blocks, tables, attend, _light in steps:
-        if waiting and (isinstance(blocks, Declined) or blocks.heads is not None):
-            x, waiting, attended = _run_waiting(scope, waiting, x, attended), [], None
-        if isinstance(blocks, Declined):
-            body = attend and partial(run_parts, scope, form.attention, values, mask, attend)
-            x = _run_own_modules(form, x, values, body)
-            continue
-        if blocks.heads is not None:
-            with scope.no_attention():
-                x, q, k, v = before_attention(scope, blocks.heads, x, *tables)
-            k, v = update_cache(form.attention, values, mask, k, v)  # type: ignore[arg-type]
-            attended = attend.function(scope, q, k, v)
-            if needs_order():
-                set_gradient_order(_order_before(form, blocks.heads), q)
-            del q, k, v
-        waiting.append(blocks.half)
-    return _run_waiting(scope, waiting, x, attended) if waiting else x
-
-
-def _run_own_modules(form: HalfForm, x: Tensor, values: tuple[Any, ...], body: Any) -> Tensor:
-    """`body`, if there is one, takes the place of the module of that name."""
-    made = x
-    for index, (module, args, kwargs, part) in enumerate(form.calls):
-        if body is not None and index == form.body:
-            made = body(made)
-            continue
-        given = (*values, made)
-        made = module(*fill(args, given), **fill(kwargs, given))
-        made = made if part is None else made[part]
-    return x + (made if form.scale == 1 else made * form.scale)
-
-
-def _run_waiting(scope: Scope, waiting: list[Half], x: Tensor, attended: Tensor | None) -> Tensor:
-    with scope.no_attention():
-        out = run_halves(scope, waiting, x, attended)
-    if needs_order():
-        parts = (((it.post or ())[:2], it.body.gradient_order(), (it.pre or ())[:2]) for it in reversed(waiting))
-        set_gradient_order((tensor for groups in parts for group in groups for tensor in group), out)
-    return out
-
-
-def _order_before(form: HalfForm, heads: Heads) -> Iterator[Tensor | None]:
-    """The parameters, from the module that stock calls last to the one that it calls first."""
-    attention: AttentionForm = form.attention  # type: ignore[assignment]
-    for module in reversed(attention.order):
-        if module in attention.norms:
-            yield from heads.norms[attention.norms.index(module)][:2]
-        else:
-            yield from heads.projection.order_of(attention.inward.index(module))
-    yield from (heads.pre or ())[:2]
+        return Step(half, blocks, tables, attend, light)

@@ -30,7 +30,8 @@ def warm_up(scope: Scope, steps: Sequence[tuple[Blocks, Any]], x: Tensor) -> Non
         torch.autograd.grad(out, start, out.detach())
         if (norm := half.pre or half.post) is not None:  # the model's last, which has no residual, is most likely alike
             trained = [it for it in norm[:2] if it is not None and it.requires_grad]
-            norm.backward(x.detach(), x.detach(), Gradients(trained), True)
+            with torch.no_grad():
+                norm.backward(x, x, Gradients(trained), True)
 
     if steps and not any(blocks.fetches() for blocks, _ in steps):
         compile_ahead(run, x.device)

@@ -12,12 +12,11 @@ from liger_dist.config import nearest
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy_rows import CORRECT, LOSS, Z_LOSS, CrossEntropyRows, RowOptions
 from liger_dist.ops._dispatch import math_dtype, plain_numbers
-from liger_dist.ops._first_order import first_order
-from liger_dist.ops._head import Head, Shard
-from liger_dist.ops._layer import Node, fusable
-from liger_dist.ops._logits_loss import logits_loss, saved_logits
+from liger_dist.ops._head import Head
+from liger_dist.ops._layer import fusable
+from liger_dist.ops._logits_loss import logits_loss, logits_values
 from liger_dist.ops._tokens import Labels, Tokens
-from liger_dist.ops._vocabulary_parallel import ShardRows, shard_in, split_head_values
+from liger_dist.ops._vocabulary_parallel import shard_in, split_head_values
 
 
 class CrossEntropyOutput(NamedTuple):
@@ -182,41 +181,6 @@ def _in_one_node(logits: Tensor, target: Tensor, options: Options, in_place: boo
     if options.return_predicted:
         return PredictingOutput(loss, z_loss, accuracy, best.long())
     return CrossEntropyOutput(loss, z_loss, accuracy)
-
-
-def logits_values(
-    logits: Tensor, tokens: Tokens, options: RowOptions, shard: Shard | None = None, in_place: bool = False
-) -> Tensor:
-    """(values, counted tokens), from logits that exist."""
-    target = tokens.spread(tokens.target).view(-1)
-    if shard is None:
-        return _OfLogits.apply(logits, tokens, CrossEntropyRows(target, options), in_place)
-    rows = ShardRows(target, options, shard, logits.shape[-1])
-    return rows.joined(_OfLogits.apply(logits, tokens, rows, in_place), tokens.target)
-
-
-class _OfLogits(Node):
-    """Ignored rows run with class 0, since packing would copy the logits."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tokens, rows: CrossEntropyRows | ShardRows, in_place: bool) -> Tensor:
-        ctx.tokens, ctx.rows, ctx.in_place, ctx.spent = tokens, rows, in_place and logits.is_contiguous(), False
-        ctx.save_for_backward(logits)
-        values, _ = ctx.rows.of_logits(logits.reshape(-1, logits.shape[-1]), slice(None), None, None)
-        return values.clone() if tokens.index is None else values[:, tokens.index]
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        logits, tokens = saved_logits(ctx), ctx.tokens
-        flat = logits.detach().reshape(-1, logits.shape[-1])
-        grads = flat.detach() if ctx.in_place else flat.new_empty(flat.shape)
-        seeds = torch.stack([tokens.spread(seed).view(-1) for seed in grad[: ctx.rows.differentiable]])
-        ctx.rows.of_logits(flat, slice(None), seeds, grads)
-        if tokens.index is not None:  # an ignored row may hold anything, NaN too
-            ignored = ~tokens.spread(torch.ones_like(tokens.target, dtype=torch.bool)).view(-1)
-            grads.index_fill_(0, torch.nonzero_static(ignored, size=len(flat) - len(tokens))[:, 0], 0)
-        return grads.view(logits.shape), None, None, None
 
 
 def _options(keywords: dict[str, Any]) -> Options:

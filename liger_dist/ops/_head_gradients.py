@@ -15,7 +15,7 @@ from liger_dist.ops._tokens import Tokens
 
 # A slab of the weight's gradient that stays in an H100's L2 between its GEMM and its fold.
 SLAB_BYTES = 32 * 2**20
-# In place of `fp32_sum`: a bf16 weight's gradient is summed in bf16, however many chunks there are.
+# In place of `fp32_sum`: in bf16 no buffer is wider than that, however many chunks there are.
 AS_STORED: Any = object()
 
 
@@ -25,6 +25,7 @@ class HeadGradients:
     def __init__(self, head: Head, tokens: Tokens, needs: tuple[bool, ...], chunks: int, fp32_sum: bool) -> None:
         hidden, weight, bias = head.hidden, head.weight, head.bias
         self._tokens, self._columns = tokens, weight.shape[1]
+        self._narrow = fp32_sum is AS_STORED and head.dtype == torch.bfloat16 and head.vocabulary % ALIGNMENT == 0
         self._dtypes = (hidden.dtype, weight.dtype, None if bias is None else bias.dtype)
         self._hidden = self._weight = self._bias = None
         if needs[0]:
@@ -59,7 +60,7 @@ class HeadGradients:
     def add_hidden(self, span: slice, weight: Tensor, grads: Tensor, units: Tensor) -> None:
         if self._hidden is None:
             return
-        product = _long_product(grads, weight, units.dtype)
+        product = grads @ weight if self._narrow else _long_product(grads, weight, units.dtype)
         rows, index = self._hidden.view(-1, weight.shape[1]), self._tokens.index
         if index is None:
             scale_rows(product, units, rows[span])

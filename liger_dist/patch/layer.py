@@ -12,7 +12,8 @@ from liger_dist._internals.transformers import CHECKPOINT
 from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.config import entry_for
 from liger_dist.modules.guard import transformed
-from liger_dist.modules.layer import FusedLayer, spread
+from liger_dist.modules.layer import FusedLayer
+from liger_dist.modules.steps import spread
 from liger_dist.modules.swap import Fusion, Swap, swap_of
 from liger_dist.ops._accumulation import add_embedding_by_rows
 from liger_dist.planner.fit import Fit

@@ -1,4 +1,4 @@
-"""Cross-entropy, and the total variation between the softmaxes of two rows of logits. Rows labelled -1 give zeros."""
+"""Cross-entropy, and the total variation between the softmaxes of two rows of logits. Ignored rows give zeros."""
 
 import torch
 import triton
@@ -27,13 +27,15 @@ def _log_total(picked: tl.tensor, top: tl.tensor, others: tl.tensor) -> tl.tenso
     return tl.where(picked == top, log1p(others), tl.log(others + tl.exp(picked - top)))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ignored"])
 def _forward(
     student: tl.tensor,
     teacher: tl.tensor,
     labels: tl.tensor,
-    out: tl.tensor,
+    loss: tl.tensor,
+    distance: tl.tensor,
     statistics: tl.tensor,
+    ignored: tl.tensor,
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -41,7 +43,10 @@ def _forward(
     student += row * width
     teacher += row * width
     label = tl.load(labels + row)
-    if label >= 0:
+    if (label == ignored) | (label < 0) | (label >= width):
+        tl.store(loss + row, 0.0)
+        tl.store(distance + row, 0.0)
+    else:
         # The label's terms are kept apart: a probability that rounds to 1 would leave no loss and no gradient.
         picked, teacher_picked = read_logits(student, label, width, 1.0), read_logits(teacher, label, width, 1.0)
         top, others, teacher_top, teacher_others = picked, 0.0, teacher_picked, 0.0
@@ -69,8 +74,8 @@ def _forward(
         )
         left, teacher_left = tl.exp(tl.log(others) - log_total), tl.exp(tl.log(teacher_others) - teacher_log_total)
         own_gap, signed_rest = tl.where(share > 0.5, teacher_left - left, share - teacher_share), tl.sum(signed)
-        tl.store(out + row, top - tl.load(student + label).to(tl.float32) + log_total)
-        tl.store(out + tl.num_programs(0) + row, 0.5 * (tl.sum(distances) + tl.abs(own_gap)))
+        tl.store(loss + row, top - tl.load(student + label).to(tl.float32) + log_total)
+        tl.store(distance + row, 0.5 * (tl.sum(distances) + tl.abs(own_gap)))
         own = statistics + row * 7
         tl.store(own, top)
         tl.store(own + 1, log_total)
@@ -81,39 +86,58 @@ def _forward(
         tl.store(own + 6, share * (_sign(own_gap) * left - signed_rest))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ignored", "loss_stride", "distance_stride"])
 def _backward(
-    seeds: tl.tensor,
+    of_loss: tl.tensor,
+    of_distance: tl.tensor,
     student: tl.tensor,
     teacher: tl.tensor,
     labels: tl.tensor,
     statistics: tl.tensor,
     out: tl.tensor,
+    ignored: tl.tensor,
+    loss_stride: tl.tensor,
+    distance_stride: tl.tensor,
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     label, own, grad = tl.load(labels + row), statistics + row * 7, tl.zeros((BLOCK,), tl.float32)
-    if label >= 0:
+    if label != ignored:
         p = _shares(student + row * width, columns, width, tl.load(own), tl.load(own + 1))
         q = _shares(teacher + row * width, columns, width, tl.load(own + 2), tl.load(own + 3))
-        on_loss, on_distance = tl.load(seeds + row), 0.5 * tl.load(seeds + tl.num_programs(0) + row)
+        on_loss, on_distance = tl.load(of_loss + row * loss_stride), 0.5 * tl.load(of_distance + row * distance_stride)
         at_label = on_loss * tl.load(own + 5) + on_distance * tl.load(own + 6)
         grad = tl.where(columns == label, at_label, p * (on_loss + on_distance * (_sign(p - q) - tl.load(own + 4))))
     store(out + row * width + columns, grad, columns < width)
 
 
-def forward(student: Tensor, teacher: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-    (count, width), out = student.shape, student.new_zeros(2, len(student), dtype=torch.float32)
-    statistics = out.new_empty(count, 7)
-    launch(_forward, (count,), student, teacher, labels, out, statistics, width, **along_row(width))
-    return out, statistics
+def forward(student: Tensor, teacher: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, ...]:
+    count, width = student.shape
+    results = [student.new_empty(shape, dtype=torch.float32) for shape in (count, count, (count, 7))]
+    launch(_forward, (count,), student, teacher, labels, *results, ignored, width, **along_row(width))
+    return tuple(results)
 
 
 def backward(
-    grad: Tensor, needs: tuple[bool, ...], student: Tensor, teacher: Tensor, labels: Tensor, statistics: Tensor
-) -> tuple[Tensor | None, ...]:
+    of_loss: Tensor,
+    of_distance: Tensor,
+    student: Tensor,
+    teacher: Tensor,
+    labels: Tensor,
+    statistics: Tensor,
+    ignored: int,
+) -> Tensor:
     (count, width), out, plan = student.shape, torch.empty_like(student), along_row(min(student.shape[1], 4096))
-    grid = count, cdiv(width, plan["BLOCK"])
-    launch(_backward, grid, grad, student, teacher, labels, statistics, out, width, **plan)
-    return out, None, None
+    tensors = of_loss, of_distance, student, teacher, labels, statistics, out
+    launch(
+        _backward,
+        (count, cdiv(width, plan["BLOCK"])),
+        *tensors,
+        ignored,
+        of_loss.stride(0),
+        of_distance.stride(0),
+        width,
+        **plan,
+    )
+    return out

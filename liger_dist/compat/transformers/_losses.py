@@ -29,7 +29,8 @@ def _ligers_logits_mib(hidden: Tensor, weight: Tensor, multiple: int) -> float:
         return _LEAST_MIB
     (vocabulary, width), tokens = weight.shape, hidden.shape[:-1].numel()
     rows = -(-tokens // -(-vocabulary // (multiple * width)))
-    return max(2 ** max(rows - 1, 0).bit_length() * vocabulary * hidden.itemsize / 2**20, _LEAST_MIB)
+    row = Head(hidden, weight, None, hidden.dtype).bytes_a_row()
+    return max(2 ** max(rows - 1, 0).bit_length() * row / 2**20, _LEAST_MIB)
 
 
 class LigerCrossEntropyLoss(_losses.LigerCrossEntropyLoss):
@@ -44,7 +45,7 @@ class LigerFusedLinearCrossEntropyLoss(_losses.LigerFusedLinearCrossEntropyLoss)
     chunk_mem_const = 1  # Liger's scratch, in multiples of the hidden states
 
     def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
-        return 13 / 16 * _ligers_logits_mib(hidden, weight, self.chunk_mem_const)  # the rest is for our other buffers
+        return _ligers_logits_mib(hidden, weight, self.chunk_mem_const)
 
     def _summing(self) -> Any:
         """Our finer sum of many chunks needs a buffer beside the gradient, and so many more passes."""
@@ -87,8 +88,7 @@ class LigerFusedCETVDLoss(Fields):
     ignore_index: int = -100
 
     def forward(self, student_logits: Tensor, teacher_logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        both = cross_entropy_and_variation(student_logits, teacher_logits, target, self.ignore_index)
-        return both[0], both[1]
+        return cross_entropy_and_variation(student_logits, teacher_logits, target, self.ignore_index)
 
 
 @dataclass(eq=False)
@@ -114,7 +114,7 @@ class LigerFusedLinearKLDivLoss(Fields):
         divisor = {"sum": 1, "batchmean": len(tokens), "mean": len(tokens) * head.vocabulary}[self.reduction]
         weights = target.new_full((len(tokens),), 1 / max(divisor, 1), dtype=math_dtype(student_input))
         rows = KlRows(target, tokens, self.temperature, self.eps)
-        scratch = min(1.01 * _ligers_logits_mib(student_input, student_weight, 16), Config().loss_scratch_mib)
+        scratch = min(_ligers_logits_mib(student_input, student_weight, 16), Config().loss_scratch_mib)
         return Loop(tokens, rows, scratch, fp32_sum(self.accum_dtype)).summed(head, weights)[0]
 
 

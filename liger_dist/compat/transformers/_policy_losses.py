@@ -13,12 +13,15 @@ from liger_dist import ops
 from liger_dist._internals.autograd import never_compiled
 from liger_dist.compat._arguments import Fields, scratch_mib
 from liger_dist.compat._policy import Policy, all_tokens, ranks
+from liger_dist.config import plain
 from liger_dist.losses._grpo import by_token
 from liger_dist.losses._inputs import token_mean
 from liger_dist.ops._chunks import Loop
+from liger_dist.ops._cross_entropy_rows import RowOptions
 from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._head import Head
 from liger_dist.ops._layer import fusable
+from liger_dist.ops._logits_loss import logits_loss
 from liger_dist.ops._logprobs import tempered
 from liger_dist.ops._rare.clipped_policy import ClippedCosts
 from liger_dist.ops._rare.score_centering import ISCorrection, ScoreCenteringRows
@@ -97,6 +100,13 @@ def _whole(parameter: Any) -> Any:
     return parameter.full_tensor(grad_placements=[Partial("avg")] * parameter.device_mesh.ndim)
 
 
+def _negative_logprobs(logits: Tensor, target: Tensor, scale: float, in_place: bool) -> Tensor:
+    if logits.numel() and fusable(logits):
+        return logits_loss(logits, target, -100, "none", RowOptions(scale=plain(scale)), in_place)[0]
+    options: dict[str, Any] = {"reduction": "none", "scale": scale, "in_place": in_place}
+    return ops.cross_entropy(logits.flatten(0, 1), target.flatten(), **options).view(target.shape)
+
+
 def triton_grpo_loss(
     logits: Tensor,
     old_logp: Tensor | None,
@@ -136,11 +146,10 @@ def triton_grpo_loss(
     if beta and ref_logp is None:
         raise ValueError(f"beta={beta} weighs the KL to a reference model; pass ref_logp, or beta=0")
     ids = completion_ids if completion_mask is None else completion_ids.masked_fill(completion_mask == 0, -100)
-    options: dict[str, Any] = {"reduction": "none", "scale": tempered(1.0, None, temperature)[0], "in_place": inplace}
     if logits.ndim != 3 or logits.shape[:2] != (len(ids), ids.shape[1] + 1):
         raise ValueError(f"logits {tuple(logits.shape)} must have one position more than the ids {tuple(ids.shape)}")
-    nll = ops.cross_entropy(logits.flatten(0, 1), F.pad(ids, (0, 1), value=-100).view(-1), **options)
-    nll, others = nll.view(logits.shape[:2]), (old_logp, ref_logp if beta else None, completion_mask)
+    nll = _negative_logprobs(logits, F.pad(ids, (0, 1), value=-100), tempered(1.0, None, temperature)[0], inplace)
+    others = (old_logp, ref_logp if beta else None, completion_mask)
     usual = objective.kind == "clip" and objective.ratio == "token" and vllm_is_ratio is None and fusable(nll)
     if usual and all(it is None or (it.shape, it.device) == (ids.shape, nll.device) for it in others):
         bounds = 1 - eps_low, 1 + eps_high, delta or math.inf, beta

@@ -16,6 +16,7 @@ from liger_dist.ops._chunks import Chunk, RowLoss, by_formula
 from liger_dist.ops._dispatch import kernels, on_triton
 
 _DUAL_CLIP = 3.0  # PPO's bound on the ratio where the advantage is negative
+_MOST_IDS = 4096  # of a token, for the kernel, which compares all pairs
 
 
 class ISCorrection(NamedTuple):
@@ -67,32 +68,27 @@ class ScoreCenteringRows(RowLoss):
     def __call__(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
         logits = chunk.head.logits(chunk.hidden, chunk.scratch())
         ids, sampler, advantages = (it[chunk.span] for it in self.sampled())
-        advantages = advantages[:, None]
 
         def formula(block: Tensor, rows: slice) -> Tensor:
             logprobs = (block * self.scale).log_softmax(1)
             entropy = torch.special.entr(logprobs.detach().exp()).sum(1)
-            return self._values(logprobs.gather(1, ids[rows]), entropy, sampler[rows], advantages[rows])[0]
+            return self._values(logprobs.gather(1, ids[rows]), entropy, sampler[rows], advantages[rows, None])
 
-        if not on_triton(logits):
+        if not on_triton(logits) or ids.shape[1] > _MOST_IDS:
             return by_formula(formula, logits, chunk.seeds, logits)
         lse, entropy = kernels("rare.row_losses").softmax_statistics(logits, self.scale)
-        logprobs = logits.gather(1, ids).float() * self.scale - lse[:, None]
-        values, slopes = self._values(logprobs, entropy, sampler, advantages)
-        if chunk.seeds is None:
-            return values, lse
-        # The gradient is `sum(slopes * (one_hot(ids) - p))`. An id may come twice, and each gets the sum of its slopes.
-        slopes = slopes * (chunk.seeds.T * self.scale)
-        units = (slopes.abs().sum(1).log2().floor() - 13).clamp(min=-100).exp2()
-        slopes = slopes / units[:, None]
-        slot, total = torch.searchsorted(ids.sort().values, ids), slopes.sum(1, keepdim=True)
-        merged = torch.zeros_like(slopes).scatter_add_(1, slot, slopes).gather(1, slot)
-        kernels("rare.row_losses").scaled_softmax(logits, lse, -total, self.scale)
-        logits.scatter_(1, ids, (merged - total * logprobs.exp()).to(logits.dtype))
-        return values, units
+        low, high, outside, sign = self.correction or ISCorrection()
+        bounds = math.log(low) if low else -math.inf, math.log(high), math.log(_DUAL_CLIP)
+        rows, form = (ids, sampler, advantages, lse, entropy, chunk.seeds), f"{sign} {outside}" * bool(self.correction)
+        values, at_ids = kernels("rare.score_centering").centre(
+            logits, rows, self.scale, self.eps, *bounds, centred=bool(self.centre), form=form
+        )
+        if chunk.seeds is not None:  # the gradient is `sum(slopes * (one_hot(ids) - p))`
+            kernels("rare.row_losses").scaled_softmax(logits, lse, values[5], self.scale)
+            logits.scatter_(1, ids, at_ids)
+        return values[:4], values[4]
 
-    def _values(self, logprobs: Tensor, entropy: Tensor, sampler: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
-        """The values, and the loss's slopes in `logprobs`."""
+    def _values(self, logprobs: Tensor, entropy: Tensor, sampler: Tensor, advantages: Tensor) -> Tensor:
         own, positive, zeros = logprobs.detach(), advantages >= 0, torch.zeros_like(advantages)
         log_ratio = (own[:, :1] - sampler[:, :1]).clamp(-20, 20)
         weight = _log_weighted(self.correction, log_ratio, zeros, positive).exp()
@@ -107,4 +103,4 @@ class ScoreCenteringRows(RowLoss):
             excess = _log_weighted(self.correction, log_p, log_q, positive).exp() - share * p
         slopes = advantages * torch.cat((-weight, excess), 1)
         loss = (slopes * logprobs.where(slopes != 0, 0)).sum(1) - (advantages * share)[:, 0] * entropy
-        return torch.stack((loss, entropy, kl, weight[:, 0] == 0)), slopes
+        return torch.stack((loss, entropy, kl, weight[:, 0] == 0))

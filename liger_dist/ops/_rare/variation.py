@@ -10,8 +10,7 @@ from liger_dist._internals.autograd import never_compiled
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._divergence import Divergence, check_distributions
 from liger_dist.ops._first_order import first_order
-from liger_dist.ops._layer import Node, fusable
-from liger_dist.ops._rare.fused import fused
+from liger_dist.ops._layer import Node, differentiate, evaluate, fusable
 from liger_dist.ops._tokens import Labels
 
 
@@ -59,15 +58,35 @@ class _InOnePass(Node):
 
 
 @never_compiled
-def cross_entropy_and_variation(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    """(2, rows) in fp32: each row's cross-entropy, and the distance between the two softmaxes. Keeps the logits."""
+def cross_entropy_and_variation(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Any:
+    """In fp32: each row's cross-entropy, and the distance between the two softmaxes. Keeps the logits."""
     check_distributions(student, teacher, "none", ("none",))
     _check_pair(student, teacher, target)
-    counted, target = Labels(target, ignore_index, early=True), target.to(student.device, torch.int64)
-    labels = target.clamp(-1, student.shape[1] - 1).masked_fill_(target == ignore_index, -1)
-    both = fused("variation", _both, (student, teacher.detach(), labels))
-    counted.checked(student.shape[1])  # while the kernel runs
-    return both
+    counted, labels = Labels(target, ignore_index, early=True), target.to(student.device, torch.int64, copy=True)
+    if student.numel() and fusable(student, teacher):
+        both = _Both.apply(student.contiguous(), teacher.detach().contiguous(), labels.contiguous(), ignore_index)
+        counted.checked(student.shape[1])  # while the kernel runs, which passes over a label that is out of range
+        return both
+    counted.checked(student.shape[1])
+    both = evaluate(_both, student, teacher.detach(), labels.masked_fill_(labels == ignore_index, -1))
+    return both[0], both[1]
+
+
+class _Both(Node):
+    @staticmethod
+    def forward(ctx: Any, student: Tensor, teacher: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
+        loss, distance, statistics = kernels("rare.variation").forward(student, teacher, labels, ignored)
+        ctx.ignored = ignored
+        ctx.save_for_backward(student, teacher, labels, statistics)
+        return loss, distance
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        student, teacher, labels, _ = saved = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            inputs = student, teacher, labels.masked_fill(labels == ctx.ignored, -1)
+            return *differentiate(_both, inputs, (True, False, False), torch.stack(grads)), None
+        return kernels("rare.variation").backward(*grads, *saved, ctx.ignored), None, None, None
 
 
 def _both(student: Tensor, teacher: Tensor, labels: Tensor) -> Tensor:
