@@ -100,7 +100,7 @@ def measure(name: str, options: argparse.Namespace, timed: bool) -> str:
         root = "the comparison"
         line = compared(results.pop(0), results.pop(), TOLERANCE[maker(OURS).dtype])
         if timed:
-            ms, mib = interleaved(calls, repeats=5), {it: peak_bytes(call) / 2**20 for it, call in calls.items()}
+            ms, mib = interleaved(calls, repeats=9), {it: peak_bytes(call) / 2**20 for it, call in calls.items()}
             verdict = " SLOWER" * (ms[OURS] > 1.03 * ms[THEIRS]) + " LARGER" * (mib[OURS] > 1.01 * mib[THEIRS] + 1)
             line += f" | {ms[OURS]:.3g} / {ms[THEIRS]:.3g} | {mib[OURS]:.0f} / {mib[THEIRS]:.0f}{verdict}"
     except Exception as error:

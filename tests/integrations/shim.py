@@ -34,3 +34,6 @@ def run(script, *arguments):
 if __name__ == "__main__":
     install()
     run(*sys.argv[1:])
+    if not torch.cuda.is_available():  # a thread of gloo's that lets go of a tensor while Python shuts down aborts it
+        sys.stdout.flush()
+        os._exit(0)
