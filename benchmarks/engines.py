@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, Mix
 import liger_dist
 from benchmarks.models import prepare
 
-# DeepSpeed's engines are never quite freed, so they come last, and Ulysses replaces SDPA for good.
+# DeepSpeed's engines come last, since ZeRO-3 replaces `F.linear` for good, and Ulysses SDPA.
 DATA_PARALLEL = ("fsdp2", "fsdp2, fp32 shards", "fsdp1, fp32 shards", "zero2", "zero3")
 PAIRED = ("zero2, AutoTP", "zero3, Ulysses")
 

@@ -85,13 +85,13 @@ def _time(name: str, quick: bool) -> dict[str, Any]:
     return row
 
 
-def _rank(output: str, quick: bool, words: list[str]) -> None:
+def _rank(output: str, quick: bool, names: list[str]) -> None:
     gpu = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpu else torch.device("cpu")
     torch.cuda.set_device(device) if gpu else None
     dist.init_process_group("nccl" if gpu else "gloo")
-    names, right, rows = DATA_PARALLEL + PAIRED * (dist.get_world_size() % 2 == 0), _stock_losses(device), []
-    for name in (name for name in names if not words or any(word in name for word in words)):
+    right, rows = _stock_losses(device), []
+    for name in names:
         rows.append({"engine": name} | _check(name, right) | (_time(name, quick) if gpu else {}))
         gc.collect()
     if dist.get_rank() == 0:
@@ -102,11 +102,15 @@ def _rank(output: str, quick: bool, words: list[str]) -> None:
 def run(quick: bool, words: list[str] | None = None) -> list[dict[str, Any]]:
     """`quick` leaves Liger out."""
     ranks = torch.cuda.device_count() or 2
-    with tempfile.NamedTemporaryFile() as output:
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-        own = ["--rank", output.name, *["--quick"] * quick, *(words or ())]
-        subprocess.run([*launcher, "-m", "benchmarks.sharded", *own], check=True)
-        rows = json.load(output)
+    names = [it for it in DATA_PARALLEL + PAIRED * (ranks % 2 == 0) if not words or any(word in it for word in words)]
+    # DeepSpeed's engines are never quite freed, so on GPUs none follows another in one launch.
+    later = [name for name in names if name.startswith("zero") and torch.cuda.is_available()][1:]
+    launcher, rows = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"], []
+    for group in ([name for name in names if name not in later], *([name] for name in later)):
+        with tempfile.NamedTemporaryFile() as output:
+            own = ["--rank", output.name, *["--quick"] * quick, *group]
+            subprocess.run([*launcher, "-m", "benchmarks.sharded", *own], check=True)
+            rows += json.load(output)
     show(f"Engines on {ranks} ranks", rows)
     if wrong := [row["engine"] for row in rows if row["right"] != "yes"]:
         sys.exit(f"the losses are not those of one stock process under {'; '.join(wrong)}")

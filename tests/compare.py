@@ -13,6 +13,11 @@ def error(actual, expected):
     return ((actual - expected).norm() / (expected.norm().item() or 1)).item()
 
 
+def worst(errors):
+    """Python's `max` would pass over a NaN."""
+    return torch.tensor(list(errors), dtype=torch.float64).max().item()
+
+
 def assert_close(actual, expected, tolerance=None, what="result"):
     tolerance = TOLERANCE[actual.dtype] if tolerance is None else tolerance
     found = error(actual, expected)

@@ -14,6 +14,7 @@ from liger_dist.head.call import path_to_head
 from liger_dist.head.causal_loss import LossFunction, has_stock_loss, targets
 from liger_dist.head.fused import FusedLoss
 from liger_dist.integrations.builds import when_built
+from liger_dist.integrations.trl import has_trl_head
 from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.swap import swaps_in
 from liger_dist.patch.apply import apply, report_of
@@ -55,6 +56,9 @@ def _options(flags: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def fuse(model: nn.Module, flags: Mapping[str, Any], base: Config | None = None) -> None:
+    # TRL turns Liger's loss off for the sake of its own head. Ours takes the place of that, and drops the padding.
+    if not flags.get("cross_entropy") and any(map(has_trl_head, model.modules())):
+        flags = {name: value for name, value in flags.items() if name != "fused_linear_cross_entropy"}
     report = apply(model, base, **(options := _options(flags)))
     if not flags.get("relu_squared", True) and any(it.form.activation is None for it in swaps_in(model, FusedMlp)):
         report = apply(model, base, **options | {"mlp": False})

@@ -36,7 +36,7 @@ def attach(model: nn.Module) -> None:
 
 
 def has_trl_head(model: nn.Module) -> bool:
-    return "_liger_dist_trl" in vars(model)
+    return "_liger_dist_trl" in vars(model) or settings_of(vars(model).get("forward")) is not None
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from liger_dist.planner.choice import CHOICES, least_budget
-from tests.compare import error
+from tests.compare import error, worst
 from tests.engines.support import LEARNING_RATE, Engine, start
 from tests.engines.training import Case, build, update
 from tests.planner.test_plan import fit_of
@@ -54,9 +54,9 @@ def train(name, case, device):
         engine.backward_and_step(engine.model(**inputs(step, dist.get_rank(), device)).loss)
         chosen.append(max(map(CHOICES.index, fit._runs[-1].levels)))
     ours, stock = update(case, engine.weights()), stock_update(case, device)
-    worst, held = max(error(ours[key], right) for key, right in stock.items()), fit._survey.footprint
+    largest, held = worst(error(ours[key], right) for key, right in stock.items()), fit._survey.footprint
     whole = sum(parameter.nbytes for parameter in build(case).parameters())
-    return {"error": worst, "dearest": chosen, "share of the weights": held.weights / whole}
+    return {"error": largest, "dearest": chosen, "share of the weights": held.weights / whole}
 
 
 def refusal(device):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import liger_dist
 from liger_dist import losses
-from tests.compare import error
+from tests.compare import error, worst
 from tests.engines.support import LEARNING_RATE, Engine, start
 from tests.ops.test_distillation import of_logits
 from tests.support import batch, tiny
@@ -98,7 +98,7 @@ def main(output):
         print("running", case)
         ours, right = our_weights(*case, device), stock_weights(case[0], device)
         begun = build(case[0])[0].named_parameters()
-        errors[str(case)] = max(error(ours[name] - first, right[name] - first) for name, first in begun)
+        errors[str(case)] = worst(error(ours[name] - first, right[name] - first) for name, first in begun)
     if dist.get_rank() == 0:
         Path(output).write_text(json.dumps(errors))
     dist.barrier()

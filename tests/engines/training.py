@@ -15,7 +15,7 @@ import torch.distributed as dist
 import liger_dist
 from liger_dist.config import LEVELS
 from liger_dist.patch.apply import report_of
-from tests.compare import error
+from tests.compare import error, worst
 from tests.engines.support import LEARNING_RATE, Engine, start
 from tests.support import batch, tiny, with_lora
 
@@ -140,7 +140,9 @@ def stock_update(case, device):
 
 @cache
 def first_weights(kind, variant):
-    return {name: weight.detach() for name, weight in build(Case(kind, variant=variant)).named_parameters()}
+    """Not the packed ones, whose bits are no numbers."""
+    named = build(Case(kind, variant=variant)).named_parameters()
+    return {name: weight.detach().cpu() for name, weight in named if not hasattr(weight, "quant_state")}
 
 
 def update(case, weights):
@@ -195,7 +197,8 @@ def main(output, *engines):
                 flat = [torch.cat([t.flatten() for t in each.values()]) for each in (ours, stock(case), exact)]
                 results[f"{engine} {case}"] = error(flat[0], flat[2]), 1.5 * error(flat[1], flat[2])
             elif dist.get_rank() == 0:
-                results[f"{engine} {case}"] = max(error(ours[name], right) for name, right in stock(case).items()), 1e-4
+                errors = (error(ours[name], right) for name, right in stock(case).items())
+                results[f"{engine} {case}"] = worst(errors), 1e-4
     if dist.get_rank() == 0:
         Path(output).write_text(json.dumps(results))
     dist.barrier()

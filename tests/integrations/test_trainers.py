@@ -93,7 +93,8 @@ def test_builds_logits_only_where_they_are_read_and_says_so_once(folder, case):
         assert fused["logits"] == {"training": False, "loss only": False, "metrics": True}
         # What Trainer makes of "auto" for ZeRO-3's two buckets is less than a layer.
         assert fused["said"].count("which is less than a layer") == 2 * case.startswith("zero3")
-        assert fused["said"].count("liger-dist:") == 1 + 2 * case.startswith("zero3")
+        said = [line for line in fused["said"].splitlines() if "liger-dist:" in line]
+        assert len(said) == 1 + 2 * case.startswith("zero3") and "fused    loss" in fused["said"], said
     else:
         assert fused["logits"] == result(folder, "stock", case)["logits"]
         assert fused["said"].count(reason) == 1

@@ -98,7 +98,7 @@ def test_a_trainer_logs_the_same(job, tmp_path, monkeypatch):
         assert not noted(report, "has no effect") and not noted(report, "TRL") and "loss" in report.fused.values()
         assert "run" in calls and ("padded" in calls or "packing" in job)
         if job in ("sft", "sft, full"):  # two steps and an evaluation compute the logits once each
-            assert calls.count("run") == 3
+            assert calls.count("run") == 3 + torch.cuda.is_available()  # and a stand-in, to compile the kernels
 
 
 @pytest.mark.parametrize("trained", [False, True])
