@@ -142,7 +142,7 @@ def test_use_liger_kernel_in_trl(tmp_path):
     job = trl.SFTTrainer, trl.SFTConfig, tmp_path, datasets.Dataset.from_dict({"text": PROMPTS})
     _, right = trained(*job, {}, processing_class=tokenizer())
     model, found = trained(*job, {"use_liger_kernel": True}, processing_class=tokenizer())
-    assert parts(model) == {"loss", "norm", "mlp"}  # TRL has a fused head of its own
+    assert parts(model) == {"loss", "norm", "mlp"}  # though TRL turns Liger's loss off
     assert_close(found, right)
 
 
