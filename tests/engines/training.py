@@ -113,7 +113,8 @@ def counted_tokens(step):
 def loss_of(model, case, step, micro, rank, device):
     """This micro-batch's share of the mean over all tokens of the step."""
     inputs = micro_batch(step, micro, rank, device) | {"num_items_in_batch": counted_tokens(step), "use_cache": False}
-    if case.variant == "rank 0 routes to two" and rank == 0:  # its tokens are all alike, so two experts get none
+    # Its tokens are all alike, so two experts get none. On a lone rank not in all batches, or q and k get no gradient.
+    if case.variant == "rank 0 routes to two" and rank == 0 and (micro == 0 or dist.get_world_size() > 1):
         inputs["input_ids"].fill_(7)
     if "uneven" in case.variant:
         inputs = made_uneven(inputs, step, micro, rank)
