@@ -19,7 +19,7 @@ LABELS = {
     "mlp": ("mlp", (0, 7)),
     "layer": ("layer", (-20, -3)),
     "stock": ("stock", (0, -14)),
-    "Liger": ("Liger", (0, -14)),
+    "Liger": ("Liger", (-19, -3)),
     "Liger + GC": ("Liger + checkpointing", (48, -14)),
     "Liger + group_by_length": ("Liger, rows grouped by length", (30, 7)),
     "compile": ("torch.compile", (42, -3)),
@@ -58,7 +58,7 @@ def _panel(axes: Any, points: Points) -> None:
     axes.set_xlim(-1, 1.1 * max(memory for memory, _ in points.values()))
     axes.set_ylim(0, 1.15 * max(speed for _, speed in points.values()))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
+    axes.legend(loc="lower left", frameon=False)
 
 
 if __name__ == "__main__":
