@@ -74,3 +74,10 @@ def test_a_forward_kl_keeps_only_the_target(device):
         loss = fn.liger_kl_div(x := student.clone().requires_grad_(), target, reduction="sum", log_target=True)
     assert x.data_ptr() not in kept
     assert_close(torch.autograd.grad(loss, x)[0], -target.double().exp())
+
+
+@pytest.mark.parametrize("name", list(OPS)[1:])
+def test_the_compiler_gets_the_formula_in_one_graph(name):
+    leaf = torch.randn(6, 16, requires_grad=True)
+    compiled = torch.compile(OPS[name][0], backend="eager", fullgraph=True)
+    assert_close(gradient(compiled, leaf, "alone")[0], gradient(OPS[name][1], leaf.double(), "alone")[0], 1e-4)

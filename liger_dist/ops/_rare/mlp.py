@@ -36,7 +36,7 @@ def scaled_glu(
 def _product(activation: Activation, scales: Scales, gate: Tensor, up: Tensor | None = None) -> Tensor:
     gate, up = gate.chunk(2, -1) if up is None else (gate, up)
     product = glu_formula(activation, gate.to(math_dtype(gate)) * scales[0], up) * scales[1]
-    return product.to(torch.result_type(gate, up))
+    return product.to(torch.promote_types(gate.dtype, up.dtype))
 
 
 def _gate_and_up(parts: Sequence[Any]) -> Sequence[Any]:

@@ -14,7 +14,7 @@ from liger_dist.ops._spending import aliases, spent
 
 def spending_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: NormSettings) -> Tensor | None:
     """None unless the kernels take the tensors, and x may be spent. It costs the host more than the norms of `ops`."""
-    if x.grad_fn is None or not x.ndim or not fusable(x, weight, bias):
+    if not fusable(x, weight, bias) or x.grad_fn is None or not x.ndim:
         return None
     check_parameter("weight", weight, x, x.shape[-1])
     check_parameter("bias", bias, x, x.shape[-1])
