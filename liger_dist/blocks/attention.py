@@ -131,7 +131,8 @@ def before_attention(scope: Scope, heads: Heads, x: Tensor, cos: Tensor | None, 
     if heads.pre is not None:
         scope.reach("lean")
     again = _Again(heads, cos, sin) if scope.rebuilds else None
-    outputs = _apply(again or scope.level == "keep", heads, parameters, cos, sin, x, *parameters.trained)
+    keep = again is None and scope.level == "keep"
+    outputs = _apply(keep, again, heads, parameters, cos, sin, x, *parameters.trained)
     for index, output in enumerate(outputs[1:] if again else ()):
         scope.rebuildable(output.transpose(1, 2), partial(again.result, index), x)  # type: ignore[union-attr]
     return outputs
@@ -156,28 +157,38 @@ class _Again:
 
 
 class _Heads(torch.autograd.Function):
-    """`keep` says whether it keeps the norm's result, or is what it has in place of all but its inputs."""
+    """`keep` says whether it keeps the norm's result. With `again` it keeps its inputs alone."""
 
     @staticmethod
     def forward(
-        ctx: Any, keep: Any, heads: Heads, parameters: Parameters, cos: Any, sin: Any, x: Tensor, *_: Tensor
+        ctx: Any,
+        keep: bool,
+        again: Any,
+        heads: Heads,
+        parameters: Parameters,
+        cos: Any,
+        sin: Any,
+        x: Tensor,
+        *_: Tensor,
     ) -> Any:
         saved, q, k, v = heads.forward(x, cos, sin)
-        ctx.state = keep, heads, parameters
-        ctx.save_for_backward(x, cos, sin, *(saved if keep is True else () if keep else (None, *saved[1:])))
+        ctx.state = keep, again, heads, parameters
+        kept = saved if keep else (None, *saved[1:])
+        ctx.save_for_backward(x, cos, sin, *(() if again else kept))
         same = x.detach()
-        if not ctx.needs_input_grad[5]:
+        if not ctx.needs_input_grad[6]:
             ctx.mark_non_differentiable(same)
         return same, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        (keep, heads, parameters), need_x, (x, cos, sin, *saved) = ctx.state, ctx.needs_input_grad[5], ctx.saved_tensors
+        keep, again, heads, parameters = ctx.state
+        need_x, (x, cos, sin, *saved) = ctx.needs_input_grad[6], ctx.saved_tensors
         if torch.is_grad_enabled():
-            refuse_second_order(keep is not True)
-            return (None,) * 5 + (*parameters.by_formula(partial(heads.formula, cos, sin), (x,), incoming),)
+            refuse_second_order(not keep)
+            return (None,) * 6 + (*parameters.by_formula(partial(heads.formula, cos, sin), (x,), incoming),)
         sums, projection, shape = parameters.gradients(ctx), heads.projection, x.shape
-        rows, low, *raw = saved or keep.result(3, x)
+        rows, low, *raw = saved or again.result(3, x)
         stream, count = x.reshape(-1, shape[-1]), shape[0] * shape[1]
         with without_autocast(x):
             q, k, v = (grad.transpose(1, 2) for grad in incoming[1:])
@@ -185,7 +196,8 @@ class _Heads(torch.autograd.Function):
             outs = joint and heads.split(joint, shape)
             grads = (*heads.rotated_backward((q, k), raw, cos, sin, sums, outs[:2]), v)
             for index, part in enumerate(outs):
-                part if part is grads[index] else part.copy_(grads[index])
+                if part is not grads[index]:
+                    part.copy_(grads[index])
             rebuilt = rows is None and sums.wants(*projection.parameters())
             rows, out = heads.rows(stream) if rebuilt else rows, None
             if need_x or (heads.pre is not None and sums.wants(*heads.pre[:2])):
@@ -195,7 +207,7 @@ class _Heads(torch.autograd.Function):
             del grads, joint, outs, raw
             if out is not None:
                 out = before_norm(heads.pre, out, stream, sums, need_x, incoming[0].reshape(count, -1))
-        return (None,) * 5 + (out.view(shape) if need_x and out is not None else None, *sums.all())
+        return (None,) * 6 + (out.view(shape) if need_x and out is not None else None, *sums.all())
 
 
 _apply = bare_apply(_Heads)

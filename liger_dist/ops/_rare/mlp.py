@@ -46,12 +46,9 @@ def _gate_and_up(parts: Sequence[Any]) -> Sequence[Any]:
 class _ScaledGlu(Node):
     @staticmethod
     def forward(ctx: Any, activation: Activation, scales: Scales, owns_grad: bool, *inputs: Tensor) -> Any:
-        ctx.form, ctx.owns_grad, own, (gate, up) = (
-            (activation, scales),
-            owns_grad,
-            aliases(ctx, *inputs),
-            _gate_and_up(inputs),
-        )
+        ctx.form, ctx.owns_grad = (activation, scales), owns_grad
+        own = aliases(ctx, *inputs)
+        gate, up = _gate_and_up(inputs)
         ctx.save_for_backward(*own)
         kernels("glu").forward(gate, up, out := new_like(gate), activation, scales)
         return out, *own
