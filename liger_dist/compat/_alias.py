@@ -96,7 +96,7 @@ class _Finder(MetaPathFinder, Loader):
                 theirs.loader.exec_module(self.originals.setdefault(name, module_from_spec(theirs)))
             return getattr(self.originals[name], attribute)
 
-        vars(module)["__getattr__"] = find
+        vars(module).update(__getattr__=find, __dir__=lambda: dir(ours))
 
 
 _FINDER = _Finder()

@@ -9,59 +9,29 @@ from torch import Tensor, nn
 from liger_dist import ops
 from liger_dist._imports import when_imported
 from liger_dist.compat._alias import serve_liger
-from liger_dist.config import Config, nearest
+from liger_dist.compat._flags import FLAGS, check_flags, options_for
+from liger_dist.config import Config
 from liger_dist.head.call import path_to_head
 from liger_dist.head.causal_loss import LossFunction, has_stock_loss, targets
 from liger_dist.head.fused import FusedLoss
 from liger_dist.integrations.builds import when_built
 from liger_dist.integrations.trl import has_trl_head
-from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.swap import swaps_in
-from liger_dist.patch.apply import apply, report_of
+from liger_dist.patch.apply import apply_except, report_of
 from liger_dist.report import announce
 
 _PREFIX = "apply_liger_kernel_to_"
 _POSITIONS = "rope", "cross_entropy", "fused_linear_cross_entropy", "rms_norm", "swiglu", "model"
-_PARTS = {
-    "rope": ("rope",),
-    "loss": ("fused_linear_cross_entropy",),
-    "norm": ("rms_norm", "layer_norm"),
-    "mlp": ("swiglu", "geglu"),
-}
-FLAGS = ("cross_entropy", "relu_squared", *(flag for flags in _PARTS.values() for flag in flags))
 
 _wanted: dict[str, dict[str, Any]] = {}  # Liger's flags, by the model types to fuse when they are built
-
-
-def _options(flags: Mapping[str, Any]) -> dict[str, bool]:
-    """Liger's flags as our options."""
-    for flag, value in flags.items():
-        if flag not in FLAGS:
-            raise TypeError(f"unknown Liger flag {flag!r}{nearest(flag, FLAGS)}; the flags are {', '.join(FLAGS)}")
-        if not isinstance(value, bool | None):
-            raise TypeError(f"{flag} must be True or False, not a {type(value).__name__}; pass a model as `model=`")
-    options = {}
-    for part, names in _PARTS.items():
-        values = {flags[name] for name in names if name in flags}
-        values = values - {None} or {False for _ in values}  # None is an option of a config that nobody has set
-        if len(values) > 1:
-            raise ValueError(f'{" and ".join(names)} are one option here, "{part}"; give them the same value')
-        if values:
-            options[part] = values.pop()
-    if flags.get("relu_squared") and not options.setdefault("mlp", True):
-        raise ValueError('relu_squared, swiglu and geglu are one option here, "mlp"; give them the same value')
-    if flags.get("cross_entropy") and options.setdefault("loss", False):
-        raise ValueError("cross_entropy and fused_linear_cross_entropy exclude each other; turn one off")
-    return options
 
 
 def fuse(model: nn.Module, flags: Mapping[str, Any], base: Config | None = None) -> None:
     # TRL turns Liger's loss off for the sake of its own head. Ours takes the place of that, and drops the padding.
     if not flags.get("cross_entropy") and any(map(has_trl_head, model.modules())):
         flags = {name: value for name, value in flags.items() if name != "fused_linear_cross_entropy"}
-    report = apply(model, base, **(options := _options(flags)))
-    if not flags.get("relu_squared", True) and any(it.form.activation is None for it in swaps_in(model, FusedMlp)):
-        report = apply(model, base, **options | {"mlp": False})
+    options, left = options_for(model, flags)
+    report = apply_except(model, Config.parse(base, **options), left)
     if flags.get("cross_entropy"):
         report.fused |= _install_cross_entropy(model)
     if any(map(path_to_head, model.modules())):
@@ -105,7 +75,7 @@ def patcher(name: str, positions: tuple[str, ...] | None = None) -> Callable[...
         if (model := flags.pop("model", None)) is not None:
             fuse(model, flags)
         else:
-            _options(flags)
+            check_flags(flags)
             when_built(_fuse_if_wanted)
             _wanted[kind] = flags
 
@@ -144,7 +114,7 @@ def _build(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     from transformers import AutoModelForCausalLM
 
     flags = {flag: kwargs.pop(flag) for flag in FLAGS if flag in kwargs}
-    _options(flags)  # before the weights load
+    check_flags(flags)  # before the weights load
     result = getattr(AutoModelForCausalLM, method)(*args, **kwargs)
     fuse(result[0] if isinstance(result, tuple) else result, flags)
     return result

@@ -24,9 +24,8 @@ class Form:
     gate: Gate
     dtype: torch.dtype  # of the GEMMs
     transposed: bool = False  # whether the weights are (experts, inputs, outputs)
-    adapted: tuple[
-        int, ...
-    ] = ()  # for each pair of factors, (experts, inputs, rank) and (experts, rank, outputs): 0 or 1
+    # For each pair of factors, (experts, inputs, rank) and (experts, rank, outputs): 0 or 1.
+    adapted: tuple[int, ...] = ()
     keeps: bool = True  # the gate-up product, which backward otherwise computes again
 
 

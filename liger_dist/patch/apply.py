@@ -1,7 +1,7 @@
 """`apply` and `remove`."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -40,7 +40,11 @@ def apply(model: nn.Module, config: Config | Mapping[str, Any] | bool | None = N
     `config` is the `"liger_dist"` entry of a DeepSpeed JSON, and `options` override its keys. Under `strict`, a part
     that cannot be fused is an error, and the model is left unfused.
     """
-    config = Config.parse(config, **options)
+    return apply_except(model, Config.parse(config, **options), ())
+
+
+def apply_except(model: nn.Module, config: Config, left: Container[nn.Module]) -> Report:
+    """The norms, MLPs and experts in `left` keep their own code."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}; load the model first")
     remove(model)
@@ -49,7 +53,7 @@ def apply(model: nn.Module, config: Config | Mapping[str, Any] | bool | None = N
     fusion = Fusion(config, named_kernels=frozenset(kind for part in model.modules() for kind in named_kernels(part)))
     if config.enabled:
         try:
-            _fuse(model, fusion)
+            _fuse(model, fusion, left)
         except BaseException:
             remove(model)
             raise
@@ -77,13 +81,14 @@ def apply_once(model: nn.Module, config: Config | None = None) -> None:
     announce(report_of(model) or apply(model, config))
 
 
-def _fuse(model: nn.Module, fusion: Fusion) -> None:
+def _fuse(model: nn.Module, fusion: Fusion, left: Container[nn.Module]) -> None:
     config, report = fusion.config, fusion.report
     for text in (*map(str, _internals.missing()), *_idle_options(config)):
         note(report, text, aloud=False)
     if readable():
         for name, module in model.named_modules():
-            _fuse_module(module, name, fusion)
+            if module not in left:
+                _fuse_module(module, name, fusion)
         _fuse_layers(model, fusion)
         if config.loss:
             _fuse_heads(model, fusion)

@@ -57,6 +57,58 @@ def test_the_squared_relu_has_a_flag(flag, fused):
     assert parts(model) & {"mlp"} == fused
 
 
+def of_mixed_kinds():
+    model = tiny()
+    model.model.norm = torch.nn.LayerNorm(model.config.hidden_size)
+    model.model.layers[1].mlp.act_fn = torch.nn.GELU()
+    return model
+
+
+KINDS = {
+    "rms_norm": "model.layers.0.input_layernorm",
+    "layer_norm": "model.norm",
+    "swiglu": "model.layers.0.mlp",
+    "geglu": "model.layers.1.mlp",
+}
+
+
+@pytest.mark.parametrize(
+    ("flags", "left"),
+    [
+        ({"rms_norm": True, "layer_norm": False}, {"layer_norm"}),
+        ({"rms_norm": False, "layer_norm": True}, {"rms_norm"}),
+        ({"layer_norm": False, "swiglu": False}, {"layer_norm", "swiglu"}),
+        ({"rms_norm": False, "layer_norm": None, "geglu": False}, {"rms_norm", "layer_norm", "geglu"}),
+        ({"rms_norm": True, "layer_norm": None, "relu_squared": False}, set()),
+    ],
+)
+def test_each_flag_governs_its_own_kind(flags, left):
+    model = of_mixed_kinds()
+    compat.apply_liger_kernel_to_llama(model=model, **flags)
+    assert {flag for flag, name in KINDS.items() if name not in report_of(model).fused} == left
+    assert_same_step(of_mixed_kinds(), model, **batch())
+
+
+@pytest.mark.parametrize(
+    ("flags", "fused"), [({"swiglu": False, "geglu": True}, False), ({"geglu": False, "swiglu": True}, True)]
+)
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_experts_follow_the_flag_of_their_activation(kind, flags, fused):
+    model = tiny(kind)
+    compat.apply_liger_kernel_to_mixtral(model=model, **flags)
+    assert ("mlp" in parts(model)) == fused
+
+
+def test_a_function_put_into_the_table_gets_the_keywords_that_it_names(monkeypatch):
+    calls, model, patching = [], tiny(), compat.transformers.monkey_patch
+    table = patching.MODEL_TYPE_TO_APPLY_LIGER_FN
+    assert {getattr(patching, name) for name in dir(patching) if name.startswith("apply_liger_")} == {*table.values()}
+    monkeypatch.setitem(table, "llama", lambda rope=True, own=0, model=None: calls.append((rope, own, model)))
+    patching._apply_liger_kernel("llama", own=1, swiglu=False)
+    patching._apply_liger_kernel_to_instance(model, rope=False, swiglu=False)
+    assert calls == [(True, 1, None), (False, 0, model)] and not parts(model)
+
+
 def test_cross_entropy_alone_keeps_the_logits(monkeypatch):
     model, calls, op = tiny(), [], liger_dist.ops.cross_entropy
     monkeypatch.setattr(liger_dist.ops, "cross_entropy", lambda *a, **k: calls.append(1) or op(*a, **k))
@@ -98,8 +150,6 @@ def test_the_auto_class_fuses_only_what_it_returns(tmp_path):
     [
         ({"swiglue": True}, 'did you mean "swiglu"'),
         ({"rope": "no"}, "True or False"),
-        ({"relu_squared": True, "swiglu": False}, "same value"),
-        ({"rms_norm": True, "layer_norm": False}, "same value"),
         ({"cross_entropy": True, "fused_linear_cross_entropy": True}, "exclude each other"),
     ],
 )

@@ -147,6 +147,11 @@ def is_transformers_available() -> bool:
     return True
 
 
+def __dir__() -> list[str]:
+    patches = (_patching.PREFIX + kind.replace("-", "_") for kind in _patching.patch_functions())
+    return sorted({*globals(), *__all__, *patches, "MODEL_TYPE_TO_APPLY_LIGER_FN"})
+
+
 def __getattr__(name: str) -> Any:
     if name == "MODEL_TYPE_TO_APPLY_LIGER_FN":
         return _patching.patch_functions()

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import cache
+from inspect import signature
 from typing import Any
 
 from torch import nn
 
-from liger_dist.compat._models import FLAGS, fuse, model_types, patcher
+from liger_dist.compat._flags import FLAGS
+from liger_dist.compat._models import fuse, model_types, patcher
 
 PREFIX = "apply_liger_kernel_to_"
 _LOSSES = "cross_entropy fused_linear_cross_entropy"
@@ -43,8 +45,19 @@ def patch_functions() -> dict[str, Any]:
 def _apply_liger_kernel(model_type: str, **kwargs: Any) -> None:
     """As in Liger, a type that is not known and keywords that are no flags are passed over."""
     if (patch := patch_functions().get(model_type)) is not None:
-        patch(**{name: value for name, value in kwargs.items() if name in (*FLAGS, "model")})
+        patch(**_taken_by(patch, kwargs))
 
 
 def _apply_liger_kernel_to_instance(model: nn.Module, **kwargs: Any) -> None:
-    fuse(model, {name: value for name, value in kwargs.items() if name in FLAGS})
+    """A model of a type that is not known is fused all the same."""
+    if (patch := patch_functions().get(getattr(getattr(model, "config", None), "model_type", ""))) is not None:
+        patch(model=model, **_taken_by(patch, kwargs))
+    else:
+        fuse(model, {name: value for name, value in kwargs.items() if name in FLAGS})
+
+
+def _taken_by(patch: Callable[..., None], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Users put functions of their own into the table."""
+    named = signature(patch).parameters
+    others = FLAGS if any(it.kind is it.VAR_KEYWORD for it in named.values()) else ()
+    return {name: value for name, value in kwargs.items() if name in named or name in others}
