@@ -12,12 +12,16 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from triton import knobs
+from triton.compiler import make_backend
+from triton.runtime import cache as triton_cache
+from triton.runtime import driver
 
 
 class _Thread(threading.local):
@@ -41,8 +45,24 @@ def collecting() -> Iterator[None]:
 
 def start(kernel: Any, device: int, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     if (device, key := _key(kernel, args, keywords)) not in _jobs:
-        name = hashlib.sha256(repr(key).encode()).hexdigest()
-        _jobs[device, key] = _pool.submit(_compile, kernel, device, name, [*map(_without_memory, args)], keywords)
+        first = _set_up(device)
+        # Taken here, in the order of the launches. Triton 3.6's hash of a kernel depends on which of the functions that
+        # it calls were hashed before, so threads would each time file it under another name, and compile it again.
+        name = hashlib.sha256(repr((kernel.cache_key, key)).encode()).hexdigest()
+        _jobs[device, key] = _pool.submit(
+            _compile, first, kernel, device, name, [*map(_without_memory, args)], keywords
+        )
+
+
+@cache
+def _set_up(device: int) -> list[Future[Any]]:
+    """Triton does these once, but with no lock, so each thread would: build its driver, and hash its 400 MB library."""
+
+    def build_driver() -> None:
+        with torch.cuda.device(device):
+            make_backend(driver.active.get_current_target()).hash()
+
+    return [_pool.submit(build_driver), _pool.submit(getattr(triton_cache, "triton_key", str))]
 
 
 def finish(kernel: Any, device: int, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
@@ -73,7 +93,8 @@ def _without_memory(arg: Any) -> Any:
     return arg
 
 
-def _compile(kernel: Any, device: int, name: str, args: list[Any], keywords: dict[str, Any]) -> None:
+def _compile(first: list[Future[Any]], kernel: Any, device: int, name: str, args: list[Any], keywords: Any) -> None:
+    wait(first)
     # One rank of a node compiles, and the others then find the result in the cache.
     with Path(knobs.cache.dir, f"{name}.lock").open("a") as lock, torch.cuda.device(device):
         fcntl.flock(lock, fcntl.LOCK_EX)

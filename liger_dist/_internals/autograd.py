@@ -67,6 +67,7 @@ _TRACED_ONCE = Private(
 for _name in ("_cuda_getDevice", "_cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else ():
     Private(f"torch:_C.{_name}", "each launch of a kernel takes more of the host's time")
 Private("triton.compiler:CompiledKernel.__init__", "each launch takes more of the host's time", uses="packed_metadata")
+Private("triton.runtime.cache:triton_key", "the first step takes longer")
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:

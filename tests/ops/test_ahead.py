@@ -1,5 +1,12 @@
 """Kernels are compiled side by side before the first step launches them."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -21,6 +28,43 @@ def test_a_launch_that_is_collected_runs_nothing(triton_device, monkeypatch):
     with ahead.collecting():
         assert not ops.swiglu(x, x).any()
     assert len(started) == 1 and ops.swiglu(x, x).all()
+
+
+def test_triton_is_set_up_once_and_hashes_the_kernels_in_the_order_of_their_launches(monkeypatch, tmp_path):
+    events, caller = [], threading.current_thread()
+
+    class Kernel:
+        params = ()
+
+        def __init__(self, name):
+            self.fn = SimpleNamespace(__module__="", __name__=name)
+
+        @property
+        def cache_key(self):
+            events.append((self.fn.__name__, threading.current_thread()))
+
+        def warmup(self, grid):
+            events.append("compiled")
+            return {(1, 1, 1): None}
+
+    def slowly(*_):
+        time.sleep(0.05)
+        events.append("set up")
+        return Mock()
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(ahead, "_jobs", {})
+    monkeypatch.setattr(ahead, "_pool", ThreadPoolExecutor(8))
+    monkeypatch.setattr(ahead, "_set_up", cache(ahead._set_up.__wrapped__))
+    monkeypatch.setattr(ahead, "driver", Mock())
+    monkeypatch.setattr(ahead, "make_backend", slowly)
+    monkeypatch.setattr(ahead.triton_cache, "triton_key", slowly)
+    for name in "abcd":
+        ahead.start(Kernel(name), -1, (), {})
+    for job in ahead._jobs.values():
+        job.result()
+    assert [it for it in events if type(it) is tuple] == [(name, caller) for name in "abcd"]
+    assert [it for it in events if type(it) is str] == ["set up"] * 2 + ["compiled"] * 4
 
 
 @pytest.mark.parametrize("lora", [False, True])
