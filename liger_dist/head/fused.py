@@ -64,7 +64,7 @@ class FusedLoss(Swap):
                 kwargs["labels"] = kwargs["shift_labels"]
                 return self._within(Call(self, kwargs["labels"], args, kwargs, request, alone=True), args, kwargs)
             if skip_logits and labels is None:
-                raise ValueError("skip_logits=True leaves nothing to return without labels; pass labels, or drop it")
+                raise ValueError("skip_logits is True, and without labels nothing is left; pass labels, or drop it")
             skips = self._acts() and (self.skips_logits() if skip_logits is None else skip_logits)
             if skips and labels is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
                 what = "a training step passes no labels, so it builds the logits and the loss is not fused"
