@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist.config import Config
+from liger_dist.ops._head_gradients import Summing
 
 
 class Refusal(ValueError, AssertionError):
@@ -44,11 +45,10 @@ class Function:
         self.apply = apply
 
 
-def fp32_sum(accum_dtype: torch.dtype | None) -> bool:
-    """Whether the weight's gradient is summed in a wide buffer of its own."""
+def summing(accum_dtype: torch.dtype | None, otherwise: Summing = "fine") -> Summing:
     if accum_dtype is not None and not (isinstance(accum_dtype, torch.dtype) and accum_dtype.is_floating_point):
         raise TypeError(f"accum_dtype must be a floating-point dtype or None, not {accum_dtype!r}")
-    return accum_dtype is not None and accum_dtype.itemsize > 2
+    return "fp32" if accum_dtype is not None and accum_dtype.itemsize > 2 else otherwise
 
 
 def scratch_mib(chunk_size: int | None, logits_each: int, weight: Tensor, roomy: bool = False) -> float:

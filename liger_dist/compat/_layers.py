@@ -10,7 +10,7 @@ from liger_dist._internals.modules import any_hook
 from liger_dist.compat._arguments import one_of
 from liger_dist.nn import GeGLU, SwiGLU
 from liger_dist.ops._glu import Activation
-from liger_dist.ops._norm import Cast
+from liger_dist.ops._norm import Cast, layer_settings, rms_settings
 from liger_dist.ops._rare.mlp import Scales, scaled_glu
 from liger_dist.ops._rare.norms import spending_norm
 
@@ -37,14 +37,11 @@ def liger_rms_norm(
     """`in_place` allows backward to overwrite the incoming gradient, which ours never does."""
     if W is not None and hasattr(X, "full_tensor") and not hasattr(W, "full_tensor"):
         X = X.full_tensor()  # a DTensor beside a plain weight
-    cast = cast_of(casting_mode)
-    out = spending_norm(X, W, None, (float(eps), float(offset), False, cast == "before" and W is not None))
-    return (ops.rms_norm(X, W, eps, offset=offset, cast=cast) if out is None else out).to(X.dtype)
+    return spending_norm(X, W, None, rms_settings(X, W, eps, offset, cast_of(casting_mode))).to(X.dtype)
 
 
 def liger_layer_norm(X: Tensor, W: Tensor, B: Tensor | None, eps: float) -> Tensor:
-    out = spending_norm(X, W, B, (float(eps), 0.0, True, False))
-    return ops.layer_norm(X, W, B, eps) if out is None else out
+    return spending_norm(X, W, B, layer_settings(X, W, B, eps))
 
 
 def liger_fused_add_rms_norm(

@@ -1,21 +1,23 @@
 """Liger's cross-entropy and divergence modules. Their settings are dataclass fields, in Liger's order."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from liger_dist import ops
 from liger_dist._internals.autograd import never_compiled
-from liger_dist.compat._arguments import Fields, Refusal, fp32_sum, scratch_mib
+from liger_dist.compat._arguments import Fields, Refusal, scratch_mib, summing
 from liger_dist.config import Config, plain
 from liger_dist.ops._chunks import Loop, RowLoss
+from liger_dist.ops._cross_entropy import linear_loss
 from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._distillation import checked_teacher
 from liger_dist.ops._distillation_rows import DistillationRows, Settings
 from liger_dist.ops._divergence import floored_kl_div
 from liger_dist.ops._head import Head
+from liger_dist.ops._head_gradients import Summing
 from liger_dist.ops._tokens import LabelOutOfRange, Labels, Tokens
 
 
@@ -27,12 +29,12 @@ class CrossEntropyOutput:
     predicted_tokens: Tensor | None = None
 
 
-def _cross_entropy(module: Any, op: Any, *tensors: Tensor, dtype: torch.dtype | None = None, **options: Any) -> Any:
+def _cross_entropy(module: Any, op: Any, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
     names = "ignore_index", "label_smoothing", "reduction", "softcap", "return_z_loss"
     options |= {name: getattr(module, name) for name in names}
     options |= {"return_accuracy": module.return_token_accuracy, "return_predicted": module.return_predicted_tokens}
     try:
-        result = op(*tensors, z_loss=module.lse_square_scale, **options)
+        result = op(*args, z_loss=module.lse_square_scale, **options)
     except LabelOutOfRange as error:
         raise Refusal(f"a target is out of bounds: {error}") from None
     if isinstance(result, Tensor):
@@ -77,25 +79,22 @@ class LigerFusedLinearCrossEntropyLoss(Fields):
     return_token_accuracy: bool = False
     return_predicted_tokens: bool = False
 
+    _summing: ClassVar[Summing] = "fine"
+
     def _check(self) -> None:
-        fp32_sum(self.accum_dtype)
+        summing(self.accum_dtype)
 
     def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
         return Config().loss_scratch_mib
 
-    def _summing(self) -> Any:
-        return fp32_sum(self.accum_dtype)
-
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
         return _cross_entropy(
             self,
-            ops.linear_cross_entropy,
-            *(_input, lin_weight, target),
-            bias=bias,
-            loss_scratch_mib=self._scratch_mib(_input, lin_weight),
+            linear_loss,
+            *(_input, lin_weight, target, bias),
+            *(self._scratch_mib(_input, lin_weight), summing(self.accum_dtype, self._summing)),
             class_weight=self.ce_weight,
             scale_by_probability=self.use_token_scaling,
-            accumulate_fp32=self._summing(),
         )
 
 
@@ -129,7 +128,7 @@ class LigerFusedLinearJSD(Fields):
     accum_dtype: torch.dtype | None = None
 
     def _check(self) -> None:
-        fp32_sum(self.accum_dtype)
+        summing(self.accum_dtype)
 
     def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
         return Config().loss_scratch_mib
@@ -148,7 +147,7 @@ class LigerFusedLinearJSD(Fields):
             beta=self.jsd_beta,
             temperature=self.temperature,
             loss_scratch_mib=self._scratch_mib(student_input, student_weight),
-            accumulate_fp32=fp32_sum(self.accum_dtype),
+            accumulate_fp32=summing(self.accum_dtype) == "fp32",
         )
 
 

@@ -64,7 +64,7 @@ def token_values(
         scale, softcap = tempered(transform["scale"], transform["softcap"], temperature)
         rows = CrossEntropyRows(tokens.target, replace(options, scale=scale, softcap=softcap))
         if head.shard is not None:
-            return tokens.spread(split_head_values(head, tokens, rows.options, scratch_mib, False))
+            return tokens.spread(split_head_values(head, tokens, rows.options, scratch_mib))
         return tokens.spread(Loop(tokens, rows, scratch_mib).per_token(head, foresight))
 
     def unfused(logits: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from liger_dist.ops._accumulation import delivered
 from liger_dist.ops._dispatch import math_dtype, without_autocast
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
-from liger_dist.ops._head_gradients import HeadGradients, pack_rows
+from liger_dist.ops._head_gradients import HeadGradients, Summing, pack_rows
 from liger_dist.ops._layer import Node
 from liger_dist.ops._linear import linear_order
 from liger_dist.ops._order import set_gradient_order
@@ -54,7 +54,7 @@ class Loop:
     tokens: Tokens
     loss: RowLoss
     scratch_mib: float
-    fp32_sum: bool = False
+    summing: Summing = "fine"
 
     def __post_init__(self) -> None:
         if not 0 < self.scratch_mib < float("inf"):
@@ -87,7 +87,7 @@ class Loop:
         most = largest_chunk(len(self.tokens), logit_bytes, width * head.dtype.itemsize, width, self.scratch_mib)
         spans, dtype = _spans(len(self.tokens), most), math_dtype(head.hidden)
         # Its buffers are allocated once the first GEMM is under way: a card that is idle waits for all before that.
-        gradients = cache(partial(HeadGradients, head, self.tokens, needs, len(spans), self.fp32_sum))
+        gradients = cache(partial(HeadGradients, head, self.tokens, needs, len(spans), self.summing))
         head, buffers, values = head.ready(), list[Tensor](), list[Tensor]()
         hurried = len(spans) > 8 and most * head.vocabulary <= 2**25
 

@@ -13,6 +13,7 @@ from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy_rows import CORRECT, LOSS, Z_LOSS, CrossEntropyRows, RowOptions
 from liger_dist.ops._dispatch import math_dtype, plain_numbers
 from liger_dist.ops._head import Head
+from liger_dist.ops._head_gradients import Summing
 from liger_dist.ops._layer import fusable
 from liger_dist.ops._logits_loss import logits_loss, logits_values
 from liger_dist.ops._tokens import Labels, Tokens
@@ -79,7 +80,6 @@ class Options:
 
 
 @never_compiled
-@plain_numbers
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -101,26 +101,43 @@ def linear_cross_entropy(
     With a process `group`, the weight and the bias are this rank's rows of the whole, in the order of the ranks. All
     pass the same hidden states and labels, and get the same loss and the same gradient of the hidden states.
     """
+    summing: Summing = "fp32" if accumulate_fp32 else "fine"
+    return linear_loss(hidden, weight, target, bias, loss_scratch_mib, summing, group, **options)
+
+
+@never_compiled
+@plain_numbers
+def linear_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    scratch_mib: float,
+    summing: Summing,
+    group: Any = None,
+    /,
+    **options: Any,
+) -> Any:
     settings = _options(options)
     shard = None if group is None else shard_in(group, len(weight), target, hidden.device)
     head = Head.checked(hidden, weight, bias, target.shape)
     head = head if shard is None else replace(head, shard=shard)
     tokens = Labels(target, settings.ignore_index).tokens(head.classes, hidden.device)
-    return head_cross_entropy(head, tokens, settings, loss_scratch_mib, accumulate_fp32)
+    return head_cross_entropy(head, tokens, settings, scratch_mib, summing)
 
 
 def head_cross_entropy(
-    head: Head, tokens: Tokens, options: Options, scratch_mib: float, fp32_sum: bool = False, divisor: Any = None
+    head: Head, tokens: Tokens, options: Options, scratch_mib: float, summing: Summing = "fine", divisor: Any = None
 ) -> Any:
     """Dividing the loss here, and not afterwards, spares backward a pass over the weight's gradient."""
     dtype = math_dtype(head.hidden)
     rows = options.rows(tokens, head.classes, dtype)
-    loop = Loop(tokens, rows, scratch_mib, fp32_sum)
+    loop = Loop(tokens, rows, scratch_mib, summing)
     weights = _weights(tokens, options, dtype)
     if divisor is not None:
         weights = weights / (divisor.to(weights.device).reshape(()) if isinstance(divisor, Tensor) else divisor)
     if head.shard is not None:
-        return _result(tokens, options, weights, split_head_values(head, tokens, rows.options, scratch_mib, fp32_sum))
+        return _result(tokens, options, weights, split_head_values(head, tokens, rows.options, scratch_mib, summing))
     if options.reduction == "none":
         return _result(tokens, options, weights, loop.per_token(head))
     loss, values = loop.summed(head, weights.detach())

@@ -11,6 +11,7 @@ from liger_dist.ops._dispatch import math_dtype, plain_numbers
 from liger_dist.ops._distillation_rows import DistillationRows, Settings, aligned
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
+from liger_dist.ops._head_gradients import Summing
 from liger_dist.ops._layer import Node
 from liger_dist.ops._tokens import Labels
 
@@ -56,7 +57,8 @@ def linear_distillation(
     student = Head.checked(hidden, weight, bias, target.shape)
     teacher = checked_teacher(teacher_hidden, teacher_weight, teacher_bias, student)
     labels, divisor = Labels(target, ignore_index), 1 if reduction == "sum" else None
-    return distillation(student, teacher, labels, settings, loss_scratch_mib, divisor, pad_student, accumulate_fp32)
+    summing: Summing = "fp32" if accumulate_fp32 else "fine"
+    return distillation(student, teacher, labels, settings, loss_scratch_mib, divisor, pad_student, summing)
 
 
 def checked_teacher(hidden: Tensor, weight: Tensor, bias: Tensor | None, student: Head) -> Head:
@@ -77,7 +79,7 @@ def distillation(
     scratch_mib: float,
     divisor: Tensor | float | None,
     pad_student: bool = False,
-    fp32_sum: bool = False,
+    summing: Summing = "fine",
 ) -> Tensor:
     """Each side is a head, or logits that exist. The sum is divided by `divisor`: by default, by the tokens' count."""
     like = student.hidden if isinstance(student, Head) else student
@@ -88,7 +90,7 @@ def distillation(
     divisor = divisor.detach().to(like.device).reshape(()) if isinstance(divisor, Tensor) else divisor
     weights = like.new_ones(len(tokens), dtype=math_dtype(like)) / divisor
     if isinstance(student, Head):
-        return Loop(tokens, rows, scratch_mib, fp32_sum).summed(student, weights)[0]
+        return Loop(tokens, rows, scratch_mib, summing).summed(student, weights)[0]
     return _OfLogits.apply(student, rows, weights, scratch_mib, torch.is_grad_enabled() and student.requires_grad)
 
 

@@ -4,7 +4,7 @@ A chunk arrives as `grads`, in 16 bits, and `units`, one fp32 factor a token: th
 nothing underflows in fp16 before the loss scale arrives, and the softmax needs no pass of its own to normalise it.
 """
 
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,17 +15,18 @@ from liger_dist.ops._tokens import Tokens
 
 # A slab of the weight's gradient that stays in an H100's L2 between its GEMM and its fold.
 SLAB_BYTES = 32 * 2**20
-# In place of `fp32_sum`: in bf16 no buffer is wider than that, however many chunks there are.
-AS_STORED: Any = object()
+# How a 16-bit weight's gradient is summed: as finely as its own size allows, in an fp32 buffer, or with no buffer wider
+# than bf16 however many chunks there are.
+Summing = Literal["fine", "fp32", "narrow"]
 
 
 class HeadGradients:
     """Each of the three gets a buffer and a GEMM only if `needs` says so."""
 
-    def __init__(self, head: Head, tokens: Tokens, needs: tuple[bool, ...], chunks: int, fp32_sum: bool) -> None:
+    def __init__(self, head: Head, tokens: Tokens, needs: tuple[bool, ...], chunks: int, summing: Summing) -> None:
         hidden, weight, bias = head.hidden, head.weight, head.bias
         self._tokens, self._columns = tokens, weight.shape[1]
-        self._narrow = fp32_sum is AS_STORED and head.dtype == torch.bfloat16 and head.vocabulary % ALIGNMENT == 0
+        self._narrow = summing == "narrow" and head.dtype == torch.bfloat16 and head.vocabulary % ALIGNMENT == 0
         self._dtypes = (hidden.dtype, weight.dtype, None if bias is None else bias.dtype)
         self._hidden = self._weight = self._bias = None
         if needs[0]:
@@ -33,7 +34,7 @@ class HeadGradients:
             dtype = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
             self._hidden = allocate(hidden.shape, dtype=dtype)
         if needs[1]:
-            self._weight = _WeightSum(weight, head.dtype, chunks, fp32_sum)
+            self._weight = _WeightSum(weight, head.dtype, chunks, summing)
         if bias is not None and needs[2]:
             self._bias = bias.new_zeros(bias.shape, dtype=math_dtype(bias))
 
@@ -112,10 +113,10 @@ class _WeightSum:
     times finer than bf16, with the range of fp32. It is converted in place at the end.
     """
 
-    def __init__(self, weight: Tensor, compute: torch.dtype, chunks: int, fp32_sum: bool) -> None:
+    def __init__(self, weight: Tensor, compute: torch.dtype, chunks: int, summing: Summing) -> None:
         self._dtype, self._empty = weight.dtype, True
-        dtype = math_dtype(weight) if fp32_sum and fp32_sum is not AS_STORED else weight.dtype
-        coarse = chunks > MOST_16_BIT_SUMMANDS and fp32_sum is not AS_STORED
+        dtype = math_dtype(weight) if summing == "fp32" else weight.dtype
+        coarse = chunks > MOST_16_BIT_SUMMANDS and summing != "narrow"
         packed = dtype.itemsize == 2 and (torch.float16 in (dtype, compute) or coarse)
         self._total = weight.new_empty(weight.shape, dtype=torch.float16 if packed else dtype)
         self._units = weight.new_empty(weight.shape[0], dtype=torch.float32) if packed else None

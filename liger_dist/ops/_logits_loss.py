@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_dist._internals.autograd import last_holders, saved_tensor_hooks
 from liger_dist.ops._cross_entropy_rows import CrossEntropyRows, RowOptions
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Shard
 from liger_dist.ops._layer import Node
+from liger_dist.ops._spending import aliases, spent
 from liger_dist.ops._tokens import Labels, Tokens
 from liger_dist.ops._vocabulary_parallel import ShardRows
 
@@ -51,10 +51,9 @@ class _Loss(Node):
         loss = values[0].view(target.shape).clone() if reduction == "none" else values[0].sum()
         count = labels.checked(classes)
         ctx.factor, ctx.values = 1 / max(count, 1) if reduction == "mean" else 1.0, values.detach()
-        ctx.in_place, ctx.spent, ctx.unhooked = in_place and logits.is_contiguous(), False, saved_tensor_hooks() is None
-        ctx.save_for_backward(logits.detach())  # an alias, so that any other holder of the logits is counted
+        ctx.in_place, ctx.spent = in_place and logits.is_contiguous(), False
+        ctx.save_for_backward(*aliases(ctx, logits))
         ctx.mark_non_differentiable(values)
-        ctx.set_materialize_grads(False)
         return loss if ctx.factor == 1 else loss.mul_(ctx.factor), values
 
     @staticmethod
@@ -63,7 +62,7 @@ class _Loss(Node):
         if grad is None:
             return (None,) * 6
         logits = _saved_logits(ctx)
-        over = ctx.in_place or (ctx.unhooked and logits.is_contiguous() and last_holders(logits) == 1)
+        over = ctx.in_place or spent(ctx, logits, returned=False) is not None
         flat = logits.reshape(-1, logits.shape[-1])
         grads, seeds = flat if over else flat.new_empty(flat.shape), grad.reshape(-1) if grad.ndim > 1 else grad
         kernels("cross_entropy").rows(

@@ -33,17 +33,14 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.
     `cast="before"` rounds the normalised row to x's dtype and then multiplies, so the result's dtype is the promotion
     of x's and weight's (Llama). `cast="after"` multiplies in fp32 and rounds once, to x's dtype (Gemma, `torch.nn`).
     """
-    settings = _rms_settings(x, weight, eps, offset, cast)
-    if fusable(x, weight):
-        return _Norm.apply(x, weight, None, None, settings)
-    return evaluate(partial(norm_formula, settings), x, weight, None)
+    return norm(x, weight, None, rms_settings(x, weight, eps, offset, cast))
 
 
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, cast: Cast = "before"
 ) -> tuple[Tensor, Tensor]:
     """`total = x + residual`, then `(rms_norm(total, ...), total)`, in one pass. Backward needs total and weight."""
-    settings = _rms_settings(x, weight, eps, offset, cast)
+    settings = rms_settings(x, weight, eps, offset, cast)
     if residual.shape != x.shape:
         raise ValueError(f"residual must have x's shape {tuple(x.shape)}, not {tuple(residual.shape)}")
     check_device("residual", residual, x)
@@ -58,11 +55,10 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 
     x: (..., width), any strides. weight, bias: (width,) or None. Keeps only its inputs for backward.
     """
-    check_input("x", x)
-    width = x.shape[-1]
-    check_parameter("weight", weight, x, width)
-    check_parameter("bias", bias, x, width)
-    settings = (float(eps), 0.0, True, False)
+    return norm(x, weight, bias, layer_settings(x, weight, bias, eps))
+
+
+def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: NormSettings) -> Tensor:
     if fusable(x, weight, bias):
         return _Norm.apply(x, weight, bias, None, settings)
     return evaluate(partial(norm_formula, settings), x, weight, bias)
@@ -99,12 +95,19 @@ def norm_backward(
     return grad_x if grad_x is None or grad_total is None else grad_x + grad_total, *own
 
 
-def _rms_settings(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: Cast) -> NormSettings:
+def rms_settings(x: Tensor, weight: Tensor | None, eps: float, offset: float, cast: Cast) -> NormSettings:
     check_input("x", x)
     check_parameter("weight", weight, x, x.shape[-1])
     if cast not in ("before", "after"):
         raise ValueError(f'cast must be "before" or "after", not {cast!r}')
     return float(eps), float(offset), False, cast == "before" and weight is not None
+
+
+def layer_settings(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> NormSettings:
+    check_input("x", x)
+    check_parameter("weight", weight, x, x.shape[-1])
+    check_parameter("bias", bias, x, x.shape[-1])
+    return float(eps), 0.0, True, False
 
 
 def norm_formula(settings: NormSettings, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

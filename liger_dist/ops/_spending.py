@@ -12,18 +12,19 @@ from liger_dist._internals.autograd import last_holders, saved_tensor_hooks
 
 
 def aliases(ctx: Any, *tensors: Tensor) -> list[Tensor]:
-    """In a forward: what to save in place of these inputs. It must return them too, after its result.
+    """In a forward: what to save in place of these inputs.
 
-    As outputs they have a graph, which a second derivative goes through: see `with_those_of_aliases`.
+    A node with a second derivative returns them too, after its result, for the graph: see `with_those_of_aliases`.
     """
     ctx.unhooked = saved_tensor_hooks() is None  # a hook may give out one tensor to several nodes
     ctx.set_materialize_grads(False)
     return [tensor.detach() for tensor in tensors]
 
 
-def spent(ctx: Any, saved: Tensor) -> Tensor | None:
+def spent(ctx: Any, saved: Tensor, returned: bool = True) -> Tensor | None:
     """In a backward: one of `aliases`, as it came from `saved_tensors`, if it may be overwritten."""
-    return saved if ctx.unhooked and saved.is_contiguous() and last_holders(saved) == 2 else None  # it, and the node
+    own = 1 + returned  # of an output, the node keeps a tensor apart from the one that it gives out
+    return saved if ctx.unhooked and saved.is_contiguous() and last_holders(saved) == own else None
 
 
 def with_those_of_aliases(grads: Sequence[Tensor | None], more: Sequence[Tensor | None]) -> list[Tensor | None]:

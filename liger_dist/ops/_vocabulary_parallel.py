@@ -17,6 +17,7 @@ from liger_dist.ops._cross_entropy_rows import RowOptions
 from liger_dist.ops._dispatch import kernels, on_triton
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head, Shard
+from liger_dist.ops._head_gradients import Summing
 from liger_dist.ops._tokens import Tokens
 
 _MASKED = -1e38  # stands for the log-sum-exp of a part that is all -inf
@@ -100,12 +101,14 @@ class ShardRows(RowLoss):
         return torch.stack((factor * (loss + penalty), entropy, factor * penalty, correct, *moments))
 
 
-def split_head_values(head: Head, tokens: Tokens, options: RowOptions, scratch_mib: float, fp32_sum: bool) -> Tensor:
+def split_head_values(
+    head: Head, tokens: Tokens, options: RowOptions, scratch_mib: float, summing: Summing = "fine"
+) -> Tensor:
     """(values, counted tokens), for a head with a `shard`. Its hidden states are the same on all ranks."""
     assert head.shard is not None
     rows = ShardRows(tokens.target, options, head.shard, head.vocabulary)
     own = replace(head, hidden=SumsGradient.apply(head.hidden, head.shard.group), shard=None)
-    return rows.joined(Loop(tokens, rows, scratch_mib, fp32_sum).per_token(own), tokens.target)
+    return rows.joined(Loop(tokens, rows, scratch_mib, summing).per_token(own), tokens.target)
 
 
 class SumsGradient(torch.autograd.Function):

@@ -10,12 +10,11 @@ from torch import Tensor
 from liger_dist import ops
 from liger_dist._internals.autograd import never_compiled
 from liger_dist.compat import _losses
-from liger_dist.compat._arguments import Fields, fp32_sum, one_of
+from liger_dist.compat._arguments import Fields, one_of, summing
 from liger_dist.config import Config
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._head import Head
-from liger_dist.ops._head_gradients import AS_STORED
 from liger_dist.ops._rare.row_losses import KlRows
 from liger_dist.ops._rare.variation import cross_entropy_and_variation, total_variation
 from liger_dist.ops._tokens import Labels
@@ -43,13 +42,10 @@ class LigerCrossEntropyLoss(_losses.LigerCrossEntropyLoss):
 
 class LigerFusedLinearCrossEntropyLoss(_losses.LigerFusedLinearCrossEntropyLoss):
     chunk_mem_const = 1  # Liger's scratch, in multiples of the hidden states
+    _summing = "narrow"  # our finer sum of so many chunks needs a buffer beside the gradient, and many more passes
 
     def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
         return _ligers_logits_mib(hidden, weight, self.chunk_mem_const)
-
-    def _summing(self) -> Any:
-        """Our finer sum of many chunks needs a buffer beside the gradient, and so many more passes."""
-        return fp32_sum(self.accum_dtype) or AS_STORED
 
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
         result = super().forward(lin_weight, _input, target, bias)
@@ -115,7 +111,7 @@ class LigerFusedLinearKLDivLoss(Fields):
         weights = target.new_full((len(tokens),), 1 / max(divisor, 1), dtype=math_dtype(student_input))
         rows = KlRows(target, tokens, self.temperature, self.eps)
         scratch = min(_ligers_logits_mib(student_input, student_weight, 16), Config().loss_scratch_mib)
-        return Loop(tokens, rows, scratch, fp32_sum(self.accum_dtype)).summed(head, weights)[0]
+        return Loop(tokens, rows, scratch, summing(self.accum_dtype)).summed(head, weights)[0]
 
 
 @dataclass(eq=False)

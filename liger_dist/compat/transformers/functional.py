@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from liger_dist import ops
 from liger_dist._internals.autograd import never_compiled
-from liger_dist.compat._arguments import Refusal, call, fp32_sum
+from liger_dist.compat._arguments import Refusal, call, summing
 from liger_dist.compat._layers import (
     cast_of,
     liger_fused_add_rms_norm,
@@ -145,7 +145,7 @@ def liger_fused_linear_scaled_cross_entropy_tp(
     head = replace(Head.checked(input, weight, None, target.shape), shard=shard)
     tokens = Labels(target, ignore_index).tokens(head.classes, input.device)
     options = RowOptions(scale=tempered(1.0, None, temperature)[0], entropy=return_entropy)
-    values = tokens.spread(split_head_values(head, tokens, options, Config().loss_scratch_mib, fp32_sum(accum_dtype)))
+    values = tokens.spread(split_head_values(head, tokens, options, Config().loss_scratch_mib, summing(accum_dtype)))
     return (values[LOSS], values[ENTROPY]) if return_entropy else values[LOSS]
 
 

@@ -7,17 +7,15 @@ from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._layer import Node, check_input, check_parameter, fusable
-from liger_dist.ops._norm import NormSettings, norm_backward
+from liger_dist.ops._norm import NormSettings, norm, norm_backward
 from liger_dist.ops._rare.fused import WIDEST_ROW, fused
 from liger_dist.ops._spending import aliases, spent
 
 
-def spending_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: NormSettings) -> Tensor | None:
-    """None unless the kernels take the tensors, and x may be spent. It costs the host more than the norms of `ops`."""
-    if not fusable(x, weight, bias) or x.grad_fn is None or not x.ndim:
-        return None
-    check_parameter("weight", weight, x, x.shape[-1])
-    check_parameter("bias", bias, x, x.shape[-1])
+def spending_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: NormSettings) -> Tensor:
+    """Backward writes over x if nobody else holds it. That costs the host more than the norms of `ops`."""
+    if not fusable(x, weight, bias) or x.grad_fn is None:
+        return norm(x, weight, bias, settings)
     return _SpendingNorm.apply(x, weight, bias, settings)[0]
 
 
