@@ -1,9 +1,10 @@
 """Run a twin of a model on a tiny batch, with stubs for its layers and its head, to learn what its own code allows.
 
 Its layers may be given a stand-in for a mask only if the code round them just passes masks on. Padding may be dropped
-only if the call then returns what it returns with the padding.
+only if the call then has the results and the gradients that it has with the padding, and keeps nothing on the side.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ from liger_dist.batches import masks
 from liger_dist.engines.live import weights_of
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.lazy_logits import LazyLogits, Recipe, Source
+from liger_dist.recognition.followed import Followed
 from liger_dist.recognition.hollow import Stub, hollow, overlapping
 from liger_dist.recognition.mlp import features
 from liger_dist.recognition.probe import isolated, sample
@@ -69,7 +71,7 @@ class _Rehearsal:
         return self._made[-1]
 
     def run(self, arguments: dict[str, Any], drop: bool) -> list[Tensor]:
-        """All that the model returns, and for logits, the hidden states at the positions that count."""
+        """All that the model returns, and for logits the hidden states that count. Last, the layers' gradient."""
         model, head = self._model, self._head
         stubs = {layer: Stub(layer, self._layer) for layer in self._layers}
         stubs |= {} if head is None else {unwrapped(head): Stub(head, _lazy_head(head))}
@@ -80,9 +82,9 @@ class _Rehearsal:
             for name, module in list(trunk.named_modules())[1:]:
                 module.register_forward_hook(partial(self._returns, name))
             trunk.register_forward_hook(self._after_trunk)
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                output = copy(**_tiny(arguments))
-            returned = [] if head is None else _returned(output, self._needed)
+            with torch.random.fork_rng(devices=[]), Followed(copy) as followed:
+                self._followed: Any = weakref.proxy(followed)  # it holds the twin, which holds this
+                returned = self._results(copy(**_tiny(arguments)))
         except Declined:
             raise
         except Exception as error:
@@ -90,7 +92,14 @@ class _Rehearsal:
             raise Declined(f"the model does more with its {what} than pass them on ({type(error).__name__})") from None
         if not self.called[True]:
             raise Declined("the model calls none of its layers")
+        if head is not None:
+            followed.check()
         return returned
+
+    def _results(self, output: Any) -> list[Tensor]:
+        if self._head is None or not self.called[True]:
+            return []
+        return self._followed.finish(_returned(output, self._needed))
 
     def _returns(self, name: str, module: nn.Module, *_: Any) -> None:
         if isinstance(module, Stub) or self.called[True]:
@@ -102,6 +111,8 @@ class _Rehearsal:
         x, first = hidden_states, not self.called[True]
         if x.shape[:-1] != ((1, len(self._kept)) if self._drop and not first else _REAL.shape):
             raise Declined("the model's hidden states are not (batch, length, width)")
+        if first:
+            x = self._followed.start(x)
         if self._drop and first:
             x = x.flatten(0, 1)[self._kept][None]
         return x + (x.roll(1, -1) + 1).sin()
@@ -110,6 +121,7 @@ class _Rehearsal:
         def padded(x: Tensor) -> Tensor:
             return x.new_zeros(_REAL.numel(), x.shape[-1]).index_put_((self._kept,), x) if self._drop else x
 
+        self._followed.expects_loss = True
         if self._head is not None:
             output["last_hidden_state"] = padded(output["last_hidden_state"].flatten(0, 1)).unflatten(0, _REAL.shape)
         if self._experts:

@@ -157,7 +157,8 @@ class ModuleReader:
         return sum(sizes.values()) / _TRACED_TOKENS, max(sizes.values(), default=0) / _TRACED_TOKENS
 
     def _stand_in(self, weight: Weight) -> Tensor:
-        return torch.empty(weight.shape, dtype=self.precision.autocast or weight.used, device="meta")
+        dtype = self.precision.autocast or weight.used
+        return torch.empty(weight.shape, dtype=dtype, device="meta", requires_grad=weight.trained)
 
 
 def _experts_a_token(config: Any) -> int:

@@ -41,7 +41,7 @@ def hollow(
         if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim:
             vars(copy)[name] = stand_in(Weight(tuple(tensor.shape), tensor.dtype, tensor.dtype, False, 0))
     for name, weight in weights[module].items():
-        parameters(copy)[name] = nn.Parameter(stand_in(weight), weight.trained)
+        parameters(copy)[name] = nn.Parameter(values := stand_in(weight), values.requires_grad)
     return copy
 
 

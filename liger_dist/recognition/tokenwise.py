@@ -15,6 +15,7 @@ from liger_dist.engines.live import Weights
 from liger_dist.recognition.attention import AttentionForm
 from liger_dist.recognition.code import settings_key
 from liger_dist.recognition.dataflow import Argument
+from liger_dist.recognition.followed import Followed
 from liger_dist.recognition.hollow import Stub, hollow, overlapping
 from liger_dist.recognition.layer import Call, HalfForm
 from liger_dist.recognition.mlp import features
@@ -52,21 +53,32 @@ def _key(start: tuple[Any, ...], module: nn.Module) -> tuple[Any, ...]:
 
 
 def _probe(call: Call, width: int, weights: Callable[[], Weights]) -> None:
+    def forward(x: Tensor) -> Tensor:
+        result = copy(*[x] * len(call.args), **dict.fromkeys(call.kwargs, x))
+        return result if call.part is None else result[call.part]
+
     copy = hollow(call.module, weights(), overlapping, "cpu", _stub)
-    before = [buffer.clone() for buffer in copy.buffers()]
-    x, picked = sample((3, 20, width), 0).detach(), torch.arange(59, 0, -3)
+    x, picked = sample((3, 20, width), 0).detach(), torch.arange(60).view(3, 20) % 3 == 2
+    with _NoCounting():
+        whole = _run(copy, forward, x, picked)
+        part = _run(copy, forward, x[picked][None], picked[picked][None])
+    if not all(torch.allclose(a, b, 1e-3, 1e-4 * a.abs().max().item()) for a, b in zip(whole, part, strict=True)):
+        raise Declined(_MIXES)
+
+
+def _run(copy: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+    """The result at the `picked` positions, and the gradient that it gives `x` there. It must give none elsewhere."""
     try:
-        with torch.no_grad(), _NoCounting():
-            given = x.clone(), x.flatten(0, 1)[picked][None]
-            results = [copy(*[it] * len(call.args), **dict.fromkeys(call.kwargs, it)) for it in given]
-        whole, part = (result if call.part is None else result[call.part] for result in results)
-        same = torch.allclose(whole.flatten(0, 1)[picked], part[0], rtol=1e-3, atol=1e-4 * whole.abs().max().item())
+        with Followed(copy) as followed:
+            out, gradient = followed.finish([forward(followed.start(x))[picked]])
     except Declined:
         raise
     except Exception as error:
         raise Declined(f"it fails on a sample input ({type(error).__name__})") from None
-    if not same or not all(map(torch.equal, before, copy.buffers())):
+    followed.check()
+    if gradient[~picked].any():
         raise Declined(_MIXES)
+    return out, gradient[picked]
 
 
 def _stub(module: Any) -> nn.Module | None:

@@ -187,6 +187,80 @@ def test_a_model_that_reads_its_padding_keeps_it(change):
     assert noted(report, '"unpad" has no effect')
 
 
+class _PulledToTheMean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, scores):
+        ctx.save_for_backward(scores)
+        return scores.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + ctx.saved_tensors[0].mean((0, 1)) / 10
+
+
+class _WithLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, scores, loss):
+        return scores.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad.new_ones(())
+
+
+def _balance(scores):
+    return scores.mean((0, 1)).square().sum()
+
+
+_LEFT_FOR_THE_SCRIPT = []
+# What each does with the router's scores, and what the script then adds to the loss.
+BALANCING = {
+    "loss in backward": (lambda _, scores: _WithLoss.apply(scores, _balance(scores)), lambda _: 0),
+    "gradient in backward": (lambda _, scores: _PulledToTheMean.apply(scores), lambda _: 0),
+    "loss on the module": (lambda own, scores: setattr(own, "kept", _balance(scores)), lambda own: own.kept),
+    "scores on the module": (lambda own, scores: setattr(own, "kept", scores), lambda own: _balance(own.kept)),
+    "count on the module": (
+        lambda own, scores: setattr(own, "kept", (scores > 0.25).sum((0, 1))),
+        lambda own: (own.kept * own.router.bias).sum(),
+    ),
+    "loss in a list": (
+        lambda _, scores: _LEFT_FOR_THE_SCRIPT.append(_balance(scores)),
+        lambda _: sum(_LEFT_FOR_THE_SCRIPT),
+    ),
+    "scores in a list": (
+        lambda _, scores: _LEFT_FOR_THE_SCRIPT.append(scores),
+        lambda _: _balance(_LEFT_FOR_THE_SCRIPT[-1]),
+    ),
+}
+
+
+class _Balanced(torch.nn.Module):
+    def __init__(self, inner, how):
+        super().__init__()
+        self.inner, self.how, self.router = inner, how, torch.nn.Linear(32, 4)
+
+    def forward(self, x):
+        scores = self.router(x).softmax(-1)
+        changed = BALANCING[self.how][0](self, scores)
+        return self.inner(x) * (scores if changed is None else changed)[..., :1]
+
+
+@pytest.mark.parametrize("how", BALANCING)
+@pytest.mark.parametrize("place", ["model.layers.1.mlp", "model.norm"])
+def test_a_balancing_loss_that_counts_the_padding_keeps_it(place, how):
+    found = []
+    for model in (tiny(), tiny()):
+        torch.manual_seed(0)
+        model.set_submodule(place, block := _Balanced(model.get_submodule(place), how))
+        report = liger_dist.apply(model) if found else None
+        _LEFT_FOR_THE_SCRIPT.clear()
+        loss = model(**padded([11, 3, 6])).loss + BALANCING[how][1](block)
+        found.append((loss, *torch.autograd.grad(loss, list(model.parameters()))))
+    for right, ours in zip(*found, strict=True):
+        assert_close(ours, right)
+    assert noted(report, '"unpad" has no effect')
+
+
 def test_logprobs_and_distill_drop_it():
     (stock, fused, _), teacher, inputs = pair(), tiny("qwen3"), padded([11, 3, 6], side="left")
     liger_dist.apply(teacher)
