@@ -13,6 +13,7 @@ from liger_dist.compat import transformers as liger
 from liger_dist.compat.transformers import functional as fn
 from tests.compare import assert_close
 from tests.compat.test_trainer import orpo_trainer, pairs
+from tests.engines.support import leave
 from tests.support import tiny
 
 
@@ -108,4 +109,4 @@ if __name__ == "__main__":
     sharded_norm()
     orpo(dist.get_rank(), sys.argv[1])
     print("all checked")
-    dist.destroy_process_group()
+    leave()

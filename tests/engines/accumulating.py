@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import liger_dist
 from tests import interpreter
 from tests.compare import assert_close
-from tests.engines.support import LEARNING_RATE, Engine, start
+from tests.engines.support import LEARNING_RATE, Engine, leave, start
 from tests.support import Counted, batch, tiny
 
 BATCHES, DENSE = 3, torch.ops.aten.embedding_dense_backward
@@ -60,4 +60,4 @@ if __name__ == "__main__":
     for name in ("fsdp2", "zero2", "zero3"):
         check_engine(name, right, device)
     dist.barrier()
-    dist.destroy_process_group()
+    leave()

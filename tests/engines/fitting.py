@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from liger_dist.planner.choice import CHOICES, least_budget
 from tests.compare import error, worst
-from tests.engines.support import LEARNING_RATE, Engine, start
+from tests.engines.support import LEARNING_RATE, Engine, leave, start
 from tests.engines.training import Case, build, update
 from tests.planner.test_plan import fit_of
 from tests.support import batch
@@ -78,7 +78,7 @@ def main(output, *engines):
     results["refusal"] = refusal(device)
     Path(f"{output}{dist.get_rank()}").write_text(json.dumps(results))
     dist.barrier()
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

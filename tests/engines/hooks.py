@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import liger_dist
 from liger_dist.patch.apply import report_of
-from tests.engines.support import start
+from tests.engines.support import leave, start
 from tests.support import batch, tiny
 
 
@@ -68,7 +68,7 @@ def main(folder, order):
     results["fsdp"] = outcome(fsdp)
     Path(folder, f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.barrier()
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

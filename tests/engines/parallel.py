@@ -28,7 +28,7 @@ from tests.compare import assert_close
 from tests.engines import ring
 from tests.engines.collectives import Collectives
 from tests.engines.fitting import tighten
-from tests.engines.support import LEARNING_RATE, start
+from tests.engines.support import LEARNING_RATE, leave, start
 from tests.planner.test_plan import fit_of
 from tests.support import batch, noted, tiny, with_lora
 
@@ -340,7 +340,7 @@ def main(*names):
         check_collectives(way, device)
         check_refusals(way, device)
     dist.barrier()
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import liger_dist
 from liger_dist import losses
 from tests.compare import error, worst
-from tests.engines.support import LEARNING_RATE, Engine, start
+from tests.engines.support import LEARNING_RATE, Engine, leave, start
 from tests.ops.test_distillation import of_logits
 from tests.support import batch, tiny
 
@@ -102,7 +102,7 @@ def main(output):
     if dist.get_rank() == 0:
         Path(output).write_text(json.dumps(errors))
     dist.barrier()
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import liger_dist
 from scripts.sweep.compare import reached
 from tests.compare import assert_close
+from tests.engines.support import leave
 from tests.families import batch, build
 
 OPTIONS = {"loss": False, "activations": "keep"}
@@ -100,4 +101,4 @@ if __name__ == "__main__":
     check_fsdp(fsdp2)
     check_dtensors()
     dist.barrier()
-    dist.destroy_process_group()
+    leave()

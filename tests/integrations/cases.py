@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from tests.engines.support import leave
 from tests.integrations import shim
 
 ROOT = Path(__file__).parents[2]
@@ -212,7 +213,7 @@ def main(model_folder, folder, *cases):
         results[case]["said"] = said.getvalue()
         Path(folder, f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.barrier()
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

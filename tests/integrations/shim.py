@@ -7,6 +7,8 @@ from contextlib import nullcontext
 
 import torch
 
+from tests.engines.support import leave
+
 
 def install():
     if torch.cuda.is_available():
@@ -34,6 +36,5 @@ def run(script, *arguments):
 if __name__ == "__main__":
     install()
     run(*sys.argv[1:])
-    if not torch.cuda.is_available():  # a thread of gloo's that lets go of a tensor while Python shuts down aborts it
-        sys.stdout.flush()
-        os._exit(0)
+    if not torch.cuda.is_available():
+        leave()

@@ -5,7 +5,6 @@ import json
 import sys
 from pathlib import Path
 
-import torch.distributed as dist
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from liger_dist.commands.train import models
@@ -17,6 +16,7 @@ from liger_dist.commands.train.outcome import TrainingError
 from liger_dist.commands.train.peers import Peers
 from liger_dist.commands.train.prepare import prepare
 from liger_dist.commands.train.resume import resumed
+from tests.engines.support import leave
 
 
 def without_ulysses():
@@ -54,4 +54,4 @@ for flags in json.loads(Path(sys.argv[1]).read_text()):
     if options.sequence_parallel > 1:
         without_ulysses()
     peers.barrier()
-dist.destroy_process_group()
+leave()
