@@ -20,7 +20,7 @@ class Rules:
         raise NotImplementedError
 
     def check(self, drop: bool, *call: Any) -> None:
-        """Raises `Declined` unless the layers can take documents and, with `drop`, can go without the padding."""
+        """Raises `Declined` unless the layers can take the masks as they are settled, and `drop` the padding."""
         raise NotImplementedError
 
     def decline(self, padded: bool, reason: Declined) -> None:
@@ -63,7 +63,9 @@ class Batch:
                 self._settle_padded(starts, reals, needed)
             else:
                 self._settle_whole(starts)
-            if padded or any(mask.documents is not None for mask in self.masks):
+            if self.index is not None:
+                self._check_dropping(rules, reals[0], needed, call)
+            elif padded or any(mask.documents is not None for mask in self.masks):
                 rules.check(padded, *call)
             if padded and self.index is None:
                 raise Declined("the labels have another shape than the batch")
@@ -72,6 +74,21 @@ class Batch:
             for mask in self.masks:
                 mask.documents = None
             rules.decline(padded, reason)
+
+    def _check_dropping(self, rules: Rules, real: Any, needed: Any, call: tuple[Any, ...]) -> None:
+        """Attention that cannot take documents gets the rows back, with stock's mask. What stands in their padding is
+        not stock's, so that must come after all that counts."""
+        try:
+            rules.check(True, *call)
+        except Declined as reason:
+            if any(mask.backend == "flash" for mask in self.masks):  # which cannot be rehearsed on a CPU
+                raise
+            for mask in self.masks:
+                mask.documents = None
+            rules.check(True, *call)
+            if (real[:, 1:] > real[:, :-1]).any() or (needed > real).any():
+                raise Declined(str(reason), "pad on the right") from None
+            rules.decline(False, reason)
 
     def _read(self, needed: Tensor | None) -> tuple[list[Any], Any, list[Any]]:
         """With one wait for the device: the real tokens by each padding, `needed`, and where the documents of each mask
@@ -129,6 +146,12 @@ class Batch:
         """The reverse, with zeros."""
         assert self.index is not None
         return _spread(x[0], self.index.to(x.device), self.shape[0] * self.shape[1]).unflatten(0, self.shape)
+
+    def refilled(self, x: Tensor) -> Tensor:
+        """The same for a module to run on, with copies of a token: zeros may give NaN, as in a norm with no eps."""
+        assert self.index is not None
+        copies = x[0, :1].detach().expand(self.shape[0] * self.shape[1], -1)
+        return copies.index_put((self.index.to(x.device),), x[0]).unflatten(0, self.shape)
 
     def table(self, table: Tensor) -> Tensor:
         """One of RoPE's, at the original positions of the kept tokens. All layers share it."""

@@ -22,6 +22,7 @@ from liger_dist.recognition.followed import Followed
 from liger_dist.recognition.hollow import Stub, hollow, overlapping
 from liger_dist.recognition.mlp import features
 from liger_dist.recognition.probe import isolated, sample
+from liger_dist.recognition.tokenwise import check_causal
 from liger_dist.recognition.trace import Declined
 
 _REAL = torch.tensor([[1, 1, 1, 1, 1, 0, 0], [0, 0, 0, 1, 1, 1, 1], [1, 1, 0, 0, 1, 1, 0]], device="cpu").bool()
@@ -34,6 +35,11 @@ def passes_masks_on(trunk: nn.Module, layers: Sequence[nn.Module], arguments: di
     rehearsal = _Rehearsal(trunk, trunk, layers, None)
     isolated(rehearsal.run, arguments, False)
     return rehearsal.called[True]
+
+
+def attends_causally(trunk: nn.Module, layers: Sequence[nn.Module], arguments: dict[str, Any]) -> None:
+    """Raises `Declined` unless, in such a call with stock's masks, no layer reads the padding at the end of a row."""
+    isolated(_CausalRehearsal(trunk, trunk, layers, None).run, arguments, False)
 
 
 def drops_padding(
@@ -60,6 +66,7 @@ class _Rehearsal:
         if name is None:
             raise Declined("the model is called from inside another")
         self.place = ".".join(part for part in name.split(".") if not is_wrapper_name(part))
+        self._weights = weights_of(model)
         self._needed = targets(_LABELS) != -100
         self._kept = (_REAL | self._needed).flatten().nonzero()[:, 0]
         self._drop, self._made = False, list[object]()
@@ -73,11 +80,11 @@ class _Rehearsal:
     def run(self, arguments: dict[str, Any], drop: bool) -> list[Tensor]:
         """All that the model returns, and for logits the hidden states that count. Last, the layers' gradient."""
         model, head = self._model, self._head
-        stubs = {layer: Stub(layer, self._layer) for layer in self._layers}
+        stubs = {layer: Stub(layer, partial(self._layer, layer)) for layer in self._layers}
         stubs |= {} if head is None else {unwrapped(head): Stub(head, _lazy_head(head))}
         self._drop, self.called, masks.thread.maker = drop, {True: [], False: []}, self
         try:
-            copy = hollow(model, weights_of(model), overlapping, "cpu", stubs.get)
+            copy = hollow(model, self._weights, overlapping, "cpu", stubs.get)
             trunk = copy.get_submodule(self.place)
             for name, module in list(trunk.named_modules())[1:]:
                 module.register_forward_hook(partial(self._returns, name))
@@ -105,7 +112,7 @@ class _Rehearsal:
         if isinstance(module, Stub) or self.called[True]:
             self.called[isinstance(module, Stub)].append(name)
 
-    def _layer(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _layer(self, layer: nn.Module, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if sum(any(value is mask for mask in self._made) for value in (*args, *kwargs.values())) != 1:
             raise Declined("the model does not give each layer one mask of transformers' own making")
         x, first = hidden_states, not self.called[True]
@@ -127,6 +134,21 @@ class _Rehearsal:
         if self._experts:
             logits = sample((_REAL.numel(), self._experts), 0).detach()
             output["router_logits"] = (padded(logits[self._kept] if self._drop else logits),)
+
+
+class _CausalRehearsal(_Rehearsal):
+    """It supplies each layer's arguments, for a probe of that layer's own code."""
+
+    def put_off(self, mask: masks.Mask) -> object:
+        self._made.append(mask.dense)
+        return mask.dense
+
+    def _layer(self, layer: nn.Module, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            isolated(check_causal, layer, self._weights, hidden_states, _REAL, args, kwargs)
+        except Declined as reason:
+            raise Declined(f"of a {type(layer).__name__}, {reason}", reason.remedy) from None
+        return super()._layer(layer, hidden_states, *args, **kwargs)
 
 
 class _Head(Source):

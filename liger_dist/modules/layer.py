@@ -20,16 +20,11 @@ from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.engines.zero3 import children_muted
 from liger_dist.modules.attention import Attend, check_returns_no_weights, its_function, rope_tables
-from liger_dist.modules.documents import (
-    check_tables,
-    check_unobserved,
-    tables_for,
-    within_documents,
-)
+from liger_dist.modules.documents import check_tables, check_unobserved, tables_for, within_documents
 from liger_dist.modules.experts import FusedExperts
 from liger_dist.modules.halves import Blocks, Routed, blocks_of
 from liger_dist.modules.known import KnownBlocks
-from liger_dist.modules.steps import Step, run_steps, spread
+from liger_dist.modules.steps import Step, run_steps, run_with_padded_attention, spread
 from liger_dist.modules.swap import Fusion, Swap, own_forward, swap_of, swaps
 from liger_dist.modules.warm_up import warm_up
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
@@ -115,13 +110,16 @@ class FusedLayer(Swap):
         and not `x`, or offloading that would free nothing.
         """
         steps: Any = None
-        if scope is not None or mask is not None:
+        if mask is not None and mask.documents is None:
+            args, kwargs = with_dense(args, kwargs, mask)
+            steps = self._steps(*spread(args, kwargs, x[:, :1].expand(*mask.shape, -1)), mask, fused=scope is not None)
+        elif scope is not None or mask is not None:
             steps = self._steps(*spread(args, kwargs, x), mask, fused=scope is not None)
         if scope is not None and torch.is_grad_enabled():
             self.report(steps)
             if x.is_cuda and type(steps) is list and self.fusion.first_time((type(self.module), scope.level)):
                 warm_up(scope, [(it.blocks, it.tables) for it in steps if isinstance(it.blocks, Blocks)], x)
-        light = type(steps) is list and all(map(_IS_LIGHT, steps))
+        light = type(steps) is list and (mask is None or mask.documents is not None) and all(map(_IS_LIGHT, steps))
         return partial(run_steps if light else self._forward, self.module, steps, args, kwargs, mask), light
 
     def _forward(
@@ -130,6 +128,8 @@ class FusedLayer(Swap):
         with self._muted():
             if type(steps) is not list or (mask is None and all(isinstance(it.blocks, Declined) for it in steps)):
                 return self._stock_call(args, kwargs, x, mask)
+            if mask is not None and mask.documents is None:
+                return run_with_padded_attention(layer, steps, args, kwargs, mask.batch, scope, x)
             return run_steps(layer, steps, args, kwargs, mask, scope, x)
 
     def _muted(self) -> Any:
@@ -140,15 +140,16 @@ class FusedLayer(Swap):
         dropped = mask is not None and mask.batch.index is not None
         if mask is not None:
             args, kwargs = with_dense(args, kwargs, mask)
-            x = mask.batch.padded(x) if dropped else x
+            x = mask.batch.refilled(x) if dropped else x
         out = self.stock(hidden_states=x, **kwargs) if args is None else self.stock(x, *args, **kwargs)
         return mask.batch.unpadded(out) if dropped else out  # type: ignore[union-attr]
 
     def check_documents(
         self, weights: Any, drop: bool, values: tuple[Any, ...], keywords: tuple[str, ...], mask: Mask
-    ) -> None:
-        """Raises `Declined` unless such a call can attend within documents and, with `drop`, go without padding.
+    ) -> Any:
+        """Raises `Declined` unless such a call can take `mask` as it is settled and, with `drop`, go without padding.
 
+        Where it has no documents, the halves that attend are left to the caller, who gets the state of their modules.
         `weights()` gives the shapes of the weights, as they are outside any engine.
         """
         x = values[0]
@@ -157,15 +158,17 @@ class FusedLayer(Swap):
                 halves = self._halves(self.form(values, keywords))
                 for half in halves:
                     check_unobserved(half)
+                    if mask.documents is None and half.attention is not None:
+                        continue
                     self._within(half, values, mask, autocast_dtype(x) or x.dtype)
                     if drop and isinstance(half.attention, AttentionForm) and half.attention.rope is not None:
                         check_tables(fill(half.attention.rope.args, values), mask)
-                if drop:
-                    self._check_tokenwise(halves, x.shape[-1], weights)
+                unpadded = [half for half in halves if mask.documents is not None or half.attention is None]
+                return self._check_tokenwise(unpadded, x.shape[-1], weights) if drop else None
             except Declined as reason:
                 raise Declined(f"in {starred(self.name)}, {reason}", reason.remedy) from None
 
-    def _check_tokenwise(self, halves: Sequence[HalfForm], width: int, weights: Any) -> None:
+    def _check_tokenwise(self, halves: Sequence[HalfForm], width: int, weights: Any) -> list[Any]:
         """What the blocks can run is tokenwise. Anything else is probed, once for each state of the modules."""
         suspects, state = survey(self.module)
         if needs_order() and any(map(is_tensor_parallel, descendants(self.module))):  # one rank may have a hook, say
@@ -175,10 +178,11 @@ class FusedLayer(Swap):
                 raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
             if not swaps(module) and own_forward(module, self.fusion):
                 raise Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
-        for half in halves if self._known.get("tokenwise") != state else ():
+        for half in halves if self._known.get(("tokenwise", len(halves))) != state else ():
             if all(isinstance(blocks_of(half, dtype), Declined) for dtype in KERNEL_DTYPES):
                 check_tokenwise(half, width, weights)
-        self._known["tokenwise"] = state
+        self._known["tokenwise", len(halves)] = state
+        return state
 
     def _within(self, half: HalfForm, values: tuple[Any, ...], mask: Mask, dtype: torch.dtype) -> Attend | None:
         if isinstance(half.attention, str):
@@ -204,7 +208,8 @@ class FusedLayer(Swap):
             halves = self._halves(self.form(values, keywords))
             if obstacle is not None and mask is None:
                 return obstacle
-            return [self._step(half, values, mask, autocast, obstacle) for half in halves]
+            within = mask if mask is not None and mask.documents is not None else None
+            return [self._step(half, values, within, autocast, obstacle) for half in halves]
         except Declined as reason:
             return reason.with_traceback(None)
 

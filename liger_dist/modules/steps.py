@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import needs_order
+from liger_dist.batches.batch import Batch
 from liger_dist.blocks.attention import Heads, before_attention
 from liger_dist.blocks.halves import Half, run_halves
-from liger_dist.modules.documents import (
-    run_parts,
-    update_cache,
-)
+from liger_dist.modules.documents import run_parts, update_cache
 from liger_dist.modules.halves import Blocks
 from liger_dist.ops._order import set_gradient_order
 from liger_dist.recognition.attention import AttentionForm
@@ -60,6 +58,16 @@ def run_steps(
             del q, k, v
         waiting.append(blocks.half)
     return _run_waiting(scope, waiting, x, attended) if waiting else x
+
+
+def run_with_padded_attention(
+    layer: nn.Module, steps: Sequence[Step], args: Any, kwargs: dict[str, Any], batch: Batch, scope: Scope, x: Tensor
+) -> Tensor:
+    """`x` has no padding, and the other arguments are stock's."""
+    for step in steps:
+        run = partial(run_steps, layer, [step], args, kwargs, None, scope)
+        x = run(x) if step.form.attention is None else batch.unpadded(run(batch.refilled(x)))
+    return x
 
 
 def _run_own_modules(form: HalfForm, x: Tensor, values: tuple[Any, ...], body: Any) -> Tensor:

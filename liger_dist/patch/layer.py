@@ -90,11 +90,11 @@ class LayerAtLevel(FusedLayer):
         return (scope or Scope("keep", 0)).run(forward, hidden, only_blocks)
 
     def _settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Mask | None]:
-        """With stock's mask unless there are documents. The first layer decides, and drops the padding."""
+        """With stock's mask unless there are documents or padding is dropped. The first layer decides."""
         mask = next(value for value in (*args, *kwargs.values()) if type(value) is Mask)
         hidden, batch = args[0] if args else kwargs["hidden_states"], mask.batch
         batch.settle(*spread(*_besides_hidden(args, kwargs), hidden), mask)
-        if mask.documents is None:
+        if mask.documents is None and batch.index is None:
             return *with_dense(args, kwargs, mask), None
         if batch.index is None or hidden.shape[:2] != batch.shape:
             return args, kwargs, mask

@@ -14,10 +14,11 @@ from liger_dist.batches.batch import Batch, Rules
 from liger_dist.config import entry_for
 from liger_dist.engines.live import weights_of
 from liger_dist.head.call import thread
-from liger_dist.head.rehearsal import drops_padding, passes_masks_on
+from liger_dist.head.rehearsal import attends_causally, drops_padding, passes_masks_on
 from liger_dist.modules.guard import transformed
 from liger_dist.modules.swap import Swap, swap_of, swaps
 from liger_dist.patch.layer import LayerAtLevel
+from liger_dist.recognition.attend import check_stock_attention
 from liger_dist.recognition.trace import Declined
 from liger_dist.report import note
 
@@ -90,10 +91,14 @@ class Trunk(Rules):
         if drop:
             self._check_call()
         # With all tokens there, a layer that has changed since can go back to a dense mask by itself, and says so.
-        key = "documents", *_form(self._arguments)
+        key, states = ("documents", *_form(self._arguments)), []
         for path in self._paths[: None if drop or key not in self._verdicts or self._config.strict else 1]:
             layer = swap_of(unwrapped([*_along(trunk, path)][-1]), LayerAtLevel)
-            layer.check_documents(partial(weights_of, trunk), drop, *call)  # type: ignore[union-attr]
+            states.append(layer.check_documents(partial(weights_of, trunk), drop, *call))  # type: ignore[union-attr]
+        if drop and self._batch.masks[0].documents is None:
+            check_stock_attention(trunk.config)
+            causal = "causal", hash(tuple(map(tuple, states))), *key
+            self._remembered(causal, lambda: attends_causally(trunk, self._layers, self._arguments))
         self._verdicts[key] = None
 
     def _check_route(self) -> None:

@@ -94,7 +94,7 @@ class Estimate:
             p.scores.masked(batch) and p.scores.apply(batch) for layer in self.layers for p in layer.parts if p.scores
         )
         # The ids and labels, RoPE's tables, and the mask that the layers share.
-        self.shared = 16 * batch.tokens + outline.table * batch.length + masked * batch.tokens * batch.length
+        self.shared = 16 * batch.tokens + outline.table * batch.length + masked * batch.rows * batch.length**2
 
     def cost(self, position: int, level: str) -> Cost:
         layer = self.layers[position]

@@ -1,5 +1,6 @@
 """`activations="fit"`: plan the levels of a stack of layers each time that a batch enters it."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -119,6 +120,8 @@ class Fit:
         batch = Batch(
             rows, hidden.shape[:-1].numel() // max(rows, 1), masked or mask is not None, documents, survey.split
         )
+        if mask is not None and mask.documents is None:
+            batch = Batch(*mask.shape, padded=True, share=batch.tokens / (mask.shape[0] * mask.shape[1]))
         repeated = any(run.call.stack == stack for run in held)
         call = Call(stack, batch, survey.live.accumulating(), repeated, constant=not hidden.requires_grad)
         allowed = CHOICES[: 2 if not may_recompute else 4 if hidden.is_cuda else 3]
@@ -282,9 +285,10 @@ def _builds_logits() -> bool:
 
 
 def _rounded(call: Call) -> Call:
-    """With its length rounded up by less than a thirty-second."""
+    """With its length, and the share of it that runs, rounded up by less than a thirty-second of the whole."""
     step = 1 << max(call.batch.length.bit_length() - 6, 0)
-    return call._replace(batch=call.batch._replace(length=-(-call.batch.length // step) * step))
+    length, share = -(-call.batch.length // step) * step, math.ceil(64 * call.batch.share) / 64
+    return call._replace(batch=call.batch._replace(length=length, share=share))
 
 
 def _default_budget(device: torch.device) -> int:

@@ -18,6 +18,7 @@ from liger_dist.modules.layer import FusedLayer
 from liger_dist.modules.swap import swap_of
 from liger_dist.planner.estimate import Outline, OutputLayer
 from liger_dist.planner.foreign import ModuleReader
+from liger_dist.recognition.layer import HalfForm
 from liger_dist.recognition.stacks import can_recompute, stacks_of
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.cost import Layer, Part
@@ -58,19 +59,26 @@ def _parts(layer: nn.Module, config: Any, reader: ModuleReader) -> Iterator[Part
     if not halves:
         yield from reader.layer(layer, config)
     for form, blocks in halves:
-        modules = [call.module for call in form.calls]
-        groups = modules[: form.body], modules[form.body : form.body + 1], modules[form.body + 1 :]
-        if isinstance(blocks, Blocks):
-            for part, group in zip(half_cost(form, blocks, reader.precision), groups, strict=False):
-                yield replace(part, trained=reader.trained(*group))
-            continue
-        before, body, after = ([p for m in group for p in reader.parts(m, config, width) if p.kept] for group in groups)
-        yield from before or [Part(width * reader.precision.stream)]
-        # Nothing saves the output of a norm that follows, and a recompute is given that of an MLP's node.
-        yield from (
-            replace(p, replayed=width * reader.precision.compute) if after and p.tiles == "node" else p for p in body
-        )
-        yield from (replace(part, rebuilt=0) for part in after)
+        parts = _half_parts(form, blocks, config, width, reader)
+        yield from (replace(part, attends=form.attention is not None) for part in parts)
+
+
+def _half_parts(
+    form: HalfForm, blocks: Blocks | Declined, config: Any, width: int, reader: ModuleReader
+) -> Iterator[Part]:
+    modules = [call.module for call in form.calls]
+    groups = modules[: form.body], modules[form.body : form.body + 1], modules[form.body + 1 :]
+    if isinstance(blocks, Blocks):
+        for part, group in zip(half_cost(form, blocks, reader.precision), groups, strict=False):
+            yield replace(part, trained=reader.trained(*group))
+        return
+    before, body, after = ([p for m in group for p in reader.parts(m, config, width) if p.kept] for group in groups)
+    yield from before or [Part(width * reader.precision.stream)]
+    # Nothing saves the output of a norm that follows, and a recompute is given that of an MLP's node.
+    yield from (
+        replace(p, replayed=width * reader.precision.compute) if after and p.tiles == "node" else p for p in body
+    )
+    yield from (replace(part, rebuilt=0) for part in after)
 
 
 def _counts(weights: list[Weight]) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from liger_dist import ops
 from liger_dist._home import home
 from liger_dist._internals.modules import parameters, twin
+from liger_dist._internals.transformers import attention_implementation
 from liger_dist.recognition.code import settings_key
 from liger_dist.recognition.probe import Run, judge, sample
 from liger_dist.recognition.trace import Declined, Trace
@@ -52,6 +53,14 @@ def backend_of(function: Callable[..., Any], masked_for: str, has_choice: bool) 
     if masked_for == "eager" and not has_choice:
         return "eager"
     raise Declined("attention runs in a function that you chose, which stays", 'load with attn_implementation="sdpa"')
+
+
+def check_stock_attention(config: Any) -> None:
+    """Raises `Declined` unless a twin may attend on a CPU. Another function may call a kernel, or other ranks."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    if (name := attention_implementation(config)) != "eager" or name in ALL_ATTENTION_FUNCTIONS:
+        backend_of(ALL_ATTENTION_FUNCTIONS[name], "sdpa", has_choice=True)
 
 
 def is_plain_sdpa(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> bool:

@@ -66,6 +66,21 @@ def _probe(call: Call, width: int, weights: Callable[[], Weights]) -> None:
         raise Declined(_MIXES)
 
 
+def check_causal(layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, args: Any, kwargs: Any) -> None:
+    """Raises `Declined` unless nothing in this call depends on what follows the last `real` position of a row."""
+
+    def forward(x: Tensor) -> Tensor:
+        with torch.random.fork_rng(devices=[]):  # the same dropout each time
+            return copy(x, *args, **kwargs)
+
+    copy, counts = hollow(layer, weights, overlapping, "cpu", _stub), real.flip(1).cumsum(1).flip(1) > 0
+    vars(copy)["gradient_checkpointing"] = False
+    first, second = (sample(x.shape, seed).detach() for seed in range(2))
+    runs = [_run(copy, forward, first.where(counts[..., None], rest), counts) for rest in (first, second)]
+    if not all(map(torch.equal, *runs)):
+        raise Declined(_MIXES)
+
+
 def _run(copy: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
     """The result at the `picked` positions, and the gradient that it gives `x` there. It must give none elsewhere."""
     try:

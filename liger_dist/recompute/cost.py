@@ -40,10 +40,14 @@ class Batch(NamedTuple):
     padded: bool = False
     documents: bool = False  # whether attention that can do so takes documents in place of a mask
     split: int = 1  # ranks that share each sequence through Ulysses; `length` is one rank's
+    share: float = 1.0  # of the positions that run, where padding is dropped but for the halves that attend
 
     @property
     def tokens(self) -> int:
-        return self.rows * self.length
+        return round(self.rows * self.length * self.share)
+
+    def of(self, part: "Part") -> "Batch":
+        return self._replace(share=1.0) if part.attends else self
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Part:
     temporary: int = 0  # bytes of such a copy that lives for one GEMM
     multiplied: float = 0  # weights that a token meets in a recompute
     fused: bool = False  # whether it is part of a node of ours
+    attends: bool = False  # whether its half does
     tiles: Literal["node", "children", "whole", "experts"] | None = None  # how `mlp` recomputes it
     scores: Scores | None = None
     heads: tuple[int, int, int] = (0, 0, 1)  # of attention: bytes a token of q and of k with v, and the key-value heads
@@ -121,7 +126,7 @@ def layer_cost(layer: Layer, level: str, batch: Batch, tile_tokens: int, gradien
     held = peak = time = 0.0
     gradients = sum(part.trained for part in layer.parts) * gradient_size
     for part in layer.parts:
-        kept, working = _part_bytes(part, level, batch, tile_tokens, gradient_size)
+        kept, working = _part_bytes(part, level, batch.of(part), tile_tokens, gradient_size)
         held += kept
         # With the stream's gradient; and, where a GEMM is the height, its input and the gradient of that, which in a
         # node of ours takes the input's place.
@@ -131,17 +136,21 @@ def layer_cost(layer: Layer, level: str, batch: Batch, tile_tokens: int, gradien
             + working
             + part.temporary
             + gradients
-            + (1 if part.scores else 2 + bool(part.multiplied and not part.fused)) * stream,
+            + (1 if part.scores else 2 + bool(part.multiplied and not part.fused))
+            * layer.stream
+            * batch.of(part).tokens,
         )
         gradients -= part.trained * gradient_size
         if recomputed or (level == "mlp" and part.tiles):
-            time += part.multiplied
+            time += part.multiplied * batch.of(part).tokens
     if not recomputed:
-        return Cost(int(held), int(peak), 0, int(time * tokens))
-    built = [part.scores is not None and part.scores.pair_kept and part.scores.apply(batch) for part in layer.parts]
-    saved = stream + int(sum(part.replayed * (not it) for part, it in zip(layer.parts, built, strict=True)) * tokens)
+        return Cost(int(held), int(peak), 0, int(time))
+    replayed = [
+        part for part in layer.parts if not (part.scores and part.scores.pair_kept and part.scores.apply(batch))
+    ]
+    saved = stream + int(sum(part.replayed * batch.of(part).tokens for part in replayed))
     casts = sum(part.casts for part in layer.parts)  # autocast caches them
-    time *= tokens * (1 + _ELEMENT_WISE + _COPYING * (level == "offload"))
+    time *= 1 + _ELEMENT_WISE + _COPYING * (level == "offload")
     if level == "layer":
         return Cost(saved + casts, int(peak), 0, int(time))
     return Cost(casts, int(peak) + stream, saved, int(time) + 1)  # the input of the layer before is fetched meanwhile

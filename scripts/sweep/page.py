@@ -17,7 +17,7 @@ def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
     untested = ", ".join(f"`{result.model_type}`" for result in results if result.status == "untested")
     rows = [
         f"| `{result.model_type}` | {' | '.join('yes' if part in result.fused else '' for part in _PARTS)} | "
-        f"{'{} of {}'.format(*result.whole)} | {', '.join(result.uneven) or result.dense} | "
+        f"{'{} of {}'.format(*result.whole)} | {'; '.join(filter(None, (', '.join(result.uneven), result.dense)))} | "
         f"{'; '.join(f'`{name}`: {reason}' for name, reason in result.skipped.items())} |"
         for result in tested
     ]
@@ -72,7 +72,7 @@ On an 80-layer Llama on `meta`, `apply` took {seconds:.1f} s of one CPU core.
 
 "yes" means that the fused op ran. An empty cell with no reason beside it means that the model, in its default
 configuration, has no such part or none that we recognise. "Whole" counts the layers on the whole-layer path. "Uneven
-rows" names the sides on which padding is dropped, and packed rows if they need no dense mask; or it says why not.
+rows" names the sides on which padding is dropped, and packed rows if they need no dense mask; then why not the rest.
 
 | Type | Loss | Norm | MLP | RoPE | Experts | Whole | Uneven rows | Left alone |
 |---|---|---|---|---|---|---|---|---|

@@ -212,7 +212,7 @@ def _balance(scores):
     return scores.mean((0, 1)).square().sum()
 
 
-_LEFT_FOR_THE_SCRIPT = []
+LEFT_FOR_THE_SCRIPT = []
 # What each does with the router's scores, and what the script then adds to the loss.
 BALANCING = {
     "loss in backward": (lambda _, scores: _WithLoss.apply(scores, _balance(scores)), lambda _: 0),
@@ -224,17 +224,17 @@ BALANCING = {
         lambda own: (own.kept * own.router.bias).sum(),
     ),
     "loss in a list": (
-        lambda _, scores: _LEFT_FOR_THE_SCRIPT.append(_balance(scores)),
-        lambda _: sum(_LEFT_FOR_THE_SCRIPT),
+        lambda _, scores: LEFT_FOR_THE_SCRIPT.append(_balance(scores)),
+        lambda _: sum(LEFT_FOR_THE_SCRIPT),
     ),
     "scores in a list": (
-        lambda _, scores: _LEFT_FOR_THE_SCRIPT.append(scores),
-        lambda _: _balance(_LEFT_FOR_THE_SCRIPT[-1]),
+        lambda _, scores: LEFT_FOR_THE_SCRIPT.append(scores),
+        lambda _: _balance(LEFT_FOR_THE_SCRIPT[-1]),
     ),
 }
 
 
-class _Balanced(torch.nn.Module):
+class Balanced(torch.nn.Module):
     def __init__(self, inner, how):
         super().__init__()
         self.inner, self.how, self.router = inner, how, torch.nn.Linear(32, 4)
@@ -251,9 +251,9 @@ def test_a_balancing_loss_that_counts_the_padding_keeps_it(place, how):
     found = []
     for model in (tiny(), tiny()):
         torch.manual_seed(0)
-        model.set_submodule(place, block := _Balanced(model.get_submodule(place), how))
+        model.set_submodule(place, block := Balanced(model.get_submodule(place), how))
         report = liger_dist.apply(model) if found else None
-        _LEFT_FOR_THE_SCRIPT.clear()
+        LEFT_FOR_THE_SCRIPT.clear()
         loss = model(**padded([11, 3, 6])).loss + BALANCING[how][1](block)
         found.append((loss, *torch.autograd.grad(loss, list(model.parameters()))))
     for right, ours in zip(*found, strict=True):

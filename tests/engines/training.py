@@ -16,7 +16,7 @@ import liger_dist
 from liger_dist.config import LEVELS
 from liger_dist.patch.apply import report_of
 from tests.compare import error, worst
-from tests.engines.support import LEARNING_RATE, Engine, start
+from tests.engines.support import LEARNING_RATE, Engine, leave, start
 from tests.support import batch, tiny, with_lora
 
 STEPS, ACCUMULATION = 2, 2
@@ -62,6 +62,7 @@ CASES = [
     Case("qwen3", variant="uneven+lora"),
     Case("qwen3", variant="uneven, no norm"),
     Case("mixtral", "layer", "uneven"),
+    *(Case("gemma2", level, "rank 0 pads") for level in ("lean", "layer")),
     *(Case("mixtral", level, "lora, experts") for level in ("lean", "layer")),
     Case("mixtral", variant="rank 0 routes to two"),
     *(Case(level=level, variant=variant) for level in LEVELS for variant in VARIANTS),
@@ -118,6 +119,9 @@ def loss_of(model, case, step, micro, rank, device):
         inputs["input_ids"].fill_(7)
     if "uneven" in case.variant:
         inputs = made_uneven(inputs, step, micro, rank)
+    if case.variant == "rank 0 pads" and rank == 0:  # only its attention gets the padding, and takes a node more
+        inputs["attention_mask"] = torch.ones_like(inputs["labels"]).tril(12)
+        inputs["labels"].masked_fill_(inputs["attention_mask"] == 0, -100)
     if case.variant == "rank 0 reads logits" and rank == 0:
         inputs["skip_logits"] = False
     torch.manual_seed(100 * step + 10 * micro + rank)
@@ -165,6 +169,8 @@ def our_update(engine_name, case, device):
         options["activations"] = "layer"
     if "uneven" in case.variant:  # under `strict`, a dense mask is then an error
         options |= {"unpad": True, "attention": True, "norm": "no norm" not in case.variant}
+    if case.variant == "rank 0 pads":
+        options |= {"unpad": True}
     engine = Engine(engine_name, model, device, options | {"loss_scratch_mib": 0.005, "strict": True}, ACCUMULATION)
     if case.variant == "rank 0 watches" and dist.get_rank() == 0:  # as a logger does
         for module in model.model.layers[0].modules():
@@ -203,7 +209,7 @@ def main(output, *engines):
     if dist.get_rank() == 0:
         Path(output).write_text(json.dumps(results))
     dist.barrier()
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

@@ -66,11 +66,13 @@ class Job:
         liger_dist.apply(self.model, OPTIONS if self.device == "cpu" else {}, activations=activations, **options)
         return self
 
-    def forward(self, rows, length, padded=False):
+    def forward(self, rows, length, padded=0):
+        """With `padded`, the first row has so many tokens, and each row one more than the last."""
         ids = torch.randint(100, (rows, length), device=self.device)
-        mask = torch.ones_like(ids).tril(length - 3) if padded else None
+        mask = torch.ones_like(ids).tril(padded - 1) if padded else None
+        labels = ids.masked_fill(mask == 0, -100) if 0 < padded < length - 2 else ids
         with torch.autocast(self.device, torch.bfloat16, enabled=self.autocast):
-            return self.model(input_ids=ids, labels=ids, attention_mask=mask, use_cache=False)
+            return self.model(input_ids=ids, labels=labels, attention_mask=mask, use_cache=False)
 
     def step(self, *shape, forwards=1, batches=1):
         for _ in range(batches):
@@ -101,6 +103,8 @@ CASES = {
     "llama": {},
     "wide vocabulary": {"vocab_size": 4000, "tie_word_embeddings": True},
     "padded": {},
+    "padded attention": {"kind": "gemma2"},
+    "padded attention of its own": {"kind": "ministral3", "head_dim": 16},
     "eager": {"attn_implementation": "eager"},
     "autocast": {"autocast": True},
     "lora": {"lora": 0.0},
@@ -108,11 +112,12 @@ CASES = {
     "sliding window": {"kind": "mistral", "sliding_window": 32},
     **{kind: {"kind": kind} for kind in ("qwen3", "gemma2", "olmo2", "phi3", "mixtral", "gpt2", "starcoder2")},
 }
+PADDED = {"padded": 94, "padded attention": 30, "padded attention of its own": 30}
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_estimate_is_what_a_step_holds(case):
-    job, shape = Job(**CASES[case]), (2, 96, case == "padded")
+    job, shape = Job(**CASES[case]), (2, 96, PADDED.get(case, 0))
     estimate = job.estimate(*shape)
     with Meter() as meter:
         output = job.fuse("lean").forward(*shape)
@@ -387,7 +392,7 @@ def test_plan_names_a_bad_flag(llama_8b, flags, message):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", ["llama", "padded", "autocast", "lora with dropout", "qwen3", "mixtral"])
 def test_the_estimate_is_what_the_gpu_allocates(case):
-    job, shape = Job(device="cuda", **LARGE | CASES[case]), (4, 2048, case == "padded")
+    job, shape = Job(device="cuda", **LARGE | CASES[case]), (4, 2048, 2046 * (case == "padded"))
     estimate, ratios = job.estimate(*shape), {}
     for level in CHOICES:
         job.fuse(level).step(*shape)
