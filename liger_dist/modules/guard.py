@@ -1,6 +1,6 @@
 """A fused forward that steps aside when its module is no longer the one that was probed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from liger_dist._internals.autograd import TRANSFORMED
 from liger_dist._internals.engines import known_to_zero3
 from liger_dist._internals.modules import any_hook, foreign_hook, only_moved
 from liger_dist.engines.zero3 import children_muted
-from liger_dist.modules.swap import Fusion, Swap, own_forward, swap_of
+from liger_dist.modules.swap import Fusion, Swap, own_forward, swap_of, swaps
 from liger_dist.recognition.code import settings
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.cost import Part, Precision
@@ -97,6 +97,15 @@ def check_bypass(module: nn.Module, forward: object = None) -> None:
         raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
     if module.__dict__.get("forward") != forward:
         raise Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
+
+
+def check_own_code(modules: Iterable[nn.Module], fusion: Fusion) -> None:
+    """Raises `Declined` if anybody but an engine would see other shapes than stock's go through these modules."""
+    for module in modules:
+        if hook := foreign_hook(module, captures=False):
+            raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
+        if not swaps(module) and own_forward(module, fusion):
+            raise Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
 
 
 def fused_swap(module: nn.Module, kind: type[_Guarded]) -> _Guarded:

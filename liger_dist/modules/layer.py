@@ -15,17 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import keeps_order, needs_order
-from liger_dist._internals.modules import descendants, foreign_hook, survey
+from liger_dist._internals.modules import descendants, survey
 from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.engines.zero3 import children_muted
 from liger_dist.modules.attention import Attend, check_returns_no_weights, its_function, rope_tables
 from liger_dist.modules.documents import check_tables, check_unobserved, tables_for, within_documents
 from liger_dist.modules.experts import FusedExperts
+from liger_dist.modules.guard import check_own_code
 from liger_dist.modules.halves import Blocks, Routed, blocks_of
 from liger_dist.modules.known import KnownBlocks
 from liger_dist.modules.steps import Step, run_steps, run_with_padded_attention, spread
-from liger_dist.modules.swap import Fusion, Swap, own_forward, swap_of, swaps
+from liger_dist.modules.swap import Fusion, Swap, swap_of
 from liger_dist.modules.warm_up import warm_up
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.recognition.attention import AttentionForm
@@ -173,11 +174,7 @@ class FusedLayer(Swap):
         suspects, state = survey(self.module)
         if needs_order() and any(map(is_tensor_parallel, descendants(self.module))):  # one rank may have a hook, say
             raise Declined("its weights are split among ranks, which would all have to drop it", "pack the rows")
-        for module in suspects:
-            if hook := foreign_hook(module, captures=False):
-                raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
-            if not swaps(module) and own_forward(module, self.fusion):
-                raise Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
+        check_own_code(suspects, self.fusion)
         for half in halves if self._known.get(("tokenwise", len(halves))) != state else ():
             if all(isinstance(blocks_of(half, dtype), Declined) for dtype in KERNEL_DTYPES):
                 check_tokenwise(half, width, weights)

@@ -1,6 +1,7 @@
 """The forward of a recognised MLP."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,9 @@ from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.blocks.mlp import GatedMlp, Mlp, SquaredReluMlp
 from liger_dist.config import entry_for
+from liger_dist.engines.live import weights_of
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit, under_zero3
-from liger_dist.modules.guard import Guarded
+from liger_dist.modules.guard import Guarded, check_own_code
 from liger_dist.modules.projection import linear_costs, projection_of
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._glu import Activation
@@ -26,6 +28,7 @@ from liger_dist.ops._order import set_gradient_order
 from liger_dist.ops._relu_squared import relu_squared
 from liger_dist.recognition.mlp import ACTIVATIONS, MlpForm, recognise_mlp
 from liger_dist.recognition.probe import RANKS
+from liger_dist.recognition.tokenwise import check_projection
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.pending import expect_recompute
@@ -86,7 +89,21 @@ class FusedMlp(Guarded):
         # A child with a collective of its own is called once, whatever the length on this rank.
         if any(map(_gathered_apart, list(self.module.modules())[1:])):
             return _in_tiles(self.module, self.by_children, x, None)
-        return _in_tiles(self.module, children_muted(self.module)(self.by_children), x, scope.tile_tokens)
+        tile_tokens: int | None = scope.tile_tokens
+        if x.shape[:-1].numel() > scope.tile_tokens and (obstacle := self._tile_obstacle()):
+            self.note("is recomputed whole, and not in tiles", str(obstacle), obstacle.remedy)
+            tile_tokens = None
+        return _in_tiles(self.module, children_muted(self.module)(self.by_children), x, tile_tokens)
+
+    def _tile_obstacle(self) -> Declined | None:
+        """Why the children, which run their own code, must get all tokens at once."""
+        try:
+            check_own_code(list(self.module.modules())[1:], self.fusion)
+            for name in (*self.form.inward, self.form.down):
+                check_projection(children(self.module)[name], partial(weights_of, self.module))
+        except Declined as reason:
+            return reason.with_traceback(None)
+        return None
 
     def body(self, dtype: torch.dtype) -> Mlp:
         """Raises `Declined` unless the children are projections."""
@@ -132,9 +149,8 @@ class FusedMlp(Guarded):
         working = max(working, glu_temporaries(down.inputs, precision))
         kept, copies = sum(it.kept for it in everything), sum(it.copy for it in everything)
         multiplied = sum(it.inputs * it.outputs for it in inward)
-        return Part(
-            projected + kept, copies + inner * (not down.kept), working, multiplied=multiplied, tiles="children"
-        )
+        part = Part(projected + kept, copies + inner * (not down.kept), working, multiplied=multiplied)
+        return replace(part, tiles="whole" if self._tile_obstacle() else "children")
 
 
 def glu_temporaries(inner: int, precision: Precision) -> int:

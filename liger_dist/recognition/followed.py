@@ -37,7 +37,8 @@ class Followed(TorchFunctionMode):
         """What the twin goes on with in place of `x`."""
         self._state, self._buffers = Snapshot([self._copy]), [it.clone() for it in self._copy.buffers()]
         self._leaf = x.detach().requires_grad_()
-        given: Any = self._leaf.clone()
+        with torch.enable_grad():
+            given: Any = self._leaf.clone()
         self._graph = weakref.ref(given.grad_fn.metadata.setdefault("marker", set()))
         return given
 

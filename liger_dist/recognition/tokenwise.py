@@ -41,11 +41,20 @@ def check_tokenwise(half: HalfForm, width: int, weights: Callable[[], Weights]) 
     for call, size in calls:
         if (*call.args, *call.kwargs.values()) != (Argument(-1),):
             raise Declined(f"its {type(call.module).__name__} takes more than the hidden states")
-        key = "tokenwise", size, call.part, call.module.training
-        try:
-            judge(partial(_key, key, call.module), partial(_probe, call, size, weights))
-        except Declined as reason:
-            raise Declined(f"of its {type(call.module).__name__}, {reason}", reason.remedy) from None
+        _check_call(call, size, weights)
+
+
+def check_projection(module: nn.Module, weights: Callable[[], Weights]) -> None:
+    """Raises `Declined` unless what stands for a Linear mixes no tokens, as a scale over its whole input would."""
+    _check_call(Call(module, (Argument(-1),), {}, None), (features(module) or (0, 0))[0], weights)
+
+
+def _check_call(call: Call, width: int, weights: Callable[[], Weights]) -> None:
+    key = "tokenwise", width, call.part, call.module.training
+    try:
+        judge(partial(_key, key, call.module), partial(_probe, call, width, weights))
+    except Declined as reason:
+        raise Declined(f"of its {type(call.module).__name__}, {reason}", reason.remedy) from None
 
 
 def _key(start: tuple[Any, ...], module: nn.Module) -> tuple[Any, ...]:
@@ -57,7 +66,7 @@ def _probe(call: Call, width: int, weights: Callable[[], Weights]) -> None:
         result = copy(*[x] * len(call.args), **dict.fromkeys(call.kwargs, x))
         return result if call.part is None else result[call.part]
 
-    copy = hollow(call.module, weights(), overlapping, "cpu", _stub)
+    copy = _twin(weights(), call.module)
     x, picked = sample((3, 20, width), 0).detach(), torch.arange(60).view(3, 20) % 3 == 2
     with _NoCounting():
         whole = _run(copy, forward, x, picked)
@@ -73,7 +82,7 @@ def check_causal(layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, ar
         with torch.random.fork_rng(devices=[]):  # the same dropout each time
             return copy(x, *args, **kwargs)
 
-    copy, counts = hollow(layer, weights, overlapping, "cpu", _stub), real.flip(1).cumsum(1).flip(1) > 0
+    copy, counts = _twin(weights, layer), real.flip(1).cumsum(1).flip(1) > 0
     vars(copy)["gradient_checkpointing"] = False
     first, second = (sample(x.shape, seed).detach() for seed in range(2))
     runs = [_run(copy, forward, first.where(counts[..., None], rest), counts) for rest in (first, second)]
@@ -96,12 +105,18 @@ def _run(copy: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor, picked
     return out, gradient[picked]
 
 
-def _stub(module: Any) -> nn.Module | None:
+def _twin(weights: Weights, module: nn.Module) -> nn.Module:
+    return hollow(module, weights, overlapping, "cpu", partial(_stub, weights))
+
+
+def _stub(weights: Weights, module: Any) -> nn.Module | None:
     """Linear maps, with adapters or quantised, and the experts of transformers' interface are known to mix none."""
     inner = module.get_base_layer() if kind_name(module) == LORA_ON_PARAMETER else module
     if behind_experts_interface(inner):
         return Stub(inner, lambda x, chosen, scores: x * (scores * (1 + chosen)).sum(-1, keepdim=True).to(x.dtype))
     forward, sizes = type(module).forward, features(module)
+    if sizes and home(forward) == "peft.tuners.lora.layer" and inner is module:  # it wraps any subclass of Linear
+        return _twin(weights, module.get_base_layer())
     known = forward is nn.Linear.forward or home(forward).startswith(("peft.tuners.lora.", "bitsandbytes."))
     if sizes and known and inner is module:
         columns = torch.arange(sizes[1]) % sizes[0]
