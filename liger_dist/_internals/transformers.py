@@ -52,6 +52,12 @@ def chosen_experts(module: nn.Module) -> str | None:
     return None if name == ("auto" if "auto" in known else "grouped_mm") and home(known[name]) == _MOE else name
 
 
+def has_foreign_experts(config: Any) -> bool:
+    """Whether it names an implementation of experts that somebody else has registered."""
+    known = sys.modules[_MOE].ALL_EXPERTS_FUNCTIONS if _MOE in sys.modules else {}
+    return (name := experts_implementation(config)) in known and not home(known[name]).startswith("transformers.")
+
+
 def kernel_functions(module: nn.Module) -> Iterator[nn.Module]:
     """The functions of its forward that `kernels` can replace, each as a module."""
     yield from vars(module).get("_kernel_funcs", {}).values()

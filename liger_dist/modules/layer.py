@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import compress
 from operator import attrgetter
 from typing import Any, Self
 
@@ -30,6 +31,7 @@ from liger_dist.modules.swap import Fusion, Swap, swap_of
 from liger_dist.modules.warm_up import warm_up
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.recognition.attention import AttentionForm
+from liger_dist.recognition.code import scalar_settings
 from liger_dist.recognition.dataflow import fill
 from liger_dist.recognition.layer import HalfForm, LayerForm, describe, kind_of
 from liger_dist.recognition.tokenwise import check_tokenwise
@@ -164,21 +166,31 @@ class FusedLayer(Swap):
                     self._within(half, values, mask, autocast_dtype(x) or x.dtype)
                     if drop and isinstance(half.attention, AttentionForm) and half.attention.rope is not None:
                         check_tables(fill(half.attention.rope.args, values), mask)
-                unpadded = [half for half in halves if mask.documents is not None or half.attention is None]
-                return self._check_tokenwise(unpadded, x.shape[-1], weights) if drop else None
+                return self._check_tokenwise(halves, x.shape[-1], weights, mask.documents is None) if drop else None
             except Declined as reason:
                 raise Declined(f"in {starred(self.name)}, {reason}", reason.remedy) from None
 
-    def _check_tokenwise(self, halves: Sequence[HalfForm], width: int, weights: Any) -> list[Any]:
-        """What the blocks can run is tokenwise. Anything else is probed, once for each state of the modules."""
-        suspects, state = survey(self.module)
+    def _check_tokenwise(self, halves: Sequence[HalfForm], width: int, weights: Any, padded: bool) -> list[Any]:
+        """What the blocks can run is tokenwise. Anything else is probed, once for each state of the modules.
+
+        With `padded`, the halves that attend need not be.
+        """
+        suspects, kinds = survey(self.module)
         if needs_order() and any(map(is_tensor_parallel, descendants(self.module))):  # one rank may have a hook, say
             raise Declined("its weights are split among ranks, which would all have to drop it", "pack the rows")
         check_own_code(suspects, self.fusion)
-        for half in halves if self._known.get(("tokenwise", len(halves))) != state else ():
-            if all(isinstance(blocks_of(half, dtype), Declined) for dtype in KERNEL_DTYPES):
-                check_tokenwise(half, width, weights)
-        self._known["tokenwise", len(halves)] = state
+        kinds.append(id(halves))  # which another form of call may change
+        if self._known.get("kinds") != kinds:
+            own_code = [all(isinstance(blocks_of(it, dtype), Declined) for dtype in KERNEL_DTYPES) for it in halves]
+            self._known |= {"kinds": kinds, "own code": own_code}
+        unknown = list(compress(halves, self._known["own code"]))
+        inside = (module for half in unknown for call in half.calls for module in descendants(call.module))
+        state = [*kinds, *scalar_settings(inside)]
+        if self._known.get(("tokenwise", padded)) != state:
+            for half in unknown:
+                if not padded or half.attention is None:
+                    check_tokenwise(half, width, weights)
+            self._known["tokenwise", padded] = state
         return state
 
     def _within(self, half: HalfForm, values: tuple[Any, ...], mask: Mask, dtype: torch.dtype) -> Attend | None:

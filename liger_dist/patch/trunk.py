@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist._internals.modules import CALL, children, foreign_hook, only_autocasts, only_moved, unwrapped
-from liger_dist._internals.transformers import supports_sdpa
+from liger_dist._internals.transformers import has_foreign_experts, supports_sdpa
 from liger_dist.batches import masks
 from liger_dist.batches.batch import Batch, Rules
 from liger_dist.config import entry_for
@@ -126,6 +126,8 @@ class Trunk(Rules):
         if call is None or call.head is None or call.needed() is None:
             remedy = "train with labels and the fused loss, or use `liger_dist.logprobs`"
             raise Declined("the call returns logits or hidden states, which show the padding", remedy)
+        if has_foreign_experts(trunk.config):  # it may have a capacity, or talk to other ranks
+            raise Declined("the experts run in a function that you chose", "drop experts_implementation")
         model, arguments = call.swap.module, call.arguments()
         if arguments.get("use_cache"):
             raise Declined("the call asks for a key-value cache, which shows the padding", "pass use_cache=False")

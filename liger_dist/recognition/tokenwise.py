@@ -13,7 +13,7 @@ from liger_dist._internals.peft import LORA_ON_PARAMETER, kind_name
 from liger_dist._internals.transformers import behind_experts_interface
 from liger_dist.engines.live import Weights
 from liger_dist.recognition.attention import AttentionForm
-from liger_dist.recognition.code import settings_key
+from liger_dist.recognition.code import settings, settings_key
 from liger_dist.recognition.dataflow import Argument
 from liger_dist.recognition.followed import Followed
 from liger_dist.recognition.hollow import Stub, hollow, overlapping
@@ -58,7 +58,9 @@ def _check_call(call: Call, width: int, weights: Callable[[], Weights]) -> None:
 
 
 def _key(start: tuple[Any, ...], module: nn.Module) -> tuple[Any, ...]:
-    return *start, settings_key(*module.modules())
+    """No trace is in it, so it names the functions that the modules hold."""
+    functions = (value for each in module.modules() for value in settings(each).values() if callable(value))
+    return *start, settings_key(*module.modules()), *((id(it), getattr(it, "__code__", None)) for it in functions)
 
 
 def _probe(call: Call, width: int, weights: Callable[[], Weights]) -> None:

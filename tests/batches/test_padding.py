@@ -6,14 +6,17 @@ import pickle
 import random
 import warnings
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 import triton
 from transformers import DynamicCache
+from transformers.integrations import moe
 
 import liger_dist
+from liger_dist._internals.transformers import has_foreign_experts
 from liger_dist.config import LEVELS
 from tests.compare import assert_close
 from tests.support import Shapes, assert_same_step, noted, padded, pair, shapes_in, step, tiny, with_lora
@@ -343,3 +346,61 @@ def test_a_new_length_compiles_nothing_and_a_step_waits_for_the_device_once(lora
                 torch.cuda.set_sync_debug_mode("default")
         assert len([wait for wait in waits if "synchronizing CUDA" in str(wait.message)]) == 1
     assert compiled == []
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_modules_that_differ_only_in_a_function_share_no_verdict():
+    for function, drops in ((lambda x: x.tanh(), True), (lambda x: x.mean(1, keepdim=True) + x, False)):
+        stock, fused = tiny(), tiny()
+        for model in (stock, fused):
+            model.model.layers[1].mlp = _Function(function)
+        report = liger_dist.apply(fused)
+        assert_same_step(stock, fused, **padded([11, 3, 6]))
+        assert bool(noted(report, '"unpad" has no effect')) != drops
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_experts_in_a_function_of_the_users_keep_it(late):
+    def with_capacity(experts, x, chosen, scores):
+        scores = scores * (torch.arange(len(x)) < 20)[:, None]
+        return moe.grouped_mm_experts_forward(experts, x, chosen, scores)
+
+    moe.ExpertsInterface.register("with_capacity", with_capacity)
+    (stock, fused, report), inputs = pair("mixtral"), padded([11, 3, 6])
+    step(fused if late else pair("mixtral")[1], **inputs)
+    for model in (stock, fused):
+        model.config._experts_implementation = "with_capacity"
+    assert_same_step(stock, fused, **inputs)
+    assert noted(report, '"unpad" has no effect', "function that you chose")
+
+
+@pytest.mark.parametrize("name", ["eager", *moe.ALL_EXPERTS_FUNCTIONS])
+def test_transformers_own_functions_of_experts_are_no_obstacle(name):
+    assert not has_foreign_experts(SimpleNamespace(_experts_implementation=name))
+
+
+class _WarmedUp(Balanced):
+    def forward(self, x):
+        return super().forward(x) if self.coefficient else self.inner(x)
+
+
+@pytest.mark.parametrize(("kind", "place"), [("llama", "mlp"), ("gemma2", "self_attn.v_proj")])
+def test_a_balancing_loss_that_starts_later_is_seen(kind, place):
+    models, inputs, blocks = (tiny(kind), tiny(kind)), padded([11, 3, 6]), []
+    for layer in (model.model.layers[1] for model in models):
+        torch.manual_seed(0)
+        blocks.append(_WarmedUp(layer.get_submodule(place), "loss in backward"))
+        layer.set_submodule(place, blocks[-1])
+    report = liger_dist.apply(models[1])
+    for coefficient in (0.0, 1.0):
+        blocks[0].coefficient = blocks[1].coefficient = coefficient
+        assert_same_step(*models, **inputs)
+        assert bool(noted(report, '"unpad" has no effect')) == bool(coefficient)

@@ -17,6 +17,7 @@ from liger_dist.config import LEVELS
 from liger_dist.patch.apply import report_of
 from tests.compare import error, worst
 from tests.engines.support import LEARNING_RATE, Engine, leave, start
+from tests.recompute.test_tiles import ScaledByToken
 from tests.support import batch, tiny, with_lora
 
 STEPS, ACCUMULATION = 2, 2
@@ -48,6 +49,7 @@ CASES = [
     Case("gemma2", "layer"),
     Case("mixtral", "mlp"),
     Case(level="mlp", variant="mlp only"),
+    Case(level="mlp", variant="own projection"),
     Case(level="layer", variant="two forwards"),
     Case(variant="zero.Init"),
     Case("qwen3", variant="rank 0 watches"),
@@ -78,6 +80,8 @@ def build(case):
     if "lora" in case.variant:
         form = LORA_FORMS.get(case.variant.removeprefix("lora, "), {})
         return with_lora(model, r=2, lora_alpha=2, lora_dropout=0.2 * ("dropout" in case.variant), **form)
+    if case.variant == "own projection":  # which is probed while the engine has its weights
+        model.model.layers[1].mlp.up_proj.__class__ = ScaledByToken
     if case.variant == "frozen trunk":
         model.requires_grad_(False).lm_head.requires_grad_(True)
     if case.variant == "mlp only":  # the first trained module's input needs no gradient
@@ -179,6 +183,7 @@ def our_update(engine_name, case, device):
         for micro in range(ACCUMULATION):
             loss = loss_of(engine.model, case, step, micro, dist.get_rank(), device)
             engine.backward_and_step(loss * dist.get_world_size())
+    assert case.variant != "own projection" or "not in tiles" not in str(report_of(model)), report_of(model)
     if "lora" in case.variant:
         assert "2 of 2 layers" in str(report_of(model)), report_of(model)
     # ZeRO-3 ties a weight that is read outside its module to the caller, and then holds it whole for all of that call.
