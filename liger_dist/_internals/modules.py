@@ -1,6 +1,7 @@
 """What is inside an `nn.Module`: its tables of children, weights and hooks, and what Accelerate adds."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
@@ -75,9 +76,20 @@ def own_tensor(module: nn.Module, name: str) -> Any:
     return state.get(name, state["_buffers"].get(name)) if found is None else found  # FSDP1 keeps plain attributes
 
 
+def blank(module: nn.Module) -> nn.Module:
+    """An empty instance of its class, to copy its state into. A finaliser would release what the two then share."""
+    kind: Any = type(module)
+    return object.__new__(_without_finaliser(kind) if hasattr(kind, "__del__") else kind)
+
+
+@cache
+def _without_finaliser(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"__del__": lambda _: None, "__module__": kind.__module__})
+
+
 def twin(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) -> nn.Module:
     """A module with the same class and settings, no hooks, and `stand_ins` for the attributes of those names."""
-    copy = object.__new__(type(module))
+    copy = blank(module)
     state = copy.__dict__
     for name, value in vars(module).items():
         state[name] = dict(value.items()) if isinstance(value, dict) else value[:] if type(value) is list else value
@@ -115,6 +127,15 @@ def only_autocasts(module: nn.Module, forward: Any) -> bool:
 
 def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
+
+
+def forward_hook_state(module: nn.Module, only_engines: bool = False) -> dict[str, dict[int, Any]]:
+    """Copies of the tables of its forward hooks and of their options, by the names of those attributes."""
+    tables = {name: it for name, it in vars(module).items() if name.startswith("_forward_") and isinstance(it, dict)}
+    return {
+        name: {key: it for key, it in table.items() if not (only_engines and callable(it)) or _is_engines(it)}
+        for name, table in tables.items()
+    }
 
 
 def muted_hook(*_: Any) -> None:
@@ -211,7 +232,11 @@ def foreign_hook(module: nn.Module, captures: bool = True) -> str | None:
     if not may_have_hooks(module):
         return None
     found = (hook for hook in hooks(module) if captures or _captured(hook) not in ("hidden_states", "router_logits"))
-    return next((_name(hook) for hook in found if not hook_home(hook).startswith(_ENGINE_PACKAGES)), None)
+    return next((_name(hook) for hook in found if not _is_engines(hook)), None)
+
+
+def _is_engines(hook: Any) -> bool:
+    return hook_home(hook).startswith(_ENGINE_PACKAGES)
 
 
 def hook_home(hook: Any) -> str:

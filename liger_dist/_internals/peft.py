@@ -11,6 +11,7 @@ LORA = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
 LORA_ON_PARAMETER = "peft.tuners.lora.layer.ParamWrapper"
 SAVED = "peft.utils.other.ModulesToSaveWrapper"
 TOKENS = "peft.utils.other.TrainableTokensWrapper"
+DORA = "DoraLinearVariant"
 FOUR_BIT = "bitsandbytes.nn.modules.Linear4bit"
 
 

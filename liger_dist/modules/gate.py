@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.checkpoint import checkpoint
 
+from liger_dist._internals.modules import blank
 from liger_dist._internals.transformers import GATE, experts_implementation
 from liger_dist.modules.guard import Guarded
 from liger_dist.modules.mlp import gated_product
@@ -47,7 +48,7 @@ class FusedGate(Guarded):
             stand_ins[GATE] = partial(gated_product, self.activation)
         if self.inline and (not stand_ins or experts_implementation(state.get("config")) == "eager"):
             stand_ins[self.inline] = partial(_Activated, self.activation)
-        copy = object.__new__(type(module))
+        copy = blank(module)
         vars(copy).update(state, **stand_ins)
         result = type(module).forward(copy, *args, **kwargs)
         written = {

@@ -1,22 +1,23 @@
 """A fused forward that steps aside when its module is no longer the one that was probed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from liger_dist._internals.autograd import TRANSFORMED
+from liger_dist._internals.autograd import TRANSFORMED, version
 from liger_dist._internals.engines import known_to_zero3
-from liger_dist._internals.modules import any_hook, foreign_hook, only_moved
+from liger_dist._internals.modules import any_hook, buffers, descendants, foreign_hook, only_moved
 from liger_dist.engines.zero3 import children_muted
 from liger_dist.modules.swap import Fusion, Swap, own_forward, swap_of, swaps
-from liger_dist.recognition.code import settings
+from liger_dist.recognition.code import scalar_settings, settings
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.pending import expect_recompute
 
+_T = TypeVar("_T")
 _Guarded = TypeVar("_Guarded", bound="Guarded")
 
 
@@ -106,6 +107,23 @@ def check_own_code(modules: Iterable[nn.Module], fusion: Fusion) -> None:
             raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
         if not swaps(module) and own_forward(module, fusion):
             raise Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
+
+
+def watching_state(swap: Swap, call: Callable[[], _T]) -> _T:
+    """`call()`, which will be recomputed. The first time, note it if that changes the modules, as an observer would."""
+
+    def state() -> list[Any]:
+        inside = descendants(swap.module)
+        tensors = (it for module in inside for it in buffers(module).values() if it is not None)
+        return [*scalar_settings(inside), *((id(it), it.is_inference() or version(it)) for it in tensors)]
+
+    if not swap.fusion.first_time(("state", swap.name)):
+        return call()
+    before, result = state(), call()
+    if state() != before:
+        reason = "a module in it changes its own state in forward, and does so again in a recompute"
+        swap.note("may get other gradients than with no checkpointing", reason, 'set "activations": "lean"')
+    return result
 
 
 def fused_swap(module: nn.Module, kind: type[_Guarded]) -> _Guarded:

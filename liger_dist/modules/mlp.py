@@ -19,7 +19,7 @@ from liger_dist.blocks.mlp import GatedMlp, Mlp, SquaredReluMlp
 from liger_dist.config import entry_for
 from liger_dist.engines.live import weights_of
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit, under_zero3
-from liger_dist.modules.guard import Guarded, check_own_code
+from liger_dist.modules.guard import Guarded, check_own_code, watching_state
 from liger_dist.modules.projection import linear_costs, projection_of
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._glu import Activation
@@ -31,6 +31,7 @@ from liger_dist.recognition.probe import RANKS
 from liger_dist.recognition.tokenwise import check_projection
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.cost import Part, Precision
+from liger_dist.recompute.hooks import with_first_hooks
 from liger_dist.recompute.pending import expect_recompute
 from liger_dist.recompute.scope import current
 
@@ -86,14 +87,17 @@ class FusedMlp(Guarded):
         if scope.level != "mlp":
             return self.by_children(x)
         scope.reach("mlp")
+        return watching_state(self, partial(self._recomputed, x, scope.tile_tokens))
+
+    def _recomputed(self, x: Tensor, tile_tokens: int) -> Tensor:
         # A child with a collective of its own is called once, whatever the length on this rank.
         if any(map(_gathered_apart, list(self.module.modules())[1:])):
             return _in_tiles(self.module, self.by_children, x, None)
-        tile_tokens: int | None = scope.tile_tokens
-        if x.shape[:-1].numel() > scope.tile_tokens and (obstacle := self._tile_obstacle()):
+        muted = children_muted(self.module)(self.by_children)
+        if x.shape[:-1].numel() > tile_tokens and (obstacle := self._tile_obstacle()):
             self.note("is recomputed whole, and not in tiles", str(obstacle), obstacle.remedy)
-            tile_tokens = None
-        return _in_tiles(self.module, children_muted(self.module)(self.by_children), x, tile_tokens)
+            return _in_tiles(self.module, muted, x, None)
+        return _in_tiles(self.module, muted, x, tile_tokens)
 
     def _tile_obstacle(self) -> Declined | None:
         """Why the children, which run their own code, must get all tokens at once."""
@@ -169,10 +173,12 @@ def _product(form: MlpForm, *projected: Tensor) -> Tensor:
 def _in_tiles(module: nn.Module, function: Callable[[Tensor], Tensor], x: Tensor, tile_tokens: int | None) -> Tensor:
     """`function(x)` for one that treats each token alone, with one checkpoint a tile, or one in all without a size."""
 
-    def tile(rows: Tensor, _alive: nn.Module = module) -> Tensor:
+    hooked = with_first_hooks(module, function)  # it keeps the module alive too
+
+    def tile(rows: Tensor) -> Tensor:
         expect_recompute()
         with native_linear():
-            return function(rows)
+            return hooked(rows)
 
     rows = x.reshape(-1, x.shape[-1])
     if tile_tokens is None or len(rows) <= tile_tokens:

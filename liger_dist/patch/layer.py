@@ -11,7 +11,7 @@ from liger_dist._internals.autograd import may_install_hooks, never_compiled, wh
 from liger_dist._internals.transformers import CHECKPOINT
 from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.config import entry_for
-from liger_dist.modules.guard import transformed
+from liger_dist.modules.guard import transformed, watching_state
 from liger_dist.modules.layer import FusedLayer
 from liger_dist.modules.steps import spread
 from liger_dist.modules.swap import Fusion, Swap, swap_of
@@ -20,6 +20,7 @@ from liger_dist.planner.fit import Fit
 from liger_dist.recognition.stacks import can_recompute
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.checkpoint import Recompute, compiled_recompute
+from liger_dist.recompute.hooks import with_first_hooks
 from liger_dist.recompute.lean import Lean
 from liger_dist.recompute.offload import Offloader, check_host_memory
 from liger_dist.recompute.pending import expect_recompute
@@ -87,6 +88,8 @@ class LayerAtLevel(FusedLayer):
 
     def _run(self, args: Any, kwargs: dict[str, Any], mask: Mask | None, scope: Scope | None, hidden: Tensor) -> Any:
         forward, only_blocks = self.prepared(args, kwargs, mask, scope, hidden)
+        if isinstance(scope, Recompute) and not only_blocks:
+            return watching_state(self, partial(scope.run, with_first_hooks(self.module, forward), hidden, False))
         return (scope or Scope("keep", 0)).run(forward, hidden, only_blocks)
 
     def _settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Mask | None]:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from liger_dist._home import home
-from liger_dist._internals.peft import LORA_ON_PARAMETER, kind_name
+from liger_dist._internals.modules import parameters
+from liger_dist._internals.peft import DORA, LORA_ON_PARAMETER, kind_name
 from liger_dist._internals.transformers import behind_experts_interface
 from liger_dist.engines.live import Weights
 from liger_dist.recognition.attention import AttentionForm
@@ -117,12 +118,18 @@ def _stub(weights: Weights, module: Any) -> nn.Module | None:
     if behind_experts_interface(inner):
         return Stub(inner, lambda x, chosen, scores: x * (scores * (1 + chosen)).sum(-1, keepdim=True).to(x.dtype))
     forward, sizes = type(module).forward, features(module)
+    for variant in vars(module).get("lora_variant", {}).values():  # VeLoRA's gradients depend on all tokens together
+        if (name := type(variant).__name__) != DORA:
+            raise Declined(f"its adapter is a {name}, which may not treat each token alone", "plain LoRA and DoRA do")
     if sizes and home(forward) == "peft.tuners.lora.layer" and inner is module:  # it wraps any subclass of Linear
         return _twin(weights, module.get_base_layer())
     known = forward is nn.Linear.forward or home(forward).startswith(("peft.tuners.lora.", "bitsandbytes."))
     if sizes and known and inner is module:
         columns = torch.arange(sizes[1]) % sizes[0]
-        return Stub(module, lambda x: x[..., columns] + x.mean(-1, keepdim=True))
+        stub = Stub(module, lambda x: x[..., columns] + x.mean(-1, keepdim=True))
+        own = {name: overlapping(weight) for name, weight in weights[module].items()}
+        vars(stub).update(dict.fromkeys(parameters(module)) | own)  # for an adapter that reads them
+        return stub
     return None
 
 
