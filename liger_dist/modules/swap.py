@@ -79,6 +79,9 @@ class Swap:
             raise ReferenceError("the module of this fused forward is gone; keep the module, and not only its forward")
         return module
 
+    def has_module(self) -> bool:
+        return self._module() is not None
+
     @property
     def entry(self) -> Callable[..., Any]:
         """What stands in the module. torch.compile compiles each layer anew unless the forwards inside it are methods.

@@ -34,11 +34,13 @@ class FusedModel(Swap):
         self._takes_cache = "use_cache" in self._names or ("kwargs" in self._names and is_hf_model(model))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_verdicts": {}}
+        return super().__getstate__() | {"_verdicts": {}, "layers": list(filter(Swap.has_module, self.layers))}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.removed:
             return self.stock(*args, **kwargs)
+        if not torch.compiler.is_compiling():  # layers may have been taken out since `apply`
+            self.layers = list(filter(Swap.has_module, self.layers))
         training = self.module.training and torch.is_grad_enabled()
         split = self._split() if not torch.compiler.is_compiling() and dist.is_initialized() else None
         if training and self.layers and self._drops_cache(args, kwargs, split is not None):
@@ -116,7 +118,7 @@ class FusedModel(Swap):
         # Inside the call of a model that has just looked at them all, the layers look at their own parts.
         inside = getattr(masks.thread.maker, "fusion", None) is fusion
         for swap in self.layers if inside else [reference() for reference in fusion.swaps]:
-            if swap is None or swap.removed:
+            if swap is None or swap.removed or not swap.has_module():
                 continue
             if not swap.stand():
                 covered.append(swap)

@@ -24,6 +24,8 @@ from liger_dist.report import note
 
 _LOST = {"attention": "Attention takes a dense mask", "unpad": "Padding is not dropped"}
 
+_CHANGED = "the model has changed since its first call", "call `apply` again"
+
 
 class Trunk(Rules):
     """One call of a model whose own forward may make masks. `verdicts` are what its rehearsals have shown."""
@@ -113,6 +115,9 @@ class Trunk(Rules):
         self._paths = self._remembered(_form(arguments), lambda: passes_masks_on(trunk, self._layers, arguments))
         for path in self._paths:
             *around, last = _along(trunk, path)
+            size = sum(len(children(it)) for it in around if isinstance(it, nn.ModuleList))
+            if self._verdicts.setdefault(("size", path), size) != size:  # a new layer would not know the stand-in
+                raise Declined(*_CHANGED)
             layer = swap_of(last, LayerAtLevel)
             if layer is None or layer.removed or not layer.stand() or not only_moved(last):
                 raise Declined("something has replaced a layer, or its forward", "undo that")
@@ -171,7 +176,7 @@ def _along(module: nn.Module, path: str) -> Iterator[nn.Module]:
     """Each module on the way as it is now, with the wrappers of engines."""
     for name in filter(None, path.split(".")):
         if name not in children(module):
-            raise Declined("the model has changed since its first call", "call `apply` again")
+            raise Declined(*_CHANGED)
         yield (module := children(module)[name])
         while unwrapped(module) is not module:
             yield (module := next(iter(children(module).values())))

@@ -83,6 +83,7 @@ class Fit:
             running = vars(self._thread).setdefault("running", {})
             if (run := running.get(stack)) is None or position <= run.position:
                 run = running[stack] = self._plan(stack, hidden, others, may_recompute)
+                position = self._survey.places[layer][1]  # by a new survey, if layers have been taken out
         run.position, self._thread.latest = position, run
         if position in self._agreements[stack].unwatched:  # it may hold a collective, so all ranks do the same with it
             return max(

@@ -3,6 +3,7 @@
 A layer remembers its description and its blocks from call to call, and no change may leave those stale.
 """
 
+import copy
 import random
 
 import peft
@@ -13,7 +14,7 @@ from torch.nn.utils import parametrize
 
 import liger_dist
 from tests.compare import assert_close
-from tests.support import batch, packed, padded, tiny, with_lora
+from tests.support import assert_same_step, batch, packed, padded, pair, step, tiny, with_lora
 
 _KINDS = {
     "llama": {},
@@ -177,3 +178,31 @@ def test_every_step_of_a_history_is_stocks(seed):
         assert found.keys() == right.keys()
         for name, value in found.items():
             assert_close(value, right[name], 1e-5, f"{name} after {act and act.__name__}")
+
+
+def _add_a_new_layer(layers):
+    layers.append(tiny().model.layers[0])
+
+
+LAYER_CHANGES = {
+    "first taken out": lambda layers: layers.pop(0),
+    "last taken out": lambda layers: layers.pop(1),
+    "shared": lambda layers: layers.__setitem__(1, layers[0]),
+    "copied": lambda layers: layers.append(copy.deepcopy(layers[0])),
+    "added": _add_a_new_layer,
+}
+
+
+@pytest.mark.parametrize("how", LAYER_CHANGES)
+@pytest.mark.parametrize("level", ["lean", "fit"])
+@pytest.mark.parametrize("late", [False, True])
+def test_layers_may_be_taken_out_shared_and_added(how, level, late):
+    stock, fused, _ = pair(options={"activations": level}, use_cache=False)
+    for model in (stock, fused):
+        if late:
+            step(model, **padded([7, 3], 7))
+        LAYER_CHANGES[how](model.model.layers)
+        model.config.num_hidden_layers = len(model.model.layers)
+    for model in (copy.deepcopy(fused), fused):
+        for inputs in (padded([7, 3], 7), packed([3, 4]), batch()):
+            assert_same_step(stock, model, **inputs)
