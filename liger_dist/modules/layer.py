@@ -115,12 +115,12 @@ class FusedLayer(Swap):
         steps: Any = None
         if mask is not None and mask.documents is None:
             args, kwargs = with_dense(args, kwargs, mask)
-            steps = self._steps(*spread(args, kwargs, x[:, :1].expand(*mask.shape, -1)), mask, fused=scope is not None)
-        elif scope is not None or mask is not None:
+            x = x[:, :1].expand(*mask.shape, -1)  # in the shape that attention and RoPE's tables have
+        if scope is not None or mask is not None:
             steps = self._steps(*spread(args, kwargs, x), mask, fused=scope is not None)
         if scope is not None and torch.is_grad_enabled():
             self.report(steps)
-            if x.is_cuda and type(steps) is list and self.fusion.first_time((type(self.module), scope.level)):
+            if type(steps) is list and self.fusion.first_time((type(self.module), scope.level)):
                 warm_up(scope, [(it.blocks, it.tables) for it in steps if isinstance(it.blocks, Blocks)], x)
         light = type(steps) is list and (mask is None or mask.documents is not None) and all(map(_IS_LIGHT, steps))
         return partial(run_steps if light else self._forward, self.module, steps, args, kwargs, mask), light

@@ -19,7 +19,7 @@ def warm_up(scope: Scope, steps: Sequence[tuple[Blocks, Any]], x: Tensor) -> Non
 
     def run() -> None:
         own, waiting, attended = Scope(scope.level, scope.tile_tokens), list[Half](), None
-        start = stream = x.detach().requires_grad_()
+        start = stream = x.detach().contiguous().requires_grad_()
         for (heads, half), tables in steps:
             if heads is not None:
                 stream = run_halves(own, waiting, stream, attended) if waiting else stream
@@ -31,7 +31,7 @@ def warm_up(scope: Scope, steps: Sequence[tuple[Blocks, Any]], x: Tensor) -> Non
         if (norm := half.pre or half.post) is not None:  # the model's last, which has no residual, is most likely alike
             trained = [it for it in norm[:2] if it is not None and it.requires_grad]
             with torch.no_grad():
-                norm.backward(x, x, Gradients(trained), True)
+                norm.backward(start, start, Gradients(trained), True)
 
     if steps and not any(blocks.fetches() for blocks, _ in steps):
         compile_ahead(run, x.device)

@@ -46,8 +46,9 @@ def compile_ahead(run: Callable[[], None], device: torch.device) -> None:
         with in_this_thread, torch.cuda.device(device), torch.random.fork_rng([device]), kernels("ahead").collecting():
             run()
 
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(collect).result()
+    if device.type == "cuda":
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(collect).result()
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -23,7 +23,6 @@ from liger_dist.recognition.trace import Declined
 from liger_dist.report import note
 
 _LOST = {"attention": "Attention takes a dense mask", "unpad": "Padding is not dropped"}
-
 _CHANGED = "the model has changed since its first call", "call `apply` again"
 
 

@@ -11,6 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import liger_dist
 from liger_dist.config import LEVELS
+from liger_dist.modules import warm_up
 from tests.batches.test_padding import BALANCING, LEFT_FOR_THE_SCRIPT, Balanced
 from tests.compare import assert_close
 from tests.support import assert_same_step, noted, padded, pair, shapes_in, step, tiny, with_lora
@@ -60,6 +61,15 @@ def test_mlps_see_only_real_tokens_and_the_dense_mask_is_noted(name, level, devi
     assert_same_step(stock, fused, 2e-5, **inputs)
     assert shapes_in(fused, **inputs).rows == {20}
     assert noted(report, '"attention" has no effect') and not noted(report, "unpad")
+
+
+@pytest.mark.parametrize("level", ["lean", "layer"])
+def test_the_run_that_a_gpu_compiles_ahead_by_has_the_shape_of_ropes_tables(level, device, monkeypatch):
+    runs = []
+    monkeypatch.setattr(warm_up, "compile_ahead", lambda run, _: runs.append(run()))
+    stock, fused, _ = twins("softcap", {"activations": level}, device)
+    assert_same_step(stock, fused, 2e-5, **padded([11, 3, 6], device=device))
+    assert len(runs) == 1
 
 
 def test_with_lora_in_logprobs_and_in_evaluation():
