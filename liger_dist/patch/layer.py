@@ -88,7 +88,7 @@ class LayerAtLevel(FusedLayer):
 
     def _run(self, args: Any, kwargs: dict[str, Any], mask: Mask | None, scope: Scope | None, hidden: Tensor) -> Any:
         forward, only_blocks = self.prepared(args, kwargs, mask, scope, hidden)
-        if isinstance(scope, Recompute) and not only_blocks:
+        if scope is not None and scope.stops_early and not only_blocks:  # a checkpoint will call the modules again
             return watching_state(self, partial(scope.run, with_first_hooks(self.module, forward), hidden, False))
         return (scope or Scope("keep", 0)).run(forward, hidden, only_blocks)
 

@@ -13,7 +13,7 @@ from liger_dist.compat import transformers as liger
 from liger_dist.compat.transformers import functional as fn
 from tests.compare import assert_close
 from tests.compat.test_trainer import orpo_trainer, pairs
-from tests.engines.support import leave
+from tests.leaving import leave
 from tests.support import tiny
 
 

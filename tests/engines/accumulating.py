@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 import liger_dist
 from tests import interpreter
 from tests.compare import assert_close
-from tests.engines.support import LEARNING_RATE, Engine, leave, start
+from tests.engines.support import LEARNING_RATE, Engine, start
+from tests.leaving import leave
 from tests.support import Counted, batch, tiny
 
 BATCHES, DENSE = 3, torch.ops.aten.embedding_dense_backward

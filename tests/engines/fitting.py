@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 from liger_dist.planner.choice import CHOICES, least_budget
 from tests.compare import error, worst
-from tests.engines.support import LEARNING_RATE, Engine, leave, start
+from tests.engines.support import LEARNING_RATE, Engine, start
 from tests.engines.training import Case, build, update
+from tests.leaving import leave
 from tests.planner.test_plan import fit_of
 from tests.support import batch
 

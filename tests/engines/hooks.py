@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 import liger_dist
 from liger_dist.patch.apply import report_of
-from tests.engines.support import leave, start
+from tests.engines.support import start
+from tests.leaving import leave
 from tests.support import batch, tiny
 
 

@@ -28,7 +28,8 @@ from tests.compare import assert_close
 from tests.engines import ring
 from tests.engines.collectives import Collectives
 from tests.engines.fitting import tighten
-from tests.engines.support import LEARNING_RATE, leave, start
+from tests.engines.support import LEARNING_RATE, start
+from tests.leaving import leave
 from tests.planner.test_plan import fit_of
 from tests.support import batch, noted, tiny, with_lora
 

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 import liger_dist
 from liger_dist import losses
 from tests.compare import error, worst
-from tests.engines.support import LEARNING_RATE, Engine, leave, start
+from tests.engines.support import LEARNING_RATE, Engine, start
+from tests.leaving import leave
 from tests.ops.test_distillation import of_logits
 from tests.support import batch, tiny
 

@@ -12,8 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import liger_dist
 from scripts.sweep.compare import reached
 from tests.compare import assert_close
-from tests.engines.support import leave
 from tests.families import batch, build
+from tests.leaving import leave
 
 OPTIONS = {"loss": False, "activations": "keep"}
 

@@ -1,6 +1,5 @@
 """Start real ranks, and wrap a model in each of the four engines behind one interface."""
 
-import atexit
 import os
 import socket
 import subprocess
@@ -67,15 +66,6 @@ def _wait(processes, timeout):
         if None not in statuses or any(statuses) or time.monotonic() > deadline:
             return statuses
         time.sleep(0.1)
-
-
-def leave():
-    """On a rank that is done. While Python shuts down, a thread of gloo's that lets go of a tensor would abort it."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    atexit._run_exitfuncs()
-    sys.stdout.flush()
-    os._exit(0)
 
 
 def start():

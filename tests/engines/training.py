@@ -16,7 +16,8 @@ import liger_dist
 from liger_dist.config import LEVELS
 from liger_dist.patch.apply import report_of
 from tests.compare import error, worst
-from tests.engines.support import LEARNING_RATE, Engine, leave, start
+from tests.engines.support import LEARNING_RATE, Engine, start
+from tests.leaving import leave
 from tests.recompute.test_tiles import ScaledByToken
 from tests.support import batch, tiny, with_lora
 

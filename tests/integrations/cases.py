@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from tests.engines.support import leave
 from tests.integrations import shim
+from tests.leaving import leave
 
 ROOT = Path(__file__).parents[2]
 TRAINER = [

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import torch
 
-from tests.engines.support import leave
+from tests.leaving import leave
 
 
 def install():

@@ -16,7 +16,7 @@ from liger_dist.commands.train.outcome import TrainingError
 from liger_dist.commands.train.peers import Peers
 from liger_dist.commands.train.prepare import prepare
 from liger_dist.commands.train.resume import resumed
-from tests.engines.support import leave
+from tests.leaving import leave
 
 
 def without_ulysses():
