@@ -90,14 +90,17 @@ class FusedMlp(Guarded):
         return watching_state(self, partial(self._recomputed, x, scope.tile_tokens))
 
     def _recomputed(self, x: Tensor, tile_tokens: int) -> Tensor:
-        # A child with a collective of its own is called once, whatever the length on this rank.
-        if any(map(_gathered_apart, list(self.module.modules())[1:])):
+        if self._has_collectives():
             return _in_tiles(self.module, self.by_children, x, None)
         muted = children_muted(self.module)(self.by_children)
         if x.shape[:-1].numel() > tile_tokens and (obstacle := self._tile_obstacle()):
             self.note("is recomputed whole, and not in tiles", str(obstacle), obstacle.remedy)
             return _in_tiles(self.module, muted, x, None)
         return _in_tiles(self.module, muted, x, tile_tokens)
+
+    def _has_collectives(self) -> bool:
+        """A child with one of its own is called once, whatever the length on this rank."""
+        return any(map(_gathered_apart, list(self.module.modules())[1:]))
 
     def _tile_obstacle(self) -> Declined | None:
         """Why the children, which run their own code, must get all tokens at once."""
@@ -154,7 +157,7 @@ class FusedMlp(Guarded):
         kept, copies = sum(it.kept for it in everything), sum(it.copy for it in everything)
         multiplied = sum(it.inputs * it.outputs for it in inward)
         part = Part(projected + kept, copies + inner * (not down.kept), working, multiplied=multiplied)
-        return replace(part, tiles="whole" if self._tile_obstacle() else "children")
+        return replace(part, tiles="whole" if self._has_collectives() or self._tile_obstacle() else "children")
 
 
 def glu_temporaries(inner: int, precision: Precision) -> int:

@@ -5,17 +5,31 @@ A router's balancing loss may be added in backward, or be left somewhere for the
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from liger_dist._internals.autograd import DISPATCH_MODE
 from liger_dist._internals.modules import Snapshot
 from liger_dist.recognition.probe import sample
 from liger_dist.recognition.trace import Declined
 
 _KEEPS = "something is kept of all tokens together, such as a loss or a count"
+_Mode: Any = DISPATCH_MODE.value
+
+
+class _Alone(_Mode):
+    """A twin must start no collective: the other ranks would take it for one of the real step."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in operator.namespace:
+            raise Declined("it talks to other ranks")
+        return operator(*args, **(kwargs or {}))
 
 
 class Followed(TorchFunctionMode):
@@ -26,6 +40,15 @@ class Followed(TorchFunctionMode):
     def __init__(self, copy: nn.Module) -> None:
         super().__init__()
         self._copy = copy
+
+    def __enter__(self) -> Self:
+        self._alone = _Alone() if DISPATCH_MODE else nullcontext()
+        self._alone.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._alone.__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

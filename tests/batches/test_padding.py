@@ -18,6 +18,7 @@ from transformers.integrations import moe
 import liger_dist
 from liger_dist._internals.transformers import has_foreign_experts
 from liger_dist.config import LEVELS
+from scripts.sweep.compare import as_one_of_two_ranks
 from tests.compare import assert_close
 from tests.support import Shapes, assert_same_step, noted, padded, pair, shapes_in, step, tiny, with_lora
 
@@ -404,3 +405,17 @@ def test_a_balancing_loss_that_starts_later_is_seen(kind, place):
         blocks[0].coefficient = blocks[1].coefficient = coefficient
         assert_same_step(*models, **inputs)
         assert bool(noted(report, '"unpad" has no effect')) == bool(coefficient)
+
+
+def test_no_probe_starts_a_collective():
+    def exchanged(x):
+        torch.distributed.all_reduce(x.detach().clone())
+        sent.append(x.shape[:2])
+        return x
+
+    fused, sent = tiny(), []
+    fused.model.layers[1].mlp = _Function(exchanged)
+    report = liger_dist.apply(fused)
+    with as_one_of_two_ranks():
+        step(fused, **padded([11, 3]))
+    assert sent == [(2, 11)] and noted(report, '"unpad" has no effect', "other ranks")
