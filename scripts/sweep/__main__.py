@@ -37,7 +37,7 @@ FLOORS = {
     "mlp": 127,
     "experts": 57,
     "rope": 134,
-    "right": 81,
+    "right": 82,
     "left": 56,
     "packed": 57,
 }  # with the newest transformers
