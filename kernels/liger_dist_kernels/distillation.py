@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import store
-from liger_dist_kernels.runtime import INTERPRETED, launch, next_power_of_2
+from liger_dist_kernels.numerics import quick_log2, store
+from liger_dist_kernels.runtime import launch, next_power_of_2
 from liger_dist_kernels.softmax import row_unit, transform
 
 BLOCK_AND_WARPS = 4096, 8
@@ -21,7 +21,6 @@ BLOCK_AND_WARPS = 4096, 8
 _NEVER = tl.constexpr(-1e30)
 _LN2 = tl.constexpr(math.log(2))
 _LOG2E = tl.constexpr(1 / math.log(2))
-_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -164,11 +163,7 @@ def _log_mixture(
         return log_q
     else:
         # Where both underflow, the result need only be finite: it is multiplied by one of them.
-        mixture = (1 - beta) * p + (beta * q + 1e-37)
-        if _PTX:  # one instruction, good to 2^-22, where `tl.log2` takes about thirty
-            return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [mixture], tl.float32, True, 1)
-        else:
-            return tl.log2(mixture)
+        return quick_log2((1 - beta) * p + (beta * q + 1e-37))
 
 
 def rows(

@@ -1,12 +1,17 @@
 """KL and Jensen-Shannon divergences, and the total variation, of distributions that exist, term by term."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import store
+from liger_dist_kernels.numerics import quick_log2, store
 from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+
+_LN2 = tl.constexpr(math.log(2))
+_LEAST_NORMAL = tl.constexpr(2.0**-126)
 
 
 @triton.jit
@@ -29,15 +34,22 @@ def _terms(
     KIND: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(width, BLOCK)
-    row, columns = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
+    # The division and the mask are in 32 bits: in 64 they are a large part of a program's instructions.
+    program, blocks = tl.program_id(0), tl.cast(tl.cdiv(width, BLOCK), tl.int32)
+    row, first = (program // blocks).to(tl.int64), (program % blocks).to(tl.int64) * BLOCK
+    columns, inside = first + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < tl.minimum(width - first, BLOCK).to(tl.int32)
     x = tl.load(student + row * student_row + columns * student_column, inside, 0.0).to(tl.float32)
     y = tl.load(teacher + row * teacher_row + columns * teacher_column, inside, 0.0).to(tl.float32)
 
     if KIND == "probabilities":  # a positive `beta` is the least that the logarithm sees
         floored = (beta > 0) & (y < beta)
-        gap = tl.where(y == 0, 0.0, tl.log(tl.where(y == 0, 1.0, tl.where(floored, beta, y))) - x)
+        seen = tl.where(y == 0, 1.0, tl.where(floored, beta, y))
+        if teacher.dtype.element_ty == tl.float32:
+            log_y = tl.log(seen)
+        else:  # a subnormal is scaled up, since the quick logarithm would take it for 0
+            tiny = seen < _LEAST_NORMAL
+            log_y = quick_log2(tl.where(tiny, seen * 2.0**24, seen)) * _LN2 - tl.where(tiny, 24 * _LN2, 0.0)
+        gap = tl.where(y == 0, 0.0, log_y - x)
         term, by_x, by_y = y * gap, -y, tl.where(y == 0, 0.0, gap + tl.where(floored, 0.0, 1.0))
     elif KIND == "variation":
         term, by_x = 0.5 * tl.abs(x - y), tl.where(x > y, 0.5, tl.where(x < y, -0.5, 0.0))

@@ -1,11 +1,13 @@
 """Device functions that several kernels share. They behave alike on a GPU and in Triton's interpreter."""
 
+import torch
 import triton
 import triton.language as tl
 
 from liger_dist_kernels.runtime import INTERPRETED
 
 ON_HOST = tl.constexpr(INTERPRETED)
+_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 
 
 @triton.jit
@@ -23,6 +25,15 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     """Store fp32 values in the pointer's own type."""
     tl.store(pointer, narrow(value, pointer.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def quick_log2(x: tl.tensor) -> tl.tensor:
+    """One instruction, good to 2^-22, where `tl.log2` takes about thirty. A subnormal counts as 0."""
+    if _PTX:
+        return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return tl.log2(x)
 
 
 @triton.jit

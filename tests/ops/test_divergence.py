@@ -51,6 +51,15 @@ def test_kl_div_with_zeros_in_the_target(device):
     assert_close(ops.kl_div(x.masked_fill(y == 0, -math.inf), y, reduction="batchmean"), right)
 
 
+def test_kl_div_takes_the_logarithm_of_every_16_bit_probability(device):
+    least = 1 if device.type == "cuda" else 0x80  # Triton's interpreter misreads bf16's subnormals
+    for dtype, first, one in ((torch.bfloat16, least, 0x3F80), (torch.float16, 1, 0x3C00)):
+        y = torch.arange(first, one + 1, dtype=torch.int16, device=device).view(dtype)
+        x = torch.ones_like(y, dtype=torch.float32)
+        found, right = ops.kl_div(x, y, reduction="none"), F.kl_div(x.double(), y.double(), reduction="none")
+        torch.testing.assert_close(found.double(), right, rtol=1e-6, atol=2.0**-149)
+
+
 @pytest.mark.parametrize("shape", [(), (0, 4), (4, 0)])
 def test_kl_div_of_a_scalar_or_of_nothing(device, shape):
     x, y = -torch.rand(shape, device=device), torch.rand(shape, device=device)
