@@ -1,7 +1,5 @@
 """RMSNorm times `1 + scale`, plus `shift`. Each row of those two serves a group of consecutive rows of x."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -10,7 +8,7 @@ from torch import Tensor
 from liger_dist_kernels.numerics import narrow, store
 from liger_dist_kernels.rare.plans import whole_row
 from liger_dist_kernels.rows import load, new_partials, sum_partials
-from liger_dist_kernels.runtime import launch, multiprocessors
+from liger_dist_kernels.runtime import Launch, by_sizes, multiprocessors
 
 
 @triton.jit(do_not_specialize=["group_rows"])
@@ -97,8 +95,8 @@ def forward(
 ) -> tuple[Tensor, ...]:
     width, count = x.shape[-1], x.shape[:-1].numel()
     out, inverse_rms = torch.empty_like(x), x.new_empty(count, dtype=torch.float32)
-    arguments = x, weight, scale, shift, out, inverse_rms, x.numel() // scale.numel(), eps, offset
-    launch(_forward, (count,), *arguments, ROUND=rounds, WIDTH=width, **whole_row(width))
+    run = _forward_launch(count, x.numel() // scale.numel(), width, eps, offset, rounds)
+    run(x, weight, scale, shift, out, inverse_rms)
     return out, inverse_rms
 
 
@@ -116,25 +114,32 @@ def backward(
     over_x: bool,
     over_scale: bool,
 ) -> tuple[Tensor | None, ...]:
-    width, group_rows, programs = x.shape[-1], x.numel() // scale.numel(), 2 * multiprocessors(x.device)
-    groups = scale.numel() // width
-    grid = min(groups, programs), min(max(programs // groups, 1), group_rows)
+    width = x.shape[-1]
+    run = _backward_launch(scale.numel() // width, x.numel() // scale.numel(), width, offset, x.device)
+    (across, parts, _), of_scale, of_shift = run.grid, None, None
     grad_x = (x if over_x else torch.empty_like(x)) if needs[0] else None
-    weight_partials, shared = new_partials(needs[2], x, grid[0] * grid[1], width), grid[1] > 1
-
-    def partials(like: Any, needed: bool, over: bool) -> Tensor | None:
-        if not needed:
-            return None
-        return (
-            like.new_empty(grid[1], *like.shape, dtype=torch.float32)
-            if shared
-            else like
-            if over
-            else torch.empty_like(like)
-        )
-
-    of_scale, of_shift = partials(scale, needs[1], over_scale), partials(shift, needs[3], False)
-    tensors = grad, x, weight, scale, inverse_rms, grad_x, weight_partials, of_scale, of_shift
-    launch(_backward, grid, *tensors, groups, group_rows, offset, WIDTH=width, **whole_row(width))
-    of_scale, of_shift = (it.sum(0) if shared and it is not None else it for it in (of_scale, of_shift))
+    weight_partials = new_partials(needs[2], x, across * parts, width)
+    if parts > 1 and (needs[1] or needs[3]):  # one buffer, so that one sum and one cast serve both
+        partials = x.new_empty(needs[1] + needs[3], parts, *scale.shape, dtype=torch.float32)
+        of_scale, of_shift = partials[0] if needs[1] else None, partials[-1] if needs[3] else None
+    elif parts == 1:
+        of_scale = (scale if over_scale else torch.empty_like(scale)) if needs[1] else None
+        of_shift = torch.empty_like(shift) if shift is not None and needs[3] else None
+    run(grad, x, weight, scale, inverse_rms, grad_x, weight_partials, of_scale, of_shift)
+    if parts > 1 and (needs[1] or needs[3]):
+        sums = partials.sum(1)
+        sums = sums.to(scale.dtype) if shift is None or shift.dtype == scale.dtype else sums
+        of_scale, of_shift = sums[0], None if shift is None else sums[-1].view(shift.shape)
     return grad_x, of_scale, sum_partials(weight_partials, weight)[0], of_shift
+
+
+@by_sizes
+def _forward_launch(count: int, group_rows: int, width: int, eps: float, offset: float, rounds: bool) -> Launch:
+    return Launch(_forward, (count,), group_rows, eps, offset, ROUND=rounds, WIDTH=width, **whole_row(width))
+
+
+@by_sizes
+def _backward_launch(groups: int, group_rows: int, width: int, offset: float, device: torch.device) -> Launch:
+    programs = 2 * multiprocessors(device)
+    grid = min(groups, programs), min(max(programs // groups, 1), group_rows)
+    return Launch(_backward, grid, groups, group_rows, offset, WIDTH=width, **whole_row(width))
