@@ -95,18 +95,26 @@ class Guarded(Swap):
 def check_bypass(module: nn.Module, forward: object = None) -> None:
     """Raises `Declined` if a call of `module` runs anything but `forward`, or by default its class's."""
     if hook := any_hook(module):
-        raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
+        raise _hooked(module, hook)
     if module.__dict__.get("forward") != forward:
-        raise Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
+        raise _replaced(module)
 
 
 def check_own_code(modules: Iterable[nn.Module], fusion: Fusion) -> None:
     """Raises `Declined` if anybody but an engine would see other shapes than stock's go through these modules."""
     for module in modules:
         if hook := foreign_hook(module, captures=False):
-            raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
+            raise _hooked(module, hook)
         if not swaps(module) and own_forward(module, fusion):
-            raise Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
+            raise _replaced(module)
+
+
+def _hooked(module: nn.Module, hook: str) -> Declined:
+    return Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
+
+
+def _replaced(module: nn.Module) -> Declined:
+    return Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
 
 
 def watching_state(swap: Swap, call: Callable[[], _T]) -> _T:
