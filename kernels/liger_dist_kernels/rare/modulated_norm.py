@@ -116,20 +116,17 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     width = x.shape[-1]
     run = _backward_launch(scale.numel() // width, x.numel() // scale.numel(), width, offset, x.device)
-    (across, parts, _), of_scale, of_shift = run.grid, None, None
+    across, parts, _ = run.grid
     grad_x = (x if over_x else torch.empty_like(x)) if needs[0] else None
     weight_partials = new_partials(needs[2], x, across * parts, width)
-    if parts > 1 and (needs[1] or needs[3]):  # one buffer, so that one sum and one cast serve both
-        partials = x.new_empty(needs[1] + needs[3], parts, *scale.shape, dtype=torch.float32)
-        of_scale, of_shift = partials[0] if needs[1] else None, partials[-1] if needs[3] else None
-    elif parts == 1:
+    if parts > 1:
+        of_scale, of_shift = (new_partials(needed, x, parts, scale.numel()) for needed in (needs[1], needs[3]))
+    else:
         of_scale = (scale if over_scale else torch.empty_like(scale)) if needs[1] else None
         of_shift = torch.empty_like(shift) if shift is not None and needs[3] else None
     run(grad, x, weight, scale, inverse_rms, grad_x, weight_partials, of_scale, of_shift)
-    if parts > 1 and (needs[1] or needs[3]):
-        sums = partials.sum(1)
-        sums = sums.to(scale.dtype) if shift is None or shift.dtype == scale.dtype else sums
-        of_scale, of_shift = sums[0], None if shift is None else sums[-1].view(shift.shape)
+    if parts > 1:
+        of_scale, of_shift = sum_partials(of_scale, scale, of_shift, shift)
     return grad_x, of_scale, sum_partials(weight_partials, weight)[0], of_shift
 
 
