@@ -125,8 +125,8 @@ def _stub(weights: Weights, module: Any) -> nn.Module | None:
         return _twin(weights, module.get_base_layer())
     known = forward is nn.Linear.forward or home(forward).startswith(("peft.tuners.lora.", "bitsandbytes."))
     if sizes and known and inner is module:
-        columns = torch.arange(sizes[1]) % sizes[0]
-        stub = Stub(module, lambda x: x[..., columns] + x.mean(-1, keepdim=True))
+        columns = torch.arange(sizes[1]) % sizes[0]  # as an index, its gradient's sum would vary from run to run
+        stub = Stub(module, lambda x: x.index_select(-1, columns) + x.mean(-1, keepdim=True))
         own = {name: overlapping(weight) for name, weight in weights[module].items()}
         vars(stub).update(dict.fromkeys(parameters(module)) | own)  # for an adapter that reads them
         return stub

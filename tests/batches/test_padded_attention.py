@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -80,6 +81,15 @@ def test_with_lora_in_logprobs_and_in_evaluation():
     with torch.no_grad():
         assert_close(fused.eval()(**inputs, skip_logits=True).loss, stock.eval()(**inputs).loss)
     assert noted(report, "softcap")
+
+
+def test_wide_layers_drop_padding_on_a_host_with_many_threads(request):
+    """The probe compares two runs bit for bit, and some of torch's sums go in the order in which threads arrive."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(16)
+    stock, fused, report = pair("gemma2", intermediate_size=2**15)
+    assert_same_step(stock, fused, 2e-5, **padded([11, 3, 6]))
+    assert noted(report, "softcap") and not noted(report, "unpad")
 
 
 def test_padding_on_the_left_stays_and_the_note_says_where_to_put_it():
