@@ -10,6 +10,7 @@ import pytest
 from liger_dist.compat import transformers as liger
 from tests.engines.support import ROOT, environment
 
+INSTALLED = PathFinder.find_spec("liger_kernel") is not None
 SERVED = """
 from liger_dist import compat
 compat.install()
@@ -42,7 +43,7 @@ def run(script, folder):
 
 
 def test_install_serves_imports_of_liger(tmp_path):
-    run(SERVED + ALONE, tmp_path)
+    run(SERVED + ALONE * (not INSTALLED), tmp_path)  # Liger's own package imports Triton
 
 
 def test_what_we_lack_is_still_an_installed_ligers(tmp_path):
@@ -59,7 +60,7 @@ def test_each_type_has_its_own_order_of_flags():
     assert liger.monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN["llama"] is liger.apply_liger_kernel_to_llama
 
 
-@pytest.mark.skipif(PathFinder.find_spec("liger_kernel") is None, reason="Liger is not installed")
+@pytest.mark.skipif(not INSTALLED, reason="Liger is not installed")
 def test_no_name_or_argument_of_an_installed_liger_is_missing():
     subprocess.run([sys.executable, "-m", "scripts.liger_names"], check=True, cwd=ROOT, env=environment())
 
