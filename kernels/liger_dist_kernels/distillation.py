@@ -4,14 +4,12 @@ One pass finds the normalisers, one the divergence, and one writes the gradient.
 depend on the divergence, so there the last two are one. Logarithms are to base 2, which the hardware computes.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import quick_log2, store
+from liger_dist_kernels.numerics import LN2, LOG2E, quick_log2, store
 from liger_dist_kernels.runtime import launch, next_power_of_2
 from liger_dist_kernels.softmax import row_unit, transform
 
@@ -19,8 +17,6 @@ BLOCK_AND_WARPS = 4096, 8
 
 # Stands for a logit of -inf, whose probability of 0 would give NaN when multiplied by its logarithm.
 _NEVER = tl.constexpr(-1e30)
-_LN2 = tl.constexpr(math.log(2))
-_LOG2E = tl.constexpr(1 / math.log(2))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -52,7 +48,7 @@ def _rows(
     student += row * stride
     teacher += row * teacher_stride
     end = tl.maximum(width, teacher_width)
-    k = sharpness * _LOG2E
+    k = sharpness * LOG2E
 
     top, total, teacher_top, teacher_total, hard_top, hard_total = -1e30, 0.0, -1e30, 0.0, -1e30, 0.0
     for start in range(0, end, BLOCK):
@@ -62,7 +58,7 @@ def _rows(
         top, total = _normaliser(top, total, _compared(own, columns, width, teacher_width), k)
         teacher_top, teacher_total = _normaliser(teacher_top, teacher_total, v, k)
         if HARD:
-            hard_top, hard_total = _normaliser(hard_top, hard_total, own, _LOG2E)
+            hard_top, hard_total = _normaliser(hard_top, hard_total, own, LOG2E)
     log_total, teacher_log_total = tl.log2(total), tl.log2(teacher_total)
 
     loss = 0.0
@@ -117,13 +113,13 @@ def _rows(
                 divergence += tl.sum(q * (log_q - log_p))
                 grad = (p - q) * on_soft
             else:
-                grad = p * (log_p - _log_mixture(p, q, log_p, log_q, beta, KIND) - own_kl) * (on_soft * _LN2)
+                grad = p * (log_p - _log_mixture(p, q, log_p, log_q, beta, KIND) - own_kl) * (on_soft * LN2)
             if HARD:
-                hard_p = tl.exp2((own - hard_top) * _LOG2E) * (1 / hard_total)
+                hard_p = tl.exp2((own - hard_top) * LOG2E) * (1 / hard_total)
                 grad += (hard_p - tl.where(columns == target, 1.0, 0.0)) * on_hard
             store(student + columns, grad * slope, columns < stride)
-    tl.store(values + row, loss + (1 - hard_weight) * _LN2 * divergence)
-    tl.store(values + rows + row, divergence * _LN2)
+    tl.store(values + row, loss + (1 - hard_weight) * LN2 * divergence)
+    tl.store(values + rows + row, divergence * LN2)
 
 
 @triton.jit

@@ -1,16 +1,13 @@
 """KL and Jensen-Shannon divergences, and the total variation, of distributions that exist, term by term."""
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import quick_log2, store
+from liger_dist_kernels.numerics import LN2, quick_log2, store
 from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
 
-_LN2 = tl.constexpr(math.log(2))
 _LEAST_NORMAL = tl.constexpr(2.0**-126)
 
 
@@ -48,7 +45,7 @@ def _terms(
             log_y = tl.log(seen)
         else:  # a subnormal is scaled up, since the quick logarithm would take it for 0
             tiny = seen < _LEAST_NORMAL
-            log_y = quick_log2(tl.where(tiny, seen * 2.0**24, seen)) * _LN2 - tl.where(tiny, 24 * _LN2, 0.0)
+            log_y = quick_log2(tl.where(tiny, seen * 2.0**24, seen)) * LN2 - tl.where(tiny, 24 * LN2, 0.0)
         gap = tl.where(y == 0, 0.0, log_y - x)
         term, by_x, by_y = y * gap, -y, tl.where(y == 0, 0.0, gap + tl.where(floored, 0.0, 1.0))
     elif KIND == "variation":

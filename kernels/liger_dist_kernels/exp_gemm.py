@@ -15,8 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_dist_kernels import exp_tiles, hopper
-from liger_dist_kernels.exp_tiles import LOG2E
-from liger_dist_kernels.numerics import store
+from liger_dist_kernels.numerics import LOG2E, store
 from liger_dist_kernels.runtime import cdiv, launch, multiprocessors, next_power_of_2
 from liger_dist_kernels.softmax import transform
 

@@ -8,9 +8,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from liger_dist_kernels.hopper import COLUMNS, halves, place, product
-from liger_dist_kernels.numerics import ON_HOST, narrow
-
-LOG2E = tl.constexpr(1.4426950408889634)
+from liger_dist_kernels.numerics import LOG2E, ON_HOST, narrow
 
 # Won on an H100 at widths 1024 to 4096, among eleven tilings. The epilogue takes a tile in halves, which leaves shared
 # memory for a fourth stage.

@@ -3,6 +3,7 @@
 A tile is read whole before any of it is written, so an output may be one of the inputs.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import store
+from liger_dist_kernels.numerics import LOG2E, quick_exp2, quick_reciprocal, store
 from liger_dist_kernels.rows import Plan, load, own_tile, row_stride
 from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, next_power_of_2
 
 Scales = tuple[float, float]  # of the gate, and of the product
+# The coefficients of 2u in GELU's tanh form.
+_LINEAR, _CUBIC = (tl.constexpr(2 * math.sqrt(2 / math.pi) * factor) for factor in (1, 0.044715))
 
 
 def _plan(width: int) -> Plan:
@@ -25,18 +28,25 @@ def _plan(width: int) -> Plan:
 
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The activation and its slope. Each is x times a distribution function."""
-    if ACTIVATION == "silu":
-        share = tl.sigmoid(x)
-        density = share * (1 - share)
-    elif ACTIVATION == "gelu_tanh":
-        # (1 + tanh(u)) / 2 is sigmoid(2u), and 1.5957... is 2 sqrt(2 / pi).
-        share = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
-        density = share * (1 - share) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
+    """The activation and its slope. Each is x times a distribution function.
+
+    Instructions count here: a GEMM's epilogue has 256 copies of them, which must fit in the instruction cache.
+    """
+    if ACTIVATION == "gelu":
+        # Abramowitz and Stegun's 26.2.17, which is good to 7.5e-8, as `0.5 + 0.5 * erf` is in fp32.
+        density = 0.3989422804014327 * quick_exp2(x * x * (-0.5 * LOG2E))
+        t = quick_reciprocal(1 + 0.2316419 * tl.abs(x))
+        tail = density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (t * 1.330274429 - 1.821255978))))
+        share = tl.where(x < 0, tail, 1 - tail)
+        return x * share, share + x * density
     else:
-        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
-    return x * share, share + x * density
+        if ACTIVATION == "silu":
+            exponent, growth = x * -LOG2E, 1.0
+        else:  # (1 + tanh(u)) / 2 is sigmoid(2u)
+            square = x * x
+            exponent, growth = x * (square * (-LOG2E * _CUBIC) - LOG2E * _LINEAR), square * (3 * _CUBIC) + _LINEAR
+        share = quick_reciprocal(1 + quick_exp2(exponent))
+        return x * share, share + x * share * (1 - share) * growth
 
 
 @triton.jit

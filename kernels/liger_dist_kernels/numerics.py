@@ -1,11 +1,14 @@
 """Device functions that several kernels share. They behave alike on a GPU and in Triton's interpreter."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 
 from liger_dist_kernels.runtime import INTERPRETED
 
+LN2, LOG2E = tl.constexpr(math.log(2)), tl.constexpr(1 / math.log(2))
 ON_HOST = tl.constexpr(INTERPRETED)
 _PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 
@@ -34,6 +37,24 @@ def quick_log2(x: tl.tensor) -> tl.tensor:
         return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
         return tl.log2(x)
+
+
+@triton.jit
+def quick_exp2(x: tl.tensor) -> tl.tensor:
+    """One instruction, good to two fp32 steps. A subnormal result becomes 0."""
+    if _PTX:
+        return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return tl.exp2(x)
+
+
+@triton.jit
+def quick_reciprocal(x: tl.tensor) -> tl.tensor:
+    """One instruction, good to one fp32 step, where a division takes five. A subnormal counts as 0."""
+    if _PTX:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return 1 / x
 
 
 @triton.jit

@@ -263,5 +263,5 @@ def run(
             (_copy, (left, rights, more, sides, ring, walk, drawn)),
         ],
         [4, 1],  # the warps of the last two, and then their registers
-        [232, 40],
+        [240, 24],
     )

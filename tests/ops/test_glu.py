@@ -50,6 +50,18 @@ def test_extreme_gates_stay_finite(device, activation):
 
 
 @ACTIVATIONS
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_every_value_and_slope_is_right_to_a_few_fp32_steps(device, activation):
+    sizes = torch.cat((torch.linspace(0, 12, 6001), torch.logspace(-30, 6, 2000))).to(device)
+    gate = torch.cat((sizes, -sizes))
+    exact, ones, value = gate.double().requires_grad_(), torch.ones_like(gate), torch.empty_like(gate)
+    slope, _ = glu_backward(ones, gate, ones, activation, product=value)
+    right = STOCK[activation](exact)
+    assert ((value - right).abs() <= 5e-7 * gate.abs()).all()
+    assert ((slope - torch.autograd.grad(right.sum(), exact)[0]).abs() <= 3e-6).all()
+
+
+@ACTIVATIONS
 @pytest.mark.parametrize("layout", ["contiguous", "padded", "reversed"])
 def test_outputs_may_be_any_of_the_inputs(device, activation, layout):
     for order in itertools.permutations(range(3)):
