@@ -21,6 +21,12 @@ from liger_dist.modules.swap import Swap, swap_of
 from liger_dist.ops._tokens import Labels
 from liger_dist.report import note
 
+# Liger's forward hands these to its loss. transformers' own takes them in silence, and reads none.
+_LIGERS = frozenset(
+    ("ce_weight", "label_smoothing", "lse_square_scale", "use_token_scaling")
+    + ("return_token_accuracy", "return_predicted_tokens")
+)
+
 
 @dataclasses.dataclass
 class Request:
@@ -148,6 +154,10 @@ class Call:
         self.consumer = None if request is None else request.consumer
         self.early: tuple[tuple[Any, ...], Labels] | None = None
         modules = modules_along(swap.module, swap.path)
+        for name in sorted(_LIGERS.intersection(kwargs).difference(swap.names)):
+            if (isinstance(kwargs[name], Tensor) or kwargs[name]) and any(map(has_stock_loss, modules[:-1])):
+                what = f"`{name}` has no effect on the model's loss, though it has under Liger Kernel"
+                note(swap.fusion.report, f"{what}; give it to `compat.LigerFusedLinearCrossEntropyLoss`.")
         self.reason = obstacle(modules) if self.consumer else swap.reason_to_skip()
         given = labels if self._needed is None else self._needed
         if isinstance(given, Tensor) and not all_fuse(modules[-1], self.reason is None, given.device):
