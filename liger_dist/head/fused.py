@@ -22,10 +22,14 @@ from liger_dist.ops._tokens import Labels
 from liger_dist.report import note
 
 # Liger's forward hands these to its loss. transformers' own takes them in silence, and reads none.
-_LIGERS = frozenset(
-    ("ce_weight", "label_smoothing", "lse_square_scale", "use_token_scaling")
-    + ("return_token_accuracy", "return_predicted_tokens")
-)
+_LIGERS = {
+    "ce_weight",
+    "label_smoothing",
+    "lse_square_scale",
+    "use_token_scaling",
+    "return_token_accuracy",
+    "return_predicted_tokens",
+}
 
 
 @dataclasses.dataclass

@@ -19,7 +19,8 @@ def compiled(kernel, *args, num_warps, maxnreg, **constants):
 
 def launch(kernel, grid, *args, **keywords):
     if kernel.is_gluon():
-        print(kernel.__name__, compiled(kernel, *args, **keywords).metadata.shared)
+        built = compiled(kernel, *args, **keywords)
+        print(kernel.__name__, built.metadata.shared, built.asm["sass"].count(";"))  # Triton 3.6 lists at most 4096
 
 
 if __name__ == "__main__":
@@ -28,5 +29,5 @@ if __name__ == "__main__":
     exp_gemm.rows(x, x, x[0], x[0].long(), x[0].float(), x, scale=1.0, softcap=30.0)
     glu_gemm.project(x, (x, x), (x, x), x, "silu")
     glu_gemm.project(x, (x, x), (), x, "silu", (x, x, x))
-    glu_gemm.carry_back(x, x, 1.0, (), (x, x), (x, x, x), "silu")
-    glu_gemm.carry_back(x, x, 0.5, (x, x), (x, x), (x, x, None), "gelu_tanh")
+    glu_gemm.carry_back(x, x, 1.0, (), (x, x), (x, x, x), "gelu_tanh")
+    glu_gemm.carry_back(x, x, 0.5, (x, x), (x, x), (x, x, None), "silu")
