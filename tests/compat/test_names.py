@@ -25,9 +25,10 @@ from liger_dist.compat.transformers.jsd import LigerJSDFunction
 assert liger_kernel.transformers.rms_norm.LigerRMSNorm is LigerRMSNorm is compat.LigerRMSNorm
 assert LigerCrossEntropyLoss is compat.transformers.LigerCrossEntropyLoss is not compat.LigerCrossEntropyLoss
 """
-ALONE = """
+ALONE = f"""
 import importlib.util, sys
-assert not {"triton", "transformers"} & set(sys.modules) and importlib.util.find_spec("liger_kernel.nothing") is None
+assert {INSTALLED} or not {{"triton", "transformers"}} & set(sys.modules)  # Liger's own package imports Triton
+assert importlib.util.find_spec("liger_kernel.nothing") is None
 from transformers.utils import is_liger_kernel_available
 assert is_liger_kernel_available()
 """
@@ -43,7 +44,7 @@ def run(script, folder):
 
 
 def test_install_serves_imports_of_liger(tmp_path):
-    run(SERVED + ALONE * (not INSTALLED), tmp_path)  # Liger's own package imports Triton
+    run(SERVED + ALONE, tmp_path)
 
 
 def test_what_we_lack_is_still_an_installed_ligers(tmp_path):

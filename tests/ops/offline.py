@@ -29,5 +29,6 @@ if __name__ == "__main__":
     exp_gemm.rows(x, x, x[0], x[0].long(), x[0].float(), x, scale=1.0, softcap=30.0)
     glu_gemm.project(x, (x, x), (x, x), x, "silu")
     glu_gemm.project(x, (x, x), (), x, "silu", (x, x, x))
+    glu_gemm.carry_back(x, x, 1.0, (), (x, x), (x, x, x), "silu")
     glu_gemm.carry_back(x, x, 1.0, (), (x, x), (x, x, x), "gelu_tanh")
-    glu_gemm.carry_back(x, x, 0.5, (x, x), (x, x), (x, x, None), "silu")
+    glu_gemm.carry_back(x, x, 0.5, (x, x), (x, x), (x, x, None), "gelu_tanh")
