@@ -134,6 +134,9 @@ def test_the_casting_mode_decides_where_a_norm_rounds(device, mode):
         fn.liger_modulated_rms_norm(x, weight, 0 * weight, None, 1e-6, 0, mode),
     ):
         assert found.dtype == torch.bfloat16 and (found == right).float().mean() > 0.98
+    scale = torch.zeros_like(weight, requires_grad=True)
+    fn.liger_modulated_rms_norm(x, None, scale, None, 1e-6, 0, mode).sum().backward()
+    assert_close(scale.grad, (normed if mode == "gemma" else normed.bfloat16().double()).sum(0), 1e-4)
 
 
 def test_the_functions_of_the_common_layers(device):

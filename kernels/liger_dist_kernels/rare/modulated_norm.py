@@ -56,6 +56,7 @@ def _backward(
     groups: tl.tensor,
     group_rows: tl.tensor,
     offset: float,
+    ROUND: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -73,7 +74,7 @@ def _backward(
             inverse = tl.load(inverse_rms + row)
             normed = load(x_ptr + row * WIDTH + columns, inside) * inverse
             grad = load(grad_ptr + row * WIDTH + columns, inside)
-            products += grad * normed
+            products += grad * (narrow(normed, x_ptr.dtype.element_ty).to(tl.float32) if ROUND else normed)
             sums += grad
             if grad_x is not None:
                 inner = grad * multiplier * modulation
@@ -115,7 +116,7 @@ def backward(
     over_scale: bool,
 ) -> tuple[Tensor | None, ...]:
     width = x.shape[-1]
-    run = _backward_launch(scale.numel() // width, x.numel() // scale.numel(), width, offset, x.device)
+    run = _backward_launch(scale.numel() // width, x.numel() // scale.numel(), width, offset, rounds, x.device)
     across, parts, _ = run.grid
     grad_x = (x if over_x else torch.empty_like(x)) if needs[0] else None
     weight_partials = new_partials(needs[2], x, across * parts, width)
@@ -136,7 +137,9 @@ def _forward_launch(count: int, group_rows: int, width: int, eps: float, offset:
 
 
 @by_sizes
-def _backward_launch(groups: int, group_rows: int, width: int, offset: float, device: torch.device) -> Launch:
+def _backward_launch(
+    groups: int, group_rows: int, width: int, offset: float, rounds: bool, device: torch.device
+) -> Launch:
     programs = 2 * multiprocessors(device)
     grid = min(groups, programs), min(max(programs // groups, 1), group_rows)
-    return Launch(_backward, grid, groups, group_rows, offset, WIDTH=width, **whole_row(width))
+    return Launch(_backward, grid, groups, group_rows, offset, ROUND=rounds, WIDTH=width, **whole_row(width))
