@@ -63,6 +63,15 @@ def _installed(name: str, path: Any) -> ModuleSpec | None:
     return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
 
+class _StandIn(ModuleType):
+    """An installed Liger's internals read their own module, so what is patched here is patched there too."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if not name.startswith("__") and (theirs := _FINDER.originals.get(self.__name__)) is not None:
+            setattr(theirs, name, value)
+
+
 class _Finder(MetaPathFinder, Loader):
     def __init__(self) -> None:
         self.originals: dict[str, ModuleType] = {}
@@ -94,9 +103,11 @@ class _Finder(MetaPathFinder, Loader):
                 raise AttributeError(f"liger-dist stands in for {name}, and has no {attribute!r} there")
             if name not in self.originals:
                 theirs.loader.exec_module(self.originals.setdefault(name, module_from_spec(theirs)))
+                vars(self.originals[name]).update(it for it in vars(module).items() if not it[0].startswith("__"))
             return getattr(self.originals[name], attribute)
 
         vars(module).update(__getattr__=find, __dir__=lambda: dir(ours))
+        module.__class__ = _StandIn
 
 
 _FINDER = _Finder()

@@ -36,6 +36,10 @@ BESIDE = """
 from liger_kernel.transformers.rms_norm import _helper
 from liger_kernel.transformers import extra
 assert (_helper, extra.NAME, liger_kernel.NAME) == ("theirs",) * 3
+import liger_kernel.transformers.dyt as dyt
+for value in ("before its first use", "after"):
+    dyt._setting = value
+    assert dyt._read() == value
 """
 
 
@@ -53,6 +57,7 @@ def test_what_we_lack_is_still_an_installed_ligers(tmp_path):
     for path in (package.parent / "__init__.py", package / "__init__.py", package / "extra.py"):
         path.write_text("NAME = 'theirs'")
     (package / "rms_norm.py").write_text("LigerRMSNorm = _helper = 'theirs'")
+    (package / "dyt.py").write_text("_setting = 'theirs'\ndef _read(): return _setting")
     run("import liger_kernel.transformers.rms_norm" + SERVED + BESIDE, tmp_path)
 
 
