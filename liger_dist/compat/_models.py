@@ -17,6 +17,7 @@ from liger_dist.head.fused import FusedLoss
 from liger_dist.integrations.builds import when_built
 from liger_dist.integrations.trl import has_trl_head
 from liger_dist.modules.swap import swaps_in
+from liger_dist.ops._cross_entropy import divided
 from liger_dist.patch.apply import apply_except, report_of
 from liger_dist.report import announce
 
@@ -32,10 +33,16 @@ def fuse(model: nn.Module, flags: Mapping[str, Any], base: Config | None = None)
         flags = {name: value for name, value in flags.items() if name != "fused_linear_cross_entropy"}
     options, left = options_for(model, flags)
     report = apply_except(model, Config.parse(base, **options), left)
+    _honour_keywords(model)
     if flags.get("cross_entropy"):
         report.fused |= _install_cross_entropy(model)
     if any(map(path_to_head, model.modules())):
         announce(report)
+
+
+def _honour_keywords(model: nn.Module) -> None:
+    for swap in swaps_in(model, FusedLoss):
+        swap.as_liger = True
 
 
 class _LossOfLogits(LossFunction):
@@ -44,7 +51,7 @@ class _LossOfLogits(LossFunction):
     def loss(self, logits: Any, vocab_size: int, labels: tuple[Any, ...], divisor: Any) -> Tensor | None:
         options = {"ignore_index": labels[2], "reduction": "mean" if divisor is None else "sum"}
         loss = ops.cross_entropy(logits.reshape(-1, vocab_size), targets(*labels).flatten(), **options)
-        return loss if divisor is None else loss / (divisor.to(loss.device) if isinstance(divisor, Tensor) else divisor)
+        return divided(loss, divisor)
 
 
 def _install_cross_entropy(model: nn.Module) -> dict[str, str]:
@@ -133,5 +140,6 @@ def install_with(default: Config | None) -> None:
     def apply_liger_kernel(model: nn.Module, kernel_config: Mapping[str, Any] | None) -> None:
         if kernel_config or not report_of(model):
             fuse(model, kernel_config or {}, next((it.fusion.config for it in swaps_in(model, FusedLoss)), default))
+        _honour_keywords(model)
 
     when_imported("transformers.trainer", lambda trainer: setattr(trainer, "apply_liger_kernel", apply_liger_kernel))

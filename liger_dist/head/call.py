@@ -15,6 +15,7 @@ from liger_dist._internals import modules as inside
 from liger_dist._internals.autograd import FORWARD_GRAD, keeps_order, version
 from liger_dist._internals.modules import foreign_hook, own_tensor, unwrapped, whole_shape
 from liger_dist.engines.zero3 import is_sharding_unit
+from liger_dist.head.keywords import Keywords
 from liger_dist.head.lazy_logits import LazyLogits, Recipe, SkippedLogits, Source
 from liger_dist.head.split import local, split_of
 from liger_dist.head.wrapped import low_rank, merges_tokens, operands, route
@@ -217,12 +218,16 @@ class DeferredHead(Source):
         self.fused = True
         return exact(result, results[0]).to(logits.recipe.device)
 
-    def loss(self, logits: LazyLogits, labels: Labels, options: dict[str, Any], divisor: Any = None) -> Tensor | None:
-        settings = Options(**options, **logits.recipe.transform)
+    def loss(
+        self, logits: LazyLogits, labels: Labels, options: Any, divisor: Any = None, keywords: Keywords | None = None
+    ) -> Tensor | None:
+        more = {} if keywords is None else keywords.options
+        settings = Options(**options, **more, **logits.recipe.transform)
 
         def op(head: Head) -> Tensor:
             tokens = labels.tokens(head.classes, head.hidden.device)
-            return head_cross_entropy(head, tokens, settings, self.scratch_mib, divisor=divisor)
+            result = head_cross_entropy(head, tokens, settings, self.scratch_mib, divisor=divisor)
+            return keywords.take(result) if keywords and more else result
 
         return self.fuse(logits, op)
 

@@ -14,22 +14,13 @@ from liger_dist._internals.modules import own_tensor, unwrapped
 from liger_dist._internals.transformers import LOSS_FUNCTION
 from liger_dist.head.call import DeferredHead, intercept, modules_along, obstacle, thread
 from liger_dist.head.causal_loss import LossFunction, has_stock_loss, own_loss, targets
+from liger_dist.head.keywords import Keywords
 from liger_dist.head.lazy_logits import LazyLogits, SkippedLogits
 from liger_dist.head.split import all_fuse
 from liger_dist.head.warm_up import warm_up
 from liger_dist.modules.swap import Swap, swap_of
 from liger_dist.ops._tokens import Labels
 from liger_dist.report import note
-
-# Liger's forward hands these to its loss. transformers' own takes them in silence, and reads none.
-_LIGERS = {
-    "ce_weight",
-    "label_smoothing",
-    "lse_square_scale",
-    "use_token_scaling",
-    "return_token_accuracy",
-    "return_predicted_tokens",
-}
 
 
 @dataclasses.dataclass
@@ -57,6 +48,7 @@ class FusedLoss(Swap):
     part = "loss"
     of_model = True
     unreached = "the forward never calls the head; a trainer may have put a fused loss of its own there"
+    as_liger = False  # whether it was patched under Liger's names, so that a call's `Keywords` are honoured
 
     def __init__(self, model: nn.Module, path: tuple[str, ...]) -> None:
         super().__init__(model)
@@ -158,15 +150,16 @@ class Call:
         self.consumer = None if request is None else request.consumer
         self.early: tuple[tuple[Any, ...], Labels] | None = None
         modules = modules_along(swap.module, swap.path)
-        for name in sorted(_LIGERS.intersection(kwargs).difference(swap.names)):
-            if (isinstance(kwargs[name], Tensor) or kwargs[name]) and any(map(has_stock_loss, modules[:-1])):
-                what = f"`{name}` has no effect on the model's loss, though it has under Liger Kernel"
-                note(swap.fusion.report, f"{what}; give it to `compat.LigerFusedLinearCrossEntropyLoss`.")
+        owners = [it for it in modules[:-1] if has_stock_loss(it)]
+        self.keywords = Keywords(kwargs if owners else {}, swap.names, swap.as_liger)
+        owners = owners if self.consumer is None and LOSS_FUNCTION else []
         self.reason = obstacle(modules) if self.consumer else swap.reason_to_skip()
         given = labels if self._needed is None else self._needed
         if isinstance(given, Tensor) and not all_fuse(modules[-1], self.reason is None, given.device):
             self.reason = self.reason or "another rank that has a part of the head builds the logits"
         self.head = modules[-1] if self.reason is None else None
+        for module in owners if self.reason is None or self.keywords.options else ():
+            (swap_of(module, _LazyLoss) or _LazyLoss(module).install(swap.fusion)).stand()
         if self.reason is not None:
             swap.skip(self.reason)
             return
@@ -174,12 +167,9 @@ class Call:
         cold = isinstance(given, Tensor) and given.is_cuda and torch.is_grad_enabled() and swap.fusion.first_time(Call)
         if cold:
             warm_up(modules[-1], given)
-        for module in modules[:-1] if self.consumer is None and LOSS_FUNCTION else ():
-            if has_stock_loss(module):
-                (swap_of(module, _LazyLoss) or _LazyLoss(module).install(swap.fusion)).stand()
-                # Not while its kernel compiles, which the layers' would then have to wait for.
-                if self.early is None and isinstance(labels, Tensor) and (alone or not cold):
-                    self.early = _identity(labels, shift_labels, -100), _shifted(labels, shift_labels, -100)
+        # Not while its kernel compiles, which the layers' would then have to wait for.
+        if owners and isinstance(labels, Tensor) and (alone or not cold):
+            self.early = _identity(labels, shift_labels, -100), _shifted(labels, shift_labels, -100)
 
     def arguments(self) -> dict[str, Any]:
         return dict(zip(self.swap.names, self._given[0], strict=False)) | self._given[1]
@@ -207,8 +197,13 @@ class Call:
         elif self.dropped and any(source.real for source in self.sources):  # they would be wrong on the padding
             output["logits"] = SkippedLogits()
         handle: Any = output["logits"] if self._alone else None
-        output = _replace_handles(output)
-        if self._alone and isinstance(output["logits"], SkippedLogits):
+        output = self.keywords.added_to(_replace_handles(output))
+        for name in self.keywords.unread:
+            what = f"`{name}` has no effect on the model's loss, though it has under Liger Kernel"
+            remedy = "give it to `compat.LigerFusedLinearCrossEntropyLoss`"
+            remedy = remedy if self.swap.as_liger else "patch the model last with `compat.apply_liger_kernel_to_<type>`"
+            note(self.swap.fusion.report, f"{what}; {remedy}.")
+        if self._alone and not self.keywords.options and isinstance(output["logits"], SkippedLogits):
             asked = _identity(*self._labels, -100), self._given[1].get("num_items_in_batch"), self.early
             output["logits"], handle.source.returned = handle, (returned := [(output, handle.recipe, *asked)])
             if output["loss"].requires_grad:  # or the output and its handle would keep each other alive
@@ -224,7 +219,11 @@ class _LazyLoss(LossFunction):
     """transformers' `ForCausalLMLoss`, with labels that were counted before the trunk ran."""
 
     def loss(self, logits: Any, vocab_size: int, labels: tuple[Any, ...], divisor: Any) -> Tensor | None:
-        return _fused_loss(logits, vocab_size, labels, divisor) if isinstance(logits, LazyLogits) else None
+        loss = _fused_loss(logits, vocab_size, labels, divisor) if isinstance(logits, LazyLogits) else None
+        if loss is not None or thread.call is None or not thread.call.keywords.options:
+            return loss
+        logits = logits.real("loss_function") if isinstance(logits, LazyLogits) else logits
+        return thread.call.keywords.loss_of(logits, vocab_size, targets(*labels), labels[2], divisor)
 
 
 @never_compiled
@@ -234,12 +233,12 @@ def _fused_loss(logits: LazyLogits, vocab_size: int, labels: tuple[Any, ...], di
         return None
     if source.closed:
         return _returned_loss(logits, labels, divisor, *source.returned[0]) if source.returned else None
-    early = None if thread.call is None else thread.call.early
+    early, keywords = (None, None) if thread.call is None else (thread.call.early, thread.call.keywords)
     counted = early[1] if early is not None and early[0] == _identity(*labels) else _shifted(*labels)
     rows = logits.reshape(-1, logits.source.vocabulary)
     if not (isinstance(rows, LazyLogits) and isinstance(rows.source, DeferredHead) and counted.shape == rows.shape[:1]):
         return None
-    loss = rows.source.loss(rows, counted, {"reduction": "mean" if divisor is None else "sum"}, divisor)
+    loss = rows.source.loss(rows, counted, {"reduction": "mean" if divisor is None else "sum"}, divisor, keywords)
     # No view: Trainer multiplies it in place, which takes FSDP's backward hook off a view.
     return None if loss is None else loss.reshape(getattr(divisor, "shape", ())).clone()
 

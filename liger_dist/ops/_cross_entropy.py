@@ -133,9 +133,7 @@ def head_cross_entropy(
     dtype = math_dtype(head.hidden)
     rows = options.rows(tokens, head.classes, dtype)
     loop = Loop(tokens, rows, scratch_mib, summing)
-    weights = _weights(tokens, options, dtype)
-    if divisor is not None:
-        weights = weights / (divisor.to(weights.device).reshape(()) if isinstance(divisor, Tensor) else divisor)
+    weights = divided(_weights(tokens, options, dtype), divisor.reshape(()) if isinstance(divisor, Tensor) else divisor)
     if head.shard is not None:
         return _result(tokens, options, weights, split_head_values(head, tokens, rows.options, scratch_mib, summing))
     if options.reduction == "none":
@@ -180,6 +178,13 @@ def cross_entropy(logits: Tensor, target: Tensor, *, in_place: bool = False, gro
     tokens = Labels(target, settings.ignore_index).tokens(classes, logits.device)
     values = logits_values(logits, tokens, settings.rows(tokens, classes, dtype).options, shard, in_place)
     return _result(tokens, settings, _weights(tokens, settings, dtype), values)
+
+
+def divided(values: Tensor, divisor: Any) -> Tensor:
+    """By transformers' `num_items_in_batch`: None, a number, or a tensor on any device."""
+    if divisor is None:
+        return values
+    return values / (divisor.to(values.device) if isinstance(divisor, Tensor) else divisor)
 
 
 def _in_one_node(logits: Tensor, target: Tensor, options: Options, in_place: bool) -> Any:

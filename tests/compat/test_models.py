@@ -13,7 +13,7 @@ from liger_dist import compat
 from liger_dist.compat import _models
 from liger_dist.patch.apply import report_of
 from tests.compare import assert_close
-from tests.support import assert_same_step, batch, noted, tiny
+from tests.support import assert_same_step, batch, tiny
 
 ALL = {"loss", "norm", "mlp", "rope"}
 
@@ -199,22 +199,3 @@ def test_use_liger_kernel_in_trl(tmp_path):
 def test_install_imports_nothing_heavy():
     script = "import sys, liger_dist.compat as c; c.install(); assert not {'transformers', 'triton'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-@pytest.mark.parametrize(
-    ("name", "off", "on"),
-    [
-        ("ce_weight", None, torch.zeros(3)),
-        ("label_smoothing", 0.0, 0.1),
-        ("lse_square_scale", 0.0, 1e-4),
-        ("use_token_scaling", False, True),
-        ("return_token_accuracy", False, True),
-        ("return_predicted_tokens", False, True),
-    ],
-)
-def test_a_keyword_that_only_ligers_forward_reads_is_noted(name, off, on):
-    stock, fused = tiny(), tiny()
-    compat.apply_liger_kernel_to_llama(model=fused)
-    for value in (off, on):
-        assert_same_step(stock, fused, **batch(), **{name: value})
-        assert bool(noted(report_of(fused), f"`{name}` has no effect")) == (value is on)
