@@ -69,7 +69,7 @@ def entry_for(config: Config) -> dict[str, Any]:
 
 def plain(value: Any) -> Any:
     """A number or a truth value of NumPy's, or of any other library, as Python's own. Anything else as it is."""
-    if type(value) in (int, float, bool, type(None)):
+    if type(value) in (int, float, bool, str, type(None)):
         return value
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
         value = value.item()

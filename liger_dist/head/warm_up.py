@@ -28,7 +28,7 @@ def warm_up(head: nn.Module, labels: Tensor) -> None:
         rows, index = _ROWS + shape[0] % _ROWS, torch.arange(16, device=device)
         hidden, matrix = zeros(17, shape[1], trained=True), zeros(rows, shape[1], trained=weight.requires_grad)
         small = Head(hidden, matrix, None if bias is None else zeros(rows, trained=bias.requires_grad), dtype)
-        Labels(index, -100)  # for its kernel, which `Tokens` does not launch
+        Labels(index, -100, early=True)  # for its kernel, which `Tokens` does not launch
         head_cross_entropy(small, Tokens(hidden.shape[:1], index, index), Options(), 1024).backward()
 
     compile_ahead(run, device)

@@ -80,6 +80,7 @@ class Options:
 
 
 @never_compiled
+@plain_numbers
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -102,12 +103,10 @@ def linear_cross_entropy(
     pass the same hidden states and labels, and get the same loss and the same gradient of the hidden states.
     """
     summing: Summing = "fp32" if accumulate_fp32 else "fine"
-    return linear_loss(hidden, weight, target, bias, loss_scratch_mib, summing, group, **options)
+    return _linear_loss(hidden, weight, target, bias, loss_scratch_mib, summing, group, **options)
 
 
-@never_compiled
-@plain_numbers
-def linear_loss(
+def _linear_loss(
     hidden: Tensor,
     weight: Tensor,
     target: Tensor,
@@ -124,6 +123,9 @@ def linear_loss(
     head = head if shard is None else replace(head, shard=shard)
     tokens = Labels(target, settings.ignore_index).tokens(head.classes, hidden.device)
     return head_cross_entropy(head, tokens, settings, scratch_mib, summing)
+
+
+linear_loss = never_compiled(plain_numbers(_linear_loss))
 
 
 def head_cross_entropy(

@@ -67,7 +67,8 @@ def plain_numbers(function: _Function) -> _Function:
 
     @wraps(function)
     def converted(*args: Any, **kwargs: Any) -> Any:
-        return function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
+        given = [value if isinstance(value, Tensor) else plain(value) for value in args]
+        return function(*given, **{key: plain(value) for key, value in kwargs.items()})
 
     return cast(_Function, converted)
 

@@ -52,19 +52,22 @@ class Labels:
         self.shape, self.ignore_index = target.shape, ignore_index
         flat, self._arrived = target.reshape(-1), None
         if runs_kernels(flat):
-            size = flat.numel() + flat.numel() % 2  # so that each part is aligned
-            self._index, self._target, summary = flat.new_empty(2 * size + 3, dtype=torch.int64).split_with_sizes(
-                (size, size, 3)
-            )
+            self._index, self._target = (flat.new_empty(flat.shape, dtype=torch.int64) for _ in range(2))
+            # Pinned memory spares a copy, but its allocator does not know of the kernel, which must be awaited here.
+            pinned = flat.is_cuda and not early
+            summary = torch.empty(3, dtype=torch.int64, device="cpu" if pinned else flat.device, pin_memory=pinned)
             kernels("labels").pack(flat.contiguous(), ignore_index, self._index, self._target, summary)
         else:
             self._index = (flat.long() != ignore_index).nonzero()[:, 0]
             self._target = flat[self._index].long()
             summary = torch.stack((self._index.new_tensor(len(self._index)), *F.pad(self._target, (0, 1)).aminmax()))
         self._summary = summary
-        if early and flat.is_cuda:
-            self._summary = summary.to("cpu", non_blocking=True)
-            self._arrived = torch.cuda.current_stream(flat.device.index).record_event()
+        if flat.is_cuda:
+            stream = torch.cuda.current_stream(flat.get_device())
+            if early:
+                self._summary, self._arrived = summary.to("cpu", non_blocking=True), stream.record_event()
+            else:
+                stream.synchronize()
 
     def count(self) -> int:
         """After `checked` or `tokens`."""

@@ -187,6 +187,17 @@ def test_a_label_outside_the_vocabulary_is_named(device, label):
         ops.cross_entropy(hidden @ weight.T, target)
 
 
+@pytest.mark.gpu
+def test_labels_are_counted_behind_a_busy_card_and_on_any_stream():
+    hidden, weight, _, target = problem("cuda")
+    ops.linear_cross_entropy(hidden, weight, target)  # leaves another count in the memory that the next call gets
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        torch.cuda._sleep(10**8)
+        target[0] = -100
+        check(hidden, weight, None, target)
+
+
 def test_ignore_index_may_be_a_class(device):
     hidden, weight, bias, target = problem(device, vocabulary=4, ignored=0)
     check(hidden, weight, bias, target, ignore_index=2)
