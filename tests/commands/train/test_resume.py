@@ -6,6 +6,7 @@ import os
 import shutil
 from datetime import date
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -87,7 +88,8 @@ def runs(tmp_path_factory, model):
 
 def settle(flags, scratch, **changes):
     options = Options(**flags | {"nproc_per_node": 2} | changes)
-    return resumed(prepare(options, scratch)[0], Folder(options.output))
+    with mock.patch("torch.cuda.is_available", return_value=False):  # the runs are on two CPU ranks
+        return resumed(prepare(options, scratch)[0], Folder(options.output))
 
 
 @pytest.fixture
