@@ -6,13 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from liger_dist import ops
 from liger_dist._imports import when_imported
 from liger_dist.compat._alias import serve_liger
 from liger_dist.compat._flags import FLAGS, check_flags, options_for
 from liger_dist.config import Config
 from liger_dist.head.call import path_to_head
-from liger_dist.head.causal_loss import LossFunction, has_stock_loss, targets
+from liger_dist.head.causal_loss import LossFunction, has_stock_loss, undivided_loss
 from liger_dist.head.fused import FusedLoss
 from liger_dist.integrations.builds import when_built
 from liger_dist.integrations.trl import has_trl_head
@@ -49,9 +48,7 @@ class _LossOfLogits(LossFunction):
     """Liger's `cross_entropy=True`: the logits are built, and their loss makes no fp32 copy of them."""
 
     def loss(self, logits: Any, vocab_size: int, labels: tuple[Any, ...], divisor: Any) -> Tensor | None:
-        options = {"ignore_index": labels[2], "reduction": "mean" if divisor is None else "sum"}
-        loss = ops.cross_entropy(logits.reshape(-1, vocab_size), targets(*labels).flatten(), **options)
-        return divided(loss, divisor)
+        return divided(undivided_loss(logits, vocab_size, labels, divisor), divisor)
 
 
 def _install_cross_entropy(model: nn.Module) -> dict[str, str]:
@@ -140,6 +137,7 @@ def install_with(default: Config | None) -> None:
     def apply_liger_kernel(model: nn.Module, kernel_config: Mapping[str, Any] | None) -> None:
         if kernel_config or not report_of(model):
             fuse(model, kernel_config or {}, next((it.fusion.config for it in swaps_in(model, FusedLoss)), default))
-        _honour_keywords(model)
+        else:
+            _honour_keywords(model)
 
     when_imported("transformers.trainer", lambda trainer: setattr(trainer, "apply_liger_kernel", apply_liger_kernel))

@@ -219,7 +219,12 @@ class DeferredHead(Source):
         return exact(result, results[0]).to(logits.recipe.device)
 
     def loss(
-        self, logits: LazyLogits, labels: Labels, options: Any, divisor: Any = None, keywords: Keywords | None = None
+        self,
+        logits: LazyLogits,
+        labels: Labels,
+        options: dict[str, Any],
+        divisor: Any = None,
+        keywords: Keywords | None = None,
     ) -> Tensor | None:
         more = {} if keywords is None else keywords.options
         settings = Options(**options, **more, **logits.recipe.transform)

@@ -6,6 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from liger_dist import ops
 from liger_dist._home import home
 from liger_dist._internals.parallel import is_autotp_loss
 from liger_dist._internals.transformers import LOSS_FUNCTION
@@ -23,6 +24,12 @@ def targets(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: in
     if shift_labels is not None:
         return shift_labels
     return F.pad(labels[..., 1:], (0, min(labels.shape[-1], 1)), value=ignore_index)
+
+
+def undivided_loss(logits: Tensor, vocabulary: int, labels: tuple[Any, ...], divisor: Any, **options: Any) -> Any:
+    """`cross_entropy` for the arguments of `LossFunction.loss`: the sum if there is a divisor, and else the mean."""
+    options |= {"ignore_index": labels[2], "reduction": "mean" if divisor is None else "sum"}
+    return ops.cross_entropy(logits.reshape(-1, vocabulary), targets(*labels).flatten(), **options)
 
 
 class LossFunction(Swap):

@@ -223,7 +223,7 @@ class _LazyLoss(LossFunction):
         if loss is not None or thread.call is None or not thread.call.keywords.options:
             return loss
         logits = logits.real("loss_function") if isinstance(logits, LazyLogits) else logits
-        return thread.call.keywords.loss_of(logits, vocab_size, targets(*labels), labels[2], divisor)
+        return thread.call.keywords.loss_of(logits, vocab_size, labels, divisor)
 
 
 @never_compiled

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from liger_dist.ops._cross_entropy import cross_entropy, divided
+from liger_dist.head.causal_loss import undivided_loss
+from liger_dist.ops._cross_entropy import divided
 
 _OPTIONS = {
     "ce_weight": "class_weight",
@@ -36,13 +37,12 @@ class Keywords:
         self._returned = {"token_accuracy": result.accuracy, "predicted_tokens": getattr(result, "predicted", None)}
         return result.loss
 
-    def loss_of(self, logits: Tensor, vocabulary: int, target: Tensor, ignore_index: int, divisor: Any) -> Tensor:
+    def loss_of(self, logits: Tensor, vocabulary: int, labels: tuple[Any, ...], divisor: Any) -> Tensor:
         """For a head that could not be fused."""
         if type(logits) is not Tensor or logits.shape[-1] != vocabulary:
             names = ", ".join(self.unread)
             raise ValueError(f"{names} cannot act on logits that are split among ranks; let the head be fused")
-        options = {"ignore_index": ignore_index, "reduction": "mean" if divisor is None else "sum", **self.options}
-        return divided(self.take(cross_entropy(logits.reshape(-1, vocabulary), target.flatten(), **options)), divisor)
+        return divided(self.take(undivided_loss(logits, vocabulary, labels, divisor, **self.options)), divisor)
 
     def added_to(self, output: Any) -> Any:
         if not self._returned:
