@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from liger_dist_kernels import exp_tiles, hopper
-from liger_dist_kernels.numerics import LOG2E, store
+from liger_dist_kernels.numerics import LOG2E, narrow, store
 from liger_dist_kernels.runtime import cdiv, launch, multiprocessors, next_power_of_2
 from liger_dist_kernels.softmax import transform
 
@@ -25,11 +25,13 @@ _HEADROOM = tl.constexpr(30.0)
 _LIMIT = tl.constexpr(58.0)
 
 
-@triton.jit(do_not_specialize=["rows", "targets"])
+@triton.jit(do_not_specialize=["rows", "targets", "index"])
 def _targets(
     state: tl.tensor,
     overflow: tl.tensor,
     hidden: tl.tensor,
+    index: tl.tensor,
+    gathered: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     targets: tl.tensor,
@@ -46,9 +48,13 @@ def _targets(
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + row)
     features = tl.arange(0, BLOCK)
-    x = tl.load(hidden + row * hidden_stride + features, features < depth, 0.0).to(tl.float32)
+    place = row if index is None else tl.load(index + row)
+    x = tl.load(hidden + place * hidden_stride + features, features < depth, 0.0).to(tl.float32)
+    if index is not None:
+        x = narrow(x, gathered.dtype.element_ty)
+        tl.store(gathered + row * depth + features, x, features < depth)
     w = tl.load(weight + target * weight_stride + features, features < depth, 0.0).to(tl.float32)
-    raw = tl.sum(x * w)
+    raw = tl.sum(x.to(tl.float32) * w)
     if bias is not None:
         raw += tl.load(bias + target).to(tl.float32)
     picked, slope = transform(raw, scale, softcap, SOFTCAP)
@@ -123,20 +129,22 @@ def rows(
     *,
     scale: float,
     softcap: float | None,
+    source: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """(2, rows) in fp32: each row's loss, and the unit in which its logits' gradient went to `grads`.
 
     `seeds` holds the gradients of the losses. Without them and `grads`, no logit is ever written.
+    With a `source`, a matrix and an index, `hidden` is contiguous and is first filled with those rows.
     """
     (count, depth), width = hidden.shape, weight.shape[0]
     across, form = cdiv(width, hopper.COLUMNS.value), _with_warps() if hopper.WARPS_APART else exp_tiles
     state, values, partials = (hidden.new_empty(n, count, dtype=torch.float32) for n in (3, 2, 2 * across))
     overflow = hidden.new_empty(4, dtype=torch.int32)  # the flag, and then a count of tiles for each launch
-    capping = (scale, softcap or 0.0)
+    capping, read = (scale, softcap or 0.0), (hidden, None, None) if source is None else (*source, hidden)
     launch(
         _targets,
         (count,),
-        *(state, overflow, hidden, weight, bias, target, count, depth, hidden.stride(0), weight.stride(0), *capping),
+        *(state, overflow, *read, weight, bias, target, count, depth, read[0].stride(0), weight.stride(0), *capping),
         SOFTCAP=softcap is not None,
         BLOCK=next_power_of_2(depth),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -24,14 +24,26 @@ _TILE_ROWS = 128
 Foresight = Literal["rows", "uniform"] | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chunk:
     head: Head
+    tokens: Tokens
     span: slice  # of the counted tokens
-    hidden: Tensor  # (rows, width)
     seeds: Tensor | None  # (differentiable, rows): the gradients of the values; None if no gradient is wanted
     scratch: Callable[[], Tensor]  # (rows, vocabulary), allocated when first asked for
     hurried: bool  # whether it is one of many that are so small that the host's time for a launch counts most
+
+    @cached_property
+    def hidden(self) -> Tensor:
+        """(rows, width)."""
+        return self.tokens.rows(self.head.hidden, self.span).to(self.head.dtype)
+
+    def left_to_gather(self) -> tuple[Tensor, Tensor] | None:
+        """If `hidden` would be gathered, it is now only allocated, and the caller fills it with `matrix[index]`."""
+        if self.tokens.index is None:
+            return None
+        self.hidden = self.head.weight.new_empty(self.span.stop - self.span.start, self.head.weight.shape[1])
+        return self.head.hidden, self.tokens.index[self.span]
 
 
 class RowLoss:
@@ -98,13 +110,12 @@ class Loop:
 
         with without_autocast(head.hidden):
             for span in spans:
-                hidden = self.tokens.rows(head.hidden, span).to(head.dtype)
                 own_seeds = None if seeds is None else seeds[:, span].contiguous()
-                own, units = self.loss(Chunk(head, span, hidden, own_seeds, scratch, hurried))
+                own, units = self.loss(chunk := Chunk(head, self.tokens, span, own_seeds, scratch, hurried))
                 values.append(own)
                 if seeds is not None:
-                    gradients().add_parameters(hidden, scratch(), units)
-                    del hidden  # makes room for the next product
+                    gradients().add_parameters(chunk.hidden, scratch(), units)
+                    del chunk  # makes room for the next product
                     gradients().add_hidden(span, head.weight, scratch(), units)
         return torch.cat(values or [head.hidden.new_empty(self.loss.values, 0)], 1).to(dtype), gradients()
 

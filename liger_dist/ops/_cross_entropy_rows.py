@@ -62,13 +62,16 @@ class CrossEntropyRows(RowLoss):
         self.differentiable = 2 if options.entropy else 1
 
     def __call__(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        head, hidden, options = chunk.head, chunk.hidden, self.options
-        if options.plain and not chunk.hurried and on_triton(hidden) and kernels("hopper").fits(hidden, head.weight):
-            grads = None if chunk.seeds is None else chunk.scratch()
-            operands = hidden, head.weight, head.bias, self.target[chunk.span], chunk.seeds, grads
-            result = kernels("exp_gemm").rows(*operands, scale=float(options.scale), softcap=_float(options.softcap))
-            return result[:1], result[1]
-        logits = head.logits(hidden, chunk.scratch())
+        head, options = chunk.head, self.options
+        if options.plain and not chunk.hurried and on_triton(head.weight) and kernels("hopper").fits(head.weight):
+            source = None if head.weight.shape[1] % 8 else chunk.left_to_gather()
+            if source is not None or kernels("hopper").fits(chunk.hidden):
+                grads = None if chunk.seeds is None else chunk.scratch()
+                operands = chunk.hidden, head.weight, head.bias, self.target[chunk.span], chunk.seeds, grads
+                scale, softcap = float(options.scale), _float(options.softcap)
+                result = kernels("exp_gemm").rows(*operands, scale=scale, softcap=softcap, source=source)
+                return result[:1], result[1]
+        logits = head.logits(chunk.hidden, chunk.scratch())
         return self.of_logits(logits, chunk.span, chunk.seeds, logits)
 
     def of_logits(
