@@ -9,15 +9,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from liger_dist_kernels import warp_gemm
+from liger_dist_kernels.dropout import by_keys, column_keys, row_keys
 from liger_dist_kernels.glu import activate
 from liger_dist_kernels.hopper import COLUMNS, fits
 from liger_dist_kernels.runtime import cdiv, launch, multiprocessors
-from liger_dist_kernels.warp_gemm import ROWS, SIDE, described, put
+from liger_dist_kernels.warp_gemm import ROWS, SIDE, WHOLE, described, put
 
 # A tile holds so many columns of the gate, and the same ones of up.
 _WIDTH = gl.constexpr(COLUMNS.value // 2)
 # Both from an H100 at depths 576 to 8192, where this GEMM saves 5 to 15%. The pass that it spares costs at least what
 # so much more depth would; and with fewer elements it saves the card less than its six descriptors cost the host.
+# In backward it saves twice as much.
 _PASS_DEPTH, _LEAST_PRODUCT = 160, 2**25
 
 
@@ -91,7 +93,16 @@ def _gate_back(
         put(data[2], top, first, _rounded(activated * up), buffers[TURN])
 
 
-@gluon.jit(do_not_specialize=["down", "across", "steps", "low_steps"])
+@gluon.jit
+def _drop(data: gl.tuple, product: gl.tensor, top: gl.tensor, n: gl.tensor) -> gl.tensor:
+    first, seed = data[5]
+    rows = row_keys(first + top + gl.arange(0, SIDE, gl.SliceLayout(1, WHOLE)), seed)
+    # A thread needs 64 of these. It computes two, or the kernel would outgrow the instruction cache.
+    columns = column_keys(n * COLUMNS + gl.arange(0, COLUMNS, gl.BlockedLayout([2], [32], [4], [0])), seed)
+    return by_keys(product, rows, gl.convert_layout(columns, gl.SliceLayout(0, WHOLE)), data[6])
+
+
+@gluon.jit(do_not_specialize=["down", "across", "steps", "low_steps", "first", "seed"])
 def _carry_back(
     drawn: gl.tensor,
     grad: gl.tensor,
@@ -108,7 +119,10 @@ def _carry_back(
     steps: gl.tensor,
     low_steps: gl.tensor,
     factor: float,
+    first: gl.tensor,
+    seed: gl.tensor,
     ACTIVATION: gl.constexpr,
+    THRESHOLD: gl.constexpr,
 ) -> None:
     warp_gemm.run(
         grad,
@@ -117,9 +131,10 @@ def _carry_back(
         (gate, up),
         (down * across, down, across, steps),
         drawn,
-        (of_gate, of_up, product, factor, ACTIVATION),
+        (of_gate, of_up, product, factor, ACTIVATION, (first, seed), THRESHOLD),
         _nothing,
         _gate_back,
+        _drop if THRESHOLD else None,
     )
 
 
@@ -127,7 +142,7 @@ def pays(tokens: Tensor, width: int, backward: bool) -> bool:
     """Whether the passes that the GEMM saves outweigh the multiprocessors that idle in its last round."""
     across = COLUMNS.value if backward else _WIDTH.value
     (count, depth), programs = tokens.shape, multiprocessors(tokens.device)
-    if count * width < _LEAST_PRODUCT or width % 8:
+    if count * width * (1 + backward) < _LEAST_PRODUCT or width % 8:
         return False
     rounds = cdiv(cdiv(count, ROWS.value) * cdiv(width, across), programs)
     idle = rounds * programs * ROWS.value * across / (count * width) - 1
@@ -160,16 +175,18 @@ def carry_back(
     projected: Sequence[Tensor],
     results: Sequence[Tensor | None],
     activation: str,
+    dropout: tuple[int, int, int] | None = None,
 ) -> None:
     """The gradients of gate and up from `factor * grad @ weight`, which is never written; and their product, if asked.
 
-    `more` is further columns of `grad` and rows of `weight`. A tile is read before it is written, so the gradients may
-    replace gate and up.
+    `more` is further columns of `grad` and rows of `weight`, and `dropout` is that of their product. A tile is read
+    before it is written, so the gradients may replace gate and up.
     """
     widths = (SIDE.value, COLUMNS.value) * 2
     operands = map(described, (grad, weight, *(more or (None, None))), (SIDE.value,) * 4, widths)
     squares, walk = map(described, (*projected, *results)), _walk(grad, more, weight.shape[1], COLUMNS.value)
-    _launch(_carry_back, grad, (*operands, *squares, *walk, float(factor)), activation)
+    *mask, threshold = dropout or (0, 0, 0)
+    _launch(_carry_back, grad, (*operands, *squares, *walk, float(factor), *mask), activation, THRESHOLD=threshold)
 
 
 def _walk(left: Tensor, more: Sequence[Tensor], width: int, across: int) -> tuple[int, ...]:
@@ -177,6 +194,6 @@ def _walk(left: Tensor, more: Sequence[Tensor], width: int, across: int) -> tupl
     return cdiv(count, ROWS.value), cdiv(width, across), cdiv(depth, SIDE.value) + extra, extra
 
 
-def _launch(kernel: Any, left: Tensor, args: tuple[Any, ...], activation: str) -> None:
-    drawn = left.new_zeros(1, dtype=torch.int32)
-    launch(kernel, (multiprocessors(left.device),), drawn, *args, ACTIVATION=activation, **warp_gemm.OPTIONS)
+def _launch(kernel: Any, left: Tensor, args: tuple[Any, ...], activation: str, **constants: int) -> None:
+    drawn, grid = left.new_zeros(1, dtype=torch.int32), (multiprocessors(left.device),)
+    launch(kernel, grid, drawn, *args, ACTIVATION=activation, **constants, **warp_gemm.OPTIONS)

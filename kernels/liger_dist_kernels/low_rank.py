@@ -2,41 +2,23 @@
 
 Through cuBLAS each would be a cast and a GEMM, and those calls take a host longer than the whole layer takes the card.
 A job has a wide matrix (rows, WIDTH), RANK columns of a narrow one from OFFSET on, and an adapter's matrix, which is
-(RANK, WIDTH), or with TALL its transpose. All are contiguous. Dropout's mask is a hash of a seed and a place in the
-wide matrix, the same as in `ops/_low_rank.py`; without a THRESHOLD there is none.
+(RANK, WIDTH), or with TALL its transpose. All are contiguous. With a THRESHOLD, the wide one has dropout.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
+from liger_dist_kernels.dropout import dropped
 from liger_dist_kernels.numerics import ON_HOST, narrow, store
-from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, next_power_of_2
 
 SLOTS = 3
 # Rows, columns, warps and stages, from an H100 at 8192 rows of 512 to 8192.
-TILES = {"shrink": (32, 128, 4, 4), "collect": (128, 64, 4, 4), "expand": (32, 128, 4, 1), "sum": (32, 128, 4, 1)}
-
-
-@triton.jit
-def _key(place: tl.tensor, seed: tl.tensor) -> tl.tensor:
-    """MurmurHash3's finaliser."""
-    x = place.to(tl.uint32) * 0x61C88647 + seed
-    x = (x ^ (x >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
-    x = (x ^ (x >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
-    return x ^ (x >> 16)
-
-
-@triton.jit
-def _masked(tile: tl.tensor, row: tl.tensor, column: tl.tensor, seed: tl.tensor, THRESHOLD: tl.constexpr) -> tl.tensor:
-    """The keys of rows and columns are well mixed, so that an element needs only five operations."""
-    if THRESHOLD > 0:
-        x = (_key(row, seed.to(tl.uint32))[:, None] ^ _key(column, (seed >> 31).to(tl.uint32))[None, :]) * 0x7FEB352D
-        tile = tl.where((x ^ (x >> 15)) * 0x2C1B3C6D >= tl.full((), 2 * THRESHOLD, tl.uint32), tile, 0.0)
-    return tile
+TILES = {"shrink": (32, 128, 4, 4), "collect": (128, 64, 4, 4), "expand": (32, 128, 4, 1), "sum": (64, 64, 4, 1)}
 
 
 @triton.jit
@@ -92,7 +74,7 @@ def _job(
                 tile = tl.load(wide + row[:, None] * WIDTH + column, (row[:, None] < count) & (column < WIDTH), 0.0)
                 at = matrix + _place(rank[None, :], column[:, None], WIDTH, RANK, TALL)
                 small = _rounded(tl.load(at, (rank < RANK) & (column[:, None] < WIDTH), 0.0), dtype)
-                total = _dot(_masked(tile, row + first, column, seed, THRESHOLD), small, total)
+                total = _dot(dropped(tile, row + first, column, seed, THRESHOLD), small, total)
             store(low + row[:, None] * STRIDE + OFFSET + rank, total * factor, (row[:, None] < count) & (rank < RANK))
         elif KIND == "collect":
             column, total = part * BLOCK + tl.arange(0, BLOCK), tl.zeros((BLOCK, RANKS), tl.float32)
@@ -102,7 +84,7 @@ def _job(
                 small = tl.load(
                     low + rows[:, None] * STRIDE + OFFSET + rank, (rows[:, None] < count) & (rank < RANK), 0.0
                 )
-                total = _dot(tl.trans(_masked(tile, rows + first, column, seed, THRESHOLD)), small, total)
+                total = _dot(tl.trans(dropped(tile, rows + first, column, seed, THRESHOLD)), small, total)
             at = matrix + _place(rank[None, :], column[:, None], WIDTH, RANK, TALL)
             store(at, total * factor, (rank < RANK) & (column[:, None] < WIDTH))
         else:
@@ -111,7 +93,7 @@ def _job(
             at = matrix + _place(rank[:, None], column[None, :], WIDTH, RANK, TALL)
             result = _dot(tile, _rounded(tl.load(at, (rank[:, None] < RANK) & (column < WIDTH), 0.0), dtype), result)
     if KIND == "expand" or KIND == "sum":
-        result = _masked(result * factor, row + first, part * BLOCK + tl.arange(0, BLOCK), seed, THRESHOLD)
+        result = dropped(result * factor, row + first, part * BLOCK + tl.arange(0, BLOCK), seed, THRESHOLD)
     return result
 
 
@@ -120,20 +102,20 @@ def _adapters(
     wide0: tl.tensor,
     low0: tl.tensor,
     matrix0: tl.tensor,
-    seed0: tl.tensor,
-    factor0: tl.tensor,
     wide1: tl.tensor,
     low1: tl.tensor,
     matrix1: tl.tensor,
-    seed1: tl.tensor,
-    factor1: tl.tensor,
     wide2: tl.tensor,
     low2: tl.tensor,
     matrix2: tl.tensor,
-    seed2: tl.tensor,
+    first: tl.int64,
+    seed0: tl.int64,
+    seed1: tl.int64,
+    seed2: tl.int64,
+    factor0: tl.tensor,
+    factor1: tl.tensor,
     factor2: tl.tensor,
     count: tl.tensor,
-    first: tl.tensor,
     KIND: tl.constexpr,
     JOBS: tl.constexpr,
     FORMS: tl.constexpr,
@@ -183,36 +165,40 @@ def _put(
     store(at, tile, inside)
 
 
-@lru_cache(maxsize=1024)
-def _options(kind: str, forms: tuple[int, ...], add: bool, stride: int, size: int) -> dict[str, Any]:
-    (rows, block, warps, stages), width = TILES[kind], max(forms[::5])
+@by_sizes
+def _launch(
+    kind: str, forms: tuple[int, ...], factors: tuple[float, ...], shape: torch.Size, add: bool, size: int
+) -> Launch:
+    """`shape` is that of the narrow matrices, and `size` the bytes of an element of the wide ones."""
+    (rows, block, warps, stages), width, (count, stride) = TILES[kind], max(forms[::5]), shape
     block = max(min(block * 2 // size, next_power_of_2(width)), 16)
-    return {
-        "KIND": kind,
-        "JOBS": len(forms) // 5,
-        "FORMS": forms,
-        "ADD": add,
-        "ACROSS": 1 if kind == "shrink" else cdiv(width, block),
-        "STRIDE": stride,
-        "RANKS": min(max(next_power_of_2(max(forms[1::5])), 16), 64),
-        "ROWS": rows,
-        "BLOCK": block,
-        "num_warps": warps,
-        "num_stages": stages,
-    }
-
-
-_ABSENT = (None,) * 5
+    down, across = 1 if kind == "collect" else cdiv(count, rows), 1 if kind == "shrink" else cdiv(width, block)
+    return Launch(
+        _adapters,
+        (down * across * (1 if kind == "sum" else len(factors)),),
+        *(*factors, None, None)[:SLOTS],
+        count,
+        KIND=kind,
+        JOBS=len(factors),
+        FORMS=forms,
+        ADD=add,
+        ACROSS=across,
+        STRIDE=stride,
+        RANKS=min(max(next_power_of_2(max(forms[1::5])), 16), 64),
+        ROWS=rows,
+        BLOCK=block,
+        num_warps=warps,
+        num_stages=stages,
+    )
 
 
 def run(kind: str, jobs: Sequence[Any], first: int, add: bool) -> None:
     """`jobs` are `ops._low_rank.Job`s, whose narrow matrices are of one width. See there for each `kind`."""
-    arguments, forms = list[Any](), tuple[int, ...]()
+    tensors, own, factors, forms = list[Any](), [first], tuple[float, ...](), tuple[int, ...]()
     for wide, low, matrix, seed, factor, form in jobs:
-        arguments += wide, low, matrix, seed, factor
+        tensors += wide, low, matrix
+        own.append(seed)
+        factors += (factor,)
         forms += form
-    count, stride = low.shape
-    options = _options(kind, forms, add, stride, wide.element_size())
-    down = 1 if kind == "collect" else -(-count // options["ROWS"])
-    grid = (down * options["ACROSS"] * (1 if kind == "sum" else len(jobs)),)
-    launch(_adapters, grid, *arguments, *_ABSENT * (SLOTS - len(jobs)), count, first, **options)
+    absent, launch = SLOTS - len(jobs), _launch(kind, forms, factors, low.shape, add, wide.element_size())
+    launch(*tensors, *[None] * 3 * absent, own=own + [0] * absent)

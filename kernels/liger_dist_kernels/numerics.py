@@ -10,7 +10,7 @@ from liger_dist_kernels.runtime import INTERPRETED
 
 LN2, LOG2E = tl.constexpr(math.log(2)), tl.constexpr(1 / math.log(2))
 ON_HOST = tl.constexpr(INTERPRETED)
-_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
+PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 @triton.jit
 def quick_log2(x: tl.tensor) -> tl.tensor:
     """One instruction, good to 2^-22, where `tl.log2` takes about thirty. A subnormal counts as 0."""
-    if _PTX:
+    if PTX:
         return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
         return tl.log2(x)
@@ -42,7 +42,7 @@ def quick_log2(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def quick_exp2(x: tl.tensor) -> tl.tensor:
     """One instruction, good to two fp32 steps. A subnormal result becomes 0."""
-    if _PTX:
+    if PTX:
         return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
         return tl.exp2(x)
@@ -51,7 +51,7 @@ def quick_exp2(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def quick_reciprocal(x: tl.tensor) -> tl.tensor:
     """One instruction, good to one fp32 step, where a division takes five. A subnormal counts as 0."""
-    if _PTX:
+    if PTX:
         return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
         return 1 / x

@@ -1,5 +1,6 @@
 """How kernels are launched: `launch` for any call, and `Launch` for one that a model repeats."""
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -77,14 +78,15 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
 class Launch:
     """A call of `launch` in which all is settled but the tensors, which come first in the kernel's signature.
 
-    Only their types and addresses are looked at again, which halves the host's time.
+    Only their types and addresses are looked at again, which halves the host's time. A call's `own` numbers follow
+    them. The kernel must annotate those as `tl.int64`, and not be specialised on them.
     """
 
-    def __init__(self, kernel: Any, grid: tuple[int, ...], *numbers: float, **constants: Any) -> None:
+    def __init__(self, kernel: Any, grid: tuple[int, ...], *numbers: float | None, **constants: Any) -> None:
         self._kernel, self.grid, self._numbers, self._constants = kernel, (*grid, 1, 1)[:3], numbers, constants
         self._aligned: dict[tuple[Any, ...], _Compiled] = {}
 
-    def __call__(self, *tensors: Any) -> None:
+    def __call__(self, *tensors: Any, own: Sequence[int] = ()) -> None:
         device, low_bits = tensors[0].get_device(), 0
         form: list[Any] = [device]
         addresses: list[int | None] = []
@@ -99,9 +101,9 @@ class Launch:
         known = self._aligned.get(tuple(form))
         if known is not None and not low_bits and device == _device() and not ahead.thread.collecting:
             run, leading, trailing = known
-            run(*self.grid, _stream(device), *leading, *addresses, *trailing)
+            run(*self.grid, _stream(device), *leading, *addresses, *own, *trailing)
             return
-        known = launch(self._kernel, self.grid, *tensors, *self._numbers, **self._constants)
+        known = launch(self._kernel, self.grid, *tensors, *own, *self._numbers, **self._constants)
         if known is not None and not low_bits:
             self._aligned[tuple(form)] = known[0], known[1], self._numbers + known[2]
 

@@ -26,7 +26,7 @@ _STAGES = gl.constexpr(4)
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
 
 _SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-_WHOLE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+WHOLE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 
 # Releases of Triton differ in these names.
@@ -60,8 +60,8 @@ def _copy(
         if more[0] is None:
             stage, lap = _fill(left, rights, ring, m, n, steps, stage, lap)
         else:
-            stage, lap = _fill(left, rights, ring, m, n, steps - more[2], stage, lap)
             stage, lap = _fill(more[0], more[1], ring, m, n, more[2], stage, lap)
+            stage, lap = _fill(left, rights, ring, m, n, steps - more[2], stage, lap)
         if sides[0] is not None:
             for square in range(COLUMNS // SIDE):
                 for i in gl.static_range(len(sides)):
@@ -141,37 +141,30 @@ def _next(stage: gl.tensor, lap: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 def _multiply(
     ring: gl.tuple,
     walk: gl.tuple,
+    extra: gl.tensor,
     buffers: gl.tensor,
     data: gl.tuple,
     BEFORE: gl.constexpr,
+    BETWEEN: gl.constexpr,
     AFTER: gl.constexpr,
     SIDED: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    lefts, stacked, full, empty, _ = ring
     tiles, down, across, steps = walk
     own = buffers.index(2 * HALF), buffers.index(2 * HALF + 1)
-    stage, lap, last = 0, 0, 0
-    product = gl.zeros((SIDE, COLUMNS), gl.float32, _WHOLE)
+    stage, lap = 0, 0
+    product = gl.zeros((SIDE, COLUMNS), gl.float32, WHOLE)
     tile = _ticket(ring, stage, lap)
     while tile < tiles:
         m, n = place(tile, down, across, 16)
         top = m * ROWS + HALF * SIDE
         early = BEFORE(data, top)
-        pending = hopper.warpgroup_mma_init(product)
-        for step in range(steps):
-            mbarrier.wait(full.index(stage), lap)
-            a, b = lefts.index(2 * stage + HALF), stacked.index(stage)
-            if stacked.shape[1] != SIDE:
-                b = b.permute((1, 0))
-            pending = hopper.warpgroup_mma(a, b, pending, use_acc=step > 0, is_async=True)
-            # One product stays in flight, so it is the stage before that is free.
-            pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(pending,)))
-            _release(empty.index(last), step > 0)
-            last = stage
-            stage, lap = _next(stage, lap)
-        product = hopper.warpgroup_mma_wait(0, deps=(pending,))
-        _release(empty.index(last), True)
+        if BETWEEN is None:
+            product, stage, lap = _accumulate(ring, product, steps, stage, lap, HALF, False)
+        else:
+            product, stage, lap = _accumulate(ring, product, extra, stage, lap, HALF, False)
+            product = BETWEEN(data, product, top, n)
+            product, stage, lap = _accumulate(ring, product, steps - extra, stage, lap, HALF, True)
         left, right = halves(product)
         squares = _squares(left) + _squares(right)
         if SIDED:
@@ -183,6 +176,36 @@ def _multiply(
             AFTER(data, early, squares, top, n, own)
         tile = _ticket(ring, stage, lap)
     tma.store_wait(0)
+
+
+@gluon.jit
+def _accumulate(
+    ring: gl.tuple,
+    product: gl.tensor,
+    steps: gl.tensor,
+    stage: gl.tensor,
+    lap: gl.tensor,
+    HALF: gl.constexpr,
+    ADD: gl.constexpr,
+) -> tuple[gl.tensor, ...]:
+    """The product of one or more stages, with `product` if it is to ADD to that; and the next stage."""
+    lefts, stacked, full, empty, _ = ring
+    last = 0
+    pending = hopper.warpgroup_mma_init(product)
+    for step in range(steps):
+        mbarrier.wait(full.index(stage), lap)
+        a, b = lefts.index(2 * stage + HALF), stacked.index(stage)
+        if stacked.shape[1] != SIDE:
+            b = b.permute((1, 0))
+        pending = hopper.warpgroup_mma(a, b, pending, use_acc=True if ADD else step > 0, is_async=True)
+        # One product stays in flight, so it is the stage before that is free.
+        pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(pending,)))
+        _release(empty.index(last), step > 0)
+        last = stage
+        stage, lap = _next(stage, lap)
+    product = hopper.warpgroup_mma_wait(0, deps=(pending,))
+    _release(empty.index(last), True)
+    return product, stage, lap
 
 
 @gluon.jit
@@ -230,10 +253,12 @@ def run(
     data: gl.tuple,
     BEFORE: gl.constexpr,
     AFTER: gl.constexpr,
+    BETWEEN: gl.constexpr = None,
 ) -> None:
     """`left @ right.T`. Several `rights` share a tile's columns. `walk` is the tiles in all, down, across and deep.
 
-    `more` is `(None,)`, or a further left operand, its right ones, and how many of the steps in depth are theirs.
+    `more` is `(None,)`, or a further left operand, its right ones, and how many of the steps in depth are theirs. They
+    come first, and `BETWEEN(data, product, top, n)`, if it is given, replaces their product.
     `drawn` points to a zero, from which the programs count the tiles that they take.
     For the SIDE rows from `top` on, in column `n` of tiles, a warpgroup calls `early = BEFORE(data, top)`, multiplies,
     and calls `AFTER(data, early, squares, top, n, buffers)` with the product as four fp32 squares.
@@ -256,10 +281,11 @@ def run(
         mbarrier.init(empty.index(stage), count=2)
     hopper.fence_async_shared()
     ring = lefts, stacked, full, empty, tickets
+    extra = walk[3] if BETWEEN is None else more[2]
     gl.warp_specialize(
         [
-            (_multiply, (ring, walk, buffers, data, BEFORE, AFTER, SIDED, 0)),
-            (_multiply, (ring, walk, buffers, data, BEFORE, AFTER, SIDED, 1)),
+            (_multiply, (ring, walk, extra, buffers, data, BEFORE, BETWEEN, AFTER, SIDED, 0)),
+            (_multiply, (ring, walk, extra, buffers, data, BEFORE, BETWEEN, AFTER, SIDED, 1)),
             (_copy, (left, rights, more, sides, ring, walk, drawn)),
         ],
         [4, 1],  # the warps of the last two, and then their registers

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from liger_dist.blocks.gradients import Alias, Gradients
 from liger_dist.blocks.projection import Dense, Matrices, Projection, Transposed, unfit
-from liger_dist.ops._low_rank import Form, Job, draw_seed, dropped, multiply
+from liger_dist.ops._low_rank import Dropout, Form, Job, draw_seed, dropped, multiply
 
 
 @dataclass(slots=True)
@@ -142,12 +142,14 @@ class Adapted(Projection):
             torch.mul(it.b, it.scale, out=whole[it.output].narrow(1, it.of_b.offset, it.rank))
         return Matrices(found.weights, whole)
 
-    def matrices_back(self, grad: Tensor, sums: Gradients) -> Transposed | None:
-        if self.rank % 8 or self.random or len(self.adapters) > 1:
+    def matrices_back(self, grad: Tensor, sums: Gradients, first: int) -> Transposed | None:
+        if self.rank % 8 or len(self.adapters) > 1:
             return None
-        of_low = self._of_low((grad,))
+        of_low, it = self._of_low((grad,)), self.adapters[0]
         self._waiting = (grad, of_low) if sums.wants(*self.parameters()) else None
-        return Transposed(self.base.matrix(0), 1, (of_low, self.adapters[0].a.to(self.dtype)))
+        a = torch.div(it.a, 1 - it.probability, out=grad.new_empty(it.a.shape))
+        dropout = Dropout(first, it.seed, it.of_a.threshold) if it.of_a.threshold else None
+        return Transposed(self.base.matrix(0), 1, (of_low, a), dropout)
 
     def formula(self, alias: Alias, x: Tensor) -> list[Tensor]:
         results = self.base.formula(alias, x)

@@ -116,7 +116,7 @@ class Mlp(Body):
         outward = self.outward
         inner, wanted = grad.new_empty(grad.shape[0], outward.inputs), sums.wants(*outward.parameters())
         rebuilt = inner if product is None and wanted else None
-        if self._through_in_one(grad, projected, grads, rebuilt, sums):
+        if self._through_in_one(grad, projected, grads, rebuilt, sums, first):
             rebuilt = product if rebuilt is None and wanted else rebuilt
         else:
             outward.backward((grad,), product, last, sums, inner, first)
@@ -131,6 +131,7 @@ class Mlp(Body):
         grads: Sequence[Tensor],
         product: Tensor | None,
         sums: Gradients,
+        first: int,
     ) -> bool:
         """`_activation_backward` in the epilogue of the GEMM that carries `grad` back, if there is such a GEMM."""
         return False
@@ -180,11 +181,13 @@ class GatedMlp(Mlp):
         grads: Sequence[Tensor],
         product: Tensor | None,
         sums: Gradients,
+        first: int,
     ) -> bool:
-        if not may_project(grad, self.outward.inputs, True) or not (back := self.outward.matrices_back(grad, sums)):
+        outward = self.outward
+        if not may_project(grad, outward.inputs, True) or not (back := outward.matrices_back(grad, sums, first)):
             return False
-        results = *self._gate_and_up(grads), product
-        return carried_through_glu(grad, *back, self._gate_and_up(projected), results, self.activation)
+        projected, results = self._gate_and_up(projected), (*self._gate_and_up(grads), product)
+        return carried_through_glu(grad, *back[:3], projected, results, self.activation, back.dropout)
 
     def _gate_and_up(self, parts: Sequence[Tensor], dim: int = -1) -> Sequence[Tensor]:
         return (parts if len(parts) == 2 else parts[0].chunk(2, dim))[:: 1 if self.gate_first else -1]

@@ -13,6 +13,7 @@ from liger_dist.ops._dispatch import KERNEL_DTYPES
 from liger_dist.ops._head import add_product
 from liger_dist.ops._layer import ORDINARY
 from liger_dist.ops._linear import linear_order
+from liger_dist.ops._low_rank import Dropout
 
 
 class Matrices(NamedTuple):
@@ -28,6 +29,7 @@ class Transposed(NamedTuple):
     weight: Tensor
     factor: float
     low_rank: Sequence[Tensor] = ()
+    dropout: Dropout | None = None  # of that product
 
 
 class Projection:
@@ -89,7 +91,7 @@ class Projection:
         """For a GEMM with an epilogue, if the map is nothing more."""
         return None
 
-    def matrices_back(self, grad: Tensor, sums: Gradients) -> Transposed | None:
+    def matrices_back(self, grad: Tensor, sums: Gradients, first: int) -> Transposed | None:
         """The same in place of `backward` without rows, for a projection with one output."""
         return None
 
@@ -174,7 +176,7 @@ class Dense(Projection):
         plain = all(bias is None for bias in self.biases)
         return Matrices([self.matrix(index) for index in range(len(self.weights))]) if plain else None
 
-    def matrices_back(self, grad: Tensor, sums: Gradients) -> Transposed | None:
+    def matrices_back(self, grad: Tensor, sums: Gradients, first: int) -> Transposed | None:
         return Transposed(self.matrix(0), self.factor)
 
     def formula(self, alias: Alias, x: Tensor) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._layer import Node, check_device, check_input, differentiate, evaluate, fusable
+from liger_dist.ops._low_rank import Dropout
 
 Activation = Literal["silu", "gelu_tanh", "gelu"]
 Approximate = Literal["tanh", "none"]
@@ -73,14 +74,18 @@ def carried_through_glu(
     projected: Sequence[Tensor],
     results: Sequence[Tensor | None],
     activation: Activation,
+    dropout: Dropout | None = None,
 ) -> bool:
-    """`glu_backward` of `factor * (grad @ weight + more[0] @ more[1])`, in that GEMM. False if it cannot read them.
+    """`glu_backward` of `factor * (grad @ weight + more[0] @ more[1])`, in that GEMM. False where it cannot run.
 
     `projected` are gate and up. `results` are their gradients, which may replace them, and the product or None.
+    `dropout` is that of `more[0] @ more[1]`.
     """
+    if dropout is not None and activation != "silu":  # GELU leaves no room for it in the instruction cache
+        return False
     fits = kernels("hopper").fits(grad, weight, *more, *projected, *(it for it in results if it is not None))
     if fits:
-        kernels("glu_gemm").carry_back(grad, weight, factor, more, projected, results, activation)
+        kernels("glu_gemm").carry_back(grad, weight, factor, more, projected, results, activation, dropout)
     return fits
 
 

@@ -30,6 +30,14 @@ class Job(NamedTuple):
     form: Form
 
 
+class Dropout(NamedTuple):
+    """The arguments of `dropped`."""
+
+    first: int
+    seed: int
+    threshold: int
+
+
 def draw_seed(device: torch.device) -> int:
     """From the device's generator, which a checkpoint restores, and with no wait for it. It always has 63 bits."""
     if device.type != "cuda":
@@ -87,10 +95,9 @@ def dropped(x: Tensor, first: int, seed: int, threshold: int) -> Tensor:
     """With zeros where the hash of the seed, the row's number and the column falls below the threshold."""
     if not threshold:
         return x
-    rows = _key(torch.arange(first, first + len(x), device=x.device), seed & _BITS)
-    mixed = (rows[:, None] ^ _key(torch.arange(x.shape[1], device=x.device), seed >> 31 & _BITS)).mul_(0x7FEB352D)
-    mixed = mixed.bitwise_and_(_BITS).bitwise_xor_(mixed >> 15).mul_(0x2C1B3C6D).bitwise_and_(_BITS)
-    return x.masked_fill(mixed < 2 * threshold, 0)
+    rows = _key(torch.arange(first, first + len(x), device=x.device), seed & _BITS)[:, None]
+    columns = _key(torch.arange(x.shape[1], device=x.device), seed >> 31 & _BITS)
+    return x.masked_fill((rows ^ columns).mul_(rows | 1).bitwise_and_(_BITS) < 2 * threshold, 0)
 
 
 def _key(place: Tensor, seed: int) -> Tensor:

@@ -32,3 +32,4 @@ if __name__ == "__main__":
     glu_gemm.carry_back(x, x, 1.0, (), (x, x), (x, x, x), "silu")
     glu_gemm.carry_back(x, x, 1.0, (), (x, x), (x, x, x), "gelu_tanh")
     glu_gemm.carry_back(x, x, 0.5, (x, x), (x, x), (x, x, None), "gelu_tanh")
+    glu_gemm.carry_back(x, x, 1.0, (x, x), (x, x), (x, x, x), "silu", (8, 2**62, 2**30))

@@ -1,5 +1,6 @@
 """The GEMMs whose warps run apart. The interpreter cannot run them, so without a GPU they are only compiled."""
 
+import copy
 import random
 import subprocess
 import sys
@@ -8,15 +9,18 @@ import pytest
 import torch
 import triton
 
+import liger_dist
 from liger_dist import ops
 from liger_dist.modules.mlp import ACTIVATIONS
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._glu import carried_through_glu, glu_forward, may_project, projected_glu
+from liger_dist.ops._low_rank import Dropout, draw_seed, dropped
 from liger_dist_kernels import hopper
-from tests.compare import assert_close
+from tests.compare import assert_close, error
 from tests.conftest import GPU
 from tests.engines.support import ROOT, environment
 from tests.ops.test_cross_entropy import check, problem
+from tests.support import batch, step, tiny, with_lora
 
 on_hopper = pytest.mark.skipif(
     not (GPU and hopper.WARPS_APART and torch.cuda.get_device_capability()[0] == 9), reason="needs a Hopper GPU"
@@ -79,11 +83,30 @@ def test_the_gemm_back_through_the_gate_equals_float64_and_keeps_within_its_matr
     projected = [(it if seed % 4 > 1 else inside(count, width)[0]).normal_() for it in results[:2]]
     gate, up = (it.double().requires_grad_() for it in projected)
     product = ACTIVATIONS[activation](gate) * up
-    incoming = factor * (grad.double() @ weight.double() + (more[0].double() @ more[1].double() if more else 0))
-    assert carried_through_glu(grad, weight, factor, more, projected, (*results, None)[:3], activation)
+    adapted = more[0].double() @ more[1].double() if more else 0
+    dropout = Dropout(8193 * (seed > 11), draw_seed(grad.device), 2**29) if rank and seed % 6 < 2 else None
+    adapted = adapted if dropout is None else dropped(adapted, *dropout)
+    incoming = factor * (grad.double() @ weight.double() + adapted)
+    assert carried_through_glu(grad, weight, factor, more, projected, (*results, None)[:3], activation, dropout)
     for found, right in zip(results, (*torch.autograd.grad(product, (gate, up), incoming), product), strict=False):
         assert_close(found, right.detach())
     assert all(test() for test in untouched)
+
+
+@on_hopper
+@pytest.mark.parametrize("level", ["lean", "mlp"])
+def test_a_model_has_the_same_dropout_in_the_gemm_back_through_the_gate(level, monkeypatch):
+    stock = with_lora(tiny(intermediate_size=264), r=8, lora_alpha=32, lora_dropout=0.4).to("cuda", torch.bfloat16)
+    fused, module, firsts = copy.deepcopy(stock), kernels("glu_gemm"), set()
+    for model in (stock, fused):
+        liger_dist.apply(model, {"activations": level, "mlp_tile_tokens": 72})
+    inputs, carry_back = batch(4, 40, device="cuda"), module.carry_back
+    right = step(stock, **inputs)[1]
+    monkeypatch.setattr(module, "pays", lambda tokens, width, backward: backward)
+    monkeypatch.setattr(module, "carry_back", lambda *args: (firsts.add(args[-1].first), carry_back(*args)))
+    for name, found in step(fused, **inputs)[1].items():
+        assert error(found, right[name]) < 0.03, name  # of two runs in bf16; another mask gives 0.5 and more
+    assert firsts == ({0} if level == "lean" else {0, 72, 144})
 
 
 @on_hopper
