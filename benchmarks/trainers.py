@@ -32,9 +32,11 @@ VARIANTS = {"SFT": ("stock", "Liger", SORTED, "ours", "lean"), "DPO": ("Liger", 
 
 
 def _tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
-    inner = Tokenizer(models.WordLevel({f"w{index}": index for index in range(vocabulary)}, "w0"))
+    """With one token for each word. A special token would also be cut out of any word that contains it."""
+    words = "<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, vocabulary))
+    inner = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<pad>"))
     inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="w0", bos_token="w1", eos_token="w2")
+    return PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
 
 
 def _rows(job: str, vocabulary: int) -> list[dict[str, str]]:
