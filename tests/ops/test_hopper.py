@@ -96,7 +96,7 @@ def test_the_gemm_back_through_the_gate_equals_float64_and_keeps_within_its_matr
 @on_hopper
 @pytest.mark.parametrize("level", ["lean", "mlp"])
 def test_a_model_has_the_same_dropout_in_the_gemm_back_through_the_gate(level, monkeypatch):
-    stock = with_lora(tiny(intermediate_size=264), r=8, lora_alpha=32, lora_dropout=0.4).to("cuda", torch.bfloat16)
+    stock = with_lora(tiny(intermediate_size=264), r=8, lora_alpha=8, lora_dropout=0.4).to("cuda", torch.bfloat16)
     fused, module, firsts = copy.deepcopy(stock), kernels("glu_gemm"), set()
     for model in (stock, fused):
         liger_dist.apply(model, {"activations": level, "mlp_tile_tokens": 72})
@@ -105,7 +105,7 @@ def test_a_model_has_the_same_dropout_in_the_gemm_back_through_the_gate(level, m
     monkeypatch.setattr(module, "pays", lambda tokens, width, backward: backward)
     monkeypatch.setattr(module, "carry_back", lambda *args: (firsts.add(args[-1].first), carry_back(*args)))
     for name, found in step(fused, **inputs)[1].items():
-        assert error(found, right[name]) < 0.03, name  # of two runs in bf16; another mask gives 0.5 and more
+        assert error(found, right[name]) < 0.03, name  # of two runs in bf16; another mask gives 0.3
     assert firsts == ({0} if level == "lean" else {0, 72, 144})
 
 
