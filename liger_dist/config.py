@@ -60,11 +60,13 @@ class Config:
         return config
 
 
+def is_given(config: Config, key: str) -> bool:
+    """Whether the user gave it, even at its default: a level that is asked for differs from one that is not."""
+    return key in vars(config).get("_named", ()) or getattr(config, key) != getattr(Config, key)
+
+
 def entry_for(config: Config) -> dict[str, Any]:
-    """The keys that the user gave, even at their defaults: a level that is asked for differs from one that is not."""
-    named = vars(config).get("_named", ())
-    values = {field: getattr(config, field.name) for field in fields(config)}
-    return {field.name: value for field, value in values.items() if field.name in named or value != field.default}
+    return {field.name: getattr(config, field.name) for field in fields(config) if is_given(config, field.name)}
 
 
 def plain(value: Any) -> Any:

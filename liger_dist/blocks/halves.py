@@ -178,7 +178,8 @@ class _Halves(torch.autograd.Function):
             through = through or (x is not None and x.requires_grad) or _trained(half.tensors)
         saved, ending = _forward(scope, halves, x, source, bodies)
         if scope.rebuilds:
-            ctx.save_for_backward(x, source, *(own[2] for own, it in zip(saved, halves, strict=True) if it.body.dear))
+            dear = [own[2] for own, it in zip(saved, halves, strict=True) if it.body.dear]
+            ctx.save_for_backward(x, source, *([None] * len(dear) if scope.rebuilds_all else dear))
         else:
             ctx.save_for_backward(*((x, source) if scope.level == "keep" else (None, None)), *chain(*saved))
         ctx.halves, ctx.state = halves, (scope.level, scope.tile_tokens, parameters, inputs, bodies)

@@ -12,7 +12,7 @@ from liger_dist.modules.attention import Attend
 from liger_dist.modules.guard import check_bypass
 from liger_dist.modules.rope import FusedRope
 from liger_dist.modules.swap import swap_of
-from liger_dist.ops._attention import Pattern, attend
+from liger_dist.ops._attention import Pattern, attend, attention_forward
 from liger_dist.recognition.attend import SINKS, backend_of, check_eager, check_options
 from liger_dist.recognition.attention import AttentionForm
 from liger_dist.recognition.dataflow import Attribute, fill
@@ -58,11 +58,28 @@ def within_documents(
 def _ours(sinks: Tensor | None, scale: float, mask: Mask, scope: Scope, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     rows, dtype = len(q), v.dtype  # under autocast, RoPE may have widened q and k
     q, k, v = (x.to(dtype).transpose(1, 2).flatten(0, 1) for x in (q, k, _silenced(v, mask)))
+    pattern = Pattern(mask.documents, scale, window=mask.window)
     with scope.no_attention():
-        known = scope.replayed()
-        out, lse = attend(q, k, v, sinks, Pattern(mask.documents, scale, window=mask.window), known)
+        known = _rebuildable(scope, pattern, q, k, v, sinks) if scope.rebuilds_all else scope.replayed()
+        out, lse = attend(q, k, v, sinks, pattern, known)
         scope.record(out, lse)
     return out.unflatten(0, (rows, -1))
+
+
+def _rebuildable(scope: Scope, pattern: Pattern, *inputs: Any) -> tuple[Tensor, Tensor]:
+    """Attention's two results, with recipes that share one more run."""
+    made: dict[int, Tensor] = {}
+
+    def result(index: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        if index not in made:
+            made.update(enumerate(attention_forward(q, k, v, sinks, pattern)))
+        return made.pop(index)
+
+    with torch.no_grad():
+        results = result(0, *inputs), result(1, *inputs)
+    for index, output in enumerate(results):
+        scope.rebuildable(output, partial(result, index), *inputs)
+    return results
 
 
 def _their_flash(function: Any, options: dict[str, Any], mask: Mask, _: Scope, q: Tensor, k: Tensor, v: Tensor) -> Any:

@@ -16,7 +16,7 @@ from liger_dist._internals.modules import children
 from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.blocks.mlp import GatedMlp, Mlp, SquaredReluMlp
-from liger_dist.config import entry_for
+from liger_dist.config import is_given
 from liger_dist.engines.live import weights_of
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit, under_zero3
 from liger_dist.modules.guard import Guarded, check_own_code, watching_state
@@ -67,7 +67,7 @@ class FusedMlp(Guarded):
         """An ungated MLP counts under `strict` only where the entry names "mlp"."""
         super().set_aside(reason, aloud=aloud)
         config, report = self.fusion.config, self.fusion.report
-        if self.form.activation is None and config.strict and "mlp" not in entry_for(config):
+        if self.form.activation is None and config.strict and not is_given(config, "mlp"):
             report.skipped.pop(self.name, None)
             if reason is None:
                 report.fused[self.name] = self.part

@@ -83,6 +83,17 @@ def attend(
     return _Attention.apply(q, k, v, sinks, pattern, known)
 
 
+def attention_forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern) -> tuple[Tensor, Tensor]:
+    """The same two outside autograd, for a caller under `no_grad`."""
+    if not _on_flash(q):
+        return _blockwise(q, k, v, sinks, pattern)
+    out, lse = flash_forward(q, k, v, *_for_flash(pattern, q.device))
+    if sinks is None:
+        return out, lse
+    total = torch.logaddexp(lse, sinks.float()[:, None])
+    return out.mul_((lse - total).exp_().T[..., None]), total
+
+
 def _check(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
     check_input("q", q)
     shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
@@ -115,15 +126,7 @@ class _Attention(Node):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern, known: Any) -> Any:
-        if known is not None:
-            out, lse = known
-        elif not _on_flash(q):
-            out, lse = _blockwise(q, k, v, sinks, pattern)
-        else:
-            out, lse = flash_forward(q, k, v, *_for_flash(pattern, q.device))
-            if sinks is not None:
-                total = torch.logaddexp(lse, sinks.float()[:, None])
-                out, lse = out.mul_((lse - total).exp_().T[..., None]), total
+        out, lse = known or attention_forward(q, k, v, sinks, pattern)
         ctx.pattern = pattern
         ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.mark_non_differentiable(lse)

@@ -10,7 +10,7 @@ from torch import nn
 from liger_dist import _internals
 from liger_dist._internals.modules import readable
 from liger_dist._internals.transformers import named_kernels
-from liger_dist.config import PARTS, Config, entry_for
+from liger_dist.config import PARTS, Config, entry_for, is_given
 from liger_dist.head.call import path_to_head
 from liger_dist.head.fused import FusedLoss
 from liger_dist.modules.experts import FusedExperts
@@ -104,7 +104,10 @@ def _idle_options(config: Config) -> list[str]:
     named, level = entry_for(config), config.activations
     needs = {
         "memory_budget": (config.memory_budget is None or level == "fit", '"activations": "fit"'),
-        "mlp_tile_tokens": (config.mlp and level not in ("keep", "lean"), '"mlp": true and a level from "mlp" on'),
+        "mlp_tile_tokens": (
+            config.mlp and level not in ("keep", "lean"),
+            '"mlp": true and a level from "mlp" on, or gradient checkpointing in place of a level',
+        ),
         "experts": (config.mlp or not config.experts, '"mlp": true'),
         "loss_scratch_mib": (config.loss, '"loss": true'),
     }
@@ -147,7 +150,7 @@ def _fuse_experts(module: nn.Module, name: str, fusion: Fusion) -> None:
     except Declined as reason:
         what = f'{starred(name)} runs its own code, so "experts" has no effect'
         note(report, f"{what}: {reason}; {reason.remedy}.", aloud=False)
-        if fusion.config.strict and "experts" in entry_for(fusion.config):
+        if fusion.config.strict and is_given(fusion.config, "experts"):
             report.skipped[name] = str(reason)
 
 

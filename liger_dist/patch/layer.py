@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from liger_dist._internals.autograd import may_install_hooks, never_compiled, when_traced
 from liger_dist._internals.transformers import CHECKPOINT
 from liger_dist.batches.masks import Mask, with_dense
-from liger_dist.config import entry_for
+from liger_dist.config import Config, is_given
 from liger_dist.modules.guard import transformed, watching_state
 from liger_dist.modules.layer import FusedLayer
 from liger_dist.modules.steps import spread
@@ -72,8 +72,9 @@ class LayerAtLevel(FusedLayer):
                 self.report(obstacle) if torch.is_grad_enabled() else None
                 return call(None, hidden)
             note_checkpointing(self.fusion)
-            if "activations" not in entry_for(config):
-                return call(Recompute(config.mlp_tile_tokens, replay=False), hidden)
+            if not is_given(config, "activations"):
+                tile, documents = _stretched_tile(config, hidden), mask is not None and mask.documents is not None
+                return call(Recompute(tile, replay=False, within_documents=documents), hidden)
         if not torch.is_grad_enabled():
             self.without_gradients = True
             return call(Scope("mlp", config.mlp_tile_tokens), hidden)
@@ -155,7 +156,7 @@ class LayerAtLevel(FusedLayer):
         theirs = swap_of(self.module, TheirCheckpoint)
         if self.removed or theirs is None or not (theirs.stand() and self.stand()):
             return Declined(stays + "it cannot be reached")
-        if "activations" not in entry_for(self.fusion.config) and not theirs.is_plain():
+        if not is_given(self.fusion.config, "activations") and not theirs.is_plain():
             return Declined(stays + "it has options of its own", 'ask for a level with "activations"')
         if not torch.is_grad_enabled() or not may_install_hooks() or transformed():
             return Declined(stays + "it runs inside saved-tensor hooks of somebody else's", "take those away")
@@ -190,7 +191,7 @@ class TheirCheckpoint(Swap):
 
 
 def note_checkpointing(fusion: Fusion, *, aloud: bool = True) -> None:
-    if "activations" in entry_for(fusion.config):
+    if is_given(fusion.config, "activations"):
         what = f'"activations": "{fusion.config.activations}" takes the place of transformers\' gradient checkpointing'
         note(fusion.report, f'{what}; to keep only each layer\'s input, leave "activations" out.', aloud=aloud)
     else:
@@ -209,6 +210,12 @@ def _note_compiled(key: str) -> None:
 def _besides_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...] | None, dict[str, Any]]:
     """No `args` at all where the hidden states came by keyword."""
     return (args[1:], kwargs) if args else (None, {key: it for key, it in kwargs.items() if key != "hidden_states"})
+
+
+def _stretched_tile(config: Config, hidden: Tensor) -> int:
+    """Where a level sets no bound, the default gives way by half: a second tile adds a sixth to the host's time."""
+    tile, tokens = config.mlp_tile_tokens, hidden.shape[:-1].numel()
+    return tokens if tile < tokens <= 1.5 * tile and not is_given(config, "mlp_tile_tokens") else tile
 
 
 def _checkpointed(layer: nn.Module) -> bool:

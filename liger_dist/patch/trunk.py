@@ -11,7 +11,7 @@ from liger_dist._internals.modules import CALL, children, foreign_hook, only_aut
 from liger_dist._internals.transformers import has_foreign_experts, supports_sdpa
 from liger_dist.batches import masks
 from liger_dist.batches.batch import Batch, Rules
-from liger_dist.config import entry_for
+from liger_dist.config import is_given
 from liger_dist.engines.live import weights_of
 from liger_dist.head.call import thread
 from liger_dist.head.rehearsal import attends_causally, drops_padding, passes_masks_on
@@ -73,7 +73,7 @@ class Trunk(Rules):
         option, fusion = "unpad" if padded else "attention", self._swap.fusion
         if not getattr(self._config, option) or not self._trains:
             return
-        if self._config.strict and option in entry_for(self._config):
+        if self._config.strict and is_given(self._config, option):
             raise RuntimeError(f'"{option}" cannot be honoured: {reason}; set "{option}": false or "strict": false')
         note(fusion.report, f'{_LOST[option]}, so "{option}" has no effect: {reason}; {reason.remedy}.')
 

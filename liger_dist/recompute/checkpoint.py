@@ -19,21 +19,27 @@ from liger_dist.recompute.scope import Scope
 
 
 class Recompute(Scope):
-    """Keeps the layer's input. With `replay`, also attention's outputs, and the MLP's if something after it saves."""
+    """Keeps the layer's input. With `replay`, also attention's outputs, and the MLP's if something after it saves.
+
+    `within_documents`: a layer of blocks alone would run our own attention, which can be repeated with no checkpoint.
+    """
 
     stops_early = True
 
-    def __init__(self, tile_tokens: int, offloader: Offloader | None = None, replay: bool = True) -> None:
+    def __init__(
+        self, tile_tokens: int, offloader: Offloader | None = None, replay: bool = True, within_documents: bool = False
+    ) -> None:
         super().__init__("layer", tile_tokens)
-        self._saved, self._replay, self._offloads = SavedTensors(offloader), replay, offloader is not None
+        self._saved, self._replay = SavedTensors(offloader), replay
+        self._blocks_suffice = offloader is None and (replay or within_documents)
         self._results: list[Any] | None = None  # one for each dear call of the first run, in order
         self._pending: deque[Any] = deque()
         self._saves, self._apart = 0, list[Saved]()  # the latter are what `once` has saved
         self._held: list[Exception] | None = None  # between `before_save` and `after_save`
 
     def run(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor, only_blocks: bool) -> Any:
-        if only_blocks and self._replay and not self._offloads:  # a checkpoint would double the host's time
-            return Lean("layer", self.tile_tokens, owner=self).run(forward, hidden, only_blocks)
+        if only_blocks and self._blocks_suffice:  # a checkpoint would double the host's time
+            return Lean("layer", self.tile_tokens, self, not self._replay).run(forward, hidden, only_blocks)
         first, needs_grad = [hidden], hidden.requires_grad
 
         def once_or_again(_: Tensor) -> Any:

@@ -17,9 +17,9 @@ class Lean(Scope):
     With an `owner`, both live for as long as the layer's saved tensors, by which `fit` knows that a backward is due.
     """
 
-    def __init__(self, level: str, tile_tokens: int, owner: object = None) -> None:
+    def __init__(self, level: str, tile_tokens: int, owner: object = None, rebuilds_all: bool = False) -> None:
         super().__init__(level, tile_tokens)
-        self.rebuilds, self._owner = level == "layer", owner
+        self.rebuilds, self.rebuilds_all, self._owner = level == "layer", rebuilds_all, owner
         # By address. Holding each output until the layer ends keeps its address from being given out again.
         self._recipes: dict[int, tuple[Tensor, int, _Recipe]] = {}
 
@@ -34,7 +34,9 @@ class Lean(Scope):
 
     def rebuildable(self, output: Tensor, rebuild: Callable[..., Tensor], *inputs: Tensor | None) -> None:
         if self.level != "keep" and output.numel() and output.is_contiguous() and output.storage_offset() == 0:
-            self._recipes[output.data_ptr()] = output, version(output), _Recipe(rebuild, inputs)
+            pack = self if self.rebuilds_all else _kept  # attention's own inputs have recipes
+            packed = [None if tensor is None else pack(tensor) for tensor in inputs]
+            self._recipes[output.data_ptr()] = output, version(output), _Recipe(rebuild, packed)
 
     def __call__(self, tensor: Tensor) -> Any:
         if type(tensor) is Tensor and self._recipes and tensor.layout == torch.strided and not tensor.is_nested:
@@ -65,13 +67,13 @@ class Lean(Scope):
 class _Recipe:
     """Rebuilds a tensor once for all who saved it, and lets it go after the last of them."""
 
-    def __init__(self, rebuild: Callable[..., Tensor], inputs: tuple[Tensor | None, ...]) -> None:
-        self._rebuild, self._inputs = rebuild, [None if tensor is None else _kept(tensor) for tensor in inputs]
+    def __init__(self, rebuild: Callable[..., Tensor], packed: list[Any]) -> None:
+        self._rebuild, self._inputs = rebuild, packed
         self.users = self._served = 0
         self._built: Tensor | None = None
 
     def intact(self) -> bool:
-        return all(kept is None or version(kept[0]) == kept[1] for kept in self._inputs)
+        return all(kept is None or len(kept) > 2 or version(kept[0]) == kept[1] for kept in self._inputs)
 
     def get(self) -> Tensor:
         built = self._built

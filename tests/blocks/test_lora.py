@@ -154,6 +154,12 @@ def test_dropout_is_the_same_at_every_level_and_off_in_eval(level):
     assert_close(other.eval()(**batch()).loss, stock.eval()(**batch()).loss)
 
 
+def test_dropout_is_the_same_when_checkpointing_rebuilds_attention():
+    first, other = (lora_pair(lora_dropout=0.3)[1] for _ in range(2))
+    other.gradient_checkpointing_enable()
+    assert_same_step(first, other, **padded([11, 4]))
+
+
 @pytest.mark.parametrize("level", ["lean", "layer"])
 def test_each_of_two_forwards_keeps_its_own_dropout_until_backward(level):
     model = lora_pair(options={"activations": level}, lora_dropout=0.3)[1]

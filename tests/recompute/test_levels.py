@@ -15,7 +15,7 @@ from liger_dist.recompute.checkpoint import Recompute
 from scripts.sweep.meter import Meter
 from tests.compare import error
 from tests.conftest import GPU
-from tests.support import assert_same_step, batch, padded, pair, step, tiny
+from tests.support import assert_same_step, batch, packed, padded, pair, step, tiny
 
 DEVICE = "cuda" if GPU else "cpu"
 # A GPU has fused attention for grouped heads in 16 bits only.
@@ -133,18 +133,23 @@ def test_lean_still_notices_a_saved_tensor_changed_in_place():
         loss.backward()
 
 
-def measure(level, layers, kind="llama", autocast=False, prepare=lambda model: model):
+def measure(level, layers, kind="llama", autocast=False, prepare=lambda model: model, inputs=None):
     """Bytes kept by the forward; and flops and attention calls of the whole step."""
     model = tiny(kind, hidden_size=256, intermediate_size=1024, num_hidden_layers=layers, attn_implementation="sdpa")
     model = prepare(model.to(DEVICE, torch.float32 if autocast else COUNTED))
-    liger_dist.apply(model, activations=level, mlp_tile_tokens=48)
-    inputs = batch(2, 64, device=DEVICE)
+    liger_dist.apply(model, {"mlp_tile_tokens": 48} | ({"activations": level} if level else {}))
+    inputs = inputs or batch(2, 64, device=DEVICE) | {"use_cache": False}
     with Meter() as meter:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
-            loss = model(**inputs, use_cache=False).loss
+            loss = model(**inputs).loss
         kept = meter.live
         loss.backward()
     return torch.tensor([kept, meter.flops, meter.attentions], dtype=torch.float64)
+
+
+def checkpointed(model):
+    model.gradient_checkpointing_enable()
+    return model
 
 
 def per_layer(level, **options):
@@ -170,6 +175,34 @@ def test_a_layer_of_blocks_alone_needs_no_checkpoint(inputs, monkeypatch):
     assert_same_step(stock, fused, **inputs)
 
 
+@pytest.mark.parametrize("make", [partial(padded, [11, 4]), partial(packed, [3, 1, 7])], ids=["padded", "packed"])
+@pytest.mark.parametrize("targets", [None, "all-linear", ["down_proj"], ["o_proj"], ["v_proj"]], ids=str)
+@pytest.mark.parametrize("kind", ["qwen3", "phi3", "olmo2"])
+def test_nor_does_transformers_checkpointing_within_documents(kind, targets, make, monkeypatch):
+    targets = ["qkv_proj"] if kind == "phi3" and targets == ["v_proj"] else targets
+    stock, fused = ((with_lora(it, targets) if targets else it).to(DEVICE) for it in (tiny(kind), tiny(kind)))
+    liger_dist.apply(fused, loss=make.func is padded)  # the fused loss allows one backward, and unpadding needs it
+    fused.gradient_checkpointing_enable()
+    fused.disable_input_require_grads()
+    monkeypatch.delattr("liger_dist.recompute.checkpoint.checkpoint")
+    for model in (stock, fused):
+        loss = sum(model(**make(seed=seed, device=DEVICE)).loss for seed in range(2))
+        for _ in range(1 if make.func is padded else 2):
+            loss.backward(retain_graph=True)
+    for ours, theirs in zip(fused.parameters(), stock.parameters(), strict=True):
+        assert not theirs.requires_grad or error(ours.grad, theirs.grad) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "olmo2"])
+def test_which_still_keeps_one_width_a_layer_and_repeats_no_more_than_a_checkpoint(kind, monkeypatch):
+    def measured():
+        return per_layer(None, kind=kind, prepare=checkpointed, inputs=packed([50, 14, 64], 2, device=DEVICE))
+
+    found, run = measured(), Recompute.run
+    monkeypatch.setattr(Recompute, "run", lambda self, forward, hidden, _: run(self, forward, hidden, False))
+    assert found[0] == 128 * 256 * COUNTED.itemsize and (found <= measured()).all()
+
+
 def test_a_norm_after_the_mlp_does_not_repeat_the_down_gemm():
     flops = [per_layer(level, kind="olmo2")[1] for level in ("keep", "layer")]
     assert flops[1] - flops[0] == 2 * 128 * 256 * 256 * 10.5
@@ -187,10 +220,6 @@ def test_a_second_derivative_raises_rather_than_comes_out_wrong(options):
 
 
 def test_layer_replaces_transformers_checkpointing():
-    def checkpointed(model):
-        model.gradient_checkpointing_enable()
-        return model
-
     assert torch.equal(per_layer("layer", prepare=checkpointed), per_layer("layer"))
 
 
@@ -205,9 +234,12 @@ def test_lean_sees_through_autocasts_copies():
     assert kept <= 15 * 128 * 256 * 2  # the two fp32 residuals count double
 
 
-@levels
+@pytest.mark.parametrize("level", [*LEVELS, "checkpointing"])
 def test_a_forward_that_is_never_run_backward_frees_everything(level):
-    fused, inputs = pair("gemma2", at(level), DEVICE)[1], batch(2, 40, device=DEVICE)
+    if level in LEVELS:
+        fused, inputs = pair("gemma2", at(level), DEVICE)[1], batch(2, 40, device=DEVICE)
+    else:
+        fused, inputs = checkpointed(pair("olmo2", device=DEVICE)[1]), padded([11, 4], device=DEVICE)
     step(fused, **inputs)
     gc.disable()
     try:

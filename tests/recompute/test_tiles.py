@@ -59,3 +59,19 @@ def test_a_child_that_sees_all_tokens_together_gets_them_so(how, lora, late):
     assert bool(noted(report, "not in tiles")) != alone
     assert_same_step(stock, fused, **padded([11, 3]))
     assert bool(noted(report, '"unpad" has no effect')) != alone
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "rows"),
+    [
+        (12288, {}, {12288}),
+        (12320, {}, {8192, 4128}),
+        (12288, {"mlp_tile_tokens": 8192}, {8192, 4096}),
+        (12288, {"activations": "layer"}, {8192, 4096}),
+    ],
+)
+def test_under_checkpointing_the_default_tile_stretches_by_half_and_no_other(tokens, options, rows):
+    model = tiny(num_hidden_layers=1)
+    model.gradient_checkpointing_enable()
+    liger_dist.apply(model, options)
+    assert shapes_in(model, **batch(tokens // 32, 32)).rows == rows
