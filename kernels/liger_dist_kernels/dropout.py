@@ -31,9 +31,17 @@ def column_keys(column: tl.tensor, seed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _swapped(keys: tl.tensor) -> tl.tensor:
+    return keys << 16 | keys >> 16
+
+
+@triton.jit
 def by_keys(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, THRESHOLD: tl.constexpr) -> tl.tensor:
-    """The kernels that drop are bound by its instructions. The keys are well mixed, so two hash an element."""
-    x = (rows[:, None] ^ columns[None, :]) * (rows | 1)[:, None]
+    """The kernels that drop are bound by its instructions. The keys are well mixed, so two products hash an element.
+
+    One would not: keys that differ only in their high bits would get masks that are alike.
+    """
+    x = (rows | 1)[:, None] * columns[None, :] + _swapped(rows)[:, None] * (_swapped(columns) | 1)[None, :]
     if PTX and tile.dtype.primitive_bitwidth == 16:
         operands = [tile, x, tl.full(x.shape, 2 * THRESHOLD, tl.uint32)]
         return tl.inline_asm_elementwise(_KEEP_PAIR, "=&r,r,r,r,r,r", operands, tile.dtype, True, 2)

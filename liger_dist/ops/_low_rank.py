@@ -97,7 +97,8 @@ def dropped(x: Tensor, first: int, seed: int, threshold: int) -> Tensor:
         return x
     rows = _key(torch.arange(first, first + len(x), device=x.device), seed & _BITS)[:, None]
     columns = _key(torch.arange(x.shape[1], device=x.device), seed >> 31 & _BITS)
-    return x.masked_fill((rows ^ columns).mul_(rows | 1).bitwise_and_(_BITS) < 2 * threshold, 0)
+    mixed = ((rows | 1) * columns).addcmul_(rows << 16 | rows >> 16, columns << 16 | columns >> 16 | 1)
+    return x.masked_fill(mixed.bitwise_and_(_BITS) < 2 * threshold, 0)
 
 
 def _key(place: Tensor, seed: int) -> Tensor:

@@ -317,6 +317,12 @@ def test_fp32_parameters_under_autocast_run_in_bf16_and_get_fp32_gradients(devic
     assert error(loss, reference(hidden @ weight.T, target)) > 1e-6
 
 
+@pytest.mark.parametrize("width", [12, 16])
+def test_counted_rows_are_gathered_from_a_slice_at_any_width_and_in_any_chunk(device, width):
+    hidden, weight, _, target = problem(device, torch.bfloat16, (40,), 24)
+    check(hidden[:, 3 : 3 + width], weight[:, :width], None, target, chunking={"loss_scratch_mib": 2**-8})
+
+
 @pytest.mark.parametrize(("width", "vocabulary"), [(1, 9), (8, 1), (24, 50257)])
 def test_edge_sizes(device, width, vocabulary):
     dtype = torch.float32 if vocabulary > 1000 and device.type == "cpu" else torch.bfloat16

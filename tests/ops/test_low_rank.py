@@ -59,6 +59,22 @@ def test_elements_are_dropped_independently(probability):
         assert 0.85 < first.sum(dim).var() / 1024 < 1.15
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_no_two_rows_or_columns_have_masks_that_are_alike(seed):
+    torch.manual_seed(seed)
+    signs = 2 * dropped(torch.ones(4096, 4096), 0, draw_seed(torch.device("cpu")), 2**30) - 1
+    for products in (signs @ signs.T, signs.T @ signs):  # the largest of 8 million fair ones is about 5.5 deviations
+        assert products.fill_diagonal_(0).abs().max() < 6.5 * 4096**0.5
+
+
+def test_a_repeated_launch_takes_each_calls_own_seed_and_first_row(device):
+    low, matrix = torch.ones(40, 1, device=device), torch.ones(1, 48, device=device)
+    for first, seed in [(0, 1), (1, draw_seed(low.device)), (2**31, draw_seed(low.device))]:
+        wide = torch.empty(40, 48, device=device)
+        multiply("expand", [Job(wide, low, matrix, seed, 1.0, Form(48, 1, 0, False, 2**30))], first)
+        assert torch.equal(wide, dropped(torch.ones_like(wide), first, seed, 2**30))
+
+
 def test_a_seed_follows_the_generator(triton_device):
     def two():
         torch.manual_seed(3)
