@@ -144,8 +144,11 @@ def test_many_runs_beside_other_work_give_the_same_bits():
         kept = [hidden.new_empty(4096, 16384) for _ in range(2)]
         product = projected_glu(hidden.detach(), weight.detach().chunk(2), kept, "silu")
         back = [torch.empty_like(product) for _ in range(3)]
-        assert carried_through_glu(hidden.detach(), weight.detach().view(656, -1)[:328], 1, (), kept, back, "silu")
-        return loss, *torch.autograd.grad(loss, (hidden, weight)), product, *kept, *back
+        grad, down = hidden.detach(), weight.detach().view(656, -1)[:328]
+        assert carried_through_glu(grad, down, 1, (), kept, back, "silu")
+        more, adapted = (grad[:, :16], down[:16]), [torch.empty_like(product) for _ in range(3)]
+        assert carried_through_glu(grad, down, 1, more, kept, adapted, "silu", Dropout(0, 2**62 + 12345, 2**30))
+        return loss, *torch.autograd.grad(loss, (hidden, weight)), product, *kept, *back, *adapted
 
     first = results()
     assert all(all(map(torch.equal, first, results())) for _ in range(100))
