@@ -184,6 +184,8 @@ class GatedMlp(Mlp):
         first: int,
     ) -> bool:
         outward = self.outward
+        if outward.random and self.activation != "silu":  # GELU leaves dropout no room in the instruction cache
+            return False
         if not may_project(grad, outward.inputs, True) or not (back := outward.matrices_back(grad, sums, first)):
             return False
         projected, results = self._gate_and_up(projected), (*self._gate_and_up(grads), product)

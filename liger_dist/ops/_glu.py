@@ -76,13 +76,11 @@ def carried_through_glu(
     activation: Activation,
     dropout: Dropout | None = None,
 ) -> bool:
-    """`glu_backward` of `factor * (grad @ weight + more[0] @ more[1])`, in that GEMM. False where it cannot run.
+    """`glu_backward` of `factor * (grad @ weight + more[0] @ more[1])`, in that GEMM. False if it cannot read them.
 
     `projected` are gate and up. `results` are their gradients, which may replace them, and the product or None.
     `dropout` is that of `more[0] @ more[1]`.
     """
-    if dropout is not None and activation != "silu":  # GELU leaves no room for it in the instruction cache
-        return False
     fits = kernels("hopper").fits(grad, weight, *more, *projected, *(it for it in results if it is not None))
     if fits:
         kernels("glu_gemm").carry_back(grad, weight, factor, more, projected, results, activation, dropout)

@@ -154,6 +154,15 @@ def test_dropout_is_the_same_at_every_level_and_off_in_eval(level):
     assert_close(other.eval()(**batch()).loss, stock.eval()(**batch()).loss)
 
 
+@pytest.mark.parametrize(("kind", "dropout", "calls"), [("gemma2", 0.3, 0), ("gemma2", 0.0, 2), ("llama", 0.3, 2)])
+def test_no_operands_are_built_for_a_backward_gemm_with_gelu_and_dropout(kind, dropout, calls, monkeypatch):
+    model, asked = lora_pair(kind, lora_dropout=dropout)[1], []
+    monkeypatch.setattr("liger_dist.blocks.mlp.may_project", lambda tokens, width, backward=False: backward)
+    monkeypatch.setattr("liger_dist.blocks.lora.Adapted.matrices_back", lambda *call: asked.append(call))
+    step(model, **batch())
+    assert len(asked) == calls
+
+
 def test_dropout_is_the_same_when_checkpointing_rebuilds_attention():
     first, other = (lora_pair(lora_dropout=0.3)[1] for _ in range(2))
     other.gradient_checkpointing_enable()
