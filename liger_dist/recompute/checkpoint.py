@@ -39,7 +39,8 @@ class Recompute(Scope):
 
     def run(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor, only_blocks: bool) -> Any:
         if only_blocks and self._blocks_suffice:  # a checkpoint would double the host's time
-            return Lean("layer", self.tile_tokens, self, not self._replay).run(forward, hidden, only_blocks)
+            lean = Lean("layer", self.tile_tokens, owner=self, rebuilds_all=not self._replay)
+            return lean.run(forward, hidden, only_blocks)
         first, needs_grad = [hidden], hidden.requires_grad
 
         def once_or_again(_: Tensor) -> Any:
