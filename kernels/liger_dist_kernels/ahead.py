@@ -30,6 +30,8 @@ class _Thread(threading.local):
 
 thread = _Thread()
 _pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "liger-dist-compile")
+# A GEMM in Gluon takes by far the longest, so it waits in no queue: with LoRA a step has 30 kernels.
+_gluon_pool = ThreadPoolExecutor(3, "liger-dist-compile-gluon")
 _jobs: dict[tuple[int, tuple[Any, ...]], Future[None]] = {}  # by device and `_key`
 
 
@@ -45,24 +47,28 @@ def collecting() -> Iterator[None]:
 
 def start(kernel: Any, device: int, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     if (device, key := _key(kernel, args, keywords)) not in _jobs:
-        first = _set_up(device)
+        first, pool = [hash_triton(), _build_driver(device)], _gluon_pool if kernel.is_gluon() else _pool
         # Taken here, in the order of the launches. Triton 3.6's hash of a kernel depends on which of the functions that
         # it calls were hashed before, so threads would each time file it under another name, and compile it again.
         name = hashlib.sha256(repr((kernel.cache_key, key)).encode()).hexdigest()
-        _jobs[device, key] = _pool.submit(
-            _compile, first, kernel, device, name, [*map(_without_memory, args)], keywords
-        )
+        _jobs[device, key] = pool.submit(_compile, first, kernel, device, name, [*map(_without_memory, args)], keywords)
 
 
 @cache
-def _set_up(device: int) -> list[Future[Any]]:
-    """Triton does these once, but with no lock, so each thread would: build its driver, and hash its 400 MB library."""
+def hash_triton() -> Future[Any]:
+    """Triton hashes its 400 MB library before it looks in its cache: once, but with no lock, so each thread would."""
+    return _pool.submit(getattr(triton_cache, "triton_key", str))
 
-    def build_driver() -> None:
+
+@cache
+def _build_driver(device: int) -> Future[Any]:
+    """Likewise, but no sooner than a step. It starts processes, whose pipes a data loader's fork would hold open."""
+
+    def build() -> None:
         with torch.cuda.device(device):
             make_backend(driver.active.get_current_target()).hash()
 
-    return [_pool.submit(build_driver), _pool.submit(getattr(triton_cache, "triton_key", str))]
+    return _pool.submit(build)
 
 
 def finish(kernel: Any, device: int, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:

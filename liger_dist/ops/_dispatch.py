@@ -35,6 +35,12 @@ def kernels(name: str) -> ModuleType:
     return import_module(f"liger_dist_kernels.{name}")
 
 
+def prepare_compiler() -> None:
+    """In a process that uses a GPU, start what Triton must do before any kernel, whatever its shapes."""
+    if torch.cuda.is_initialized():
+        kernels("ahead").hash_triton()
+
+
 def compile_ahead(run: Callable[[], None], device: torch.device) -> None:
     """Start to compile the kernels that `run` launches, and launch none.
 

@@ -19,6 +19,7 @@ from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.norm import FusedNorm
 from liger_dist.modules.rope import FusedRope
 from liger_dist.modules.swap import Fusion, Swap, as_now, own_forward, swap_of, swaps, swaps_in, take_off
+from liger_dist.ops._dispatch import prepare_compiler
 from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, note_checkpointing
 from liger_dist.patch.model import FusedModel, is_hf_model
 from liger_dist.planner.fit import Fit
@@ -52,6 +53,7 @@ def apply_except(model: nn.Module, config: Config, left: Container[nn.Module]) -
         prepare(model)
     fusion = Fusion(config, named_kernels=frozenset(kind for part in model.modules() for kind in named_kernels(part)))
     if config.enabled:
+        prepare_compiler()
         try:
             _fuse(model, fusion, left)
         except BaseException:

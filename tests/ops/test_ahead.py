@@ -30,22 +30,29 @@ def test_a_launch_that_is_collected_runs_nothing(triton_device, monkeypatch):
     assert len(started) == 1 and ops.swiglu(x, x).all()
 
 
-def test_triton_is_set_up_once_and_hashes_the_kernels_in_the_order_of_their_launches(monkeypatch, tmp_path):
-    events, caller = [], threading.current_thread()
+class Kernel:
+    """It notes in `events` when it is hashed and compiled, and with `until` its compilation waits."""
 
-    class Kernel:
-        params = ()
+    params = ()
 
-        def __init__(self, name):
-            self.fn = SimpleNamespace(__module__="", __name__=name)
+    def __init__(self, name, events, gluon=False, until=lambda: None):
+        self.fn, self.events = SimpleNamespace(__module__="", __name__=name), events
+        self.is_gluon, self.until = lambda: gluon, until
 
-        @property
-        def cache_key(self):
-            events.append((self.fn.__name__, threading.current_thread()))
+    @property
+    def cache_key(self):
+        self.events.append((self.fn.__name__, threading.current_thread()))
 
-        def warmup(self, grid):
-            events.append("compiled")
-            return {(1, 1, 1): None}
+    def warmup(self, grid):
+        self.until()
+        self.events.append("compiled")
+        return {(1, 1, 1): None}
+
+
+@pytest.fixture
+def events(monkeypatch, tmp_path):
+    """What happens in a process in which Triton has not been set up, and eight threads compile."""
+    events = []
 
     def slowly(*_):
         time.sleep(0.05)
@@ -55,16 +62,43 @@ def test_triton_is_set_up_once_and_hashes_the_kernels_in_the_order_of_their_laun
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(ahead, "_jobs", {})
     monkeypatch.setattr(ahead, "_pool", ThreadPoolExecutor(8))
-    monkeypatch.setattr(ahead, "_set_up", cache(ahead._set_up.__wrapped__))
+    for name in ("hash_triton", "_build_driver"):
+        monkeypatch.setattr(ahead, name, cache(getattr(ahead, name).__wrapped__))
     monkeypatch.setattr(ahead, "driver", Mock())
     monkeypatch.setattr(ahead, "make_backend", slowly)
     monkeypatch.setattr(ahead.triton_cache, "triton_key", slowly)
+    return events
+
+
+def test_triton_is_set_up_once_and_hashes_the_kernels_in_the_order_of_their_launches(events):
+    caller = threading.current_thread()
     for name in "abcd":
-        ahead.start(Kernel(name), -1, (), {})
+        ahead.start(Kernel(name, events, gluon=name == "c"), -1, (), {})
     for job in ahead._jobs.values():
         job.result()
     assert [it for it in events if type(it) is tuple] == [(name, caller) for name in "abcd"]
     assert [it for it in events if type(it) is str] == ["set up"] * 2 + ["compiled"] * 4
+
+
+def test_a_kernel_in_gluon_does_not_queue_behind_the_others(events):
+    free = threading.Event()
+    for name in "abcdefghijkl":
+        ahead.start(Kernel(name, [], until=free.wait), -1, (), {})
+    ahead.start(Kernel("gemm", events, gluon=True), -1, (), {})
+    try:
+        [*ahead._jobs.values()][-1].result(timeout=60)
+    finally:
+        free.set()
+    assert events[-1] == "compiled"
+
+
+@pytest.mark.parametrize(("gpu", "enabled"), [(True, True), (True, False), (False, True)])
+def test_apply_starts_tritons_hash_where_a_gpu_is_in_use_and_builds_no_driver(events, gpu, enabled, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: gpu)
+    for _ in range(2):
+        liger_dist.apply(tiny(), enabled)
+    ahead._pool.shutdown()
+    assert events == ["set up"] * (gpu and enabled) and not ahead._build_driver.cache_info().currsize
 
 
 @pytest.mark.parametrize("lora", [False, True])
