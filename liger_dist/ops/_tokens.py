@@ -49,6 +49,8 @@ class Labels:
     def __init__(self, target: Tensor, ignore_index: int, early: bool = False) -> None:
         if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
             raise TypeError(f"labels must be integer class indices, not {target.dtype}; for probabilities use kl_div")
+        if hasattr(target, "placements"):  # it has no memory of its own for a kernel to read
+            raise TypeError("the labels are a DTensor; pass `.to_local()`, this rank's labels")
         self.shape, self.ignore_index = target.shape, ignore_index
         flat, self._arrived = target.reshape(-1), None
         if runs_kernels(flat):

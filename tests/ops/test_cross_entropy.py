@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import distribute_tensor, init_device_mesh
 
 from liger_dist import ops
 from liger_dist.ops._head_gradients import scale_rows
@@ -229,6 +230,18 @@ def test_a_sharded_weight_is_refused_with_the_way_round():
     hidden, _, _, target = problem("cpu")
     with pytest.raises(ValueError, match="ZeRO-3 or FSDP"):
         ops.linear_cross_entropy(hidden, torch.empty(0), target)
+
+
+def test_labels_that_are_a_dtensor_are_refused_before_a_kernel_reads_them(device):
+    hidden, weight, _, target = problem(device)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        labels = distribute_tensor(target.cpu(), init_device_mesh("cpu", (1,)))
+    finally:
+        torch.distributed.destroy_process_group()
+    for op in (ops.linear_cross_entropy, ops.linear_logprobs):
+        with pytest.raises(TypeError, match=r"labels are a DTensor.*to_local"):
+            op(hidden, weight, labels)
 
 
 def test_scaling_in_place_is_right_and_a_second_backward_raises(device):
