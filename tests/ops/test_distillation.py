@@ -217,11 +217,13 @@ def test_bad_input_is_named(change, message):
 
 
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
-def test_equals_trl(beta):
+def test_equals_trl(beta, monkeypatch):
     trainer = pytest.importorskip("trl.experimental.gkd").GKDTrainer
     t = problem("cpu", torch.float64)
     logits = t["hidden"] @ t["weight"].T, t["teacher_hidden"] @ t["teacher_weight"].T
-    right = trainer.generalized_jsd_loss(*logits, t["target"], beta=beta, temperature=2.0)
+    with monkeypatch.context() as patch:  # TRL 1.21 casts the logits to fp32, and the reference must stay in float64
+        patch.setattr(torch.Tensor, "float", torch.Tensor.double)
+        right = trainer.generalized_jsd_loss(*logits, t["target"], beta=beta, temperature=2.0)
     assert_close(ops.linear_distillation(**t, beta=beta, temperature=2.0), right)
 
 
