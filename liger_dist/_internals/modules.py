@@ -32,6 +32,7 @@ _HOOKED_CALL = Private("torch:nn.Module._call_impl", CALL.cost)
 
 # These hooks gather and release weights. They never read what a module returns as activations or logits.
 _ENGINE_PACKAGES = ("deepspeed.", "torch.distributed.fsdp.", "torch.distributed._composable", "liger_dist.")
+_TRL = "trl.models.activation_offloading"  # its hooks on the head read no tensor, and only pause the offloading
 # Accelerate parks the forward that it wraps under these names: for a `device_map`, and for autocast.
 PARKED = ("_old_forward", "_original_forward")
 
@@ -228,11 +229,11 @@ def any_hook(module: nn.Module) -> str | None:
 
 
 def foreign_hook(module: nn.Module, captures: bool = True) -> str | None:
-    """The same, but of no sharding engine, and without `captures`, none for hidden states or router logits."""
+    """The same, but not an engine's or TRL's, and without `captures`, none for hidden states or router logits."""
     if not may_have_hooks(module):
         return None
     found = (hook for hook in hooks(module) if captures or _captured(hook) not in ("hidden_states", "router_logits"))
-    return next((_name(hook) for hook in found if not _is_engines(hook)), None)
+    return next((_name(hook) for hook in found if not _is_engines(hook) and hook_home(hook) != _TRL), None)
 
 
 def _is_engines(hook: Any) -> bool:

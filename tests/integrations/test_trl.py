@@ -1,5 +1,6 @@
 """TRL's real trainers log with us what they log without, and run our head and our padding-free layers."""
 
+import copy
 import random
 
 import pytest
@@ -11,7 +12,7 @@ import liger_dist
 from liger_dist.batches.batch import Batch
 from liger_dist.ops._chunks import Loop
 from tests.compare import assert_close
-from tests.support import noted, padded, tiny, with_lora
+from tests.support import assert_same_step, noted, padded, tiny, with_lora
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 _TIMES = ("runtime", "second", "time", "flos")
@@ -48,6 +49,9 @@ JOBS = {
     "sft, full, dft": ("SFT", ("prompt", "completion"), {"loss_type": "dft"}),
     "sft, packing": ("SFT", ("prompt", "completion"), {"packing": True, "max_length": 24}),
     "sft, experts": ("SFT", ("prompt", "completion"), {}),
+    "sft, selective": ("SFT", ("prompt", "completion"), {"gradient_checkpointing_kwargs": {"selective": True}}),
+    "sft, offloading": ("SFT", ("prompt", "completion"), {"activation_offloading": True}),
+    "sft, full, offloading": ("SFT", ("prompt", "completion"), {"activation_offloading": True}),
     "dpo": ("DPO", ("prompt", "chosen", "rejected"), {}),
     "dpo, full, weighted": ("DPO", ("prompt", "chosen", "rejected"), {"use_weighting": True}),
     "kto": ("KTO", ("prompt", "completion", "label"), {}),
@@ -74,7 +78,7 @@ def logs_of(job, folder, when=None):
         "disable_tqdm": True,
         "per_device_eval_batch_size": 4,
     }
-    arguments = getattr(trl, f"{name}Config")(folder, **usual, **options)
+    arguments = getattr(trl, f"{name}Config")(folder, **usual, **copy.deepcopy(options))
     data = {"train_dataset": rows(*columns), "eval_dataset": rows(*columns).select(range(4))}
     trainer = getattr(trl, f"{name}Trainer")(model, args=arguments, processing_class=tokenizer(), **data, **others)
     if when == "after":
@@ -85,7 +89,7 @@ def logs_of(job, folder, when=None):
     return {(i, key): it for i, log in logs for key, it in log.items() if not any(w in key for w in _TIMES)}, report
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", [pytest.param(it, marks=[pytest.mark.gpu] * ("offloading" in it)) for it in JOBS])
 def test_a_trainer_logs_the_same(job, tmp_path, monkeypatch):
     right, calls = logs_of(job, tmp_path)[0], []
     for owner, name in ((Loop, "run"), (Batch, "padded")):
@@ -114,6 +118,16 @@ def test_every_field_and_the_gradient_of_entropy(trained, device):
     for name in (*fields, "label_mask", "loss"):
         assert_close(outputs[1][name].float(), outputs[0][name].float(), 1e-4, name)
     assert_close(fused.model.norm.weight.grad, stock.model.norm.weight.grad, 1e-4)
+
+
+def test_the_hooks_that_trls_offloading_puts_on_the_head_leave_it_fused(monkeypatch):
+    stock, fused = tiny(), tiny()
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
+    trl.models.get_act_offloading_ctx_manager(fused, use_pin_memory=False, use_streams=False)
+    monkeypatch.undo()
+    report = liger_dist.apply(fused, strict=True)
+    assert_same_step(stock, fused, **padded([11, 4]))
+    assert fused.lm_head._forward_hooks and report.fused["lm_head"] == "loss"
 
 
 def test_what_our_head_lacks_stays_trls_and_after_remove_all_does():
