@@ -17,7 +17,7 @@ from liger_dist.modules.steps import spread
 from liger_dist.modules.swap import Fusion, Swap, swap_of
 from liger_dist.ops._accumulation import add_embedding_by_rows
 from liger_dist.planner.fit import Fit
-from liger_dist.recognition.stacks import can_recompute
+from liger_dist.recognition.stacks import can_recompute, checkpoints_in_forward
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.checkpoint import Recompute, compiled_recompute
 from liger_dist.recompute.hooks import with_first_hooks
@@ -64,13 +64,13 @@ class LayerAtLevel(FusedLayer):
         if type(hidden) is not Tensor or transformed():
             if torch.is_grad_enabled():
                 self.report(transformed() or Declined("its input is no plain tensor, so no level applies either"))
-            return self.stock(*args, **kwargs) if hidden is None else call(None, hidden)
+            return self.stock(*args, **kwargs) if hidden is None else self._as_stock(args, kwargs, mask, hidden)
         if self.is_first and hidden.grad_fn is not None:
             add_embedding_by_rows(hidden)
         if _checkpointed(layer):
             if obstacle := self.checkpoint_obstacle(args, kwargs):
                 self.report(obstacle) if torch.is_grad_enabled() else None
-                return call(None, hidden)
+                return self._as_stock(args, kwargs, mask, hidden)
             note_checkpointing(self.fusion)
             if not is_given(config, "activations"):
                 tile, documents = _stretched_tile(config, hidden), mask is not None and mask.documents is not None
@@ -86,6 +86,21 @@ class LayerAtLevel(FusedLayer):
             )
             return self._noted(scope, call(scope, hidden), reason)
         return self._at_level(call, hidden, args, kwargs)
+
+    def _as_stock(self, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Mask | None, hidden: Tensor) -> Any:
+        """At no level. With a mask the layer's forward is not called, so a checkpoint that lies in it is made here."""
+        layer, others = self.module, _besides_hidden(args, kwargs)
+        if mask is None or not (_checkpointed(layer) and torch.is_grad_enabled() and checkpoints_in_forward(layer)):
+            return self._run(*others, mask, None, hidden)
+        if CHECKPOINT and not has_cache(args, kwargs):  # which a recompute would fill again
+            forward, _ = self.prepared(*others, mask, None, hidden)
+            return getattr(layer, CHECKPOINT.uses)(partial(forward, Scope("keep", 0)), hidden)
+        return self.call_muted(self._stock_call, *others, hidden, mask)
+
+    def call_muted(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Also in a recompute that is not ours, or ranks with and without a mask would differ in their collectives."""
+        with self._muted():
+            return function(*args, **kwargs)
 
     def _run(self, args: Any, kwargs: dict[str, Any], mask: Mask | None, scope: Scope | None, hidden: Tensor) -> Any:
         forward, only_blocks = self.prepared(args, kwargs, mask, scope, hidden)
@@ -180,7 +195,7 @@ class TheirCheckpoint(Swap):
         layer = None if torch.compiler.is_compiling() else swap_of(self.module, LayerAtLevel)
         if layer and (current() or layer.checkpoint_obstacle(args, getattr(function, "keywords", {})) is None):
             return function(*args)
-        return self.previous(function, *args, **options)
+        return self.previous(partial(layer.call_muted, function) if layer else function, *args, **options)
 
     def _replaces(self, found: Any) -> bool:
         return True  # `gradient_checkpointing_enable` may be called at any time

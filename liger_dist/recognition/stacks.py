@@ -27,7 +27,16 @@ def stacks_of(model: nn.Module) -> dict[str, list[nn.Module]]:
 
 def can_recompute(layer: nn.Module) -> bool:
     """Whether transformers declares that this layer's forward may run again in backward."""
-    return any(base.__name__ == "GradientCheckpointingLayer" for base in type(layer).__mro__)
+    return _checkpointing_base(layer) is not None
+
+
+def checkpoints_in_forward(layer: nn.Module) -> bool:
+    """As in transformers 5.27. In 5.17 the checkpoint is in `__call__`, round whatever runs as the forward."""
+    return (base := _checkpointing_base(layer)) is not None and "__call__" not in vars(base)
+
+
+def _checkpointing_base(layer: nn.Module) -> type | None:
+    return next((base for base in type(layer).__mro__ if base.__name__ == "GradientCheckpointingLayer"), None)
 
 
 def _is_block(module: nn.Module) -> bool:

@@ -62,6 +62,7 @@ CASES = [
     *(Case(level=level, variant="uneven") for level in (*LEVELS, "fit")),
     *[Case(level="mlp", variant="qlora")] * bool(find_spec("bitsandbytes")),
     Case(variant="uneven+checkpointing"),
+    *(Case(variant=f"uneven+{kind} that stays") for kind in ("checkpointing", "reentrant")),
     Case("qwen3", variant="uneven+lora"),
     Case("qwen3", variant="uneven, no norm"),
     Case("mixtral", "layer", "uneven"),
@@ -170,6 +171,9 @@ def our_update(engine_name, case, device):
 
         deepspeed.zero.Init(module=model.to(device), dtype=torch.float32)
     options = {"activations": case.level, "mlp_tile_tokens": 16}
+    if case.variant.endswith("that stays"):  # since it has options of its own, and no level is asked for
+        model.gradient_checkpointing_enable({"use_reentrant": "reentrant" in case.variant, "preserve_rng_state": True})
+        del options["activations"]
     if case.variant == "rank 0 repeats" and dist.get_rank() == 0:  # as `fit` may choose
         options["activations"] = "layer"
     if "uneven" in case.variant:  # under `strict`, a dense mask is then an error

@@ -13,7 +13,7 @@ from liger_dist import Config, ops
 from liger_dist.config import LEVELS
 from scripts.sweep.meter import Meter
 from tests.compare import assert_close
-from tests.support import assert_same_step, batch, noted, pair, step, tiny
+from tests.support import assert_same_step, batch, noted, packed, padded, pair, step, tiny
 
 ALL_LEVELS = (*LEVELS, "fit")
 
@@ -135,6 +135,25 @@ def test_checkpointing_with_options_of_its_own_stays():
     report = liger_dist.apply(fused)
     assert_same_step(stock, fused, **batch())
     assert noted(report, "options of its own")
+
+
+@pytest.mark.parametrize("rows", ["right", "left", "packed", "right, with a softcap"])
+@pytest.mark.parametrize("cause", ["options", "reentrant", "hooks"])
+def test_checkpointing_that_stays_still_runs_on_padded_and_packed_rows(cause, rows):
+    options = {"use_reentrant": cause == "reentrant"} | ({} if cause == "hooks" else {"preserve_rng_state": True})
+    inputs = packed([50, 14, 64], 2) if rows == "packed" else padded([64, 50], 64, rows.partition(",")[0])
+    stock, fused, report = pair("gemma2" if "softcap" in rows else "llama", num_hidden_layers=4)
+    live = []
+    for model in (stock, fused):
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+        model(**inputs)  # what is built once doesn't count
+        with Meter() as meter, HOOKS["own"]() if cause == "hooks" else torch.enable_grad():
+            loss = model(**inputs).loss
+            live.append(meter.live)
+        loss.backward()
+    assert live[1] <= live[0] and noted(report, "stays in place")
+    for found, wanted in zip(fused.parameters(), stock.parameters(), strict=True):
+        assert_close(found.grad, wanted.grad)
 
 
 HOOKS = {
