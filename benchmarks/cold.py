@@ -10,19 +10,19 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from benchmarks.step import WORKS
+from benchmarks import lora, step
 from benchmarks.timing import elapsed, in_processes, show, waits_its_turn
-from benchmarks.works import steps_of
+from benchmarks.works import Work, steps_of
 
-TARGET = 1.2  # as a multiple of Liger's
+WORKS = {str(work): work for work in (step.WORKS[0], lora.WORKS[0])}
+TARGET = 1.2  # as a multiple of Liger's, when all weights are trained
 RUNS = 3  # the very first also reads libraries from the disk
 
 
-def run(quick: bool) -> list[dict[str, Any]]:
-    variants = ["lean", *["Liger"] * bool(find_spec("liger_kernel") and not quick)]
+def measure(work: Work, variants: list[str]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as cache:
         jobs = [
-            (["benchmarks.cold", "--time", it], {"TRITON_CACHE_DIR": f"{cache}/{it}-{turn}"})
+            (["benchmarks.cold", "--time", str(work), it], {"TRITON_CACHE_DIR": f"{cache}/{it}-{turn}"})
             for turn in (*range(RUNS), 0)
             for it in variants
         ]
@@ -30,11 +30,17 @@ def run(quick: bool) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     for index, variant in enumerate(variants):
         *cold, warm = seconds[index :: len(variants)]
-        each = ", ".join(f"{it:.2f}" for it in cold)
-        rows.append({"variant": variant, "cold": statistics.median(cold), "the median of": each, "warm": warm})
+        row = {"work": str(work), "variant": variant, "cold": statistics.median(cold)}
+        rows.append(row | {"the median of": ", ".join(f"{it:.2f}" for it in cold), "warm": warm})
     if len(rows) > 1:
-        rows[0] |= {"÷ Liger": rows[0]["cold"] / rows[1]["cold"], "at most": TARGET}
-    show(f"{WORKS[0]}: seconds for the first step", rows)
+        rows[0] |= {"÷ Liger": rows[0]["cold"] / rows[1]["cold"], "at most": "" if work.kind else TARGET}
+    return rows
+
+
+def run(quick: bool) -> list[dict[str, Any]]:
+    variants = ["lean", *["Liger"] * bool(find_spec("liger_kernel") and not quick)]
+    rows = [row for work in WORKS.values() for row in measure(work, variants)]
+    show("Seconds for the first step", rows)
     return rows
 
 
@@ -42,6 +48,7 @@ if __name__ == "__main__":
     if "--time" in sys.argv:
         import_module("transformers.models.llama.modeling_llama")
         waits_its_turn()
-        print(elapsed(steps_of(WORKS[0], sys.argv[-1:])[sys.argv[-1]]) / 1000)
+        (first,) = steps_of(WORKS[sys.argv[-2]], [f"{sys.argv[-1]} + from_pretrained"]).values()
+        print(elapsed(first) / 1000)
     else:
         run("--quick" in sys.argv)
