@@ -33,6 +33,7 @@ def test_it_runs_outside_the_checkout_and_imports_little(source, tmp_path):
     subprocess.run([*pip, "install", *options, "--target", site, requirement], check=True)
     assert not (site / "kernels").exists()
 
-    elsewhere = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}, "check": True}
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))  # dependencies may be found there
+    elsewhere = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": path}, "check": True}
     subprocess.run([sys.executable, "-c", USE, site], **elsewhere)
     assert b"train" in subprocess.run([site / "bin/liger-dist", "--help"], capture_output=True, **elsewhere).stdout

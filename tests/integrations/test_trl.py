@@ -2,6 +2,7 @@
 
 import copy
 import random
+from importlib import import_module
 
 import pytest
 import torch
@@ -123,7 +124,7 @@ def test_every_field_and_the_gradient_of_entropy(trained, device):
 def test_the_hooks_that_trls_offloading_puts_on_the_head_leave_it_fused(monkeypatch):
     stock, fused = tiny(), tiny()
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
-    trl.models.get_act_offloading_ctx_manager(fused, use_pin_memory=False, use_streams=False)
+    import_module("trl.models").get_act_offloading_ctx_manager(fused, use_pin_memory=False, use_streams=False)
     monkeypatch.undo()
     report = liger_dist.apply(fused, strict=True)
     assert_same_step(stock, fused, **padded([11, 4]))
