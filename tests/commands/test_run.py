@@ -44,6 +44,7 @@ if action == "fuse":
     model.other = torch.nn.RMSNorm(2)
     torch.nn.parallel.DistributedDataParallel(model)
     facts["fused"] = report_of(model).fused
+    torch.distributed.destroy_process_group()
 
 
 def leave(*_):

@@ -17,6 +17,7 @@ from tests import interpreter
 from tests.compare import TOLERANCE, assert_close
 from tests.engines.collectives import Collectives
 from tests.engines.support import start
+from tests.leaving import leave
 from tests.ops.test_cross_entropy import DTYPES, problem, random_options, reference
 
 
@@ -118,3 +119,5 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         interpreter.install()
     check(start())
+    dist.barrier()
+    leave()
