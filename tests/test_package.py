@@ -1,13 +1,12 @@
 """The package as users get it."""
 
-import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.engines.support import ROOT
+from tests.engines.support import ROOT, environment
 
 USE = """
 import os, sys, torch, liger_dist
@@ -33,7 +32,6 @@ def test_it_runs_outside_the_checkout_and_imports_little(source, tmp_path):
     subprocess.run([*pip, "install", *options, "--target", site, requirement], check=True)
     assert not (site / "kernels").exists()
 
-    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))  # dependencies may be found there
-    elsewhere = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": path}, "check": True}
+    elsewhere = {"cwd": tmp_path, "env": environment(ours=[site]), "check": True}
     subprocess.run([sys.executable, "-c", USE, site], **elsewhere)
     assert b"train" in subprocess.run([site / "bin/liger-dist", "--help"], capture_output=True, **elsewhere).stdout

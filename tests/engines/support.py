@@ -25,8 +25,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def environment(**extra):
-    ours = (ROOT, ROOT / "kernels", ROOT / "tests/startup")
+def environment(ours=(ROOT, ROOT / "kernels", ROOT / "tests/startup"), **extra):
     paths = [*map(str, ours), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", **extra}
 
