@@ -16,7 +16,7 @@ from liger_dist.report import Report
 __all__ = ["Config", "Report", "apply", "distill", "logprobs", "ops", "remove"]
 
 pickles.register()
-_before_apply.append(_trl.attach)
+_before_apply += _trl.attach, lambda _: import_module("liger_dist.deepspeed").install_for_fused_models()
 
 
 def __getattr__(name: str) -> ModuleType:

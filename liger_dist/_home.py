@@ -1,6 +1,17 @@
 """Tell a library's own function from one that has been put in its place."""
 
+import sys
 from typing import Any
+
+_LIBRARIES = frozenset(
+    """accelerate bitsandbytes deepspeed einops huggingface_hub kernels liger_dist liger_dist_kernels numpy peft torch
+    transformers trl typing_extensions""".split()  # noqa: SIM905
+).union(sys.stdlib_module_names) - {"__main__"}
+
+
+def is_library(module: str) -> bool:
+    """Whether the module of this name is part of a library that we know. Torch's quantisers keep state, as users do."""
+    return module.partition(".")[0] in _LIBRARIES and not module.startswith("torch.ao.")
 
 
 def home(function: Any) -> str:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -11,16 +12,27 @@ import torch
 from liger_dist._imports import when_imported
 from liger_dist._internals.engines import skip_cpu_all_reduce
 from liger_dist._internals.modules import whole_shape
-from liger_dist.config import Config
+from liger_dist._shadow import shadowed
+from liger_dist.config import Config, entry_for
 from liger_dist.engines import pace
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.engines.live import watch_engines
 from liger_dist.integrations import trainer
+from liger_dist.modules.swap import Swap, swaps_in
 from liger_dist.patch.apply import apply, apply_once, report_of
 from liger_dist.recognition.stacks import layers
-from liger_dist.report import announce, say
+from liger_dist.report import Report, announce, say
 
 __all__ = ["initialize", "install"]
+
+
+@dataclass
+class _Policy:
+    every_engine: bool = False  # whether an engine's model is fused though nobody has called `apply` on it
+    default: Config | None = None  # what stands in for the entry of a config that has none
+
+
+_policy = _Policy()
 
 
 def initialize(*args: Any, **kwargs: Any) -> Any:
@@ -31,15 +43,10 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     for name in ("config", "config_params"):
         if call.arguments.get(name) is not None:
             call.arguments[name] = DeepSpeedJson(call.arguments[name]).values
-    _prepare_for_cpu(deepspeed)
-    watch_engines()  # before the constructor is put aside below
-    engine = deepspeed.DeepSpeedEngine
-    before = engine.__init__
-    _hook(deepspeed, None)
-    try:
+    watch_engines()
+    _hook(deepspeed)
+    with shadowed(_policy, "every_engine", True):
         return deepspeed.initialize(*call.args, **call.kwargs)
-    finally:
-        engine.__init__ = before
 
 
 def install() -> None:
@@ -48,9 +55,15 @@ def install() -> None:
 
 
 def install_with(default: Config | None) -> None:
-    """`default` stands in for the entry of a config that has none."""
+    _policy.every_engine, _policy.default = True, default or _policy.default
     watch_engines()
-    when_imported("deepspeed", functools.partial(_hook, default=default))
+    install_for_fused_models()
+
+
+@functools.cache
+def install_for_fused_models() -> None:
+    """A model on which `apply` has been called gets from its engine and its Trainer what the launcher would give it."""
+    when_imported("deepspeed", _hook)
     trainer.install()
 
 
@@ -64,35 +77,43 @@ def _largest_layer(model: torch.nn.Module) -> int:
     return max(sizes, default=0)
 
 
-def _hook(deepspeed: ModuleType, default: Config | None) -> None:
+@functools.cache
+def _hook(deepspeed: ModuleType) -> None:
     """Every way of building an engine ends in this constructor."""
     build = deepspeed.DeepSpeedEngine.__init__
-    if hasattr(build, "liger_dist_default"):
-        build.liger_dist_default = default or build.liger_dist_default
-        return
     _prepare_for_cpu(deepspeed)
 
     @functools.wraps(build)
     def fuse_and_build(engine: Any, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(build).bind(engine, *args, **kwargs).arguments
-        model, config = given["model"], DeepSpeedJson(given["config"])
-        entry = config.entry
-        default = fuse_and_build.liger_dist_default  # type: ignore[attr-defined]
-        if entry is not None and not vars(model).pop(trainer.ENTRY_APPLIED, False):
-            # Trainer builds a second engine when it trains after it has evaluated.
-            before, report = report_of(model), apply(model, entry)
-            if report == before:
-                report._said = before._said
-            announce(report)
-        elif default is not None or report_of(model):
-            apply_once(model, default)
-        else:
-            say('liger-dist: nothing is fused, because the DeepSpeed config has no entry; add "liger_dist": true')
-        if not (fused := report_of(model)) or not fused.fused:
+        model = given["model"]
+        if not (_policy.every_engine or _is_fused(model)):
             return build(engine, *args, **kwargs)
-        pace.before_build(given["config_class"], config, _largest_layer(model), fused)
+        _fuse(model, config := DeepSpeedJson(given["config"]))
+        if not (report := _is_fused(model)):
+            return build(engine, *args, **kwargs)
+        pace.before_build(given["config_class"], config, _largest_layer(model), report)
         build(engine, *args, **kwargs)
         pace.after_build(engine, config)
 
-    fuse_and_build.liger_dist_default = default  # type: ignore[attr-defined]
     deepspeed.DeepSpeedEngine.__init__ = fuse_and_build
+
+
+def _is_fused(model: torch.nn.Module) -> Report | None:
+    return report if (report := report_of(model)) and report.fused else None
+
+
+def _fuse(model: torch.nn.Module, config: DeepSpeedJson) -> None:
+    """With no launcher, the options that a script has given to `apply` come before the entry's."""
+    configs = (entry_for(it.fusion.config) for it in swaps_in(model, Swap))
+    reads = config.entry is not None and (_policy.every_engine or (entry_for(config.entry) and not any(configs)))
+    if reads and not vars(model).pop(trainer.ENTRY_APPLIED, False):
+        # Trainer builds a second engine when it trains after it has evaluated.
+        before, report = report_of(model), apply(model, config.entry)
+        if report == before:
+            report._said = before._said
+        announce(report)
+    elif _policy.default is not None or report_of(model):
+        apply_once(model, _policy.default)
+    else:
+        say('liger-dist: nothing is fused, because the DeepSpeed config has no entry; add "liger_dist": true')

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from liger_dist._imports import when_imported
+from liger_dist._internals.autograd import at_end_of_backward
 from liger_dist._internals.engines import FSDP2_STATE
 from liger_dist._internals.modules import children, parameters
 from liger_dist.config import Config
@@ -34,7 +36,8 @@ def auto_wrap_policy(model: nn.Module) -> Callable[..., bool]:
     taken = {parameter for unit in units for parameter in unit.parameters()}
     shared = _shared(model)
     apart = [leaf for unit in units for leaf in _minority(unit, set(unit.parameters()), shared)]
-    apart += _minority(model, set(model.parameters()) - taken, shared)
+    rest, optional = set(model.parameters()) - taken, _optional(model)
+    apart += _minority(model, rest, shared | optional) or _minority(model, rest, shared)
     return functools.partial(lambda_auto_wrap_policy, lambda_fn={*units, *apart}.__contains__)
 
 
@@ -52,7 +55,32 @@ def shard(model: nn.Module, **fully_shard_options: Any) -> nn.Module:
         fully_shard_options["mesh"] = init_device_mesh("cuda" if on_gpu else "cpu", (dist.get_world_size(),))
     for unit in (*_units(model), model):
         fully_shard(unit, **fully_shard_options)
+    if users := [
+        (it, name) for it in _optional_modules(model) for name, own in parameters(it).items() if own is not None
+    ]:
+        model.register_forward_hook(
+            functools.partial(_agree_on_gradients, users, fully_shard_options["mesh"]), prepend=True
+        )
     return model
+
+
+def _agree_on_gradients(
+    users: list[tuple[nn.Module, str]], mesh: Any, _: nn.Module, __: object, output: object
+) -> None:
+    """FSDP2 reduces the gradients that a rank has, joined in one buffer. So where only some ranks have run a tower, the
+    others need zeros for it. A parameter that no rank has used keeps no gradient, as it does unsharded."""
+    trained = [it for module, name in users if (it := parameters(module)[name]).requires_grad]  # the gathered ones
+
+    def fill() -> None:
+        present = torch.tensor([it.grad is not None for it in trained], dtype=torch.int32, device=mesh.device_type)
+        for group in mesh.get_all_groups():
+            dist.all_reduce(present, dist.ReduceOp.MAX, group)
+        for parameter in compress(trained, present.tolist()):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    if trained and mesh.size() > 1 and torch.is_grad_enabled():
+        at_end_of_backward(output, fill)  # before FSDP's own callback, which reduces the root's
 
 
 def install_with(config: Config | None) -> None:
@@ -94,10 +122,26 @@ def install_with(config: Config | None) -> None:
 
 
 def _units(model: nn.Module) -> list[nn.Module]:
-    """The layers, except those that share a parameter with another part: only a unit round both can hold that."""
-    everywhere = _uses(model)
-    found = dict.fromkeys(layer for _, layer in layers(model))
+    """The layers, except those that share a parameter with another part: only a unit round both can hold that. And
+    except a tower's, which a rank with no images would never gather, while the others waited for it."""
+    everywhere, optional = _uses(model), set(_optional_modules(model))
+    found = dict.fromkeys(layer for _, layer in layers(model) if layer not in optional)
     return [layer for layer in found if all(everywhere[p] == uses for p, uses in _uses(layer).items())]
+
+
+def _optional_modules(model: nn.Module) -> list[nn.Module]:
+    """Of a language model with towers for images or sound: all that lies outside its decoder and its head."""
+    outer: Any = next((it for it in model.modules() if hasattr(type(it), "get_decoder")), None)
+    if outer is None or outer.config.is_encoder_decoder or outer.config.get_text_config() is outer.config:
+        return []
+    always = {
+        it for part in (outer.get_decoder(), outer.get_output_embeddings()) if part is not None for it in part.modules()
+    }
+    return [module for module in outer.modules() if module not in always]
+
+
+def _optional(model: nn.Module) -> set[nn.Parameter]:
+    return {parameter for module in _optional_modules(model) for parameter in module.parameters(recurse=False)}
 
 
 def _uses(module: nn.Module) -> Counter[nn.Parameter]:

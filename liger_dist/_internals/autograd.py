@@ -4,13 +4,16 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from liger_dist._internals import Private
+
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 
 _NO_LEVELS = 'no layer goes beyond "mlp", and one that is not fused whole keeps all'
 _UNKNOWN = (object, object)
@@ -152,6 +155,40 @@ def embedding_lookup(node: Any) -> tuple[Tensor, int] | None:
         return node._saved_indices, padding if padding < 2**63 else -1
     except RuntimeError:  # they have changed, or a backward has freed them: autograd will say so, if it matters
         return None
+
+
+def plain_subclass(kind: type[_Tensor], tensor: Tensor, requires_grad: bool) -> _Tensor:
+    """A leaf of that class, with the memory of `tensor`."""
+    return Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def function_of(tensor: Tensor) -> type | None:
+    """The autograd function that has returned `tensor`, if one has. A subclass is not asked."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return getattr(tensor.grad_fn, "_forward_cls", None)
+
+
+def at_end_of_backward(output: object, callback: Callable[[], None]) -> None:
+    """Once in each backward that reaches a tensor in `output`, ahead of what later hooks on those tensors queue."""
+    tensors = [it for it in tree_leaves(output) if type(it) is Tensor and it.requires_grad]
+    tasks = set[int]()
+
+    def queue(_: Tensor) -> None:
+        if (task := _GRAPH_TASK.value()) not in tasks:
+            tasks.add(task)
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    for tensor in tensors:
+        tensor.register_hook(queue)
+
+
+def release(ctx: object) -> None:
+    """In a backward: drop what the node holds beside its saved tensors, unless the graph is retained.
+
+    Autograd frees only those, and the node lives for as long as anybody keeps the loss.
+    """
+    if not _KEEPS_GRAPH.value():
+        vars(ctx).clear()
 
 
 def outside(mode: type) -> AbstractContextManager[Any]:

@@ -130,6 +130,16 @@ def known_to_zero3(module_or_parameter: Any) -> bool:
     return "ds_id" in module_or_parameter.__dict__
 
 
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Whether FSDP1 or FSDP2 puts other tensors in the place of its weights for each forward and backward."""
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
+def is_flat_view(value: object) -> bool:
+    """Whether it is one of the views that FSDP1 gives a module in place of a weight."""
+    return isinstance(value, Tensor) and hasattr(value._base, "_is_flat_param")
+
+
 def is_zero3_hook(hook: Any) -> bool:
     return hook_home(hook) in _ZERO3_HOOKS
 

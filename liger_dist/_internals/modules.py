@@ -1,9 +1,9 @@
 """What is inside an `nn.Module`: its tables of children, weights and hooks, and what Accelerate adds."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ MOVE = Private("torch:nn.Module.to", "each layer takes more of the host's time",
 _HOOKED_CALL = Private("torch:nn.Module._call_impl", CALL.cost)
 
 # These hooks gather and release weights. They never read what a module returns as activations or logits.
-_ENGINE_PACKAGES = ("deepspeed.", "torch.distributed.fsdp.", "torch.distributed._composable", "liger_dist.")
+ENGINE_PACKAGES = ("deepspeed.", "torch.distributed.fsdp.", "torch.distributed._composable", "liger_dist.")
 _TRL = "trl.models.activation_offloading"  # its hooks on the head read no tensor, and only pause the offloading
 # Accelerate parks the forward that it wraps under these names: for a `device_map`, and for autocast.
 PARKED = ("_old_forward", "_original_forward")
@@ -96,7 +96,7 @@ def twin(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) -> nn.
         state[name] = dict(value.items()) if isinstance(value, dict) else value[:] if type(value) is list else value
         if name.startswith(("_forward_", "_backward_")) and isinstance(value, dict):
             state[name] = type(value)()
-    for name in ("forward", CALL.uses, *(swap.slot for swap in state.pop("_liger_dist_swaps", ()))):
+    for name in ("forward", "__reduce_ex__", CALL.uses, *(swap.slot for swap in state.pop("_liger_dist_swaps", ()))):
         state.pop(name, None)
     state["_modules"] = {
         name: None if child is None else twin(child, {}, training)
@@ -130,13 +130,27 @@ def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, An
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def forward_hook_state(module: nn.Module, only_engines: bool = False) -> dict[str, dict[int, Any]]:
-    """Copies of the tables of its forward hooks and of their options, by the names of those attributes."""
-    tables = {name: it for name, it in vars(module).items() if name.startswith("_forward_") and isinstance(it, dict)}
-    return {
-        name: {key: it for key, it in table.items() if not (only_engines and callable(it)) or _is_engines(it)}
-        for name, table in tables.items()
-    }
+def child_ids(states: Iterable[Mapping[str, Any]]) -> Iterator[int]:
+    """This and the next three take the `__dict__`s of some modules, and run no Python for each."""
+    return map(id, chain.from_iterable(map(dict.values, filter(None, map(_CHILDREN, states)))))
+
+
+def hook_ids(states: Iterable[Mapping[str, Any]]) -> Iterator[int]:
+    """The hooks on all modules too. Torch gives no two hooks one number."""
+    return chain.from_iterable(filter(None, chain(chain.from_iterable(map(_HOOKS, states)), _GLOBAL_TABLES)))
+
+
+def parameter_classes(states: Iterable[Mapping[str, Any]]) -> Iterator[type]:
+    return map(type, chain.from_iterable(map(dict.values, filter(None, map(_WEIGHTS, states)))))
+
+
+def inner_tables(states: Iterable[Mapping[str, Any]]) -> Iterator[dict[Any, Any]]:
+    """Those of their children and buffers, and of the hooks that their forward runs, with those on all modules."""
+    return chain(chain.from_iterable(map(_INNER, states)), _GLOBAL_TABLES)
+
+
+_CHILDREN, _WEIGHTS, _HOOKS = itemgetter("_modules"), itemgetter("_parameters"), itemgetter(*_HOOK_TABLES)
+_INNER = itemgetter("_modules", "_buffers", *(name for name in vars(nn.Module()) if name.startswith("_forward_")))
 
 
 def muted_hook(*_: Any) -> None:
@@ -174,24 +188,6 @@ def may_have_hooks(module: nn.Module) -> bool:
 
 
 _CALL = nn.Module.__call__
-
-
-def survey(root: nn.Module) -> tuple[list[nn.Module], list[Any]]:
-    """The modules in `root` that may have hooks or another forward, and the kind and mode of all. In one quick walk."""
-    found, suspects, modes, everywhere = [root], [], list[Any](), any(_GLOBAL_TABLES)
-    for module in found:
-        if module is None:
-            continue
-        state, kind = module.__dict__, type(module)
-        if inside := state["_modules"]:
-            found += inside.values()
-        elif kind is nn.ModuleDict or kind is nn.ParameterDict:  # PEFT leaves many empty
-            continue
-        own = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
-        if own or state["_backward_pre_hooks"] or everywhere or "forward" in state or kind.__call__ is not _CALL:
-            suspects.append(module)
-        modes += kind, state["training"], state.get("p")
-    return suspects, modes
 
 
 class Snapshot:
@@ -237,7 +233,7 @@ def foreign_hook(module: nn.Module, captures: bool = True) -> str | None:
 
 
 def _is_engines(hook: Any) -> bool:
-    return hook_home(hook).startswith(_ENGINE_PACKAGES)
+    return hook_home(hook).startswith(ENGINE_PACKAGES)
 
 
 def hook_home(hook: Any) -> str:

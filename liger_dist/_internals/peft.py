@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from liger_dist._home import home
 
@@ -26,6 +26,13 @@ def _name(kind: type, forward: object) -> str:
     name = f"{kind.__module__}.{kind.__name__}"
     own = home(forward).partition(".")[0] == name.partition(".")[0]
     return name if own or not name.startswith(("peft.", "bitsandbytes.")) else f"{name} with another forward"
+
+
+def special_kind(weight: Tensor) -> str | None:
+    """The name of its class, or of its shard's, if that has a matrix product of its own. bitsandbytes' have none."""
+    kind = type(getattr(weight, "_local_tensor", weight))
+    plain = kind in (Tensor, nn.Parameter) or kind.__module__.startswith(("bitsandbytes.", "torch."))
+    return None if plain else kind.__name__
 
 
 def acts_on_columns(wrapper: nn.Module) -> bool:

@@ -19,6 +19,9 @@ CHECKPOINT = Private(
     uses="_gradient_checkpointing_func",
 )
 FROM_CONFIG = Private(f"{_MODEL}_from_config", "Liger's patchers fuse a model before its type is set")
+PACKED_ROWS = Private(
+    "transformers.masking_utils:find_packed_sequence_indices", "positions that skip begin a document where no cache is"
+)
 _HUB = "transformers.integrations.hub_kernels"
 _MOE = "transformers.integrations.moe"
 GATE = "_apply_gate"  # of experts. Under another name it is simply not fused.

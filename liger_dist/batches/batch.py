@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from liger_dist.batches.cache import fill_on_first_use
 from liger_dist.batches.masks import Mask
 from liger_dist.ops._attention import Documents
 from liger_dist.recognition.trace import Declined
@@ -21,6 +20,10 @@ class Rules:
 
     def check(self, drop: bool, *call: Any) -> None:
         """Raises `Declined` unless the layers can take the masks as they are settled, and `drop` the padding."""
+        raise NotImplementedError
+
+    def meet(self, padded: bool) -> None:
+        """The masks are about to be settled."""
         raise NotImplementedError
 
     def decline(self, padded: bool, reason: Declined) -> None:
@@ -56,6 +59,7 @@ class Batch:
         padded = any(mask.padding is not None for mask in self.masks)
         reals, needed, starts = self._read(rules.needed() if padded else None)
         padded = not all(real.all() for real in reals)
+        rules.meet(padded)
         try:
             if any(each is None for each in starts):
                 raise Declined("the mask is more than causal, windows and documents")
@@ -159,9 +163,10 @@ class Batch:
             self._tables[id(table)] = table, self.unpadded(table)
         return self._tables[id(table)][1]
 
-    def fill_caches_on_use(self) -> None:
-        for cache in {id(update[0]): update[0] for update in self.updates}.values():
-            fill_on_first_use(cache, self.padded, [update[1:] for update in self.updates if update[0] is cache])
+    def kept(self) -> Tensor:
+        """(rows, length): which positions have run."""
+        assert self.index is not None
+        return self.padded(torch.ones_like(self.index, dtype=torch.bool)[None])
 
 
 class _Gather(torch.autograd.Function):
@@ -169,12 +174,13 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
-        ctx.index, ctx.rows = index, len(x)
+        ctx.rows = len(x)
+        ctx.save_for_backward(index)
         return x.index_select(0, index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _spread(grad, ctx.index, ctx.rows), None
+        return _spread(grad, *ctx.saved_tensors, ctx.rows), None
 
 
 def _spread(x: Tensor, index: Tensor, rows: int) -> Tensor:

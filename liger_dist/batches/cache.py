@@ -1,21 +1,42 @@
 """The key-value cache of a call that has dropped its padding, where only the model's config asked for one.
 
-Hardly anyone reads it, and padded it would take more memory than the step. So it is filled when it is first read, with
-zeros where the mask hides the padding.
+Hardly anyone reads it, and padded it would take more memory than the step. So it is filled when it is first read, and
+its keys and values are `Uncomputed`. A later call whose mask hides the padding needs no more of them than is known.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
 from torch import Tensor
 
-_UPDATES = "_liger_dist_updates"
+from liger_dist.batches.uncomputed import Uncomputed, known
+
+_FILL = "_liger_dist_fill"
 
 
-def fill_on_first_use(key_values: Any, padded: Callable[[Tensor], Tensor], updates: list[tuple[Any, ...]]) -> None:
-    vars(key_values)[_UPDATES] = padded, updates
+def fill_on_first_use(key_values: object, fill: Callable[[Any], None]) -> None:
+    vars(key_values)[_FILL] = fill
     key_values.__class__ = _unfilled(key_values.__class__)
+
+
+def tensors_in(key_values: object) -> Iterator[tuple[Any, str, Tensor]]:
+    """Each layer's keys and values, with the layer and their name there."""
+    for layer in getattr(key_values, "layers", ()):
+        for name in ("keys", "values"):
+            if isinstance(tensor := getattr(layer, name, None), Tensor):
+                yield layer, name, tensor
+
+
+def continue_with(key_values: object, mask: object) -> None:
+    """A call is about to use this cache under this mask."""
+    first = next(tensors_in(key_values), (None,))[-1]
+    if not isinstance(first, Uncomputed) or not isinstance(mask, Tensor) or mask.ndim != 2:
+        return
+    seen = mask[:, : first.kept.shape[1]].to(first.kept.device).bool()
+    if seen.shape == first.kept.shape and not (seen & ~first.kept).any():
+        for layer, name, tensor in tensors_in(key_values):
+            setattr(layer, name, known(tensor))
 
 
 @cache
@@ -28,10 +49,8 @@ def _unfilled(kind: type) -> type:
             raise AttributeError(name)
         if name == "__class__":
             return kind
-        padded, updates = state.pop(_UPDATES)
         object.__setattr__(key_values, "__class__", kind)
-        for k, v, args, kwargs in updates:
-            key_values.update(*(padded(x.transpose(1, 2)).transpose(1, 2) for x in (k, v)), *args, **kwargs)
+        state.pop(_FILL)(key_values)
         return getattr(key_values, name)
 
     return type(kind.__name__, (kind,), {"__getattribute__": fill_and_get})

@@ -1,12 +1,13 @@
 """Put off the masks that transformers would build, and learn by behaviour which tokens each lets a token see."""
 
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache, cached_property, partial, wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from liger_dist._home import home
 from liger_dist.recognition.trace import Declined
@@ -38,6 +39,16 @@ def watch_masks() -> None:
     for name, build in list(registry.items()):
         if home(build) == "transformers.masking_utils" and "flex" not in name:
             registry.register(name, watched(build))
+
+
+def asking_module() -> nn.Module | None:
+    """While a mask is asked for: the innermost module whose method runs. A hook may call any other model."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(found := frame.f_locals.get("self"), nn.Module):
+            return found
+        frame = frame.f_back
+    return None
 
 
 class Mask:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_dist.blocks.gradients import Alias, Gradients, Parameters, distinct
+from liger_dist._internals.autograd import release
+from liger_dist.blocks.gradients import Alias, Gradients, Parameters, any_trained, distinct
 from liger_dist.blocks.halves import before_norm
 from liger_dist.blocks.norm import Norm
 from liger_dist.blocks.projection import Projection
 from liger_dist.ops._dispatch import kernels, on_triton, without_autocast
-from liger_dist.ops._first_order import refuse_second_order
 from liger_dist.ops._layer import bare_apply
 from liger_dist.ops._rope import RopeSettings, rope_formula, rotate_into
 from liger_dist.recompute.scope import Scope
@@ -126,7 +126,7 @@ class Heads:
 
 def before_attention(scope: Scope, heads: Heads, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> Sequence[Tensor]:
     """x again, and q, k and v as (batch, heads, length, size). The residual's gradient comes back through that x."""
-    heads.projection.begin(x.device)
+    heads.projection.begin(x.device, x.requires_grad or any_trained((heads.pre or ())[:2]))
     parameters = Parameters(heads.tensors)
     if heads.pre is not None:
         scope.reach("lean")
@@ -172,7 +172,7 @@ class _Heads(torch.autograd.Function):
         *_: Tensor,
     ) -> Any:
         saved, q, k, v = heads.forward(x, cos, sin)
-        ctx.state = keep, again, heads, parameters
+        ctx.state = again, heads, parameters
         kept = saved if keep else (None, *saved[1:])
         ctx.save_for_backward(x, cos, sin, *(() if again else kept))
         same = x.detach()
@@ -182,10 +182,10 @@ class _Heads(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        keep, again, heads, parameters = ctx.state
         need_x, (x, cos, sin, *saved) = ctx.needs_input_grad[6], ctx.saved_tensors
+        again, heads, parameters = ctx.state
+        release(ctx)
         if torch.is_grad_enabled():
-            refuse_second_order(not keep)
             return (None,) * 6 + (*parameters.by_formula(partial(heads.formula, cos, sin), (x,), incoming),)
         sums, projection, shape = parameters.gradients(ctx), heads.projection, x.shape
         rows, low, *raw = saved or again.result(3, x)

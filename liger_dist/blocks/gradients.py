@@ -22,6 +22,10 @@ def distinct(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [*{id(tensor): tensor for tensor in tensors if tensor is not None}.values()]
 
 
+def any_trained(tensors: Iterable[Tensor | None]) -> bool:
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 class Parameters:
     """The blocks hold them, and only the trained ones are inputs of the node.
 

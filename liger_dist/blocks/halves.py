@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_dist.blocks.gradients import Alias, Gradients, Parameters, distinct
+from liger_dist._internals.autograd import release
+from liger_dist.blocks.gradients import Alias, Gradients, Parameters, any_trained, distinct
 from liger_dist.blocks.norm import Norm
 from liger_dist.blocks.projection import Projection
 from liger_dist.ops._dispatch import without_autocast
-from liger_dist.ops._first_order import refuse_second_order
 from liger_dist.ops._layer import bare_apply
 from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.scope import Scope
@@ -28,8 +28,8 @@ class Body:
     outward: Projection
     dear = False  # whether its output is worth keeping for a recompute that must go past it
 
-    def begin(self, device: torch.device) -> None:
-        self.outward.begin(device)
+    def begin(self, device: torch.device, needs_input_grad: bool) -> None:
+        self.outward.begin(device, needs_input_grad)
 
     def parameters(self) -> Sequence[Tensor | None]:
         return self.outward.parameters()
@@ -88,9 +88,10 @@ class Half:
 
 def run_halves(scope: Scope, halves: Sequence[Half], stream: Tensor | None, source: Tensor | None = None) -> Tensor:
     """The stream after `halves`. With a `source`, the first body takes that; without a stream, nothing is added."""
-    device, tensors, last = (source if stream is None else stream).device, list[Tensor](), list[Any]()  # type: ignore[union-attr]
+    first: Any = stream if source is None else source
+    tensors, last = list[Tensor](), list[Any]()
     for half in halves:
-        half.body.begin(device)
+        half.body.begin(first.device, first.requires_grad or any_trained((*tensors, *(half.pre or ())[:2])))
         tensors += half.tensors
     parameters = Parameters(distinct(tensors) if len(halves) > 1 else tensors)
     if not scope.stops_early:
@@ -174,16 +175,16 @@ class _Halves(torch.autograd.Function):
         inputs, bodies, through = list[bool](), list[bool](), (x if source is None else source).requires_grad
         for half in halves:
             inputs.append(through := recording and through)
-            bodies.append(through or (recording and _trained((half.pre or ())[:2])))
-            through = through or (x is not None and x.requires_grad) or _trained(half.tensors)
+            bodies.append(through or (recording and any_trained((half.pre or ())[:2])))
+            through = through or (x is not None and x.requires_grad) or any_trained(half.tensors)
         saved, ending = _forward(scope, halves, x, source, bodies)
         if scope.rebuilds:
             dear = [own[2] for own, it in zip(saved, halves, strict=True) if it.body.dear]
             ctx.save_for_backward(x, source, *([None] * len(dear) if scope.rebuilds_all else dear))
         else:
-            ctx.save_for_backward(*((x, source) if scope.level == "keep" else (None, None)), *chain(*saved))
-        ctx.halves, ctx.state = halves, (scope.level, scope.tile_tokens, parameters, inputs, bodies)
-        ctx.sizes, ctx.source = None if scope.rebuilds else [*map(len, saved)], None if source is None else source.shape
+            ctx.save_for_backward(x, source, *chain(*saved))  # for a second derivative: both are kept anyway
+        sizes = None if scope.rebuilds else [*map(len, saved)]
+        ctx.state = halves, scope.level, scope.tile_tokens, parameters, inputs, bodies, sizes
         if len(ending) == 2:
             torch.add(*ending, out=(out := x.new_empty(x.shape)).view(ending[0].shape))
             return out
@@ -194,27 +195,27 @@ class _Halves(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        halves, (level, tile_tokens, parameters, inputs, bodies) = ctx.halves, ctx.state
         x, source, *flat = ctx.saved_tensors
+        halves, level, tile_tokens, parameters, inputs, bodies, sizes = ctx.state
+        release(ctx)
         if torch.is_grad_enabled():
-            refuse_second_order(level != "keep")
             return (None,) * 5 + (*parameters.by_formula(partial(_formula, halves), (x, source), (grad,)),)
         sums, stream, of_source = parameters.gradients(ctx), grad.reshape(-1, grad.shape[-1]), None
         scope = Scope(level, tile_tokens)
         with without_autocast(grad):
-            if ctx.sizes is None:
+            if sizes is None:
                 saved = _forward(_Given(tile_tokens, flat), halves, x, source, bodies)[0]
             else:
-                saved = [flat[start:end] for start, end in pairwise((0, *accumulate(ctx.sizes)))]
+                saved = [flat[start:end] for start, end in pairwise((0, *accumulate(sizes)))]
             for index in reversed(range(len(halves))):
-                if index == 0 and ctx.source is not None:
+                if index == 0 and source is not None:
                     of_source = _backward(scope, halves[0], stream, saved.pop(), sums, inputs[0], None)
                 elif (
                     stream := _backward(scope, halves[index], stream, saved.pop(), sums, inputs[index], stream)
                 ) is None:
                     break
         of_x = stream.view(grad.shape) if ctx.needs_input_grad[5] else None
-        return (None,) * 5 + (of_x, None if of_source is None else of_source.view(ctx.source), *sums.all())
+        return (None,) * 5 + (of_x, None if of_source is None else of_source.view(source.shape), *sums.all())
 
 
 _apply = bare_apply(_Halves)
@@ -256,7 +257,3 @@ def _formula(halves: Sequence[Half], alias: Alias, stream: Any, source: Tensor |
         branch = half.scale * (branch if half.post is None else half.post.formula(alias, branch))
         stream = branch if stream is None else stream + branch
     return (stream,)
-
-
-def _trained(tensors: Sequence[Any]) -> bool:
-    return any(tensor is not None and tensor.requires_grad for tensor in tensors)

@@ -27,7 +27,7 @@ class Adapter:
     b: Any
     scale: float
     probability: float
-    fetch: Callable[[], tuple[Tensor, Tensor]] | None = None  # gives `a` and `b`, if an engine gathers them apart
+    fetch: Callable[[bool], tuple[Tensor, Tensor]] | None = None  # gives `a` and `b`, if they are gathered apart
     seed: int = 0
     of_a: Any = None  # the forms of the jobs with each
     of_b: Any = None
@@ -66,12 +66,12 @@ class Adapted(Projection):
         vars(own).update(vars(self), adapters=[Adapter(*_FIELDS(it)) for it in self.adapters])
         return own
 
-    def begin(self, device: torch.device) -> None:
+    def begin(self, device: torch.device, needs_input_grad: bool) -> None:
         for adapter in self.adapters:
             if adapter.probability:
                 adapter.seed = draw_seed(device)
             if adapter.fetch is not None:  # in a recompute too: another rank may be running PEFT's code
-                fetched = adapter.fetch()
+                fetched = adapter.fetch(needs_input_grad)
                 adapter.a, adapter.b = fetched if adapter.a is None else (adapter.a, adapter.b)
 
     def parameters(self) -> Sequence[Tensor | None]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_dist.blocks.gradients import Alias, Gradients
+from liger_dist.blocks.gradients import Alias, Gradients, any_trained
 from liger_dist.blocks.halves import Body
 from liger_dist.blocks.projection import Projection
 from liger_dist.ops._glu import (
@@ -40,9 +40,9 @@ class Mlp(Body):
 
     dear = True
 
-    def begin(self, device: torch.device) -> None:
-        self.inward.begin(device)
-        self.outward.begin(device)
+    def begin(self, device: torch.device, needs_input_grad: bool) -> None:
+        self.inward.begin(device, needs_input_grad)
+        self.outward.begin(device, needs_input_grad or any_trained(self.inward.parameters()))
 
     def parameters(self) -> Sequence[Tensor | None]:
         return (*self.inward.parameters(), *self.outward.parameters())
@@ -53,7 +53,7 @@ class Mlp(Body):
 
     def start(self, scope: Scope, rows: Tensor, through: bool) -> tuple[Sequence[Tensor | None], Any]:
         # Where no gradient passes the product, stock keeps that alone, which is less than its two factors.
-        through = through or any(it is not None and it.requires_grad for it in self.inward.parameters())
+        through = through or any_trained(self.inward.parameters())
         if scope.level not in ("keep", "lean") or not through:
             scope.reach("mlp")
             return (), None

@@ -54,7 +54,7 @@ class Projection:
         """For one call: a copy, if it is `random`, since a backward needs the seeds of its own forward."""
         return self
 
-    def begin(self, device: torch.device) -> None:
+    def begin(self, device: torch.device, needs_input_grad: bool) -> None:
         """Called once in each run of the layer, before all below but `obstacle`, and in the order of the model."""
 
     def parameters(self) -> Sequence[Tensor | None]:

@@ -3,6 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from liger_dist._internals import modules as inside
 from liger_dist._internals.autograd import FORWARD_GRAD, keeps_order, version
+from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._internals.modules import foreign_hook, own_tensor, unwrapped, whole_shape
 from liger_dist.engines.zero3 import is_sharding_unit
 from liger_dist.head.keywords import Keywords
@@ -188,7 +190,8 @@ class DeferredHead(Source):
             raise RuntimeError('the model changes its hidden states in place after the head; set "loss": false')
         outer, thread.call, thread.fusing = (thread.call, thread.fusing), None, forward and (self._linear, forward)
         try:
-            with torch.autocast(*self._autocast), torch.set_grad_enabled(self._grad_mode):
+            unseen = unseen_by_selective_checkpoint() if forward else nullcontext()
+            with torch.autocast(*self._autocast), torch.set_grad_enabled(self._grad_mode), unseen:
                 self._more = forward and low_rank(self._head, hidden)
                 return (self._head if self._more is None else route(self._head)[-1])(hidden)
         finally:

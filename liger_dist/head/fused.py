@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import needs_order, never_compiled, version
+from liger_dist._internals.modes import has_no_values
 from liger_dist._internals.modules import own_tensor, unwrapped
 from liger_dist._internals.transformers import LOSS_FUNCTION
 from liger_dist.head.call import DeferredHead, intercept, modules_along, obstacle, thread
@@ -18,9 +19,11 @@ from liger_dist.head.keywords import Keywords
 from liger_dist.head.lazy_logits import LazyLogits, SkippedLogits
 from liger_dist.head.split import all_fuse
 from liger_dist.head.warm_up import warm_up
+from liger_dist.modules.modes import mode_obstacle
 from liger_dist.modules.swap import Swap, swap_of
 from liger_dist.ops._tokens import Labels
-from liger_dist.report import note
+from liger_dist.report import note, reviewing
+from liger_dist.state.guard import Guard
 
 
 @dataclasses.dataclass
@@ -57,6 +60,14 @@ class FusedLoss(Swap):
         self._labels_position = names.index("labels") if "labels" in names else None
 
     def __call__(self, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():
+            return self.stock(*args, **kwargs)
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return self._call(args, kwargs, skip_logits)
+        with reviewing(self.fusion.report):
+            return self._call(args, kwargs, skip_logits)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], skip_logits: bool | None) -> Any:
         labels, position, request = kwargs.get("labels"), self._labels_position, self._request()
         self.reached = True
         if position is not None and position < len(args):
@@ -68,10 +79,9 @@ class FusedLoss(Swap):
             if skip_logits and labels is None:
                 raise ValueError("skip_logits is True, and without labels nothing is left; pass labels, or drop it")
             skips = self._acts() and (self.skips_logits() if skip_logits is None else skip_logits)
-            if skips and labels is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-                what = "a training step passes no labels, so it builds the logits and the loss is not fused"
-                note(self.fusion.report, f"{what}; pass labels, or use `liger_dist.logprobs`.")
             if not skips or labels is None:
+                if skip_logits is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                    self._note_logits(labels is not None)
                 if isinstance(labels, Tensor) and needs_order() and not torch.compiler.is_compiling():
                     all_fuse(modules_along(self.module, self.path)[-1], False, labels.device)
                 if thread.call is None and request is None:
@@ -90,6 +100,18 @@ class FusedLoss(Swap):
             thread.call, thread.request = outer
             for source in () if call is None else call.sources:
                 source.closed = True
+
+    def _note_logits(self, has_labels: bool) -> None:
+        """A call with gradients builds its logits, and has not asked for that."""
+        request, lost = self._request(), "so it builds the logits and the loss is not fused"
+        if not self._acts() or (request is not None and request.skip is False):
+            return
+        if has_labels:
+            sentence = f"A call with gradients finds the model in eval mode, {lost}; call `model.train()` to train it."
+            note(self.fusion.report, sentence, topic="")
+        elif self.skips_logits():
+            sentence = f"a training step passes no labels, {lost}; pass labels, or use `liger_dist.logprobs`."
+            note(self.fusion.report, sentence, topic="")
 
     def _takes_shift_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the loss can be computed now, for a caller who passes `shift_labels` alone and then asks
@@ -146,6 +168,8 @@ class Call:
         shift_labels = kwargs.get("shift_labels")
         self._given, self._labels, self._needed = (args, kwargs), (labels, shift_labels), request and request.needed
         self.dropped = False  # whether the trunk has run without the padding
+        self.guard: Guard | None = None  # of the model's own code as the call began, if it may have padding
+        self._replacements: dict[int, tuple[Tensor, Tensor]] = {}
         self.swap, self.sources = swap, list[DeferredHead]()
         self.consumer = None if request is None else request.consumer
         self.early: tuple[tuple[Any, ...], Labels] | None = None
@@ -155,6 +179,10 @@ class Call:
         owners = owners if self.consumer is None and LOSS_FUNCTION else []
         self.reason = obstacle(modules) if self.consumer else swap.reason_to_skip()
         given = labels if self._needed is None else self._needed
+        if self.reason is None and (mode := mode_obstacle()):
+            self.reason = str(mode)
+        elif self.reason is None and isinstance(given, Tensor) and has_no_values(given):
+            self.reason = "the labels are fake, or on `meta`"
         if isinstance(given, Tensor) and not all_fuse(modules[-1], self.reason is None, given.device):
             self.reason = self.reason or "another rank that has a part of the head builds the logits"
         self.head = modules[-1] if self.reason is None else None
@@ -164,6 +192,8 @@ class Call:
             swap.skip(self.reason)
             return
         intercept(modules[-1], swap.fusion)
+        if swap.fusion.config.unpad and self.arguments().get("attention_mask") is not None:
+            self.guard = swap.guard()
         cold = isinstance(given, Tensor) and given.is_cuda and torch.is_grad_enabled() and swap.fusion.first_time(Call)
         if cold:
             warm_up(modules[-1], given)
@@ -173,6 +203,10 @@ class Call:
 
     def arguments(self) -> dict[str, Any]:
         return dict(zip(self.swap.names, self._given[0], strict=False)) | self._given[1]
+
+    def replace(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+        """Where the model returns one of `tensors`, its caller gets the other."""
+        self._replacements |= {id(pair[0]): pair for pair in zip(tensors, others, strict=True)}
 
     def needed(self) -> Tensor | None:
         """The positions whose logits count."""
@@ -197,12 +231,12 @@ class Call:
         elif self.dropped and any(source.real for source in self.sources):  # they would be wrong on the padding
             output["logits"] = SkippedLogits()
         handle: Any = output["logits"] if self._alone else None
-        output = self.keywords.added_to(_replace_handles(output))
+        output = self.keywords.added_to(_replace_handles(output, self._replacements))
         for name in self.keywords.unread:
             what = f"`{name}` has no effect on the model's loss, though it has under Liger Kernel"
             remedy = "give it to `compat.LigerFusedLinearCrossEntropyLoss`"
             remedy = remedy if self.swap.as_liger else "patch the model last with `compat.apply_liger_kernel_to_<type>`"
-            note(self.swap.fusion.report, f"{what}; {remedy}.")
+            note(self.swap.fusion.report, f"{what}; {remedy}.", topic="")
         if self._alone and not self.keywords.options and isinstance(output["logits"], SkippedLogits):
             asked = _identity(*self._labels, -100), self._given[1].get("num_items_in_batch"), self.early
             output["logits"], handle.source.returned = handle, (returned := [(output, handle.recipe, *asked)])
@@ -254,20 +288,22 @@ def _returned_loss(logits: LazyLogits, labels: Any, divisor: Any, output: Any, r
     return output["loss"] * (factor.to(output["loss"].device) if isinstance(factor, Tensor) else factor)
 
 
-def _replace_handles(output: Any) -> Any:
+def _replace_handles(output: Any, others: dict[int, tuple[Tensor, Tensor]]) -> Any:
+    if id(output) in others:
+        return others[id(output)][1]
     if isinstance(output, LazyLogits):
         skipped = isinstance(output.source, DeferredHead) and output.source.fused and not output.source.real
         return SkippedLogits() if skipped else output.real("they are returned, and no cross-entropy is taken of them")
     if isinstance(output, dict):
         for key, value in list(output.items()):
-            output[key] = _replace_handles(value)
+            output[key] = _replace_handles(value, others)
     elif isinstance(output, tuple | list):
-        items = [_replace_handles(item) for item in output]
+        items = [_replace_handles(item, others) for item in output]
         if any(new is not old for new, old in zip(items, output, strict=True)):
             return getattr(type(output), "_make", type(output))(items)
     elif dataclasses.is_dataclass(output) and not isinstance(output, type):
         for field in dataclasses.fields(output):
-            object.__setattr__(output, field.name, _replace_handles(getattr(output, field.name)))
+            object.__setattr__(output, field.name, _replace_handles(getattr(output, field.name), others))
     return output
 
 

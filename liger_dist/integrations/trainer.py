@@ -7,7 +7,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from liger_dist._imports import when_imported
 from liger_dist._shadow import shadowed
@@ -19,7 +19,6 @@ from liger_dist.head.lazy_logits import SkippedLogits
 from liger_dist.integrations.trl import has_trl_head
 from liger_dist.modules.swap import swaps_in
 from liger_dist.patch.apply import apply
-from liger_dist.report import note
 
 ENTRY_APPLIED = "_liger_dist_entry_applied"  # a mark on the model, which the next engine takes off
 
@@ -59,7 +58,7 @@ def _where_fused(original: Callable[..., Any], replacement: Callable[..., Any]) 
     def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, trainer, *args, **kwargs)
         given = signature.bind(trainer, *args, **kwargs).arguments
-        swap = next(swaps_in(given["model"], FusedLoss), None)
+        swap = next(swaps_in(given["model"], FusedLoss), None) if isinstance(given["model"], nn.Module) else None
         return run() if swap is None else replacement(trainer, swap, given, run)
 
     return method
@@ -85,8 +84,11 @@ def prediction_step(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: C
 def compute_loss(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
     """Trainer smooths labels by withholding them from the model, and taking a loss of its own from the logits."""
     smoother, labels = trainer.label_smoother, given["inputs"].get("labels")
-    if not (swap.skips_logits() and isinstance(labels, Tensor) and _smooths_next_tokens(trainer, swap, given)):
+    if not isinstance(labels, Tensor) or not _smooths_next_tokens(trainer, swap):
         return run()
+    if not (swap.skips_logits() and _can_fuse_smoothing(trainer, swap, given)):
+        with shadowed(trainer, "label_smoother", functools.partial(smoother, shift_labels=True)):
+            return run()
     count, computed = given.get("num_items_in_batch"), []
 
     def loss_of(logits: Any) -> Tensor:
@@ -109,22 +111,25 @@ def compute_loss(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Call
         return run()
 
 
-def _smooths_next_tokens(trainer: Any, swap: FusedLoss, given: dict[str, Any]) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+def _smooths_next_tokens(trainer: Any, swap: FusedLoss) -> bool:
+    """Whether it should. Trainer itself goes by the name of the model's class, which FSDP2 and subclasses change, and
+    then trains each token to predict itself."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_IMAGES
     from transformers.trainer_pt_utils import LabelSmoother
 
     if type(trainer.label_smoother) is not LabelSmoother or trainer.compute_loss_func is not None:
         return False
+    names, config = {base.__name__ for base in type(swap.module).__mro__}, getattr(swap.module, "config", None)
+    decodes = not getattr(config, "is_encoder_decoder", False) and not names.isdisjoint(WITH_IMAGES.values())
+    return decodes or not names.isdisjoint(CAUSAL.values())
+
+
+def _can_fuse_smoothing(trainer: Any, swap: FusedLoss, given: dict[str, Any]) -> bool:
     model = trainer.accelerator.unwrap_model(given["model"])
     model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
-    # Trainer shifts the labels by the name of the class, which FSDP2 changes.
-    if type(model).__name__ not in (causal := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
-        if any(base.__name__ in causal for base in type(model).__mro__):
-            what = f"Trainer smooths the labels of a {type(model).__name__} without shifting them by one token"
-            note(swap.fusion.report, f"{what}, since it does not know that name; use FSDP1 or DeepSpeed.")
-        return False
     split = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_enabled", False)
-    plain = bool(model.config.return_dict) and "return_dict" not in given["inputs"] and model is swap.module
+    plain = model is swap.module and bool(model.config.return_dict) and "return_dict" not in given["inputs"]
     return plain and not split and swap.reason_to_skip() is None
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from liger_dist._imports import when_imported
 from liger_dist._internals.trl import HOME, settings_of
+from liger_dist.batches.uncomputed import known
 from liger_dist.head.call import thread
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss
@@ -72,9 +73,8 @@ def _cover(model: nn.Module) -> None:
         if thread.call is not None and thread.call.swap is swap:
             thread.call.reason = "it is answered by another call"
         if reason := _obstacle(settings, kwargs):
-            note(
-                swap.fusion.report, f"TRL's own head runs, and padding is not dropped: {reason}; drop that to use ours."
-            )
+            sentence = f"TRL's own head runs, and padding is not dropped: {reason}; drop that to use ours."
+            note(swap.fusion.report, sentence)
             swap.reached = True
             return theirs(self, *args, **kwargs)
         names = list(inspect.signature(type(self).forward).parameters)[1:]
@@ -138,4 +138,4 @@ def _balancing_loss(logits: Any, config: Any, mask: Tensor | None, like: Tensor)
 
     if not logits:
         return like.new_zeros(())
-    return load_balancing_loss_func(logits, logits[0].shape[-1], config.num_experts_per_tok, mask)
+    return load_balancing_loss_func(tuple(map(known, logits)), logits[0].shape[-1], config.num_experts_per_tok, mask)

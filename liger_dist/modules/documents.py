@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.attention import has_flash
+from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist.batches.masks import Mask
 from liger_dist.modules.attention import Attend
 from liger_dist.modules.guard import check_bypass
@@ -59,7 +60,7 @@ def _ours(sinks: Tensor | None, scale: float, mask: Mask, scope: Scope, q: Tenso
     rows, dtype = len(q), v.dtype  # under autocast, RoPE may have widened q and k
     q, k, v = (x.to(dtype).transpose(1, 2).flatten(0, 1) for x in (q, k, _silenced(v, mask)))
     pattern = Pattern(mask.documents, scale, window=mask.window)
-    with scope.no_attention():
+    with scope.no_attention(), unseen_by_selective_checkpoint():
         known = _rebuildable(scope, pattern, q, k, v, sinks) if scope.rebuilds_all else scope.replayed()
         out, lse = attend(q, k, v, sinks, pattern, known)
         scope.record(out, lse)

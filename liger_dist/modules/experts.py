@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from liger_dist._internals.autograd import keeps_order
+from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._internals.modules import children, own_tensor
 from liger_dist._internals.peft import LORA_ON_PARAMETER, acts_on_columns, kind_name
 from liger_dist._internals.transformers import GATE, chosen_experts
 from liger_dist.blocks.lora import Adapter
-from liger_dist.modules.guard import Guarded, check_bypass
+from liger_dist.modules.gate import GuardedExperts
+from liger_dist.modules.guard import check_bypass
 from liger_dist.modules.projection import adapters_of
 from liger_dist.modules.swap import Swap, swap_of
 from liger_dist.ops._dispatch import KERNEL_DTYPES
@@ -28,8 +30,8 @@ from liger_dist.recompute.scope import Scope, current
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
 
 
-class FusedExperts(Guarded):
-    part = "mlp"
+class FusedExperts(GuardedExperts):
+    part = "experts"
 
     def __init__(self, module: nn.Module, form: Form) -> None:
         super().__init__(module, list(children(module)))
@@ -39,6 +41,9 @@ class FusedExperts(Guarded):
     def of(cls, module: nn.Module) -> "FusedExperts | None":
         form = recognise_experts(module)
         return None if form is None else cls(module, form)
+
+    def recognised(self) -> object:
+        return self.form
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -80,7 +85,7 @@ class FusedExperts(Guarded):
         form = replace(form, adapted=tuple(adapter.output for _, adapter in adapters))
         if not keeps:
             scope.reach("mlp")
-        with scope.no_attention():
+        with scope.no_attention(), unseen_by_selective_checkpoint():
             scope.before_save()
             out, finish = begin(form, chosen, x, scores, *weights, *factors)
             scope.after_save()
@@ -100,7 +105,7 @@ class FusedExperts(Guarded):
 
 def _factors(wrapper: nn.Module, adapter: Adapter, form: Form, experts: int) -> tuple[Tensor, Tensor]:
     """(experts, inputs, rank) and (experts, rank, outputs), with a rank that grouped GEMMs take."""
-    a, b = (adapter.a, adapter.b) if adapter.fetch is None else adapter.fetch()
+    a, b = (adapter.a, adapter.b) if adapter.fetch is None else adapter.fetch(False)
     spare = -(len(a) // experts) % 8 * a.is_cuda
     a = F.pad(a.view(experts, -1, a.shape[1]).to(form.dtype), (0, 0, 0, spare))
     b = F.pad(

@@ -14,9 +14,22 @@ from liger_dist.modules.mlp import gated_product
 from liger_dist.ops._glu import Activation
 from liger_dist.recognition.gate import recognise_gate
 from liger_dist.recompute.scope import current
+from liger_dist.state.guard import Guard
+from liger_dist.state.saved import as_in_first_run
 
 
-class FusedGate(Guarded):
+class GuardedExperts(Guarded):
+    """Their gate is a method, which the code of transformers' experts interface calls."""
+
+    def _new_guard(self, *more: object) -> Guard | None:
+        return super()._new_guard(GATE)
+
+    def is_as_probed(self) -> bool:
+        """PEFT's adapters are parametrizations for the length of one call, during which no probe finds the weights."""
+        return self._is_as_probed if is_parametrized(self.module) else super().is_as_probed()
+
+
+class FusedGate(GuardedExperts):
     """`inline` names the activation child, if forward does nothing but multiply its result."""
 
     part = "mlp"
@@ -30,6 +43,9 @@ class FusedGate(Guarded):
         found = recognise_gate(module)
         return None if found is None else cls(module, *found)
 
+    def recognised(self) -> object:
+        return self.activation, self.inline
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
         if not self.applies() or GATE in vars(module):
@@ -38,7 +54,8 @@ class FusedGate(Guarded):
         if (scope := current()) is not None and scope.level == "mlp" and not is_parametrized(module):
             scope.reach("mlp")
             # In one piece: nothing has shown that these experts treat each token alone.
-            return checkpoint(partial(self._gated, module, **kwargs), *args, use_reentrant=False)
+            gated = as_in_first_run(self.guard(exact=False), partial(self._gated, module, **kwargs))
+            return checkpoint(gated, *args, use_reentrant=False)
         return self._gated(module, *args, **kwargs)
 
     def _gated(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

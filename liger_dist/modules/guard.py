@@ -1,23 +1,23 @@
 """A fused forward that steps aside when its module is no longer the one that was probed."""
 
-from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
 
-from liger_dist._internals.autograd import TRANSFORMED, version
+from liger_dist._home import home
 from liger_dist._internals.engines import known_to_zero3
-from liger_dist._internals.modules import any_hook, buffers, descendants, foreign_hook, only_moved
+from liger_dist._internals.modules import any_hook, foreign_hook, only_moved
+from liger_dist.config import Config
 from liger_dist.engines.zero3 import children_muted
-from liger_dist.modules.swap import Fusion, Swap, own_forward, swap_of, swaps
-from liger_dist.recognition.code import scalar_settings, settings
+from liger_dist.modules.modes import mode_obstacle
+from liger_dist.modules.swap import Fusion, Swap, is_stock, own_forward, swap_of, swaps
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.pending import expect_recompute
+from liger_dist.state.guard import Guard
 
-_T = TypeVar("_T")
 _Guarded = TypeVar("_Guarded", bound="Guarded")
 
 
@@ -25,22 +25,32 @@ class Guarded(Swap):
     """`bypassed` names the children that the fused form never calls."""
 
     _wraps_anything = False
+    _guard: Guard | None = None
+    _is_as_probed = True
 
     def __init__(self, module: nn.Module, bypassed: Sequence[str] = ()) -> None:
         super().__init__(module)
         if not hasattr(type(module).forward, "__code__"):
             raise Declined(self.unreached)
-        watched = {"__class__.forward.__code__.co_code": type(module).forward.__code__.co_code, **self._settings()}
-        self.bypassed: dict[str, nn.Module] = {}
-        for name in bypassed:
-            for path, child in module.get_submodule(name).named_modules(prefix=name):
-                watched |= {path: child} | {f"{path}.{key}": value for key, value in settings(child).items()}
-                self.bypassed[path] = child
-        self._read = attrgetter(*watched)
-        self._probed = tuple(watched.values()) if len(watched) > 1 else next(iter(watched.values()))
+        inside = (pair for name in bypassed for pair in module.get_submodule(name).named_modules(prefix=name))
+        self.bypassed = dict(inside)
+        self._guard = self._new_guard()
 
-    def _settings(self) -> dict[str, Any]:
-        return settings(self.module)
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_guard": None}
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self | None:
+        """It changes nothing. None for a module of another kind; `Declined` for one that cannot be fused."""
+        raise NotImplementedError
+
+    def recognised(self) -> object:
+        """What the probe has found the module to compute."""
+        raise NotImplementedError
+
+    def _new_guard(self, *more: object) -> Guard | None:
+        """The probes cover both modes."""
+        return Guard([self.module, *self.bypassed.values()], *more, calls=False, ignored=["training"])
 
     def others_code(self, fusion: Fusion) -> str | None:
         """What of somebody else's the fused form would bypass."""
@@ -52,10 +62,16 @@ class Guarded(Swap):
         return None
 
     def is_as_probed(self) -> bool:
-        try:
-            return self._read(self._module()) == self._probed
-        except (AttributeError, RuntimeError):  # a setting was deleted, or has become a tensor
-            return False
+        """After any change to what its code may read, the module is probed again."""
+        if self._guard is None or not self._guard.holds():
+            try:
+                now = self.of(self.module)
+            except Declined:
+                now = None
+            self._is_as_probed = now is not None and now.recognised() == self.recognised()
+            self.bypassed = self.bypassed if now is None else now.bypassed
+            self._guard = self._new_guard()
+        return self._is_as_probed
 
     def obstacle(self) -> Declined | None:
         """Why the fused form may not run now."""
@@ -70,7 +86,7 @@ class Guarded(Swap):
             return False
         self.reached = True
         expect_recompute()
-        if obstacle := transformed() or self.obstacle():
+        if obstacle := mode_obstacle() or self.obstacle():
             self.note("runs unfused", str(obstacle), obstacle.remedy)
         return obstacle is None
 
@@ -96,16 +112,25 @@ def check_bypass(module: nn.Module, forward: object = None) -> None:
     """Raises `Declined` if a call of `module` runs anything but `forward`, or by default its class's."""
     if hook := any_hook(module):
         raise _hooked(module, hook)
-    if module.__dict__.get("forward") != forward:
+    kind = type(module)
+    patched = kind in (nn.Dropout, nn.Identity) and home(kind.forward) != kind.__module__  # no probe looks at these
+    if patched or module.__dict__.get("forward") != forward:
         raise _replaced(module)
+
+
+def check_no_hook(module: nn.Module) -> None:
+    """Raises `Declined` if it has one that may read a tensor."""
+    if hook := foreign_hook(module, captures=False):
+        raise _hooked(module, hook)
 
 
 def check_own_code(modules: Iterable[nn.Module], fusion: Fusion) -> None:
     """Raises `Declined` if anybody but an engine would see other shapes than stock's go through these modules."""
     for module in modules:
-        if hook := foreign_hook(module, captures=False):
-            raise _hooked(module, hook)
-        if not swaps(module) and own_forward(module, fusion):
+        check_no_hook(module)
+        ours = [swap for swap in swaps(module) if swap.slot == "forward" and swap.stand()]
+        replaced = not is_stock(module, ours[0].previous, fusion) if ours else own_forward(module, fusion)
+        if replaced or not only_moved(module):
             raise _replaced(module)
 
 
@@ -117,38 +142,27 @@ def _replaced(module: nn.Module) -> Declined:
     return Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
 
 
-def watching_state(swap: Swap, call: Callable[[], _T]) -> _T:
-    """`call()`, which will be recomputed. The first time, note it if that changes the modules, as an observer would."""
+class NotFused(Declined):
+    """`apply` has put no fused form on a module. Only the config tells whether the user can change that."""
 
-    def state() -> list[Any]:
-        inside = descendants(swap.module)
-        tensors = (it for module in inside for it in buffers(module).values() if it is not None)
-        return [*scalar_settings(inside), *((id(it), it.is_inference() or version(it)) for it in tensors)]
+    def __init__(self, module: nn.Module, kind: type[Guarded]) -> None:
+        super().__init__(f"its {type(module).__name__} is not fused")
+        self.part = kind.part
 
-    if not swap.fusion.first_time(("state", swap.name)):
-        return call()
-    before, result = state(), call()
-    if state() != before:
-        reason = "a module in it changes its own state in forward, and does so again in a recompute"
-        swap.note("may get other gradients than with no checkpointing", reason, 'set "activations": "lean"')
-    return result
+    def under(self, config: Config) -> Declined:
+        if getattr(config, self.part or "enabled"):
+            return Declined(f"{self}, since it was of no form that we know when `apply` ran")
+        return Declined(str(self), f'set "{self.part}": true')
 
 
 def fused_swap(module: nn.Module, kind: type[_Guarded]) -> _Guarded:
     """The swap of `module`. Raises `Declined` unless calling `module` would run that one's fused form and no more."""
     swap = swap_of(module, kind)
     if swap is None:
-        remedy = f'set "{kind.part}": true, or see the reason among the skipped modules'
-        raise Declined(f"its {type(module).__name__} is not fused", remedy)
+        raise NotFused(module, kind)
     if not swap.stand():
         raise Declined(f"its {type(module).__name__} is not fused: {own_forward(module, swap.fusion)}", "undo that")
     check_bypass(module, swap.entry)
     if obstacle := swap.obstacle():
         raise Declined(f"its {type(module).__name__} is not fused: {obstacle}", obstacle.remedy)
     return swap
-
-
-def transformed() -> Declined | None:
-    if TRANSFORMED.value() or torch.jit.is_tracing():
-        return Declined("`torch.func` or `torch.jit.trace` is at work", "call the model outside them")
-    return None

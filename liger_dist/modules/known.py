@@ -1,6 +1,7 @@
 """A layer's blocks from its last call. To check every module anew is a sixth of the host's time for a layer."""
 
 from contextlib import nullcontext
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from liger_dist.recognition.trace import Declined
 
 # Once a layer has changed twice running, so many checks go by before the next snapshot, which costs several of them.
 _REST = 32
+_IS_AS_PROBED = methodcaller("is_as_probed")
 
 
 class _Entry(NamedTuple):
@@ -48,7 +50,7 @@ class KnownBlocks(Swap):
         """The blocks for one call with this input, or the reason why there are none."""
         key = id(form), x.dtype, x.device, x.shape[-1], autocast, self.fusion.named_kernels
         if (entry := self.entries.get(key)) is not None:
-            if entry.snapshot.holds() and all(map(Guarded.is_as_probed, entry.guards)) and linear_is_plain():
+            if entry.snapshot.holds() and all(map(_IS_AS_PROBED, entry.guards)) and linear_is_plain():
                 self._changed = False
                 return entry.blocks.unshared()
             self.entries.clear()

@@ -5,25 +5,30 @@ be fused runs its own modules, alone.
 """
 
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
-from itertools import compress
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from liger_dist._internals.autograd import keeps_order, needs_order
-from liger_dist._internals.modules import descendants, survey
+from liger_dist._internals.engines import is_fsdp_managed
+from liger_dist._internals.modules import children, descendants, parameters
 from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.engines.zero3 import children_muted
 from liger_dist.modules.attention import Attend, check_returns_no_weights, its_function, rope_tables
 from liger_dist.modules.documents import check_tables, check_unobserved, tables_for, within_documents
 from liger_dist.modules.experts import FusedExperts
-from liger_dist.modules.guard import check_own_code
+from liger_dist.modules.guard import NotFused, check_own_code
 from liger_dist.modules.halves import Blocks, Routed, blocks_of
 from liger_dist.modules.known import KnownBlocks
 from liger_dist.modules.steps import Step, run_steps, run_with_padded_attention, spread
@@ -31,15 +36,31 @@ from liger_dist.modules.swap import Fusion, Swap, swap_of
 from liger_dist.modules.warm_up import warm_up
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.recognition.attention import AttentionForm
-from liger_dist.recognition.code import scalar_settings
 from liger_dist.recognition.dataflow import fill
 from liger_dist.recognition.layer import HalfForm, LayerForm, describe, kind_of
-from liger_dist.recognition.tokenwise import check_tokenwise
+from liger_dist.recognition.probe import remembered
+from liger_dist.recognition.tokenwise import check_tokenwise, check_weights
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.scope import Scope
-from liger_dist.report import starred
+from liger_dist.report import set_path, starred
+from liger_dist.state.guard import Guard
 
 _IS_LIGHT = attrgetter("light")
+
+
+@cache
+def _remembering() -> "weakref.WeakSet[FusedLayer]":
+    """The layers that hold modules and weights from call to call. They must not keep one alive that is replaced."""
+    layers = weakref.WeakSet[FusedLayer]()
+
+    def on_assignment(of_child: bool, module: nn.Module, name: str, new: object) -> None:
+        old = (children if of_child else parameters)(module).get(name)
+        for layer in list(layers) if old is not None and old is not new and not is_fsdp_managed(module) else ():
+            layer.forget(of_child)
+
+    register_module_module_registration_hook(partial(on_assignment, True))
+    register_module_parameter_registration_hook(partial(on_assignment, False))
+    return layers
 
 
 class FusedLayer(Swap):
@@ -57,6 +78,12 @@ class FusedLayer(Swap):
         self._blocks.install(self.fusion, name)
         return self
 
+    def forget(self, modules: bool) -> None:
+        """Let go of the weights, and perhaps of the `modules`, that earlier calls have found in the layer."""
+        self._blocks.entries.clear()
+        if modules:
+            self._forms.clear()
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_forms": {}, "_known": {}}
 
@@ -66,6 +93,7 @@ class FusedLayer(Swap):
         form = self._forms.get(key)
         if form is None or form.outdated(self.module):
             self._blocks.entries.clear()
+            _remembering().add(self)
             form = self._forms[key] = describe(self.module, values, keywords)
         return form
 
@@ -78,10 +106,15 @@ class FusedLayer(Swap):
         given |= {it.name: (tensor, tensor) for it in named if it.name == "position_embeddings"}
         return self.form((tensor, *given.values()), tuple(given))
 
-    def expected(self, dtype: torch.dtype) -> list[tuple[HalfForm, Blocks | Declined]]:
-        """What each half would run as, from the modules alone. Raises `Declined` if there are no halves."""
+    def expected(self, *dtypes: torch.dtype) -> list[tuple[HalfForm, Blocks | Declined]]:
+        """What each half would run as, in the first of the types that suits it. Raises `Declined` if there are none."""
+
+        def best(half: HalfForm) -> Blocks | Declined:
+            found = (blocks_of(half, dtype) for dtype in dtypes)
+            return next((it for it in found if isinstance(it, Blocks | Routed)), None) or blocks_of(half, dtypes[0])
+
         with children_muted(self.module):
-            return [(half, blocks_of(half, dtype)) for half in self._halves(self.usual_form())]
+            return [(half, best(half)) for half in self._halves(self.usual_form())]
 
     def _halves(self, form: LayerForm) -> Sequence[HalfForm]:
         if self.previous is not None:
@@ -94,15 +127,18 @@ class FusedLayer(Swap):
 
     def report(self, outcomes: Sequence[tuple[Any, ...]] | Declined, *, aloud: bool = True) -> None:
         """Each outcome starts with a half's form, and its blocks or the reason why it has none."""
-        whole = not isinstance(outcomes, Declined)
+        whole, routed = not isinstance(outcomes, Declined), False
         if isinstance(outcomes, Declined):
             self.note("does not take the whole-layer path", str(outcomes), outcomes.remedy, aloud=aloud)
         for half, outcome, *_ in () if isinstance(outcomes, Declined) else outcomes:
-            if isinstance(outcome, Declined) and not isinstance(outcome, Routed):
+            if isinstance(outcome, Routed):
+                routed = True
+            elif isinstance(outcome, Declined):
                 whole, body = False, type(half.calls[half.body].module).__name__
                 what = f"takes the whole-layer path without the half of its {body}, which runs its own modules"
-                self.note(what, str(outcome), outcome.remedy, aloud=aloud)
-        self.fusion.report._whole[self.name] = whole
+                reason = outcome.under(self.fusion.config) if isinstance(outcome, NotFused) else outcome
+                self.note(what, str(reason), reason.remedy, aloud=aloud)
+        set_path(self.fusion.report, self.name, whole, routed)
 
     def prepared(
         self, args: tuple[Any, ...] | None, kwargs: dict[str, Any], mask: Mask | None, scope: Scope | None, x: Tensor
@@ -149,10 +185,10 @@ class FusedLayer(Swap):
 
     def check_documents(
         self, weights: Any, drop: bool, values: tuple[Any, ...], keywords: tuple[str, ...], mask: Mask
-    ) -> Any:
+    ) -> Guard | None:
         """Raises `Declined` unless such a call can take `mask` as it is settled and, with `drop`, go without padding.
 
-        Where it has no documents, the halves that attend are left to the caller, who gets the state of their modules.
+        Where it has no documents, the halves that attend are left to the caller, who gets the layer's guard.
         `weights()` gives the shapes of the weights, as they are outside any engine.
         """
         x = values[0]
@@ -166,32 +202,31 @@ class FusedLayer(Swap):
                     self._within(half, values, mask, autocast_dtype(x) or x.dtype)
                     if drop and isinstance(half.attention, AttentionForm) and half.attention.rope is not None:
                         check_tables(fill(half.attention.rope.args, values), mask)
-                return self._check_tokenwise(halves, x.shape[-1], weights, mask.documents is None) if drop else None
+                key = x.shape[-1], mask.documents is None, keywords, *map(kind_of, values)
+                return self._check_tokenwise(halves, key, weights) if drop else None
             except Declined as reason:
                 raise Declined(f"in {starred(self.name)}, {reason}", reason.remedy) from None
 
-    def _check_tokenwise(self, halves: Sequence[HalfForm], width: int, weights: Any, padded: bool) -> list[Any]:
+    def _check_tokenwise(self, halves: Sequence[HalfForm], key: tuple[Any, ...], weights: Any) -> Guard:
         """What the blocks can run is tokenwise. Anything else is probed, once for each state of the modules.
 
-        With `padded`, the halves that attend need not be.
+        `key` has the stream's width, whether the halves that attend get their padding back, and the form of the call.
         """
-        suspects, kinds = survey(self.module)
-        if needs_order() and any(map(is_tensor_parallel, descendants(self.module))):  # one rank may have a hook, say
-            raise Declined("its weights are split among ranks, which would all have to drop it", "pack the rows")
-        check_own_code(suspects, self.fusion)
-        kinds.append(id(halves))  # which another form of call may change
-        if self._known.get("kinds") != kinds:
-            own_code = [all(isinstance(blocks_of(it, dtype), Declined) for dtype in KERNEL_DTYPES) for it in halves]
-            self._known |= {"kinds": kinds, "own code": own_code}
-        unknown = list(compress(halves, self._known["own code"]))
-        inside = (module for half in unknown for call in half.calls for module in descendants(call.module))
-        state = [*kinds, *scalar_settings(inside)]
-        if self._known.get(("tokenwise", padded)) != state:
-            for half in unknown:
-                if not padded or half.attention is None:
+        (width, padded, *_), guard = key, self.guard()
+
+        def check() -> None:
+            inside = descendants(self.module)
+            if needs_order() and any(map(is_tensor_parallel, inside)):  # one rank may have a hook, say
+                raise Declined("its weights are split among ranks, which would all have to drop it", "pack the rows")
+            check_own_code(inside, self.fusion)
+            check_weights(inside)
+            for half in halves:
+                own_code = all(isinstance(blocks_of(half, dtype), Declined) for dtype in KERNEL_DTYPES)
+                if own_code and not (padded and half.attention is not None):
                     check_tokenwise(half, width, weights)
-            self._known["tokenwise", padded] = state
-        return state
+
+        remembered(guard, key, check)
+        return guard
 
     def _within(self, half: HalfForm, values: tuple[Any, ...], mask: Mask, dtype: torch.dtype) -> Attend | None:
         if isinstance(half.attention, str):
@@ -207,10 +242,10 @@ class FusedLayer(Swap):
     ) -> "list[Step] | Declined":
         x, autocast = values[0], autocast_dtype(values[0])
         obstacle = None if fused else Declined("it runs as stock")
-        if x.ndim != 3 or x.dtype not in KERNEL_DTYPES or not (x.is_cuda or x.is_cpu) or not x.numel():
-            obstacle = Declined(
-                "its input is not (batch, length, width) in bf16, fp16 or fp32", "train in one of those"
-            )
+        if x.ndim != 3 or not (x.is_cuda or x.is_cpu) or not x.numel():
+            obstacle = Declined("its input is not (batch, length, width), on a GPU or a CPU")
+        elif x.dtype not in KERNEL_DTYPES:
+            obstacle = Declined("its input is not in bf16, fp16 or fp32", "train in one of those")
         elif autocast is not None and x.dtype not in (autocast, torch.float32):
             obstacle = Declined("its input has one 16-bit type, and autocast the other", "choose the same for both")
         try:

@@ -19,7 +19,7 @@ from liger_dist.blocks.mlp import GatedMlp, Mlp, SquaredReluMlp
 from liger_dist.config import is_given
 from liger_dist.engines.live import weights_of
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit, under_zero3
-from liger_dist.modules.guard import Guarded, check_own_code, watching_state
+from liger_dist.modules.guard import Guarded, check_own_code
 from liger_dist.modules.projection import linear_costs, projection_of
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._glu import Activation
@@ -31,9 +31,10 @@ from liger_dist.recognition.probe import RANKS
 from liger_dist.recognition.tokenwise import check_projection
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.cost import Part, Precision
-from liger_dist.recompute.hooks import with_first_hooks
 from liger_dist.recompute.pending import expect_recompute
 from liger_dist.recompute.scope import current
+from liger_dist.state.guard import Guard
+from liger_dist.state.saved import as_in_first_run
 
 
 def gated_product(activation: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
@@ -63,6 +64,9 @@ class FusedMlp(Guarded):
         form = recognise_mlp(module)
         return None if form is None else cls(module, form)
 
+    def recognised(self) -> object:
+        return self.form[:-1]
+
     def set_aside(self, reason: str | None, *, aloud: bool = True) -> None:
         """An ungated MLP counts under `strict` only where the entry names "mlp"."""
         super().set_aside(reason, aloud=aloud)
@@ -87,16 +91,17 @@ class FusedMlp(Guarded):
         if scope.level != "mlp":
             return self.by_children(x)
         scope.reach("mlp")
-        return watching_state(self, partial(self._recomputed, x, scope.tile_tokens))
+        return self._recomputed(x, scope.tile_tokens)
 
     def _recomputed(self, x: Tensor, tile_tokens: int) -> Tensor:
+        guard = self.guard(exact=False)
         if self._has_collectives():
-            return _in_tiles(self.module, self.by_children, x, None)
+            return _in_tiles(guard, self.by_children, x, None)
         muted = children_muted(self.module)(self.by_children)
         if x.shape[:-1].numel() > tile_tokens and (obstacle := self._tile_obstacle()):
             self.note("is recomputed whole, and not in tiles", str(obstacle), obstacle.remedy)
-            return _in_tiles(self.module, muted, x, None)
-        return _in_tiles(self.module, muted, x, tile_tokens)
+            return _in_tiles(guard, muted, x, None)
+        return _in_tiles(guard, muted, x, tile_tokens)
 
     def _has_collectives(self) -> bool:
         """A child with one of its own is called once, whatever the length on this rank."""
@@ -173,20 +178,21 @@ def _product(form: MlpForm, *projected: Tensor) -> Tensor:
     return gated_product(form.activation, *(projected if form.gate_first else projected[::-1]))
 
 
-def _in_tiles(module: nn.Module, function: Callable[[Tensor], Tensor], x: Tensor, tile_tokens: int | None) -> Tensor:
+def _in_tiles(guard: Guard, function: Callable[[Tensor], Tensor], x: Tensor, tile_tokens: int | None) -> Tensor:
     """`function(x)` for one that treats each token alone, with one checkpoint a tile, or one in all without a size."""
 
-    hooked = with_first_hooks(module, function)  # it keeps the module alive too
-
-    def tile(rows: Tensor) -> Tensor:
+    def tile(repeatable: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         expect_recompute()
         with native_linear():
-            return hooked(rows)
+            return repeatable(rows.clone() if guard.raw else rows)  # or a change to its memory would be made twice
+
+    def checkpointed(rows: Tensor) -> Tensor:
+        return checkpoint(tile, as_in_first_run(guard, function), rows, use_reentrant=False)
 
     rows = x.reshape(-1, x.shape[-1])
     if tile_tokens is None or len(rows) <= tile_tokens:
-        return checkpoint(tile, x, use_reentrant=False)
-    tiles = [checkpoint(tile, part, use_reentrant=False) for part in rows.split(tile_tokens)]
+        return checkpointed(x)
+    tiles = [*map(checkpointed, rows.split(tile_tokens))]
     return torch.cat(tiles).unflatten(0, x.shape[:-1])
 
 

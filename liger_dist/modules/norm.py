@@ -35,6 +35,9 @@ class FusedNorm(Guarded):
         found = recognise_norm(module)
         return None if found is None else cls(module, *found)
 
+    def recognised(self) -> object:
+        return self.formula, self.names, self.width
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.applies() or (self.formula.kind == "dyt" and not keeps_order()):
             return self.stock(*args, **kwargs)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from liger_dist._internals.engines import is_fsdp
 from liger_dist._internals.modules import children, own_tensor, unwrapped
 from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist._internals.peft import FOUR_BIT, LORA, kind_name
@@ -15,7 +16,8 @@ from liger_dist._shadow import shadowed
 from liger_dist.blocks.four_bit import FourBit
 from liger_dist.blocks.lora import Adapted, Adapter
 from liger_dist.blocks.projection import Dense, Projection
-from liger_dist.modules.guard import check_bypass
+from liger_dist.modules.guard import check_bypass, check_own_code
+from liger_dist.modules.swap import Fusion
 from liger_dist.ops._linear import linear_is_plain
 from liger_dist.recognition.mlp import features
 from liger_dist.recognition.trace import Declined
@@ -82,19 +84,32 @@ def adapters_of(module: Any, output: int) -> Iterator[Adapter]:
             raise Declined("its adapter's dropout is of another kind, or drops everything")
         apart = type(a) is not nn.Linear or type(b) is not nn.Linear
         for linear in map(unwrapped, (a, b)) if apart else (a, b):
-            if type(linear) is not nn.Linear or own_tensor(linear, "bias") is not None:
+            sharded = is_fsdp(linear, "FSDPModule") and type(linear).__bases__[-1] is nn.Linear
+            if not (sharded or type(linear) is nn.Linear) or own_tensor(linear, "bias") is not None:
                 raise Declined("its adapter has a bias, or is no pair of matrices", "plain LoRA is fused")
-            check_bypass(linear)
+            check_own_code([linear], Fusion()) if sharded else check_bypass(linear)  # FSDP2's hooks will run
         of_a, of_b = (None, None) if apart else (own_tensor(a, "weight"), own_tensor(b, "weight"))
-        fetch = partial(lambda *pair: tuple(map(weight_by_call, pair)), a, b) if apart else None
+        fetch = partial(_fetch, a, b) if apart else None
         yield Adapter(output, a.out_features, of_a, of_b, float(module.scaling[name]), probability, fetch)
 
 
-def weight_by_call(module: nn.Module) -> Tensor:
-    """A differentiable copy of a Linear's weight, which an engine may have whole only inside that module's call."""
+def _fetch(a: nn.Module, b: nn.Module, needs_input_grad: bool) -> tuple[Tensor, Tensor]:
+    first = weight_by_call(a, needs_input_grad)
+    return first, weight_by_call(b, first.requires_grad)
+
+
+def weight_by_call(module: nn.Module, needs_input_grad: bool = True) -> Tensor:
+    """A differentiable copy of a Linear's weight, which an engine may have whole only inside that module's call.
+
+    FSDP2 reduces a unit's gradients when that of its input is ready, or else last of all. Another rank may run the
+    module's own code, so the call gets an input that needs a gradient whenever the real one would.
+    """
     linear: Any = unwrapped(module)
-    with shadowed(linear, "forward", lambda: linear.weight.clone()):
-        return module()
+    inputs = []
+    if needs_input_grad and is_fsdp(module, "FSDPModule"):
+        inputs.append(torch.zeros((), device=own_tensor(linear, "weight").device, requires_grad=True))
+    with shadowed(linear, "forward", lambda *zero: linear.weight + zero[0] if zero else linear.weight.clone()):
+        return module(*inputs)
 
 
 class LinearCost(NamedTuple):

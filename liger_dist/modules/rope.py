@@ -33,8 +33,11 @@ class FusedRope(Guarded):
             self.note("applies RoPE unfused", reason, Declined(reason).remedy)
         return result
 
-    def _settings(self) -> dict[str, Any]:
-        return {}  # the module's own code runs, and reads them itself
+    def _new_guard(self, *more: object) -> None:
+        return None
+
+    def is_as_probed(self) -> bool:
+        return True  # the module's own code runs, and `rebound` watches its RoPE functions
 
     def others_code(self, fusion: Fusion) -> str | None:
         functions = (own_forward(function, fusion) for function in kernel_functions(self.module))

@@ -3,12 +3,15 @@
 A swap holds nothing of a call, and its module only weakly: threads share it, and `del model` frees the weights at once.
 """
 
+import copy
 import inspect
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType
 from typing import Any, ClassVar, TypeVar
 
 from torch import nn
@@ -16,10 +19,13 @@ from torch import nn
 from liger_dist._internals.modules import PARKED, REPLICATE, forward_slot
 from liger_dist._internals.transformers import runs_default_kernel
 from liger_dist.config import Config
-from liger_dist.report import Report, note, starred
+from liger_dist.recognition.stacks import outside_layers
+from liger_dist.report import Report, note, starred, withdraw
+from liger_dist.state.guard import Guard, Watch
 
 _Swap = TypeVar("_Swap", bound="Swap")
-_LIST = "_liger_dist_swaps"
+_UNDO = "undo that, if it should be"
+_LIST, _REDUCE = "_liger_dist_swaps", "__reduce_ex__"
 
 
 @dataclass(eq=False)
@@ -61,16 +67,18 @@ class Swap:
     previous: Any = None  # what stood in the slot before
     removed = reached = False
     _wraps_anything = True  # what it finds when it is installed
+    _watch: Watch | None = None
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._token = weakref.ref(module), uuid.uuid4()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_module": self.module}
+        return vars(self) | {"_module": self.module, "_watch": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _module=weakref.ref(state["_module"]))
         self.fusion.swaps.append(weakref.ref(self))
+        vars(self.module).setdefault(_REDUCE, self._reduce_module)
 
     @property
     def module(self) -> nn.Module:
@@ -95,6 +103,10 @@ class Swap:
         return _Unbound(self)
 
     @property
+    def __code__(self) -> CodeType:
+        return type(self.module).forward.__code__  # which torch.export reads
+
+    @property
     def __signature__(self) -> inspect.Signature:
         # Trainer and `generate` choose their arguments by the signature of `forward`.
         return inspect.signature(type(self.module).forward.__get__(self.module))
@@ -109,12 +121,24 @@ class Swap:
         module = self.module
         return type(module).forward(module, *args, **kwargs)
 
+    def guard(self, exact: bool = True) -> Guard:
+        """Of all that a call of the module may read, as that is now. See `Watch.current`."""
+        self._watch = self._watch or Watch()
+        return self._watch.current(self._guard_of_call, exact)
+
+    def _guard_of_call(self) -> Guard:
+        """A whole model's leaves out the layers, which have their own, and the hooks, which no rehearsal runs."""
+        if not self.of_model:
+            return Guard(self.module.modules())
+        return Guard(outside_layers(self.module), calls=False)
+
     def install(self: _Swap, fusion: Fusion | None = None, name: str = "") -> _Swap:
         self.fusion, self.name = fusion or Fusion(), name
         self.fusion.swaps.append(weakref.ref(self))
         state = vars(self.module)
         state.setdefault(_LIST, []).append(self)
         state.setdefault(REPLICATE, self._stock_replica)
+        state.setdefault(_REDUCE, self._reduce_module)
         if self._wraps_anything:
             self._take(self._place())
         self.stand()
@@ -149,28 +173,69 @@ class Swap:
             self.previous, state[place] = None if _is_bound_stock(self.module, found) else found, self.entry
 
     def note(self, what: str, reason: str, remedy: str, *, aloud: bool = True) -> None:
-        note(self.fusion.report, f"{starred(self.name)} {what}: {reason}; {remedy}.", aloud=aloud)
+        """It is withdrawn when a training call does not make it again."""
+        note(self.fusion.report, f"{starred(self.name)} {what}: {reason}; {remedy}.", aloud=aloud, topic=self.name)
 
     def set_aside(self, reason: str | None, *, aloud: bool = True) -> None:
         """Move this module's line of the report to the skipped ones, or with None, back to the fused."""
-        report = self.fusion.report
-        if reason is None:
-            if self.part is not None and report.skipped.pop(self.name, ""):
-                report.fused[self.name] = self.part
-            return
-        if self.part is not None:
+        report, name = self.fusion.report, starred(self.name)
+        if self.part is None:
+            return None if reason is None else self.note("is not fused", reason, _UNDO, aloud=aloud)
+        if (before := report.skipped.pop(self.name, None)) is not None:
+            report.fused[self.name] = self.part
+            if before != reason and (name, before) not in ((starred(it), why) for it, why in report.skipped.items()):
+                withdraw(report, _not_fused(name, before))
+        if reason is not None:
             report.fused.pop(self.name, None)
             report.skipped[self.name] = reason
-        self.note("is not fused", reason, "undo that, if it should be", aloud=aloud)
+            note(report, _not_fused(name, reason), aloud=aloud)
 
     def _stock_replica(self) -> nn.Module:
         """`nn.DataParallel` copies a module's `__dict__`, and a swap in it would use the original's weights."""
         replica = getattr(type(self.module), REPLICATE)(self.module)
         state = vars(replica)
-        del state[REPLICATE]
+        del state[REPLICATE], state[_REDUCE]
         for swap in state.pop(_LIST, [])[::-1]:
             _vacate(replica, swap, None if swap.slot == "forward" else swap.previous)
         return replica
+
+    def _reduce_module(self, protocol: int) -> tuple[Any, ...]:
+        """`copy.copy` shares the entries of a module's `__dict__`, and a swap among them would run the original."""
+        make, arguments, *rest = type(self.module).__reduce_ex__(self.module, protocol)
+        return _blank_copy, (make, arguments), *rest
+
+
+def _not_fused(name: str, reason: str) -> str:
+    return f"{name} is not fused: {reason}; {_UNDO}."
+
+
+def _blank_copy(make: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
+    module = make(*arguments)
+    vars(module)["__setstate__"] = partial(_fill_copy, module)
+    return module
+
+
+def _fill_copy(module: nn.Module, state: dict[str, Any]) -> None:
+    """A deep copy comes with swaps of its own. A shallow one is given copies."""
+    del vars(module)["__setstate__"]
+    module.__setstate__(state)
+    shared, own = (
+        [swap for swap in swaps(module) if vars(swap).get("_module", lambda: module)() is not module],
+        vars(module),
+    )
+    if not shared:
+        return
+    copies = [copy.copy(swap) for swap in shared]
+    for swap in copies:
+        swap._module = weakref.ref(module)
+
+    def rebound(entry: object) -> object:
+        return next((new.entry for old, new in zip(shared, copies, strict=True) if entry == old.entry), entry)
+
+    for swap in copies:
+        swap.previous = rebound(swap.previous)
+    own.update({place: rebound(own[place]) for place in {*PARKED, *(swap.slot for swap in shared)} & own.keys()})
+    own.update({_LIST: copies, REPLICATE: copies[0]._stock_replica, _REDUCE: copies[0]._reduce_module})
 
 
 class _Unbound:
@@ -239,6 +304,7 @@ def take_off(swap: Swap) -> None:
     if not state[_LIST]:
         del state[_LIST]
         state.pop(REPLICATE, None)
+        state.pop(_REDUCE, None)
     _vacate(module, swap, swap.previous)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from liger_dist._internals.autograd import accumulates_unseen, embedding_lookup
 from liger_dist.ops._dispatch import runs_kernels
 
+_WAITING, _ON_DEFAULT = "liger-dist waits", "liger-dist is on the default stream"  # in an accumulator's metadata
 _STEPS_BACK = 8  # from the first layer's input to the lookup: a scale, a cast, and the dropping of padding
 
 
@@ -30,10 +31,31 @@ def may_accumulate(accumulator: Any) -> bool:
         return False
     if getattr(parameter, "grad_dtype", parameter.dtype) != parameter.dtype or torch.is_anomaly_enabled():
         return False
-    # An accumulator on another stream waits for this one only if it is given a tensor.
-    if parameter.is_cuda and torch.cuda.current_stream(parameter.device.index).cuda_stream:
-        return False
-    return accumulates_unseen(accumulator, parameter)
+    if not parameter.is_cuda:
+        return accumulates_unseen(accumulator, parameter)
+    stream = torch.cuda.current_stream(parameter.device.index)
+    waiting = accumulator.metadata.pop(_WAITING, None)  # from the head, if this is its tied embedding
+    if waiting is not None:
+        waiting.remove()
+    unseen = not stream.cuda_stream and accumulates_unseen(accumulator, parameter)
+    if (unseen or waiting is not None) and not accumulator.metadata.get(_ON_DEFAULT):
+        _wait_before(accumulator, torch.cuda.default_stream(parameter.device.index))
+    return unseen
+
+
+def _wait_before(accumulator: Any, stream: torch.cuda.Stream) -> None:
+    """An accumulator runs on the stream on which it was made, with DDP's hook, and autograd makes that one wait for
+    ours only if it hands over a tensor. Only a hook on the accumulator can learn which stream that is."""
+    metadata = accumulator.metadata
+
+    def wait(_: object) -> None:
+        metadata.pop(_WAITING).remove()
+        own = torch.cuda.current_stream(stream.device_index)
+        metadata[_ON_DEFAULT] = own == stream
+        if own != stream:
+            own.wait_stream(stream)
+
+    metadata[_WAITING] = accumulator.register_prehook(wait)
 
 
 def delivered(accumulator: Any, grad: Tensor | None) -> Tensor | None:
@@ -56,16 +78,18 @@ def add_embedding_by_rows(embedded: Tensor) -> None:
         following = node.next_functions[0][0]
         if (lookup := embedding_lookup(node)) is not None:
             if "by rows" not in node.metadata:  # several stacks may start from one lookup
-                node.metadata["by rows"] = hooks = dict[str, Any]()
-                hooks["all"] = node.register_prehook(partial(_add_rows, following, hooks, *lookup)).hooks_dict_ref
+                node.metadata["by rows"] = hooks = dict[str, Any](lookup=lookup)
+                hooks["all"] = node.register_prehook(partial(_add_rows, following, hooks)).hooks_dict_ref
             return
         node = following
 
 
-def _add_rows(accumulator: Any, hooks: dict[str, Any], ids: Tensor, padding: int, grads: tuple[Any]) -> Any:
-    if grads[0] is None or len(hooks["all"]()) > 1 or not may_accumulate(accumulator):
+def _add_rows(accumulator: Any, hooks: dict[str, Any], grads: tuple[Any]) -> Any:
+    """Once: a kept loss keeps this hook, which must not keep the ids."""
+    if (lookup := hooks.pop("lookup", None)) is None or grads[0] is None or len(hooks["all"]()) > 1:
         return None
-    if (total := accumulator.variable.grad) is None or (count := ids.numel()) >= len(total):
+    (ids, padding), total = lookup, getattr(getattr(accumulator, "variable", None), "grad", None)
+    if total is None or (count := ids.numel()) >= len(total) or not may_accumulate(accumulator):
         return None
     # Each token's rows are summed at its first place, by the stock kernel. The other places then add zeros, so the
     # order of the atomic adds does not show.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,10 +11,9 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.attention import flash_backward, flash_forward, has_flash
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.autograd import never_compiled, release
 from liger_dist.ops._dispatch import autocast_dtype, math_dtype, plain_numbers, without_autocast
-from liger_dist.ops._first_order import first_order
-from liger_dist.ops._layer import Node, check_device, check_input
+from liger_dist.ops._layer import Node, check_device, check_input, differentiate
 
 # The PyTorch path's scores: so many queries at a time, or eight times that on a GPU, and at most so many elements.
 BLOCK_QUERIES, _SCORES = 128, 2**24
@@ -61,7 +61,7 @@ def attention(
     which waits for the device; a list or a CPU tensor does not.
     window: a token sees those fewer than `window` places away, itself included. sinks: (heads,), a logit that joins
     each softmax and has no value. scale: by default `size ** -0.5`. Keeps its inputs, its result, and one float for
-    each token and head. There is no second derivative.
+    each token and head.
     """
     if (dtype := autocast_dtype(q)) is not None and q.dtype != torch.float64:
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
@@ -134,15 +134,19 @@ class _Attention(Node):
         return out, lse
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
+        pattern = ctx.pattern
+        release(ctx)
         if grad is None:
             return (None,) * 6
+        if torch.is_grad_enabled():
+            formula = partial(_formula, pattern)
+            return *differentiate(formula, (q, k, v, sinks), ctx.needs_input_grad[:4], grad), None, None
         if _on_flash(q):
-            grads = flash_backward(grad.contiguous(), q, k, v, out, lse, *_for_flash(ctx.pattern, q.device))
+            grads = flash_backward(grad.contiguous(), q, k, v, out, lse, *_for_flash(pattern, q.device))
         else:
-            grads = _blockwise_backward(grad, q, k, v, out, lse, ctx.pattern)
+            grads = _blockwise_backward(grad, q, k, v, out, lse, pattern)
         of_sinks = None
         if ctx.needs_input_grad[3]:
             along = (grad * out).sum(-1, dtype=lse.dtype)
@@ -185,13 +189,26 @@ def _grouped(x: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).transpose(0, 1).unflatten(0, (k.shape[1], -1))
 
 
+def _formula(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+    """The same under autograd, for second derivatives."""
+    outs = []
+    with without_autocast(q):
+        for _, keys, _, scores in _blocks(q, k, pattern):
+            weights = (scores - _log_sums(scores, sinks)).exp()
+            outs.append((weights @ _grouped(v[keys], k, scores.dtype)).flatten(0, 1).transpose(0, 1))
+    return torch.cat(outs).to(q.dtype) if outs else q + 0
+
+
+def _log_sums(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    total = scores.logsumexp(-1, keepdim=True)
+    return total if sinks is None else torch.logaddexp(total, sinks.to(total.dtype).view(len(scores), -1, 1, 1))
+
+
 def _blockwise(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern) -> tuple[Tensor, Tensor]:
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[1::-1], dtype=math_dtype(q))
     with without_autocast(q):
         for rows, keys, _, scores in _blocks(q, k, pattern):
-            total = scores.logsumexp(-1, keepdim=True)
-            if sinks is not None:
-                total = torch.logaddexp(total, sinks.to(total.dtype).view(k.shape[1], -1, 1, 1))
+            total = _log_sums(scores, sinks)
             out[rows] = (scores.sub_(total).exp_() @ _grouped(v[keys], k, total.dtype)).flatten(0, 1).transpose(0, 1)
             lse[:, rows] = total.flatten(0, 1)[..., 0]
     return out, lse

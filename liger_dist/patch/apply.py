@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from liger_dist import _internals
@@ -19,7 +18,7 @@ from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.norm import FusedNorm
 from liger_dist.modules.rope import FusedRope
 from liger_dist.modules.swap import Fusion, Swap, as_now, own_forward, swap_of, swaps, swaps_in, take_off
-from liger_dist.ops._dispatch import prepare_compiler
+from liger_dist.ops._dispatch import KERNEL_DTYPES, prepare_compiler
 from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, note_checkpointing
 from liger_dist.patch.model import FusedModel, is_hf_model
 from liger_dist.planner.fit import Fit
@@ -29,7 +28,6 @@ from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.pending import around_recomputes
 from liger_dist.report import Report, announce, note, starred
 
-# Each `of` changes nothing. It returns the swap, or None for a module of another kind, or raises `Declined`.
 _KINDS: tuple[Any, ...] = FusedNorm, FusedMlp, FusedGate, FusedRope
 _REPORT = "_liger_dist_report"
 before_apply: list[Callable[[nn.Module], None]] = []  # what the integrations do to each model
@@ -151,7 +149,8 @@ def _fuse_experts(module: nn.Module, name: str, fusion: Fusion) -> None:
         report.fused[name], _ = swap.part, report.skipped.pop(name, None)
     except Declined as reason:
         what = f'{starred(name)} runs its own code, so "experts" has no effect'
-        note(report, f"{what}: {reason}; {reason.remedy}.", aloud=False)
+        topic = name if swap_of(module, FusedExperts) else None  # they are asked again in each call
+        note(report, f"{what}: {reason}; {reason.remedy}.", aloud=False, topic=topic)
         if fusion.config.strict and is_given(fusion.config, "experts"):
             report.skipped[name] = str(reason)
 
@@ -176,7 +175,7 @@ def _fuse_layers(model: nn.Module, fusion: Fusion) -> None:
         if getattr(swap.module, "gradient_checkpointing", False):
             note_checkpointing(fusion, aloud=False)
         try:
-            swap.report(swap.expected(torch.float32), aloud=False)
+            swap.report(swap.expected(*KERNEL_DTYPES), aloud=False)
         except Declined as reason:
             swap.report(reason, aloud=False)
     for owner in [module for module in model.modules() if is_hf_model(module)] or [model] * bool(found):

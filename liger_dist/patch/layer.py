@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from liger_dist._internals.autograd import may_install_hooks, never_compiled, when_traced
+from liger_dist._internals.modes import selective_checkpoint
 from liger_dist._internals.transformers import CHECKPOINT
 from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.config import Config, is_given
-from liger_dist.modules.guard import transformed, watching_state
 from liger_dist.modules.layer import FusedLayer
+from liger_dist.modules.modes import mode_obstacle
 from liger_dist.modules.steps import spread
 from liger_dist.modules.swap import Fusion, Swap, swap_of
 from liger_dist.ops._accumulation import add_embedding_by_rows
@@ -20,12 +21,12 @@ from liger_dist.planner.fit import Fit
 from liger_dist.recognition.stacks import can_recompute, checkpoints_in_forward
 from liger_dist.recognition.trace import Declined
 from liger_dist.recompute.checkpoint import Recompute, compiled_recompute
-from liger_dist.recompute.hooks import with_first_hooks
 from liger_dist.recompute.lean import Lean
 from liger_dist.recompute.offload import Offloader, check_host_memory
 from liger_dist.recompute.pending import expect_recompute
 from liger_dist.recompute.scope import Scope, current
-from liger_dist.report import note
+from liger_dist.report import looked_at, note, set_path
+from liger_dist.state.saved import as_in_first_run
 
 RECOMPUTING = ("layer", "offload", "fit")
 _NO_CACHE = (Tensor, tuple, list, dict, str, int, float, type(None))
@@ -34,7 +35,7 @@ _NO_CACHE = (Tensor, tuple, list, dict, str, int, float, type(None))
 class LayerAtLevel(FusedLayer):
     """`alike` is the number of layers of its class, and `fit` plans for all of them."""
 
-    without_gradients = False  # whether it has been called so
+    without_gradients = False  # whether it has been called so, in its model's present call
     is_first = False  # of its stack
 
     def __init__(self, layer: nn.Module, alike: int, fit: Fit | None) -> None:
@@ -57,13 +58,14 @@ class LayerAtLevel(FusedLayer):
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.reached, layer, config = True, self.module, self.fusion.config
         mask = None
+        looked_at(self.name)
         if Mask in map(type, (*args, *kwargs.values())):
             args, kwargs, mask = self._settled(args, kwargs)
         hidden = args[0] if args else kwargs.get("hidden_states")
         call, level = partial(self._run, *_besides_hidden(args, kwargs), mask), config.activations
-        if type(hidden) is not Tensor or transformed():
+        if obstacle := _obstacle_to_levels(hidden):
             if torch.is_grad_enabled():
-                self.report(transformed() or Declined("its input is no plain tensor, so no level applies either"))
+                self.report(obstacle)
             return self.stock(*args, **kwargs) if hidden is None else self._as_stock(args, kwargs, mask, hidden)
         if self.is_first and hidden.grad_fn is not None:
             add_embedding_by_rows(hidden)
@@ -104,9 +106,14 @@ class LayerAtLevel(FusedLayer):
 
     def _run(self, args: Any, kwargs: dict[str, Any], mask: Mask | None, scope: Scope | None, hidden: Tensor) -> Any:
         forward, only_blocks = self.prepared(args, kwargs, mask, scope, hidden)
-        if scope is not None and scope.stops_early and not only_blocks:  # a checkpoint will call the modules again
-            return watching_state(self, partial(scope.run, with_first_hooks(self.module, forward), hidden, False))
-        return (scope or Scope("keep", 0)).run(forward, hidden, only_blocks)
+        if scope is None or only_blocks or scope.level == "keep" or not torch.is_grad_enabled():
+            self._watch.release() if self._watch else None
+            return (scope or Scope("keep", 0)).run(forward, hidden, only_blocks)
+        guard = self.guard(exact=False)
+        scope.trusts_versions = not guard.raw
+        if scope.stops_early:  # a checkpoint will call the modules again
+            forward = as_in_first_run(guard, forward)
+        return scope.run(forward, hidden, False)
 
     def _settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Mask | None]:
         """With stock's mask unless there are documents or padding is dropped. The first layer decides."""
@@ -162,6 +169,7 @@ class LayerAtLevel(FusedLayer):
             first = output[0] if isinstance(output, tuple | list) and output else output
             if getattr(first, "requires_grad", False):
                 what = f'keeps as much at "{scope.level}" as at "{scope.reached}"'
+                reason = reason if scope.trusts_versions else "code in it may change tensors through `.data`"
                 self.note(what, reason, 'set "activations": "layer" to keep less')
         return output
 
@@ -173,7 +181,7 @@ class LayerAtLevel(FusedLayer):
             return Declined(stays + "it cannot be reached")
         if not is_given(self.fusion.config, "activations") and not theirs.is_plain():
             return Declined(stays + "it has options of its own", 'ask for a level with "activations"')
-        if not torch.is_grad_enabled() or not may_install_hooks() or transformed():
+        if not torch.is_grad_enabled() or not may_install_hooks() or mode_obstacle():
             return Declined(stays + "it runs inside saved-tensor hooks of somebody else's", "take those away")
         if type(args[0] if args else kwargs.get("hidden_states")) is not Tensor or has_cache(args, kwargs):
             return Declined(stays + "the layer is given a key-value cache, or no plain tensor", "pass no cache")
@@ -208,18 +216,30 @@ class TheirCheckpoint(Swap):
 def note_checkpointing(fusion: Fusion, *, aloud: bool = True) -> None:
     if is_given(fusion.config, "activations"):
         what = f'"activations": "{fusion.config.activations}" takes the place of transformers\' gradient checkpointing'
-        note(fusion.report, f'{what}; to keep only each layer\'s input, leave "activations" out.', aloud=aloud)
+        note(
+            fusion.report, f'{what}; to keep only each layer\'s input, leave "activations" out.', aloud=aloud, topic=""
+        )
     else:
         what = "transformers' gradient checkpointing is on, so each layer keeps only its input and is recomputed"
-        note(fusion.report, f'{what}; to spend memory on speed, set "activations": "fit".', aloud=aloud)
+        note(fusion.report, f'{what}; to spend memory on speed, set "activations": "fit".', aloud=aloud, topic="")
 
 
 @when_traced
 def _note_compiled(key: str) -> None:
-    fusion = Fusion.by_key[key]
+    report = Fusion.by_key[key].report
     what = "Under torch.compile the layers run their own code, for the compiler to fuse"
-    note(fusion.report, f'{what}, and every level beyond "lean" runs as "layer", with no budget; drop it to use ours.')
-    fusion.report._whole.update(dict.fromkeys(fusion.report._whole, False))
+    what += ', and every level beyond "lean" runs as "layer", with no budget'
+    note(report, f"{what}; drop it to use ours.", topic=next(reversed(report._whole), None))
+    for name in report._whole:
+        set_path(report, name, False)
+
+
+def _obstacle_to_levels(hidden: object) -> Declined | None:
+    if type(hidden) is not Tensor:
+        return Declined("its input is no plain tensor, so no level applies either")
+    if selective_checkpoint():
+        return Declined("a checkpoint's policy chooses among its ops", "take that away, and set a level")
+    return mode_obstacle()
 
 
 def _besides_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...] | None, dict[str, Any]]:

@@ -1,6 +1,8 @@
 """The forward of a model: it settles what must be settled before its layers and their hooks run."""
 
 import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,16 +12,19 @@ from torch import Tensor, nn
 
 from liger_dist._internals.autograd import never_compiled
 from liger_dist._internals.engines import known_to_zero3
+from liger_dist._internals.modes import has_no_values, is_batched
 from liger_dist._internals.transformers import CHECKPOINT, named_kernels
 from liger_dist.batches import masks
+from liger_dist.batches.cache import continue_with
+from liger_dist.batches.positions import cutting_at_starts, starts, watch_packed_rows
 from liger_dist.engines.zero3 import make_unit, under_zero3
 from liger_dist.modules.experts import cover_adapters
 from liger_dist.modules.guard import Guarded
 from liger_dist.modules.swap import Swap, own_forward, swap_of
 from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, TheirCheckpoint, has_cache
 from liger_dist.patch.sequence import SplitCall
-from liger_dist.patch.trunk import Trunk
-from liger_dist.report import note
+from liger_dist.patch.trunk import Readers, Trunk
+from liger_dist.report import note, reviewing, set_path
 
 
 class FusedModel(Swap):
@@ -29,36 +34,61 @@ class FusedModel(Swap):
 
     def __init__(self, model: nn.Module, layers: list[LayerAtLevel]) -> None:
         super().__init__(model)
-        self.layers, self._verdicts = layers, dict[Any, Any]()
+        self.layers, self.readers = layers, Readers()
         self._names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._takes_cache = "use_cache" in self._names or ("kwargs" in self._names and is_hf_model(model))
+        if is_hf_model(model):
+            watch_packed_rows()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_verdicts": {}, "layers": list(filter(Swap.has_module, self.layers))}
+        return super().__getstate__() | {"layers": list(filter(Swap.has_module, self.layers))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"readers": Readers()})
+        if is_hf_model(self.module):
+            watch_packed_rows()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.removed:
+        if self.removed or torch.compiler.is_exporting():
             return self.stock(*args, **kwargs)
-        if not torch.compiler.is_compiling():  # layers may have been taken out since `apply`
-            self.layers = list(filter(Swap.has_module, self.layers))
-        training = self.module.training and torch.is_grad_enabled()
-        split = self._split() if not torch.compiler.is_compiling() and dist.is_initialized() else None
-        if training and self.layers and self._drops_cache(args, kwargs, split is not None):
-            kwargs["use_cache"] = False
         if torch.compiler.is_compiling():
-            return self.stock(*args, **kwargs)
-        covered, idle = self._prepare(), [layer for layer in self.layers if not layer.without_gradients]
-        forward, config = partial(self.stock, *args, **kwargs), self.fusion.config
+            return self._without_cache(args, kwargs, False)(*args, **kwargs)
+        with reviewing(self.fusion.report) if torch.is_grad_enabled() else nullcontext():
+            return self._eager(args, kwargs)
+
+    def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.layers = list(filter(Swap.has_module, self.layers))  # some may have been taken out since `apply`
+        split, config = self._split() if dist.is_initialized() else None, self.fusion.config
+        forward = partial(self._without_cache(args, kwargs, split is not None), *args, **kwargs)
+        arguments = dict(zip(self._names, args, strict=False)) | kwargs
+        continue_with(arguments.get("past_key_values"), arguments.get("attention_mask"))
+        covered = self._prepare()
+        for layer in self.layers:
+            layer.without_gradients = False
         if split is not None:
-            output = split.run(forward, self.argument("position_ids", args, kwargs))
+            output = split.run(forward, arguments.get("position_ids"))
         elif (config.attention or config.unpad) and is_hf_model(self.module):
-            output = Trunk(self, self.layers, self._verdicts, dict(zip(self._names, args, strict=False)) | kwargs).run(
-                forward
-            )
+            output = Trunk(self, self.layers, self.readers, arguments).run(forward)
         else:
             output = forward()
-        self._review(covered, [layer for layer in idle if layer.without_gradients])
+        self._review(covered, [layer for layer in self.layers if layer.without_gradients])
         return output
+
+    def _without_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any], split: bool) -> Callable[..., Any]:
+        """The forward to call. If the call must go without a key-value cache, this says so in `kwargs`."""
+        if not (
+            self.module.training and torch.is_grad_enabled() and self.layers and self._drops_cache(args, kwargs, split)
+        ):
+            return self.stock
+        kwargs["use_cache"] = False
+        checkpointed = getattr(self.layers[0].module, "gradient_checkpointing", False)  # then stock has none either
+        return partial(cutting_at_starts, self.stock) if self._config_wants_cache() and not checkpointed else self.stock
+
+    def _config_wants_cache(self) -> bool:
+        config: Any = getattr(self.module, "config", None)
+        return bool(
+            getattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "use_cache", True)
+        )
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         position = self._names.index(name) if name in self._names else len(args)
@@ -80,18 +110,17 @@ class FusedModel(Swap):
         positions = self.argument("position_ids", args, kwargs)
         if not isinstance(positions, Tensor) or self.argument("attention_mask", args, kwargs) is not None:
             return recomputes
-        config: Any = getattr(self.module, "config", None)
-        if not getattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "use_cache", True):
-            return recomputes
-        return compiling or self._is_packed(positions) or recomputes
+        return (self._config_wants_cache() and (compiling or self._is_packed(positions))) or recomputes
 
     @never_compiled
     def _is_packed(self, positions: Tensor) -> bool:
         """With a cache, transformers lets the documents of a packed row attend to each other."""
-        packed = positions.ndim == 2 and bool((positions.diff() != 1).any())
+        readable = positions.ndim == 2 and positions.numel() and not (has_no_values(positions) or is_batched(positions))
+        packed = bool(readable and starts(positions)[:, 1:].any())
         if packed:
             what = "The documents of a packed row are kept apart, and no key-value cache is returned"
-            note(self.fusion.report, f"{what}, though the config asks for one; pass use_cache=True to let them mix.")
+            sentence = f"{what}, though the config asks for one; pass use_cache=True to let them mix."
+            note(self.fusion.report, sentence, topic="")
         return packed
 
     @never_compiled
@@ -133,7 +162,7 @@ class FusedModel(Swap):
             if not swap.reached and (swap.part or isinstance(swap, LayerAtLevel)):
                 swap.set_aside((isinstance(swap, Guarded) and own_forward(swap.module, self.fusion)) or swap.unreached)
                 if isinstance(swap, LayerAtLevel):
-                    self.fusion.report._whole[swap.name] = False
+                    set_path(self.fusion.report, swap.name, False)
         if torch.is_grad_enabled():
             for layer in without_gradients if self.fusion.config.activations != "keep" else ():
                 what = f'keeps nothing, so "{self.fusion.config.activations}" changes nothing'

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_dist._home import home
@@ -18,6 +17,7 @@ from liger_dist._internals.autograd import never_compiled, version
 from liger_dist._internals.parallel import context_parallel_group, ulysses
 from liger_dist._shadow import shadowed
 from liger_dist.batches import masks
+from liger_dist.batches.positions import starts
 from liger_dist.modules.swap import Swap, swap_of
 from liger_dist.ops._attention import Documents, Pattern, attend
 from liger_dist.recognition.attend import check_options
@@ -81,9 +81,9 @@ class SplitCall:
 
     def _refuse_documents(self, positions: Tensor) -> None:
         """A rank's own positions jump in any case, since it has a part from each half of the sequence."""
-        starts = (positions.flatten(0, -2)[0 if positions.ndim > 2 else slice(None)] == 0).sum(-1).reshape(-1)
-        dist.all_reduce(starts, group=self._group)
-        if starts.max() > 1:
+        firsts = (positions.flatten(0, -2)[0 if positions.ndim > 2 else slice(None)] == 0).sum(-1).reshape(-1)
+        dist.all_reduce(firsts, group=self._group)
+        if firsts.max() > 1:
             raise RuntimeError(
                 "context parallelism cannot keep the documents of a packed row apart; use DeepSpeed's Ulysses, "
                 "or pass one document a row"
@@ -126,9 +126,8 @@ class _Exchange(Swap):
         """Between the two all-to-alls: some heads of the whole sequence. `own` are this rank's positions."""
         (rows, _, length, size), window = args[0].shape, options.get("sliding_window")
         if self._last[0]() is not own or own.is_inference() or self._last[1] != version(own):  # once for all layers
-            jumps = options["position_ids"].expand(rows, length).diff() != 1
-            starts = F.pad(jumps, (1, 0), value=True).flatten().nonzero()[:, 0].tolist()
-            found = Documents.of([*starts, rows * length], own.device)
+            firsts = starts(options["position_ids"].expand(rows, length)).flatten().nonzero()[:, 0].tolist()
+            found = Documents.of([*firsts, rows * length], own.device)
             self._last = weakref.ref(own), 0 if own.is_inference() else version(own), found
         documents: Any = self._last[2]
         if documents.longest == length and len(documents.bounds) == rows + 1 and (window or length) >= length:

@@ -1,58 +1,89 @@
 """Decide for each call of a model whether its layers attend within documents, and whether its padding is dropped."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from liger_dist._internals.modules import CALL, children, foreign_hook, only_autocasts, only_moved, unwrapped
+from liger_dist._internals.modules import CALL, children, only_autocasts, only_moved, unwrapped
 from liger_dist._internals.transformers import has_foreign_experts, supports_sdpa
 from liger_dist.batches import masks
 from liger_dist.batches.batch import Batch, Rules
+from liger_dist.batches.uncomputed import Uncomputed
 from liger_dist.config import is_given
 from liger_dist.engines.live import weights_of
 from liger_dist.head.call import thread
-from liger_dist.head.rehearsal import attends_causally, drops_padding, passes_masks_on
-from liger_dist.modules.guard import transformed
-from liger_dist.modules.swap import Swap, swap_of, swaps
+from liger_dist.head.rehearsal import attends_causally, drops_padding, form_of, passes_masks_on
+from liger_dist.modules.guard import check_no_hook, check_own_code
+from liger_dist.modules.modes import mode_obstacle
+from liger_dist.modules.swap import Fusion, Swap, swap_of, swaps
 from liger_dist.patch.layer import LayerAtLevel
+from liger_dist.patch.second_run import CACHE, ROUTER_LOGITS, RandomState, SecondRun, is_sharded
 from liger_dist.recognition.attend import check_stock_attention
+from liger_dist.recognition.probe import KEEPS_STATE, remembered
 from liger_dist.recognition.trace import Declined
-from liger_dist.report import note
+from liger_dist.report import looked_at, note
+from liger_dist.state.guard import Guard
 
 _LOST = {"attention": "Attention takes a dense mask", "unpad": "Padding is not dropped"}
-_CHANGED = "the model has changed since its first call", "call `apply` again"
+
+
+@dataclass
+class Readers:
+    """What is known of the code that gets a trunk's outputs."""
+
+    read: set[str] = field(default_factory=set)  # the outputs that it has read at the padding
+    watched: bool = False  # whether it has been given router logits in a call that kept its padding
 
 
 class Trunk(Rules):
-    """One call of a model whose own forward may make masks. `verdicts` are what its rehearsals have shown."""
+    """One call of a model whose own forward may make masks."""
 
-    def __init__(self, swap: Swap, layers: Sequence[Swap], verdicts: dict[Any, Any], arguments: dict[str, Any]) -> None:
-        self._swap, self.fusion, self._verdicts, self._arguments = swap, swap.fusion, verdicts, arguments
+    def __init__(self, swap: Swap, layers: Sequence[Swap], readers: Readers, arguments: dict[str, Any]) -> None:
+        self._swap, self.fusion, self._readers, self._arguments = swap, swap.fusion, readers, arguments
         self._layers = [layer.module for layer in layers]
         self._config, self._call, self._batch = swap.fusion.config, thread.call, Batch(self)
         self._paths: list[str] = []  # of the layers that get the masks
-        self._trains = torch.is_grad_enabled()
+        self._guards: list[Guard] = []  # of the model's own code, and if padding is dropped, then of each layer
+        self._trains, self._outer = torch.is_grad_enabled(), masks.thread.maker
+        self._routed = bool(self._asked_for("output_router_logits"))
+        self._random: RandomState | None = None
         self.asked = False  # whether this model, or one inside it, has asked for a mask
 
-    def run(self, forward: Callable[[], Any]) -> Any:
+    def run(self, forward: "partial[Any]") -> Any:
         masks.watch_masks()
-        outer, masks.thread.maker, batch = masks.thread.maker, self, self._batch
+        outer, masks.thread.maker, batch = self._outer, self, self._batch
+        if self._call is not None and isinstance(mask := self._arguments.get("attention_mask"), Tensor):
+            self._random = RandomState(mask.device)
         try:
             output = forward()
             if outer is not None:
                 outer.asked |= self.asked
             elif not self.asked and _may_have_padding(self._arguments.get("attention_mask")):
                 self.decline(True, Declined("the model does not make its masks with transformers' mask interface"))
-            return output if batch.index is None else self._padded_again(output)
+            if batch.index is not None:
+                self._pad_again(output, forward)
+            elif self._is_on_trial():
+                self._watch_readers(output)
+            return output
         finally:
             masks.thread.maker = outer
             batch.close()
 
+    def _asked_for(self, name: str) -> object:
+        return (
+            self._arguments.get(name)
+            if self._arguments.get(name) is not None
+            else getattr(self._swap.module.config, name, None)
+        )
+
     def put_off(self, mask: masks.Mask) -> Any:
         """What the model gets for a mask that it has asked for."""
+        if masks.asking_module() is not self._swap.module:
+            return mask.dense
         self.asked, mask.has_choice = True, supports_sdpa(self._swap.module)
         if mask.backend == "eager" and mask.has_choice and mask.padding is None and not mask.cuts_rows:
             return mask.dense  # as the user has chosen
@@ -69,127 +100,164 @@ class Trunk(Rules):
                 self.decline(_may_have_padding(mask.padding), reason)
             return mask.dense
 
+    def meet(self, padded: bool) -> None:
+        looked_at('"attention"')
+        if padded:
+            looked_at('"unpad"')
+
     def decline(self, padded: bool, reason: Declined) -> None:
         option, fusion = "unpad" if padded else "attention", self._swap.fusion
-        if not getattr(self._config, option) or not self._trains:
+        if not getattr(self._config, option) or not self._trains or (padded and self._is_on_trial()):
             return
         if self._config.strict and is_given(self._config, option):
             raise RuntimeError(f'"{option}" cannot be honoured: {reason}; set "{option}": false or "strict": false')
-        note(fusion.report, f'{_LOST[option]}, so "{option}" has no effect: {reason}; {reason.remedy}.')
+        note(
+            fusion.report,
+            f'{_LOST[option]}, so "{option}" has no effect: {reason}; {reason.remedy}.',
+            topic=f'"{option}"',
+        )
 
     def needed(self) -> Tensor | None:
         return None if self._call is None or not self._config.unpad else self._call.needed()
 
     def check(self, drop: bool, *call: Any) -> None:
-        trunk = self._swap.module
+        trunk, own = self._swap.module, self._guards[0]
         for name in ("output_attentions", "output_hidden_states")[: 1 + drop]:
-            if (
-                asked := self._arguments.get(name, getattr(trunk.config, name, None))
-            ) is not None and asked is not False:
+            if (asked := self._asked_for(name)) is not None and asked is not False:
                 raise Declined(f"the call has {name}, which shows every position", "leave that out")
         if not torch.backends.cuda.flash_sdp_enabled():
             raise Declined("you have chosen other kernels for SDPA than FlashAttention", "allow that one too")
         if drop:
             self._check_call()
         # With all tokens there, a layer that has changed since can go back to a dense mask by itself, and says so.
-        key, states = ("documents", *_form(self._arguments)), []
-        for path in self._paths[: None if drop or key not in self._verdicts or self._config.strict else 1]:
+        key, guards = ("documents", *form_of(self._arguments)), []
+        for path in self._paths[: None if drop or key not in own.verdicts or self._config.strict else 1]:
             layer = swap_of(unwrapped([*_along(trunk, path)][-1]), LayerAtLevel)
-            states.append(layer.check_documents(partial(weights_of, trunk), drop, *call))  # type: ignore[union-attr]
+            guards.append(layer.check_documents(partial(weights_of, trunk), drop, *call))  # type: ignore[union-attr]
         if drop and self._batch.masks[0].documents is None:
             check_stock_attention(trunk.config)
-            causal = "causal", hash(tuple(map(tuple, states))), *key
-            self._remembered(causal, lambda: attends_causally(trunk, self._layers, self._arguments))
-        self._verdicts[key] = None
+            remembered(own, ("causal", *guards, *key), lambda: attends_causally(own, self._layers, self._arguments))
+        own.verdicts[key], self._guards[1:] = (None, None), filter(None, guards)
 
     def _check_route(self) -> None:
         """Raises `Declined` unless nobody but our layers would see what stands in for a mask."""
         trunk, arguments = self._swap.module, self._arguments
-        if obstacle := transformed():
+        if obstacle := mode_obstacle():
             raise obstacle
         if not self._layers:
             raise Declined("no layers were found", "keep them in an nn.ModuleList")
         _check_forward(trunk)
-        _check_unobserved(self._layers[-1])  # first, or a hook on all modules would see the rehearsal
-        self._paths = self._remembered(_form(arguments), lambda: passes_masks_on(trunk, self._layers, arguments))
+        check_no_hook(self._layers[-1])  # first, or a hook on all modules would see the rehearsal
+        self._guards = [guard := self._swap.guard()]
+        self._paths = remembered(guard, form_of(arguments), lambda: passes_masks_on(guard, self._layers, arguments))
         for path in self._paths:
             *around, last = _along(trunk, path)
-            size = sum(len(children(it)) for it in around if isinstance(it, nn.ModuleList))
-            if self._verdicts.setdefault(("size", path), size) != size:  # a new layer would not know the stand-in
-                raise Declined(*_CHANGED)
             layer = swap_of(last, LayerAtLevel)
             if layer is None or layer.removed or not layer.stand() or not only_moved(last):
                 raise Declined("something has replaced a layer, or its forward", "undo that")
             for module in (*around, last):
-                _check_unobserved(module)
+                _check_uncompiled(module)
+                check_no_hook(module)
 
     def _check_call(self) -> None:
         trunk, call = self._swap.module, self._call
         if not self._config.unpad:
             raise Declined('"unpad" is off')
-        if call is None or call.head is None or call.needed() is None:
-            remedy = "train with labels and the fused loss, or use `liger_dist.logprobs`"
-            raise Declined("the call returns logits or hidden states, which show the padding", remedy)
+        if call is None or call.head is None or call.needed() is None or call.guard is None or self._random is None:
+            raise Declined("the call returns logits or hidden states, which show the padding", *self._way_to_a_loss())
         if has_foreign_experts(trunk.config):  # it may have a capacity, or talk to other ranks
             raise Declined("the experts run in a function that you chose", "drop experts_implementation")
-        model, arguments = call.swap.module, call.arguments()
-        if arguments.get("use_cache"):
-            raise Declined("the call asks for a key-value cache, which shows the padding", "pass use_cache=False")
-        routed = self._arguments.get("output_router_logits", getattr(trunk.config, "output_router_logits", False))
+        model, arguments, guard = call.swap.module, call.arguments(), call.guard
+        self._check_readers(arguments)
+        if not guard.holds():  # a rehearsal would start from another state than this call has
+            raise Declined(f"of the model's own forward, {KEEPS_STATE}", "keep that state outside the forward")
 
         def rehearse() -> tuple[str, list[str]]:
             stacks = (w.shape[0] for own in weights_of(trunk).values() for w in own.values() if len(w.shape) == 3)
-            return drops_padding(model, trunk, self._layers, call.head, arguments, next(stacks, 0) if routed else 0)
+            experts = next(stacks, 0) if self._routed else 0
+            return drops_padding(guard, trunk, self._layers, call.head, arguments, experts)
 
-        place, after = self._remembered((type(model), bool(routed), *_form(arguments)), rehearse)
+        place, after = remembered(guard, (id(trunk), self._routed, *form_of(arguments)), rehearse)
         around = [*_along(model, place)]
-        if (around or [model])[-1] is not trunk:
+        if (around or [model])[-1] is not trunk or self._is_inside_itself():
             raise Declined("the model is called from inside another")
         _check_forward(model)
-        for module in (*around, *(module for path in after for module in _along(trunk, path))):
-            _check_unobserved(module)
+        for module in {*around, *(module for path in after for module in _along(model, path))}:
+            _check_unobserved(module, self.fusion)
 
-    def _remembered(self, key: tuple[Any, ...], rehearse: Callable[[], Any]) -> Any:
-        if key not in self._verdicts:
-            try:
-                self._verdicts[key] = rehearse(), None
-            except Declined as reason:
-                self._verdicts[key] = None, (str(reason), reason.remedy)
-        result, refusal = self._verdicts[key]
-        if refusal is not None:
-            raise Declined(*refusal)
-        return result
+    def _way_to_a_loss(self) -> tuple[str, ...]:
+        """The remedy for a call that builds logits, if the model has a language-model head."""
+        if not self._config.loss:
+            return ('set "loss": true',)
+        has_head = any(swap is not None and swap.part == "loss" for swap in (it() for it in self.fusion.swaps))
+        return ("train with labels and the fused loss, or use `liger_dist.logprobs`",) * has_head
 
-    def _padded_again(self, output: Any) -> Any:
+    def _is_inside_itself(self) -> bool:
+        outer = self._outer
+        while isinstance(outer, Trunk) and outer._swap is not self._swap:
+            outer = outer._outer
+        return isinstance(outer, Trunk)
+
+    def _check_readers(self, arguments: dict[str, Any]) -> None:
+        if arguments.get("use_cache"):
+            raise Declined("the call asks for a key-value cache, which shows the padding", "pass use_cache=False")
+        if CACHE in self._readers.read and arguments.get("use_cache") is None:
+            remedy = "pass use_cache=False in the calls whose cache it does not read"
+            raise Declined("the script reads the key-value cache at the padding", remedy)
+        if self._routed and (ROUTER_LOGITS in self._readers.read or self._is_on_trial()):
+            remedy = "read only `logits[attention_mask.flatten().bool()]` of each layer"
+            raise Declined("the script reads `router_logits` at the padding", remedy)
+
+    def _is_on_trial(self) -> bool:
+        """A sharded model cannot run again, so its first step keeps the padding, to learn who reads router logits."""
+        first = self._routed and not self._readers.watched and self._trains and self.asked and self._call is not None
+        return first and bool(self._layers) and is_sharded(self._layers[-1]) and self._random is not None
+
+    def _watch_readers(self, output: Any) -> None:
+        def whole(tensor: Tensor, read: set[str] = self._readers.read) -> Tensor:
+            read.add(ROUTER_LOGITS)
+            return tensor
+
+        if isinstance(output, dict) and (routed := output.get(ROUTER_LOGITS)):
+            real, self._readers.watched = self._arguments["attention_mask"].bool(), True
+            self._call.replace(routed, [Uncomputed.of(it, real, partial(whole, it)) for it in routed])
+
+    def _pad_again(self, output: Any, forward: "partial[Any]") -> None:
+        """The model's own forward gets zeros at the padding: its rehearsal has shown that it reads none of them."""
         batch, self._call.dropped = self._batch, True
         output["last_hidden_state"] = batch.padded(output["last_hidden_state"])
-        if routed := output.get("router_logits"):  # the balancing loss masks them with the padded mask
-            output["router_logits"] = tuple(
-                batch.padded(it.reshape(1, -1, it.shape[-1])).flatten(0, 1) for it in routed
-            )
-        batch.fill_caches_on_use()
-        return output
+        if not (routed := output.get(ROUTER_LOGITS)) and not batch.updates:
+            return
+        assert self._random is not None
+        again = SecondRun(forward, batch, self._random, self._guards, self._readers.read)
+        again.fill_on_first_use(batch.updates)
+        if routed:
+            output[ROUTER_LOGITS] = tuple(batch.padded(it.reshape(1, -1, it.shape[-1])).flatten(0, 1) for it in routed)
+            self._call.replace(output[ROUTER_LOGITS], again.router_logits(output[ROUTER_LOGITS]))
 
 
 def _along(module: nn.Module, path: str) -> Iterator[nn.Module]:
     """Each module on the way as it is now, with the wrappers of engines."""
     for name in filter(None, path.split(".")):
-        if name not in children(module):
-            raise Declined(*_CHANGED)
         yield (module := children(module)[name])
         while unwrapped(module) is not module:
             yield (module := next(iter(children(module).values())))
 
 
-def _check_unobserved(module: nn.Module) -> None:
-    if hook := foreign_hook(module, captures=False):
-        raise Declined(f"a {type(module).__name__} has a hook ({hook})", "remove it while you train")
+def _check_uncompiled(module: nn.Module) -> None:
     if vars(module).get(CALL.uses) is not None:
         raise Declined(f"a {type(module).__name__} is compiled", "drop torch.compile")
-    if "forward" in vars(module) and hasattr(type(module), "config_class"):
-        if not any(vars(module)["forward"] == swap.entry for swap in swaps(module)):
-            raise Declined(f"something has replaced the forward of {type(module).__name__}", "undo that")
-        _check_forward(module)
+
+
+def _check_unobserved(module: nn.Module, fusion: Fusion) -> None:
+    """Raises `Declined` unless a call of it runs only what its weightless clone has run in the rehearsal."""
+    _check_uncompiled(module)
+    if not hasattr(type(module), "config_class"):
+        return check_own_code([module], fusion)
+    check_no_hook(module)
+    if "forward" in vars(module) and not any(vars(module)["forward"] == swap.entry for swap in swaps(module)):
+        raise Declined(f"something has replaced the forward of {type(module).__name__}", "undo that")
+    return _check_forward(module)
 
 
 def _check_forward(model: nn.Module) -> None:
@@ -198,15 +266,6 @@ def _check_forward(model: nn.Module) -> None:
     found = ours[0].previous if ours else None
     if found is not None and not (getattr(found, "calls_stock", False) or only_autocasts(model, found)):
         raise Declined(f"something had replaced the forward of {type(model).__name__} before `apply`", "undo that")
-
-
-def _form(arguments: dict[str, Any]) -> tuple[Any, ...]:
-    """All of a call that a rehearsal depends on."""
-    kinds = (
-        it.ndim if isinstance(it, Tensor) else it if type(it) in (bool, str) else (type(it), type(it) is int and it > 0)
-        for it in arguments.values()
-    )
-    return tuple(zip(arguments, kinds, strict=True))
 
 
 def _may_have_padding(mask: Any) -> bool:

@@ -29,11 +29,19 @@ from liger_dist.planner.outline import outline_of
 from liger_dist.recognition.stacks import can_recompute, stacks_of
 from liger_dist.recompute.cost import Batch, Precision
 from liger_dist.recompute.host import host_memory_available, local_ranks
-from liger_dist.report import note, say
+from liger_dist.report import note, say, withdraw
 
 # On a GPU, and not there yet in the first forward: cuBLAS's workspaces for this thread and for backward's. Later it is
 # room for blocks that the allocator hands out larger than they were asked for.
 _WORKSPACES = 64 * 2**20
+_NO_OPTIMIZER = (
+    '"fit" has met no optimizer, and this batch leaves no room for Adam\'s state; '
+    "build the optimizer after `apply`, so that it is counted at once."
+)
+_NO_ENGINE = (
+    '"fit" has met no engine, and counts no buffers of one; '
+    "if there is one, call `apply` before building it, or on the engine itself."
+)
 
 
 @dataclass
@@ -135,8 +143,7 @@ class Fit:
         levels = self._choose(call, allowed, beside)
         if levels is None and not survey.live.knows_optimizer and survey.forget_optimizer():
             if levels := self._choose(call, allowed, beside):
-                what = '"fit" has met no optimizer, and this batch leaves no room for Adam\'s state'
-                note(self.fusion.report, f"{what}; build the optimizer after `apply`, so that it is counted at once.")
+                note(self.fusion.report, _NO_OPTIMIZER)
             else:
                 survey = self._survey = _Survey(self.model(), self.fusion, hidden)
         if stack not in self._agreements:
@@ -228,8 +235,11 @@ class _Survey:
             self.outline = replace(self.outline, head=replace(self.outline.head, fused=False))
         self.footprint = self.live.engine.footprint(self.outline.parameters)
         if type(self.live.engine) is Engine and dist.is_initialized() and dist.get_world_size() > 1:
-            what = '"fit" has met no engine, and counts no buffers of one'
-            note(fusion.report, f"{what}; if there is one, call `apply` before building it, or on the engine itself.")
+            note(fusion.report, _NO_ENGINE)
+        else:
+            withdraw(fusion.report, _NO_ENGINE)
+        if self.live.knows_optimizer:
+            withdraw(fusion.report, _NO_OPTIMIZER)
         stacks = stacks_of(model)
         self.names = list(stacks)
         self.places = weakref.WeakKeyDictionary(

@@ -25,8 +25,9 @@ from liger_dist.ops._linear import native_linear
 from liger_dist.recognition.code import class_names
 from liger_dist.recognition.hollow import hollow
 from liger_dist.recognition.norm import may_be_norm
-from liger_dist.recognition.probe import isolated
+from liger_dist.recognition.probe import isolated, probing
 from liger_dist.recompute.cost import Part, Precision
+from liger_dist.state.guard import Guard
 
 _TRACED_TOKENS = 256  # the chunk of the usual state-space scans, which pad to it
 _ATTENDS = frozenset(("ALL_ATTENTION_FUNCTIONS", "scaled_dot_product_attention", "softmax", "Softmax"))
@@ -142,6 +143,7 @@ class ModuleReader:
         saved, norm = list[Tensor](), may_be_norm(module)
         try:
             with (
+                probing(Guard(module.modules(), calls=False)),
                 native_linear(),
                 torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), Tensor.detach),
             ):

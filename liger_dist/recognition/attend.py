@@ -16,6 +16,7 @@ from liger_dist._internals.transformers import attention_implementation
 from liger_dist.recognition.code import settings_key
 from liger_dist.recognition.probe import Run, judge, sample
 from liger_dist.recognition.trace import Declined, Trace
+from liger_dist.state.guard import Guard
 
 Backend = Literal["sdpa", "eager", "flash"]
 SINKS = "s_aux"  # transformers' keyword for them
@@ -109,7 +110,7 @@ def check_eager(function: Callable[..., Any], module: nn.Module, options: dict[s
             if not Run(inputs, (out,), Trace(())).equals(formula):
                 raise Declined("its attention is not the plain formula")
 
-    judge(lambda: ("eager", function, settings_key(module), sinks, *plain.items()), decide)
+    judge(Guard((), function), lambda: ("eager", function, settings_key(module), sinks, *plain.items()), decide)
 
 
 class _Smooth(TorchFunctionMode):

@@ -1,6 +1,6 @@
 """What a module's code names, and which of its settings it may therefore read."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from copy import copy
 from functools import lru_cache
 from numbers import Number
@@ -63,12 +63,6 @@ def _settings(owner: Any, names: frozenset[str], depth: int) -> Iterator[tuple[s
             # The code says `x.dtype`, and `save_pretrained` rewrites `config.dtype`.
             inner = _settings(value, names - _TENSOR_NAMES, depth - 1)
             yield from ((f"{name}.{path}", found) for path, found in inner)
-
-
-def scalar_settings(modules: Iterable[nn.Module]) -> list[Any]:
-    """The numbers, switches and names among the modules' own settings. Quick enough for each step."""
-    values = (vars(each)[name] for each in modules for name in class_names(type(each)) & vars(each).keys())
-    return [value for value in values if type(value) in (bool, int, float, str)]
 
 
 def settings_key(*modules: nn.Module) -> tuple[Any, ...]:

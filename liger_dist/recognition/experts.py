@@ -15,6 +15,7 @@ from liger_dist.recognition.code import settings_key
 from liger_dist.recognition.mlp import ACTIVATIONS
 from liger_dist.recognition.probe import Run, call, judge, sample
 from liger_dist.recognition.trace import Declined, Trace
+from liger_dist.state.guard import Guard
 
 WEIGHTS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
 
@@ -28,6 +29,7 @@ def recognise_experts(module: nn.Module) -> Form | None:
         raise Declined("they have no gate, or one of their own")
     children = [child for child in module.children() if next(child.parameters(), None) is None]
     return judge(
+        Guard(module.modules(), GATE, calls=False),
         lambda: ("experts", settings_key(module, *children), *_gate_run(module, 1).trace.steps),
         partial(_probe, module, names),
     )

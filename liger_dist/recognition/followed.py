@@ -5,7 +5,7 @@ A router's balancing loss may be added in backward, or be left somewhere for the
 
 import weakref
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, Self
 
 import torch
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from liger_dist._internals.autograd import DISPATCH_MODE
 from liger_dist._internals.modules import Snapshot
+from liger_dist.recognition.branches import NoBranches
 from liger_dist.recognition.probe import sample
 from liger_dist.recognition.trace import Declined
 
@@ -37,18 +38,19 @@ class Followed(TorchFunctionMode):
 
     expects_loss = False
 
-    def __init__(self, copy: nn.Module) -> None:
+    def __init__(self, copy: nn.Module, foreign: bool) -> None:
+        """`foreign` says whether any of the code is a user's."""
         super().__init__()
-        self._copy = copy
+        self._copy, self._foreign, self._others = copy, foreign, ExitStack()
 
     def __enter__(self) -> Self:
-        self._alone = _Alone() if DISPATCH_MODE else nullcontext()
-        self._alone.__enter__()
+        self._others.enter_context(_Alone() if DISPATCH_MODE else nullcontext())
+        self._others.enter_context(NoBranches() if self._foreign else nullcontext())
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self._alone.__exit__(*error)
+        self._others.close()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

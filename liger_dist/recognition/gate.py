@@ -22,6 +22,7 @@ from liger_dist.recognition.code import class_names, settings_key
 from liger_dist.recognition.mlp import ACTIVATIONS
 from liger_dist.recognition.probe import CASES, Case, Run, call, judge, sample
 from liger_dist.recognition.trace import Declined, Trace
+from liger_dist.state.guard import Guard
 
 _NAMED_EXPERTS = re.compile(r"Experts$")
 
@@ -92,7 +93,7 @@ def _activation(module: nn.Module, method: str, children: list[str]) -> Activati
                 return name
         raise Declined("its gate is neither SwiGLU nor GeGLU")
 
-    return judge(key, decide)
+    return judge(Guard(module.modules(), method, calls=False), key, decide)
 
 
 def _gated(activation: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:

@@ -40,6 +40,8 @@ def hollow(
     for name, tensor in list(vars(copy).items()):  # FSDP1 keeps weights so, and frees their memory
         if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim:
             vars(copy)[name] = stand_in(Weight(tuple(tensor.shape), tensor.dtype, tensor.dtype, False, 0))
+        elif isinstance(tensor, Tensor):
+            vars(copy)[name] = tensor.detach().to(device, copy=True)
     for name, weight in weights[module].items():
         parameters(copy)[name] = nn.Parameter(values := stand_in(weight), values.requires_grad)
     return copy

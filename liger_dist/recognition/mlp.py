@@ -17,6 +17,7 @@ from liger_dist.ops._glu import Activation
 from liger_dist.recognition.code import class_names, settings_key
 from liger_dist.recognition.probe import CASES, Case, Run, call, judge, sample, takes_one_tensor
 from liger_dist.recognition.trace import Declined, Trace
+from liger_dist.state.guard import Guard
 
 _NAMED_AN_MLP = re.compile(r"mlp|feedforward|ffn|glu|gated|expert", re.IGNORECASE)
 _NAMED_GATED = re.compile(r"(moe|glu|gatedact)$", re.IGNORECASE)
@@ -47,7 +48,10 @@ def recognise_mlp(module: nn.Module) -> MlpForm | None:
     gated = _could_be_gated(list(widths.values()))
     try:
         probe = _Probe(module, widths, gated) if gated or _could_be_squared_relu(module, widths) else None
-        return None if probe is None else judge(probe.key, probe.decide)._replace(bypassed=tuple(probe.others))
+        if probe is None:
+            return None
+        guard = Guard([module, *(it for child in probe.others.values() for it in child.modules())], calls=False)
+        return judge(guard, probe.key, probe.decide)._replace(bypassed=tuple(probe.others))
     except Declined:
         # The name decides only whether a refusal is worth a line in the report.
         if gated and _NAMED_AN_MLP.search(type(module).__name__):

@@ -17,6 +17,7 @@ from liger_dist._internals.modules import buffers, children, parameters, twin, w
 from liger_dist.recognition.code import class_names, settings_key
 from liger_dist.recognition.probe import CASES, Case, Run, call, judge, sample, takes_one_tensor
 from liger_dist.recognition.trace import Declined, Trace
+from liger_dist.state.guard import Guard
 
 _TELLTALES = frozenset(("rsqrt", "sqrt", "pow", "norm", "layer_norm", "rms_norm", "group_norm", "tanh"))
 _NAMED_A_NORM = re.compile(r"(Norm(Gated|1P)?|DyT|DynamicTanh)$")
@@ -65,7 +66,7 @@ def recognise_norm(module: nn.Module) -> tuple[NormFormula, tuple[str, ...], int
     named = not children(module) and _NAMED_A_NORM.search(type(module).__name__)
     try:
         probe = _Probe(module) if named or may_be_norm(module) else None
-        return None if probe is None else judge(probe.key, probe.decide)
+        return None if probe is None else judge(Guard([module], calls=False), probe.key, probe.decide)
     except Declined:
         if named:
             raise

@@ -4,8 +4,9 @@ The real weights are never read: they may be sharded, offloaded or on `meta`.
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 
 from liger_dist._internals.modules import children
 from liger_dist.recognition.trace import Declined, Trace
+from liger_dist.state.guard import Guard
+from liger_dist.state.saved import leaving_no_trace
 
 T = TypeVar("T")
 
@@ -25,7 +28,9 @@ _GRADIENT_TOLERANCE = 1e-3
 _ROW_SCALES = {True: (1e-7, 1e-5, 1e-3, 1.0, 30.0, 1e4), False: (3e-2, 0.1, 0.3, 1.0, 2.0, 4.0)}
 _LEADING = {2: (6,), 3: (2, 3), 4: (2, 3, 5), 5: (3, 2, 1, 2)}
 RANKS = frozenset(_LEADING)
+KEEPS_STATE = "it keeps state from call to call"
 
+_MOST_VERDICTS = 64
 _verdicts: dict[Hashable, Any] = {}
 
 
@@ -64,6 +69,23 @@ def isolated(function: Callable[..., T], *args: Any) -> T:
     return result
 
 
+@contextmanager
+def probing(guard: Guard) -> Iterator[None]:
+    """Round trial runs of the code that `guard` watches. Whatever they change is put back.
+
+    Raises `Declined` if they have changed anything, since the next run could then differ; or if they might.
+    """
+    if guard.opaque is not None:
+        reason = f"its code uses `{guard.opaque}`, on which a trial run could leave a trace"
+        raise Declined(reason, "use that outside the forward")
+    with leaving_no_trace(guard) as state:
+        yield
+        if state is not None and not guard.holds():
+            raise Declined(KEEPS_STATE)
+        if state is not None and state.has_drawn():
+            raise Declined("it draws random numbers", "turn its noise off")
+
+
 def _caught(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[str, str] | None]:
     """Without the traceback, which holds the module."""
     try:
@@ -95,7 +117,7 @@ def call(trace: Trace, copy: nn.Module, method: str, *args: Any) -> Any:
     before = _state(copy)
     result = trace.run(getattr(type(copy), method), copy, *args)
     if _state(copy) != before:
-        raise Declined("it keeps state from call to call")
+        raise Declined(KEEPS_STATE)
     return result
 
 
@@ -144,8 +166,8 @@ def _gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[
     return torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True)
 
 
-def judge(key: Callable[[], Hashable], decide: Callable[[], T]) -> T:
-    """`decide()`, remembered under `key()`. Both may probe, and both may raise `Declined`.
+def judge(guard: Guard, key: Callable[[], Hashable], decide: Callable[[], T]) -> T:
+    """`decide()`, remembered under `key()`. Both may probe the code that `guard` watches, and raise `Declined`.
 
     A key holds the steps of one traced run. It thus changes with every setting, config entry or patched global that
     changes the formula, while the layers of one model share a verdict.
@@ -156,10 +178,22 @@ def judge(key: Callable[[], Hashable], decide: Callable[[], T]) -> T:
             _verdicts[name] = _caught(decide, ())
         return _verdicts[name]
 
-    result, error = isolated(verdict)
+    with probing(guard):
+        result, error = isolated(verdict)
     if error is not None:
         raise Declined(*error)
     return result
+
+
+def remembered(guard: Guard, key: Hashable, decide: Callable[[], T]) -> T:
+    """`decide()`, or its `Declined`, for as long as `guard` holds."""
+    if (verdict := guard.verdicts.get(key)) is None:
+        if len(guard.verdicts) > _MOST_VERDICTS:  # an argument of the call changes at each step
+            guard.verdicts.clear()
+        verdict = guard.verdicts[key] = _caught(decide, ())
+    if verdict[1] is not None:
+        raise Declined(*verdict[1])
+    return verdict[0]
 
 
 @lru_cache(maxsize=1024)

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from liger_dist import ops
 from liger_dist.config import plain
 from liger_dist.ops._dispatch import KERNEL_DTYPES
-from liger_dist.recognition.probe import Run, isolated, sample
+from liger_dist.recognition.probe import Run, isolated, probing, sample
 from liger_dist.recognition.trace import Declined, Trace
+from liger_dist.state.guard import Guard
 
 OTHER_INPUTS = "it takes other inputs than q, k and their tables"
 _OTHER_FORMULA = "it rotates q and k in a way that `ops.rope` does not"
@@ -215,10 +216,11 @@ class RopeCall:
             inputs = [stand_ins[i] for i in (*xs, *tables)]
             trace = Trace(inputs, visible=(x.shape[-1], table.shape[-1], table.shape[-1] // 2))
             named = dict(zip(kwargs, stand_ins[len(args) :], strict=True))
-            result = trace.run(self.function, *stand_ins[: len(args)], **named)
+            with probing(guard):
+                result = trace.run(self.function, *stand_ins[: len(args)], **named)
             return Run(inputs, result if type(result) in (tuple, list) else (result,), trace), type(result)
 
-        layouts, reasons = [], [_OTHER_RANK]
+        layouts, reasons, guard = [], [_OTHER_RANK], Guard((), self.function, calls=False)
         lists = [tuple(value) for value in values if isinstance(value, list | tuple) and len(value) == 3]
         for dims in product(_X_DIMS.get(x.dim(), ()), _TABLE_DIMS.get(table.dim(), ())):
             try:

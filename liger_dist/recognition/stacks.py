@@ -17,6 +17,14 @@ def layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]
             yield from layers(child, f"{prefix}{name}.")
 
 
+def outside_layers(model: nn.Module) -> list[nn.Module]:
+    """`model`, and the modules in it that are part of no layer."""
+    found, stops = [model], {layer for _, layer in layers(model)}
+    for module in found:
+        found += (child for child in module.children() if child not in stops)
+    return found
+
+
 def stacks_of(model: nn.Module) -> dict[str, list[nn.Module]]:
     """The layers, by the name of the list that holds them."""
     stacks: dict[str, list[nn.Module]] = {}

@@ -1,16 +1,17 @@
 """Establish that a module treats each token alone, so that it may be given the real tokens of all rows as one row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from liger_dist._home import home
+from liger_dist._home import home, is_library
 from liger_dist._internals.modules import parameters
-from liger_dist._internals.peft import DORA, LORA_ON_PARAMETER, kind_name
+from liger_dist._internals.peft import DORA, LORA_ON_PARAMETER, kind_name, special_kind
 from liger_dist._internals.transformers import behind_experts_interface
 from liger_dist.engines.live import Weights
 from liger_dist.recognition.attention import AttentionForm
@@ -20,8 +21,9 @@ from liger_dist.recognition.followed import Followed
 from liger_dist.recognition.hollow import Stub, hollow, overlapping
 from liger_dist.recognition.layer import Call, HalfForm
 from liger_dist.recognition.mlp import features
-from liger_dist.recognition.probe import judge, sample
+from liger_dist.recognition.probe import isolated, judge, probing, sample
 from liger_dist.recognition.trace import Declined
+from liger_dist.state.guard import Guard
 
 _MIXES = "it mixes tokens outside attention, or depends on their places"
 # What counts or places tokens may have a threshold, such as an expert's capacity, that no small sample reaches.
@@ -47,34 +49,82 @@ def check_tokenwise(half: HalfForm, width: int, weights: Callable[[], Weights]) 
 
 def check_projection(module: nn.Module, weights: Callable[[], Weights]) -> None:
     """Raises `Declined` unless what stands for a Linear mixes no tokens, as a scale over its whole input would."""
+    check_weights(module.modules())
     _check_call(Call(module, (Argument(-1),), {}, None), (features(module) or (0, 0))[0], weights)
 
 
+def check_weights(modules: Iterable[nn.Module]) -> None:
+    """Raises `Declined` if a quantised weight's own product makes one token's result depend on the others."""
+    for module in modules:
+        if getattr(vars(module).get("state"), "threshold", 0):
+            raise Declined("its 8-bit weights pick their outliers from all tokens together", "set llm_int8_threshold=0")
+        for weight in parameters(module).values():
+            if (
+                weight is not None
+                and (kind := special_kind(weight))
+                and not isolated(_multiplies_alone, module, weight)
+            ):
+                raise Declined(f"a weight is a {kind}, whose product for one token may depend on the others")
+
+
+def _multiplies_alone(module: nn.Module, weight: Tensor) -> bool:
+    """No stand-in has such a product, so the weight itself is tried. A trained one's gradient could not be held so."""
+    if not isinstance(module, nn.Linear) or weight.requires_grad or hasattr(weight, "to_local"):
+        return False
+    results = []
+    for others in (1.0, 1000.0):
+        factors = torch.tensor([1.0, others], device="cpu").repeat(16)[:, None]
+        x, grad = ((sample((32, size), 0) * factors).to(weight.device, weight.dtype) for size in weight.shape[::-1])
+        try:
+            out = F.linear(x, weight)
+            results.append(torch.cat((out, *torch.autograd.grad(out, x, grad)), 1)[::2])
+        except Exception:  # the product is anybody's code
+            return False
+    return torch.equal(*results)
+
+
 def _check_call(call: Call, width: int, weights: Callable[[], Weights]) -> None:
-    key = "tokenwise", width, call.part, call.module.training
+    """The libraries' modules share a verdict where their settings are equal. A user's code may read much else."""
+    guard, module = Guard(call.module.modules(), calls=False), call.module
+    key, probe = ("tokenwise", width, call.part, module.training), partial(_probe, call, width, weights, guard.foreign)
     try:
-        judge(partial(_key, key, call.module), partial(_probe, call, width, weights))
+        if guard.foreign:
+            with probing(guard):
+                isolated(probe)
+        else:
+            judge(guard, lambda: (*key, settings_key(*module.modules()), *_functions(module)), probe)
     except Declined as reason:
-        raise Declined(f"of its {type(call.module).__name__}, {reason}", reason.remedy) from None
+        cause = str(reason)
+        if cause == _MIXES and any(
+            isinstance(it, nn.Linear) and not is_library(home(type(it).forward)) for it in module.modules()
+        ):
+            cause = "a token's result depends on the others, as it does where a projection has one scale for its whole input"
+        raise Declined(f"of its {type(module).__name__}, {cause}", reason.remedy) from None
 
 
-def _key(start: tuple[Any, ...], module: nn.Module) -> tuple[Any, ...]:
-    """No trace is in it, so it names the functions that the modules hold."""
-    functions = (value for each in module.modules() for value in settings(each).values() if callable(value))
-    return *start, settings_key(*module.modules()), *((id(it), getattr(it, "__code__", None)) for it in functions)
+def _functions(module: nn.Module) -> list[int]:
+    return [id(value) for each in module.modules() for value in settings(each).values() if callable(value)]
 
 
-def _probe(call: Call, width: int, weights: Callable[[], Weights]) -> None:
+def _probe(call: Call, width: int, weights: Callable[[], Weights], foreign: bool) -> None:
     def forward(x: Tensor) -> Tensor:
         result = copy(*[x] * len(call.args), **dict.fromkeys(call.kwargs, x))
         return result if call.part is None else result[call.part]
 
+    # The counts are primes, so that no grouping of tokens comes out even by accident.
     copy = _twin(weights(), call.module)
-    x, picked = sample((3, 20, width), 0).detach(), torch.arange(60).view(3, 20) % 3 == 2
+    x, picked = sample((3, 19, width), 0).detach(), torch.arange(57).view(3, 19) % 5 % 3 == 1
     with _NoCounting():
-        whole = _run(copy, forward, x, picked)
-        part = _run(copy, forward, x[picked][None], picked[picked][None])
-    if not all(torch.allclose(a, b, 1e-3, 1e-4 * a.abs().max().item()) for a, b in zip(whole, part, strict=True)):
+        whole = _run(Followed(copy, foreign), forward, x, picked)
+        part = _run(Followed(copy, foreign), forward, x[picked][None], picked[picked][None])
+        # A weak dependence would pass for rounding above. With the same shapes there is none to hide behind.
+        other = (
+            _run(Followed(copy, foreign), forward, x.where(picked[..., None], 100 * x), picked) if foreign else whole
+        )
+    close = (torch.allclose(a, b, 1e-3, 1e-4 * a.abs().max().item()) for a, b in zip(whole, part, strict=True))
+    if not all(close) or not all(
+        torch.allclose(a, b, 0, 2e-6 * a.abs().max().item()) for a, b in zip(whole, other, strict=True)
+    ):
         raise Declined(_MIXES)
 
 
@@ -88,15 +138,17 @@ def check_causal(layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, ar
     copy, counts = _twin(weights, layer), real.flip(1).cumsum(1).flip(1) > 0
     vars(copy)["gradient_checkpointing"] = False
     first, second = (sample(x.shape, seed).detach() for seed in range(2))
-    runs = [_run(copy, forward, first.where(counts[..., None], rest), counts) for rest in (first, second)]
+    with probing(guard := Guard(layer.modules(), calls=False)):
+        inputs = (first.where(counts[..., None], rest) for rest in (first, second))
+        runs = [_run(Followed(copy, guard.foreign), forward, each, counts) for each in inputs]
     if not all(map(torch.equal, *runs)):
         raise Declined(_MIXES)
 
 
-def _run(copy: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+def _run(followed: Followed, forward: Callable[[Tensor], Tensor], x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
     """The result at the `picked` positions, and the gradient that it gives `x` there. It must give none elsewhere."""
     try:
-        with Followed(copy) as followed:
+        with followed:
             out, gradient = followed.finish([forward(followed.start(x))[picked]])
     except Declined:
         raise

@@ -50,17 +50,24 @@ class Recompute(Scope):
             self._saved.fetch()
             try:
                 self._pending = deque(self._results or ())
-                return self._scoped(forward, self._saved.take(kept).requires_grad_(needs_grad))
+                return self._scoped(forward, self._take(kept).requires_grad_(needs_grad))
             finally:
                 self._saved.release(self._apart)
 
-        kept = self._saved.put(hidden)
+        kept = self._saved.put(self._private(hidden))
         # The input is saved above. The argument only tells the checkpoint whose random state to restore.
         output = checkpoint(once_or_again, hidden.new_empty(0), use_reentrant=False)
         self._results = [self._kept(result) for result in self._pending]
         self._pending.clear()
         self._saved.close()
         return output
+
+    def _private(self, value: Any) -> Any:
+        """A copy, if the layer's code might change a tensor that is kept for its recompute, and again in that."""
+        return value if self.trusts_versions or not isinstance(value, Tensor) else value.detach().clone()
+
+    def _take(self, item: Saved) -> Tensor:
+        return self._private(self._saved.take(item))
 
     def _scoped(self, forward: Callable[[Scope, Tensor], Any], hidden: Tensor) -> Any:
         hooks = autograd.saved_tensor_hooks()
@@ -106,11 +113,11 @@ class Recompute(Scope):
 
     def replayed(self) -> Sequence[Tensor] | None:
         kept = self._pending.popleft() if self._replay and self._results is not None else None
-        return None if kept is None else [self._saved.take(value) for value in kept.values]
+        return None if kept is None else [*map(self._take, kept.values)]
 
     def record(self, *results: Tensor) -> None:
         if self._replay and self._results is None:
-            self._pending.append(_Result(results, self._saves))
+            self._pending.append(_Result((*map(self._private, results),), self._saves))
 
     def once(self, function: Callable[[], Tensor], device: torch.device) -> Tensor:
         if not self._replay:
@@ -118,7 +125,7 @@ class Recompute(Scope):
         saved, apart, generator = self._saved, self._apart, _generator(device)
         if self._results is not None and (kept := self._pending.popleft()) is not None:
             generator.set_state(kept.random_state)
-            return saved.take(kept.values[0]).requires_grad_(kept.values[1])
+            return self._take(kept.values[0]).requires_grad_(kept.values[1])
 
         def pack(tensor: Tensor) -> Saved:
             apart.append(saved.put(tensor))
@@ -131,20 +138,20 @@ class Recompute(Scope):
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack), self.no_attention():
             result = function()
         if self._results is None:
-            self._pending.append(_Result((result, result.requires_grad), None, generator.get_state()))
+            self._pending.append(_Result((self._private(result), result.requires_grad), None, generator.get_state()))
         return result
 
     def attend(self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         generator = _generator(args[0].device)
         if self._results is None:
             result = operator(*args, **kwargs)
-            self._pending.append(_Result(result, None, generator.get_state()))
+            self._pending.append(_Result((*map(self._private, result),), None, generator.get_state()))
             return result
         if (kept := self._pending.popleft()) is None:
             return operator(*args, **kwargs)
         # Attention's dropout drew random numbers, and a dropout after it must draw the ones that it drew before.
         generator.set_state(kept.random_state)
-        return tuple(self._saved.take(value) if isinstance(value, Saved) else value for value in kept.values)
+        return tuple(self._take(value) if isinstance(value, Saved) else value for value in kept.values)
 
     def route(self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A router's top-k. A recompute picks what the first run picked, even if a near tie has turned."""

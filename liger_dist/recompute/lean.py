@@ -33,7 +33,13 @@ class Lean(Scope):
             self._recipes.clear()
 
     def rebuildable(self, output: Tensor, rebuild: Callable[..., Tensor], *inputs: Tensor | None) -> None:
-        if self.level != "keep" and output.numel() and output.is_contiguous() and output.storage_offset() == 0:
+        if (
+            self.level != "keep"
+            and self.trusts_versions
+            and output.numel()
+            and output.is_contiguous()
+            and output.storage_offset() == 0
+        ):
             pack = self if self.rebuilds_all else _kept  # attention's own inputs have recipes
             packed = [None if tensor is None else pack(tensor) for tensor in inputs]
             self._recipes[output.data_ptr()] = output, version(output), _Recipe(rebuild, packed)

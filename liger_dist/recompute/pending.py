@@ -6,13 +6,20 @@ from typing import Any
 
 from liger_dist._internals.autograd import checkpoint_frame, wrap_recompute
 
-_frames: weakref.WeakSet[Any] = weakref.WeakSet()
+_frames, _decorated = weakref.WeakSet[Any](), weakref.WeakSet[Any]()
 
 
 def expect_recompute() -> None:
     """Take note of the checkpoint whose first run this is, if there is one."""
     if (frame := checkpoint_frame()) is not None:
         _frames.add(frame)
+
+
+def around_this_recompute(decorator: Callable[..., Any]) -> None:
+    """Of the checkpoint whose first run this is, if there is one. Only the first decorator counts."""
+    if (frame := checkpoint_frame()) is not None and frame not in _decorated:
+        _decorated.add(frame)
+        wrap_recompute(frame, decorator)
 
 
 def around_recomputes(make_decorator: Callable[[], Callable[..., Any]]) -> None:

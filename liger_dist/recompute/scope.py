@@ -21,6 +21,7 @@ class Scope:
 
     stops_early = False  # whether it is a checkpoint, whose recompute stops once all is saved
     rebuilds = False  # whether the blocks keep only their inputs, and compute the rest again by themselves
+    trusts_versions = True  # whether no code in the layer changes a tensor in a way that autograd cannot see
     rebuilds_all = False  # whether they then do so even with what is dear: attention's results, and an MLP's
 
     def __init__(self, level: str, tile_tokens: int) -> None:

@@ -19,12 +19,13 @@ ADAPTED = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.gate
 
 @pytest.mark.parametrize("level", [*LEVELS, "fit", "checkpointing"])
 @pytest.mark.parametrize("kind", MIXTURES)
-def test_gradients_are_stocks_and_layers_are_whole(kind, level, device):
+def test_gradients_are_stocks_and_the_report_says_what_runs(kind, level, device):
     options = {"experts": True, "strict": True} | ({} if level == "checkpointing" else {"activations": level})
     stock, fused, report = pair(kind, options, device, **KINDS[kind] | {"intermediate_size": 24})
     fused.gradient_checkpointing_enable() if level == "checkpointing" else None
     assert_same_step(stock, fused, 2e-5, **padded([11, 4], device=device))
-    assert "2 of 2 layers" in str(report) and not noted(report, "has no effect")
+    assert "0 of 2 layers take the whole-layer path; 2 take it for attention" in str(report)
+    assert report.fused["model.layers.0.mlp.experts"] == "experts" and not noted(report, "has no effect")
 
 
 def test_from_mlp_on_only_the_input_and_the_routing_are_kept():

@@ -1,0 +1,57 @@
+"""The transforms and modes of torch's that may be at work round a call."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from liger_dist._internals import Private
+from liger_dist._internals.autograd import outside
+
+_UNSEEN = "the fused forms do not notice a mode of torch's"
+FUNCTION_MODES = Private("torch:_C._len_torch_function_stack", _UNSEEN, int)
+DISPATCH_MODES = Private("torch:_C._len_torch_dispatch_stack", _UNSEEN, int)
+_FUNCTION_STACK = Private("torch.overrides:_get_current_function_mode_stack", _UNSEEN, list)
+_DISPATCH_STACK = Private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", _UNSEEN, list)
+_DUAL_LEVEL = Private("torch.autograd.forward_ad:_current_level", "forward-mode AD refuses the fused ops")
+_IS_BATCHED = Private("torch:_C._functorch.is_batchedtensor", "`vmap` refuses packed rows", lambda _: False)
+_FORWARD_AD = vars(torch.autograd.forward_ad)
+_NOTHING = nullcontext()
+
+
+def function_modes() -> Sequence[object]:
+    """But for the one that only sets the default device."""
+    return [mode for mode in _FUNCTION_STACK.value() if type(mode).__module__ != "torch.utils._device"]
+
+
+def dispatch_modes() -> Sequence[object]:
+    return _DISPATCH_STACK.value()
+
+
+def in_forward_ad() -> bool:
+    return _FORWARD_AD.get("_current_level", -1) >= 0
+
+
+def traces(mode: object) -> bool:
+    """Whether a dispatch mode records a graph, or computes with tensors that have no values."""
+    return getattr(mode, "is_infra_mode", bool)()
+
+
+def has_no_values(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or hasattr(tensor, "fake_mode")
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it stands for several under `torch.func.vmap`, so that Python cannot branch on it."""
+    return _IS_BATCHED.value(tensor)
+
+
+def selective_checkpoint() -> type | None:
+    """The class of its dispatch mode, inside either run of a checkpoint that has a policy for what it saves."""
+    modes = dispatch_modes() if DISPATCH_MODES.value() else ()
+    return next((type(it) for it in modes[-1:] if type(it).__module__ == "torch.utils.checkpoint"), None)
+
+
+def unseen_by_selective_checkpoint() -> AbstractContextManager[object]:
+    """Its policy keeps the results of single ops for the recompute, and our ops change some of those in place."""
+    return _NOTHING if (kind := selective_checkpoint()) is None else outside(kind)

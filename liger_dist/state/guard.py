@@ -1,0 +1,211 @@
+"""Notice any change to what some modules' code may read. A verdict about that code lasts while its guard holds.
+
+A guard keeps no module and no tensor alive, and the loops of its check run in C.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from itertools import chain, repeat
+from operator import call, itemgetter
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from liger_dist._internals.autograd import version
+from liger_dist._internals.modules import buffers, child_ids, hook_ids, parameter_classes
+from liger_dist.state.reach import CONSTANTS, CONTAINERS, LONGEST, Reach
+
+_LASTING = (*CONSTANTS, FunctionType, BuiltinFunctionType, type, ModuleType, property)
+_DATA = (*CONSTANTS, *CONTAINERS, Tensor, np.ndarray)
+_DEEPEST = 4  # of containers inside each other
+_SMALL = 64  # elements of a tensor that may well be a setting
+_REMEMBERED = 4  # such as training and evaluation, each with the adapters on and off
+
+
+class Guard:
+    """Of `modules` alone, not of their other children. See `Reach` for the arguments.
+
+    With `calls` it also watches which hooks they have and the classes of their weights. `verdicts` is for its user.
+    """
+
+    def __init__(
+        self, modules: Iterable[nn.Module], *more: object, calls: bool = True, ignored: Collection[str] = ()
+    ) -> None:
+        reach = Reach(modules, *more, calls=calls, ignored=ignored)
+        self.foreign, self.opaque, self.raw = reach.foreign, reach.opaque, reach.raw
+        self.cells, self.generators, self.tables = reach.cells, reach.generators, list(reach.tables.values())
+        self.module_names = reach.names - reach.ignored  # that matter in the modules' own `__dict__`
+        self.verdicts: dict[Hashable, tuple[Any, tuple[str, str] | None]] = {}
+        # Those with no forward, such as PEFT's many ModuleDicts, come last: only their children matter.
+        found = sorted(reach.modules.values(), key=_only_holds)
+        self._modules, self._called = [*map(weakref.ref, found)], sum(not _only_holds(it) for it in found)
+        self._users_names, self._entries = reach.users_names, [table.entries for table in self.tables]
+        self._outliners = (child_ids, hook_ids, parameter_classes) if calls else (child_ids,)
+        self._buffered = [
+            index for index, it in enumerate(found[: self._called]) if buffers(it).keys() & reach.users_names
+        ]
+        self._names: list[Collection[str]] = [self.module_names] * self._called
+        self._names += [reach.users_names] * len(self._buffered)
+        self._names += [table.names for table in self.tables]
+        tables = self._tables(found)
+        self._outline, self._sizes = self._read_outline(found), [*map(len, tables)]
+        self._keys = [*map(self._watched, tables, self._names)]
+        self._getters = [itemgetter(*keys) if keys else _nothing for keys in self._keys]
+        self._owners, self._attributes = [it[0] for it in self.cells], [it[1] for it in self.cells]
+        self._values = [
+            *map(self._frozen_entries, tables, self._keys),
+            *(_frozen(getattr(*it), True) for it in self.cells),
+        ]
+        self._code = self._read_code(tables) if self.foreign else []
+        places = ((index, key) for index, keys in enumerate(self._keys) for key in keys)
+        self._mutable = [
+            (at, key) for at, key in places if isinstance(tables[at][key], (*CONTAINERS, Tensor, np.ndarray))
+        ]
+
+    def holds(self) -> bool:
+        try:
+            if (tables := self._unchanged_tables()) is None:
+                return False
+            return self._values == [*map(call, self._getters, tables), *map(getattr, self._owners, self._attributes)]
+        except (KeyError, TypeError, ValueError, RuntimeError):  # something is gone, or has become a tensor
+            return False
+
+    def still_reaches(self) -> bool:
+        """Whether it watches the right places, though the data there may have changed, as a logger's does."""
+        if not self.foreign:
+            return self.holds()
+        try:
+            return (tables := self._unchanged_tables()) is not None and self._read_code(tables) == self._code
+        except (KeyError, TypeError, ValueError):
+            return False
+
+    def _unchanged_tables(self) -> list[Mapping[str, object]] | None:
+        """None unless the modules, their hooks and the names in the tables are as they were."""
+        modules = self.modules()
+        tables = self._tables(modules)
+        if self._read_outline(modules) != self._outline:
+            return None
+        if (sizes := [*map(len, tables)]) != self._sizes:  # engines add attributes, which the model never reads
+            if [*map(self._watched, tables, self._names)] != self._keys:
+                return None
+            self._sizes = sizes
+        return tables
+
+    def _read_code(self, tables: Sequence[Mapping[str, object]]) -> list[object]:
+        entries = (table[key] for table, keys in zip(tables, self._keys, strict=True) for key in keys)
+        values = chain(entries, map(getattr, self._owners, self._attributes))
+        return [type(it) if isinstance(it, _DATA) else id(it) for it in values]
+
+    def modules(self) -> list[nn.Module]:
+        """While the guard holds, they all live."""
+        return [*map(call, self._modules)]  # type: ignore[arg-type]
+
+    def mutable(self) -> list[object]:
+        """The containers, tensors and arrays among what it watches."""
+        tables = self._tables(self.modules())
+        return [*(tables[at].get(key) for at, key in self._mutable), *map(getattr, self._owners, self._attributes)]
+
+    def _tables(self, modules: Sequence[nn.Module]) -> list[Mapping[str, object]]:
+        return [*map(vars, modules[: self._called]), *(buffers(modules[it]) for it in self._buffered), *self._entries]
+
+    def _read_outline(self, modules: Sequence[nn.Module]) -> list[object]:
+        states, (structure, *others) = [*map(vars, modules)], self._outliners
+        return [*map(type, modules), *structure(states), *chain(*map(call, others, repeat(states[: self._called])))]
+
+    def _watched(self, table: Mapping[str, object], names: Collection[str]) -> list[str]:
+        """A tensor counts only where a user's code names it, and never a weight, which FSDP1 keeps as an attribute."""
+        keys = table.keys() & names
+        return sorted(key for key in keys if not isinstance(it := table[key], Tensor) or self._is_setting(key, it))
+
+    def _is_setting(self, name: str, tensor: Tensor) -> bool:
+        return name in self._users_names and name not in ("weight", "bias") and not tensor.requires_grad
+
+    def _frozen_entries(self, table: Mapping[str, object], keys: Sequence[str]) -> object:
+        values = tuple(_frozen(table[key], key in self._users_names) for key in keys)
+        return values[0] if len(values) == 1 else values  # as `itemgetter` gives them
+
+
+class Watch:
+    """The guards of the last few states of some modules, so that going back and forth between them costs nothing."""
+
+    def __init__(self) -> None:
+        self._guards: list[Guard] = []
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Watch, ()  # a copy of the model has modules of its own
+
+    def current(self, build: Callable[[], Guard], exact: bool = True) -> Guard:
+        """One that holds or, unless it must be `exact`, one that `still_reaches`."""
+        guards = self._guards
+        guard = next(filter(Guard.holds if exact else Guard.still_reaches, guards), None) or build()
+        if not guards or guards[0] is not guard:
+            self._guards = [guard, *(it for it in guards if it is not guard and not it.foreign)][:_REMEMBERED]
+        return guard
+
+    def release(self) -> None:
+        """Let go of a user's code that the modules no longer reach. Its closures may hold tensors."""
+        if self._guards and self._guards[0].foreign and not self._guards[0].still_reaches():
+            self._guards = self._guards[1:]
+
+
+def _only_holds(module: nn.Module) -> bool:
+    return type(module) in (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def _nothing(_: object) -> tuple[()]:
+    return ()
+
+
+class _Like:
+    """Equal to any value of which `summary` is what it was of the first."""
+
+    __slots__ = "_first", "_summary"
+
+    def __init__(self, summary: Callable[..., object], value: object) -> None:
+        self._summary, self._first = summary, summary(value)
+
+    def __eq__(self, value: object) -> bool:
+        return self._summary(value) == self._first
+
+
+class _Weak:
+    __slots__ = ("_reference",)
+
+    def __init__(self, value: object) -> None:
+        self._reference = weakref.WeakMethod(value) if isinstance(value, MethodType) else weakref.ref(value)
+
+    def __eq__(self, value: object) -> bool:
+        first = self._reference()
+        return first is not None and (first is value or (isinstance(first, MethodType) and first == value))
+
+
+def _contents(value: object) -> object:
+    """Of a tensor or an array. Those on a GPU are not read, which would wait for it."""
+    if isinstance(value, Tensor):
+        readable = type(value) is Tensor and value.is_cpu and value.numel() <= _SMALL
+        return value.tolist() if readable else (id(value), value.is_inference() or version(value))
+    return value.tobytes() if isinstance(value, np.ndarray) and value.size <= LONGEST else id(value)
+
+
+def _frozen(value: object, by_user: bool, depth: int = 0) -> object:
+    """What compares equal to `value` for as long as that stays as it is now."""
+    if isinstance(value, _LASTING):
+        return value
+    if isinstance(value, Tensor | np.ndarray):
+        return _Like(_contents if by_user else type, value)
+    if not isinstance(value, CONTAINERS):
+        try:
+            return _Weak(value)
+        except TypeError:
+            return value
+    if len(value) > LONGEST or depth == _DEEPEST:
+        return _Like(len, value)
+    if isinstance(value, set | frozenset):
+        return set(value)
+    if isinstance(value, dict):
+        return {key: _frozen(item, by_user, depth + 1) for key, item in value.items()}
+    items = [_frozen(item, by_user, depth + 1) for item in value]
+    return tuple(items) if isinstance(value, tuple) else deque(items) if isinstance(value, deque) else items

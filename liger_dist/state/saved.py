@@ -1,0 +1,198 @@
+"""Put back what some modules' code may read: for a recompute, which must repeat its first run, and after a probe."""
+
+import logging
+import pickle
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from liger_dist._internals.autograd import version
+from liger_dist._internals.engines import is_flat_view, is_fsdp_managed
+from liger_dist._internals.modules import buffers, inner_tables, parameters
+from liger_dist.state.guard import Guard
+from liger_dist.state.reach import CONTAINERS, LONGEST
+
+_ABSENT = object()
+_LARGEST = 2**16  # elements of a buffer whose values are kept. Larger ones are masks and tables, which nothing changes.
+
+
+class SavedState:
+    """All that `guard` watches, as it is now, with the modules' weights, hooks and buffers. It keeps all that alive.
+
+    `earlier` is a state that is about to be written: this one also covers the containers and tensors that it changes.
+    """
+
+    def __init__(self, guard: Guard, earlier: "SavedState | None" = None) -> None:
+        self._guard, self._modules = guard, guard.modules()
+        states = [*map(vars, self._modules)]
+        self._states = [*map(dict.copy, states)]
+        self._entries = [{key: it.entries[key] for key in it.names & it.entries.keys()} for it in guard.tables]
+        self._cells = [getattr(*cell) for cell in guard.cells]
+        weighted = [module for module in self._modules if parameters(module) and not is_fsdp_managed(module)]
+        self._weights = [(table, dict(table.items())) for table in map(parameters, weighted)]
+        self._trained = [(it, it.requires_grad) for _, own in self._weights for it in own.values() if it is not None]
+        found = [*_nested(guard.mutable()), *(it for module in self._modules for it in buffers(module).values())]
+        found += [it[0] for it in (*earlier._contents, *earlier._values)] if earlier else ()
+        containers = chain(inner_tables(states), (it for it in found if isinstance(it, dict | list | set | deque)))
+        self._contents = [(it, dict(it.items()) if isinstance(it, dict) else list(it)) for it in containers]
+        self._values = [(it, it.copy() if isinstance(it, np.ndarray) else it.clone()) for it in found if _is_small(it)]
+        self._versions = self._read_versions()
+        generators = (*guard.generators, random, np.random) if guard.foreign else ()
+        self._random = [(put, get()) for get, put in map(_accessors, generators)]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside, the modules are as they were. Afterwards they are as they are now, whatever has run inside."""
+        if not self._guard.foreign and self._is_current():
+            yield
+            return
+        later = SavedState(self._guard, self)
+        self._write()
+        try:
+            yield
+        finally:
+            later._write()
+
+    def has_drawn(self) -> bool:
+        """Whether a generator that a user's code may use, other than torch's default one, has moved on."""
+        generators = (*self._guard.generators, random, np.random) if self._random else ()
+        now = (get() for get, _ in map(_accessors, generators))
+        return not all(_same(state, first) for state, (_, first) in zip(now, self._random, strict=True))
+
+    def _is_current(self) -> bool:
+        same_weights = all(all(map(is_, dict.values(table), own.values())) for table, own in self._weights)
+        same_flags = all(weight.requires_grad == flag for weight, flag in self._trained)
+        same_buffers = all(
+            all(map(is_, it.values(), own.values())) for it, own in self._contents if own and type(it) is dict
+        )
+        return (
+            same_weights
+            and same_flags
+            and same_buffers
+            and self._read_versions() == self._versions
+            and self._guard.holds()
+        )
+
+    def _read_versions(self) -> list[int]:
+        return [version(it) for it, _ in self._values if isinstance(it, Tensor)]
+
+    def _write(self) -> None:
+        for module, state in zip(self._modules, self._states, strict=True):
+            _write_entries(None, vars(module), state, self._guard.module_names)
+        for table, entries in zip(self._guard.tables, self._entries, strict=True):
+            _write_entries(table.owner, table.entries, entries, table.names)
+        for (owner, name), value in zip(self._guard.cells, self._cells, strict=True):
+            if getattr(owner, name) is not value:
+                setattr(owner, name, value)
+        for container, items in (*self._contents, *self._weights):
+            _write_contents(container, items)
+        for weight, flag in self._trained:
+            if weight.requires_grad != flag:
+                weight.requires_grad = flag
+        for tensor, values in self._values:  # with no new version, for which autograd would refuse a backward
+            if tensor.shape == values.shape:
+                (tensor if isinstance(tensor, np.ndarray) else tensor.data)[...] = values
+        for put, state in self._random:
+            put(state)
+
+
+@contextmanager
+def leaving_no_trace(guard: Guard) -> Iterator[SavedState | None]:
+    """For a probe of a user's code. The libraries' own changes only the weightless clone that it runs on."""
+    if not guard.foreign:
+        yield None
+        return
+    state, level = SavedState(guard), logging.root.manager.disable
+    logging.disable()
+    try:
+        with (
+            state.applied(),
+            torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []),
+        ):
+            yield state
+    finally:
+        logging.disable(level)
+
+
+def as_in_first_run(guard: Guard, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which in later calls finds the modules as they were before its first, and leaves no trace on them."""
+    first: list[SavedState] = []
+
+    def run(*args: object) -> object:
+        if not first:
+            first.append(SavedState(guard))
+            return function(*args)
+        with first[0].applied():
+            return function(*args)
+
+    return run
+
+
+def _nested(values: Iterable[object]) -> Iterator[object]:
+    waiting, seen = list(values), set[int]()
+    for value in waiting:
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield value
+            if isinstance(value, CONTAINERS) and len(value) <= LONGEST:
+                waiting += value.values() if isinstance(value, dict) else value
+
+
+def _is_small(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size <= _LARGEST and value.flags.writeable
+    if type(value) is not Tensor or value.requires_grad or value.is_inference() or value.layout != torch.strided:
+        return False
+    return value.numel() <= _LARGEST and value.is_contiguous() and not is_flat_view(value)
+
+
+def _write_entries(owner: object, now: Any, first: Mapping[str, object], names: set[str]) -> None:
+    for name in (now.keys() | first.keys()) & names:
+        old, new = now.get(name, _ABSENT), first.get(name, _ABSENT)
+        if old is new or is_flat_view(old) or is_flat_view(new):
+            continue
+        if isinstance(owner, type):
+            delattr(owner, name) if new is _ABSENT else setattr(owner, name, new)
+        elif new is _ABSENT:
+            del now[name]
+        else:
+            now[name] = new
+
+
+def _write_contents(container: Any, items: Any) -> None:
+    def flat(each: Any) -> Iterable[object]:
+        return chain.from_iterable(each.items()) if isinstance(each, dict) else each
+
+    if len(container) != len(items) or not all(map(is_, flat(container), flat(items))):
+        container.clear()
+        if isinstance(container, dict):
+            for key, item in items.items():
+                container[key] = item
+        else:
+            (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _accessors(generator: Any) -> tuple[Callable[[], object], Callable[[Any], object]]:
+    """What reads the state of a random generator, and what sets it."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+    return (
+        (generator.getstate, generator.setstate)
+        if hasattr(generator, "getstate")
+        else (generator.get_state, generator.set_state)
+    )
+
+
+def _same(a: Any, b: Any) -> bool:
+    return pickle.dumps(a.tolist() if isinstance(a, Tensor) else a) == pickle.dumps(
+        b.tolist() if isinstance(b, Tensor) else b
+    )
