@@ -128,3 +128,36 @@ def with_lora(model, **options):
     torch.manual_seed(2)
     usual = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False}
     return peft.get_peft_model(model, peft.LoraConfig(**usual | options)).train()
+
+
+def gradients_of(model, loss):
+    """The loss, and each gradient that its backward gives."""
+    model.zero_grad()
+    loss.backward()
+    return {"loss": loss.detach()} | {
+        name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None
+    }
+
+
+def assert_script_agrees(script, tolerance=2e-5, **options):
+    """`script(prepare)` returns the same tensors by name, whether `prepare` fuses a model or not. Returns the report."""
+    reports = []
+
+    def fuse(model):
+        reports.append(liger_dist.apply(model, **options))
+        return model
+
+    right, found = script(lambda model: model), script(fuse)
+    assert found.keys() == right.keys() and found
+    for name, value in found.items():
+        assert_close(value, right[name], tolerance, name)
+    return reports[0]
+
+
+def with_past(x):
+    """It is causal, so in stock the padding on the right changes nothing. Joined rows would leak into each other."""
+    return x + x.cumsum(-2) / 7
+
+
+def drops_padding(model, inputs):
+    return shapes_in(model, **inputs).rows.isdisjoint([inputs["input_ids"].numel()])

@@ -184,7 +184,7 @@ class _Halves(torch.autograd.Function):
         else:
             ctx.save_for_backward(x, source, *chain(*saved))  # for a second derivative: both are kept anyway
         sizes = None if scope.rebuilds else [*map(len, saved)]
-        ctx.state = halves, scope.level, scope.tile_tokens, parameters, inputs, bodies, sizes
+        ctx.halves, ctx.state = halves, (scope.level, scope.tile_tokens, parameters, inputs, bodies, sizes)
         if len(ending) == 2:
             torch.add(*ending, out=(out := x.new_empty(x.shape)).view(ending[0].shape))
             return out
@@ -196,7 +196,7 @@ class _Halves(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, source, *flat = ctx.saved_tensors
-        halves, level, tile_tokens, parameters, inputs, bodies, sizes = ctx.state
+        halves, (level, tile_tokens, parameters, inputs, bodies, sizes) = ctx.halves, ctx.state
         release(ctx)
         if torch.is_grad_enabled():
             return (None,) * 5 + (*parameters.by_formula(partial(_formula, halves), (x, source), (grad,)),)

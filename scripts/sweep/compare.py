@@ -1,5 +1,6 @@
 """Hold one type, fused, against stock."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from liger_dist.config import PARTS
 from liger_dist.modules import documents, experts
 from liger_dist.recognition.rope_call import Layout
 from scripts.sweep.meter import Meter
-from scripts.sweep.shrink import UNEVEN, step, tiny_model
+from scripts.sweep.shrink import UNEVEN, evaluation, step, switch_dropout_off, tiny_model
 
 TOLERANCE = 2e-4  # of each gradient's length, in fp32
 
@@ -43,7 +44,7 @@ class Result:
     detail: str = ""
     fused: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # reason by class
-    whole: tuple[int, int] = (0, 0)  # the layers that took the whole-layer path, and all
+    whole: tuple[int, int] = (0, 0)  # the layers that took the whole-layer path, but for experts; and all
     uneven: list[str] = field(default_factory=list)  # the kinds whose padding was dropped, or that had no dense mask
     dense: str = ""  # why not
 
@@ -118,7 +119,7 @@ def kept_bytes(model: Any) -> int:
     return kept
 
 
-def _stock_step(model: Any, kind: str) -> tuple[Tensor, dict[str, Tensor]] | None:
+def _stock_step(model: Any, kind: str | None) -> tuple[Tensor, dict[str, Tensor]] | None:
     """None if stock itself cannot train on such a batch."""
     try:
         loss, gradients = step(model, kind)
@@ -137,6 +138,36 @@ def _check_uneven(model: Any, level: str, kind: str, wanted: Any, result: Result
         result.uneven += [kind] * (option in ran)
         result.dense = result.dense or (notes or [""])[0]
     return fault or ("its padding ran, with no note" if option == "unpad" and not (option in ran or notes) else None)
+
+
+def _check_after_evaluation(model: Any, wanted: dict[Any, Any]) -> str | None:
+    """What the first call has shown, with no logits and no gradients, must not decide for a training call."""
+    liger_dist.remove(model)
+    losses = {kind: evaluation(model, kind) for kind in wanted}
+    report = liger_dist.apply(model)
+    for kind, right in losses.items():
+        found = right and evaluation(model, kind, **{"skip_logits": True} if "loss" in report.fused.values() else {})
+        if right is not None and (found is None or not math.isclose(found, right, rel_tol=1e-5)):
+            return f"the loss of an evaluation is {found}, and stock's is {right}, on a {kind or 'full'} batch"
+    return _check_steps(model, wanted)
+
+
+def _check_without_dropout(model: Any) -> str | None:
+    """Dropout keeps the padding in many types, and so would hide what goes wrong where it is dropped."""
+    liger_dist.remove(model)
+    if not switch_dropout_off(model):
+        return None
+    wanted = {kind: found for kind in (None, *UNEVEN) if (found := _stock_step(model, kind))}
+    liger_dist.apply(model)
+    return _check_steps(model, wanted)
+
+
+def _check_steps(model: Any, wanted: dict[Any, Any]) -> str | None:
+    for kind, right in wanted.items():
+        with as_one_of_two_ranks():
+            if fault := difference(step(model, kind), right):
+                return f"{fault}, on a {kind or 'full'} batch"
+    return None
 
 
 def check(model_type: str) -> Result:
@@ -165,14 +196,19 @@ def check(model_type: str) -> Result:
             if not options:
                 # The head leaves `fused` by itself when a step has not reached it.
                 ran |= {"mlp"} if "experts" in ran else set()
-                result.fused = [part for part in PARTS if part in report.fused.values() and part in {"loss", *ran}]
+                listed = {"mlp" if part == "experts" else part for part in report.fused.values()}
+                result.fused = [part for part in PARTS if part in listed and part in {"loss", *ran}]
                 result.fused += ["experts"] * ("experts" in ran)
                 classes = {name: type(module).__name__ for name, module in model.named_modules()}
                 result.skipped = {classes.get(name, name): reason for name, reason in report.skipped.items()}
-                result.whole = sum(report._whole.values()), len(report._whole)
+                result.whole = sum(report._whole.values()) + len(report._with_experts), len(report._whole)
         for level, kind in product(("layer", "lean"), uneven):
             if fault := _check_uneven(model, level, kind, uneven[kind], result):
                 return Result(model_type, "differs", f"{fault}, on a {kind} batch at {level}")
+        if fault := _check_after_evaluation(model, {None: wanted} | uneven):
+            return Result(model_type, "differs", f"{fault}, after a first call in eval mode")
+        if fault := _check_without_dropout(model):
+            return Result(model_type, "differs", f"{fault}, with dropout off")
     except Exception as error:
         return Result(model_type, "differs", _describe(error))
     return result

@@ -150,11 +150,42 @@ def uneven(kind: str, labels: Tensor) -> dict[str, Tensor]:
     return {"attention_mask": real.long(), "labels": labels.masked_fill(~real, -100)}
 
 
-def step(model: nn.Module, kind: str | None = None) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss on one fixed batch, with the same dropout each time, and the gradients in the order of their arrival."""
+def _inputs(kind: str | None) -> dict[str, Any]:
     torch.manual_seed(1)
     ids = torch.randint(4, VOCABULARY - 32, (2, 24))
     labels = ids.masked_fill(torch.rand(ids.shape) < 0.2, -100)
+    return {"input_ids": ids, "use_cache": False, **(uneven(kind, labels) if kind else {"labels": labels})}
+
+
+def switch_dropout_off(model: nn.Module) -> bool:
+    """In the modules and their configs. Returns whether any was on."""
+    owners = [it for module in model.modules() for it in (module, vars(module).get("config")) if it is not None]
+    rates = [
+        (owner, name)
+        for owner in owners
+        for name, value in vars(owner).items()
+        if type(value) is float and value and ("drop" in name or (name == "p" and isinstance(owner, nn.Dropout)))
+    ]
+    for owner, name in rates:
+        setattr(owner, name, 0.0)
+    return bool(rates)
+
+
+def evaluation(model: nn.Module, kind: str | None, **options: Any) -> float | None:
+    """The loss of `step` in eval mode, or None if there is no finite one. The model is left in training mode."""
+    try:
+        with torch.no_grad():
+            loss = model.eval()(**_inputs(kind), **options).loss
+    except Exception:
+        return None
+    finally:
+        model.train()
+    return loss.item() if loss.isfinite() else None
+
+
+def step(model: nn.Module, kind: str | None = None) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss on one fixed batch, with the same dropout each time, and the gradients in the order of their arrival."""
+    inputs = _inputs(kind)
     # Some models keep statistics from step to step.
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     gradients: dict[str, Any] = {}
@@ -166,7 +197,7 @@ def step(model: nn.Module, kind: str | None = None) -> tuple[Tensor, dict[str, T
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(arrive, name)))
-        loss = model(input_ids=ids, use_cache=False, **(uneven(kind, labels) if kind else {"labels": labels})).loss
+        loss = model(**inputs).loss
         loss.backward()
     model.zero_grad()
     for buffer, before in buffers:

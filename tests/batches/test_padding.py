@@ -20,7 +20,7 @@ from liger_dist._internals.transformers import has_foreign_experts
 from liger_dist.config import LEVELS
 from scripts.sweep.compare import as_one_of_two_ranks
 from tests.compare import assert_close
-from tests.support import Shapes, assert_same_step, noted, padded, pair, shapes_in, step, tiny, with_lora
+from tests.support import Shapes, assert_same_step, drops_padding, noted, padded, pair, shapes_in, step, tiny, with_lora
 
 KINDS = {
     "llama": {},
@@ -30,10 +30,6 @@ KINDS = {
     "mixtral": {"output_router_logits": True},
     "phi3": {},
 }
-
-
-def dropped(model, inputs):
-    return shapes_in(model, **inputs).rows.isdisjoint([inputs["input_ids"].numel()])
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -105,12 +101,12 @@ def test_whatever_shows_the_padding_keeps_it(arguments, words, shown):
         )
     assert_close(shown(outputs[1]), shown(outputs[0]))
     assert noted(report, '"unpad" has no effect', words)
-    assert dropped(fused, inputs)  # in a call that does not ask
+    assert drops_padding(fused, inputs)  # in a call that does not ask
 
 
 def test_a_cache_that_only_the_config_asks_for_has_the_real_tokens():
     (stock, fused, _), inputs = pair(), padded([11, 3], side="left")
-    assert dropped(fused, inputs)
+    assert drops_padding(fused, inputs)
     right, found = (model(**inputs).past_key_values for model in (stock, fused))
     real = inputs["attention_mask"].bool()
     assert isinstance(found, DynamicCache) and found.get_seq_length() == 11
@@ -124,7 +120,7 @@ def test_a_cache_that_only_the_config_asks_for_has_the_real_tokens():
 @pytest.mark.parametrize("late", [False, True])
 def test_a_hook_sees_what_it_sees_in_stock(name, late):
     (stock, fused, report), inputs, seen = pair(), padded([11, 3]), []
-    assert not late or dropped(fused, inputs)
+    assert not late or drops_padding(fused, inputs)
     for model in (stock, fused):
         model.get_submodule(name).register_forward_hook(lambda _, __, out: seen.append(out))
     assert_same_step(stock, fused, **inputs)
@@ -141,7 +137,7 @@ def test_a_hook_on_the_embedding_is_no_obstacle_and_one_on_all_modules_sees_no_r
         fused(**inputs)
     assert seen <= {(2, 11), (2, 4)}
     fused.model.embed_tokens.register_forward_hook(lambda *_: None)
-    assert dropped(fused, inputs)
+    assert drops_padding(fused, inputs)
 
 
 def _mixing_mlp(kind):
@@ -295,7 +291,7 @@ def test_a_wrong_shape_does_what_it_does_in_stock(name, shape):
 def test_off_is_silent_and_strict_counts_only_where_the_key_is_named():
     inputs = padded([11, 3])
     _, fused, report = pair(options={"unpad": False})
-    assert not dropped(fused, inputs) and report.notes == []
+    assert not drops_padding(fused, inputs) and report.notes == []
     pair(options={"strict": True})[1](**inputs, use_cache=True)
     with pytest.raises(RuntimeError, match=r'"unpad" cannot be honoured.*cache'):
         pair(options={"strict": True, "unpad": True})[1](**inputs, use_cache=True)
@@ -306,7 +302,7 @@ def test_copies_work_and_nothing_keeps_the_model():
     step(fused, **inputs)
     for other in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
         assert_same_step(stock, other, **inputs)
-        assert dropped(other, inputs)
+        assert drops_padding(other, inputs)
     gc.disable()
     try:
         weight = weakref.ref(fused.model.layers[0].mlp.up_proj.weight)

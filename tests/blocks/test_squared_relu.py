@@ -23,14 +23,13 @@ def test_nan_passes_and_minus_infinity_gives_zero(device):
 
 @pytest.mark.parametrize("level", ["keep", "lean", "mlp"])
 @pytest.mark.parametrize("kind", ["arcee", "nemotron"])
-def test_apply_fuses_it(device, kind, level, monkeypatch):
+def test_apply_fuses_it(device, kind, level):
     options = {"activations": level} | ({"mlp_tile_tokens": 8} if level == "mlp" else {})
     stock, fused, report = pair(kind, options, device, mlp_bias=kind == "arcee", num_hidden_layers=1)
     assert report.fused["model.layers.0.mlp"] == "mlp"
-    calls, square = [], torch.square
-    monkeypatch.setattr(torch, "square", lambda x: calls.append(1) or square(x))
-    assert_same_step(stock, fused, **batch(device=device))
-    assert len(calls) == 1  # the stock model's
+    with reached() as ran:
+        assert_same_step(stock, fused, **batch(device=device))
+    assert "mlp" in ran
 
 
 def test_with_adapters():

@@ -48,14 +48,14 @@ def test_every_norm_mlp_and_rope_is_fused(family):
     with reached() as ran:
         step(model)
     assert {"mlp" if part == "experts" else part for part in ran} - {"attention"} == {"norm", "mlp", "rope"}
-    assert set(report.fused.values()) == set(PARTS)
+    assert {"mlp" if part == "experts" else part for part in report.fused.values()} == set(PARTS)
     assert not report.skipped
     for name, module in model.named_modules():
         kind = type(module).__name__
         if kind.endswith("Norm"):
             assert report.fused[name] == "norm"
         elif kind.endswith("Experts") or hasattr(module, "gate_proj") or hasattr(module, "gate_up_proj"):
-            assert report.fused[name] == "mlp"
+            assert report.fused[name] == ("experts" if hasattr(module, "_apply_gate") else "mlp")
         elif name.endswith(("self_attn", ".attn")) and not kind.startswith(("Siglip", "MllamaVision")):
             assert report.fused[name] == "rope"
 

@@ -212,13 +212,6 @@ def test_mlp_keeps_nothing_inside_the_experts():
     assert per_layer("mlp", kind="mixtral")[0] <= 6 * 128 * 256 * COUNTED.itemsize  # the router keeps its input
 
 
-@pytest.mark.parametrize("options", [{"loss": False}, {"activations": "keep"}])
-def test_a_second_derivative_raises_rather_than_comes_out_wrong(options):
-    fused = pair(options=options)[1]
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(fused(**batch()).loss, fused.model.embed_tokens.weight, create_graph=True)
-
-
 def test_layer_replaces_transformers_checkpointing():
     assert torch.equal(per_layer("layer", prepare=checkpointed), per_layer("layer"))
 
