@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist import ops
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.tracing import outside_compiler
 from liger_dist.compat._arguments import Fields, Refusal, scratch_mib, summing
 from liger_dist.config import Config, plain
 from liger_dist.ops._chunks import Loop, RowLoss
@@ -171,7 +171,7 @@ class LigerFusedLinearJSDLoss(Fields):
 
     _lenient = False
 
-    @never_compiled
+    @outside_compiler
     def forward(
         self,
         student_input: Tensor,
@@ -188,10 +188,9 @@ class LigerFusedLinearJSDLoss(Fields):
         tokens = Labels(true_labels, self.ignore_index).tokens(student.vocabulary, student_input.device)
         rows, factor = self._rows(student, teacher, tokens)
         scratch = scratch_mib(self.chunk_size, student.vocabulary + teacher.vocabulary, student_weight, self._lenient)
-        count = max(len(tokens), 1)
-        weights = student_input.new_full((len(tokens),), factor / count, dtype=math_dtype(student_input))
+        weights = tokens.weights(math_dtype(student_input), factor)
         loss, values = Loop(tokens, rows, scratch).summed(student, weights)
-        return (loss, *(values[1:].sum(1) / count)) if self.return_soft_hard_loss else loss
+        return (loss, *(values[1:].sum(1) / tokens.divisor())) if self.return_soft_hard_loss else loss
 
     def _rows(self, student: Head, teacher: Head, tokens: Tokens) -> tuple[RowLoss, float]:
         """And what multiplies their loss."""

@@ -1,15 +1,16 @@
 """Liger's eight GRPO loss types, each an objective of `liger_dist.losses` and a way to average it."""
 
 import warnings
-from typing import Any
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from liger_dist.compat._arguments import one_of
-from liger_dist.losses._grpo import Objective, by_token, kl_estimate, reduced
-from liger_dist.losses._inputs import check_range, masked, mean, sequence_means
+from liger_dist.losses._grpo import Objective, kl_estimate, masked_by_token, reduced
+from liger_dist.losses._inputs import check_range, masked, mean
+from liger_dist.ops._exchange import exchange
 
 _OWN_OBJECTIVE = "cispo", "sapo", "vespo"
 
@@ -59,47 +60,31 @@ class Policy:
             vespo_lambda=(self.vespo_lambda_pos, self.vespo_lambda_neg),
         )
 
-    def scored(self, mask: Tensor, sampler_ratio: Tensor | None) -> Tensor:
-        """The positions that have a cost. Liger's LUSPO averages over a row's padding too."""
-        by_position = self.beta or self.importance_sampling_level == "token"
-        by_position = by_position or (sampler_ratio is not None and sampler_ratio.numel() > len(mask))
-        if self.loss_type != "luspo" or not by_position or mask.all():
-            return mask
-        warnings.warn(
-            'as in Liger, loss_type="luspo" with terms for each token counts the masked positions; to leave them out '
-            "use `liger_dist.losses.grpo(..., divide_by=len(mask))`",
-            stacklevel=2,
-        )
-        return torch.ones_like(mask)
-
     def costs(
-        self, objective: Objective, logprobs: Tensor, advantages: Tensor, mask: Tensor, scored: Tensor, *others: Any
+        self, objective: Objective, logprobs: Tensor, advantages: Tensor, mask: Tensor, *others: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """For each token: its cost, which is 0 unless it is `scored`; its KL; and 1 where a bound holds its ratio.
+        """For each token: its cost, its KL, and 1 where a bound holds its ratio. All are 0 outside the mask.
 
         others: the old policy's log-probabilities, the reference's, and the sampler's ratio. Each may be None.
         """
         old, reference, sampler_ratio = others
-        logprobs, advantages = masked(logprobs, scored), by_token("advantages", advantages, mask)
-        old, reference = (masked(logprobs if it is None else it, scored).detach() for it in (old, reference))
+        logprobs, advantages = masked(logprobs, mask), masked_by_token("advantages", advantages, mask, 0)
+        old, reference = (masked(logprobs if it is None else it, mask).detach() for it in (old, reference))
         if sampler_ratio is not None:
-            sampler_ratio = by_token("vllm_is_ratio", sampler_ratio, mask)
-            if sampler_ratio.shape == mask.shape and self.loss_type != "vespo":  # whose weight is a whole row's
-                sampler_ratio = sampler_ratio.where(scored, 1)
+            sampler_ratio = masked_by_token("vllm_is_ratio", sampler_ratio, mask, 1)
         costs, ratio, low, high = objective.costs(logprobs, logprobs - old, advantages, mask, sampler_ratio)
         kl = None
         if self.beta:
             kl = kl_estimate(reference, logprobs) * (ratio if self.use_bias_correction_kl else 1)
             costs = costs + self.beta * kl
-        return costs.where(scored, 0), kl, ((low | high) & mask).to(costs.dtype)
+        return costs.where(mask, 0), kl, ((low | high) & mask).to(costs.dtype)
 
-    def reduced(self, costs: Tensor, mask: Tensor, scored: Any, num_items_in_batch: Tensor | float | None) -> Tensor:
-        """Without `scored`, LUSPO divides by the length."""
+    def reduced(self, costs: Tensor, mask: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:
         if self.loss_type == "luspo":
-            return mean((costs.mean(1) if scored is None else sequence_means(costs, scored)) * mask.sum(1))
+            return mean(costs.sum(1))
         if self.loss_type in ("dapo", "cispo", "vespo"):
-            count, share = all_tokens(mask, num_items_in_batch), ranks()
-            return costs.sum() / (count if share == 1 else count / share).clamp(min=1).to(costs.dtype).reshape(())
+            count, share = all_tokens(mask, num_items_in_batch).to(costs.dtype).clamp(min=1).reshape(()), ranks()
+            return costs.sum() / (count if share == 1 else count / share)
         divisors = {"grpo": "sequence", "sapo": "sequence", "bnpo": "token"}
         fixed = len(mask) * (self.max_completion_length or mask.shape[1])
         return reduced(costs, mask, divisors.get(self.loss_type, fixed))
@@ -109,10 +94,7 @@ def all_tokens(mask: Tensor, num_items_in_batch: Tensor | float | None) -> Tenso
     """Of all ranks. A loss is divided by a rank's share of them, since gradients are averaged over the ranks."""
     if num_items_in_batch is not None:
         return torch.as_tensor(num_items_in_batch, device=mask.device)
-    count = mask.sum()
-    if dist.is_initialized():
-        dist.all_reduce(count)
-    return count
+    return mask.sum() if ranks() == 1 else exchange("sum", mask.sum(), cast(dist.ProcessGroup, dist.group.WORLD))
 
 
 def ranks() -> int:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from liger_dist import losses, ops
+from liger_dist._internals.tracing import is_traced
 from liger_dist.compat._arguments import Fields, one_of, scratch_mib
 from liger_dist.compat._policy import Policy
 from liger_dist.losses._inputs import token_mean
@@ -80,7 +81,7 @@ class _Paired(_Chunked):
         both, nll_mask = target, counted[:pairs]
         if nll_target is not None and self.compute_nll_loss:
             nll_mask = nll_target[:pairs] != self.ignore_index
-            if (nll_mask & counted[:pairs] & (nll_target[:pairs] != target[:pairs])).any():
+            if is_traced(target) or (nll_mask & counted[:pairs] & (nll_target[:pairs] != target[:pairs])).any():
                 # Two tokens at one position take a pass each.
                 own = self._logprobs((head[0][:pairs], *head[1:]), nll_target[:pairs])
                 return self._scores(self._logprobs(head, target), target, average), -token_mean(own, nll_mask)
@@ -293,8 +294,7 @@ class LigerFusedLinearGRPOLoss(_Chunked, Policy):
         objective, mask, reference = self.objective(), attention_mask.bool(), ref_per_token_logps
         if self.loss_type == "dr_grpo" and not self.max_completion_length:
             raise ValueError('loss_type="dr_grpo" divides by max_completion_length; pass it')
-        scored = self.scored(mask, vllm_is_ratio)
-        target = selected_token_ids.masked_fill(~scored, self.ignore_index)
+        target = selected_token_ids.masked_fill(~mask, self.ignore_index)
         if reference is None:
             head = ref_input, ref_weight, ref_bias
             reference = self._reference(head, target, temperature=self.temperature) if self.beta else None
@@ -304,6 +304,6 @@ class LigerFusedLinearGRPOLoss(_Chunked, Policy):
             self._idle("ref_input", ref_input, "there are two references. Using ref_per_token_logps; drop one")
         logprobs = self._logprobs((_input, lin_weight, bias), target, temperature=self.temperature)
         others = old_per_token_logps, reference if self.use_ref_model else None, vllm_is_ratio
-        costs, *per_token = self.costs(objective, logprobs, advantages, mask, scored, *others)
+        costs, *per_token = self.costs(objective, logprobs, advantages, mask, *others)
         metrics = tuple(token_mean(it.detach(), mask) for it in per_token if it is not None)
-        return self.reduced(costs, mask, scored, num_items_in_batch), metrics
+        return self.reduced(costs, mask, num_items_in_batch), metrics

@@ -8,6 +8,7 @@ from liger_dist import ops as native
 from liger_dist.compat._alias import add_paths
 from liger_dist.compat._arguments import Function
 from liger_dist.compat._losses import CrossEntropyOutput
+from liger_dist.compat._scaled_cross_entropy import scaled_cross_entropy
 from liger_dist.compat.transformers import _losses, functional
 from liger_dist.compat.transformers._mlps import apply_tiled_mlp
 from liger_dist.compat.transformers._rotary import liger_llama4_text_rotary_pos_emb
@@ -77,6 +78,8 @@ LigerFusedGateUpSiLUMulFunction = Function(lambda joint, in_place=False: native.
 LigerFusedLinearCrossEntropyFunction = Function(_linear_cross_entropy)
 LigerFusedLinearJSDFunction = Function(lambda *arguments: functional.liger_fused_linear_jsd(*arguments[:9]))
 LigerFusedLinearKLDivFunction = Function(functional.liger_fused_linear_kl_div)
+LigerFusedLinearScaledCrossEntropyFunction = Function(scaled_cross_entropy)
+LigerFusedLinearScaledCrossEntropyTPFunction = Function(functional.liger_fused_linear_scaled_cross_entropy_tp)
 LigerFusedLinearScoreCenteringFunction = Function(_score_centering)
 LigerFusedMoEFunction = Function(lambda x, gate_up, down, ids, scores: native.experts(x, ids, scores, gate_up, down))
 LigerFusedNeighborhoodAttentionFunction = Function(functional.liger_fused_neighborhood_attention)

@@ -59,14 +59,13 @@ def grpo(
     if beta and reference is None:
         raise ValueError(f"beta={beta} weighs the KL to a reference model; pass its log-probabilities as `reference`")
     logprobs = masked(logprobs, mask)
-    advantages = torch.where(mask.bool(), by_token("advantages", advantages, mask), 0)
+    advantages = masked_by_token("advantages", advantages, mask, 0)
     if sampler_ratio is not None:
-        sampler_ratio = by_token("sampler_ratio", sampler_ratio, mask)
-        counted = mask.bool() if sampler_ratio.shape == mask.shape else mask.bool().any(1, keepdim=True)
-        sampler_ratio = torch.where(counted, sampler_ratio, 1)
+        sampler_ratio = masked_by_token("sampler_ratio", sampler_ratio, mask, 1)
 
     log_ratio = logprobs - (logprobs if old is None else masked(old, mask, "old")).detach()
     losses, _, low, above = objective.costs(logprobs, log_ratio, advantages, mask, sampler_ratio)
+    losses = losses.where(mask.bool(), 0)
     metrics = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": above, "clip_ratio/region_mean": low | above}
     if reference is not None:
         kl = kl_estimate(masked(reference.detach(), mask, "reference"), logprobs)
@@ -147,6 +146,12 @@ def by_token(name: str, values: Tensor, mask: Tensor) -> Tensor:
     if values.shape not in (mask.shape[:1], (len(mask), 1), mask.shape):
         raise ValueError(f"{name} must be ({len(mask)},) or {tuple(mask.shape)}, not {tuple(values.shape)}")
     return (values[:, None] if values.ndim == 1 else values).detach()
+
+
+def masked_by_token(name: str, values: Tensor, mask: Tensor, neutral: int) -> Tensor:
+    """`by_token`, with `neutral` for whatever stands outside the mask, and for a sequence with no token."""
+    values, mask = by_token(name, values, mask), mask.bool()
+    return values.where(mask if values.shape == mask.shape else mask.any(1, keepdim=True), neutral)
 
 
 def kl_estimate(reference: Tensor, logprobs: Tensor) -> Tensor:

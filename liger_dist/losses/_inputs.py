@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from liger_dist._internals.tracing import is_traced
+
 Result = tuple[Tensor, dict[str, Tensor]]
 
 
@@ -24,7 +26,7 @@ def masked(values: Tensor, mask: Tensor, name: str = "logprobs") -> Tensor:
     if not values.is_floating_point():
         raise TypeError(f"{name} must be floating-point, not {values.dtype}; check the order of the arguments")
     # A bool mask is taken unread, which spares the host a wait for the device.
-    if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
+    if mask.dtype != torch.bool and not is_traced(mask) and ((mask != 0) & (mask != 1)).any():
         raise ValueError("the mask must hold only 0 and 1; make it from labels with `losses.label_mask(labels)`")
     return torch.where(mask.bool(), values.to(torch.promote_types(values.dtype, torch.float32)), 0)
 

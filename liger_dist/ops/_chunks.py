@@ -9,12 +9,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import saved_tensor_hooks
+from liger_dist._internals.tracing import is_traced, keeps_graph
 from liger_dist.ops._accumulation import delivered
 from liger_dist.ops._dispatch import math_dtype, without_autocast
-from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
 from liger_dist.ops._head_gradients import HeadGradients, Summing, pack_rows
-from liger_dist.ops._layer import Node
+from liger_dist.ops._layer import Node, differentiate
 from liger_dist.ops._linear import linear_order
 from liger_dist.ops._order import set_gradient_order
 from liger_dist.ops._tokens import Tokens
@@ -60,6 +61,18 @@ class RowLoss:
         """
         raise NotImplementedError
 
+    def formula(self, logits: Tensor) -> Tensor:
+        """The values of all counted tokens in plain PyTorch, from their logits in at least fp32."""
+        raise NotImplementedError
+
+    def let_go(self) -> None:
+        """From now on only `formula` is called, for a second derivative. Hold nothing large for that."""
+
+    def plain_values(self, logits: Tensor) -> Tensor:
+        """`formula`, with a gradient for only those values that have one on the kernels."""
+        values = self.formula(logits)
+        return torch.cat((values[: self.differentiable], values[self.differentiable :].detach()))
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -75,9 +88,12 @@ class Loop:
     def summed(self, head: Head, weights: Tensor) -> tuple[Tensor, Tensor]:
         """`(values[0] * weights).sum()`, whose gradients are computed at once, and the detached values."""
         tensors = head.hidden, head.weight, head.bias
+        if self.tokens.counted is not None or is_traced(*tensors):
+            values = self.formula(head)
+            return (values[0] * weights).sum(), values.detach()
         # `ctx.needs_input_grad` stays true under no_grad.
         needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors)
-        loss, values = _Summed.apply(*tensors, head.dtype, head.frozen, self, weights, needs)
+        loss, values = _Summed.apply(*tensors, weights, head.dtype, head.frozen, self, needs)
         set_gradient_order(linear_order(head.weight, head.bias, head.dtype), loss)
         return loss, values
 
@@ -88,11 +104,19 @@ class Loop:
         frozen head's for any seeds, and a trained one's for "uniform" seeds. To learn which, it waits for the device.
         """
         tensors = head.hidden, head.weight, head.bias
+        if self.tokens.counted is not None or is_traced(*tensors):
+            return self.formula(head)
         needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors)
         early = foresight == "uniform" or (foresight == "rows" and not any(needs[1:]))
         values = _PerToken.apply(*tensors, head.dtype, head.frozen, self, needs if early else (False,) * 3)
         set_gradient_order(linear_order(head.weight, head.bias, head.dtype), values)
         return values
+
+    def formula(self, head: Head) -> Tensor:
+        """The values in plain PyTorch, which builds the logits: for tracers, and for second derivatives."""
+        with without_autocast(head.hidden):
+            logits = head.formula(self.tokens.rows(head.hidden.reshape(-1, head.hidden.shape[-1])))
+            return self.tokens.masked(self.loss.plain_values(logits))
 
     def run(self, head: Head, seeds: Tensor | None, needs: tuple[bool, ...]) -> tuple[Tensor, HeadGradients]:
         width, logit_bytes = head.hidden.shape[-1], head.bytes_a_row() + self.loss.bytes_a_row
@@ -141,28 +165,48 @@ def _spans(count: int, most: int) -> list[slice]:
 
 
 class _Summed(Node):
+    """Backward only scales what forward has computed, and so reads no weight."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-        dtype, frozen, loop, weights, needs = rest
+        weights, ctx.dtype, frozen, loop, needs = rest
         seeds = weights[None] if any(needs) else None
-        values, ctx.gradients = loop.run(Head(hidden, weight, bias, dtype, frozen), seeds, needs)
+        values, ctx.gradients = loop.run(Head(hidden, weight, bias, ctx.dtype, frozen), seeds, needs)
+        ctx.of_weights, ctx.loop = values[0].clone() if weights.requires_grad else None, None
+        # Only a second derivative reads these. A hook would move them, or compute them again, for every backward.
+        inputs = hidden, weight, bias, weights, frozen
+        savable = saved_tensor_hooks() is None and not any(it is not None and it.is_inference() for it in inputs)
+        if savable and any(ctx.needs_input_grad):
+            ctx.save_for_backward(*inputs)
+            ctx.loop = loop
+            loop.loss.let_go()
         ctx.mark_non_differentiable(values)
         ctx.set_materialize_grads(False)
         return (values[0] * weights).sum(), values
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 8
-        if ctx.gradients is None:
+        if torch.is_grad_enabled():
+            return *_Summed._by_formula(ctx, grad), None, None, None, None
+        of_hidden, of_weight, of_bias = (ctx.gradients.clone() if keeps_graph() else ctx.gradients).finish(grad)
+        of_weights = None if ctx.of_weights is None else ctx.of_weights * grad
+        return of_hidden, delivered(ctx.next_functions[1][0], of_weight), of_bias, of_weights, None, None, None, None
+
+    @staticmethod
+    def _by_formula(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+        if ctx.loop is None:
             raise RuntimeError(
-                "the fused loss hands over its gradients once, and this is a second backward through it; "
-                'add the losses and call backward once, or use reduction="none"'
+                "a fused loss keeps no inputs for a second derivative inside a checkpoint or other saved-tensor "
+                'hooks; compute it outside them, sum the result of reduction="none", or set "loss": false'
             )
-        gradients, ctx.gradients = ctx.gradients, None
-        of_hidden, of_weight, of_bias = gradients.finish(grad)
-        return of_hidden, delivered(ctx.next_functions[1][0], of_weight), of_bias, None, None, None, None, None
+        *inputs, frozen = ctx.saved_tensors
+
+        def formula(hidden: Tensor, weight: Tensor, bias: Tensor | None, weights: Tensor) -> Tensor:
+            return (ctx.loop.formula(Head(hidden, weight, bias, ctx.dtype, frozen))[0] * weights).sum()
+
+        return differentiate(formula, inputs, ctx.needs_input_grad[:4], grad)
 
 
 class _PerToken(Node):
@@ -175,20 +219,25 @@ class _PerToken(Node):
             seeds = hidden.new_zeros(ctx.loop.loss.differentiable, len(ctx.loop.tokens), dtype=math_dtype(hidden))
             seeds[0] = 1
         values, gradients = ctx.loop.run(Head(hidden, weight, bias, ctx.dtype, frozen), seeds, needs)
-        ctx.early = gradients if any(needs) and len(ctx.loop.tokens) else None
+        ctx.early = [gradients] if any(needs) and len(ctx.loop.tokens) else []  # the first backward takes them
         return values
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (*tensors, frozen), needs = ctx.saved_tensors, ctx.needs_input_grad[:3]
-        seeds, early, ctx.early = grad[: ctx.loop.loss.differentiable], ctx.early, None
+
+        def head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
+            return Head(hidden, weight, bias, ctx.dtype, frozen)
+
+        if torch.is_grad_enabled():
+            return *differentiate(lambda *it: ctx.loop.formula(head(*it)), tensors, needs, grad), None, None, None, None
+        seeds, early = grad[: ctx.loop.loss.differentiable], ctx.early.pop() if ctx.early else None
         if early is not None and not (seeds[1:].any() | (any(needs[1:]) and (seeds[0] != seeds[0, 0]).any())):
             if not any(needs[1:]):
                 early.scale_tokens(seeds[0])
             return *early.finish(seeds[0, 0] if any(needs[1:]) else None), None, None, None, None
         del early
-        _, gradients = ctx.loop.run(Head(*tensors, ctx.dtype, frozen), seeds, needs)  # type: ignore[call-arg]
+        _, gradients = ctx.loop.run(head(*tensors), seeds, needs)
         return *gradients.finish(None), None, None, None, None
 
 

@@ -1,13 +1,12 @@
 """`linear_cross_entropy` and `cross_entropy`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.tracing import outside_compiler
 from liger_dist.config import nearest
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy_rows import CORRECT, LOSS, Z_LOSS, CrossEntropyRows, RowOptions
@@ -66,8 +65,8 @@ class Options:
                 raise ValueError("class_weight gets no gradient, as in PyTorch; detach it, or use token_weight")
             weight = weight.detach().to(tokens.target.device, dtype, copy=True).contiguous()
             if self.reduction == "mean":  # so that all terms, the z-loss too, are then divided by the count
-                total = weight[tokens.target].sum()
-                weight = torch.where(total == 0, 0, weight * (len(tokens) / total))
+                total = tokens.masked(weight[tokens.target]).sum()
+                weight = torch.where(total == 0, 0, weight * (tokens.divisor() / total))
         return CrossEntropyRows(tokens.target, self.row_options(vocabulary, weight))
 
     def row_options(self, vocabulary: int, class_weight: Tensor | None) -> RowOptions:
@@ -79,7 +78,7 @@ class Options:
         return RowOptions(class_weight, *settings, self.return_accuracy, predict=self.return_predicted)
 
 
-@never_compiled
+@outside_compiler
 @plain_numbers
 def linear_cross_entropy(
     hidden: Tensor,
@@ -95,9 +94,9 @@ def linear_cross_entropy(
     """`cross_entropy(F.linear(hidden, weight, bias), target, **options)`, chunk by chunk.
 
     hidden: (..., width); weight: (vocabulary, width); target: (...). Any strides. The logits take at most
-    `loss_scratch_mib`. Gradients are computed in forward, for those of hidden, weight and bias that need one, so there
-    is one backward only; `reduction="none"` computes the logits again in backward instead. `accumulate_fp32` sums the
-    weight's gradient in an fp32 buffer.
+    `loss_scratch_mib`. Gradients are computed in forward, for those of hidden, weight and bias that need one;
+    `reduction="none"` computes the logits again in backward instead. `accumulate_fp32` sums the weight's gradient in
+    an fp32 buffer.
 
     With a process `group`, the weight and the bias are this rank's rows of the whole, in the order of the ranks. All
     pass the same hidden states and labels, and get the same loss and the same gradient of the hidden states.
@@ -125,7 +124,7 @@ def _linear_loss(
     return head_cross_entropy(head, tokens, settings, scratch_mib, summing)
 
 
-linear_loss = never_compiled(plain_numbers(_linear_loss))
+linear_loss = outside_compiler(plain_numbers(_linear_loss))
 
 
 def head_cross_entropy(
@@ -140,13 +139,11 @@ def head_cross_entropy(
         return _result(tokens, options, weights, split_head_values(head, tokens, rows.options, scratch_mib, summing))
     if options.reduction == "none":
         return _result(tokens, options, weights, loop.per_token(head))
-    loss, values = loop.summed(head, weights.detach())
-    if weights.requires_grad:
-        loss = loss + (values[LOSS] * (weights - weights.detach())).sum()
+    loss, values = loop.summed(head, weights)
     return _result(tokens, options, weights, values, loss)
 
 
-@never_compiled
+@outside_compiler
 @plain_numbers
 def cross_entropy(logits: Tensor, target: Tensor, *, in_place: bool = False, group: Any = None, **options: Any) -> Any:
     """`F.cross_entropy(softcap * tanh(scale * logits / softcap), target, ...)`, computed and returned in fp32.
@@ -161,7 +158,7 @@ def cross_entropy(logits: Tensor, target: Tensor, *, in_place: bool = False, gro
     scale_by_probability=False: multiplies each token's loss by the detached probability of its target.
     return_z_loss=False, return_accuracy=False: return the named tuple `(loss, z_loss, accuracy)`.
     return_predicted=False: adds `predicted` to that tuple: each token's argmax, or -1 where it is ignored.
-    in_place=False: backward overwrites contiguous logits, even those that you still hold, and so can run only once.
+    in_place=False: the last backward overwrites contiguous logits, even those that you still hold.
     group=None: a process group, of which each rank has consecutive classes, in the last dimension, and all the labels.
     """
     settings = _options(options)
@@ -230,15 +227,16 @@ def _classes_last(logits: Tensor, labels: torch.Size, may_move: bool) -> Tensor:
 
 def _weights(tokens: Tokens, options: Options, dtype: torch.dtype) -> Tensor:
     """What each counted token's loss is multiplied by."""
-    by_count = options.reduction == "mean"
-    weights = tokens.target.new_full((len(tokens),), 1 / max(len(tokens), 1) if by_count else 1, dtype=dtype)
+    weights = tokens.weights(dtype, mean=options.reduction == "mean")
     if options.token_weight is not None:
         weights = weights * tokens.pick(options.token_weight.to(weights.device)).to(dtype)
     return weights
 
 
 def _result(tokens: Tokens, options: Options, weights: Tensor, values: Tensor, loss: Tensor | None = None) -> Any:
-    reduce: Callable[[Tensor], Tensor] = tokens.spread if options.reduction == "none" else torch.sum
+    def reduce(terms: Tensor) -> Tensor:
+        return tokens.spread(terms) if options.reduction == "none" else tokens.masked(terms).sum()
+
     loss = reduce(values[LOSS] * weights) if loss is None else loss
     if not options.return_z_loss and not options.return_accuracy and not options.return_predicted:
         return loss
@@ -248,7 +246,7 @@ def _result(tokens: Tokens, options: Options, weights: Tensor, values: Tensor, l
         z_loss = reduce(values[Z_LOSS] * weights).detach() if options.z_loss else torch.zeros_like(loss)
     if options.return_accuracy and best is not None:
         correct = reduce((best == tokens.target).to(best.dtype) if options.return_predicted else best)
-        accuracy = correct if options.reduction == "none" else correct / max(len(tokens), 1)
+        accuracy = correct if options.reduction == "none" else correct / tokens.divisor()
     if options.return_predicted and best is not None:
         return PredictingOutput(loss, z_loss, accuracy, tokens.spread(best.long() + 1) - 1)
     return CrossEntropyOutput(loss, z_loss, accuracy)

@@ -83,6 +83,9 @@ class CrossEntropyRows(RowLoss):
         result = kernels("cross_entropy").rows(logits, target, seeds, grads, **self.options.keywords())
         return result[: self.values], result[6]
 
+    def formula(self, logits: Tensor) -> Tensor:
+        return self._formula(logits, self.target)
+
     def _formula(self, logits: Tensor, target: Tensor) -> Tensor:
         options = self.options
         logits = transformed(logits, options.scale, options.softcap)

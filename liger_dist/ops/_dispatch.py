@@ -60,7 +60,7 @@ def compile_ahead(run: Callable[[], None], device: torch.device) -> None:
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The type in which autocast multiplies on the device of `x`, if it is on."""
     kind = "cuda" if x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and not x.is_meta else None
 
 
 def math_dtype(x: Tensor) -> torch.dtype:

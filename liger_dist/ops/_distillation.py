@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.tracing import is_traced, outside_compiler
 from liger_dist.ops._chunks import Loop
-from liger_dist.ops._dispatch import math_dtype, plain_numbers
+from liger_dist.ops._cross_entropy import divided
+from liger_dist.ops._dispatch import math_dtype, plain_numbers, without_autocast
 from liger_dist.ops._distillation_rows import DistillationRows, Settings, aligned
 from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
@@ -16,7 +17,7 @@ from liger_dist.ops._layer import Node
 from liger_dist.ops._tokens import Labels
 
 
-@never_compiled
+@outside_compiler
 @plain_numbers
 def linear_distillation(
     hidden: Tensor,
@@ -48,7 +49,7 @@ def linear_distillation(
     the fp32 "mean" or "sum" over the tokens that are not ignored.
 
     The teacher is a constant and gets no gradient, even if it requires one. The student's gradients are computed in
-    forward, so there is one backward only. Both sides' logits together take at most `loss_scratch_mib`.
+    forward. Both sides' logits together take at most `loss_scratch_mib`.
     `accumulate_fp32` sums the weight's gradient in an fp32 buffer.
     """
     if reduction not in ("mean", "sum"):
@@ -86,11 +87,14 @@ def distillation(
     vocabulary = student.vocabulary if isinstance(student, Head) else student.shape[-1]
     tokens = labels.tokens(vocabulary, like.device)
     rows = DistillationRows(teacher, None if pad_student else vocabulary, tokens, settings)
-    divisor = max(len(tokens), 1) if divisor is None else divisor
     divisor = divisor.detach().to(like.device).reshape(()) if isinstance(divisor, Tensor) else divisor
-    weights = like.new_ones(len(tokens), dtype=math_dtype(like)) / divisor
+    weights = divided(tokens.weights(math_dtype(like), mean=divisor is None), divisor)
     if isinstance(student, Head):
         return Loop(tokens, rows, scratch_mib, summing).summed(student, weights)[0]
+    if tokens.counted is not None or is_traced(student):
+        with without_autocast(student):
+            values = rows.formula(tokens.rows(student.reshape(-1, vocabulary)).to(weights.dtype))
+        return (tokens.masked(values[0]) * weights).sum()
     return _OfLogits.apply(student, rows, weights, scratch_mib, torch.is_grad_enabled() and student.requires_grad)
 
 

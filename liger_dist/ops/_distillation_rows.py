@@ -1,5 +1,6 @@
 """The distillation loss for each row of the student's logits, and the teacher's logits that it needs."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 import torch
@@ -11,6 +12,7 @@ from liger_dist.ops._cross_entropy_rows import check_transform
 from liger_dist.ops._dispatch import kernels, on_triton
 from liger_dist.ops._divergence import check_share, log_mixture
 from liger_dist.ops._head import ALIGNMENT, Head
+from liger_dist.ops._lent import Lent
 from liger_dist.ops._logprobs import tempered
 from liger_dist.ops._tokens import Tokens
 
@@ -45,6 +47,8 @@ class DistillationRows(RowLoss):
     ) -> None:
         self.tokens, self.settings, self.values = tokens, settings, 3 if apart else 1
         self.teacher: Head | Tensor
+        self._vocabulary = vocabulary
+        self._given: Callable[[], Head | Tensor] = lambda: teacher
         if isinstance(teacher, Head):
             bias = None if teacher.bias is None else teacher.bias.detach()[:vocabulary]
             weight = teacher.weight.detach()[:vocabulary]
@@ -65,6 +69,27 @@ class DistillationRows(RowLoss):
             result = kernels("distillation").rows(logits, teacher, target, seeds, **options)
             return result[: self.values], result[3]
         return by_formula(lambda block, rows: self._formula(block, teacher[rows], target[rows]), logits, seeds, logits)
+
+    def formula(self, logits: Tensor) -> Tensor:
+        given = self._given()
+        source = given.hidden if isinstance(given, Head) else given
+        rows = self.tokens.rows(source.detach().reshape(-1, source.shape[-1]))
+        teacher = given.formula(rows).detach() if isinstance(given, Head) else rows
+        return self._formula(logits, teacher[:, : self._vocabulary], self.tokens.target)
+
+    def let_go(self) -> None:
+        """The teacher's weight may be a gathered copy, and its logits are larger still."""
+        given = self._given()
+        del self.teacher
+        if not isinstance(given, Head):
+            self._given = Lent("the teacher's logits", given, weakly=True)
+            return
+        hidden, weight = (
+            Lent("the teacher's input", given.hidden),
+            Lent("the teacher's head", given.weight, weakly=True),
+        )
+        bias, dtype = None if given.bias is None else Lent("the teacher's bias", given.bias), given.dtype
+        self._given = lambda: Head(hidden(), weight(), None if bias is None else bias(), dtype)
 
     def _teacher_logits(self, span: slice) -> Tensor:
         teacher = self.teacher

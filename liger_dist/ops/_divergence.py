@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from liger_dist._internals.autograd import never_compiled
-from liger_dist.ops._dispatch import kernels, math_dtype, on_triton, plain_numbers
-from liger_dist.ops._first_order import first_order
-from liger_dist.ops._layer import Node
+from liger_dist._internals.tracing import is_traced, outside_compiler
+from liger_dist.ops._dispatch import kernels, math_dtype, on_triton, plain_numbers, without_autocast
+from liger_dist.ops._layer import Node, differentiate
+
+_NEVER = -1e30  # stands for a log-probability of -inf
 
 
-@never_compiled
+@outside_compiler
 @plain_numbers
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """`F.kl_div`: `target * (log(target) - input)`, computed in fp32 and keeping only its two arguments.
@@ -24,23 +26,23 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     return floored_kl_div(input, target, reduction, log_target)
 
 
-@never_compiled
+@outside_compiler
 def floored_kl_div(
     input: Tensor, target: Tensor, reduction: str, log_target: bool, eps: float = 0.0, dtype: torch.dtype | None = None
 ) -> Tensor:
     """`kl_div` with `log(max(target, eps))`. `dtype` is that of the terms that "none" returns."""
     check_distributions(input, target, reduction, ("mean", "batchmean", "sum", "none"))
-    batch = len(input) if input.ndim else 1
+    batch = input.shape[0] if input.ndim else 1
     if input.shape != target.shape:
         input, target = torch.broadcast_tensors(input, target)
     kind = "forward" if log_target else "probabilities"
     if reduction == "none":
-        return Divergence.apply(input, target, kind, eps, dtype or torch.result_type(input, target), None)
+        return divergence(input, target, kind, eps, each=dtype or torch.result_type(input, target))
     divisor = max({"mean": input.numel(), "batchmean": batch, "sum": 1}[reduction], 1)
-    return Divergence.apply(input, target, kind, eps, None, divisor)
+    return divergence(input, target, kind, eps, divisor=divisor)
 
 
-@never_compiled
+@outside_compiler
 @plain_numbers
 def jsd(
     student_logprobs: Tensor,
@@ -67,11 +69,9 @@ def jsd(
     if target is not None and target.shape != student.shape[:-1]:
         raise ValueError(f"target must be {tuple(student.shape[:-1])}, one a token, not {tuple(target.shape)}")
     sides = (teacher, student) if beta == 1 else (student, teacher)
-    values = Divergence.apply(*sides, "mixed" if 0 < beta < 1 else "forward", beta, None, None)
-    count: Any = max(values.numel(), 1)
-    if target is not None:
-        counted = target.to(values.device) != ignore_index
-        values, count = torch.where(counted, values, 0), counted.sum().clamp(min=1)
+    counted = None if target is None else target.to(student.device) != ignore_index
+    values = divergence(*sides, "mixed" if 0 < beta < 1 else "forward", beta, counted=counted)
+    count = max(values.numel(), 1) if counted is None else counted.sum().clamp(min=1)
     return values if reduction == "none" else values.sum() / (count if reduction == "mean" else 1)
 
 
@@ -92,15 +92,58 @@ def check_distributions(student: Tensor, teacher: Tensor, reduction: str, allowe
         raise ValueError(f"the distributions are on {student.device} and {teacher.device}; move them to one")
 
 
-class Divergence(Node):
-    """Each term in the dtype `each`, or without one their sums over the last axis; or the sum of all by a `divisor`."""
+def divergence(
+    student: Tensor,
+    teacher: Tensor,
+    kind: str,
+    beta: float,
+    *,
+    each: torch.dtype | None = None,
+    divisor: int | None = None,
+    counted: Tensor | None = None,
+) -> Tensor:
+    """Each term in the dtype `each`, or without one their sums over the last axis; or the sum of all by a `divisor`.
 
+    Rows that are not `counted` give zeros, whatever they hold. That is not for a `divisor`.
+    """
+    if is_traced(student, teacher):
+        out = _formula(kind, beta, each, divisor, counted, student, teacher)
+    else:
+        out = _Divergence.apply(student, teacher, kind, beta, each, divisor, counted)
+    if counted is None:
+        return out
+    return (out.masked_fill if is_traced() else out.masked_fill_)(~(counted[..., None] if each else counted), 0)
+
+
+def _formula(
+    kind: str, beta: float, each: torch.dtype | None, divisor: int | None, counted: Tensor | None, x: Tensor, y: Tensor
+) -> Tensor:
+    """No derivative of any order meets an infinity, which a factor of zero would turn into NaN."""
+    x, y = (it.to(_wide(x, y)) for it in (x, y))
+    if counted is not None:
+        x, y = (it.where(counted[..., None], 0) for it in (x, y))
+    with without_autocast(x):
+        if kind == "variation":
+            terms = (x - y).abs() / 2
+        elif kind == "probabilities":
+            terms = y * (y.where(y != 0, 1).clamp(min=beta).log() - x).where(y != 0, 0)
+        elif kind == "forward":
+            terms = y.exp() * (y - x).where(y.exp() != 0, 0)
+        else:
+            x, y = x.clamp(min=_NEVER), y.clamp(min=_NEVER)
+            log_m = log_mixture(x, y, beta)
+            terms = (1 - beta) * x.exp() * (x - log_m) + beta * y.exp() * (y - log_m)
+    return terms.to(each) if each else terms.sum() / divisor if divisor else terms.sum(-1)
+
+
+class _Divergence(Node):
     @staticmethod
     def forward(ctx: Any, student: Tensor, teacher: Tensor, kind: str, beta: float, *rest: Any) -> Tensor:
-        each, ctx.divisor = rest
+        each, ctx.divisor, ctx.counted = rest
         # The student's slope in a forward KL depends on the teacher alone, so then the student is let go.
         alone = kind in ("probabilities", "forward") and not ctx.needs_input_grad[1]
         ctx.save_for_backward(teacher if alone else student, teacher)
+        ctx.alone = alone
         ctx.settings, ctx.each, ctx.dtypes = (kind, beta), each, (student.dtype, teacher.dtype)
         x, y = _matrix(student), _matrix(teacher)
         out = x.new_empty(x.shape, dtype=each) if each else None
@@ -117,9 +160,13 @@ class Divergence(Node):
         return out.view(student.shape if each else student.shape[:-1]).detach()
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sides = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            student = torch.zeros_like(sides[1], dtype=ctx.dtypes[0], requires_grad=True) if ctx.alone else sides[0]
+            kind, beta = ctx.settings
+            formula = partial(_formula, kind, beta, ctx.each, ctx.divisor, ctx.counted)
+            return *differentiate(formula, (student, sides[1]), ctx.needs_input_grad[:2], grad), *[None] * 5
         x, y = map(_matrix, sides)
         seeds = (
             _matrix(grad)
@@ -135,7 +182,7 @@ class Divergence(Node):
                 for out, slope in zip(grads, slopes, strict=True):
                     if out is not None:
                         out[rows] = _weighted(seeds[rows], slope)
-        return *(None if out is None else out.view(sides[0].shape) for out in grads), None, None, None, None
+        return *(None if out is None else out.view(sides[0].shape) for out in grads), *[None] * 5
 
 
 def _matrix(x: Tensor) -> Tensor:
@@ -169,7 +216,10 @@ def _by_rows(
 
 
 def log_mixture(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    return torch.logaddexp(student + math.log1p(-beta), teacher + math.log(beta))
+    """The second derivative of `logaddexp` is NaN where its arguments lie far apart."""
+    a, b = student + math.log1p(-beta), teacher + math.log(beta)
+    high, low = a.where(a > b, b), b.where(a > b, a)
+    return high + (low - high).exp().log1p()
 
 
 def _weighted(weight: Tensor, value: Tensor) -> Tensor:

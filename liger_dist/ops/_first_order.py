@@ -10,8 +10,8 @@ import torch
 def refuse_second_order(refused: bool) -> None:
     if refused:
         raise RuntimeError(
-            "liger-dist's losses and activation levels have no second derivative; for create_graph=True set "
-            '"loss": false and "activations": "keep", or use the PyTorch function'
+            "liger-dist's activation levels, and distillation through a head that is not fused, have no second "
+            'derivative; for create_graph=True set "activations": "keep", or use `ops.jsd` on the logits'
         )
 
 

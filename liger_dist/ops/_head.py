@@ -60,7 +60,7 @@ class Head:
         dtypes = {tensor.dtype for tensor in operands}
         if not all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in dtypes):
             raise TypeError(f"the head takes fp16, bf16, fp32 or fp64, not {sorted(map(str, dtypes))}; dequantise it")
-        if torch.is_autocast_enabled(hidden.device.type) and torch.float64 not in dtypes:
+        if not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type) and torch.float64 not in dtypes:
             dtypes = {torch.get_autocast_dtype(hidden.device.type)}
         if len(dtypes) > 1:
             names = " and ".join(sorted(map(str, dtypes)))
@@ -104,6 +104,12 @@ class Head:
 
     def scratch(self, rows: int) -> Tensor:
         return self.weight.new_empty(rows, self.bytes_a_row() // self.dtype.itemsize)[:, : self.vocabulary]
+
+    def formula(self, rows: Tensor) -> Tensor:
+        """The logits of some hidden states, (rows, width), under autograd and in at least fp32."""
+        rows, weight = rows.to(self.dtype), self.joined().weight.to(self.dtype).T
+        logits = rows @ weight if self.bias is None else torch.addmm(self.bias.to(self.dtype), rows, weight)
+        return logits.to(math_dtype(logits))
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         for part in slabs(self.vocabulary):

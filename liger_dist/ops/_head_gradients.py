@@ -4,7 +4,8 @@ A chunk arrives as `grads`, in 16 bits, and `units`, one fp32 factor a token: th
 nothing underflows in fp16 before the loss scale arrives, and the softmax needs no pass of its own to normalise it.
 """
 
-from typing import Literal
+from copy import copy
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ SLAB_BYTES = 32 * 2**20
 # How a 16-bit weight's gradient is summed: as finely as its own size allows, in an fp32 buffer, or with no buffer wider
 # than bf16 however many chunks there are.
 Summing = Literal["fine", "fp32", "narrow"]
+_Holder = TypeVar("_Holder")
 
 
 class HeadGradients:
@@ -74,11 +76,23 @@ class HeadGradients:
             rows = self._hidden.view(-1, self._hidden.shape[-1])
             scale_rows(rows, self._tokens.spread(factors).reshape(-1).contiguous(), rows)
 
+    def clone(self) -> "HeadGradients":
+        """With buffers of its own, for a backward that is not the last."""
+        other = _with_cloned_tensors(self)
+        other._weight = self._weight and _with_cloned_tensors(self._weight)
+        return other
+
     def finish(self, factor: Tensor | None) -> tuple[Tensor | None, ...]:
         """The gradients times `factor`, in their tensors' types. This spends the buffers."""
         weight = None if self._weight is None else self._weight.finish(factor)
         grads = _scaled(self._hidden, factor), weight, _scaled(self._bias, factor)
         return tuple(None if grad is None else grad.to(dtype) for grad, dtype in zip(grads, self._dtypes, strict=True))
+
+
+def _with_cloned_tensors(holder: _Holder) -> _Holder:
+    other = copy(holder)
+    vars(other).update({name: it.clone() for name, it in vars(holder).items() if isinstance(it, Tensor)})
+    return other
 
 
 def _long_product(grads: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_dist._internals.autograd import TRANSFORMED
+from liger_dist._internals.tracing import is_traced
 from liger_dist.ops._dispatch import on_triton
+from liger_dist.ops._node import Node as Node
 
 Formula = Callable[..., Tensor]
 
@@ -15,24 +16,19 @@ Formula = Callable[..., Tensor]
 ORDINARY = (Tensor, torch.nn.Parameter)
 
 
+def needs_formula() -> bool:
+    """Whether a compiler, a tracer or a transform must see the op's bare formula."""
+    return torch.compiler.is_compiling() or is_traced()
+
+
 def fusable(*tensors: Tensor | None) -> bool:
     """Whether the kernels take these."""
-    if torch.compiler.is_compiling():
+    if needs_formula():
         return False
     for tensor in tensors:  # noqa: SIM110 (a generator costs the host a microsecond)
         if tensor is not None and not (type(tensor) in ORDINARY and on_triton(tensor)):
             return False
     return True
-
-
-class Node(torch.autograd.Function):
-    """`apply` skips the microseconds that PyTorch spends on `torch.func`, unless that is at work."""
-
-    @classmethod
-    def apply(cls, *args: Any) -> Any:  # type: ignore[override]
-        if TRANSFORMED.value():
-            return super().apply(*args)
-        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -72,7 +68,7 @@ def affine(wide: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 def evaluate(formula: Formula, *inputs: Tensor | None) -> Tensor:
     """The PyTorch path: like the kernels it keeps only the inputs. A compiler gets the bare formula, to fuse it."""
-    return formula(*inputs) if torch.compiler.is_compiling() else _Recomputed.apply(formula, *inputs)
+    return formula(*inputs) if needs_formula() else _Recomputed.apply(formula, *inputs)
 
 
 def differentiate(
@@ -82,13 +78,16 @@ def differentiate(
     graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases, or the hooks on the caller's tensors would fire twice.
-        aliases = [
-            (tensor.view_as(tensor) if graph else tensor.detach().requires_grad_(need)) if tensor is not None else None
-            for tensor, need in zip(inputs, needs, strict=True)
-        ]
+        aliases = [_alias(tensor, need, graph) for tensor, need in zip(inputs, needs, strict=True)]
         wanted = [alias for alias, need in zip(aliases, needs, strict=True) if need and alias is not None]
         found = iter(torch.autograd.grad(formula(*aliases), wanted, grad, create_graph=graph))
     return [next(found) if need else None for need in needs]
+
+
+def _alias(tensor: Tensor | None, need: bool, graph: bool) -> Tensor | None:
+    if tensor is None:
+        return None
+    return tensor.view_as(tensor) if graph else tensor.detach().requires_grad_(need)
 
 
 class _Recomputed(Node):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.tracing import outside_compiler
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy_rows import ENTROPY, LOSS, CrossEntropyRows, RowOptions, check_transform
 from liger_dist.ops._dispatch import plain_numbers
@@ -13,7 +13,7 @@ from liger_dist.ops._head import Head
 from liger_dist.ops._tokens import Labels
 
 
-@never_compiled
+@outside_compiler
 @plain_numbers
 def linear_logprobs(
     hidden: Tensor,

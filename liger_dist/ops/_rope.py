@@ -8,7 +8,7 @@ from torch import Tensor
 
 from liger_dist.config import plain
 from liger_dist.ops._dispatch import kernels, math_dtype
-from liger_dist.ops._layer import Node, check_device, check_input, fusable
+from liger_dist.ops._layer import Node, check_device, check_input, fusable, needs_formula
 
 # Whether pairs are interleaved, the dimension of the heads, and the multimodal sections.
 RopeSettings = tuple[bool, int, tuple[int, ...] | None]
@@ -66,9 +66,9 @@ def rope(
     )
     _check(q, k, cos, sin, settings)
     learned = torch.is_grad_enabled() and (cos.requires_grad or (sin is not None and sin.requires_grad))
-    if learned or torch.compiler.is_compiling():
+    if learned or needs_formula():
         return rope_formula(q, k, cos, sin, settings, False)
-    return _Rope.apply(q, k, cos, sin, settings, False, None)
+    return _Rope.apply(q, k, cos, sin, settings)
 
 
 def _check(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: RopeSettings) -> None:
@@ -127,7 +127,7 @@ def rope_formula(
         return torch.cat((-x[..., rot // 2 :], x[..., : rot // 2]), -1)
 
     def one(x: Tensor) -> Tensor:
-        part = x[..., :rot].to(math_dtype(x))
+        part = (x if rot == x.shape[-1] else x[..., :rot]).to(math_dtype(x))
         rotated = (part * cosines + (-rotate(part * sines) if transpose else rotate(part) * sines)).to(x.dtype)
         return rotated if rot == x.shape[-1] else torch.cat((rotated, x[..., rot:]), -1)
 
@@ -164,18 +164,11 @@ def _rotate(
 class _Rope(Node):
     @staticmethod
     def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor | None,
-        cos: Tensor,
-        sin: Tensor | None,
-        settings: RopeSettings,
-        transpose: bool,
-        strides: Any,
+        ctx: Any, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: RopeSettings
     ) -> tuple[Tensor, Tensor | None]:
-        q_out, k_out = _rotate(q, k, cos, sin, settings, transpose, strides)
+        q_out, k_out = _rotate(q, k, cos, sin, settings, False, None)
         # Gradients get the layout of the inputs, whatever attention hands back: the projections then need no copy.
-        ctx.state = settings, not transpose, (q_out.stride(), None if k_out is None else k_out.stride())
+        ctx.state = settings, (q_out.stride(), None if k_out is None else k_out.stride())
         ctx.save_for_backward(cos, sin)
         ctx.set_materialize_grads(False)
         if k is not None and k.requires_grad != q.requires_grad:
@@ -184,11 +177,15 @@ class _Rope(Node):
 
     @staticmethod
     def backward(ctx: Any, grad_q: Tensor | None, grad_k: Tensor | None) -> tuple[Tensor | None, ...]:
-        settings, transpose, strides = ctx.state
-        back = _Rope.apply if torch.is_grad_enabled() else _rotate
-        cos, sin = ctx.saved_tensors
+        (settings, strides), (cos, sin) = ctx.state, ctx.saved_tensors
+
+        def back(first: Tensor, second: Tensor | None, strides: Any) -> Sequence[Any]:
+            if torch.is_grad_enabled():
+                return rope_formula(first, second, cos, sin, settings, True)
+            return _rotate(first, second, cos, sin, settings, True, strides)
+
         if grad_q is not None:
-            grad_q, grad_k = back(grad_q, grad_k, cos, sin, settings, transpose, strides)
+            grad_q, grad_k = back(grad_q, grad_k, strides)
         elif grad_k is not None:
-            grad_k, _ = back(grad_k, None, cos, sin, settings, transpose, strides[1:])
-        return grad_q, grad_k, None, None, None, None, None
+            grad_k, _ = back(grad_k, None, strides[1:])
+        return grad_q, grad_k, None, None, None

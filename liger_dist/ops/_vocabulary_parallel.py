@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from liger_dist._internals.tracing import has_no_values, is_traced
 from liger_dist.ops._chunks import Chunk, Loop, RowLoss, by_formula, transformed
 from liger_dist.ops._cross_entropy_rows import RowOptions
 from liger_dist.ops._dispatch import kernels, on_triton
-from liger_dist.ops._first_order import first_order
+from liger_dist.ops._exchange import exchange
 from liger_dist.ops._head import Head, Shard
 from liger_dist.ops._head_gradients import Summing
 from liger_dist.ops._tokens import Tokens
@@ -28,8 +29,14 @@ def shard_in(group: Any, size: int, target: Tensor, device: torch.device) -> Sha
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup that this rank is in, such as `mesh.get_group()`, not {group!r}")
     flat = target.to(device).flatten().long()
-    checksum = (flat * torch.arange(1, len(flat) + 1, device=device)).sum()
-    sizes, *labels = _gathered(torch.cat((flat.new_tensor([size, len(flat)]), checksum[None])), group).T.tolist()
+    if has_no_values(flat):
+        raise TypeError("`group` asks the ranks for their sizes, which an export or fake tensors cannot; leave it out")
+    if is_traced():  # there may be a batch of labels, and only single numbers can be read
+        sizes, labels = [int(it) for it in exchange("gather", torch.tensor([size], device=device), group)], []
+    else:
+        checksum = (flat * torch.arange(1, len(flat) + 1, device=device)).sum()
+        own = torch.cat((flat.new_tensor([size, len(flat)]), checksum[None]))
+        sizes, *labels = exchange("gather", own, group).T.tolist()
     if any(len(set(each)) > 1 for each in labels):
         raise ValueError("the ranks of `group` have different labels; give each all of them, as global class indices")
     if not all(sizes):
@@ -67,6 +74,9 @@ class ShardRows(RowLoss):
         result = kernels("vocabulary_shard").statistics(*operands, **forms)
         return result[: self.values], result[8]
 
+    def formula(self, logits: Tensor) -> Tensor:
+        return self._formula(logits, self.target)
+
     def _formula(self, logits: Tensor, target: Tensor) -> Tensor:
         y, last = transformed(logits, self.options.scale, self.options.softcap), logits.shape[1] - 1
         picked = y.gather(1, target.clamp(0, last)[:, None])[:, 0].where((target >= 0) & (target <= last), 0)
@@ -82,7 +92,7 @@ class ShardRows(RowLoss):
     def joined(self, own: Tensor, target: Tensor) -> Tensor:
         """From this rank's statistics to the values of `CrossEntropyRows`, which are the same on all ranks."""
         options, (group, _, classes) = self.options, self.shard
-        parts = _gathered(own.detach(), group).index_put((torch.tensor(group.rank()),), own).unbind(1)
+        parts = exchange("gather", own, group).unbind(1)
         shares, picked = parts[0].log_softmax(0), parts[1].sum(0)
         lse = parts[0].logsumexp(0)
         loss = nll = lse - picked
@@ -107,26 +117,5 @@ def split_head_values(
     """(values, counted tokens), for a head with a `shard`. Its hidden states are the same on all ranks."""
     assert head.shard is not None
     rows = ShardRows(tokens.target, options, head.shard, head.vocabulary)
-    own = replace(head, hidden=SumsGradient.apply(head.hidden, head.shard.group), shard=None)
+    own = replace(head, hidden=exchange("share", head.hidden, head.shard.group), shard=None)
     return rows.joined(Loop(tokens, rows, scratch_mib, summing).per_token(own), tokens.target)
-
-
-class SumsGradient(torch.autograd.Function):
-    """The identity, for a tensor that all ranks of a group have, and each uses for its own part of a result."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        return x.view_as(x)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        dist.all_reduce(grad := grad.contiguous(), group=ctx.group)  # in place: only the head has seen it
-        return grad, None
-
-
-def _gathered(own: Tensor, group: Any) -> Tensor:
-    parts = own.new_empty(group.size(), *own.shape)
-    dist.all_gather(list(parts), own.contiguous(), group=group)
-    return parts

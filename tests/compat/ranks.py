@@ -1,6 +1,7 @@
 """Run on two ranks: the losses over a split vocabulary, score centring under FSDP2, and the ORPO trainer under FSDP."""
 
 import sys
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -9,12 +10,14 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from liger_dist import ops
 from liger_dist.compat import transformers as liger
 from liger_dist.compat.transformers import functional as fn
 from tests.compare import assert_close
 from tests.compat.test_trainer import orpo_trainer, pairs
+from tests.engines.support import LEARNING_RATE, Engine
 from tests.leaving import leave
-from tests.support import tiny
+from tests.support import padded, tiny
 
 
 def split_vocabulary(rank):
@@ -45,6 +48,39 @@ def split_vocabulary(rank):
     ours, exact = (torch.autograd.grad((nll + 2 * entropy).sum(), (x, w)) for nll, entropy in (found, right))
     assert_close(ours[0], exact[0])
     assert_close(ours[1][own], exact[1][own])
+
+
+def split_vocabulary_under_autograds_machinery(rank):
+    x, w, target = torch.randn(4, 8).double(), torch.randn(10, 8).double(), torch.tensor([1, -100, 7, 4])
+    own = slice(0, 3) if rank == 0 else slice(3, 10)
+
+    def results(loss, w):
+        found = [torch.func.jvp(lambda x: loss(x, w, target), (x,), (x.cos(),))[1]]
+        found.append(torch.func.vmap(torch.func.grad(loss), (0, None, 0))(x[:, None], w, target[:, None].abs() % 10))
+        leaves = x.clone().requires_grad_(), w.clone().requires_grad_()
+        value = loss(*leaves, target) ** 2
+        found += (torch.autograd.grad(factor * value, leaves[0], retain_graph=True)[0] for factor in (2, -3))
+        # Each rank adds its own rows' part of the penalty.
+        penalty = sum(it.square().sum() for it in torch.autograd.grad(value, leaves, create_graph=True))
+        return *found, *torch.autograd.grad(penalty, leaves)
+
+    *right, of_weight = results(lambda x, w, y: F.cross_entropy(x @ w.T, y, label_smoothing=0.1), w)
+    split = partial(ops.linear_cross_entropy, group=dist.group.WORLD, label_smoothing=0.1)
+    for found, wanted in zip(results(split, w[own]), (*right, of_weight[own]), strict=True):
+        assert_close(found, wanted)
+
+
+def a_second_backward_under_sharding():
+    stock, inputs = tiny(), padded([11, 6])
+    (4 * stock(**inputs).loss).backward()
+    for name in ("fsdp1", "fsdp2"):  # ZeRO-3 takes no second backward through an unpatched model either
+        engine = Engine(name, tiny(), torch.device("cpu"), {"activations": "keep"})
+        loss = engine.model(**inputs).loss
+        loss.backward(retain_graph=True)
+        engine.backward_and_step(3 * loss)
+        found = engine.weights()
+        for key, right in stock.named_parameters():
+            assert_close((right - found[key]) / LEARNING_RATE, right.grad, 1e-4, f"{name} {key}")
 
 
 def score_centering(rank):
@@ -105,6 +141,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     split_vocabulary(dist.get_rank())
+    split_vocabulary_under_autograds_machinery(dist.get_rank())
+    a_second_backward_under_sharding()
     score_centering(dist.get_rank())
     sharded_norm()
     orpo(dist.get_rank(), sys.argv[1])

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from liger_dist import compat, losses
 from liger_dist.compat import chunked_loss
+from liger_dist.compat import ops as functions
 from liger_dist.compat import transformers as liger
 from liger_dist.compat.chunked_loss import functional as chunked
 from liger_dist.compat.transformers import functional as fn
@@ -68,10 +69,10 @@ def test_cross_entropy_in_place(device):
     logits.register_hook(lambda grad: seen.append(grad.data_ptr()))
     loss = fn.liger_cross_entropy(logits, target, in_place=True)
     loss.backward(retain_graph=True)
-    assert seen == [logits.data_ptr()]
-    assert_close(leaf.grad, torch.autograd.grad(F.cross_entropy(leaf.double(), target), leaf)[0])
-    with pytest.raises(RuntimeError, match="second backward"):
-        loss.backward()
+    assert torch.equal(logits, leaf)
+    loss.backward()
+    assert seen[1] == logits.data_ptr()
+    assert_close(leaf.grad, 2 * torch.autograd.grad(F.cross_entropy(leaf.double(), target), leaf)[0])
 
 
 @pytest.mark.parametrize("caught", [ValueError, AssertionError])
@@ -308,7 +309,7 @@ def policy_gradient(kind, level, logprobs, old, reference, advantages, mask, sam
         gain = torch.where(a >= 0, w**1.5 * (3 * (1 - w)).exp(), w**3 * (0.5 * (1 - w)).exp()) * a * logprobs
     costs = 0.1 * r * ((reference - logprobs).exp() - (reference - logprobs) - 1) - gain
     if kind == "luspo":
-        return (costs * lengths).mean()
+        return (costs * mask).sum(1).mean()
     return (
         costs * mask / {"grpo": 4 * lengths, "sapo": 4 * lengths, "bnpo": mask.sum(), "dr_grpo": 28}.get(kind, 9)
     ).sum()
@@ -317,7 +318,6 @@ def policy_gradient(kind, level, logprobs, old, reference, advantages, mask, sam
 CLIPPED = [(kind, level) for kind in ("grpo", "bnpo", "dr_grpo", "dapo", "luspo") for level in ("token", "sequence")]
 
 
-@pytest.mark.filterwarnings("ignore:as in Liger")
 @pytest.mark.parametrize(("kind", "level"), [*CLIPPED, ("cispo", "token"), ("sapo", "token"), ("vespo", "token")])
 def test_grpo_loss_types(kind, level):
     tensors, ids, mask = head((4, 5), "cpu"), torch.randint(V, (4, 5)), labels((4, 5), "cpu") != -100
@@ -356,8 +356,7 @@ def test_grpo_loss_types(kind, level):
         return losses.grpo(logprobs, advantages, mask, kind="clip" if delta else kind, **settings)[0]
 
     check(fused, formula, *tensors)
-    if kind != "luspo":
-        check(of_logits, formula, *tensors)
+    check(of_logits, formula, *tensors)
     if level == "token" and kind in ("dapo", "cispo", "sapo", "vespo"):
         check(native, formula, *tensors)
 
@@ -396,11 +395,33 @@ def test_the_fused_cross_entropy_has_ligers_scratch_and_sums_in_the_weights_type
     assert chunks.calls >= 64 // 8
 
 
-def test_luspo_says_when_it_counts_masked_positions(recwarn):
+def test_luspo_does_not_depend_on_how_far_rows_are_padded():
     (x, w, _), mask, advantages = head((4, 5), "cpu"), labels((4, 5), "cpu") != -100, torch.randn(4)
-    loss = partial(chunked.liger_fused_linear_grpo, x, w, mask.long(), mask, advantages, loss_type="luspo")
-    found, _ = loss(beta=0.0, importance_sampling_level="sequence")
+    found, _ = chunked.liger_fused_linear_grpo(x, w, mask.long(), mask, advantages, beta=0.0, loss_type="luspo")
     assert_close(found, -(advantages * mask.sum(1)).mean())
-    assert not recwarn
-    with pytest.warns(UserWarning, match="counts the masked positions"):
-        loss(beta=0.0)
+
+
+def test_pytorchs_deprecated_reductions_are_read():
+    logits, target = torch.randn(5, V), torch.randint(V, (5,))
+    assert_close(
+        fn.liger_cross_entropy(logits, target, reduce=False), F.cross_entropy(logits, target, reduction="none")
+    )
+    given = logits, logits.softmax(1)
+    assert_close(fn.liger_kl_div(*given, size_average=False), F.kl_div(*given, reduction="sum"))
+
+
+@pytest.mark.parametrize("selected", [(3,), (6, 3)])
+def test_scaled_cross_entropy(device, selected):
+    (x, w, _), target, ids = head((6,), device), labels((6,), device), torch.randint(V, selected, device=device)
+    function = functions.LigerFusedLinearScaledCrossEntropyFunction.apply
+
+    def fused(x, w):
+        return torch.column_stack(function(x, w, target, 0.7, -100, 1, True, ids))
+
+    def formula(x, w):
+        logprobs = (x @ w.T / 0.7).log_softmax(1)
+        own = F.nll_loss(logprobs, target, reduction="none"), -(logprobs.exp() * logprobs).sum(1)
+        return torch.column_stack((*own, logprobs.gather(1, ids.expand(6, 3)))) * (target != -100)[:, None]
+
+    check(fused, formula, x, w)
+    assert_close(function(x, w, target, 0.7), formula(x, w)[:, 0])

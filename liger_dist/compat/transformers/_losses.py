@@ -4,20 +4,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from liger_dist import ops
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.tracing import outside_compiler
 from liger_dist.compat import _losses
 from liger_dist.compat._arguments import Fields, one_of, summing
 from liger_dist.config import Config
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._dispatch import math_dtype
+from liger_dist.ops._exchange import exchange
 from liger_dist.ops._head import Head
 from liger_dist.ops._rare.row_losses import KlRows
 from liger_dist.ops._rare.variation import cross_entropy_and_variation, total_variation
 from liger_dist.ops._tokens import Labels
+from liger_dist.ops._vocabulary_parallel import shard_in
 
 _LEAST_MIB = 32  # a smaller scratch saves nothing that counts
 
@@ -95,7 +96,7 @@ class LigerFusedLinearKLDivLoss(Fields):
     eps: float = 1e-10
     accum_dtype: torch.dtype | None = None
 
-    @never_compiled
+    @outside_compiler
     def forward(
         self, student_input: Tensor, student_weight: Tensor, target: Tensor, shift_labels: Tensor | None = None
     ) -> Tensor:
@@ -107,8 +108,8 @@ class LigerFusedLinearKLDivLoss(Fields):
             found = f"{tuple(target.shape)} on {target.device}"
             raise ValueError(f"target must be probabilities of shape {shape} on {student_input.device}, not {found}")
         tokens = Labels(labels, -100).tokens(head.vocabulary, target.device)
-        divisor = {"sum": 1, "batchmean": len(tokens), "mean": len(tokens) * head.vocabulary}[self.reduction]
-        weights = target.new_full((len(tokens),), 1 / max(divisor, 1), dtype=math_dtype(student_input))
+        factor = 1 / head.vocabulary if self.reduction == "mean" else 1.0
+        weights = tokens.weights(math_dtype(student_input), factor, mean=self.reduction != "sum")
         rows = KlRows(target, tokens, self.temperature, self.eps)
         scratch = min(_ligers_logits_mib(student_input, student_weight, 16), Config().loss_scratch_mib)
         return Loop(tokens, rows, scratch, summing(self.accum_dtype)).summed(head, weights)[0]
@@ -140,15 +141,13 @@ class LigerVocabParallelCrossEntropy(Fields):
         rows, labels, smoothing = logits.flatten(0, 1), target.flatten(), self.label_smoothing
         own = classes = logits.shape[-1]
         if group is not None and smoothing:
-            dist.all_reduce(sizes := torch.tensor(own, device=logits.device), group=group)
-            classes = int(sizes)
+            classes = shard_in(group, own, labels, logits.device).classes
         partition = self.label_smoothing_mode == "partition"
         if self.label_smoothing_formula == "megatron":
             smoothing *= (spread := own if partition else classes) / max(spread - 1, 1)
-        options = {"ignore_index": ignored, "label_smoothing": smoothing, "reduction": "none"}
+        options: dict[str, Any] = {"ignore_index": ignored, "label_smoothing": smoothing, "reduction": "none"}
         loss = ops.cross_entropy(rows, labels, group=group, **options)
-        if partition and own != classes:  # the mean of this rank's logits takes the place of the mean of all
+        if partition and group is not None and smoothing:  # the mean of this rank's logits replaces that of all
             part = rows.sum(1, dtype=loss.dtype).where(labels != ignored, 0)
-            dist.all_reduce(total := part.detach().clone(), group=group)
-            loss = loss + smoothing * ((total + (part - part.detach())) / classes - part / own)
+            loss = loss + smoothing * (exchange("sum", part, group) / classes - part / own)
         return loss.view(logits.shape[:2])

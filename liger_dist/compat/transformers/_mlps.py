@@ -1,6 +1,7 @@
 """The MLPs that `liger_dist.compat` itself lacks, with Liger's parameter names."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from liger_dist import ops
+from liger_dist._internals.tracing import is_traced
 from liger_dist.compat._arguments import one_of
 from liger_dist.compat._layers import LigerGEGLUMLP, LigerSwiGLUMLP, check_silu, gated_down, is_bare
 from liger_dist.ops._rare.mlp import swiglu_mlp
@@ -111,7 +113,8 @@ def apply_tiled_mlp(
 ) -> Tensor:
     """`fn(mlp_module, x)`, with a checkpoint for each part of the sequence: by default, as long as x is wide."""
     shards = -(-x.shape[-2] // x.shape[-1]) if num_shards is None else num_shards
-    parts = [checkpoint(fn, mlp_module, part, use_reentrant=False) for part in x.chunk(max(shards, 1), -2)]
+    run = fn if is_traced() else partial(checkpoint, fn, use_reentrant=False)  # `torch.func` refuses a checkpoint
+    parts = [run(mlp_module, part) for part in x.chunk(max(shards, 1), -2)]
     return torch.cat(parts, -2) if len(parts) > 1 else parts[0]
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_dist import ops
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.tracing import is_traced, outside_compiler
 from liger_dist.compat._arguments import Fields, scratch_mib
 from liger_dist.compat._policy import Policy, all_tokens, ranks
 from liger_dist.config import plain
@@ -40,7 +40,7 @@ class LigerFusedLinearScoreCenteringLoss(Fields):
         if self.correction is not None:
             self.correction.check()
 
-    @never_compiled
+    @outside_compiler
     def forward(
         self,
         _input: Tensor,
@@ -66,16 +66,18 @@ class LigerFusedLinearScoreCenteringLoss(Fields):
         tokens = Labels(selected_token_ids.masked_fill(~mask, -100), -100).tokens(head.vocabulary, _input.device)
 
         def joined(token: Tensor, top: Tensor) -> Tensor:
-            return tokens.rows(torch.cat((token[..., None], top), -1).detach().flatten(0, -2), slice(None))
+            return tokens.rows(torch.cat((token[..., None], top), -1).detach().flatten(0, -2))
 
         ids, advantages = joined(selected_token_ids, sampler_topk_ids).long(), by_token("advantages", advantages, mask)
 
+        vocabulary = head.vocabulary  # `sampled` lives until backward, and must not hold the head
+
         def sampled() -> tuple[Tensor, ...]:
             logprobs, own = joined(sampler_token_logps, sampler_topk_logps), tokens.pick(advantages.expand(mask.shape))
-            if len(ids) and not 0 <= (bounds := torch.stack(ids.aminmax()).tolist())[0] <= bounds[1] < head.vocabulary:
+            if not is_traced(ids) and ((ids < 0) | (ids >= vocabulary)).any():
                 remedy = "pad with a valid id and -inf"
-                raise ValueError(f"sampler_topk_ids lie outside the vocabulary of {head.vocabulary}; {remedy}")
-            return ids, logprobs.to(dtype), own.to(dtype)
+                raise ValueError(f"sampler_topk_ids lie outside the vocabulary of {vocabulary}; {remedy}")
+            return ids, logprobs.to(dtype), own.to(dtype, copy=True)
 
         options = self.score_center, self.correction, tempered(1.0, None, self.temperature)[0], self.eps
         rows = ScoreCenteringRows(cache(sampled), *options)
@@ -86,9 +88,7 @@ class LigerFusedLinearScoreCenteringLoss(Fields):
         chunk = self.chunk_size or max(len(tokens) * head.weight.shape[1] // head.vocabulary, 1024)
         loop = Loop(tokens, rows, scratch_mib(chunk, head.bytes_a_row() // head.weight.itemsize, head.weight))
         loss, values = loop.summed(head, weights)
-        return loss, dict(
-            zip(("entropy", "kl_head", "frac_masked"), values[1:].sum(1) / max(len(tokens), 1), strict=True)
-        )
+        return loss, dict(zip(("entropy", "kl_head", "frac_masked"), values[1:].sum(1) / tokens.divisor(), strict=True))
 
 
 def _whole(parameter: Any) -> Any:
@@ -100,11 +100,10 @@ def _whole(parameter: Any) -> Any:
     return parameter.full_tensor(grad_placements=[Partial("avg")] * parameter.device_mesh.ndim)
 
 
-def _negative_logprobs(logits: Tensor, target: Tensor, scale: float, in_place: bool) -> Tensor:
+def _negative_logprobs(logits: Tensor, target: Tensor, scale: float) -> Tensor:
     if logits.numel() and fusable(logits):
-        return logits_loss(logits, target, -100, "none", RowOptions(scale=plain(scale)), in_place)[0]
-    options: dict[str, Any] = {"reduction": "none", "scale": scale, "in_place": in_place}
-    return ops.cross_entropy(logits.flatten(0, 1), target.flatten(), **options).view(target.shape)
+        return logits_loss(logits, target, -100, "none", RowOptions(scale=plain(scale)), in_place=False)[0]
+    return ops.cross_entropy(logits.flatten(0, 1), target.flatten(), reduction="none", scale=scale).view(target.shape)
 
 
 def triton_grpo_loss(
@@ -136,7 +135,8 @@ def triton_grpo_loss(
 ) -> tuple[Any, ...]:
     """Each token's loss, KL and clipping, or with `reduce` the loss and a list of the other two's means.
 
-    logits: (batch, length + 1, vocabulary); the last position predicts nothing. `inplace` gives backward their memory.
+    logits: (batch, length + 1, vocabulary); the last position predicts nothing. Whatever `inplace` says, backward
+    reuses their memory only if nobody else holds it.
     """
     settings = {name: value for name, value in locals().items() if name in Policy.__annotations__}
     policy = Policy()
@@ -148,24 +148,32 @@ def triton_grpo_loss(
     ids = completion_ids if completion_mask is None else completion_ids.masked_fill(completion_mask == 0, -100)
     if logits.ndim != 3 or logits.shape[:2] != (len(ids), ids.shape[1] + 1):
         raise ValueError(f"logits {tuple(logits.shape)} must have one position more than the ids {tuple(ids.shape)}")
-    nll = _negative_logprobs(logits, F.pad(ids, (0, 1), value=-100), tempered(1.0, None, temperature)[0], inplace)
+    nll = _negative_logprobs(logits, F.pad(ids, (0, 1), value=-100), tempered(1.0, None, temperature)[0])
     others = (old_logp, ref_logp if beta else None, completion_mask)
+
+    def by_formula(nll: Tensor, advantages: Tensor, *others: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
+        old, reference, mask = others
+        return policy.costs(objective, -nll[:, :-1], advantages, _counted(mask, nll), old, reference, vllm_is_ratio)
+
     usual = objective.kind == "clip" and objective.ratio == "token" and vllm_is_ratio is None and fusable(nll)
     if usual and all(it is None or (it.shape, it.device) == (ids.shape, nll.device) for it in others):
         bounds = 1 - eps_low, 1 + eps_high, delta or math.inf, beta
         advantages = by_token("advantages", advantages, ids).to(nll.device).expand(ids.shape)
-        costs, values = ClippedCosts.apply(nll, advantages, others, bounds, bool(use_bias_correction_kl))
+        costs, values = ClippedCosts.apply(
+            nll, advantages, others, lambda *it: by_formula(*it)[0], bounds, bool(use_bias_correction_kl)
+        )
         if not reduce:
             return costs, values[1] if beta else None, values[2]
         totals = values.sum((1, 2))
         metrics = list((totals[1 if beta else 2 : 3] / totals[3].clamp(min=1)).unbind())
-        return policy.reduced(costs, values[3], None, num_items_in_batch), metrics
-    mask = torch.ones_like(ids, dtype=torch.bool) if completion_mask is None else completion_mask.bool()
-    costs, kl, clipped = policy.costs(
-        objective, -nll[:, :-1], advantages, mask, mask, old_logp, ref_logp, vllm_is_ratio
-    )
+        return policy.reduced(costs, values[3], num_items_in_batch), metrics
+    mask, (costs, kl, clipped) = _counted(completion_mask, nll), by_formula(nll, advantages, *others)
     kl = None if kl is None else kl.detach()
     if not reduce:
         return costs, kl, clipped
     metrics = [token_mean(it, mask) for it in (kl, clipped) if it is not None]
-    return policy.reduced(costs, mask, None, num_items_in_batch), metrics
+    return policy.reduced(costs, mask, num_items_in_batch), metrics
+
+
+def _counted(mask: Tensor | None, nll: Tensor) -> Tensor:
+    return torch.ones_like(nll[:, :-1], dtype=torch.bool) if mask is None else mask.bool()

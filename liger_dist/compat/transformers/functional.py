@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist import ops
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.tracing import outside_compiler
 from liger_dist.compat._arguments import Refusal, call, summing
 from liger_dist.compat._layers import (
     cast_of,
@@ -78,6 +78,11 @@ liger_rope = liger_rotary_pos_emb
 liger_softmax = softmax
 
 
+def _legacy(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    """PyTorch's deprecated pair, which Liger takes and does not read."""
+    return "none" if reduce is False else "sum" if size_average is False else reduction
+
+
 def liger_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -95,7 +100,7 @@ def liger_cross_entropy(
     loss_dtype: torch.dtype | None = None,
     in_place: bool = False,
 ) -> Any:
-    """As in Liger, PyTorch's deprecated `size_average` and `reduce` are not read."""
+    reduction = _legacy(size_average, reduce, reduction)
     del size_average, reduce
     return call(_losses.LigerCrossEntropyLoss, locals(), input="_input")
 
@@ -128,7 +133,7 @@ def liger_fused_linear_cross_entropy(
     return module.forward(weight, input, target, bias)
 
 
-@never_compiled
+@outside_compiler
 def liger_fused_linear_scaled_cross_entropy_tp(
     input: Tensor,
     weight: Tensor,
@@ -212,6 +217,7 @@ def liger_kl_div(
     log_target: bool = False,
     eps: float = 1e-10,
 ) -> Tensor:
+    reduction = _legacy(size_average, reduce, reduction)
     return floored_kl_div(input, target.detach(), reduction, log_target, float(eps), torch.float32)
 
 

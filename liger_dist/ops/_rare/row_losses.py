@@ -1,5 +1,7 @@
 """Two more losses for the chunk loop: the KL to given probabilities, and the cosine distance to a teacher's logits."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +10,7 @@ from liger_dist.ops._chunks import Chunk, RowLoss, by_formula
 from liger_dist.ops._dispatch import kernels, on_triton
 from liger_dist.ops._distillation_rows import DistillationRows, Settings
 from liger_dist.ops._head import Head
+from liger_dist.ops._lent import Lent
 from liger_dist.ops._logprobs import tempered
 from liger_dist.ops._tokens import Tokens
 
@@ -17,22 +20,33 @@ class KlRows(RowLoss):
 
     def __init__(self, targets: Tensor, tokens: Tokens, temperature: float, eps: float) -> None:
         rows = targets.detach().reshape(-1, targets.shape[-1])
-        self.targets, self.tokens = rows if rows.stride(1) == 1 else rows.contiguous(), tokens
+        rows = rows if rows.stride(1) == 1 else rows.contiguous()
+        self.targets: Callable[[], Tensor] = lambda: rows
+        self.tokens = tokens
         self.scale, self.eps = tempered(1.0, None, temperature)[0], float(eps)
 
     def __call__(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
         logits, index = chunk.head.logits(chunk.hidden, chunk.scratch()), self.tokens.index
-        targets, index = (self.targets[chunk.span], None) if index is None else (self.targets, index[chunk.span])
+        targets, index = (self.targets()[chunk.span], None) if index is None else (self.targets(), index[chunk.span])
         if on_triton(logits) and on_triton(targets):
             result = kernels("rare.row_losses").kl(logits, targets, index, chunk.seeds, self.scale, self.eps)
             return result[:1], result[1]
 
         def formula(block: Tensor, rows: slice) -> Tensor:
-            q = targets[rows if index is None else index[rows]].to(block.dtype)
-            gap = q.clamp(min=self.eps).log() - (block * self.scale).log_softmax(1)
-            return (q * gap.where(q != 0, 0)).sum(1)[None]
+            return self._formula(block, targets[rows if index is None else index[rows]])
 
         return by_formula(formula, logits, chunk.seeds, logits)
+
+    def formula(self, logits: Tensor) -> Tensor:
+        return self._formula(logits, self.tokens.rows(self.targets()))
+
+    def let_go(self) -> None:
+        self.targets = Lent("the target", self.targets())
+
+    def _formula(self, logits: Tensor, targets: Tensor) -> Tensor:
+        q = targets.to(logits.dtype)
+        gap = q.clamp(min=self.eps).log() - (logits * self.scale).log_softmax(1)
+        return (q * gap.where(q != 0, 0)).sum(1)[None]
 
 
 class CosineRows(DistillationRows):

@@ -70,9 +70,7 @@ class ScoreCenteringRows(RowLoss):
         ids, sampler, advantages = (it[chunk.span] for it in self.sampled())
 
         def formula(block: Tensor, rows: slice) -> Tensor:
-            logprobs = (block * self.scale).log_softmax(1)
-            entropy = torch.special.entr(logprobs.detach().exp()).sum(1)
-            return self._values(logprobs.gather(1, ids[rows]), entropy, sampler[rows], advantages[rows, None])
+            return self._formula(block, ids[rows], sampler[rows], advantages[rows])
 
         if not on_triton(logits) or ids.shape[1] > _MOST_IDS:
             return by_formula(formula, logits, chunk.seeds, logits)
@@ -88,7 +86,12 @@ class ScoreCenteringRows(RowLoss):
             logits.scatter_(1, ids, at_ids)
         return values[:4], values[4]
 
-    def _values(self, logprobs: Tensor, entropy: Tensor, sampler: Tensor, advantages: Tensor) -> Tensor:
+    def formula(self, logits: Tensor) -> Tensor:
+        return self._formula(logits, *self.sampled())
+
+    def _formula(self, logits: Tensor, ids: Tensor, sampler: Tensor, advantages: Tensor) -> Tensor:
+        logprobs, advantages = (logits * self.scale).log_softmax(1), advantages[:, None]
+        logprobs, entropy = logprobs.gather(1, ids), torch.special.entr(logprobs.detach().exp()).sum(1)
         own, positive, zeros = logprobs.detach(), advantages >= 0, torch.zeros_like(advantages)
         log_ratio = (own[:, :1] - sampler[:, :1]).clamp(-20, 20)
         weight = _log_weighted(self.correction, log_ratio, zeros, positive).exp()

@@ -6,30 +6,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.tracing import outside_compiler
 from liger_dist.ops._dispatch import kernels, math_dtype
-from liger_dist.ops._divergence import Divergence, check_distributions
-from liger_dist.ops._first_order import first_order
+from liger_dist.ops._divergence import check_distributions, divergence
 from liger_dist.ops._layer import Node, differentiate, evaluate, fusable
 from liger_dist.ops._tokens import Labels
 
 
-@never_compiled
+@outside_compiler
 def total_variation(p: Tensor, q: Tensor, counted: Tensor | None, reduction: str) -> Tensor:
     """`|p - q| / 2` in fp32, of two (rows, width) tensors. q is a constant. Rows that are not `counted` give zeros."""
     check_distributions(p, q, reduction, ("mean", "batchmean", "sum", "none"))
     _check_pair(p, q, counted)
     q = q.detach()
     if reduction == "none":
-        terms = Divergence.apply(p, q, "variation", 0.0, math_dtype(p), None)
-        return terms if counted is None else terms.masked_fill_(~counted[:, None], 0)
-    weights = p.new_ones(len(p), dtype=math_dtype(p)) if counted is None else counted.to(math_dtype(p))
+        return divergence(p, q, "variation", 0.0, each=math_dtype(p), counted=counted)
+    weights = p.new_ones(p.shape[0], dtype=math_dtype(p)) if counted is None else counted.to(math_dtype(p))
     if reduction != "sum":
         weights = weights / (weights.sum().clamp(min=1) * (max(p.shape[1], 1) if reduction == "mean" else 1))
     # In fp16 the gradient could underflow before the loss scale arrives.
     if torch.is_grad_enabled() and p.requires_grad and p.dtype != torch.float16 and fusable(p, q):
         return _InOnePass.apply(p, q, weights)
-    return _total(Divergence.apply(p, q, "variation", 0.0, None, None), weights)
+    return _total(divergence(p, q, "variation", 0.0, counted=counted), weights)
 
 
 def _total(sums: Tensor, weights: Tensor) -> Tensor:
@@ -42,33 +40,36 @@ class _InOnePass(Node):
     @staticmethod
     def forward(ctx: Any, p: Tensor, q: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(p, q, weights)
-        ctx.grad, seeds = p.new_empty(p.shape), weights[:, None].expand(p.shape)
-        return _total(kernels("divergence").forward(p, q, "variation", 0.0, None, seeds, ctx.grad).sum(1), weights)
+        ctx.early, seeds = [grad := p.new_empty(p.shape)], weights[:, None].expand(p.shape)
+        return _total(kernels("divergence").forward(p, q, "variation", 0.0, None, seeds, grad).sum(1), weights)
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor, None, None]:
-        (p, q, weights), grad, ctx.grad = ctx.saved_tensors, ctx.grad, None
-        if grad is None:
+        p, q, weights = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            signs = (p.detach().float() - q).sign().where(weights[:, None] != 0, 0)
+            return (signs * (weights * factor)[:, None] / 2).to(p.dtype), None, None
+        if not ctx.early:
             grad, seeds = p.new_empty(p.shape), (weights * factor)[:, None].expand(p.shape)
             kernels("divergence").backward(p, q, "variation", 0.0, seeds, [grad, None])
         else:
-            kernels("rescale").scale(grad, factor)
+            kernels("rescale").scale(grad := ctx.early.pop(), factor)
         return grad, None, None
 
 
-@never_compiled
+@outside_compiler
 def cross_entropy_and_variation(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Any:
     """In fp32: each row's cross-entropy, and the distance between the two softmaxes. Keeps the logits."""
     check_distributions(student, teacher, "none", ("none",))
     _check_pair(student, teacher, target)
-    counted, labels = Labels(target, ignore_index, early=True), target.to(student.device, torch.int64, copy=True)
+    counted = Labels(target, ignore_index, early=True)
     if student.numel() and fusable(student, teacher):
+        labels = target.to(student.device, torch.int64, copy=True)
         both = _Both.apply(student.contiguous(), teacher.detach().contiguous(), labels.contiguous(), ignore_index)
         counted.checked(student.shape[1])  # while the kernel runs, which passes over a label that is out of range
         return both
-    counted.checked(student.shape[1])
-    both = evaluate(_both, student, teacher.detach(), labels.masked_fill_(labels == ignore_index, -1))
+    tokens = counted.tokens(student.shape[1], student.device)
+    both = evaluate(_both, student, teacher.detach(), tokens.spread(tokens.target + 1) - 1)
     return both[0], both[1]
 
 

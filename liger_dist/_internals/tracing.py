@@ -1,0 +1,65 @@
+"""Torch's machinery that must see each operation: `torch.func`, export, fake tensors and forward-mode AD."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from liger_dist._internals import Private, modes
+from liger_dist._internals.autograd import TRANSFORMED, never_compiled
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_transformed = TRANSFORMED.value
+_jit_tracing = Private("torch:_C._is_tracing", "each op takes more of the host's time", torch.jit.is_tracing).value
+# Dynamo in torch 2.11 takes the public `is_exporting` to be true under `torch.compile` too.
+Private("torch.compiler:_is_exporting_flag", "strict `torch.export` refuses the fused losses")
+_is_batched = Private("torch:_C._functorch.is_legacy_batchedtensor", "`is_grads_batched` fails", lambda _: False).value
+_KEEPS_GRAPH = Private(
+    "torch:_C._autograd._get_current_graph_task_keep_graph",
+    "backward copies the head's gradients, and a loss that is kept holds them",
+    lambda: True,
+)
+
+
+def is_traced(*tensors: Tensor | None) -> bool:
+    """Whether only plain PyTorch will do, which reads no value on the host. `torch.compile` alone does not count."""
+    if torch.compiler.is_dynamo_compiling():
+        return getattr(torch.compiler, "_is_exporting_flag", False) or _transformed()
+    if _transformed() or modes.in_forward_ad() or _jit_tracing():
+        return True
+    return has_no_values(*tensors)
+
+
+def has_no_values(*tensors: Tensor | None) -> bool:
+    """Whether one is on `meta` or fake, or a graph is being recorded that will later run on other values."""
+    for tensor in tensors:
+        if tensor is not None and modes.has_no_values(tensor):
+            return True
+    return modes.DISPATCH_MODES.value() > 0 and any(map(modes.traces, modes.dispatch_modes()))
+
+
+def outside_compiler(function: _Function) -> _Function:
+    """`never_compiled`, except where a graph cannot break: in strict export, and in a compiled `torch.func`."""
+    eager = never_compiled(function)
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (function if torch.compiler.is_dynamo_compiling() and is_traced() else eager)(*args, **kwargs)
+
+    either.__code__ = either.__code__.replace()  # the compiler limits the recompilations of each code object
+    return cast(_Function, wraps(function)(either))
+
+
+def is_traced_backward(grads: tuple[Tensor | None, ...]) -> bool:
+    """The forward may have been an ordinary one: `is_grads_batched` and a vectorised Jacobian map only the backward."""
+    for grad in grads:
+        if grad is not None and _is_batched(grad):
+            return True
+    return is_traced()
+
+
+def keeps_graph() -> bool:
+    """In a backward: whether another may follow it."""
+    return _KEEPS_GRAPH.value()
