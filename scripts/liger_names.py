@@ -67,7 +67,8 @@ def main() -> None:
         try:
             theirs = import_module(f"liger_kernel.{path}")
         except ImportError as error:
-            print(f"{path}: Liger's own does not import here ({error}), so it is not compared")
+            if path != "transformers.trainer":  # which looks for a class that TRL has since moved
+                faults.append(f"{path}: Liger's own does not import here ({error})")
             continue
         try:
             ours = import_module(f"liger_dist.compat.{path}")
@@ -80,6 +81,10 @@ def main() -> None:
                 differences(name, getattr(theirs, name), getattr(ours, name)) if hasattr(ours, name) else ["missing"]
             )
             faults += [f"{path}.{name}: {fault}" for fault in found]
+    theirs, ours = import_module("liger_kernel.ops"), import_module("liger_dist.compat.ops")
+    functions = [name for name in vars(theirs) if name.startswith("Liger") and name.endswith("Function")]
+    count += len(functions)
+    faults += [f"ops.{name}: missing" for name in functions if not hasattr(ours, name)]
     print(*faults, f"{count} names compared, {len(faults)} differences", sep="\n")
     sys.exit(bool(faults))
 

@@ -2,12 +2,20 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.metadata import Distribution, DistributionFinder
 from importlib.util import module_from_spec
+from os import PathLike
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from liger_dist.compat._probes import is_caught, is_import, uncaught_imports
 
 VERSION = "0.8.7"  # of the interface
 _LIGER, _OURS = "liger_kernel", "liger_dist.compat"
@@ -22,7 +30,7 @@ _SHARED = (
 _PATHS = {
     "transformers": f"{_SHARED} auto_model grpo_loss monkey_patch trainer_integration".split(),
     "chunked_loss": [f"{it}_loss" for it in ("cosine_similarity", "cpo", "dpo", "grpo", "jsd", "kto", "orpo", "simpo")],
-    "ops": f"{_SHARED} attn_res fused_moe experimental.mm_int8int2".split(),
+    "ops": f"{_SHARED} attn_res fused_linear_scaled_cross_entropy fused_moe experimental.mm_int8int2".split(),
 }
 _MODULES = {
     "transformers.functional": "transformers.functional",
@@ -63,6 +71,41 @@ def _installed(name: str, path: Any) -> ModuleSpec | None:
     return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
 
+def _absent(name: str) -> ModuleNotFoundError:
+    """Code that runs without Liger is ready for the error that it gets without Liger, and may be for no other."""
+    return ModuleNotFoundError(
+        f"No module named {_LIGER!r}: liger-dist stands in for it, and has no {name}; run `pip install liger-kernel`",
+        name=_LIGER,
+    )
+
+
+def _serves(module: str, names: tuple[str, ...]) -> bool:
+    path = module.partition(".")[2]
+    if not path:
+        return all(it in ("*", "__version__") or it in _HOMES for it in names)
+    if path not in _HOMES:
+        return False
+    try:
+        ours = import_module(f"{_OURS}.{_HOMES[path]}")
+    except ImportError:
+        return False
+    return all(it == "*" or f"{path}.{it}" in _HOMES or hasattr(ours, it) for it in names)
+
+
+def _satisfies_caller() -> bool:
+    """Code that asks whether Liger is installed may go on to import any of it. It is told so only if we have that."""
+    return all(_serves(*it) for it in uncaught_imports(_LIGER))
+
+
+class _Metadata(Distribution):
+    def read_text(self, filename: str) -> str | None:
+        fields = f"Metadata-Version: 2.1\nName: {_LIGER}\nVersion: {VERSION}\nSummary: liger-dist's stand-in\n"
+        return fields if filename == "METADATA" else None
+
+    def locate_file(self, path: str | PathLike[str]) -> Path:
+        return Path(__file__).parent / path
+
+
 class _StandIn(ModuleType):
     """An installed Liger's internals read their own module, so what is patched here is patched there too."""
 
@@ -78,21 +121,34 @@ class _Finder(MetaPathFinder, Loader):
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         root, _, rest = name.partition(".")
-        if root != _LIGER or (rest and rest not in _HOMES):
+        if root != _LIGER:
+            return None
+        if rest and rest not in _HOMES:  # `from ... import` comes here too, for a name that the module lacks
+            if is_import() and not _installed(_LIGER, None):
+                raise _absent(name)
             return None
         theirs = _installed(name, path)
-        if theirs is not None and not rest:
+        if not rest and (theirs is not None or ((not is_import() or is_caught()) and not _satisfies_caller())):
             return theirs
         spec = ModuleSpec(name, self, loader_state=theirs, is_package=True)
         spec.submodule_search_locations = list((theirs and theirs.submodule_search_locations) or ())
         return spec
+
+    def find_distributions(self, context: DistributionFinder.Context) -> Iterator[Distribution]:
+        """For `importlib.metadata`, when that asks by name. A list of what is installed leaves the stand-in out."""
+        asked = canonicalize_name(context.name or "") == canonicalize_name(_LIGER)
+        if asked and not _installed(_LIGER, None) and _satisfies_caller():
+            yield _Metadata()
 
     def exec_module(self, module: ModuleType) -> None:
         name, theirs = module.__name__, getattr(module.__spec__, "loader_state", None)
         if name == _LIGER:
             vars(module)["__version__"] = VERSION
             return
-        ours = import_module(f"{_OURS}.{_HOMES[name.partition('.')[2]]}")
+        try:
+            ours = import_module(f"{_OURS}.{_HOMES[name.partition('.')[2]]}")
+        except ImportError as error:  # the trainer needs TRL
+            raise ModuleNotFoundError(str(error), name=_LIGER) from error
 
         def find(attribute: str) -> Any:
             if (path := f"{name}.{attribute}").partition(".")[2] in _HOMES:

@@ -185,7 +185,9 @@ def test_use_liger_kernel_in_trainer(config, fused, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_use_liger_kernel_in_trl(tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    import datasets
+    import trl
+
     from tests.losses.test_against_trl import PROMPTS, tokenizer
 
     compat.install_with(liger_dist.Config(rope=False))

@@ -2,15 +2,14 @@
 
 import subprocess
 import sys
-from importlib.machinery import PathFinder
 from inspect import signature
+from pathlib import Path
 
 import pytest
 
 from liger_dist.compat import transformers as liger
 from tests.engines.support import ROOT, environment
 
-INSTALLED = PathFinder.find_spec("liger_kernel") is not None
 SERVED = """
 from liger_dist import compat
 compat.install()
@@ -25,12 +24,50 @@ from liger_dist.compat.transformers.jsd import LigerJSDFunction
 assert liger_kernel.transformers.rms_norm.LigerRMSNorm is LigerRMSNorm is compat.LigerRMSNorm
 assert LigerCrossEntropyLoss is compat.transformers.LigerCrossEntropyLoss is not compat.LigerCrossEntropyLoss
 """
-ALONE = f"""
-import importlib.util, sys
-assert {INSTALLED} or not {{"triton", "transformers"}} & set(sys.modules)  # Liger's own package imports Triton
-assert importlib.util.find_spec("liger_kernel.nothing") is None
+ALONE = """
+import importlib.metadata, importlib.util, sys
+assert not {"triton", "transformers"} & set(sys.modules)
+assert importlib.util.find_spec("liger_kernel.nothing") is None and not hasattr(liger_kernel.ops, "nothing")
+assert importlib.metadata.version("liger-kernel") == liger_kernel.__version__
+assert "liger_kernel" not in [it.name for it in importlib.metadata.distributions()]
 from transformers.utils import is_liger_kernel_available
 assert is_liger_kernel_available()
+"""
+# Each runs without Liger, and so must under the stand-in. It sets `found` to whether it got what it asked for.
+AS_VERL = """
+try:
+    {}
+    found = True
+except ModuleNotFoundError as error:
+    if error.name != "liger_kernel":
+        raise
+    found = False
+"""
+PROBES = (
+    'import importlib.util\nfound = importlib.util.find_spec("liger_kernel") is not None',
+    'import importlib.metadata as m\ntry:\n found = bool(m.version("liger-kernel"))\n'
+    "except ImportError:\n found = False",
+    "try:\n import liger_kernel\n found = True\nexcept ImportError:\n found = False",
+)
+IMPORTS = {
+    "from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction": True,
+    "from liger_kernel.transformers import LigerRMSNorm, functional, apply_liger_kernel_to_llama": True,
+    "from liger_kernel.ops import LigerSomethingNew": False,
+    "from liger_kernel.transformers.rms_norm import LigerRMSNorm, helper": False,
+    "from liger_kernel.ops.grpo_loss import fused_selective_log_softmax": False,
+    "from liger_kernel.transformers.model import loss_utils": False,
+    "from liger_kernel import set_impl": False,
+    "import liger_kernel.utils": False,
+}
+EACH = """
+import sys
+from liger_dist import compat
+compat.install_with(None)  # as `liger-dist run` does
+for script, right in {}:
+    for name in [it for it in sys.modules if it.startswith("liger_kernel")]:
+        del sys.modules[name]
+    exec(script, scope := {{"__name__": "script"}})
+    assert scope["found"] == right, script
 """
 BESIDE = """
 from liger_kernel.transformers.rms_norm import _helper
@@ -47,8 +84,30 @@ def run(script, folder):
     subprocess.run([sys.executable, "-c", script], check=True, cwd=folder, env=environment())
 
 
-def test_install_serves_imports_of_liger(tmp_path):
-    run(SERVED + ALONE, tmp_path)
+@pytest.fixture(scope="module")
+def run_without_liger(tmp_path_factory):
+    """In a process that has links to all the installed packages but Liger."""
+    links = tmp_path_factory.mktemp("packages")
+    for folder in (Path(it) for it in sys.path if any(Path(it).glob("*.dist-info"))):
+        for entry in folder.iterdir():
+            if not entry.name.startswith("liger_kernel") and not (links / entry.name).exists():
+                (links / entry.name).symlink_to(entry)
+    paths = ":".join(map(str, (ROOT, ROOT / "kernels", ROOT / "tests/startup", links)))
+    variables = environment() | {"PYTHONPATH": paths}
+    return lambda script: subprocess.run([sys.executable, "-S", "-c", script], check=True, cwd=links, env=variables)
+
+
+def test_install_serves_imports_of_liger(run_without_liger):
+    run_without_liger(SERVED + ALONE)
+
+
+def test_code_that_runs_without_liger_runs_under_the_stand_in(run_without_liger):
+    forms = AS_VERL, *(probe + "\ndef use():\n {}\nif found:\n use()" for probe in PROBES)
+    run_without_liger(EACH.format([(form.format(line), served) for form in forms for line, served in IMPORTS.items()]))
+
+
+def test_install_serves_imports_beside_liger_itself(tmp_path):
+    run(SERVED + "from liger_kernel.ops.utils import calculate_settings", tmp_path)
 
 
 def test_what_we_lack_is_still_an_installed_ligers(tmp_path):
@@ -66,7 +125,6 @@ def test_each_type_has_its_own_order_of_flags():
     assert liger.monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN["llama"] is liger.apply_liger_kernel_to_llama
 
 
-@pytest.mark.skipif(not INSTALLED, reason="Liger is not installed")
 def test_no_name_or_argument_of_an_installed_liger_is_missing():
     subprocess.run([sys.executable, "-m", "scripts.liger_names"], check=True, cwd=ROOT, env=environment())
 

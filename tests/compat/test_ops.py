@@ -1,4 +1,4 @@
-"""The adapters against plain PyTorch and, where it is installed, against Liger."""
+"""The adapters against plain PyTorch and against Liger."""
 
 import copy
 import importlib
@@ -158,10 +158,11 @@ def test_a_reference_is_neither_ignored_nor_assumed():
 
 
 def liger(name):
-    pytest.importorskip("liger_kernel")
     homes = ("chunked_loss", "transformers", "transformers.group_norm")
     modules = (importlib.import_module(f"liger_kernel.{home}") for home in homes)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    found = next(getattr(module, name) for module in modules if hasattr(module, name))
+    assert found.__module__.startswith("liger_kernel."), "this is our own stand-in"
+    return found
 
 
 def paired(t):

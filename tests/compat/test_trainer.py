@@ -1,13 +1,14 @@
 """`LigerORPOTrainer` against TRL's own, and all that needs real ranks."""
 
+import datasets
 import pytest
 import torch
+from trl.experimental import orpo
 
 from tests.compare import assert_close
 from tests.engines.support import launch
 from tests.support import tiny
 
-orpo, datasets = pytest.importorskip("trl.experimental.orpo"), pytest.importorskip("datasets")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

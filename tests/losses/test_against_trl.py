@@ -2,6 +2,7 @@
 
 import importlib
 
+import datasets
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -12,8 +13,6 @@ from liger_dist import losses
 from tests.compare import assert_close
 from tests.support import tiny
 
-pytest.importorskip("trl")
-datasets = pytest.importorskip("datasets")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 PROMPTS = ["3 4 5", "6", "7 8", "9 10"]

@@ -218,7 +218,8 @@ def test_bad_input_is_named(change, message):
 
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
 def test_equals_trl(beta, monkeypatch):
-    trainer = pytest.importorskip("trl.experimental.gkd").GKDTrainer
+    from trl.experimental.gkd import GKDTrainer as trainer
+
     t = problem("cpu", torch.float64)
     logits = t["hidden"] @ t["weight"].T, t["teacher_hidden"] @ t["teacher_weight"].T
     with monkeypatch.context() as patch:  # TRL 1.21 casts the logits to fp32, and the reference must stay in float64
