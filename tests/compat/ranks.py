@@ -70,17 +70,17 @@ def split_vocabulary_under_autograds_machinery(rank):
         assert_close(found, wanted)
 
 
-def a_second_backward_under_sharding():
+def a_second_backward_under_fsdp2():
+    """ZeRO-3 and FSDP1 take none through an unpatched model either."""
     stock, inputs = tiny(), padded([11, 6])
     (4 * stock(**inputs).loss).backward()
-    for name in ("fsdp1", "fsdp2"):  # ZeRO-3 takes no second backward through an unpatched model either
-        engine = Engine(name, tiny(), torch.device("cpu"), {"activations": "keep"})
-        loss = engine.model(**inputs).loss
-        loss.backward(retain_graph=True)
-        engine.backward_and_step(3 * loss)
-        found = engine.weights()
-        for key, right in stock.named_parameters():
-            assert_close((right - found[key]) / LEARNING_RATE, right.grad, 1e-4, f"{name} {key}")
+    engine = Engine("fsdp2", tiny(), torch.device("cpu"), {"activations": "keep"})
+    loss = engine.model(**inputs).loss
+    loss.backward(retain_graph=True)
+    engine.backward_and_step(3 * loss)
+    found = engine.weights()
+    for name, right in stock.named_parameters():
+        assert_close((right - found[name]) / LEARNING_RATE, right.grad, 1e-4, name)
 
 
 def score_centering(rank):
@@ -142,7 +142,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     split_vocabulary(dist.get_rank())
     split_vocabulary_under_autograds_machinery(dist.get_rank())
-    a_second_backward_under_sharding()
+    a_second_backward_under_fsdp2()
     score_centering(dist.get_rank())
     sharded_norm()
     orpo(dist.get_rank(), sys.argv[1])

@@ -96,7 +96,7 @@ def test_each_flag_governs_its_own_kind(flags, left):
 def test_experts_follow_the_flag_of_their_activation(kind, flags, fused):
     model = tiny(kind)
     compat.apply_liger_kernel_to_mixtral(model=model, **flags)
-    assert ("mlp" in parts(model)) == fused
+    assert ("experts" in parts(model)) == fused
 
 
 def test_a_function_put_into_the_table_gets_the_keywords_that_it_names(monkeypatch):
