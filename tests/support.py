@@ -140,7 +140,7 @@ def gradients_of(model, loss):
 
 
 def assert_script_agrees(script, tolerance=2e-5, **options):
-    """`script(prepare)` returns the same tensors by name, whether `prepare` fuses a model or not. Returns the report."""
+    """`script(prepare)` gives the same named tensors, whether `prepare` fuses a model or not. Returns the report."""
     reports = []
 
     def fuse(model):

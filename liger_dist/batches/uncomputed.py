@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 
 from liger_dist._internals.autograd import FORWARD_GRAD, function_of, never_compiled, plain_subclass
 from liger_dist._internals.modules import ENGINE_PACKAGES
@@ -66,12 +65,13 @@ class Uncomputed(Tensor):
                 return first.known[args[1]]
 
         def resolved(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(resolved, value))
             if isinstance(value, cls) and value.known.requires_grad and _in_autograd_function():
                 _refuse_function()
             return value.whole() if isinstance(value, cls) else value
 
-        args, kwargs = map_aggregate((args, kwargs), resolved)
-        return func(*args, **dict(kwargs))
+        return func(*map(resolved, args), **{key: resolved(value) for key, value in kwargs.items()})
 
     def _followed(self, step: Callable[[Tensor], Tensor]) -> Tensor:
         """An engine's autograd function passes its inputs on as they are, whatever it does to them inside."""

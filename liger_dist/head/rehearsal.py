@@ -5,6 +5,7 @@ only if the call then has the results and the gradients that it has with the pad
 """
 
 import dataclasses
+import inspect
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -127,7 +128,7 @@ class _Rehearsal:
             copy.get_submodule(self.place).register_forward_hook(self._after_trunk)
             with torch.random.fork_rng(devices=[]), Followed(copy, self._guard.foreign) as followed:
                 self._followed: Any = weakref.proxy(followed)  # it holds the twin, which holds this
-                returned = self._results(copy(**_tiny(arguments)))
+                returned = self._results(copy(**_tiny(arguments) | _no_cache(copy)))
         except Declined:
             raise
         except Exception as error:
@@ -235,7 +236,12 @@ def _tiny(arguments: dict[str, Any]) -> dict[str, Any]:
             tiny[name] = (ids * 0 if name.endswith("token_type_ids") else ids % 2).to(value.dtype)
         else:
             _refuse(name)
-    return tiny | {"attention_mask": known["attention_mask"], "use_cache": False}
+    return tiny | {"attention_mask": known["attention_mask"]}
+
+
+def _no_cache(model: nn.Module) -> dict[str, bool]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    return {"use_cache": False} if any(it.name == "use_cache" or it.kind is it.VAR_KEYWORD for it in parameters) else {}
 
 
 def _refuse(name: str) -> NoReturn:

@@ -63,6 +63,11 @@ def _remembering() -> "weakref.WeakSet[FusedLayer]":
     return layers
 
 
+def _forget(layer: "weakref.ref[FusedLayer]") -> None:
+    if (found := layer()) is not None:
+        found.forget(True)
+
+
 class FusedLayer(Swap):
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
@@ -93,7 +98,9 @@ class FusedLayer(Swap):
         form = self._forms.get(key)
         if form is None or form.outdated(self.module):
             self._blocks.entries.clear()
-            _remembering().add(self)
+            if self not in _remembering():  # its model holds it still, if the layer is taken out
+                _remembering().add(self)
+                weakref.finalize(self.module, _forget, weakref.ref(self))
             form = self._forms[key] = describe(self.module, values, keywords)
         return form
 

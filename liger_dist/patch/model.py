@@ -20,6 +20,7 @@ from liger_dist.batches.positions import cutting_at_starts, starts, watch_packed
 from liger_dist.engines.zero3 import make_unit, under_zero3
 from liger_dist.modules.experts import cover_adapters
 from liger_dist.modules.guard import Guarded
+from liger_dist.modules.modes import mode_obstacle
 from liger_dist.modules.swap import Swap, own_forward, swap_of
 from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, TheirCheckpoint, has_cache
 from liger_dist.patch.sequence import SplitCall
@@ -107,6 +108,9 @@ class FusedModel(Swap):
         # A recompute would write to it twice, so, as with transformers' checkpointing, there is none.
         level, compiling = self.fusion.config.activations, torch.compiler.is_compiling()
         recomputes = level in RECOMPUTING or (compiling and level == "mlp")
+        tensors = (it for it in (*args, *kwargs.values()) if isinstance(it, Tensor))
+        if recomputes and not compiling and (mode_obstacle() or any(map(has_no_values, tensors))):
+            recomputes = False  # no level applies, and with no cache transformers would read the positions
         positions = self.argument("position_ids", args, kwargs)
         if not isinstance(positions, Tensor) or self.argument("attention_mask", args, kwargs) is not None:
             return recomputes

@@ -23,10 +23,11 @@ from liger_dist.modules.swap import Fusion, Swap, swap_of, swaps
 from liger_dist.patch.layer import LayerAtLevel
 from liger_dist.patch.second_run import CACHE, ROUTER_LOGITS, RandomState, SecondRun, is_sharded
 from liger_dist.recognition.attend import check_stock_attention
-from liger_dist.recognition.probe import KEEPS_STATE, remembered
+from liger_dist.recognition.probe import remembered
 from liger_dist.recognition.trace import Declined
 from liger_dist.report import looked_at, note
 from liger_dist.state.guard import Guard
+from liger_dist.state.saved import KEEPS_STATE
 
 _LOST = {"attention": "Attention takes a dense mask", "unpad": "Padding is not dropped"}
 
@@ -170,7 +171,7 @@ class Trunk(Rules):
         model, arguments, guard = call.swap.module, call.arguments(), call.guard
         self._check_readers(arguments)
         if not guard.holds():  # a rehearsal would start from another state than this call has
-            raise Declined(f"of the model's own forward, {KEEPS_STATE}", "keep that state outside the forward")
+            raise Declined(f"of the model's own forward, {KEEPS_STATE}", "do that outside the forward")
 
         def rehearse() -> tuple[str, list[str]]:
             stacks = (w.shape[0] for own in weights_of(trunk).values() for w in own.values() if len(w.shape) == 3)

@@ -35,10 +35,14 @@ class AttentionForm(NamedTuple):
     attend: Template  # the registry with what it is asked for, and what the function is given after q, k and v
     outward: nn.Module
     order: tuple[nn.Module, ...]  # of the calls before attention
-    ropes: dict[str, RopeCall]
 
-    def outdated(self) -> bool:
-        return self.rope is not None and rope_calls(type(self.module).forward) is not self.ropes
+
+class _Ropes(NamedTuple):
+    forward: object
+
+    @property
+    def calls(self) -> dict[str, RopeCall]:
+        return rope_calls(self.forward)
 
 
 def calls_attention(module: nn.Module) -> bool:
@@ -47,6 +51,8 @@ def calls_attention(module: nn.Module) -> bool:
 
 def describe_attention(flow: Dataflow, call: Symbol, x: Symbol, part: int | None) -> AttentionForm:
     """`call` gives the module `x`, and the layer goes on with that `part` of the result."""
+    ropes = _Ropes(type(call.target).forward)
+    flow.reads[id(ropes.forward), "calls"] = ropes, "calls", ropes.calls
     out = flow.run(call.target, call.args, call.kwargs)
     _need(part is None or (type(out) is tuple and -len(out) <= part < len(out)))
     return _Matcher(flow, x).form(call.target, out if part is None else out[part])
@@ -104,7 +110,6 @@ class _Matcher:
             Template((registry, template(choice)), template(attend.args[4:]), template(attend.kwargs)),
             outward,
             order,
-            rope_calls(type(module).forward),
         )
 
     @staticmethod

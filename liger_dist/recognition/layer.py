@@ -44,7 +44,7 @@ class LayerForm(NamedTuple):
             now = getattr(layer if owner is None else owner, name, ABSENT)
             if now is not value and (type(now) is not type(value) or isinstance(now, Tensor) or now != value):
                 return True
-        return any(isinstance(half.attention, AttentionForm) and half.attention.outdated() for half in self.halves)
+        return False
 
 
 def kind_of(value: Any) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from liger_dist._internals.modules import children
 from liger_dist.recognition.trace import Declined, Trace
 from liger_dist.state.guard import Guard
-from liger_dist.state.saved import leaving_no_trace
+from liger_dist.state.saved import KEEPS_STATE, leaving_no_trace
 
 T = TypeVar("T")
 
@@ -28,7 +28,6 @@ _GRADIENT_TOLERANCE = 1e-3
 _ROW_SCALES = {True: (1e-7, 1e-5, 1e-3, 1.0, 30.0, 1e4), False: (3e-2, 0.1, 0.3, 1.0, 2.0, 4.0)}
 _LEADING = {2: (6,), 3: (2, 3), 4: (2, 3, 5), 5: (3, 2, 1, 2)}
 RANKS = frozenset(_LEADING)
-KEEPS_STATE = "it keeps state from call to call"
 
 _MOST_VERDICTS = 64
 _verdicts: dict[Hashable, Any] = {}
@@ -78,12 +77,10 @@ def probing(guard: Guard) -> Iterator[None]:
     if guard.opaque is not None:
         reason = f"its code uses `{guard.opaque}`, on which a trial run could leave a trace"
         raise Declined(reason, "use that outside the forward")
-    with leaving_no_trace(guard) as state:
+    with leaving_no_trace(guard) as effect:
         yield
-        if state is not None and not guard.holds():
-            raise Declined(KEEPS_STATE)
-        if state is not None and state.has_drawn():
-            raise Declined("it draws random numbers", "turn its noise off")
+        if reason := effect():
+            raise Declined(reason, "do that outside the forward")
 
 
 def _caught(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[str, str] | None]:

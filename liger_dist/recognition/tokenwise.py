@@ -98,7 +98,7 @@ def _check_call(call: Call, width: int, weights: Callable[[], Weights]) -> None:
         if cause == _MIXES and any(
             isinstance(it, nn.Linear) and not is_library(home(type(it).forward)) for it in module.modules()
         ):
-            cause = "a token's result depends on the others, as it does where a projection has one scale for its whole input"
+            cause = "a token's result depends on the others, as where a projection has one scale for all its input"
         raise Declined(f"of its {type(module).__name__}, {cause}", reason.remedy) from None
 
 

@@ -3,6 +3,7 @@
 import logging
 import pickle
 import random
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from liger_dist._internals.modules import buffers, inner_tables, parameters
 from liger_dist.state.guard import Guard
 from liger_dist.state.reach import CONTAINERS, LONGEST
 
+KEEPS_STATE = "it keeps state from call to call"
 _ABSENT = object()
 _LARGEST = 2**16  # elements of a buffer whose values are kept. Larger ones are masks and tables, which nothing changes.
 
@@ -105,21 +107,33 @@ class SavedState:
 
 
 @contextmanager
-def leaving_no_trace(guard: Guard) -> Iterator[SavedState | None]:
-    """For a probe of a user's code. The libraries' own changes only the weightless clone that it runs on."""
+def leaving_no_trace(guard: Guard) -> Iterator[Callable[[], str | None]]:
+    """For a probe of a user's code. The libraries' own changes only the weightless clone that it runs on.
+
+    Inside, the function that it gives says what the code has done so far that a real call would do too.
+    """
     if not guard.foreign:
-        yield None
+        yield lambda: None
         return
-    state, level = SavedState(guard), logging.root.manager.disable
-    logging.disable()
+    state, records, handle = SavedState(guard), list[logging.LogRecord](), logging.Logger.handle
+    threads = set(threading.enumerate()) - {threading.current_thread()}  # which have no part in the probe
+
+    def held_back(logger: logging.Logger, record: logging.LogRecord) -> None:
+        handle(logger, record) if threading.current_thread() in threads else records.append(record)
+
+    def effect() -> str | None:
+        found = {KEEPS_STATE: not guard.holds(), "it draws random numbers": state.has_drawn(), "it logs": bool(records)}
+        return next((what for what, happened in found.items() if happened), None)
+
+    logging.Logger.handle = held_back  # type: ignore[assignment]
     try:
         with (
             state.applied(),
             torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []),
         ):
-            yield state
+            yield effect
     finally:
-        logging.disable(level)
+        logging.Logger.handle = handle  # type: ignore[method-assign]
 
 
 def as_in_first_run(guard: Guard, function: Callable[..., Any]) -> Callable[..., Any]:

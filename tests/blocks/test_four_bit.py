@@ -53,6 +53,7 @@ def test_as_peft_prepares_it_under_autocast():
     stock = with_lora(quantised(torch.bfloat16))
     fused = with_lora(peft.prepare_model_for_kbit_training(quantised(torch.bfloat16)))
     report, inputs = liger_dist.apply(fused), padded([64, 40, 9, 50], 64, device=DEVICE)
+    assert not noted(report, "bnb_4bit_compute_dtype")
     grads = [step(exact, **inputs)[1]]
     with torch.autocast(DEVICE, torch.bfloat16):
         grads += [step(model, **inputs)[1] for model in (stock, fused)]

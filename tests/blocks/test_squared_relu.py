@@ -6,6 +6,7 @@ import torch
 from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.swap import swaps_in
 from liger_dist.ops._relu_squared import relu_squared
+from scripts.sweep.compare import reached
 from tests.ops.layers import DTYPES, LAYOUTS, check, randn
 from tests.support import assert_same_step, batch, pair, with_lora
 

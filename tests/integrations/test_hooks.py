@@ -4,6 +4,8 @@ import copy
 import functools
 import inspect
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from accelerate.state import AcceleratorState
 from transformers import Trainer, TrainingArguments
 
 import liger_dist
-from liger_dist.integrations import trainer as _trainer
+from tests.engines.support import ROOT, environment
 from tests.integrations.cases import rows
 from tests.support import batch, pair, tiny
 
@@ -25,7 +27,6 @@ def _fresh_accelerate():
 
 
 def trainer_of(model, folder, **more):
-    _trainer.install()
     arguments = TrainingArguments(folder, max_steps=2, save_strategy="no", disable_tqdm=True, **more)
     return Trainer(model, arguments, train_dataset=rows(16, 0), eval_dataset=rows(4, 1))
 
@@ -75,3 +76,40 @@ def test_label_smoothing_is_fused_with_the_quirks_of_the_model(kind, count, tmp_
         assert torch.is_tensor(outputs.logits) == (model is stock)
         results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["fused", "from logits"])
+@pytest.mark.parametrize("name", ["FSDPLlamaForCausalLM", "MyLlama"])
+def test_label_smoothing_predicts_the_next_token_whatever_the_class_is_called(name, training, tmp_path):
+    stock, fused, _ = pair()
+    fused.__class__ = type(name, (type(fused),), {})
+    trainers = [trainer_of(model.train(training), tmp_path, label_smoothing_factor=0.3) for model in (stock, fused)]
+    torch.testing.assert_close(*(it.compute_loss(it.model, batch(device=it.model.device)) for it in trainers))
+
+
+AFTER_APPLY = """
+import sys, liger_dist
+from transformers import Trainer, TrainingArguments
+from tests.integrations.cases import rows
+from tests.support import tiny
+
+class Reader(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).logits.square().mean()
+
+def train(kind, fuse, **more):
+    arguments = TrainingArguments(sys.argv[1], max_steps=1, save_strategy="no", use_cpu=True, **more)
+    trainer = kind(tiny(), arguments, train_dataset=rows(8, 0))
+    report = liger_dist.apply(trainer.model, enabled=fuse)
+    return trainer.train().training_loss, report
+
+cases = (Reader, {}), (Trainer, {"label_smoothing_factor": 0.2}), (Trainer, {})
+for (kind, more), right in zip(cases, [train(kind, False, **more)[0] for kind, more in cases]):
+    loss, report = train(kind, True, **more, use_liger_kernel=not more and kind is Trainer)
+    assert abs(loss - right) < 1e-5 and ("lm_head" in report.fused) == (kind is Trainer), report
+    assert kind is Reader or not report.notes, report
+"""
+
+
+def test_apply_alone_gives_a_trainer_what_the_launcher_gives(tmp_path):
+    subprocess.run([sys.executable, "-c", AFTER_APPLY, tmp_path], env=environment(), cwd=ROOT, check=True)

@@ -54,14 +54,19 @@ def in_bf16(case):
     return "bf16" in case or "with_deepspeed" in case
 
 
+def reference(case):
+    """Under FSDP2 Trainer itself no longer knows the model to be causal, and smooths labels that it has not shifted."""
+    return "fsdp1 smoothing" if case == "fsdp2 smoothing" else case
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_logs_what_it_logs_without_us(folder, case):
-    stock, fused = (result(folder, name, case) for name in LAUNCHERS)
+    stock, fused = result(folder, "stock", reference(case)), result(folder, "fused", case)
     assert fused["numbers"].keys() == stock["numbers"].keys() and len(fused["numbers"]["loss"]) == 3
     for key, values in stock["numbers"].items():
         tolerance = 2e-2 if in_bf16(case) and "loss" not in key else 8e-3 if in_bf16(case) else 1e-4
         assert fused["numbers"][key] == pytest.approx(values, rel=tolerance), key
-    if not in_bf16(case):
+    if not in_bf16(case) and reference(case) == case:
         assert fused.get("generated") == stock.get("generated")
 
 
@@ -80,7 +85,6 @@ def test_rank_0_reports_once(folder, case):
 KEPT = {
     "loss_func": "a training step passes no labels",
     "reader": "Reader.compute_loss reads the logits",
-    "fsdp2 smoothing": "a training step passes no labels",  # of a class that Trainer no longer knows to be causal
     "trl+smoothing": "a training step passes no labels",
 }
 
@@ -103,7 +107,9 @@ def test_builds_logits_only_where_they_are_read_and_says_so_once(folder, case):
 @pytest.mark.parametrize("case", [case for case in CASES if "with_" not in case and not in_bf16(case)])
 def test_saves_the_weights_that_it_saves_without_us(folder, case):
     name = "adapter_model" if "lora" in case else "model"
-    stock, fused = (load_file(folder / launcher / case / f"{name}.safetensors") for launcher in LAUNCHERS)
+    stock, fused = (
+        load_file(folder / it / f"{name}.safetensors") for it in (f"stock/{reference(case)}", f"fused/{case}")
+    )
     assert fused.keys() == stock.keys()
     for key, weight in stock.items():
         assert_close(fused[key], weight, 2e-4, key)

@@ -99,3 +99,8 @@ def test_inside_a_checkpoint_round_the_whole_model_and_beside_a_penalty(triton_d
 
 def test_under_each_engine_on_two_ranks(triton_device):
     launch("tests.engines.accumulating")
+
+
+@pytest.mark.gpu
+def test_on_any_stream_under_each_engine():
+    launch("tests.engines.streams", ranks=1)

@@ -18,7 +18,7 @@ from liger_dist.config import LEVELS
 from liger_dist.patch.apply import report_of
 from tests.compare import assert_close
 from tests.engines.support import ROOT, environment
-from tests.support import assert_same_step, batch, pair, step, tiny
+from tests.support import assert_same_step, batch, drops_padding, noted, padded, pair, step, tiny
 
 ALL_LEVELS = (*LEVELS, "fit")
 
@@ -140,24 +140,28 @@ def test_remove_during_forward(level, where):
 PICKLE = """
 import pickle, sys, torch, transformers, liger_dist
 assert liger_dist.__file__.startswith(sys.argv[1])
-models = []
+models, ids = [], torch.arange(8).view(2, 4)
 for options in ({}, {"activations": "fit", "loss": False}, {"activations": "keep", "loss": False}):
     models.append(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], use_kernels=False).train())
     liger_dist.apply(models[-1], options)
-    models[-1](torch.arange(4)[None], labels=torch.arange(4)[None])
+    models[-1](ids, (ids < 7).long(), labels=ids)
 pickle.dump(models, open(sys.argv[1] + "/models", "wb"))
 """
 
 
-def test_a_model_that_the_first_release_pickled_opens_and_trains(tmp_path):
-    archive = shutil.which("git") and subprocess.run(["git", "archive", "97021d2"], cwd=ROOT, capture_output=True)
+@pytest.mark.parametrize("release", ["97021d2", "d87a00b"])
+def test_a_model_that_a_release_pickled_opens_and_trains(release, tmp_path):
+    archive = shutil.which("git") and subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
     if not archive or archive.returncode:
         pytest.skip("needs the history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
     tiny("mixtral").save_pretrained(tmp_path)
     subprocess.run([sys.executable, "-c", PICKLE, tmp_path], cwd=tmp_path, env=environment(), check=True)
     for model, level in zip(pickle.loads((tmp_path / "models").read_bytes()), ("lean", "fit", "keep"), strict=True):
-        assert_same_step(tiny("mixtral"), model, **batch())
-        assert report_of(model).activations == level and str(report_of(model))
+        for inputs in (batch(), padded([11, 4])):
+            assert_same_step(tiny("mixtral"), model, **inputs)
+        report = report_of(model)
+        assert report.activations == level and "2 take it for attention" in str(report) and not noted(report, "unfused")
+        assert drops_padding(model, padded([11, 4])) == (level == "lean")
         liger_dist.remove(model)
         assert not any("forward" in vars(module) for module in model.modules())

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers import LlamaForSequenceClassification
 
 import liger_dist
 from liger_dist import Config, ops
 from liger_dist.config import LEVELS
 from scripts.sweep.meter import Meter
+from tests import families
 from tests.compare import assert_close
-from tests.support import assert_same_step, batch, noted, packed, padded, pair, step, tiny
+from tests.support import assert_same_step, batch, noted, packed, padded, pair, step, tiny, with_lora
 
 ALL_LEVELS = (*LEVELS, "fit")
 
@@ -75,6 +77,83 @@ def test_what_shows_only_in_a_call_is_noted_and_said_once(case, capsys):
     assert noted(report, *words)
     assert capsys.readouterr().err.count(noted(report, *words)[0]) == 1
     assert ("model.norm" in report.skipped) == (case == "a replaced forward")
+
+
+def _on_the_head(model):
+    return model.lm_head.register_forward_hook(lambda *_: None).remove
+
+
+def _in_eval_mode(model):
+    return model.eval().train
+
+
+def _with_checkpointing(model):
+    model.gradient_checkpointing_enable()
+    return model.gradient_checkpointing_disable
+
+
+def _another_forward(model):
+    norm, before = model.model.layers[0].input_layernorm, model.model.layers[0].input_layernorm.forward
+    norm.forward = partial(type(norm).forward, norm)
+    return lambda: setattr(norm, "forward", before)
+
+
+def _another_eps(model):
+    model.model.norm.variance_epsilon *= 4
+    return lambda: setattr(model.model.norm, "variance_epsilon", model.config.rms_norm_eps)
+
+
+PASSING = {
+    "a hook": (lambda model: model.model.layers[0].mlp.register_forward_hook(lambda *_: None).remove, "hook"),
+    "a hook on the head": (_on_the_head, "lm_head is not fused"),
+    "eval mode": (_in_eval_mode, "eval mode, so it builds the logits"),
+    "checkpointing": (_with_checkpointing, "checkpointing is on"),
+    "a replaced forward": (_another_forward, "replaced"),
+    "another eps": (_another_eps, "has changed"),
+    "float64": (lambda model: model.double().float, "bf16, fp16 or fp32"),
+}
+
+
+@pytest.mark.parametrize("case", PASSING)
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_note_is_withdrawn_with_its_cause_and_said_once(case, lora, capsys):
+    (change, words), model = PASSING[case], tiny()
+    wrapped = with_lora(model) if lora else model
+    report = liger_dist.apply(wrapped)
+    for _ in range(2):
+        undo = change(model)
+        step(wrapped, **padded([11, 4]))
+        with torch.no_grad():
+            wrapped(**batch())
+        sentence = noted(report, words)[0]
+        undo()
+        step(wrapped, **padded([11, 4]))
+        assert not report.notes and not report.skipped and "2 of 2 layers" in str(report)
+    assert capsys.readouterr().err.count(sentence) == 1
+
+
+def test_a_note_on_padding_outlasts_a_batch_that_has_none():
+    _, fused, report = pair()
+    for inputs in (padded([11, 4]), padded([11, 11]), batch()):
+        step(fused, **inputs, use_cache=True)
+        assert noted(report, '"unpad" has no effect')
+
+
+def test_a_tower_is_given_no_remedy_that_is_in_place_already():
+    model = families.build("qwen2_vl")
+    report = liger_dist.apply(model)
+    for inputs in (families.batch(model), batch(2, 11) | {"input_ids": batch()["input_ids"] % 80}):
+        step(model, **inputs)
+        assert noted(report, "visual") and not noted(report, "true") + noted(report, "train in one of those")
+    assert not noted(liger_dist.apply(families.build("gemma3")), '"mlp": true')
+    assert noted(liger_dist.apply(tiny(), mlp=False), 'set "mlp": true')
+
+
+def test_a_classifier_is_not_told_to_use_a_loss_that_it_lacks():
+    model = LlamaForSequenceClassification(tiny(pad_token_id=0).config).train()
+    report = liger_dist.apply(model)
+    step(model, **padded([11, 4]) | {"labels": torch.tensor([0, 1])})
+    assert noted(report, '"unpad" has no effect') and not noted(report, "logprobs")
 
 
 def test_the_count_of_whole_layers_follows_the_last_step():
