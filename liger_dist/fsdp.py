@@ -12,7 +12,7 @@ from torch import nn
 
 from liger_dist._imports import when_imported
 from liger_dist._internals.autograd import at_end_of_backward
-from liger_dist._internals.engines import FSDP2_STATE
+from liger_dist._internals.engines import FSDP2_STATE, fsdp1_takes_a_mixture
 from liger_dist._internals.modules import children, parameters
 from liger_dist.config import Config
 from liger_dist.head.call import is_task_model
@@ -32,13 +32,18 @@ def auto_wrap_policy(model: nn.Module) -> Callable[..., bool]:
     from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
     apply_once(model)
-    units = _units(model)
-    taken = {parameter for unit in units for parameter in unit.parameters()}
-    shared = _shared(model)
+    units, shared = _units(model), _shared(model)
+    rest = set(model.parameters()) - {parameter for unit in units for parameter in unit.parameters()}
     apart = [leaf for unit in units for leaf in _minority(unit, set(unit.parameters()), shared)]
-    rest, optional = set(model.parameters()) - taken, _optional(model)
-    apart += _minority(model, rest, shared | optional) or _minority(model, rest, shared)
-    return functools.partial(lambda_auto_wrap_policy, lambda_fn={*units, *apart}.__contains__)
+    # A tower's leaves are units only where FSDP1 leaves no other way: a rank with no images never calls them.
+    optional = {parameter for module in _optional_modules(model) for parameter in module.parameters(recurse=False)}
+    in_root = _minority(model, rest, shared | optional)
+    always, if_need_be = {*units, *apart, *in_root}, set(() if in_root else _minority(model, rest, shared))
+
+    def is_unit(module: nn.Module) -> bool:
+        return module in always or (module in if_need_be and not fsdp1_takes_a_mixture())
+
+    return functools.partial(lambda_auto_wrap_policy, lambda_fn=is_unit)
 
 
 def shard(model: nn.Module, **fully_shard_options: Any) -> nn.Module:
@@ -138,10 +143,6 @@ def _optional_modules(model: nn.Module) -> list[nn.Module]:
         it for part in (outer.get_decoder(), outer.get_output_embeddings()) if part is not None for it in part.modules()
     }
     return [module for module in outer.modules() if module not in always]
-
-
-def _optional(model: nn.Module) -> set[nn.Parameter]:
-    return {parameter for module in _optional_modules(model) for parameter in module.parameters(recurse=False)}
 
 
 def _uses(module: nn.Module) -> Counter[nn.Parameter]:

@@ -1,6 +1,7 @@
 """What FSDP and DeepSpeed know of a model, and show through no public call."""
 
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -133,6 +134,12 @@ def known_to_zero3(module_or_parameter: Any) -> bool:
 def is_fsdp_managed(module: nn.Module) -> bool:
     """Whether FSDP1 or FSDP2 puts other tensors in the place of its weights for each forward and backward."""
     return "_is_fsdp_managed_module" in module.__dict__
+
+
+def fsdp1_takes_a_mixture() -> bool:
+    """In a wrap policy: whether a unit may have trained and frozen weights. Only the constructor's frame knows."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__init__")
+    return next((bool(it.f_locals["use_orig_params"]) for it in frames if "use_orig_params" in it.f_locals), False)
 
 
 def is_flat_view(value: object) -> bool:

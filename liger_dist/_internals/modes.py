@@ -37,6 +37,11 @@ def traces(mode: object) -> bool:
     return getattr(mode, "is_infra_mode", bool)()
 
 
+def is_exporting() -> bool:
+    """Dynamo in torch 2.11 takes the public `is_exporting` to be true under `torch.compile` too."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
 def has_no_values(tensor: torch.Tensor) -> bool:
     return tensor.is_meta or hasattr(tensor, "fake_mode")
 

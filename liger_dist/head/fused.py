@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import needs_order, never_compiled, version
-from liger_dist._internals.modes import has_no_values
+from liger_dist._internals.modes import has_no_values, is_exporting
 from liger_dist._internals.modules import own_tensor, unwrapped
 from liger_dist._internals.transformers import LOSS_FUNCTION
 from liger_dist.head.call import DeferredHead, intercept, modules_along, obstacle, thread
@@ -60,7 +60,7 @@ class FusedLoss(Swap):
         self._labels_position = names.index("labels") if "labels" in names else None
 
     def __call__(self, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return self.stock(*args, **kwargs)
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return self._call(args, kwargs, skip_logits)

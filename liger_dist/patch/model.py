@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from liger_dist._internals.autograd import never_compiled
 from liger_dist._internals.engines import known_to_zero3
-from liger_dist._internals.modes import has_no_values, is_batched
+from liger_dist._internals.modes import has_no_values, is_batched, is_exporting
 from liger_dist._internals.transformers import CHECKPOINT, named_kernels
 from liger_dist.batches import masks
 from liger_dist.batches.cache import continue_with
@@ -50,7 +50,7 @@ class FusedModel(Swap):
             watch_packed_rows()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.removed or torch.compiler.is_exporting():
+        if self.removed or is_exporting():
             return self.stock(*args, **kwargs)
         if torch.compiler.is_compiling():
             return self._without_cache(args, kwargs, False)(*args, **kwargs)

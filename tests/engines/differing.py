@@ -50,7 +50,7 @@ def check_images_on_one_rank():
         return model
 
     example, steps = build(()), [with_images_on(it) for it in ([0], [], [1], [0, 1])]
-    for name in ("fsdp1", "fsdp2", "zero2"):
+    for name in ("fsdp1 with the original parameters", "fsdp2", "zero2"):
         check_steps(name, lambda: build(("vision_tower", "multi_modal_projector")), steps)
     for name in ("fsdp1", "fsdp2"):
         check_steps(name, lambda: build(()), steps, {"activations": "fit"})
@@ -109,7 +109,8 @@ def check_ddp_that_clones_its_outputs():
     right, model = tiny("mixtral"), tiny("mixtral")
     liger_dist.apply(model)
     wanted = gradients_of(right, (loss(right, 0) + loss(right, 1)) / 2)
-    found = gradients_of(model, loss(DistributedDataParallel(model, find_unused_parameters=True), rank))
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    found = gradients_of(model, loss(wrapped, rank))
     for key in wanted.keys() - {"loss"}:
         assert_close(found[key], wanted[key], 1e-4, key)
 

@@ -104,11 +104,13 @@ class Engine:
             return
         if options:
             liger_dist.apply(model, options)
-        if name == "fsdp1":
+        if name.startswith("fsdp1"):
             from torch.distributed.fsdp import FullyShardedDataParallel
 
             policy = liger_dist.fsdp.auto_wrap_policy(model)
-            self.model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device)
+            self.model = FullyShardedDataParallel(
+                model, auto_wrap_policy=policy, device_id=device, use_orig_params=name != "fsdp1"
+            )
         else:
             self.model = liger_dist.fsdp.shard(model.to(device))
         self._optimizer = torch.optim.SGD(self.model.parameters(), LEARNING_RATE)
@@ -134,7 +136,7 @@ class Engine:
             import deepspeed
 
             whole = deepspeed.zero.GatheredParameters(list(self._plain.parameters()))
-        elif self.name == "fsdp1":
+        elif self.name.startswith("fsdp1"):
             whole = self.model.summon_full_params(self.model, writeback=False)
         with whole:
             named = self._plain.named_parameters()
