@@ -182,15 +182,6 @@ def at_end_of_backward(output: object, callback: Callable[[], None]) -> None:
         tensor.register_hook(queue)
 
 
-def release(ctx: object) -> None:
-    """In a backward: drop what the node holds beside its saved tensors, unless the graph is retained.
-
-    Autograd frees only those, and the node lives for as long as anybody keeps the loss.
-    """
-    if not _KEEPS_GRAPH.value():
-        vars(ctx).clear()
-
-
 def outside(mode: type) -> AbstractContextManager[Any]:
     """Leave the innermost dispatch mode, if it is of this class."""
     return _WITHOUT_MODE.value() if type(_CURRENT_MODE.value()) is mode else nullcontext()

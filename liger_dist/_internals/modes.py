@@ -15,6 +15,7 @@ _FUNCTION_STACK = Private("torch.overrides:_get_current_function_mode_stack", _U
 _DISPATCH_STACK = Private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", _UNSEEN, list)
 _DUAL_LEVEL = Private("torch.autograd.forward_ad:_current_level", "forward-mode AD refuses the fused ops")
 _IS_BATCHED = Private("torch:_C._functorch.is_batchedtensor", "`vmap` refuses packed rows", lambda _: False)
+Private("torch.compiler:_is_exporting_flag", "`torch.export` refuses the fused forms")
 _FORWARD_AD = vars(torch.autograd.forward_ad)
 _NOTHING = nullcontext()
 

@@ -14,8 +14,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _transformed = TRANSFORMED.value
 _jit_tracing = Private("torch:_C._is_tracing", "each op takes more of the host's time", torch.jit.is_tracing).value
-# Dynamo in torch 2.11 takes the public `is_exporting` to be true under `torch.compile` too.
-Private("torch.compiler:_is_exporting_flag", "strict `torch.export` refuses the fused losses")
 _is_batched = Private("torch:_C._functorch.is_legacy_batchedtensor", "`is_grads_batched` fails", lambda _: False).value
 _KEEPS_GRAPH = Private(
     "torch:_C._autograd._get_current_graph_task_keep_graph",
@@ -27,7 +25,7 @@ _KEEPS_GRAPH = Private(
 def is_traced(*tensors: Tensor | None) -> bool:
     """Whether only plain PyTorch will do, which reads no value on the host. `torch.compile` alone does not count."""
     if torch.compiler.is_dynamo_compiling():
-        return getattr(torch.compiler, "_is_exporting_flag", False) or _transformed()
+        return modes.is_exporting() or _transformed()
     if _transformed() or modes.in_forward_ad() or _jit_tracing():
         return True
     return has_no_values(*tensors)

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_dist._internals.autograd import release
 from liger_dist.blocks.gradients import Alias, Gradients, Parameters, any_trained, distinct
 from liger_dist.blocks.halves import before_norm
 from liger_dist.blocks.norm import Norm
 from liger_dist.blocks.projection import Projection
 from liger_dist.ops._dispatch import kernels, on_triton, without_autocast
-from liger_dist.ops._layer import bare_apply
+from liger_dist.ops._layer import Node, bare_apply
 from liger_dist.ops._rope import RopeSettings, rope_formula, rotate_into
 from liger_dist.recompute.scope import Scope
 
@@ -156,7 +155,7 @@ class _Again:
         return found
 
 
-class _Heads(torch.autograd.Function):
+class _Heads(Node):
     """`keep` says whether it keeps the norm's result. With `again` it keeps its inputs alone."""
 
     @staticmethod
@@ -184,7 +183,6 @@ class _Heads(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         need_x, (x, cos, sin, *saved) = ctx.needs_input_grad[6], ctx.saved_tensors
         again, heads, parameters = ctx.state
-        release(ctx)
         if torch.is_grad_enabled():
             return (None,) * 6 + (*parameters.by_formula(partial(heads.formula, cos, sin), (x,), incoming),)
         sums, projection, shape = parameters.gradients(ctx), heads.projection, x.shape

@@ -44,6 +44,11 @@ class Parameters:
                 "a weight that is needed for gradient computation has been modified by an inplace operation; "
                 "change it after backward, or clone it first"
             )
+        if self._all and self._all[0].numel() and not self._all[0].untyped_storage().nbytes():  # a kernel would crash
+            raise RuntimeError(
+                "FSDP has freed a weight that this backward needs, as FSDP1 does after the first backward through a "
+                "graph; add the losses and call backward once, or use FSDP2"
+            )
         return Gradients(self.trained, node)
 
     def by_formula(
@@ -77,7 +82,7 @@ class Gradients:
         """`+= factor * a @ b`, straight into an earlier batch's gradient if that may be done."""
         total = self._sums[id(parameter)]
         if total is None and not self.wide:
-            if parameter.grad is not None and may_accumulate(self._accumulator(parameter)):
+            if parameter.is_leaf and parameter.grad is not None and may_accumulate(self._accumulator(parameter)):
                 add_product(parameter.grad, a, b, False, factor)
                 return
             if a.dtype == parameter.dtype and factor == 1:

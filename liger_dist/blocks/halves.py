@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_dist._internals.autograd import release
 from liger_dist.blocks.gradients import Alias, Gradients, Parameters, any_trained, distinct
 from liger_dist.blocks.norm import Norm
 from liger_dist.blocks.projection import Projection
 from liger_dist.ops._dispatch import without_autocast
-from liger_dist.ops._layer import bare_apply
+from liger_dist.ops._layer import Node, bare_apply
 from liger_dist.recompute.cost import Part, Precision
 from liger_dist.recompute.scope import Scope
 
@@ -163,7 +162,7 @@ class _Given(Scope):
         return None if (output := next(self._outputs)) is None else (output,)
 
 
-class _Halves(torch.autograd.Function):
+class _Halves(Node):
     """Given `last`, it leaves its last GEMM to `run_halves`, unless a norm follows that."""
 
     @staticmethod
@@ -197,7 +196,6 @@ class _Halves(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, source, *flat = ctx.saved_tensors
         halves, (level, tile_tokens, parameters, inputs, bodies, sizes) = ctx.halves, ctx.state
-        release(ctx)
         if torch.is_grad_enabled():
             return (None,) * 5 + (*parameters.by_formula(partial(_formula, halves), (x, source), (grad,)),)
         sums, stream, of_source = parameters.gradients(ctx), grad.reshape(-1, grad.shape[-1]), None

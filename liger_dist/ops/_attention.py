@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.attention import flash_backward, flash_forward, has_flash
-from liger_dist._internals.autograd import never_compiled, release
+from liger_dist._internals.tracing import is_traced, outside_compiler
 from liger_dist.ops._dispatch import autocast_dtype, math_dtype, plain_numbers, without_autocast
 from liger_dist.ops._layer import Node, check_device, check_input, differentiate
 
@@ -41,7 +41,7 @@ class Pattern:
     window: int | None = None
 
 
-@never_compiled
+@outside_compiler
 @plain_numbers
 def attention(
     q: Tensor,
@@ -71,6 +71,8 @@ def attention(
     if isinstance(scale, Tensor) or (scale is not None and not math.isfinite(scale)):
         raise ValueError(f"scale must be a finite number, not {scale!r}; multiply q by a learnt one")
     scale = q.shape[2] ** -0.5 if scale is None else float(scale)
+    if is_traced(q):
+        return _with_a_mask(q, k, v, sinks, cu_seqlens, scale, causal, window)
     return attend(q, k, v, sinks, Pattern(Documents.of(_bounds(cu_seqlens, len(q)), q.device), scale, causal, window))[
         0
     ]
@@ -137,7 +139,6 @@ class _Attention(Node):
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
         pattern = ctx.pattern
-        release(ctx)
         if grad is None:
             return (None,) * 6
         if torch.is_grad_enabled():
@@ -197,6 +198,24 @@ def _formula(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | 
             weights = (scores - _log_sums(scores, sinks)).exp()
             outs.append((weights @ _grouped(v[keys], k, scores.dtype)).flatten(0, 1).transpose(0, 1))
     return torch.cat(outs).to(q.dtype) if outs else q + 0
+
+
+def _with_a_mask(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, bounds: Tensor | Sequence[int] | None, *pattern: Any
+) -> Tensor:
+    """The same for a tracer, under which the host cannot read the bounds."""
+    (scale, causal, window), dtype, places = pattern, math_dtype(q), torch.arange(q.shape[0], device=q.device)
+    behind = places[:, None] - places
+    seen = behind >= 0 if causal else torch.ones_like(behind, dtype=torch.bool)
+    if window is not None:
+        seen = seen & (behind.abs() < window)
+    if bounds is not None:
+        documents = (places[:, None] >= torch.as_tensor(bounds, device=q.device)).sum(1)
+        seen = seen & (documents[:, None] == documents)
+    with without_autocast(q):
+        scores = (_grouped(q, k, dtype) @ _grouped(k, k, dtype).mT * scale).where(seen, -math.inf)
+        out = (scores - _log_sums(scores, sinks)).exp() @ _grouped(v, k, dtype)
+    return out.flatten(0, 1).transpose(0, 1).to(q.dtype)
 
 
 def _log_sums(scores: Tensor, sinks: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.tracing import is_traced, outside_compiler
 from liger_dist.ops._dispatch import autocast_dtype, math_dtype, plain_numbers, without_autocast
 from liger_dist.ops._glu import Activation
 from liger_dist.ops._layer import Node, check_device, check_input, differentiate
@@ -29,7 +29,7 @@ class Form:
     keeps: bool = True  # the gate-up product, which backward otherwise computes again
 
 
-@never_compiled
+@outside_compiler
 @plain_numbers
 def experts(
     x: Tensor,
@@ -64,6 +64,9 @@ def experts(
     form = Form(Gate(activation, interleaved, limit, alpha, up_offset), compute_dtype(x, gate_up))
     tensors = x, scores, gate_up, down, gate_up_bias, down_bias
     check(form, chosen, *tensors)
+    if is_traced(x):
+        with without_autocast(x):
+            return formula(form, chosen, *tensors)
     out, finish = begin(form, chosen, *tensors)
     finish()
     return out
@@ -98,7 +101,8 @@ def check(form: Form, chosen: Tensor, x: Tensor, scores: Tensor, *weights: Any) 
     check_device("chosen", chosen, x)
     if weights[0].dtype != weights[1].dtype and autocast_dtype(x) is None:
         raise TypeError(f"gate_up is {weights[0].dtype} and down {weights[1].dtype}; cast them to one type")
-    if chosen.is_cpu and chosen.numel() and chosen.min() < 0:  # on a GPU that would be a wait, and they add nothing
+    # On a GPU that would be a wait, and they add nothing.
+    if chosen.is_cpu and not is_traced(chosen) and chosen.numel() and chosen.min() < 0:
         raise ValueError(f"chosen has the id {chosen.min().item()}; mark an absent expert with {count}")
 
 
@@ -237,6 +241,12 @@ def formula(form: Form, chosen: Tensor, x: Tensor, scores: Tensor, *weights: Any
 
     total = x.new_zeros(x.shape, dtype=math_dtype(x))
     for expert in range(len(weights[0])):
+        if is_traced(x):  # no shape may depend on the choices, so each expert gets every token
+            own = chosen == expert
+            rows = x.where(own.any(1, keepdim=True), 0).to(form.dtype)
+            result = linear(form.gate(linear(rows, 0, expert)), 1, expert)
+            total = total + (result * scores.where(own, 0).sum(1, keepdim=True)).to(total.dtype)
+            continue
         token, choice = torch.where(chosen == expert)
         result = linear(form.gate(linear(x[token].to(form.dtype), 0, expert)), 1, expert)
         total = total.index_add(0, token, (result * scores[token, choice, None]).to(total.dtype))

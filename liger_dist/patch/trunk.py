@@ -211,8 +211,8 @@ class Trunk(Rules):
 
     def _is_on_trial(self) -> bool:
         """A sharded model cannot run again, so its first step keeps the padding, to learn who reads router logits."""
-        first = self._routed and not self._readers.watched and self._trains and self.asked and self._call is not None
-        return first and bool(self._layers) and is_sharded(self._layers[-1]) and self._random is not None
+        first = self._routed and not self._readers.watched and self._trains and self._call is not None
+        return first and bool(self._paths) and is_sharded(self._layers[-1]) and self._random is not None
 
     def _watch_readers(self, output: Any) -> None:
         def whole(tensor: Tensor, read: set[str] = self._readers.read) -> Tensor:

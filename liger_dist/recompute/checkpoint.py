@@ -74,6 +74,7 @@ class Recompute(Scope):
         assert hooks is not None
         (self._pack, unpack), self._held = hooks, None
 
+        @autograd.never_compiled  # compiled autograd would trace it
         def unpack_and_prefetch(packed: tuple[Any, bool]) -> Tensor:
             tensor = unpack(packed[0])
             if packed[1]:  # attention's backward, the layer's peak, is over
@@ -131,6 +132,7 @@ class Recompute(Scope):
             apart.append(saved.put(tensor))
             return apart[-1]
 
+        @autograd.never_compiled
         def unpack(item: Saved) -> Tensor:
             saved.fetch(apart)
             return saved.take(item)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from liger_dist._internals.autograd import base, version
+from liger_dist._internals.autograd import base, never_compiled, version
 from liger_dist.recompute.scope import Scope
 
 
@@ -96,6 +96,7 @@ def _kept(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor if tensor.is_leaf else tensor.detach(), version(tensor)
 
 
+@never_compiled  # compiled autograd would trace it
 def _unpack(packed: tuple[Any, ...]) -> Tensor:
     if len(packed) > 2:
         recipe, dtype, *geometry = packed

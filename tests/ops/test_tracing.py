@@ -30,6 +30,16 @@ def streams(t):
     return fn.liger_mhc_forward(t.x, torch.tanh, phi, bias, alpha, alpha, alpha, allow_fp32=True, tmax=2)
 
 
+def attention(t):
+    q, k = t.x.reshape(6, 4, 4), t.ref_x.reshape(6, 4, 4)
+    return ops.attention(q, k[:, :2], k[:, 2:], cu_seqlens=[0, 2, 6], window=3, sinks=t.b[:4])
+
+
+def experts(t):
+    weights = t.ref_x.reshape(3, 4, WIDTH), t.w[:6].reshape(3, WIDTH, 2)
+    return ops.experts(t.x[:, 0], t.ids[:, :2] % 4, t.each[:, :2], *weights)
+
+
 def heads(x):
     return x[:, None]
 
@@ -56,6 +66,8 @@ LAYERS = {
     "neighbours": ("x ref_x", lambda t: fn.liger_fused_neighborhood_attention(*map(heads, (t.x, t.ref_x, t.x)), 3)),
     "multi-token": ("x w", lambda t: fn.liger_multi_token_attention(heads(t.x[..., :3]), t.w[None, None, :2, :2])),
     "attn_res": ("x w", lambda t: fn.liger_attn_res(t.x, t.w[0], t.w[1])),
+    "attention": ("x ref_x b", attention),
+    "experts": ("x ref_x w each", experts),
     "streams": ("x w", streams),
 }
 ALL = LAYERS | cases.CASES
@@ -149,7 +161,19 @@ def traced(name, device, trace):
 
 
 @pytest.mark.parametrize(
-    "name", [*cases.OPS, "rope", "Liger's gate", "streams", "tiled", "Liger's orpo", "Liger's dapo", "dpo"]
+    "name",
+    [
+        *cases.OPS,
+        "attention",
+        "experts",
+        "rope",
+        "Liger's gate",
+        "streams",
+        "tiled",
+        "Liger's orpo",
+        "Liger's dapo",
+        "dpo",
+    ],
 )
 def test_export(triton_device, name):
     traced(name, triton_device, lambda *it: torch.export.export(*it).module())
