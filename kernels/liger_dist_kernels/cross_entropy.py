@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import log1p, store
+from liger_dist_kernels.numerics import log1p, lowest, store
 from liger_dist_kernels.runtime import launch, next_power_of_2
-from liger_dist_kernels.softmax import class_weights, row_unit, transform
+from liger_dist_kernels.softmax import class_weights, moved_moment, row_unit, transform
 
 
 @triton.jit(do_not_specialize=["rows", "targets", "ignored", "seed_stride"])
@@ -42,7 +42,7 @@ def _rows(
     KNOWN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
+    row, rows = tl.program_id(0).to(tl.int64), rows.to(tl.int64)
     logits += row * row_stride
     target, out = tl.load(targets + row), values + row
     if ignored is not None:  # noqa: SIM102 (this one is decided by the compiler)
@@ -57,8 +57,7 @@ def _rows(
             return
     picked = transform(tl.load(logits + target * column_stride), scale, softcap, SOFTCAP)[0]
 
-    # A finite start, so that a block of -inf logits gives zeros and no NaN.
-    top, total, others, moment, best = -1e38, 0.0, 0.0, 0.0, 0.0
+    top, total, others, moment, best = lowest(), 0.0, 0.0, 0.0, 0.0
     weights, weighted, beaten, summed, squares = 0.0, 0.0, 0.0, 0.0, 0.0
     if KNOWN:
         top, others, weights = tl.load(out + 4 * rows), tl.load(out + 5 * rows), tl.load(out + 6 * rows)
@@ -83,7 +82,7 @@ def _rows(
         new_top = tl.maximum(top, tl.max(y))
         decay, terms = tl.exp(top - new_top), tl.exp(y - new_top)
         if ENTROPY:
-            moment = decay * (moment + total * (top - new_top)) + tl.sum(terms * tl.maximum(y - new_top, -1e38))
+            moment = moved_moment(moment, total, decay, top - new_top) + tl.sum(terms * tl.maximum(y - new_top, -1e38))
             total = total * decay + tl.sum(terms)
         if MOMENTS:
             squares = squares * decay * decay + tl.sum(terms * terms)

@@ -44,7 +44,7 @@ def _rows(
     HARD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
+    row, rows = tl.program_id(0).to(tl.int64), rows.to(tl.int64)
     student += row * stride
     teacher += row * teacher_stride
     end = tl.maximum(width, teacher_width)

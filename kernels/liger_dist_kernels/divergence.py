@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import LN2, quick_log2, store
+from liger_dist_kernels.numerics import LN2, blocks_of, quick_log2, store
 from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
 
 _LEAST_NORMAL = tl.constexpr(2.0**-126)
@@ -32,7 +32,7 @@ def _terms(
     BLOCK: tl.constexpr,
 ) -> None:
     # The division and the mask are in 32 bits: in 64 they are a large part of a program's instructions.
-    program, blocks = tl.program_id(0), tl.cast(tl.cdiv(width, BLOCK), tl.int32)
+    program, blocks = tl.program_id(0), tl.cast(blocks_of(width, BLOCK), tl.int32)
     row, first = (program // blocks).to(tl.int64), (program % blocks).to(tl.int64) * BLOCK
     columns, inside = first + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < tl.minimum(width - first, BLOCK).to(tl.int32)
     x = tl.load(student + row * student_row + columns * student_column, inside, 0.0).to(tl.float32)

@@ -14,6 +14,18 @@ PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 
 
 @triton.jit
+def lowest() -> tl.tensor:
+    """Where a running maximum starts. A row that is masked with `finfo.min` reaches it, and -inf would give NaN."""
+    return tl.full((), -3.4028234663852886e38, tl.float32)
+
+
+@triton.jit
+def blocks_of(size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """`tl.cdiv`, whose sum overflows for a size just under 2^31."""
+    return size // BLOCK + (size % BLOCK + BLOCK - 1) // BLOCK
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """fp32 to `dtype`, rounding to nearest even. The interpreter's own cast to bf16 truncates."""
     if ON_HOST and dtype == tl.bfloat16:
@@ -28,6 +40,14 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     """Store fp32 values in the pointer's own type."""
     tl.store(pointer, narrow(value, pointer.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b`, with no rounding of fp32 to TF32. The interpreter has no bf16 arithmetic."""
+    if ON_HOST:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit

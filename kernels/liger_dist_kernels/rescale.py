@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import store
+from liger_dist_kernels.numerics import blocks_of, store
 from liger_dist_kernels.runtime import launch, multiprocessors, next_power_of_2
 from liger_dist_kernels.softmax import row_unit
 
@@ -44,7 +44,7 @@ def scale_rows(source: Tensor, units: Tensor, out: Tensor, index: Tensor | None 
 def _scale(values: tl.tensor, factor: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
     by = tl.load(factor)
     if by != 1:
-        for block in range(tl.program_id(0), tl.cdiv(size, BLOCK), tl.num_programs(0)):
+        for block in range(tl.program_id(0), blocks_of(size, BLOCK), tl.num_programs(0)):
             at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
             store(values + at, tl.load(values + at, at < size).to(tl.float32) * by, at < size)
 

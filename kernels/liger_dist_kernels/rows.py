@@ -85,7 +85,9 @@ def own_tile(count: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: t
     """Rows, columns and mask of this program's tile, on a flat grid that walks along the rows."""
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = tile_rows(tl.program_id(0) // BLOCKS, ROWS)
-    column = (tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK))[None, :]
+    # A flat tensor is one row, whose columns may need 64 bits too.
+    block = tl.cast(tl.program_id(0) % BLOCKS, tl.int64 if WIDTH > 2**31 - BLOCK else tl.int32)
+    column = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
     return row, column, (row < count) & (column < WIDTH)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from liger_dist_kernels.numerics import tanh
+from liger_dist_kernels.numerics import lowest, tanh
 
 
 @triton.jit
@@ -15,6 +15,15 @@ def transform(raw: tl.tensor, scale: float, softcap: float, SOFTCAP: tl.constexp
         return softcap * squashed, 1 - squashed * squashed
     else:
         return y, 1.0
+
+
+@triton.jit
+def moved_moment(moment: tl.tensor, total: tl.tensor, decay: tl.tensor, fall: tl.tensor) -> tl.tensor:
+    """The sum of `exp(y) * y` once each y has moved by `fall`. `total` is that of `exp(y)`; `decay` is `exp(fall)`.
+
+    The decay comes first: after a block of masked logits the other two factors would overflow.
+    """
+    return decay * moment + decay * total * tl.maximum(fall, lowest())
 
 
 @triton.jit

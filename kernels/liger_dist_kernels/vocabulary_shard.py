@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import store
+from liger_dist_kernels.numerics import lowest, store
 from liger_dist_kernels.runtime import launch, next_power_of_2
-from liger_dist_kernels.softmax import class_weights, row_unit, transform
+from liger_dist_kernels.softmax import class_weights, moved_moment, row_unit, transform
 
 
 @triton.jit(do_not_specialize=["rows", "targets"])
@@ -32,13 +32,13 @@ def _statistics(
     NORMALISE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
+    row, rows = tl.program_id(0).to(tl.int64), rows.to(tl.int64)
     logits, out, target = logits + row * row_stride, out + row, tl.load(targets + row)
     here = (target >= 0) & (target < width)
     picked = transform(tl.load(logits + target * column_stride, here, 0.0), scale, softcap, SOFTCAP)[0]
     tl.store(out + rows, picked)
 
-    top, total, moment, squares, weighted, summed, earlier = -1e38, 0.0, 0.0, 0.0, 0.0, 0.0, float("-inf")
+    top, total, moment, squares, weighted, summed, earlier = lowest(), 0.0, 0.0, 0.0, 0.0, 0.0, float("-inf")
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         y = transform(tl.load(logits + columns.to(tl.int64) * column_stride, columns < reach), scale, softcap, SOFTCAP)[
@@ -50,7 +50,7 @@ def _statistics(
         if SMOOTH:
             weighted += tl.sum(finite * class_weights(weights, columns, columns < width))
         if ALL:
-            moment = decay * (moment + total * (top - higher)) + tl.sum(terms * tl.maximum(y - higher, -1e38))
+            moment = moved_moment(moment, total, decay, top - higher) + tl.sum(terms * tl.maximum(y - higher, -1e38))
             squares, summed = squares * decay * decay + tl.sum(terms * terms), summed + tl.sum(finite)
             earlier = tl.maximum(earlier, tl.max(tl.where(columns < target, y, float("-inf"))))
         top, total = higher, total * decay + tl.sum(terms)

@@ -77,7 +77,7 @@ def _multiply(kind: str, job: Job, first: int, add: bool) -> None:
         if kind != "collect" or matrix.dtype.itemsize > 2
         else matrix.new_empty(matrix.shape, dtype=torch.float32)
     )
-    for start in range(0, len(wide), step):
+    for start in range(0, max(len(wide), 1), step):  # with no rows, `collect` must still write its zeros
         rows, mask = slice(start, start + step), (first + start, seed, threshold)
         if kind == "shrink":
             add_product(low[rows], dropped(wide[rows], *mask), matrix, True, factor)

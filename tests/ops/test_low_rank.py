@@ -13,7 +13,7 @@ from tests.compare import assert_close
 @pytest.mark.parametrize("kind", ["shrink", "collect", "expand", "sum"])
 def test_each_product(kind, seed, device):
     draw, dtype = random.Random(seed), (torch.float32, torch.bfloat16, torch.float16)[seed % 3]
-    rows, first, jobs, masks = draw.choice((1, 33, 130)), draw.choice((0, 77)), [], []
+    rows, first, jobs = draw.choice((1, 33, 130)), draw.choice((0, 77)), []
     ranks = [draw.choice((1, 8, 16, 70 if seed % 2 else 32)) for _ in range(draw.randint(1, 4))]
     low = torch.randn(rows, sum(ranks), device=device).to(dtype)
     for index, rank in enumerate(ranks):
@@ -24,7 +24,12 @@ def test_each_product(kind, seed, device):
         )
         matrix = torch.randn(form[:2][:: 1 if form.tall else -1], device=device).to(dtype)
         jobs.append(Job(wide, low, matrix.to(draw.choice((dtype, torch.float32))), draw_seed(wide.device), 0.7, form))
-        masks.append(dropped(torch.ones_like(wide), first, jobs[-1].seed, form.threshold).double() * 0.7)
+    check(kind, jobs, first)
+
+
+def check(kind, jobs, first):
+    low, dtype = jobs[0].low, jobs[0].low.dtype
+    masks = [dropped(torch.ones_like(it.wide), first, it.seed, it.form.threshold).double() * it.factor for it in jobs]
 
     def operands(job):
         span = slice(job.form.offset, job.form.offset + job.form.rank)
@@ -45,6 +50,14 @@ def test_each_product(kind, seed, device):
             assert_close(operands(job)[2], (wide * mask).T @ narrow, tolerance)
         else:
             assert_close(job.wide, own if kind == "expand" else sum(spread), tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rank", "threshold"), [(8, 0), (8, 2**30), (70, 0)])
+def test_no_rows_collect_to_zeros(rank, threshold, dtype, device):
+    wide, low, matrix = (torch.ones(shape, dtype=dtype, device=device) for shape in ((0, 48), (0, rank), (rank, 48)))
+    multiply("collect", [Job(wide, low, matrix, 1, 1.0, Form(48, rank, 0, False, threshold))])
+    assert not matrix.any()
 
 
 @pytest.mark.parametrize("probability", [0.05, 0.5])

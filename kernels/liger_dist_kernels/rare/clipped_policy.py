@@ -30,7 +30,7 @@ def _costs(
     WEIGHTED_KL: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    at, count = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), count.to(tl.int64)
     row, column, inside = at // length, at % length, at < count
     live = inside if mask is None else inside & (tl.load(mask + at, inside, 0) != 0)
     logprobs = -tl.load(nll + row * nll_row + column, live, 0.0)

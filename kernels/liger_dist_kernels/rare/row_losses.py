@@ -9,7 +9,7 @@ from liger_dist_kernels.numerics import store
 from liger_dist_kernels.rare.plans import along_row
 from liger_dist_kernels.rows import load
 from liger_dist_kernels.runtime import launch
-from liger_dist_kernels.softmax import row_unit
+from liger_dist_kernels.softmax import moved_moment, row_unit
 
 # Stands for a logit of -inf, whose probability of 0 would give NaN when multiplied by its logarithm.
 _NEVER = tl.constexpr(-1e30)
@@ -88,7 +88,7 @@ def _cosine(
     hard_weight: float,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, first, rows = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.num_programs(0)
+    row, first, rows = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.num_programs(0).to(tl.int64)
     logits += row * stride
     teacher += row * teacher_stride
     top, total, product, squares, teacher_squares = -1e30, 0.0, 0.0, 0.0, 0.0
@@ -134,13 +134,13 @@ def cosine(logits: Tensor, teacher: Tensor, labels: Tensor, seeds: Tensor | None
 def _softmax_statistics(
     logits: tl.tensor, values: tl.tensor, width: tl.tensor, stride: tl.tensor, scale: float, BLOCK: tl.constexpr
 ) -> None:
-    row, first, rows = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.num_programs(0)
+    row, first, rows = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.num_programs(0).to(tl.int64)
     top, total, moment = -1e30, 0.0, 0.0  # the moment is of the logits less `top`
     for start in range(0, width, BLOCK):
         z = read_logits(logits + row * stride, start + first, width, scale)
         new_top = tl.maximum(top, tl.max(z))
         decay, shares = tl.exp(top - new_top), tl.exp(z - new_top)
-        moment = decay * moment + decay * total * (top - new_top) + tl.sum(shares * (z - new_top))
+        moment = moved_moment(moment, total, decay, top - new_top) + tl.sum(shares * (z - new_top))
         top, total = new_top, total * decay + tl.sum(shares)
     tl.store(values + row, top + tl.log(total))
     tl.store(values + rows + row, tl.log(total) - moment / total)

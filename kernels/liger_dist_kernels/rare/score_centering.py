@@ -55,7 +55,7 @@ def _centre(
     IDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, rows, lane = tl.program_id(0).to(tl.int64), tl.num_programs(0), tl.arange(0, BLOCK)
+    row, rows, lane = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, head, first, bounds = lane < IDS, (lane > 0) & (lane < IDS), row * IDS, (low, high, dual)
     own = tl.load(ids + first + lane, inside, 0)
     log_p = tl.load(logits + row * stride + own).to(tl.float32) * scale - tl.load(lse + row)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import store
+from liger_dist_kernels.numerics import lowest, store
 from liger_dist_kernels.rare.plans import along_row, whole_row
 from liger_dist_kernels.rows import load
 from liger_dist_kernels.runtime import launch
@@ -37,7 +37,7 @@ def _forward(
         shares = tl.exp(values - tl.max(values))
         store(out + first, shares * (1 / tl.sum(shares)), first < width)
     else:
-        top, total = -3e38, 0.0
+        top, total = lowest(), 0.0
         for start in range(0, end, BLOCK):
             z = _read(x, start + first, width, end)
             new_top = tl.maximum(top, tl.max(z))
