@@ -9,9 +9,10 @@ import fcntl
 import hashlib
 import os
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,15 +24,24 @@ from triton.compiler import make_backend
 from triton.runtime import cache as triton_cache
 from triton.runtime import driver
 
+from liger_dist_kernels import card
+
+# Seconds for which to wait for another's compilation. A process that was stopped keeps its locks.
+_PATIENCE = 120
+
 
 class _Thread(threading.local):
     collecting = False
 
 
+def _new_pools() -> tuple[ThreadPoolExecutor, ThreadPoolExecutor]:
+    """A GEMM in Gluon takes by far the longest, so it waits in no queue: with LoRA a step has 30 kernels."""
+    threads = min(os.cpu_count() or 1, 16)
+    return ThreadPoolExecutor(threads, "liger-dist-compile"), ThreadPoolExecutor(3, "liger-dist-compile-gluon")
+
+
 thread = _Thread()
-_pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "liger-dist-compile")
-# A GEMM in Gluon takes by far the longest, so it waits in no queue: with LoRA a step has 30 kernels.
-_gluon_pool = ThreadPoolExecutor(3, "liger-dist-compile-gluon")
+_pool, _gluon_pool = _new_pools()
 _jobs: dict[tuple[int, tuple[Any, ...]], Future[None]] = {}  # by device and `_key`
 
 
@@ -62,7 +72,7 @@ def hash_triton() -> Future[Any]:
 
 @cache
 def _build_driver(device: int) -> Future[Any]:
-    """Likewise, but no sooner than a step. It starts processes, whose pipes a data loader's fork would hold open."""
+    """Likewise, but only for a job. It starts processes, so a fork must wait for it: see `_finish_all`."""
 
     def build() -> None:
         with torch.cuda.device(device):
@@ -101,7 +111,42 @@ def _without_memory(arg: Any) -> Any:
 
 def _compile(first: list[Future[Any]], kernel: Any, device: int, name: str, args: list[Any], keywords: Any) -> None:
     wait(first)
-    # One rank of a node compiles, and the others then find the result in the cache.
-    with Path(knobs.cache.dir, f"{name}.lock").open("a") as lock, torch.cuda.device(device):
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        kernel.warmup(*args, grid=(1,), **keywords)[1, 1, 1]  # taking a grid builds the launcher, and loads both
+    with _one_rank_at_a_time(name), torch.cuda.device(device):
+        settings = card.fit(kernel, device, args, keywords)
+        kernel.warmup(*args, grid=(1,), **settings)[1, 1, 1]  # taking a grid builds the launcher, and loads both
+
+
+@contextmanager
+def _one_rank_at_a_time(name: str) -> Iterator[None]:
+    """One rank of a node compiles, and the others then find the result in the cache. Without the lock each compiles.
+
+    A record lock belongs to the process and ends with it, whereas a forked child would keep a `flock`. It is polled,
+    since the system takes two ranks whose threads wait for different kernels for a deadlock.
+    """
+    deadline = time.monotonic() + _PATIENCE
+    with Path(knobs.cache.dir, f"{name}.lock").open("a") as file:
+        with suppress(OSError):  # this file system has no locks
+            while time.monotonic() < deadline:
+                try:
+                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except (BlockingIOError, PermissionError):
+                    time.sleep(0.01)
+        yield
+
+
+def _finish_all() -> None:
+    """A job starts processes, and would wait for ever on a pipe of theirs that a forked data worker holds open."""
+    wait([*_jobs.values()], _PATIENCE)
+
+
+def _forget_threads() -> None:
+    """A forked child has none of the threads, so their work would never end there."""
+    global _pool, _gluon_pool
+    _pool, _gluon_pool = _new_pools()
+    _jobs.clear()
+    hash_triton.cache_clear()
+    _build_driver.cache_clear()
+
+
+os.register_at_fork(before=_finish_all, after_in_child=_forget_threads)

@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from liger_dist_kernels.hopper import COLUMNS, halves, place, product
-from liger_dist_kernels.numerics import LOG2E, ON_HOST, narrow
+from liger_dist_kernels.hopper import COLUMNS, halves, place
+from liger_dist_kernels.numerics import LOG2E, ON_HOST, dot, narrow
 
 # Won on an H100 at widths 1024 to 4096, among eleven tilings. The epilogue takes a tile in halves, which leaves shared
 # memory for a fourth stage.
@@ -89,7 +89,7 @@ def gemm(
         m, n = place(tile, down, across, GROUP)
         raw = tl.zeros((BM, BN), tl.float32)
         for k in range(tl.cdiv(depth, BK)):
-            raw = product(hidden.load([m * BM, k * BK]), weight.load([n * BN, k * BK]).T, raw)
+            raw = dot(hidden.load([m * BM, k * BK]), weight.load([n * BN, k * BK]).T, raw)
 
         finished += tl.num_programs(0)
         m, n = place(finished, down, across, GROUP)

@@ -1,13 +1,11 @@
 """The parts of a persistent GEMM for Hopper that don't depend on its epilogue."""
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.numerics import ON_HOST
+from liger_dist_kernels.card import generation
 from liger_dist_kernels.runtime import INTERPRETED
 
 # Of a tile, in every form of the GEMM. An epilogue takes them in halves or less.
@@ -22,18 +20,14 @@ WARPS_APART = not INTERPRETED and not torch.version.hip and triton.__version__.s
 def fits(*operands: Tensor) -> bool:
     """Whether this card has the copy engine and the tiles that the GEMM is tuned for, and can read these matrices."""
     device = operands[0].device
-    return (INTERPRETED or _is_hopper(device)) and all(_readable(each) and each.device == device for each in operands)
+    hopper = INTERPRETED or generation(device) == 9
+    return hopper and all(_readable(each) and each.device == device for each in operands)
 
 
 def _readable(matrix: Tensor) -> bool:
     (rows, width), (stride, step) = matrix.shape, matrix.stride()
     aligned = step == 1 and stride % 8 == 0 and stride >= width and matrix.data_ptr() % 16 == 0
     return aligned and rows > 0 and matrix.dtype == torch.bfloat16
-
-
-@cache
-def _is_hopper(device: torch.device) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 @triton.jit
@@ -43,14 +37,6 @@ def place(tile: tl.tensor, down: tl.tensor, across: tl.tensor, GROUP: tl.constex
     height = tl.minimum(down - band, GROUP)
     within = tile - band * across
     return band + within % height, within // height
-
-
-@triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`total + a @ b`. The interpreter has no bf16 arithmetic."""
-    if ON_HOST:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total)
 
 
 @triton.jit

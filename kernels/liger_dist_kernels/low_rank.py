@@ -13,19 +13,12 @@ import triton
 import triton.language as tl
 
 from liger_dist_kernels.dropout import dropped
-from liger_dist_kernels.numerics import ON_HOST, narrow, store
+from liger_dist_kernels.numerics import dot, narrow, store
 from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, next_power_of_2
 
 SLOTS = 3
 # Rows, columns, warps and stages, from an H100 at 8192 rows of 512 to 8192.
 TILES = {"shrink": (32, 128, 4, 4), "collect": (128, 64, 4, 4), "expand": (32, 128, 4, 1), "sum": (64, 64, 4, 1)}
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if ON_HOST:  # the interpreter has no bf16 arithmetic
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit
@@ -74,7 +67,7 @@ def _job(
                 tile = tl.load(wide + row[:, None] * WIDTH + column, (row[:, None] < count) & (column < WIDTH), 0.0)
                 at = matrix + _place(rank[None, :], column[:, None], WIDTH, RANK, TALL)
                 small = _rounded(tl.load(at, (rank < RANK) & (column[:, None] < WIDTH), 0.0), dtype)
-                total = _dot(dropped(tile, row + first, column, seed, THRESHOLD), small, total)
+                total = dot(dropped(tile, row + first, column, seed, THRESHOLD), small, total)
             store(low + row[:, None] * STRIDE + OFFSET + rank, total * factor, (row[:, None] < count) & (rank < RANK))
         elif KIND == "collect":
             column, total = part * BLOCK + tl.arange(0, BLOCK), tl.zeros((BLOCK, RANKS), tl.float32)
@@ -84,14 +77,14 @@ def _job(
                 small = tl.load(
                     low + rows[:, None] * STRIDE + OFFSET + rank, (rows[:, None] < count) & (rank < RANK), 0.0
                 )
-                total = _dot(tl.trans(dropped(tile, rows + first, column, seed, THRESHOLD)), small, total)
+                total = dot(tl.trans(dropped(tile, rows + first, column, seed, THRESHOLD)), small, total)
             at = matrix + _place(rank[None, :], column[:, None], WIDTH, RANK, TALL)
             store(at, total * factor, (rank < RANK) & (column[:, None] < WIDTH))
         else:
             column = part * BLOCK + tl.arange(0, BLOCK)
             tile = tl.load(low + row[:, None] * STRIDE + OFFSET + rank, (row[:, None] < count) & (rank < RANK), 0.0)
             at = matrix + _place(rank[:, None], column[None, :], WIDTH, RANK, TALL)
-            result = _dot(tile, _rounded(tl.load(at, (rank[:, None] < RANK) & (column < WIDTH), 0.0), dtype), result)
+            result = dot(tile, _rounded(tl.load(at, (rank[:, None] < RANK) & (column < WIDTH), 0.0), dtype), result)
     if KIND == "expand" or KIND == "sum":
         result = dropped(result * factor, row + first, part * BLOCK + tl.arange(0, BLOCK), seed, THRESHOLD)
     return result

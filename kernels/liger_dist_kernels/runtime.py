@@ -8,12 +8,9 @@ import torch
 import triton
 from torch import Tensor
 
-from liger_dist_kernels import ahead
+from liger_dist_kernels import ahead, card
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-
-# A workgroup has at most 1024 threads, and ROCm's warps have 64.
-MAX_WARPS = 16 if torch.version.hip else 32
 
 # Private names of torch's. Without them, or a compiled kernel's metadata, each launch goes through Triton's dispatch.
 _device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -24,6 +21,7 @@ _DIRECT = not INTERPRETED and not torch.version.hip and None not in (_device, _s
 # Triton's launcher, and the arguments that it takes before and after the kernel's run-time ones.
 _Compiled = tuple[Any, tuple[Any, ...], tuple[Any, ...]]
 _compiled: dict[tuple[Any, ...], _Compiled] = {}
+_fitted: dict[tuple[Any, ...], card.Settings] = {}
 
 # For a function that builds a `Launch` from sizes. It is bounded because lengths change from batch to batch.
 by_sizes = lru_cache(maxsize=256)
@@ -35,6 +33,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
     `args` are the kernel's run-time arguments, in order. `constants` are its `tl.constexpr` ones, which come last in
     its signature, and Triton's own options. Triton's dispatch costs the host several times what the launch does, so it
     runs once for each form of call, and the compiled kernel is then launched directly. That kernel is returned.
+    Give the settings that are best on an H100: `card.fit` cuts them down for a card that has less.
 
     Annotate a kernel's integers as `tl.tensor`: with `int` they have 32 bits, and a stride of 1 is not seen as such.
     """
@@ -58,16 +57,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
         values.append(arg)
     known = _compiled.get(key := (kernel.fn, device, num_warps, *constants.values(), *form))
     if known is None or ahead.thread.collecting or device != _device():
-        keywords = constants | {"num_warps": min(num_warps, MAX_WARPS)}
+        settings = constants | {"num_warps": num_warps}
         if ahead.thread.collecting:
-            ahead.start(kernel, device, args, keywords)
+            ahead.start(kernel, device, args, settings)
             return None
-        ahead.finish(kernel, device, args, keywords)
+        ahead.finish(kernel, device, args, settings)
         with torch.cuda.device(device):
-            compiled = kernel[grid](*args, **keywords)
+            settings = _fitted[key] = _fitted.get(key) or card.fit(kernel, device, args, settings)
+            compiled = kernel[grid](*args, **settings)
         if not _DIRECT or not hasattr(compiled, "packed_metadata"):
             return None
-        trailing = tuple(constants[name] for name in kernel.arg_names[len(args) :])
+        trailing = tuple(settings[name] for name in kernel.arg_names[len(args) :])
         known = _compiled[key] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), trailing
     else:
         run, leading, trailing = known

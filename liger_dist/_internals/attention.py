@@ -20,9 +20,13 @@ def has_flash(device: torch.device, dtype: torch.dtype, size: int) -> bool:
 
 @cache
 def _built_for(device: torch.device, size: int) -> bool:
-    """On ROCm the varlen form takes no window. Above size 192, some consumer cards lack the memory for backward."""
+    """On ROCm the varlen form takes no window. On cards with 99 KiB of shared memory torch refuses sizes in (192, 224].
+
+    There it also refuses larger ones with dropout, which no caller has.
+    """
     capability = torch.cuda.get_device_capability(device)
-    card = capability >= (8, 0) and (size <= 192 or capability[0] in (9, 10) or capability == (8, 0))
+    small = (8, 6) <= capability <= (8, 9) or capability[0] == 12
+    card = capability >= (8, 0) and not (small and 192 < size <= 224)
     return card and not torch.version.hip and torch.backends.cuda.is_flash_attention_available()
 
 

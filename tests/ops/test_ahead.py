@@ -1,8 +1,12 @@
 """Kernels are compiled side by side before the first step launches them."""
 
+import errno
+import multiprocessing
+import os
+import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -65,6 +69,7 @@ def events(monkeypatch, tmp_path):
     for name in ("hash_triton", "_build_driver"):
         monkeypatch.setattr(ahead, name, cache(getattr(ahead, name).__wrapped__))
     monkeypatch.setattr(ahead, "driver", Mock())
+    monkeypatch.setattr(ahead.card, "fit", lambda kernel, device, args, tuned: tuned)
     monkeypatch.setattr(ahead, "make_backend", slowly)
     monkeypatch.setattr(ahead.triton_cache, "triton_key", slowly)
     return events
@@ -90,6 +95,95 @@ def test_a_kernel_in_gluon_does_not_queue_behind_the_others(events):
     finally:
         free.set()
     assert events[-1] == "compiled"
+
+
+FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture
+def forked():
+    """Runs a function in a forked process, as a data loader does, and ends it after the test."""
+    children = []
+
+    def forked(function):
+        children.append(child := FORK.Process(target=function))
+        child.start()
+        return child
+
+    yield forked
+    for child in children:
+        child.kill()
+        child.join()
+
+
+def compile_one(events, **options):
+    ahead.start(kernel := Kernel("a", events, **options), -1, (), {})
+    return kernel
+
+
+def compiles_in_time(events):
+    compile_one(events)
+    return not wait(ahead._jobs.values(), 20).not_done and events[-1] == "compiled"
+
+
+@pytest.mark.parametrize("end", ["finishes", "dies"])
+def test_a_rank_waits_for_another_but_not_for_its_data_worker(end, events, forked):
+    holding, release = FORK.Semaphore(0), FORK.Semaphore(0)
+    worker_waits, worker_may_end = os.pipe()
+
+    def rank():
+        with ahead._one_rank_at_a_time("name"):
+            if not os.fork():
+                os.close(worker_may_end)
+                os.read(worker_waits, 1)
+                os._exit(0)
+            holding.release()
+            release.acquire()
+            if end == "dies":
+                os.kill(os.getpid(), signal.SIGKILL)
+        release.acquire()
+
+    def take():
+        with ahead._one_rank_at_a_time("name"):
+            pass
+
+    forked(rank)
+    try:
+        assert holding.acquire(timeout=20)
+        taken = ahead._pool.submit(take)
+        assert wait([taken], 0.3).not_done
+        release.release()
+        taken.result(20)
+    finally:
+        os.close(worker_may_end), os.close(worker_waits)
+
+
+@pytest.mark.parametrize("error", [errno.EAGAIN, errno.EACCES, errno.ENOLCK])
+def test_a_lock_that_never_comes_free_or_does_not_exist_stops_nothing(error, events, monkeypatch):
+    monkeypatch.setattr(ahead, "_PATIENCE", 0.1)
+    monkeypatch.setattr(ahead.fcntl, "lockf", Mock(side_effect=OSError(error, os.strerror(error))))
+    assert compiles_in_time(events)
+
+
+def test_a_fork_waits_for_the_compilations(events, forked):
+    compile_one(events, until=lambda: time.sleep(0.2))
+    forked(lambda: None)
+    assert events[-1] == "compiled"
+
+
+def test_a_forked_child_waits_for_none_of_its_parents_threads(events, forked, monkeypatch):
+    def child():
+        assert not ahead.finish(kernel, -1, (), {}) and compiles_in_time([])
+
+    free = threading.Event()
+    monkeypatch.setattr(ahead, "_PATIENCE", 0.01)
+    monkeypatch.setattr(ahead, "_pool", ThreadPoolExecutor(3))
+    kernel = compile_one(events, until=free.wait)
+    try:
+        (process := forked(child)).join(30)
+        assert process.exitcode == 0
+    finally:
+        free.set()
 
 
 @pytest.mark.parametrize(("gpu", "enabled"), [(True, True), (True, False), (False, True)])

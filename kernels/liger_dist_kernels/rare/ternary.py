@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+from liger_dist_kernels.card import generation
+from liger_dist_kernels.runtime import INTERPRETED, cdiv, launch, next_power_of_2
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -22,14 +23,14 @@ def _matmul(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     row = ((tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS))[None, :]
     column = (tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     sums = tl.zeros((COLUMNS, ROWS), tl.int32)
-    for start in range(0, DEPTH, BLOCK):
-        inner = start + tl.arange(0, BLOCK)
+    for start in range(0, DEPTH, STEP):
+        inner = start + tl.arange(0, STEP)
         at = inner[None, :].to(tl.int64) * WIDTH + column
         bits = tl.load(packed + at, (inner[None, :] < DEPTH) & (column < WIDTH), 0)
         for part in tl.static_range(4):
@@ -39,10 +40,15 @@ def _matmul(
     tl.store(out + row * WIDTH + column, sums, (row < count) & (column < WIDTH))
 
 
+def runs_on(device: torch.device) -> bool:
+    """Triton compiles no product of integers for NVIDIA's cards before Ampere."""
+    return INTERPRETED or (generation(device) or 8) >= 8
+
+
 def matmul(a: Tensor, packed: Tensor) -> Tensor:
     """Bits 2i and 2i + 1 of `packed` hold the i-th quarter of the weights' rows, each plus one."""
     (depth, width), rows = packed.shape, min(max(next_power_of_2(len(a)), 32), 128)
     out, grid = a.new_empty(len(a), width, dtype=torch.int32), (cdiv(len(a), rows) * cdiv(width, 128),)
-    tile = {"ROWS": rows, "COLUMNS": 128, "BLOCK": 64, "num_warps": 8, "num_stages": 3}
+    tile = {"ROWS": rows, "COLUMNS": 128, "STEP": 64, "num_warps": 8, "num_stages": 3}
     launch(_matmul, grid, a, packed, out, len(a), DEPTH=depth, WIDTH=width, **tile)
     return out

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-from liger_dist.ops._dispatch import kernels, runs_kernels
+from liger_dist.ops._dispatch import kernels, runs_kernels, without_autocast
 from liger_dist.ops._layer import check_device
+
+_EXACT_DEPTH = 2**16  # fp32 holds any sum of so many products of a weight and an int8 value
 
 
 def pack_weights(intweights: Tensor, bits: int = 2) -> Tensor:
@@ -12,6 +14,8 @@ def pack_weights(intweights: Tensor, bits: int = 2) -> Tensor:
     shifts = _shifts(bits)
     if intweights.numel() and not -1 <= int(intweights.min()) <= int(intweights.max()) < 2**bits - 1:
         raise ValueError(f"{bits} bits hold weights from -1 to {2**bits - 2}; quantise them to that range")
+    if intweights.is_floating_point() and not torch.equal(intweights, intweights.round()):
+        raise ValueError("the weights must be whole numbers; round them")
     rows = -(-len(intweights) // len(shifts))
     packed = intweights.new_zeros(rows, *intweights.shape[1:], dtype=torch.uint8)
     for shift, part in zip(shifts, intweights.split(max(rows, 1)), strict=False):
@@ -37,6 +41,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != 4 * len(b):
         raise ValueError(f"a {tuple(a.shape)} needs four columns for each row of b {tuple(b.shape)}; see pack_weights")
     check_device("b", b, a)
-    if runs_kernels(a):
+    if runs_kernels(a) and kernels("rare.ternary").runs_on(a.device):
         return kernels("rare.ternary").matmul(a.contiguous(), b.contiguous())
-    return (a.double() @ unpack_weights(b).double()).int()
+    out = a.new_zeros(len(a), b.shape[1], dtype=torch.int32)
+    with without_autocast(a):
+        for columns, rows in zip(a.split(_EXACT_DEPTH, 1), unpack_weights(b).split(_EXACT_DEPTH), strict=True):
+            out += (columns.float() @ rows.float()).int()
+    return out
