@@ -126,23 +126,29 @@ class _Stack:
     def __init__(self, form: Form, routing: Routing, tensors: Sequence[Any], index: int) -> None:
         self._routing, self._tensors, self._form, self._place = routing, tensors, form, 2 + index
         self._pairs = [6 + 2 * pair for pair, which in enumerate(form.adapted) if which == index]
+        self._low_grads: dict[int, Tensor] = {}
 
     def _matrices(self) -> Tensor:
         weight = self._tensors[self._place].to(self._form.dtype)
         return weight if self._form.transposed else weight.mT
 
     def forward(self, rows: Tensor) -> Tensor:
-        product, tensors = self._routing.product, self._tensors
-        out = product(rows, self._matrices())
+        routing, tensors = self._routing, self._tensors
+        out = routing.product(rows, self._matrices())
         for at in self._pairs:
-            out += product(product(rows, tensors[at]), tensors[at + 1])
+            routing.narrow_product(routing.narrow_product(rows, tensors[at]), tensors[at + 1], out)
         return out
 
+    def _low_grad(self, grad: Tensor, at: int) -> Tensor:
+        """The gradient between an adapter's two factors. A stack gets only one `grad`, and needs this twice."""
+        if at not in self._low_grads:
+            self._low_grads[at] = self._routing.narrow_product(grad, self._tensors[at + 1].mT)
+        return self._low_grads[at]
+
     def carry_back(self, grad: Tensor) -> Tensor:
-        product, tensors = self._routing.product, self._tensors
-        out = product(grad, self._matrices().mT)
+        out = self._routing.product(grad, self._matrices().mT)
         for at in self._pairs:
-            out += product(product(grad, tensors[at + 1].mT), tensors[at].mT)
+            self._routing.narrow_product(self._low_grad(grad, at), self._tensors[at].mT, out)
         return out
 
     def trained(self, needs: Sequence[bool]) -> bool:
@@ -157,9 +163,9 @@ class _Stack:
             found[self._place] = outer.mT if flipped else outer
         for at in self._pairs:
             if needs[at]:
-                found[at] = routing.outer(rows, routing.product(grad, tensors[at + 1].mT))
+                found[at] = routing.narrow_outer(rows, self._low_grad(grad, at))
             if needs[at + 1]:
-                found[at + 1] = routing.outer(routing.product(rows, tensors[at]), grad)
+                found[at + 1] = routing.narrow_outer(routing.narrow_product(rows, tensors[at]), grad)
 
 
 class _Experts(Node):

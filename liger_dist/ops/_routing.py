@@ -13,6 +13,8 @@ from liger_dist.ops._glu import Activation, glu_formula
 from liger_dist.ops._head import has_bf16
 from liger_dist.ops._unseen import unseen_saves
 
+_MOST_GROUPS = 1023  # that `grouped_mm` takes
+
 
 @dataclass(frozen=True)
 class Gate:
@@ -74,7 +76,7 @@ class Routing(NamedTuple):
 
     def product(self, rows: Tensor, stack: Tensor) -> Tensor:
         """Each row times its expert's matrix, of (experts, inputs, outputs)."""
-        if _grouped(rows, stack):
+        if self._grouped(rows, stack):
             return F.grouped_mm(rows, stack, offs=self.ends)
         out = rows.new_zeros(len(rows), stack.shape[2])
         for expert, span in self._spans():
@@ -83,17 +85,52 @@ class Routing(NamedTuple):
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
         """For each expert, `left.T @ right` over its rows."""
-        if _grouped(left, right):
+        if self._grouped(left, right):
             return F.grouped_mm(left.T, right, offs=self.ends)
         out = left.new_zeros(len(self.ends), left.shape[1], right.shape[1])
         for expert, span in self._spans():
             torch.mm(left[span].T, right[span], out=out[expert])
         return out
 
+    def narrow_product(self, rows: Tensor, stack: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """`product` with few inputs or few outputs. On any card it is one launch. `add_to` is contiguous."""
+        if not self._needs_own_kernel(rows, stack):
+            return self.product(rows, stack) if add_to is None else add_to.add_(self.product(rows, stack))
+        out = rows.new_empty(len(rows), stack.shape[2]) if add_to is None else add_to
+        kernels("grouped_gemm").product(rows.contiguous(), stack, self.ids, self.ends, out, add_to is not None)
+        return out
+
+    def narrow_outer(self, left: Tensor, right: Tensor) -> Tensor:
+        """`outer` where one side has few columns. On any card it is one launch."""
+        if not self._needs_own_kernel(left, right):
+            return self.outer(left, right)
+        out = left.new_empty(len(self.ends), left.shape[1], right.shape[1])
+        kernels("grouped_gemm").outer(left.contiguous(), right.contiguous(), self.ends, out)
+        return out
+
     def sums(self, rows: Tensor, scores: Tensor | None) -> Tensor:
         """For each expert, the sum of its rows times their scores. Eight equal columns keep the GEMM aligned."""
         factors = rows.new_ones(len(rows)) if scores is None else scores.flatten()[self.order].to(rows.dtype)
-        return self.outer(factors[:, None].repeat(1, 8), rows)[:, 0].contiguous()
+        return self.narrow_outer(factors[:, None].repeat(1, 8), rows)[:, 0].contiguous()
+
+    def _grouped(self, *operands: Tensor) -> bool:
+        """Whether `grouped_mm` takes them. Else a loop over the experts runs, after a wait for the device."""
+        first = operands[0]
+        if not first.is_cuda or first.dtype != torch.bfloat16 or not has_bf16(first.device):
+            return False
+        dense = all(x.is_contiguous() or x.mT.is_contiguous() for x in operands)
+        aligned = not any(x.data_ptr() % 16 or size % 8 for x in operands for size in x.shape[1:])
+        return dense and aligned and len(first) > 0 and len(self.ends) <= _MOST_GROUPS
+
+    def _needs_own_kernel(self, *operands: Tensor) -> bool:
+        """`grouped_mm` is one kernel only on sm90 and sm100. On other cards it is such a loop too.
+
+        The experts' own GEMMs take that loop, as stock's do. Adapters and biases must not add more of them.
+        """
+        first = operands[0]
+        return on_triton(first) and not (
+            self._grouped(*operands) and kernels("card").generation(first.device) in (9, 10)
+        )
 
     def _spans(self) -> list[tuple[int, slice]]:
         bounds = enumerate(pairwise([0, *self.ends.tolist()]))
@@ -155,18 +192,3 @@ class Routing(NamedTuple):
 
 def _whole(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
-
-
-def _grouped(*operands: Tensor) -> bool:
-    """Whether `grouped_mm` takes them as one kernel. Else a loop over the experts runs, after a wait for the device."""
-    first = operands[0]
-    if not first.is_cuda or first.dtype != torch.bfloat16 or not has_bf16(first.device):
-        return False
-    dense = all(x.is_contiguous() or x.mT.is_contiguous() for x in operands)
-    sizes = [size for x in operands for size in x.shape[1:]]
-    return (
-        dense
-        and len(first) > 0
-        and all(size % 8 == 0 for size in sizes)
-        and not any(x.data_ptr() % 16 for x in operands)
-    )
