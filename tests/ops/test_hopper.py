@@ -1,13 +1,10 @@
-"""The GEMMs whose warps run apart. The interpreter cannot run them, so without a GPU they are only compiled."""
+"""The GEMMs whose warps run apart. The interpreter cannot run them, and `test_cards.py` only compiles them."""
 
 import copy
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
-import triton
 
 import liger_dist
 from liger_dist import ops
@@ -18,26 +15,12 @@ from liger_dist.ops._low_rank import Dropout, draw_seed, dropped
 from liger_dist_kernels import hopper
 from tests.compare import assert_close, error
 from tests.conftest import GPU
-from tests.engines.support import ROOT, environment
 from tests.ops.test_cross_entropy import check, problem
 from tests.support import batch, step, tiny, with_lora
 
 on_hopper = pytest.mark.skipif(
     not (GPU and hopper.WARPS_APART and torch.cuda.get_device_capability()[0] == 9), reason="needs a Hopper GPU"
 )
-MOST_SHARED_BYTES = 227 * 1024
-MOST_INSTRUCTIONS = 8192  # 128 KiB; with 10,300 the GEMM back through the gate takes over twice as long
-
-
-@pytest.mark.skipif(not triton.__version__.startswith(hopper.RELEASES), reason="this Triton takes the plain form")
-def test_they_compile_within_the_shared_memory_and_the_instruction_cache_with_this_release_of_triton():
-    command = [sys.executable, "-m", "tests.ops.offline"]
-    done = subprocess.run(command, env=environment(), cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-6000:]
-    names, shared, instructions = zip(*map(str.split, done.stdout.splitlines()), strict=True)
-    assert set(names) == {"gemm", "_project", "_carry_back"}
-    assert all(1000 < int(count) <= MOST_INSTRUCTIONS for count in instructions)
-    assert max(map(int, shared)) <= MOST_SHARED_BYTES
 
 
 def sizes(rng):
