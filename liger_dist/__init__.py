@@ -3,11 +3,10 @@
 from importlib import import_module
 from types import ModuleType
 
-from liger_dist import ops
+from liger_dist import _beside_apply, ops
 from liger_dist.config import Config
 from liger_dist.head.distill import distill
 from liger_dist.head.logprobs import logprobs
-from liger_dist.integrations import trl as _trl
 from liger_dist.patch import pickles
 from liger_dist.patch.apply import apply, remove
 from liger_dist.patch.apply import before_apply as _before_apply
@@ -16,7 +15,7 @@ from liger_dist.report import Report
 __all__ = ["Config", "Report", "apply", "distill", "logprobs", "ops", "remove"]
 
 pickles.register()
-_before_apply += _trl.attach, lambda _: import_module("liger_dist.deepspeed").install_for_fused_models()
+_before_apply.append(_beside_apply.prepare)
 
 
 def __getattr__(name: str) -> ModuleType:

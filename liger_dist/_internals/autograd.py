@@ -39,7 +39,11 @@ _LOOKUP = [
 _NO_REUSE = "a gradient never takes the memory of a tensor that is no longer needed"
 _HOLDERS = Private("torch:_C._storage_Use_Count", _NO_REUSE)
 _STORAGE = Private("torch:UntypedStorage._cdata", _NO_REUSE)
-_KEEPS_GRAPH = Private("torch:_C._autograd._get_current_graph_task_keep_graph", _NO_REUSE, lambda: True)
+KEEPS_GRAPH = Private(
+    "torch:_C._autograd._get_current_graph_task_keep_graph",
+    f"backward copies the head's gradients, a loss that is kept holds them, and {_NO_REUSE}",
+    lambda: True,
+)
 
 _MODES = "torch.utils._python_dispatch"
 _NO_REPLAY = '"layer" and "offload" recompute attention too'
@@ -138,7 +142,7 @@ def accumulates_unseen(accumulator: Any, parameter: Any) -> bool:
 
 def last_holders(tensor: Tensor) -> int | None:
     """How many tensors share its memory, if torch owns that and this backward is the last through the graph."""
-    if not (_HOLDERS and _STORAGE) or _KEEPS_GRAPH.value() or type(tensor) is not Tensor:
+    if not (_HOLDERS and _STORAGE) or KEEPS_GRAPH.value() or type(tensor) is not Tensor:
         return None
     storage = tensor.untyped_storage()  # which holds it too
     return _HOLDERS.value(storage._cdata) - 1 if storage.resizable() else None

@@ -8,18 +8,13 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals import Private, modes
-from liger_dist._internals.autograd import TRANSFORMED, never_compiled
+from liger_dist._internals.autograd import KEEPS_GRAPH, TRANSFORMED, never_compiled
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _transformed = TRANSFORMED.value
 _jit_tracing = Private("torch:_C._is_tracing", "each op takes more of the host's time", torch.jit.is_tracing).value
 _is_batched = Private("torch:_C._functorch.is_legacy_batchedtensor", "`is_grads_batched` fails", lambda _: False).value
-_KEEPS_GRAPH = Private(
-    "torch:_C._autograd._get_current_graph_task_keep_graph",
-    "backward copies the head's gradients, and a loss that is kept holds them",
-    lambda: True,
-)
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
@@ -60,4 +55,4 @@ def is_traced_backward(grads: tuple[Tensor | None, ...]) -> bool:
 
 def keeps_graph() -> bool:
     """In a backward: whether another may follow it."""
-    return _KEEPS_GRAPH.value()
+    return KEEPS_GRAPH.value()

@@ -180,7 +180,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _spread(grad, *ctx.saved_tensors, ctx.rows), None
+        return _spread(grad, ctx.saved_tensors[0], ctx.rows), None
 
 
 def _spread(x: Tensor, index: Tensor, rows: int) -> Tensor:

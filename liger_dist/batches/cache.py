@@ -15,7 +15,7 @@ from liger_dist.batches.uncomputed import Uncomputed, known
 _FILL = "_liger_dist_fill"
 
 
-def fill_on_first_use(key_values: object, fill: Callable[[Any], None]) -> None:
+def fill_on_first_use(key_values: Any, fill: Callable[[Any], None]) -> None:
     vars(key_values)[_FILL] = fill
     key_values.__class__ = _unfilled(key_values.__class__)
 

@@ -84,8 +84,10 @@ class Mask:
             raise Declined("there are tokens in a key-value cache, or the mask is not of the batch's length")
         if not all(self.shape) or (self.padding is not None and self.padding.shape != self.shape):
             raise Declined("the mask has another shape than the batch")
-        if arguments.get("use_vmap") or torch.device(self.device).type not in ("cpu", "cuda"):
-            raise Declined("the mask has a pattern of the model's own, or is on neither a CPU nor a GPU")
+        if arguments.get("use_vmap"):
+            raise Declined("the mask has a pattern of the model's own")
+        if torch.device(self.device).type not in ("cpu", "cuda"):
+            raise Declined("the mask is on neither a CPU nor a GPU")
 
     @property
     def cuts_rows(self) -> bool:

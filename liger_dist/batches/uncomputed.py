@@ -31,7 +31,7 @@ class Uncomputed(Tensor):
     kept: Tensor  # (rows, length)
     _compute: Callable[[], Tensor]
     _whole: Tensor | None = None
-    _followers: list[weakref.ref[Self]]
+    _followers: "list[weakref.ref[Uncomputed]]"
 
     @classmethod
     def of(cls, known: Tensor, kept: Tensor, compute: Callable[[], Tensor]) -> Self:
@@ -57,6 +57,8 @@ class Uncomputed(Tensor):
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         first, kwargs = args[0] if args else None, kwargs or {}
         if isinstance(first, cls) and first._whole is None:
+            if name == "_base":  # which FSDP2 asks of each output
+                return None
             if name in _FACTS:
                 return func(first.known, *args[1:], **kwargs)
             if name in _FOLLOWED and not any(isinstance(it, cls) and it is not first for it in args):

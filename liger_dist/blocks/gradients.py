@@ -44,11 +44,6 @@ class Parameters:
                 "a weight that is needed for gradient computation has been modified by an inplace operation; "
                 "change it after backward, or clone it first"
             )
-        if self._all and self._all[0].numel() and not self._all[0].untyped_storage().nbytes():  # a kernel would crash
-            raise RuntimeError(
-                "FSDP has freed a weight that this backward needs, as FSDP1 does after the first backward through a "
-                "graph; add the losses and call backward once, or use FSDP2"
-            )
         return Gradients(self.trained, node)
 
     def by_formula(

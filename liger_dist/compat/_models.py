@@ -1,7 +1,9 @@
 """Liger's ways of patching a model, each of which ends in `apply`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from inspect import Parameter, Signature
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -134,10 +136,15 @@ def install_with(default: Config | None) -> None:
     """`liger_kernel_config` goes on top of `default`. An installed Liger is still what `import liger_kernel` finds."""
     serve_liger(even_if_installed=False)
 
-    def apply_liger_kernel(model: nn.Module, kernel_config: Mapping[str, Any] | None) -> None:
-        if kernel_config or not report_of(model):
-            fuse(model, kernel_config or {}, next((it.fusion.config for it in swaps_in(model, FusedLoss)), default))
-        else:
-            _honour_keywords(model)
+    def serve(trainer: ModuleType) -> None:
+        vars(trainer)["apply_liger_kernel"] = partial(serve_flag, default=default)
 
-    when_imported("transformers.trainer", lambda trainer: setattr(trainer, "apply_liger_kernel", apply_liger_kernel))
+    when_imported("transformers.trainer", serve)
+
+
+def serve_flag(model: nn.Module, kernel_config: Mapping[str, Any] | None, default: Config | None = None) -> None:
+    """What Trainer's `use_liger_kernel=True` does."""
+    if kernel_config or not report_of(model):
+        fuse(model, kernel_config or {}, next((it.fusion.config for it in swaps_in(model, FusedLoss)), default))
+    else:
+        _honour_keywords(model)

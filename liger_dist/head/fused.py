@@ -25,6 +25,8 @@ from liger_dist.ops._tokens import Labels
 from liger_dist.report import note, reviewing
 from liger_dist.state.guard import Guard
 
+_Routed = tuple[list[torch.Size], Callable[[Sequence[Tensor]], Sequence[Tensor]]]
+
 
 @dataclasses.dataclass
 class Request:
@@ -169,7 +171,7 @@ class Call:
         self._given, self._labels, self._needed = (args, kwargs), (labels, shift_labels), request and request.needed
         self.dropped = False  # whether the trunk has run without the padding
         self.guard: Guard | None = None  # of the model's own code as the call began, if it may have padding
-        self._replacements: dict[int, tuple[Tensor, Tensor]] = {}
+        self._routed: _Routed | None = None
         self.swap, self.sources = swap, list[DeferredHead]()
         self.consumer = None if request is None else request.consumer
         self.early: tuple[tuple[Any, ...], Labels] | None = None
@@ -204,9 +206,14 @@ class Call:
     def arguments(self) -> dict[str, Any]:
         return dict(zip(self.swap.names, self._given[0], strict=False)) | self._given[1]
 
-    def replace(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
-        """Where the model returns one of `tensors`, its caller gets the other."""
-        self._replacements |= {id(pair[0]): pair for pair in zip(tensors, others, strict=True)}
+    def wrap_router_logits(
+        self, logits: Sequence[Tensor], wrap: Callable[[Sequence[Tensor]], Sequence[Tensor]]
+    ) -> None:
+        """Where the model returns them, its caller gets what `wrap` makes of them.
+
+        They are known by their shapes, since an engine's hook on the trunk gives the model other tensors.
+        """
+        self._routed = [it.shape for it in logits], wrap
 
     def needed(self) -> Tensor | None:
         """The positions whose logits count."""
@@ -231,7 +238,7 @@ class Call:
         elif self.dropped and any(source.real for source in self.sources):  # they would be wrong on the padding
             output["logits"] = SkippedLogits()
         handle: Any = output["logits"] if self._alone else None
-        output = self.keywords.added_to(_replace_handles(output, self._replacements))
+        output = self.keywords.added_to(_replace_handles(output, self._routed))
         for name in self.keywords.unread:
             what = f"`{name}` has no effect on the model's loss, though it has under Liger Kernel"
             remedy = "give it to `compat.LigerFusedLinearCrossEntropyLoss`"
@@ -288,22 +295,22 @@ def _returned_loss(logits: LazyLogits, labels: Any, divisor: Any, output: Any, r
     return output["loss"] * (factor.to(output["loss"].device) if isinstance(factor, Tensor) else factor)
 
 
-def _replace_handles(output: Any, others: dict[int, tuple[Tensor, Tensor]]) -> Any:
-    if id(output) in others:
-        return others[id(output)][1]
+def _replace_handles(output: Any, routed: "_Routed | None") -> Any:
+    if routed and type(output) in (tuple, list) and [isinstance(it, Tensor) and it.shape for it in output] == routed[0]:
+        return type(output)(routed[1](output))
     if isinstance(output, LazyLogits):
         skipped = isinstance(output.source, DeferredHead) and output.source.fused and not output.source.real
         return SkippedLogits() if skipped else output.real("they are returned, and no cross-entropy is taken of them")
     if isinstance(output, dict):
         for key, value in list(output.items()):
-            output[key] = _replace_handles(value, others)
+            output[key] = _replace_handles(value, routed)
     elif isinstance(output, tuple | list):
-        items = [_replace_handles(item, others) for item in output]
+        items = [_replace_handles(item, routed) for item in output]
         if any(new is not old for new, old in zip(items, output, strict=True)):
             return getattr(type(output), "_make", type(output))(items)
     elif dataclasses.is_dataclass(output) and not isinstance(output, type):
         for field in dataclasses.fields(output):
-            object.__setattr__(output, field.name, _replace_handles(getattr(output, field.name), others))
+            object.__setattr__(output, field.name, _replace_handles(getattr(output, field.name), routed))
     return output
 
 

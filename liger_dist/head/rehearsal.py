@@ -40,7 +40,7 @@ _COUNTS = ("num_items_in_batch", "max_length_q", "max_length_k")
 def form_of(arguments: dict[str, Any]) -> tuple[Hashable, ...]:
     """All of a call that a rehearsal depends on."""
 
-    def kind(name: str, value: object) -> Hashable:
+    def kind(name: str, value: object) -> object:
         if isinstance(value, Tensor):
             return value.ndim, value.is_floating_point()
         return (type(value), value) if type(value) in (bool, int, float, str) and name not in _COUNTS else type(value)
@@ -92,7 +92,7 @@ class _Rehearsal:
         self._kept = (_REAL | self._needed).flatten().nonzero()[:, 0]
         self._filler: float | None = None
         self._made: list[object] = []
-        self._routed: Tensor | None = None
+        self._routed: tuple[Tensor, ...] = ()
         self.layers: list[str] = []  # the paths of those that are called
         self.others: list[str] = []  # and of what else runs from the first of them on
 
@@ -144,7 +144,10 @@ class _Rehearsal:
         """Router logits that are returned as they are do not count: whoever reads those gets their true values."""
         if self._head is None or not self.layers:
             return []
-        return self._followed.finish([it for it in _returned(output, self._needed) if it is not self._routed])
+        results = _returned(output, self._needed, self._routed)
+        if self._routed and any(it.shape == self._routed[0].shape for it in results):
+            raise Declined("the model returns its router logits in a form of its own")
+        return self._followed.finish(results)
 
     def _returns(self, name: str, module: nn.Module, *_: Any) -> None:
         if isinstance(module, Stub) or self.layers:
@@ -178,8 +181,9 @@ class _Rehearsal:
             output["last_hidden_state"] = padded(output["last_hidden_state"].flatten(0, 1)).unflatten(0, _REAL.shape)
         if self._experts:
             logits = sample((_REAL.numel(), self._experts), 0).detach()
-            self._routed = padded(logits if self._filler is None else logits[self._kept])
-            output["router_logits"] = (self._routed,)
+            output["router_logits"] = self._routed = 2 * (
+                padded(logits if self._filler is None else logits[self._kept]),
+            )
 
 
 class _CausalRehearsal(_Rehearsal):
@@ -248,12 +252,14 @@ def _refuse(name: str) -> NoReturn:
     raise Declined(f"the call has `{name}`, whose meaning for each token is not known")
 
 
-def _returned(output: Any, needed: Tensor) -> list[Tensor]:
+def _returned(output: Any, needed: Tensor, but: object) -> list[Tensor]:
+    if output is but:
+        return []
     if isinstance(output, LazyLogits):
         return [output.recipe.hidden[needed]]
     if dataclasses.is_dataclass(output) and not isinstance(output, dict):
         output = vars(output)
     if isinstance(output, dict | tuple | list):
         items = output.values() if isinstance(output, dict) else output
-        return [tensor for item in items for tensor in _returned(item, needed)]
+        return [tensor for item in items for tensor in _returned(item, needed, but)]
     return [output] if isinstance(output, Tensor) else []

@@ -126,10 +126,10 @@ def _smooths_next_tokens(trainer: Any, swap: FusedLoss) -> bool:
 
 
 def _can_fuse_smoothing(trainer: Any, swap: FusedLoss, given: dict[str, Any]) -> bool:
-    model = trainer.accelerator.unwrap_model(given["model"])
+    model: Any = trainer.accelerator.unwrap_model(given["model"])
     model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
     split = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_enabled", False)
-    plain = model is swap.module and bool(model.config.return_dict) and "return_dict" not in given["inputs"]
+    plain = bool(model.config.return_dict) and model is swap.module and "return_dict" not in given["inputs"]
     return plain and not split and swap.reason_to_skip() is None
 
 

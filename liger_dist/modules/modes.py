@@ -67,6 +67,7 @@ def _gives_plain_results(mode: Any) -> bool:
     if (guard := Guard((), mode, type(mode).__torch_dispatch__)).opaque:  # it writes a log, say
         return True
     aten, (x, y) = torch.ops.aten, (sample((16, 16), seed).detach() for seed in range(2))
+    calls: list[tuple[Any, ...]]
     calls = [(aten.mm.default, x, y), (aten.addmm.default, x, x, y), (aten.bmm.default, x[None], y[None])]
     calls += [(aten.add.Tensor, x, y), (aten.mul.Tensor, x, y), (aten.rsqrt.default, x.abs()), (aten.silu.default, x)]
     calls += [(aten.gelu.default, x), (aten._log_softmax.default, x, 1, False), (aten._softmax.default, x, 1, False)]

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from torch import nn
 
@@ -201,7 +201,7 @@ class Swap:
 
     def _reduce_module(self, protocol: int) -> tuple[Any, ...]:
         """`copy.copy` shares the entries of a module's `__dict__`, and a swap among them would run the original."""
-        make, arguments, *rest = type(self.module).__reduce_ex__(self.module, protocol)
+        make, arguments, *rest = cast(tuple[Any, ...], type(self.module).__reduce_ex__(self.module, protocol))
         return _blank_copy, (make, arguments), *rest
 
 

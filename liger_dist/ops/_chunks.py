@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import saved_tensor_hooks
+from liger_dist._internals.engines import is_flat_view
 from liger_dist._internals.tracing import is_traced, keeps_graph
 from liger_dist.ops._accumulation import delivered
 from liger_dist.ops._dispatch import math_dtype, without_autocast
@@ -180,6 +181,7 @@ class _Summed(Node):
             ctx.save_for_backward(*inputs)
             ctx.loop = loop
             loop.loss.let_go()
+        ctx.flat_weight = weight if is_flat_view(weight) else None
         ctx.mark_non_differentiable(values)
         ctx.set_materialize_grads(False)
         return (values[0] * weights).sum(), values
@@ -188,6 +190,8 @@ class _Summed(Node):
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 8
+        if ctx.flat_weight is not None and not ctx.flat_weight.untyped_storage().nbytes():  # the next node would crash
+            raise RuntimeError("FSDP1 has freed the weights in an earlier backward; add the losses, or use FSDP2")
         if torch.is_grad_enabled():
             return *_Summed._by_formula(ctx, grad), None, None, None, None
         of_hidden, of_weight, of_bias = (ctx.gradients.clone() if keeps_graph() else ctx.gradients).finish(grad)

@@ -10,7 +10,6 @@ from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy import divided
 from liger_dist.ops._dispatch import math_dtype, plain_numbers, without_autocast
 from liger_dist.ops._distillation_rows import DistillationRows, Settings, aligned
-from liger_dist.ops._first_order import first_order
 from liger_dist.ops._head import Head
 from liger_dist.ops._head_gradients import Summing
 from liger_dist.ops._layer import Node
@@ -120,8 +119,9 @@ class _OfLogits(Node):
         return (values * weights).sum()
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("distillation through a head that is not fused has no second derivative; use `ops.jsd`")
         grads, units, index = ctx.saved_tensors
         out, width = grads.new_zeros(ctx.shape), ctx.shape[-1]
         step = max(2**24 // width, 1)  # bounds the fp32 product

@@ -61,7 +61,7 @@ class LayerAtLevel(FusedLayer):
         looked_at(self.name)
         if Mask in map(type, (*args, *kwargs.values())):
             args, kwargs, mask = self._settled(args, kwargs)
-        hidden = args[0] if args else kwargs.get("hidden_states")
+        hidden: Any = args[0] if args else kwargs.get("hidden_states")
         call, level = partial(self._run, *_besides_hidden(args, kwargs), mask), config.activations
         if obstacle := _obstacle_to_levels(hidden):
             if torch.is_grad_enabled():
@@ -165,7 +165,7 @@ class LayerAtLevel(FusedLayer):
 
     def _noted(self, scope: Scope, output: Any, reason: str) -> Any:
         """Say so if the level has changed nothing in this call, though there will be a backward."""
-        if scope.level in ("lean", "mlp") and scope.reached != scope.level:
+        if scope.level in ("lean", "mlp") and scope.reached not in (scope.level, "mlp"):
             first = output[0] if isinstance(output, tuple | list) and output else output
             if getattr(first, "requires_grad", False):
                 what = f'keeps as much at "{scope.level}" as at "{scope.reached}"'

@@ -37,7 +37,7 @@ class Readers:
     """What is known of the code that gets a trunk's outputs."""
 
     read: set[str] = field(default_factory=set)  # the outputs that it has read at the padding
-    watched: bool = False  # whether it has been given router logits in a call that kept its padding
+    watched: bool = False  # whether it has had router logits with their padding, up to a backward
 
 
 class Trunk(Rules):
@@ -220,8 +220,13 @@ class Trunk(Rules):
             return tensor
 
         if isinstance(output, dict) and (routed := output.get(ROUTER_LOGITS)):
-            real, self._readers.watched = self._arguments["attention_mask"].bool(), True
-            self._call.replace(routed, [Uncomputed.of(it, real, partial(whole, it)) for it in routed])
+            real, readers = self._arguments["attention_mask"].bool(), self._readers
+            if (states := output["last_hidden_state"]).requires_grad:
+                states.register_hook(lambda _: setattr(readers, "watched", True))
+            readers.watched |= not states.requires_grad
+            self._call.wrap_router_logits(
+                routed, lambda given: [Uncomputed.of(it, real, partial(whole, it)) for it in given]
+            )
 
     def _pad_again(self, output: Any, forward: "partial[Any]") -> None:
         """The model's own forward gets zeros at the padding: its rehearsal has shown that it reads none of them."""
@@ -234,7 +239,7 @@ class Trunk(Rules):
         again.fill_on_first_use(batch.updates)
         if routed:
             output[ROUTER_LOGITS] = tuple(batch.padded(it.reshape(1, -1, it.shape[-1])).flatten(0, 1) for it in routed)
-            self._call.replace(output[ROUTER_LOGITS], again.router_logits(output[ROUTER_LOGITS]))
+            self._call.wrap_router_logits(output[ROUTER_LOGITS], again.router_logits)
 
 
 def _along(module: nn.Module, path: str) -> Iterator[nn.Module]:

@@ -79,8 +79,8 @@ def probing(guard: Guard) -> Iterator[None]:
         raise Declined(reason, "use that outside the forward")
     with leaving_no_trace(guard) as effect:
         yield
-        if reason := effect():
-            raise Declined(reason, "do that outside the forward")
+        if happened := effect():
+            raise Declined(happened, "do that outside the forward")
 
 
 def _caught(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[str, str] | None]:

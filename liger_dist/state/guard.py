@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from itertools import chain, repeat
 from operator import call, itemgetter
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -101,7 +101,7 @@ class Guard:
 
     def modules(self) -> list[nn.Module]:
         """While the guard holds, they all live."""
-        return [*map(call, self._modules)]  # type: ignore[arg-type]
+        return cast("list[nn.Module]", [*map(call, self._modules)])
 
     def mutable(self) -> list[object]:
         """The containers, tensors and arrays among what it watches."""

@@ -32,6 +32,9 @@ class SavedState:
     `earlier` is a state that is about to be written: this one also covers the containers and tensors that it changes.
     """
 
+    _contents: list[tuple[Any, Any]]  # each container, and a copy
+    _values: list[tuple[Any, Any]]  # each small tensor or array, and a copy
+
     def __init__(self, guard: Guard, earlier: "SavedState | None" = None) -> None:
         self._guard, self._modules = guard, guard.modules()
         states = [*map(vars, self._modules)]
@@ -41,6 +44,7 @@ class SavedState:
         weighted = [module for module in self._modules if parameters(module) and not is_fsdp_managed(module)]
         self._weights = [(table, dict(table.items())) for table in map(parameters, weighted)]
         self._trained = [(it, it.requires_grad) for _, own in self._weights for it in own.values() if it is not None]
+        found: list[Any]
         found = [*_nested(guard.mutable()), *(it for module in self._modules for it in buffers(module).values())]
         found += [it[0] for it in (*earlier._contents, *earlier._values)] if earlier else ()
         containers = chain(inner_tables(states), (it for it in found if isinstance(it, dict | list | set | deque)))
@@ -102,8 +106,8 @@ class SavedState:
         for tensor, values in self._values:  # with no new version, for which autograd would refuse a backward
             if tensor.shape == values.shape:
                 (tensor if isinstance(tensor, np.ndarray) else tensor.data)[...] = values
-        for put, state in self._random:
-            put(state)
+        for put, first in self._random:
+            put(first)
 
 
 @contextmanager

@@ -115,6 +115,13 @@ def check_ddp_that_clones_its_outputs():
         assert_close(found[key], wanted[key], 1e-4, key)
 
 
+def check_a_second_backward_under_fsdp1_raises_as_in_stock():
+    loss = Engine("fsdp1", tiny(), device).model(**batch()).loss
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="FSDP1 has freed"):
+        loss.backward()
+
+
 def check_apply_before_deepspeeds_own_initialize():
     import deepspeed
 
@@ -135,6 +142,7 @@ if __name__ == "__main__":
     check_ddp_that_clones_its_outputs()
     check_images_on_one_rank()
     check_adapters_sharded_apart()
+    check_a_second_backward_under_fsdp1_raises_as_in_stock()
     for engine_name in ("fsdp1", "fsdp2", "zero2", "zero3"):  # ZeRO-3 replaces `F.linear` for good
         check_router_logits(engine_name)
     check_apply_before_deepspeeds_own_initialize()
