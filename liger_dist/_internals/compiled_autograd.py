@@ -1,6 +1,7 @@
 """Compiled autograd traces each backward. Ours launch kernels and read values on the host, so they enter its graph as
 one opaque operator. A graph break would do too, but each costs the compiler time in proportion to the whole graph."""
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
@@ -34,6 +35,12 @@ class Replay:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)
+
+
+def in_compiled_autograd() -> bool:
+    """Whether its graph is being traced or run."""
+    loaded = sys.modules.get("torch._dynamo.compiled_autograd")
+    return torch.compiler.is_compiling() or getattr(loaded, "in_compiled_autograd_region", False)
 
 
 def install_backward(function: Any, backward: Callable[..., Any]) -> None:
@@ -77,10 +84,11 @@ def _hiding_saved_tensors(kind: Any) -> type:
 
 
 def _in_graph(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    needs = ctx.replay_wanted  # before the operator frees the context
     if all(it is None for it in grads):
-        return (None,) * len(ctx.replay_wanted)
+        return (None,) * len(needs)
     found = iter(torch.ops.liger_dist.backward(ctx.replay_ticket, ctx.saved_tensors, grads, ctx.replay_likes))
-    return tuple(next(found) if wanted else None for wanted in ctx.replay_wanted)
+    return tuple(next(found) if wanted else None for wanted in needs)
 
 
 @cache

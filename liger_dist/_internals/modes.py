@@ -17,6 +17,7 @@ _DUAL_LEVEL = Private("torch.autograd.forward_ad:_current_level", "forward-mode 
 _IS_BATCHED = Private("torch:_C._functorch.is_batchedtensor", "`vmap` refuses packed rows", lambda _: False)
 Private("torch.compiler:_is_exporting_flag", "`torch.export` refuses the fused forms")
 _FORWARD_AD = vars(torch.autograd.forward_ad)
+SOFTMAX_OPS = "_softmax", "_log_softmax"  # as a dispatch mode is given them
 _NOTHING = nullcontext()
 
 

@@ -1,6 +1,6 @@
 """Put off the masks that transformers would build, and learn by behaviour which tokens each lets a token see."""
 
-import sys
+import inspect
 import threading
 from collections.abc import Callable
 from functools import cache, cached_property, partial, wraps
@@ -43,7 +43,7 @@ def watch_masks() -> None:
 
 def asking_module() -> nn.Module | None:
     """While a mask is asked for: the innermost module whose method runs. A hook may call any other model."""
-    frame: Any = sys._getframe(1)
+    frame: Any = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",) and isinstance(found := frame.f_locals.get("self"), nn.Module):
             return found

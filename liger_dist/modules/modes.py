@@ -70,7 +70,7 @@ def _gives_plain_results(mode: Any) -> bool:
     calls: list[tuple[Any, ...]]
     calls = [(aten.mm.default, x, y), (aten.addmm.default, x, x, y), (aten.bmm.default, x[None], y[None])]
     calls += [(aten.add.Tensor, x, y), (aten.mul.Tensor, x, y), (aten.rsqrt.default, x.abs()), (aten.silu.default, x)]
-    calls += [(aten.gelu.default, x), (aten._log_softmax.default, x, 1, False), (aten._softmax.default, x, 1, False)]
+    calls += [(aten.gelu.default, x), *((getattr(aten, it).default, x, 1, False) for it in modes.SOFTMAX_OPS)]
     with leaving_no_trace(guard):
         try:
             return all(is_plain(*call) for call in calls)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import accumulates_unseen, embedding_lookup
+from liger_dist._internals.compiled_autograd import in_compiled_autograd
 from liger_dist.ops._dispatch import runs_kernels
 
 _WAITING, _ON_DEFAULT = "liger-dist waits", "liger-dist is on the default stream"  # in an accumulator's metadata
@@ -86,6 +87,8 @@ def add_embedding_by_rows(embedded: Tensor) -> None:
 
 def _add_rows(accumulator: Any, hooks: dict[str, Any], grads: tuple[Any]) -> Any:
     """Once: a kept loss keeps this hook, which must not keep the ids."""
+    if in_compiled_autograd():  # whose graph accumulates every gradient itself
+        return None
     if (lookup := hooks.pop("lookup", None)) is None or grads[0] is None or len(hooks["all"]()) > 1:
         return None
     (ids, padding), total = lookup, getattr(getattr(accumulator, "variable", None), "grad", None)

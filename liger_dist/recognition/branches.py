@@ -1,6 +1,6 @@
 """Stop a user's code where it would branch on the size or the values of its batch. A sample takes one way only."""
 
-import sys
+import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -70,7 +70,8 @@ def _has_far_bound(tensor: Tensor, index: object) -> bool:
 
 
 def _called_by_user() -> bool:
-    frame: Any = sys._getframe(1)
+    frame: Any = inspect.currentframe()
+    frame = frame.f_back
     while frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__", "").startswith("torch."):
         frame = frame.f_back
     return not is_library(frame.f_globals.get("__name__", ""))

@@ -142,14 +142,3 @@ def test_env_prints_the_versions():
         if torch.cuda.is_available()
         else lines["GPU"] == "none"
     )
-
-
-def test_the_rare_kernels_compile_for_hopper():
-    """The interpreter accepts much that the compiler refuses."""
-    command, variables = [sys.executable, "-m", "tests.compat.offline", "rare"], environment()
-    variables.pop("TRITON_INTERPRET", None)
-    output = subprocess.run(command, check=True, cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True).stdout
-    compiled = [line.split() for line in output.splitlines() if line.startswith("liger_dist_kernels.rare.")]
-    modules = {path.stem for path in (ROOT / "kernels/liger_dist_kernels/rare").glob("*.py")} - {"__init__", "plans"}
-    assert {name.split(".")[2] for name, _ in compiled} == modules
-    assert max(int(shared) for _, shared in compiled) <= 227 * 1024

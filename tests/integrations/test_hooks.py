@@ -99,7 +99,7 @@ class Reader(Trainer):
 
 def train(kind, fuse, **more):
     arguments = TrainingArguments(sys.argv[1], max_steps=1, save_strategy="no", use_cpu=True, **more)
-    trainer = kind(tiny(), arguments, train_dataset=rows(8, 0))
+    trainer = kind(tiny(vocab_size=512), arguments, train_dataset=rows(8, 0))
     report = liger_dist.apply(trainer.model, enabled=fuse)
     return trainer.train().training_loss, report
 

@@ -18,7 +18,7 @@ from liger_dist.config import LEVELS
 from liger_dist.patch.apply import report_of
 from tests.compare import assert_close
 from tests.engines.support import ROOT, environment
-from tests.support import assert_same_step, batch, drops_padding, noted, padded, pair, step, tiny
+from tests.support import assert_same_step, batch, noted, padded, pair, step, tiny
 
 ALL_LEVELS = (*LEVELS, "fit")
 
@@ -162,6 +162,6 @@ def test_a_model_that_a_release_pickled_opens_and_trains(release, tmp_path):
             assert_same_step(tiny("mixtral"), model, **inputs)
         report = report_of(model)
         assert report.activations == level and "2 take it for attention" in str(report) and not noted(report, "unfused")
-        assert drops_padding(model, padded([11, 4])) == (level == "lean")
+        assert bool(noted(report, '"unpad" has no effect')) == (level != "lean")
         liger_dist.remove(model)
         assert not any("forward" in vars(module) for module in model.modules())

@@ -85,15 +85,20 @@ def test_tensors_with_no_values(how, level, more):
     assert_script_agrees(script, activations=level)
 
 
-@pytest.mark.parametrize(("level", "lora"), [("lean", False), ("layer", True)])
-def test_compiled_autograd(level, lora, device):
+@pytest.mark.parametrize(
+    ("level", "lora", "dynamo"), [("keep", False, True), ("lean", False, False), ("layer", True, False)]
+)
+def test_compiled_autograd(level, lora, dynamo, triton_device):
+    device = triton_device
+
     def script(prepare):
         model = tiny(num_hidden_layers=1, tie_word_embeddings=True).to(device)
         model = prepare(with_lora(model) if lora else model)
         torch.compiler.reset()
-        for seed in range(2):
+        compiler = torch.compile(backend="eager") if dynamo and "forward" in vars(model) else lambda graph: graph
+        for seed in range(2 - dynamo):
             loss = model(**padded([7, 4], 7, seed=seed, device=device)).loss
-            with compiled_autograd._enable(torch.compile(backend="eager")):
+            with compiled_autograd._enable(compiler):
                 loss.backward()
         return {name: it.grad for name, it in model.named_parameters() if it.requires_grad}
 

@@ -229,7 +229,7 @@ def test_gpt2_with_its_dropout_off(lengths):
 @pytest.mark.parametrize(("kind", "level"), [("llama", "lean"), ("mixtral", "layer"), ("phi", "mlp")])
 def test_going_back_and_forth_between_modes_and_adapters_builds_no_guard(kind, level, monkeypatch):
     model = with_lora(tiny(kind), target_modules=["q_proj"])
-    liger_dist.apply(model, activations=level)
+    report = liger_dist.apply(model, activations=level)
 
     def as_dpo_with_an_evaluation(count):
         with torch.no_grad(), model.disable_adapter():
@@ -242,5 +242,4 @@ def test_going_back_and_forth_between_modes_and_adapters_builds_no_guard(kind, l
     as_dpo_with_an_evaluation(5), as_dpo_with_an_evaluation(6)
     monkeypatch.setattr(guard, "Reach", None)
     as_dpo_with_an_evaluation(7)
-    monkeypatch.undo()
-    assert drops_padding(model, padded(ROWS)) or kind == "phi"
+    assert bool(noted(report, '"unpad" has no effect')) == (kind == "phi")

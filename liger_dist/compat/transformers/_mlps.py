@@ -150,8 +150,8 @@ class LigerExperts(nn.Module):
         self.down_proj = nn.Parameter(torch.empty(self.num_experts, width, inner))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        rows = (it.reshape(-1, it.shape[-1]) for it in (hidden_states, top_k_index, top_k_weights))
-        return ops.experts(*rows, self.gate_up_proj, self.down_proj).view(hidden_states.shape)
+        x, chosen, scores = (it.reshape(-1, it.shape[-1]) for it in (hidden_states, top_k_index, top_k_weights))
+        return ops.experts(x, chosen, scores, self.gate_up_proj, self.down_proj).view(hidden_states.shape)
 
 
 def _first(config: Any, *names: str) -> int:
