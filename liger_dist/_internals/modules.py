@@ -1,9 +1,9 @@
 """What is inside an `nn.Module`: its tables of children, weights and hooks, and what Accelerate adds."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain
-from operator import attrgetter, is_, itemgetter
+from operator import attrgetter, is_, is_not, itemgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -131,7 +131,7 @@ def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, An
 
 
 def child_ids(states: Iterable[Mapping[str, Any]]) -> Iterator[int]:
-    """This and the next three take the `__dict__`s of some modules, and run no Python for each."""
+    """This and the functions below take the `__dict__`s of some modules, and run no Python for each."""
     return map(id, chain.from_iterable(map(dict.values, filter(None, map(_CHILDREN, states)))))
 
 
@@ -142,6 +142,14 @@ def hook_ids(states: Iterable[Mapping[str, Any]]) -> Iterator[int]:
 
 def parameter_classes(states: Iterable[Mapping[str, Any]]) -> Iterator[type]:
     return map(type, chain.from_iterable(map(dict.values, filter(None, map(_WEIGHTS, states)))))
+
+
+def weights_in(states: Iterable[Mapping[str, Any]]) -> Iterator[Tensor]:
+    return filter(partial(is_not, None), chain.from_iterable(map(dict.values, map(_WEIGHTS, states))))
+
+
+def buffers_in(states: Iterable[Mapping[str, Any]]) -> Iterator[Tensor | None]:
+    return chain.from_iterable(map(dict.values, filter(None, map(itemgetter("_buffers"), states))))
 
 
 def inner_tables(states: Iterable[Mapping[str, Any]]) -> Iterator[dict[Any, Any]]:

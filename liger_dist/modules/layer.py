@@ -191,49 +191,51 @@ class FusedLayer(Swap):
         return mask.batch.unpadded(out) if dropped else out  # type: ignore[union-attr]
 
     def check_documents(
-        self, weights: Any, drop: bool, values: tuple[Any, ...], keywords: tuple[str, ...], mask: Mask
+        self, weights: Any, drop: bool, anew: bool, values: tuple[Any, ...], keywords: tuple[str, ...], mask: Mask
     ) -> Guard | None:
         """Raises `Declined` unless such a call can take `mask` as it is settled and, with `drop`, go without padding.
 
         Where it has no documents, the halves that attend are left to the caller, who gets the layer's guard.
-        `weights()` gives the shapes of the weights, as they are outside any engine.
+        `weights()` gives the shapes of the weights, as they are outside any engine. Unless it is checked `anew`, an
+        earlier verdict stands while the layer is unchanged: another layer has looked at what all of them share.
         """
-        x = values[0]
-        with children_muted(self.module):
-            try:
+        x, guard = values[0], self.guard() if drop else None
+        dtype, padded = autocast_dtype(x) or x.dtype, mask.documents is None
+
+        def check() -> None:
+            with children_muted(self.module):
                 halves = self._halves(self.form(values, keywords))
                 for half in halves:
                     check_unobserved(half)
-                    if mask.documents is None and half.attention is not None:
-                        continue
-                    self._within(half, values, mask, autocast_dtype(x) or x.dtype)
-                    if drop and isinstance(half.attention, AttentionForm) and half.attention.rope is not None:
-                        check_tables(fill(half.attention.rope.args, values), mask)
-                key = x.shape[-1], mask.documents is None, keywords, *map(kind_of, values)
-                return self._check_tokenwise(halves, key, weights) if drop else None
-            except Declined as reason:
-                raise Declined(f"in {starred(self.name)}, {reason}", reason.remedy) from None
+                    if not padded or half.attention is None:
+                        self._within(half, values, mask, dtype)
+                        if drop and isinstance(half.attention, AttentionForm) and half.attention.rope is not None:
+                            check_tables(fill(half.attention.rope.args, values), mask)
+                if guard is not None:
+                    key = "tokenwise", x.shape[-1], padded, *form
+                    remembered(guard, key, partial(self._check_tokenwise, halves, x.shape[-1], padded, weights))
 
-    def _check_tokenwise(self, halves: Sequence[HalfForm], key: tuple[Any, ...], weights: Any) -> Guard:
-        """What the blocks can run is tokenwise. Anything else is probed, once for each state of the modules.
-
-        `key` has the stream's width, whether the halves that attend get their padding back, and the form of the call.
-        """
-        (width, padded, *_), guard = key, self.guard()
-
-        def check() -> None:
-            inside = descendants(self.module)
-            if needs_order() and any(map(is_tensor_parallel, inside)):  # one rank may have a hook, say
-                raise Declined("its weights are split among ranks, which would all have to drop it", "pack the rows")
-            check_own_code(inside, self.fusion)
-            check_weights(inside)
-            for half in halves:
-                own_code = all(isinstance(blocks_of(half, dtype), Declined) for dtype in KERNEL_DTYPES)
-                if own_code and not (padded and half.attention is not None):
-                    check_tokenwise(half, width, weights)
-
-        remembered(guard, key, check)
+        form = keywords, *map(kind_of, values)
+        try:
+            if guard is None or anew:
+                check()
+            else:
+                remembered(guard, (dtype, x.device, mask.backend, mask.silent is None, padded, *form), check)
+        except Declined as reason:
+            raise Declined(f"in {starred(self.name)}, {reason}", reason.remedy) from None
         return guard
+
+    def _check_tokenwise(self, halves: Sequence[HalfForm], width: int, padded: bool, weights: Any) -> None:
+        """What the blocks can run is tokenwise, and anything else is probed. With `padded`, attention need not be."""
+        inside = descendants(self.module)
+        if needs_order() and any(map(is_tensor_parallel, inside)):  # one rank may have a hook, say
+            raise Declined("its weights are split among ranks, which would all have to drop it", "pack the rows")
+        check_own_code(inside, self.fusion)
+        check_weights(inside)
+        for half in halves:
+            own_code = all(isinstance(blocks_of(half, dtype), Declined) for dtype in KERNEL_DTYPES)
+            if own_code and not (padded and half.attention is not None):
+                check_tokenwise(half, width, weights)
 
     def _within(self, half: HalfForm, values: tuple[Any, ...], mask: Mask, dtype: torch.dtype) -> Attend | None:
         if isinstance(half.attention, str):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from liger_dist._internals.autograd import version
 from liger_dist._internals.engines import is_fsdp_managed, known_to_zero3
-from liger_dist._internals.modules import parameters
 from liger_dist.batches import masks
 from liger_dist.batches.batch import Batch
 from liger_dist.batches.cache import fill_on_first_use, tensors_in
@@ -122,15 +122,11 @@ class SecondRun:
     def _read_versions(self) -> list[int]:
         if self._sharded:
             return []
-        tables = filter(None, (parameters(module) for guard in self._guards for module in guard.modules()))
-        tensors = [it for table in tables for it in table.values()] + [
-            *self._forward.args,
-            *self._forward.keywords.values(),
-        ]
-        return [
-            *_optimizer_steps(),
-            *(version(it) for it in tensors if isinstance(it, Tensor) and not it.is_inference()),
-        ]
+        given = (it for it in (*self._forward.args, *self._forward.keywords.values()) if isinstance(it, Tensor))
+        try:
+            return [*_optimizer_steps(), *map(version, chain(given, *map(Guard.weights, self._guards)))]
+        except RuntimeError:  # a tensor that was made in inference mode has none
+            return [*_optimizer_steps()]
 
 
 def _own(value: object) -> object:

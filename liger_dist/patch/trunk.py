@@ -134,7 +134,7 @@ class Trunk(Rules):
         key, guards = ("documents", *form_of(self._arguments)), []
         for path in self._paths[: None if drop or key not in own.verdicts or self._config.strict else 1]:
             layer = swap_of(unwrapped([*_along(trunk, path)][-1]), LayerAtLevel)
-            guards.append(layer.check_documents(partial(weights_of, trunk), drop, *call))  # type: ignore[union-attr]
+            guards.append(layer.check_documents(partial(weights_of, trunk), drop, not guards, *call))  # type: ignore[union-attr]
         if drop and self._batch.masks[0].documents is None:
             check_stock_attention(trunk.config)
             remembered(own, ("causal", *guards, *key), lambda: attends_causally(own, self._layers, self._arguments))

@@ -5,7 +5,7 @@ A guard keeps no module and no tensor alive, and the loops of its check run in C
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from operator import call, itemgetter
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -15,11 +15,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import version
-from liger_dist._internals.modules import buffers, child_ids, hook_ids, parameter_classes
-from liger_dist.state.reach import CONSTANTS, CONTAINERS, LONGEST, Reach
+from liger_dist._internals.modules import buffers, child_ids, hook_ids, parameter_classes, parameters, weights_in
+from liger_dist.state.reach import CONSTANTS, CONTAINERS, LONGEST, MUTABLE, Reach
 
 _LASTING = (*CONSTANTS, FunctionType, BuiltinFunctionType, type, ModuleType, property)
-_DATA = (*CONSTANTS, *CONTAINERS, Tensor, np.ndarray)
+_DATA = (*CONSTANTS, *MUTABLE)
 _DEEPEST = 4  # of containers inside each other
 _SMALL = 64  # elements of a tensor that may well be a setting
 _REMEMBERED = 4  # such as training and evaluation, each with the adapters on and off
@@ -42,7 +42,8 @@ class Guard:
         # Those with no forward, such as PEFT's many ModuleDicts, come last: only their children matter.
         found = sorted(reach.modules.values(), key=_only_holds)
         self._modules, self._called = [*map(weakref.ref, found)], sum(not _only_holds(it) for it in found)
-        self._users_names, self._entries = reach.users_names, [table.entries for table in self.tables]
+        self._weighted = [weakref.ref(it) for it in found if parameters(it)]
+        self._users_names, self._outside = reach.users_names, [table.entries for table in self.tables]
         self._outliners = (child_ids, hook_ids, parameter_classes) if calls else (child_ids,)
         self._buffered = [
             index for index, it in enumerate(found[: self._called]) if buffers(it).keys() & reach.users_names
@@ -59,11 +60,10 @@ class Guard:
             *map(self._frozen_entries, tables, self._keys),
             *(_frozen(getattr(*it), True) for it in self.cells),
         ]
+        self.entries = [] if self.foreign else self.read_entries()
         self._code = self._read_code(tables) if self.foreign else []
         places = ((index, key) for index, keys in enumerate(self._keys) for key in keys)
-        self._mutable = [
-            (at, key) for at, key in places if isinstance(tables[at][key], (*CONTAINERS, Tensor, np.ndarray))
-        ]
+        self._mutable = [(at, key) for at, key in places if isinstance(tables[at][key], MUTABLE)]
 
     def holds(self) -> bool:
         try:
@@ -103,13 +103,24 @@ class Guard:
         """While the guard holds, they all live."""
         return cast("list[nn.Module]", [*map(call, self._modules)])
 
+    def weighted(self) -> list[nn.Module]:
+        """The modules that have parameters."""
+        return cast("list[nn.Module]", [*map(call, self._weighted)])
+
+    def weights(self) -> Iterator[Tensor]:
+        return weights_in(map(vars, self.weighted()))
+
+    def read_entries(self) -> list[dict[str, object]]:
+        """What matters in each of `tables`, as it is now. `entries` has the same, for as long as the guard holds."""
+        return [{key: it.entries[key] for key in it.names & it.entries.keys()} for it in self.tables]
+
     def mutable(self) -> list[object]:
         """The containers, tensors and arrays among what it watches."""
         tables = self._tables(self.modules())
         return [*(tables[at].get(key) for at, key in self._mutable), *map(getattr, self._owners, self._attributes)]
 
     def _tables(self, modules: Sequence[nn.Module]) -> list[Mapping[str, object]]:
-        return [*map(vars, modules[: self._called]), *(buffers(modules[it]) for it in self._buffered), *self._entries]
+        return [*map(vars, modules[: self._called]), *(buffers(modules[it]) for it in self._buffered), *self._outside]
 
     def _read_outline(self, modules: Sequence[nn.Module]) -> list[object]:
         states, (structure, *others) = [*map(vars, modules)], self._outliners

@@ -26,6 +26,7 @@ from liger_dist._internals.modules import children, hooks
 
 CONSTANTS = (Number, np.generic, str, bytes, range, slice, Enum, torch.dtype, torch.device, type(None), type(...))
 CONTAINERS = (tuple, list, dict, set, frozenset, deque)
+MUTABLE = (*CONTAINERS, Tensor, np.ndarray)  # or able to hold something that is
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 LONGEST = 4096  # of a container whose items are looked at
 

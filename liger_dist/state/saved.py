@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import is_
 from typing import Any
 
@@ -17,12 +17,13 @@ from torch import Tensor
 
 from liger_dist._internals.autograd import version
 from liger_dist._internals.engines import is_flat_view, is_fsdp_managed
-from liger_dist._internals.modules import buffers, inner_tables, parameters
+from liger_dist._internals.modules import buffers_in, inner_tables, parameters
 from liger_dist.state.guard import Guard
-from liger_dist.state.reach import CONTAINERS, LONGEST
+from liger_dist.state.reach import CONTAINERS, LONGEST, MUTABLE
 
 KEEPS_STATE = "it keeps state from call to call"
 _ABSENT = object()
+_IN_PLACE = dict, list, set, deque
 _LARGEST = 2**16  # elements of a buffer whose values are kept. Larger ones are masks and tables, which nothing changes.
 
 
@@ -32,23 +33,27 @@ class SavedState:
     `earlier` is a state that is about to be written: this one also covers the containers and tensors that it changes.
     """
 
-    _contents: list[tuple[Any, Any]]  # each container, and a copy
+    _contents: list[tuple[Any, Any]]  # each container that has any, and a copy
+    _empty: list[Any]
     _values: list[tuple[Any, Any]]  # each small tensor or array, and a copy
 
     def __init__(self, guard: Guard, earlier: "SavedState | None" = None) -> None:
         self._guard, self._modules = guard, guard.modules()
         states = [*map(vars, self._modules)]
-        self._states = [*map(dict.copy, states)]
-        self._entries = [{key: it.entries[key] for key in it.names & it.entries.keys()} for it in guard.tables]
-        self._cells = [getattr(*cell) for cell in guard.cells]
-        weighted = [module for module in self._modules if parameters(module) and not is_fsdp_managed(module)]
-        self._weights = [(table, dict(table.items())) for table in map(parameters, weighted)]
+        self._states, self._cells = [*map(dict.copy, states)], [getattr(*cell) for cell in guard.cells]
+        self._entries = guard.read_entries() if guard.foreign or earlier else guard.entries
+        self._weights = [
+            (it, dict(dict.items(it))) for it in map(parameters, filterfalse(is_fsdp_managed, guard.weighted()))
+        ]
         self._trained = [(it, it.requires_grad) for _, own in self._weights for it in own.values() if it is not None]
-        found: list[Any]
-        found = [*_nested(guard.mutable()), *(it for module in self._modules for it in buffers(module).values())]
-        found += [it[0] for it in (*earlier._contents, *earlier._values)] if earlier else ()
-        containers = chain(inner_tables(states), (it for it in found if isinstance(it, dict | list | set | deque)))
-        self._contents = [(it, dict(it.items()) if isinstance(it, dict) else list(it)) for it in containers]
+        self._buffers = [*buffers_in(states)]
+        found: list[Any] = [*_nested(guard.mutable()), *self._buffers]
+        found += [*earlier._empty, *(it[0] for it in (*earlier._contents, *earlier._values))] if earlier else ()
+        containers = [*inner_tables(states), *(it for it in found if isinstance(it, _IN_PLACE))]
+        self._empty = [*filterfalse(None, containers)]
+        self._contents = [
+            (it, dict(it.items()) if isinstance(it, dict) else list(it)) for it in filter(None, containers)
+        ]
         self._values = [(it, it.copy() if isinstance(it, np.ndarray) else it.clone()) for it in found if _is_small(it)]
         self._versions = self._read_versions()
         generators = (*guard.generators, random, np.random) if guard.foreign else ()
@@ -76,16 +81,9 @@ class SavedState:
     def _is_current(self) -> bool:
         same_weights = all(all(map(is_, dict.values(table), own.values())) for table, own in self._weights)
         same_flags = all(weight.requires_grad == flag for weight, flag in self._trained)
-        same_buffers = all(
-            all(map(is_, it.values(), own.values())) for it, own in self._contents if own and type(it) is dict
-        )
-        return (
-            same_weights
-            and same_flags
-            and same_buffers
-            and self._read_versions() == self._versions
-            and self._guard.holds()
-        )
+        same_buffers = all(map(is_, buffers_in(map(vars, self._modules)), self._buffers))
+        same_tensors = same_weights and same_flags and same_buffers and self._read_versions() == self._versions
+        return same_tensors and self._guard.holds()
 
     def _read_versions(self) -> list[int]:
         return [version(it) for it, _ in self._values if isinstance(it, Tensor)]
@@ -98,6 +96,8 @@ class SavedState:
         for (owner, name), value in zip(self._guard.cells, self._cells, strict=True):
             if getattr(owner, name) is not value:
                 setattr(owner, name, value)
+        for container in filter(None, self._empty):
+            container.clear()
         for container, items in (*self._contents, *self._weights):
             _write_contents(container, items)
         for weight, flag in self._trained:
@@ -154,14 +154,15 @@ def as_in_first_run(guard: Guard, function: Callable[..., Any]) -> Callable[...,
     return run
 
 
-def _nested(values: Iterable[object]) -> Iterator[object]:
-    waiting, seen = list(values), set[int]()
-    for value in waiting:
-        if id(value) not in seen:
-            seen.add(id(value))
-            yield value
-            if isinstance(value, CONTAINERS) and len(value) <= LONGEST:
-                waiting += value.values() if isinstance(value, dict) else value
+def _nested(values: list[object]) -> list[object]:
+    """Them, and the containers, tensors and arrays inside them."""
+    found = {id(value): value for value in values}
+    for value in (waiting := [*found.values()]):
+        if isinstance(value, CONTAINERS) and 0 < len(value) <= LONGEST:
+            for item in value.values() if isinstance(value, dict) else value:
+                if isinstance(item, MUTABLE) and id(item) not in found:
+                    waiting.append(found.setdefault(id(item), item))
+    return waiting
 
 
 def _is_small(value: object) -> bool:
