@@ -44,7 +44,7 @@ class Result:
     detail: str = ""
     fused: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # reason by class
-    whole: tuple[int, int] = (0, 0)  # the layers that took the whole-layer path, but for experts; and all
+    whole: tuple[int, int] = (0, 0)  # the layers that took the whole-layer path, and all
     uneven: list[str] = field(default_factory=list)  # the kinds whose padding was dropped, or that had no dense mask
     dense: str = ""  # why not
 
@@ -201,7 +201,7 @@ def check(model_type: str) -> Result:
                 result.fused += ["experts"] * ("experts" in ran)
                 classes = {name: type(module).__name__ for name, module in model.named_modules()}
                 result.skipped = {classes.get(name, name): reason for name, reason in report.skipped.items()}
-                result.whole = sum(report._whole.values()) + len(report._with_experts), len(report._whole)
+                result.whole = sum(report._whole.values()), len(report._whole)
         for level, kind in product(("layer", "lean"), uneven):
             if fault := _check_uneven(model, level, kind, uneven[kind], result):
                 return Result(model_type, "differs", f"{fault}, on a {kind} batch at {level}")

@@ -50,7 +50,7 @@ if it computes a formula that we have. A model that is missing below, or one wit
 | `experts` | Gated ones behind transformers' experts interface | Any others, but for their gate |
 | `rope` | Half-split, interleaved, partial, complex, multimodal | RoPE outside a function that attention calls |
 
-A fused module runs its stock code when a setting that it reads has changed since `apply` (call `apply` again), for
+A fused module runs its stock code when it no longer computes what it did at `apply` (call `apply` again), for
 float64 and for tensor subclasses such as `DTensor`. Norms, MLPs and RoPE do so under `torch.compile` too, which fuses
 them by itself.
 
@@ -58,7 +58,8 @@ them by itself.
 
 `python -m scripts.sweep` shrinks every causal LM to four layers, randomises its weights, and takes one training
 step in fp32 on the CPU, without liger-dist and at five levels, and then on right-padded, left-padded and packed rows at
-two. Each model is saved and loaded with `from_pretrained`. With {versions}, {tested} of {total} types
+two. It takes those steps again after a first call in eval mode, and with dropout off.
+Each model is saved and loaded with `from_pretrained`. With {versions}, {tested} of {total} types
 shrink. All of those have stock's loss, stock's `state_dict` keys, and each gradient within {tolerance:g} of its length
 and in stock's order.
 
@@ -71,7 +72,8 @@ On an 80-layer Llama on `meta`, `apply` took {seconds:.1f} s of one CPU core.
 ## By model type
 
 "yes" means that the fused op ran. An empty cell with no reason beside it means that the model, in its default
-configuration, has no such part or none that we recognise. "Whole" counts the layers on the whole-layer path. "Uneven
+configuration, has no such part or none that we recognise. "Whole" counts the layers on the whole-layer path; one with
+experts takes it for attention alone, and does not count. "Uneven
 rows" names the sides on which padding is dropped, and packed rows if they need no dense mask; then why not the rest.
 
 | Type | Loss | Norm | MLP | RoPE | Experts | Whole | Uneven rows | Left alone |
