@@ -1,13 +1,72 @@
-"""Which of transformers' classes builds the language model that a config describes."""
+"""Which of transformers' classes builds the model that a config describes, and which of its parts text reaches."""
 
-from typing import Any
+from typing import Protocol
 
 import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 
-def auto_class(name: str, config: Any) -> Any:
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    raise ValueError(f"{name} is a {config.model_type}, which is no causal language model")
+class AutoClass(Protocol):
+    """One of transformers' `AutoModelFor...` classes."""
+
+    def from_config(self, config: PreTrainedConfig, **options: object) -> PreTrainedModel: ...
+
+    def from_pretrained(self, name: str, **options: object) -> PreTrainedModel: ...
+
+
+_LANGUAGE = {
+    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING",
+}
+_CLASSIFIERS = {
+    "AutoModelForSequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "AutoModelForTokenClassification": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+}
+
+
+def language_class(config: PreTrainedConfig) -> AutoClass | None:
+    """The one that builds the class which was saved, if any does. The causal one may build only the text's part."""
+    built = _built(config, _LANGUAGE)
+    if config.is_encoder_decoder:
+        built = {kind: name for kind, name in built.items() if kind is transformers.AutoModelForCausalLM}
+    return next((kind for kind, name in built.items() if name in (config.architectures or ())), next(iter(built), None))
+
+
+def saved_class(name: str, config: PreTrainedConfig) -> AutoClass:
+    """For a language model or a classifier, such as a reward model. Any other architecture is refused."""
+    saved, built = config.architectures or [], _built(config, _LANGUAGE | _CLASSIFIERS)
+    kind = next((kind for kind, it in built.items() if it in saved), None)
+    if kind is None and (not saved or saved[0].lower().endswith(("forcausallm", "lmheadmodel"))):
+        kind = language_class(config)
+    if kind is None:
+        raise ValueError(
+            f"{name} is a {saved[0] if saved else config.model_type}, which is neither a causal language model nor a "
+            "classifier of transformers; name the language model that it was made from"
+        )
+    return kind
+
+
+def _built(config: PreTrainedConfig, kinds: dict[str, str]) -> dict[AutoClass, str]:
+    """The name of the class that each of these builds from the config."""
+    mappings = {getattr(transformers, kind): getattr(transformers, mapping) for kind, mapping in kinds.items()}
+    return {kind: it[type(config)].__name__ for kind, it in mappings.items() if type(config) in it}
+
+
+def config_parts(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """The config, and those inside it at any depth."""
+    inner = (getattr(config, name, None) for name in getattr(config, "sub_configs", {}))
+    return [config, *(part for each in inner if each is not None for part in config_parts(each))]
+
+
+def untie(config: PreTrainedConfig) -> None:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+
+
+def text_path(model: PreTrainedModel) -> nn.Module:
+    """What text reaches: all but a vision tower and its like."""
+    if model.config.get_text_config() is model.config:
+        return model
+    parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+    return nn.ModuleList(part for part in parts if part)

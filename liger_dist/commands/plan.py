@@ -25,7 +25,7 @@ def plan(
     ] = None,
     accumulate: Annotated[bool, typer.Option("--accumulate", help="A step has more than one forward.")] = False,
     padded: Annotated[bool, typer.Option("--padded", help="Batches have padding, and so a mask.")] = False,
-    lora: Annotated[bool, typer.Option("--lora", help="Train adapters on every linear layer but the head.")] = False,
+    lora: Annotated[bool, typer.Option("--lora", help="Train adapters on experts and linear layers.")] = False,
     lora_rank: Annotated[int | None, typer.Option(help="The adapters' rank.", min=1, show_default="16")] = None,
 ) -> None:
     """Estimate the memory of a training step at each activation level, from a model's config and with no GPU."""

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig
 
-from liger_dist.commands.models import auto_class
+from liger_dist.commands import adapters, quantised
+from liger_dist.commands.models import saved_class
+from liger_dist.commands.plan_optimizers import optimizer_for
+from liger_dist.commands.stored import whole_config
 from liger_dist.config import LEVELS, Config, entry_for
 from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
-from liger_dist.engines.engine import Engine, Fsdp, Optimizer, Parameters, Zero
+from liger_dist.engines.engine import Engine, Fsdp, Parameters, Zero
 from liger_dist.patch.planned import four_bit_settings, planned_outline
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
 from liger_dist.planner.estimate import Call, Estimate, Moment
@@ -54,7 +56,6 @@ class Job:
         file = DeepSpeedJson(path or {"bf16": {"enabled": True}, "zero_optimization": zero})
         if name not in (None, found := f"zero{int(file.zero.stage)}"):
             raise ValueError(f"--engine is {name}, but {path} asks for ZeRO stage {found[-1]}; drop --engine")
-        optimizer = Optimizer(temporaries="all" if file.get("optimizer.params.torch_adam") else "none")
         rows = rows or file.number("train_micro_batch_size_per_gpu", int, 1)
         accumulate = accumulate or file.number("gradient_accumulation_steps", int, 1) > 1
         sequence = sequence or file.number("sequence_parallel_size", int, 1)
@@ -62,27 +63,27 @@ class Job:
         if gpus % (sequence * tensor):
             what = f"{sequence} sequence-parallel times {tensor} tensor-parallel ranks"
             raise ValueError(f"--gpus {gpus} is no multiple of {what}; change one of them")
-        engine = Zero(file, optimizer=optimizer, ranks=gpus // tensor)
+        engine = Zero(file, ranks=gpus // tensor)
         return cls(found, engine, rows, accumulate, file.dtype, file.entry, sequence, tensor)
 
 
 def hollow_model(name: str, lora_rank: int, job: Job) -> nn.Module:
     """On `meta`. Under FSDP the trained weights are their own fp32 master copies."""
-    config = AutoConfig.from_pretrained(name)
+    config = whole_config(name)
     if four_bit_settings(config) and not lora_rank:
         raise ValueError(f"{name} has 4-bit weights, which cannot be trained; add --lora")
     _split_heads(name, config.get_text_config(), job)
-    kind, in_fp32 = auto_class(name, config), isinstance(job.engine, Fsdp)
+    kind, in_fp32 = saved_class(name, config), isinstance(job.engine, Fsdp)
     with torch.device("meta"):
         model = kind.from_config(config, dtype=torch.float32 if in_fp32 and not lora_rank else job.dtype)
         if not lora_rank:
             return model
         try:
-            from peft import LoraConfig, get_peft_model
+            from peft import LoraConfig
         except ImportError:
             raise ValueError('--lora needs peft; pip install "liger-dist[lora]"') from None
-        adapters = LoraConfig(r=lora_rank, target_modules="all-linear")
-        return get_peft_model(model, adapters, autocast_adapter_dtype=not isinstance(job.engine, Zero))
+        lora = LoraConfig(r=lora_rank, **adapters.targets_for(model, (), dropout=0))
+        return adapters.attach(model, lora, in_fp32=not isinstance(job.engine, Zero))
 
 
 def _split_heads(name: str, config: Any, job: Job) -> None:
@@ -98,7 +99,16 @@ def _split_heads(name: str, config: Any, job: Job) -> None:
                 setattr(config, key, -(-whole // job.tensor))
 
 
-def _remarks(job: Job, parameters: Parameters) -> Iterator[str]:
+def _remarks(job: Job, model: nn.Module, parameters: Parameters) -> Iterator[str]:
+    if (settings := quantised.settings_of(model.config)) and not four_bit_settings(model.config):
+        yield f"Its weights are stored in {quantised.format_name(settings)}, and are counted dequantised."
+    elif settings:
+        yield "Its linear layers are counted in 4 bits, and all else at full size."
+    if four_bit_settings(model.config) and job.engine.ranks > 1 and job.name in ("zero3", "fsdp1", "fsdp2"):
+        yield (
+            'The 4-bit weights are counted as sharded, which needs a "bnb_4bit_quant_storage" of floats. '
+            "`liger-dist train` keeps them whole on each rank, and under ZeRO-3 dequantises them."
+        )
     if job.sequence > 1:
         yield f"{job.sequence} sequence-parallel ranks share each sequence. Lengths are those of the whole."
     if job.tensor > 1:
@@ -115,6 +125,8 @@ def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memor
     if not config.enabled:
         raise ValueError(f'the config turns "{ENTRY}" off, so no level would apply; turn it on, or drop the entry')
     model = hollow_model(name, lora_rank, job)
+    if isinstance(job.engine, Zero):
+        job = replace(job, engine=replace(job.engine, optimizer=optimizer_for(job.engine.config, model)))
     running = replace(config, attention=False, mlp_tile_tokens=2**40) if job.tensor > 1 else config
     outline = planned_outline(model, config, job.dtype, mixed=isinstance(job.engine, Fsdp))
     held, budget, parameters = job.engine.footprint(outline.parameters), usable(memory), outline.parameters
@@ -134,10 +146,10 @@ def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memor
     if levels := fastest([at(length)], CHOICES, budget):
         peaks["fit"], lengths["fit"] = at(length).peak(levels), most
     lines = [
-        f"{name}: {parameters.elements:,} parameters, {parameters.trained:,} trained",
+        f"{name}: {sum(it.numel() for it in model.parameters()):,} parameters, {parameters.trained:,} trained",
         f"Engine {job.name} on {job.engine.ranks * job.tensor} x {size(memory)}, "
         f"of which tensors may take {size(budget)}; {job.rows} x {-(-length // job.sequence)} tokens on each rank",
-        *_remarks(job, parameters),
+        *_remarks(job, model, parameters),
         "",
         *_table(peaks, lengths, budget),
         "",
@@ -149,14 +161,31 @@ def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memor
         lines.append(f"The longest sequence that fits has {most} tokens.")
     if levels is None:
         needed = least_budget([at(length)], CHOICES)
-        remedy = "shorten the batch" if most else "no shorter batch would help: offload the optimizer, use --lora"
         lines.append(f"Nothing fits: the least is {size(needed)}, {size(needed - budget)} too much.")
-        return "\n".join([*lines, f"{remedy.capitalize()}, or use more or larger GPUs."]), False
+        return "\n".join([*lines, _remedy(job, lora_rank, shorter=bool(most))]), False
     entry = entry_for(config)
     entry.pop("memory_budget", None)
     entry["activations"] = "lean" if set(levels) == {"lean"} else "fit"
     lines += [f"The fastest levels that fit: {summary(levels)}. The entry:", "", f'"{ENTRY}": {json.dumps(entry)}']
     return "\n".join(lines), True
+
+
+def _remedy(job: Job, lora_rank: int, shorter: bool) -> str:
+    """Only what this job does not do yet."""
+    zero = job.engine.config.zero if isinstance(job.engine, Zero) else None
+    stage = int(zero.stage) if zero else 0
+    offloaded = [it and it.device != "none" for it in (zero.offload_optimizer, zero.offload_param)] if zero else [0, 0]
+    sharded = isinstance(job.engine, Fsdp) or stage == 3
+    ways = {
+        "lower --seq-len": shorter,
+        "lower --micro-batch-size": shorter and job.rows > 1,
+        "offload the optimizer in a DeepSpeed --config": not (shorter or lora_rank or offloaded[0]),
+        "offload the weights in a ZeRO-3 --config": not (shorter or offloaded[1]) and (lora_rank or offloaded[0]),
+        "use --lora": not (shorter or lora_rank),
+        "use more GPUs" if sharded else "shard the weights among several GPUs with ZeRO-3 or FSDP": True,
+    }
+    advice = ", ".join(way for way, open_to_it in ways.items() if open_to_it) + ", or use larger GPUs."
+    return advice[0].upper() + advice[1:] if shorter else f"No shorter batch would help: {advice}"
 
 
 def _table(peaks: dict[str, Moment], lengths: dict[str, int], budget: int) -> list[str]:

@@ -7,13 +7,14 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoModelForTokenClassification
 from typer.testing import CliRunner
 
 from liger_dist import ops
 from liger_dist.commands.check import subject
 from liger_dist.commands.cli import app
 from liger_dist.head import call as head_call
+from tests.commands.train.stores import rewrite
 from tests.engines.support import ROOT, environment
 from tests.support import tiny
 
@@ -40,6 +41,46 @@ def test_a_right_model_passes_in_fp32_and_bf16(kind, tmp_path):
     printed = check(saved(tmp_path, kind, attention_dropout=0.1), "--config", ROOT / "configs/zero3_auto.json")
     for words in ("fused    loss    1 x lm_head", "the model itself", "\nfloat32", "\nbfloat16", "\nOK"):
         assert words in printed
+
+
+@pytest.mark.parametrize(
+    ("kind", "labels"),
+    [
+        (AutoModelForSequenceClassification, 1),
+        (AutoModelForSequenceClassification, 3),
+        (AutoModelForTokenClassification, 3),
+    ],
+)
+def test_a_classifier_is_checked_with_its_own_head(kind, labels, tmp_path):
+    model = kind.from_config(tiny(num_labels=labels).config)
+    model.save_pretrained(tmp_path)
+    printed = check(tmp_path)
+    assert f"the model itself, as a {type(model).__name__}" in printed and "logits are built" not in printed
+    assert f"OK: the loss and all {len(list(model.parameters()))} gradients" in printed
+
+
+def test_a_head_of_its_own_under_a_tying_config_is_checked_as_it_loads(tmp_path):
+    expected = re.search(r"stock +\S+", check(saved(tmp_path)))[0]
+    assert expected in check(rewrite(tmp_path / "model", tie_word_embeddings=True))
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "is a LlamaForQuestionAnswering, which is neither"),
+        ({"architectures": ["MyRewardModel"]}, "is a MyRewardModel, which is neither"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "have no score.weight"),
+    ],
+)
+def test_a_model_that_cannot_be_built_as_it_was_saved_is_refused(settings, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        check(rewrite(saved(tmp_path), **settings))
+
+
+def test_noise_that_would_hide_any_fault_is_no_ok(tmp_path, monkeypatch):
+    monkeypatch.setattr(subject, "_without_dropout", lambda config: config)
+    with pytest.raises(ValueError, match="no comparison would show a fault"):
+        check(saved(tmp_path, attention_dropout=0.5))
 
 
 def test_a_router_whose_choice_a_rounding_tips_is_no_mismatch(tmp_path):

@@ -7,6 +7,7 @@ import random
 import re
 from itertools import product
 
+import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlavaConfig, LlavaForConditionalGeneration
@@ -54,7 +55,6 @@ class Job:
     def __init__(self, kind="llama", device="cpu", lora=None, autocast=False, **settings):
         model = tiny(kind, **SMALL | settings).to(device, torch.float32 if autocast else torch.bfloat16)
         if lora is not None:
-            peft = pytest.importorskip("peft")
             model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=lora))
         watch_engines()
         self.model, self.device, self.autocast = model.train(), device, autocast
@@ -365,7 +365,6 @@ def test_plan_counts_each_setting_that_moves_memory(llama_8b, tmp_path):
 
 
 def test_plan_reads_a_deepspeed_config_and_adapters(llama_8b, tmp_path):
-    pytest.importorskip("peft")
     zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": "auto"}
     config = {"bf16": {"enabled": "auto"}, "zero_optimization": zero, "train_micro_batch_size_per_gpu": 3}
     (path := tmp_path / "ds.json").write_text(json.dumps(config | {"liger_dist": {"mlp_tile_tokens": 512}}))
@@ -374,6 +373,52 @@ def test_plan_reads_a_deepspeed_config_and_adapters(llama_8b, tmp_path):
     assert rows["optimizer"][0] == "0.00" and "host memory" in result.stdout
     assert entry(result) == {"activations": "lean", "mlp_tile_tokens": 512}
     assert "asks for ZeRO stage 2" in str(plan(llama_8b, f"--seq-len 8 --config {path} --engine zero3")[0].exception)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "stage", "state"),
+    [
+        ({"type": "Lion"}, 3, 4),
+        ({"type": "AdamW", "params": {"amsgrad": True, "torch_adam": True}}, 3, 12),
+        ({"type": "SGD", "params": {"lr": "auto"}}, 3, 0),
+        ({"type": "RMSprop", "params": {"momentum": 0.9, "centered": True}}, 3, 12),
+        # An eighth of this model is its embedding and its head, which get Adam. The rest has a momentum in bf16.
+        ({"type": "Muon"}, 3, 0.1309 * 8 + 0.8691 * 2),
+        ({"type": "Muon"}, 2, 0.1309 * 8 + 0.8691 * 4),
+    ],
+)
+def test_plan_prices_the_optimizer_that_the_config_names(llama_8b, tmp_path, optimizer, stage, state):
+    found = float(planned(llama_8b, tmp_path, zero={"stage": stage}, optimizer=optimizer)[1]["optimizer"])
+    assert found == pytest.approx(8_030_261_248 / 8 * (4 + state) / GIB, abs=0.01)
+
+
+def test_plan_refuses_an_optimizer_that_it_cannot_price(llama_8b, tmp_path):
+    assert 'optimizer "Shampoo" cannot' in str(planned(llama_8b, tmp_path, optimizer={"type": "Shampoo"})[0].exception)
+
+
+def test_plan_counts_the_parameters_of_a_4_bit_model_and_advises_only_what_is_not_done(tmp_path):
+    config = llama_config(LLAMA_8B)
+    config.quantization_config = {"load_in_4bit": True, "bnb_4bit_use_double_quant": True}
+    config.save_pretrained(tmp_path)
+    result, rows = plan(tmp_path, "--seq-len 512 --lora --gpu-memory 4GiB")
+    assert f"{8_030_261_248 + 41_943_040:,} parameters, 41,943,040 trained" in result.stdout
+    assert float(rows["weights"][0]) == pytest.approx(5.47, abs=0.05)
+    advice = result.stdout.splitlines()[-1]
+    assert "No shorter batch" in advice and "--lora" not in advice and "optimizer" not in advice
+    llama_config(LLAMA_8B).save_pretrained(tmp_path)
+    offloaded = {"offload_optimizer": {"device": "cpu"}}
+    advice = planned(tmp_path, tmp_path, "--gpu-memory 4GiB", offloaded)[0].stdout.splitlines()[-1]
+    assert "--lora" in advice and "offload the weights" in advice and "optimizer" not in advice
+
+
+def test_plan_builds_the_class_that_was_saved_and_the_adapters_that_train_would(tmp_path):
+    config = llama_config(LLAMA_8B)
+    config.architectures, config.num_labels = ["LlamaForSequenceClassification"], 1
+    config.save_pretrained(tmp_path)
+    assert f"{8_030_261_248 - 128255 * 4096:,} parameters" in plan(tmp_path, "--seq-len 8 --gpus 8")[0].stdout
+    tiny("gpt_oss", head_dim=8, num_local_experts=4).config.save_pretrained(tmp_path)
+    attention, experts = 2 * (32 + 32) + 2 * (32 + 8), 4 * ((32 + 256) + (128 + 32))
+    assert f" {2 * 16 * (attention + experts):,} trained" in plan(tmp_path, "--seq-len 8 --lora")[0].stdout
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,17 @@ from liger_dist.commands.check.subject import ROWS, Subject
 
 
 def batch_for(subject: Subject) -> dict[str, Any]:
-    """Random tokens, with a prompt that has no labels."""
+    """Random tokens, with a prompt that has no labels. A classifier gets random labels of its own kind."""
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(subject.config.get_text_config().vocab_size, (ROWS, subject.length), generator=generator)
-    labels = ids.clone()
-    labels[0, : subject.length // 4] = -100
+    labels, classes = ids.clone(), subject.config.num_labels
+    if subject.scores_rows:
+        labels = torch.randint(classes, (ROWS,), generator=generator)
+        if classes == 1 or subject.config.problem_type not in (None, "single_label_classification"):
+            labels = torch.rand(ROWS, classes, generator=generator)
+    else:
+        labels = labels % classes if subject.scores_tokens else labels
+        labels[0, : subject.length // 4] = -100
     return {"input_ids": ids.to(subject.device), "labels": labels.to(subject.device), "use_cache": False}
 
 
@@ -53,6 +59,8 @@ def _seconds(model: Any, batch: dict[str, Any]) -> float:
 
 
 def _step(model: Any, batch: dict[str, Any], scale: float = 1) -> Tensor:
+    if batch["labels"].is_floating_point():
+        batch = batch | {"labels": batch["labels"].to(model.dtype)}
     loss = model(**batch, return_dict=True).loss
     (loss * scale).backward()
     return loss.detach()

@@ -7,9 +7,10 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoConfig
+import transformers
 
-from liger_dist.commands.models import auto_class
+from liger_dist.commands import quantised, stored
+from liger_dist.commands.models import config_parts, saved_class, untie
 
 ROWS = 2
 _CPU_PARAMETERS = 400_000_000  # beyond which float64 takes minutes
@@ -22,19 +23,22 @@ class Subject:
     """Builds the same model, with the same values, in any type."""
 
     def __init__(self, name: str, dtype: torch.dtype, length: int, device: torch.device) -> None:
-        self.config, self.device = AutoConfig.from_pretrained(name), device
-        self._kind = auto_class(name, self.config)
+        config, self.device = stored.whole_config(name), device
+        self.config, self._kind = quantised.without_quantisation(config), saved_class(name, config)
+        self.scores_rows = self._kind is transformers.AutoModelForSequenceClassification
+        self.scores_tokens = self._kind is transformers.AutoModelForTokenClassification
         self.whole = self._outline(self.config)
         self.config = _without_dropout(self.config)
         text = self.config.get_text_config()
         self.length = min(length, getattr(text, "max_position_embeddings", None) or length)
+        if self.scores_rows and text.pad_token_id is None:  # without one it takes no batch of two rows
+            self.config.pad_token_id = text.pad_token_id = 0
         model, why = None, "it is too large to compare here"
-        if getattr(self.config, "quantization_config", None):
-            del self.config.quantization_config
+        if quantised.settings_of(config):
             why = "its weights are quantised"
         elif self._fits():
             try:
-                model = self._kind.from_pretrained(name, config=copy.deepcopy(self.config), dtype=dtype)
+                model = self._loaded(name, dtype)
             except OSError as error:
                 why = f"its weights can't be read ({str(error).splitlines()[0].rstrip('.')})"
         self.description = "the model itself"
@@ -51,7 +55,22 @@ class Subject:
         with self.device:
             model = self._kind.from_config(copy.deepcopy(self.config), dtype=dtype, **plain)
         model.load_state_dict(self._weights)
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):  # whose rate need not come from the config
+                module.p = 0.0
         return model.train()
+
+    def _loaded(self, name: str, dtype: torch.dtype) -> Any:
+        tensors, outline = stored.tensors(name), self._outline(self.config)
+        if stored.has_own_copies(name, outline, tensors):
+            untie(self.config)
+        parameters = dict(outline.named_parameters(remove_duplicate=False))
+        for absent in filter(parameters.__contains__, stored.dry_load(outline, self.config, tensors, dtype)[1]):
+            raise ValueError(
+                f"the files of {name} have no {absent}, which a {type(outline).__name__} needs; "
+                'correct "architectures" or "tie_word_embeddings" in its config.json'
+            )
+        return self._kind.from_pretrained(name, config=copy.deepcopy(self.config), dtype=dtype)
 
     def _random(self, dtype: torch.dtype) -> Any:
         torch.manual_seed(0)
@@ -83,14 +102,9 @@ class Subject:
         raise ValueError(f"even a shrunken copy has no room for {self.length} tokens here; lower --seq-len")
 
 
-def _parts(config: Any) -> list[Any]:
-    inner = (getattr(config, name, None) for name in getattr(config, "sub_configs", {}))
-    return [config, *(part for each in inner if each is not None for part in _parts(each))]
-
-
 def _without_dropout(config: Any) -> Any:
     """Masks differ from one type to the next, so nothing could be compared under them."""
-    for part in _parts(config):
+    for part in config_parts(config):
         for key, value in list(vars(part).items()):
             if type(value) is float and _RANDOM.search(key):
                 setattr(part, key, 0.0)
@@ -99,7 +113,7 @@ def _without_dropout(config: Any) -> Any:
 
 def _smaller(config: Any) -> Iterator[None]:
     """Shrinks `config` step by step. Widths go last, because the kernels' settings depend on them."""
-    for part in _parts(config):
+    for part in config_parts(config):
         _fewer_layers(part)
     yield
     text = config.get_text_config()
@@ -138,7 +152,7 @@ def _halve(config: Any, keys: tuple[str, ...], least: int) -> bool:
 
 def _keep_tokens_inside(config: Any) -> None:
     vocabulary = config.get_text_config().vocab_size
-    for part in _parts(config):
+    for part in config_parts(config):
         for key, value in list(vars(part).items()):
             ids = value if isinstance(value, list) else [value]
             if key.endswith("_token_id") and any(type(each) is int and each >= vocabulary for each in ids):

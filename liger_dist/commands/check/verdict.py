@@ -3,7 +3,7 @@
 import gc
 import math
 from dataclasses import dataclass
-from statistics import quantiles
+from statistics import median, quantiles
 
 import torch
 import transformers
@@ -12,11 +12,12 @@ from torch import Tensor
 from liger_dist.commands.check.routing import Routing
 from liger_dist.commands.check.step import batch_for, cost, gradients
 from liger_dist.commands.check.subject import ROWS, Subject
-from liger_dist.config import Config
+from liger_dist.config import PARTS, Config
 from liger_dist.patch.apply import apply
 from liger_dist.report import whole_layers
 
 MULTIPLE = 4  # of stock's rounding error, which ours may reach
+_NOISE = 0.02  # an error that no rounding in fp32 explains
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
     subject = Subject(name, dtype, length, device)
     print(apply(subject.whole, config))
     where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU, without the Triton kernels"
-    print(f"\nComparing {subject.description}.\nOne batch of {ROWS} x {subject.length} tokens, on {where}.", flush=True)
+    print(f"\nComparing {subject.description}, as a {type(subject.whole).__name__}.")
+    print(f"One batch of {ROWS} x {subject.length} tokens, on {where}.", flush=True)
     batch, routing = batch_for(subject), Routing()
     with routing.recorded():
         exact = gradients(subject.build(torch.float64), batch)
@@ -60,14 +62,13 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
         wrong += [error for error in judged if error.excess > 1]
         del model
     print(f"\nAs it ran, {whole_layers(report)}.", *(f"  note: {text}" for text in report.notes), sep="\n")
-    if config.loss and "loss" not in report.fused.values():
+    if config.loss and "loss" not in report.fused.values() and not (subject.scores_rows or subject.scores_tokens):
         print("\nThe loss is not fused, so the logits are built.")
     for error in sorted(wrong, key=lambda error: -error.excess)[:5]:
         print(f"  {error.name}: error {error.fused:.2e}, against stock's {error.stock:.2e}")
     if wrong:
-        print(
-            f'\nMISMATCH in {len(wrong)} tensors. Turn "loss", "norm", "mlp" and "rope" off in turn to find the part.'
-        )
+        parts = ", ".join(f'"{part}"' for part in PARTS if getattr(config, part))
+        print(f"\nMISMATCH in {len(wrong)} tensors. To find the part, turn each of {parts} off in turn in --config.")
     else:
         print(f"\nOK: the loss and all {len(exact) - 1} gradients are within {MULTIPLE} times stock's rounding error.")
     return not wrong
@@ -84,7 +85,13 @@ def _distances(found: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[str, 
 
 def _judged(stock: dict[str, float], fused: dict[str, float], dtype: torch.dtype) -> list[Error]:
     if not all(map(math.isfinite, stock.values())):
-        raise ValueError(f"the stock model's own loss or gradients are not finite in {dtype}; try another type")
+        remedy = 'enable "bf16" in its place in --config' if dtype == torch.float16 else "check its weights and config"
+        raise ValueError(f"the stock model's own loss or gradients are not finite in {dtype}; {remedy}")
+    if dtype == torch.float32 and median(stock.values()) > _NOISE:
+        raise ValueError(
+            "the stock model's own gradients in fp32 are far from those in float64, so no comparison would show a "
+            "fault; if it draws random numbers in training, turn that off in its config.json"
+        )
     # Stock can be lucky in a small tensor, and the loss is the smallest.
     epsilon = torch.finfo(dtype).eps
     usual, for_loss = max(quantiles(stock.values(), method="inclusive")[-1], epsilon), max(epsilon / 16, 1e-6)

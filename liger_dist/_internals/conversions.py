@@ -1,0 +1,34 @@
+"""How transformers renames and converts a model's tensors between its files and its modules."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def adopt_names(model: "PreTrainedModel", stored: Iterable[str]) -> dict[str, str]:
+    """The name under which `from_pretrained` would look for each stored tensor's place in `model`.
+
+    From now on `as_stored` undoes just the conversions that these names need, as it does for a model that was loaded.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    conversions, own = get_model_conversion_mapping(model), model.state_dict()
+    kinds = [[it for it in conversions if isinstance(it, kind)] for kind in (WeightRenaming, WeightConverter)]
+    names = {}
+    for key in sorted(stored, key=dot_natural_key):
+        name = rename_source_key(key, *kinds, model.base_model_prefix, own)[0]
+        names[key] = key if key in own and name not in own else name
+    model._weight_conversions = [it for it in conversions if it.was_used()]
+    return names
+
+
+def as_stored(model: "PreTrainedModel", tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Entries of the model's state dict in the form of its files: stacked experts one by one, for example."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
