@@ -1,8 +1,14 @@
-"""Whether a model can take rows as the documents of one sequence. A narrow copy of it, with random weights, shows."""
+"""Whether a model can take rows as the documents of one sequence.
+
+A narrow copy of it with random weights shows that before a rank starts. What depends on the card, the precision or the
+loaded model shows only in the ranks, so they look once more for the mask that joined rows must not need.
+"""
 
 import copy
 import io
+import os
 import re
+from collections.abc import Callable
 from contextlib import redirect_stderr
 from typing import Any, NamedTuple
 
@@ -12,10 +18,13 @@ from torch import nn
 
 import liger_dist
 from liger_dist._internals.transformers import supports_sdpa
-from liger_dist.commands.train import models
+from liger_dist.commands.train import models, noise
 from liger_dist.commands.train.job import Origin, Recipe
+from liger_dist.commands.train.options import Options
+from liger_dist.patch.apply import report_of
+from liger_dist.report import say
 
-_VOCABULARY, _LENGTHS, _MOST_PARAMETERS = 128, (7, 13), 100_000_000
+_VOCABULARY, _LENGTHS, _MOST_PARAMETERS = 128, (6, 13), 100_000_000
 _CARRIES = "it carries state from one document into the next"
 _WIDTHS = re.compile(r"intermediate_size|ffn_dim|n_inner")
 _TOWERS = re.compile(r"(out_)?hidden_size|intermediate_size")
@@ -32,7 +41,33 @@ class Verdict(NamedTuple):
     shifted: str | None  # the loss also follows `shift_labels`, and attention is SDPA
 
 
-def examine(origin: Origin, config: Any, recipe: Recipe) -> Verdict:
+def tell(name: str, reason: str, packs: bool) -> None:
+    if packs:
+        say(f"note: each pack is a row with a mask of its own, since {name} attends within no documents: {reason}")
+    else:
+        say(f"note: rows are padded, since {name} cannot take them as documents of one sequence: {reason}")
+
+
+def squares(forward: Callable[[], object], tokens: int) -> bool:
+    """Whether a forward on one row of so many tokens uses a mask or scores of `tokens` by `tokens`.
+
+    The profiler sees that, and unlike a hook or a dispatch mode it changes nothing about which code runs.
+    """
+    forward()  # the first call probes the model, on tensors of other kinds
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        forward()
+    return any(shape[-2:] == [tokens, tokens] for it in profile.kineto_results.events() for shape in it.shapes())
+
+
+def why_dense(model: nn.Module) -> str:
+    """In the words of the model's report, where that has some."""
+    notes = report.notes if (report := report_of(model)) else []
+    reasons = (note.partition("has no effect: ")[2] for note in notes if '"attention" has no effect' in note)
+    return next((it.partition("; ")[0] for it in reasons if it), "attention would need a mask of all tokens squared")
+
+
+def examine(options: Options, origin: Origin, config: Any, recipe: Recipe) -> Verdict:
     try:
         with torch.random.fork_rng([]), redirect_stderr(io.StringIO()):  # the copy's notes are not the run's
             torch.manual_seed(0)
@@ -40,14 +75,14 @@ def examine(origin: Origin, config: Any, recipe: Recipe) -> Verdict:
             decoder = models.outline(origin, config, torch.float32).get_decoder()
             if any(isinstance(module, nn.Conv1d) for module in decoder.modules()):
                 return Verdict(*[_CARRIES] * 3)
-            return _examine(_narrow(origin, config), recipe)
+            return _examine(_narrow(origin, config), options, recipe)
     except Exception as error:  # an unusual model may fail in any way, and can still be trained on padded rows
         return Verdict(
             *[f"a small copy of it fails on them ({type(error).__name__}: {' '.join(str(error).split())[:80]})"] * 3
         )
 
 
-def _examine(model: Any, recipe: Recipe) -> Verdict:
+def _examine(model: Any, options: Options, recipe: Recipe) -> Verdict:
     tokens = torch.arange(3, 3 + sum(_LENGTHS))[None]
     positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
     first, inputs = _LENGTHS[0], {"input_ids": tokens, "position_ids": positions, "use_cache": False}
@@ -73,13 +108,12 @@ def _examine(model: Any, recipe: Recipe) -> Verdict:
     fusion = {key: it for key, it in recipe.fusion.items() if key not in ("activations", "memory_budget", "strict")}
     if not all(fusion.get(key, True) for key in ("enabled", "attention", "unpad")):
         fast = 'fusing, "attention" or "unpad" is off'
-    elif torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0):
-        fast = "this GPU has no FlashAttention"
     else:
-        report = liger_dist.apply(model.train(), fusion)
-        model(**inputs, labels=tokens)
-        dense = (note.partition("has no effect: ")[2] for note in report.notes if '"attention" has no effect' in note)
-        fast = next((reason.partition("; ")[0] for reason in dense), None)
+        liger_dist.apply(model.train(), fusion)
+        if options.pairs:
+            noise.switch_off(model, lambda: model(**inputs).logits)
+        if squares(lambda: model(**inputs, labels=tokens), sum(_LENGTHS)):
+            fast = why_dense(model)
     return Verdict(None, fast, fast or shifted)
 
 
@@ -93,7 +127,6 @@ def _narrow(origin: Origin, config: Any) -> Any:
         text.num_key_value_heads = 2 if text.num_key_value_heads == heads else 1
     text.num_attention_heads, text.hidden_size, text.initializer_range = 2, width, width**-0.5
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        vars(part or config).pop("quantization_config", None)
         for key, value in list(vars(part or config).items()):
             if (smaller := _smaller(key, value, part is text)) is not None:
                 setattr(part, key, smaller)

@@ -1,98 +1,193 @@
-"""Write the trained model so that it serves wherever the original did."""
+"""Turn the trained weights into a stock model that serves wherever the original did."""
 
-import json
+import copy
 import shutil
-from dataclasses import replace
+import warnings
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
-from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
 
+from liger_dist._internals.conversions import adopt_names, as_stored
+from liger_dist.commands import quantised, stored
+from liger_dist.commands.models import untie
 from liger_dist.commands.train import models, pretrained
 from liger_dist.commands.train.job import Job
 from liger_dist.report import say
 
+Weights = dict[str, Tensor]  # by the names of the trained model. Tied ones are one object.
 
-def export(job: Job, config: Any, weights: dict[str, Tensor], path: Path) -> None:
-    """Save through a fresh, stock model: the trained one is sharded, and FSDP2 has renamed its class.
 
-    With --qlora, `weights` are the adapters alone. They are merged into the stored weights, not the 4-bit ones.
+class Export:
+    """Made before the first step. It takes from the model's folder all that it can now, since that may change or go.
+
+    The trained model is sharded, and FSDP2 has renamed its class, so the weights are saved through an outline.
     """
-    options, dtype = job.options, job.recipe.dtype
-    if options.qlora:
-        model = models.load(replace(job, options=replace(options, qlora=False, lora=True)), dtype)
-    else:
-        model = models.outline(job.origin, config, dtype)
-    model = models.with_adapters(options, job.origin, model, in_fp32=False)
-    if unexpected := model.load_state_dict(weights, strict=not options.qlora, assign=True).unexpected_keys:
-        raise RuntimeError(f"the model has no place for the trained {unexpected[0]}")
-    model.tie_weights()
-    if options.adapted:
-        model.save_pretrained(path / "adapter", save_embedding_layers=False)
-        model = model.merge_and_unload()
-    for parameter in model.parameters():
-        if job.recipe.engine == "fsdp2" and parameter.is_floating_point():  # it hands over its master weights
-            parameter.data = parameter.data.to(dtype)
-    model.save_pretrained(path)
-    if not options.random_init and not hasattr(AutoConfig.from_pretrained(options.model), "quantization_config"):
-        _add_unloaded(options.model, model, path)
-    _write_generation_config(job, config, path)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    tokenizer.chat_template = job.chat_template or tokenizer.chat_template
-    tokenizer.save_pretrained(path)
-    for file in pretrained.companions(options.model):
-        if not (path / file.name).exists() and not (job.chat_template and file.stem == "chat_template"):
-            shutil.copyfile(file, path / file.name)
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._files = job, Path(job.scratch, "export")
+        self._dtypes: dict[str, torch.dtype] = {}  # that `from_pretrained` gives the parameters
+        source = {} if job.options.random_init else stored.tensors(job.model.base)
+        self._stamps, self._rehearsed = self._stamp(), False
+        self._settings = quantised.settings_of(pretrained.stored_config(job.model)) or {}
+        model = models.outline(job.origin, pretrained.config_of(job.model), job.recipe.dtype)
+        self._unloaded = stored.values(job.model.base, self._unloaded_keys(model, source))
+        # A vision tower that the files lack stays random. Saved, it would pass for a trained one.
+        self._omitted = set(job.model.absent) & dict(model.named_parameters()).keys()
+        self._omitted -= set(pretrained.lacking(job.model, model))
+        self._outline = models.with_adapters(job.options, job.origin, model, False, job.model)
+        shutil.rmtree(self._files, ignore_errors=True)
+        self._write_small_files()
+
+    def rehearse(self, adapter: Weights, weights: Weights) -> int:
+        """Go through the export with weights on `meta`, and load the result back. Returns the bytes that it takes."""
+        folder, size = self._files / "rehearsal", 0
+
+        def tokens(tensors: Weights) -> Weights:
+            nonlocal size
+            size += sum(tensor.nbytes for tensor in tensors.values())
+            return {name: torch.zeros(1, 1) for name in tensors}
+
+        if self._job.options.adapted:
+            self.write_adapter(tokens(adapter), folder / "adapter")
+        model, tensors = self.merged(weights)
+        self.write_model(model, tokens(tensors), folder)
+        config = type(model.config).from_pretrained(folder)
+        tensors = {name: torch.empty_like(it, device="meta") for name, it in tensors.items()}
+        loaded, absent = stored.dry_load(model, config, tensors, self._job.recipe.dtype)
+        if lost := set(absent) - self._omitted:
+            raise ValueError(f"transformers would not find {min(lost)} in it")
+        shutil.rmtree(folder)
+        self._dtypes = {name: it.dtype for name, it in loaded.named_parameters(remove_duplicate=False)}
+        self._rehearsed = True
+        return size
+
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        """In which to gather a weight, where that is known. FSDP2 hands over its master weights."""
+        return self._dtypes.get(name)
+
+    def write_adapter(self, weights: Weights, path: Path) -> None:
+        job, model = self._job, self._outline
+        base = str(Path(job.model.base).resolve()) if Path(job.model.base).is_dir() else job.model.base
+        # Weights that were drawn for the run are in no folder. PEFT would fill in None.
+        model.active_peft_config.base_model_name_or_path = "" if job.options.random_init else base
+        model.save_pretrained(path, state_dict=weights, save_embedding_layers=bool(job.model.embeddings))
+        shutil.copytree(self._files / "tokenizer", path, dirs_exist_ok=True)
+
+    def write_model(self, model: PreTrainedModel, tensors: Weights, path: Path) -> None:
+        # `save_pretrained` refuses some generation configs that `from_pretrained` accepts. Ours is a small file.
+        model.generation_config = GenerationConfig()
+        model.save_pretrained(path, state_dict=dict(tensors), save_original_format=False)
+        for folder in ("companions", "tokenizer"):
+            shutil.copytree(self._files / folder, path, dirs_exist_ok=True)
+
+    def merged(self, weights: Weights) -> tuple[PreTrainedModel, Weights]:
+        """What `write_model` takes. Empties `weights`, so that the host does not hold them beside their stored form."""
+        model = copy.deepcopy(self._outline)
+        if differing := weights.keys() ^ model.state_dict().keys():
+            raise ValueError(f"the model that was loaded and its config disagree on {min(differing)}")
+        _assign(model, weights, self._unpacker(model, weights))
+        weights.clear()
+        if self._job.options.adapted:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*tie_word_embeddings")
+                model = model.merge_and_unload()
+        for name, parameter in model.named_parameters():
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(self._dtypes.get(name, self._job.recipe.dtype))
+        tensors = {name: it.detach() for name, it in _each_once(model).items() if name not in self._omitted}
+        tensors = as_stored(model, tensors)
+        model.to("meta")
+        for name, tensor in tensors.items():  # `save_pretrained` would copy the parts of a stack all at once
+            tensors[name] = tensor.clone() if tensor.nbytes < tensor.untyped_storage().nbytes() else tensor
+        return model, self._unloaded | tensors
+
+    def _unpacker(self, model: PreTrainedModel, weights: Weights) -> Callable[[str, Tensor], Tensor]:
+        """Weights that --qlora has rounded to 4 bits are exported as they were stored, and others as they ran."""
+        job, source = self._job, {}
+        rounded = not self._settings.get("load_in_4bit") and any(map(quantised.is_packed, weights.values()))
+        rounded &= self._rehearsed
+        if rounded and self._stamp() == self._stamps:
+            source = models.at_full_size(job.origin, job.model, job.recipe.dtype, use_kernels=False).state_dict()
+        elif rounded:
+            say(f"note: the files of {job.model.base} have changed, so the adapter is merged into their 4-bit copy")
+
+        def unpacked(name: str, weight: Tensor) -> Tensor:
+            if not quantised.is_packed(weight):
+                return weight
+            if not self._rehearsed:
+                return torch.empty_like(model.get_parameter(name))
+            if (original := source.get(name.removeprefix("base_model.model.").replace(".base_layer", ""))) is not None:
+                return original
+            return quantised.full_size(weight, model.get_submodule(name.rpartition(".")[0])).cpu()
+
+        return unpacked
+
+    def _stamp(self) -> list[tuple[int, int]] | None:
+        try:
+            files = stored.weight_files(self._job.model.base) if self._job.options.qlora else []
+            return [(it.st_size, it.st_mtime_ns) for it in map(Path.stat, files)]
+        except OSError:
+            return None
+
+    def _unloaded_keys(self, model: PreTrainedModel, source: Weights) -> list[str]:
+        """Of the stored tensors that transformers passes over, such as those of a head that predicts several tokens."""
+        known, modules = model.state_dict().keys(), dict(model.named_modules())
+
+        def describes_a_weight(name: str) -> bool:
+            """As the scales of a quantised one do, which stand in its module under names of their own."""
+            if name.removeprefix(f"{model.base_model_prefix}.") == name and name.partition(".")[0] not in modules:
+                name = f"{model.base_model_prefix}.{name}"
+            while name and name not in modules:
+                name = name.rpartition(".")[0]
+            return any(it.ndim > 1 for it in modules[name].parameters(recurse=False))
+
+        names = adopt_names(model, source) if source else {}
+        return [key for key, it in names.items() if it not in known and not (self._settings and describes_a_weight(it))]
+
+    def _write_small_files(self) -> None:
+        job, folder = self._job, self._files / "tokenizer"
+        tokenizer = pretrained.tokenizer_of(job.model)
+        tokenizer.chat_template = job.chat_template or tokenizer.chat_template
+        tokenizer.save_pretrained(folder)
+        generation = pretrained.generation_config(job.model)
+        stops = pretrained.stop_ids(generation)
+        if new := [token for token in job.data.stops if token not in stops]:
+            generation.eos_token_id = stops + new
+        generation.to_json_file(folder / "generation_config.json", use_diff=True)
+        replaced = job.chat_template or pretrained.home_of(job.model, "tokenizer_config.json") != job.model.base
+        (self._files / "companions").mkdir()
+        for file in pretrained.companions(job.model):
+            if not (replaced and file.stem == "chat_template"):
+                shutil.copyfile(file, self._files / "companions" / file.name)
 
 
-def _write_generation_config(job: Job, config: Any, path: Path) -> None:
-    generation = pretrained.generation_config(job.options.model, config)
-    stops = pretrained.stop_ids(generation)
-    if new := [token for token in job.data.stops if token not in stops]:
-        generation.eos_token_id = stops + new
-    # Written as it came. `save_pretrained` refuses some that `from_pretrained` accepts, which would lose the run.
-    generation.to_json_file(path / "generation_config.json", use_diff=True)
+def _assign(model: nn.Module, weights: Weights, unpacked: Callable[[str, Tensor], Tensor]) -> None:
+    """Weights are tied as they were in training. One under an adapter gets a copy, which the merge will change."""
+    uses, parameters = Counter(map(id, weights.values())), dict[int, nn.Parameter]()
+    for name, place in model.state_dict(keep_vars=True).items():
+        (path, _, own), tensor = name.rpartition("."), unpacked(name, weights[name])
+        if tensor.shape != place.shape:
+            raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, and the config gives {tuple(place.shape)}")
+        if isinstance(place, nn.Parameter) and ".base_layer." in name:
+            tensor = nn.Parameter(tensor.clone() if uses[id(weights[name])] > 1 else tensor, requires_grad=False)
+        elif isinstance(place, nn.Parameter):
+            tensor = parameters.setdefault(id(weights[name]), nn.Parameter(tensor, requires_grad=False))
+        setattr(model.get_submodule(path), own, tensor)
 
 
-def _add_unloaded(name: str, model: Any, path: Path) -> None:
-    """Copy the stored tensors that transformers does not load, such as a head that predicts several tokens."""
-    stored, saved = _names(pretrained.weight_files(name)), _names(pretrained.weight_files(str(path)))
-
-    def bare(key: str) -> str:
-        return key.removeprefix(f"{model.base_model_prefix}.")
-
-    # A stale copy of a tied weight would be loaded in place of the trained one, under whatever prefix it stands.
-    tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
-    endings = tuple(".".join(key.split(".")[-2:]) for key in tied)
-    known = set(map(bare, [*saved, *model.state_dict()]))
-    if not (absent := [key for key in stored if bare(key) not in known and not key.endswith(endings)]):
-        return
-    if set(map(bare, saved)) - set(map(bare, stored)):
-        say(f"note: transformers saves some tensors of {name} under other names, or not at all, such as {absent[0]}")
-        return
-    tensors = {}
-    for key in absent:
-        with safe_open(stored[key], "pt") as file:
-            tensors[key] = file.get_tensor(key)
-    added = path / "model-unchanged.safetensors"
-    if (whole := path / "model.safetensors").exists():
-        save_file(load_file(whole) | tensors, added, {"format": "pt"})
-        added.replace(whole)
-        return
-    save_file(tensors, added, {"format": "pt"})
-    index = json.loads((index_file := path / "model.safetensors.index.json").read_text())
-    index["weight_map"] |= dict.fromkeys(tensors, added.name)
-    index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
-    index_file.write_text(json.dumps(index, indent=2))
-
-
-def _names(files: list[Path]) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for path in files:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                found |= dict.fromkeys(file.keys(), path)
-    return found
+def _each_once(model: PreTrainedModel) -> Weights:
+    """The state dict without the weights that loading will tie. The config ties none, unless all of them are tied."""
+    entries, ties = model.state_dict(keep_vars=True), model.get_expanded_tied_weights_keys(all_submodels=True)
+    if any(entries[name] is not entries[source] for name, source in ties.items()):
+        untie(model.config)
+        ties = {}
+    weights, seen = {}, set()
+    for name, tensor in entries.items():
+        if name not in ties:
+            weights[name] = tensor.clone() if id(tensor) in seen else tensor
+            seen.add(id(tensor))
+    return weights

@@ -22,6 +22,7 @@ class Folder:
         self.plot = self.path / "loss.png"
         self.tensorboard = self.path / "tensorboard"
         self.final = self.path / "final"
+        self.unmerged = self.path / "unmerged-adapter"  # from the last step until the final model is whole
         self.checkpoints = self.path / "checkpoints"
         self.tokens = self.path / ".tokens"
 
@@ -31,6 +32,9 @@ class Folder:
     def saved_steps(self) -> list[int]:
         matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.checkpoints.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
+
+    def has_progress(self) -> bool:
+        return bool(self.saved_steps()) or self.final.exists() or self.unmerged.exists()
 
     def prune(self, keep: int) -> None:
         for step in self.saved_steps()[:-keep]:
@@ -63,9 +67,11 @@ class Folder:
                 "or another --output"
             )
         for name in ("model", "teacher", "data", "eval_data", "config", "chat_template"):
-            source = getattr(options, name)
-            if source and any(Path(source).expanduser().resolve().is_relative_to(part) for part in self.parts()):
-                raise ValueError(f"{flag(name)} {source} would be overwritten; choose another --output")
+            self.check_spares(flag(name), getattr(options, name))
+
+    def check_spares(self, what: str, source: str | None) -> None:
+        if source and any(Path(source).expanduser().resolve().is_relative_to(part) for part in self.parts()):
+            raise ValueError(f"{what} {source} would be overwritten; choose another --output")
 
     def begin(self, job: Job) -> None:
         """Take the folder over for a run that has made its first step. Until then, nothing of the last one is lost."""
@@ -81,4 +87,4 @@ class Folder:
         write_record(self.record, job, job.finished)
 
     def parts(self) -> tuple[Path, ...]:
-        return self.record, self.metrics, self.plot, self.tensorboard, self.final, self.checkpoints
+        return self.record, self.metrics, self.plot, self.tensorboard, self.final, self.unmerged, self.checkpoints

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +43,20 @@ class Recipe:
 class Origin:
     """What a run keeps from its first launch."""
 
-    format: int  # which decides how rows are read and batched
+    format: int  # which decides how rows are read and batched, and what new adapters reach
     date: str  # that chat templates are told
     id: str  # by which trackers know it
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A model that a flag names, and what its files show that its config does not."""
+
+    base: str  # the name or the folder with the config and the weights
+    adapter: str | None = None  # that goes on top of them
+    embeddings: int | None = None  # their rows, if the adapter brings its own
+    untied: bool = False  # whether weights that the config ties are stored apart
+    absent: list[str] = field(default_factory=list)  # the entries of the state dict that the files lack
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,8 @@ class Data:
 
     tokens: str  # a folder with a store for "data" and one for "eval-data"
     held_out: int  # rows of the first that only evaluation sees
-    as_documents: bool  # whether a forward's rows are joined into one, and not padded
+    as_documents: bool  # whether rows may share a sequence, as its documents
+    joined: bool  # whether all of a forward's may. Otherwise only those of one pack do.
     stops: list[int]  # the tokens that answers are trained to end with
     eval_digest: str | None
 
@@ -70,9 +82,15 @@ class Job:
     scratch: str  # this node's folder for packs and for the ranks' last words
     origin: Origin
     data: Data
+    model: Stored
+    teacher: Stored | None
     lead: int = 0  # steps that DeepSpeed's scheduler takes before the run's first
     start: int = 0  # the step of the checkpoint to go on from
     finished: int | None = None  # the step of the folder's final model
+    unmerged: bool = False  # whether all steps are made, and their adapter is saved but not yet merged
+
+    def stored(self, teacher: bool) -> Stored:
+        return self.teacher if teacher and self.teacher else self.model
 
     def learning_rate(self, step: int) -> float:
         """The rate of a step, counted from 1. No step has rate 0."""
@@ -92,4 +110,5 @@ class Job:
     def read(cls, path: Path) -> "Job":
         values = json.loads(path.read_text())
         parts = {"options": Options, "recipe": Recipe, "origin": Origin, "data": Data}
-        return cls(**values | {name: kind(**values[name]) for name, kind in parts.items()})
+        parts |= {"model": Stored, "teacher": Stored}
+        return cls(**values | {name: values[name] and kind(**values[name]) for name, kind in parts.items()})

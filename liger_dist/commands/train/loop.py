@@ -3,14 +3,15 @@
 import math
 import resource
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from liger_dist.commands.train import saving
+from liger_dist.commands.train import noise, saving, summary, trials
 from liger_dist.commands.train.data.batches import Size, collate, dealt, spread
 from liger_dist.commands.train.data.samples import Sample, Samples, samples_of
 from liger_dist.commands.train.data.store import Store
@@ -20,8 +21,9 @@ from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.metrics import Line, Log
 from liger_dist.commands.train.objectives import Objective, build_objective
 from liger_dist.commands.train.options import flag
-from liger_dist.commands.train.outcome import BEGUN, TrainingError
+from liger_dist.commands.train.outcome import BEGUN, TRAINED, TrainingError
 from liger_dist.commands.train.peers import Peers
+from liger_dist.commands.train.rehearsal import rehearsed_export
 from liger_dist.commands.train.trackers import tracking
 from liger_dist.patch.apply import report_of
 from liger_dist.report import say, whole_layers
@@ -30,16 +32,20 @@ from liger_dist.report import say, whole_layers
 def run(job: Job, peers: Peers) -> int:
     """Train to the last step. Returns the signal that stopped the run before it, or 0."""
     options, folder = job.options, Folder(job.options.output)
-    start, finished = _agree(job, folder, peers)
-    if finished == job.steps:
+    job = _agreed(job, folder, peers)
+    start = job.start
+    if job.finished == job.steps:
         say(f"liger-dist: {folder.path} has all its {job.steps} steps")
         return 0
     with ExitStack() as stack:
         track = stack.enter_context(tracking(job, folder.path)) if peers.rank == 0 else None
         engine = build_engine(job, peers.device)
-        trainer = _Trainer(job, peers, engine, build_objective(job, engine))
-        if start:
+        say(summary.describe(job, engine.module))
+        export = rehearsed_export(job, folder, engine, peers)
+        objective = build_objective(job, engine)
+        if start and not job.unmerged:
             engine.load(folder.checkpoint(start))
+        trainer = _Trainer(job, peers, engine, objective)  # after that, since it runs the model
         if options.resume:
             say(f"liger-dist: resuming after step {start}" if start else "liger-dist: no checkpoint yet; starting anew")
         peers.defer_signals()
@@ -63,7 +69,9 @@ def run(job: Job, peers: Peers) -> int:
                 return int(stop)
     if start == job.steps and peers.rank == 0:  # only the final model was still to be written
         folder.begin(job)
-    saving.final(job, folder, engine, peers)
+    with suppress(OSError):  # on a full disk, saving has its own way
+        Path(job.scratch, TRAINED).touch()
+    saving.final(job, folder, engine, peers, export)
     return 0
 
 
@@ -77,8 +85,8 @@ def _begin(job: Job, folder: Folder, engine: Engine, peers: Peers) -> None:
         say(f"liger-dist: in the first step, {whole_layers(report)}")
 
 
-def _agree(job: Job, folder: Folder, peers: Peers) -> tuple[int, int | None]:
-    """Check that all nodes were given one job and one folder. Returns node 0's `start` and `finished`."""
+def _agreed(job: Job, folder: Folder, peers: Peers) -> Job:
+    """Check that all nodes were given one job and one folder. Node 0 knows where the run goes on from."""
     mine = job.identity | {"--steps": job.steps, "--lr": job.recipe.lr, "--nproc-per-node": job.recipe.ranks}
     for name in ("micro_batch_size", "save_every", "eval_every", "schedule", "warmup_steps", "sequence_parallel"):
         mine[flag(name)] = getattr(job.options, name)
@@ -88,7 +96,9 @@ def _agree(job: Job, folder: Folder, peers: Peers) -> tuple[int, int | None]:
         raise TrainingError(f"the nodes were given different {', '.join(flags)}; run the same command on each")
     if not all(peers.gather((folder.path / ".node-0").exists() or job.options.nnodes == 1)):
         raise TrainingError(f"--output {folder.path} must be on a file system that all nodes share")
-    return peers.gather((job.start, job.finished))[0]
+    start, finished, unmerged = peers.gather((job.start, job.finished, job.unmerged))[0]
+    model = replace(job.model, adapter=str(folder.unmerged)) if unmerged else job.model
+    return replace(job, model=model, start=start, finished=finished, unmerged=unmerged)
 
 
 def datasets(job: Job) -> tuple[Samples, Samples | None]:
@@ -107,6 +117,7 @@ class _Trainer:
         self._job, self._peers, self._engine, self._objective = job, peers, engine, objective
         self._data, self.held_out = datasets(job)
         engine.model.train()
+        self._training, self._as_documents, self._joined = trials.settle(job, engine, objective, peers)
 
     def step(self, step: int) -> Line:
         job, peers, engine = self._job, self._peers, self._engine
@@ -139,22 +150,26 @@ class _Trainer:
         self._engine.model.eval()
         for first in range(0, count, size):
             self._forwards([data[index] for index in range(first, min(first + size, count))], whole, sums)
-        self._engine.model.train()  # here and not in each step: it walks every module
+        noise.set_modes(self._engine.model, self._training)  # here and not in each step: it walks every module
         return {f"eval_{name}": value if math.isfinite(value) else None for name, value in self._total(sums).items()}
 
     def _forwards(self, samples: list[Sample], whole: Size, sums: dict[str, Any]) -> None:
         """Add this rank's terms of the means over `whole` to `sums`. In training mode their gradients accumulate."""
         job, recipe, peers, engine = self._job, self._job.recipe, self._peers, self._engine
-        parts, as_documents = job.options.sequence_parallel, job.data.as_documents
+        parts, as_documents = job.options.sequence_parallel, self._as_documents
         if job.origin.format == 1:
             shares = dealt(samples, recipe.groups, recipe.forwards)
         else:
-            most = None if as_documents and not recipe.micro_batch_given else recipe.micro_batch_size
+            most = None if self._joined and not recipe.micro_batch_given else recipe.micro_batch_size
             shares = spread(samples, recipe.groups, recipe.forwards, most)
         spare = min(samples, key=lambda sample: len(sample[0][0]))
-        for count, mine in enumerate(shares[peers.rank // parts], start=1):
+        layout = as_documents, self._joined, parts > 1
+        batches = [collate(mine, spare, whole, peers.device, *layout) for mine in shares[peers.rank // parts]]
+        with engine.computing():
+            self._objective.begin(batches)
+        for count, batch in enumerate(batches, start=1):
             with engine.computing():
-                terms = self._objective(collate(mine, spare, whole, peers.device, as_documents, one_row=parts > 1))
+                terms = self._objective.terms(batch)
             for name, term in terms.items():
                 sums[name] = sums.get(name, 0) + term.detach().double()
             if torch.is_grad_enabled():

@@ -1,115 +1,169 @@
-"""Load a model for training."""
+"""Load a model for training, or build its outline."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
+from liger_dist._internals.conversions import as_stored
 from liger_dist._internals.modules import whole_shape
-from liger_dist.commands.train import pretrained
-from liger_dist.commands.train.job import Job, Origin
+from liger_dist.commands import adapters, quantised
+from liger_dist.commands.models import AutoClass, text_path
+from liger_dist.commands.train import pretrained, saved_adapter
+from liger_dist.commands.train.job import Job, Origin, Stored
 from liger_dist.commands.train.options import Options
+from liger_dist.commands.train.outcome import Refusal
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 
-def auto_class(origin: Origin, config: Any) -> Any:
+def auto_class(origin: Origin, config: PreTrainedConfig) -> AutoClass:
     return AutoModelForCausalLM if origin.format == 1 else pretrained.auto_class(config)
 
 
-def load(job: Job, dtype: torch.dtype, teacher: bool = False, device: torch.device | None = None) -> Any:
-    """The model as it is before training, the same on every rank and in every launch.
+def in_four_bits(job: Job, teacher: bool = False) -> bool:
+    """Whether `load` leaves the linear layers so. Only frozen ones can be, and ZeRO-3 cannot shard them."""
+    if job.options.qlora and not teacher:
+        return True
+    settings = quantised.settings_of(pretrained.stored_config(job.stored(teacher))) or {}
+    frozen = teacher or (job.options.adapted and not job.options.random_init)
+    return bool(settings.get("load_in_4bit")) and frozen and job.recipe.engine != "zero3"
+
+
+def load(job: Job, dtype: torch.dtype, teacher: bool = False, device: torch.device | None = None) -> PreTrainedModel:
+    """The base model as it is before training, the same on every rank and in every launch.
 
     With a `device`, stored weights go there one by one, and the host never holds them all.
     """
     transformers.logging.disable_progress_bar()
-    options = job.options
-    name = options.teacher if teacher else options.model
-    config = AutoConfig.from_pretrained(name)
-    torch.manual_seed(options.seed)
-    if options.random_init and not teacher:
-        return _text_only(job.origin, auto_class(job.origin, config).from_config(config, dtype=dtype))
-    more = {}
-    if options.qlora and not teacher and not hasattr(config, "quantization_config"):
-        more["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-        )
-    model = auto_class(job.origin, config).from_pretrained(name, dtype=dtype, device_map=device, **more)
+    stored = job.stored(teacher)
+    config = pretrained.stored_config(stored)
+    kind, settings = auto_class(job.origin, config), quantised.settings_of(config) or {}
+    torch.manual_seed(job.options.seed)
+    if job.options.random_init and not teacher:
+        return _text_only(job.origin, kind.from_config(pretrained.config_of(stored), dtype=dtype))
+    if in_four_bits(job, teacher):
+        model = _in_four_bits(job.origin, stored, dtype, device)
+    elif settings and quantised.obstacle(settings):  # a teacher, which need only run
+        model = kind.from_pretrained(stored.base, config=config, dtype=dtype, device_map=device)
+    else:
+        model = at_full_size(job.origin, stored, dtype, device)
+    if stored.embeddings:
+        model.resize_token_embeddings(stored.embeddings, mean_resizing=False)
     return _text_only(job.origin, model)
 
 
-def outline(origin: Origin, config: Any, dtype: torch.dtype) -> Any:
-    """The model with its parameters on the meta device."""
+def at_full_size(
+    origin: Origin, stored: Stored, dtype: torch.dtype, device: torch.device | None = None, **options: object
+) -> PreTrainedModel:
+    """Of a model that is stored quantised, the plain model with the values that those weights stand for."""
+    config = pretrained.stored_config(stored)
+    kind, settings = auto_class(origin, config), quantised.settings_of(config)
+    if settings is None:
+        return kind.from_pretrained(stored.base, config=config, dtype=dtype, device_map=device, **options)
+    plain = outline(origin, quantised.without_quantisation(config), dtype)
+    if not (packed := quantised.by_bitsandbytes(settings)):
+        settings["dequantize"] = True
+    try:
+        options |= {"device_map": device or "cpu", "output_loading_info": True}
+        source, found = kind.from_pretrained(stored.base, config=config, dtype=dtype, **options)
+        if found["missing_keys"]:
+            raise ValueError(f"its files have no {min(found['missing_keys'])}")
+    except (ValueError, RuntimeError, ImportError, KeyError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise Refusal(
+            f"transformers cannot dequantise {stored.base}: {error}; name the release that is not quantised"
+        ) from error
+    weights, loaded = {}, source.state_dict(keep_vars=True)
+    for name, place in plain.state_dict(keep_vars=True).items():
+        weight = loaded[name]
+        if packed and (quantised.is_packed(weight) or weight.dtype == torch.int8):
+            weight = quantised.full_size(weight, plain.get_submodule(name.rpartition(".")[0]))
+        weights[name] = weight.detach().to(dtype) if place.is_meta and weight.ndim > 1 else weight.detach()
+    plain.load_state_dict(weights, assign=True)
+    plain.tie_weights()
+    return plain.to(device).eval()
+
+
+def _in_four_bits(origin: Origin, stored: Stored, dtype: torch.dtype, device: torch.device | None) -> PreTrainedModel:
+    config = pretrained.stored_config(stored)
+    kind, settings = auto_class(origin, config), quantised.settings_of(config)
+    options: dict[str, Any] = {"dtype": dtype, "device_map": device}
+    if settings and settings.get("load_in_4bit"):
+        settings["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
+    else:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    if settings and not settings.get("load_in_4bit"):  # transformers goes from no format to another
+        plain = at_full_size(origin, stored, dtype)
+        weights = as_stored(plain, plain.state_dict())
+        model = type(plain).from_pretrained(None, config=plain.config, state_dict=weights, **options)
+    else:
+        model = kind.from_pretrained(stored.base, config=config, **options)
+    quantised.prepare_packed(model)
+    return model
+
+
+def outline(origin: Origin, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """The model at full size, with its parameters on the meta device."""
     with init_empty_weights():
-        model = auto_class(origin, config).from_config(config, dtype=dtype)
+        model = auto_class(origin, config).from_config(quantised.without_quantisation(config), dtype=dtype)
     model.tie_weights()
     return _text_only(origin, model)
 
 
-def _text_only(origin: Origin, model: Any) -> Any:
+def _text_only(origin: Origin, model: PreTrainedModel) -> PreTrainedModel:
     """Freeze what text never reaches, such as a vision tower, so that weight decay leaves it alone."""
-    if origin.format > 1 and model.config.get_text_config() is not model.config:
-        reached = set(nn.ModuleList(_text_parts(model)).parameters())
-        for parameter in set(model.parameters()) - reached:
+    if origin.format > 1:
+        for parameter in set(model.parameters()) - set(text_path(model).parameters()):
             parameter.requires_grad_(False)
     return model
 
 
-def _text_parts(model: Any) -> list[nn.Module]:
-    return [part for part in (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()) if part]
-
-
-def with_adapters(options: Options, origin: Origin, model: Any, in_fp32: bool) -> Any:
+def with_adapters(
+    options: Options, origin: Origin, model: PreTrainedModel, in_fp32: bool, stored: Stored | None = None
+) -> PreTrainedModel:
+    """The model that is trained: with the adapter that `stored` names, or with new ones if the flags ask for them."""
     if not options.adapted:
         return model
-    from peft import LoraConfig, get_peft_model
-
-    rank, left_out = options.lora_rank or 16, _left_out(model) if origin.format > 1 else []
-    _check_targets(options, model, left_out)
-    config = LoraConfig(
-        r=rank,
-        lora_alpha=options.lora_alpha or 2 * rank,
-        lora_dropout=options.lora_dropout or 0.0,
-        target_modules=options.targets or "all-linear",
-        exclude_modules=left_out or None,
-        task_type="CAUSAL_LM",
-    )
     torch.manual_seed(options.seed)
-    return get_peft_model(model, config, autocast_adapter_dtype=in_fp32)
+    if stored and stored.adapter:
+        model = saved_adapter.attach(model, stored.adapter, in_fp32, options.lora_dropout)
+    else:
+        model = adapters.attach(model, _new_adapters(options, origin, model, stored), in_fp32)
+    for parameter in model.parameters():
+        if in_fp32 and parameter.requires_grad:  # PEFT leaves out the layers that it trains whole
+            parameter.data = parameter.data.float()
+    return model
 
 
-def _left_out(model: Any) -> list[str]:
-    """Layers whose adapters would never run: those off the text's path, and those that Mamba's kernels bypass."""
-    spared: set[nn.Module | None] = set()
-    if model.config.get_text_config() is not model.config:
-        spared = set(model.modules()) - set(nn.ModuleList(_text_parts(model)).modules())
-    for module in model.modules():
-        if hasattr(module, "conv1d") and hasattr(module, "D"):
-            spared |= {getattr(module, name, None) for name in ("conv1d", "out_proj", "dt_proj")}
-    return [name for name, module in model.named_modules() if module in spared and not list(module.children())]
+def frozen(stored: Stored, model: PreTrainedModel, in_fp32: bool) -> PreTrainedModel:
+    """A reference or a teacher."""
+    if stored.adapter:
+        model = saved_adapter.attach(model, stored.adapter, in_fp32, None)
+    return model.requires_grad_(False).eval()
 
 
-def _check_targets(options: Options, model: Any, left_out: list[str]) -> None:
-    """PEFT passes over a name that matches nothing, as long as another matches."""
-    layers = {
-        name: it for name, it in model.named_modules() if len(whole_shape(_weight(it))) > 1 and name not in left_out
-    }
-    uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
-    for target in options.targets:
-        found = [layer for name, layer in layers.items() if f".{name}".endswith(f".{target}")]
-        if not found:
-            names = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
-            raise ValueError(f'--lora-targets: {options.model} has no layer "{target}" to adapt; choose from {names}')
-        if any(uses.count(id(layer.weight)) > 1 for layer in found):
-            raise ValueError(
-                f'--lora-targets: "{target}" shares its weight with another layer, so its adapter could not be merged; '
-                "leave it out"
-            )
+def _new_adapters(options: Options, origin: Origin, model: PreTrainedModel, stored: Stored | None) -> "LoraConfig":
+    from peft import LoraConfig
 
-
-def _weight(module: nn.Module) -> torch.Tensor:
-    return dict(module.named_parameters(recurse=False)).get("weight", torch.empty(0))
+    rank, dropout = options.lora_rank or 16, options.lora_dropout or 0.0
+    targets: dict[str, str | list[str] | None] = {"target_modules": options.targets or adapters.EVERY_LINEAR}
+    if origin.format == 2:  # an older run goes on with the adapters that it began with
+        targets["exclude_modules"] = adapters.left_out(model) or None
+    elif origin.format > 2:
+        targets = adapters.targets_for(model, options.targets, dropout)
+        # What the files lack is drawn at random. Frozen, it would stay noise, and the adapter alone would not have it.
+        new = {name.rpartition(".")[0] for name in pretrained.lacking(stored, model)} if stored else ()
+        targets["modules_to_save"] = sorted(new) or None
+    alpha = options.lora_alpha or 2 * rank
+    return LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, task_type="CAUSAL_LM", **targets)
 
 
 def parameter_groups(job: Job, model: nn.Module) -> list[dict[str, Any]]:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from transformers.utils import ModelOutput
 
 from liger_dist import distill, logprobs, losses, ops
+from liger_dist.commands.train.balance import Balance, has_router_loss
 from liger_dist.commands.train.data.batches import Batch
 from liger_dist.commands.train.engines import Engine
 from liger_dist.commands.train.job import Job
@@ -16,43 +18,57 @@ from liger_dist.head.fused import FusedLoss
 from liger_dist.head.through import next_tokens
 from liger_dist.modules.swap import swaps
 
-Objective = Callable[[Batch], dict[str, Tensor]]
+Terms = Callable[[Batch], dict[str, Tensor]]
+
+
+class Objective:
+    """A subclass may need to see a step's batches before the first of them runs."""
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+
+    def begin(self, batches: list[Batch]) -> None:
+        pass
 
 
 def build_objective(job: Job, engine: Engine) -> Objective:
-    if job.options.teacher:
-        return _distillation(job, engine)
-    return (_preference if job.options.pairs else _cross_entropy)(job, engine)
+    if job.options.teacher or job.options.pairs:
+        return Objective((_distillation if job.options.teacher else _preference)(job, engine))
+    return CrossEntropy(job, engine)
 
 
-def _cross_entropy(job: Job, engine: Engine) -> Objective:
-    options: dict[str, Any] = {"use_cache": False} | ({"skip_logits": True} if _fused(engine) else {})
-    # Causal attention never sees padding on the right, and is faster without a mask. A router's own loss does see it.
-    routed = getattr(engine.module.config.get_text_config(), "output_router_logits", False)
-    parts = job.options.sequence_parallel
+class CrossEntropy(Objective):
+    balance: Balance | None = None  # without it, a router's loss is the model's own, of each forward
 
-    def objective(batch: Batch) -> dict[str, Tensor]:
+    def __init__(self, job: Job, engine: Engine) -> None:
+        super().__init__(self._terms)
+        self._engine, self._parts = engine, job.options.sequence_parallel
+        self._options: dict[str, Any] = {"use_cache": False} | ({"skip_logits": True} if _fused(engine) else {})
+        self.routed = has_router_loss(engine.module.config)
+
+    def begin(self, batches: list[Batch]) -> None:
+        if self.balance:
+            self.balance.begin(batches[1:], self.forward)
+
+    def forward(self, batch: Batch) -> ModelOutput:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "labels": batch.labels, **batch.inputs}
-        if parts > 1:
-            inputs = batch.part(dist.get_rank() % parts, parts)
+        if self._parts > 1:
+            inputs = batch.part(dist.get_rank() % self._parts, self._parts)
             inputs |= {"labels": inputs["shift_labels"], "num_items_in_batch": batch.trained}
-        elif routed and batch.position_ids is None:
+        # Causal attention never sees padding on the right, and is faster without a mask. A router's own loss does.
+        elif self.routed and not self.balance and batch.position_ids is None:
             inputs["attention_mask"] = batch.real().long()
-        return {"loss": engine.model(**inputs, **options).loss * batch.token_share}
+        return self._engine.model(**inputs, **self._options)
 
-    return objective
+    def _terms(self, batch: Batch) -> dict[str, Tensor]:
+        output = self.forward(batch)
+        return {"loss": self.balance.loss(batch, output) if self.balance else output.loss * batch.token_share}
 
 
-def _preference(job: Job, engine: Engine) -> Objective:
+def _preference(job: Job, engine: Engine) -> Terms:
     name, options = job.options.loss, _given(job, "beta")
     reference = engine.frozen(teacher=False) if name == "dpo" else None
-    score = logprobs if _fused(engine) else _stock_logprobs
-    # These losses compare log-probabilities, and dropout would put its noise into the difference.
-    for module in engine.module.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        elif isinstance(getattr(module, "attention_dropout", None), float):
-            module.attention_dropout = 0.0
+    score = scorer(engine)
 
     def objective(batch: Batch) -> dict[str, Tensor]:
         def scores(model: Any) -> Tensor:
@@ -73,7 +89,12 @@ def _preference(job: Job, engine: Engine) -> Objective:
     return objective
 
 
-def _distillation(job: Job, engine: Engine) -> Objective:
+def scorer(engine: Engine) -> Callable[..., Tensor]:
+    """`logprobs`, or the same with nothing fused."""
+    return logprobs if _fused(engine) else _stock_logprobs
+
+
+def _distillation(job: Job, engine: Engine) -> Terms:
     teacher, options = engine.frozen(teacher=True), _given(job, "beta", "temperature", "hard_weight")
     loss = distill if _fused(engine) else _stock_distill
 

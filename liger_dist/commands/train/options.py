@@ -29,9 +29,9 @@ _LOSS, _OUTPUT, _RANKS = "Loss", "Output", "Ranks"
 
 @dataclass(frozen=True)
 class Options:
-    model: Annotated[str, _option(_MODEL, "A Hugging Face name or a folder.")]
+    model: Annotated[str, _option(_MODEL, "A Hugging Face name or a folder, of a model or a LoRA adapter.")]
     random_init: Annotated[bool, _option(_MODEL, "Build the model from its config alone.", "--random-init")] = False
-    lora: Annotated[bool, _option(_MODEL, "Train LoRA adapters on every linear layer but the head.", "--lora")] = False
+    lora: Annotated[bool, _option(_MODEL, "Train LoRA adapters on experts and linear layers.", "--lora")] = False
     qlora: Annotated[bool, _option(_MODEL, "--lora, with the frozen layers in 4 bits.", "--qlora")] = False
     lora_rank: Annotated[int | None, _option(_MODEL, "The adapters' rank.", min=1, default="16")] = None
     lora_alpha: Annotated[
@@ -39,7 +39,7 @@ class Options:
     ] = None
     lora_dropout: Annotated[float | None, _option(_MODEL, "On the adapters' input.", min=0, default="0")] = None
     lora_targets: Annotated[
-        str | None, _option(_MODEL, "The layers to adapt, such as q_proj,v_proj.", default="all-linear")
+        str | None, _option(_MODEL, "The layers or weights to adapt, such as q_proj,v_proj.", default="all-linear")
     ] = None
 
     data: Annotated[

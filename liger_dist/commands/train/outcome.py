@@ -17,11 +17,17 @@ from liger_dist.config import LEVELS, Config
 from liger_dist.report import say
 
 BEGUN = "begun"  # a file in the scratch folder, once the run has made a step
+TRAINED = "trained"  # and another, once it has made them all
 LOST_PEER = 75  # the exit code of a rank that left only because another had
+_REFUSED = 2
 
 
 class TrainingError(Exception):
     """A failure whose message says it all."""
+
+
+class Refusal(TrainingError):
+    """Before the first step, of a job that only a rank with the loaded model could tell to be bad."""
 
 
 def note_stop(job: Job, number: int) -> None:
@@ -40,7 +46,7 @@ def note_failure(job: Job, rank: int, error: BaseException) -> int:
         Path(job.scratch, f"failure-{rank}").write_text(cause, errors="backslashreplace")
     except OSError:
         print(f"error: {cause}", file=sys.stderr, flush=True)
-    return 1
+    return _REFUSED if isinstance(error, Refusal) else 1
 
 
 def explain(job: Job, error: BaseException) -> str | None:
@@ -50,6 +56,8 @@ def explain(job: Job, error: BaseException) -> str | None:
     # Savers wrap the system's error in their own, or keep only its text.
     story = "".join(traceback.format_exception(error))
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in story:
+        if Path(job.scratch, TRAINED).exists():
+            return "out of memory while the final model was put together, which rank 0 holds whole; use a larger node"
         return f"out of memory; try {_less_memory(job)}"
     for number, words in (
         (errno.ENOSPC, "No space left"),
@@ -71,7 +79,7 @@ def unwritable(path: Path, error: OSError) -> str:
 
 
 def _less_memory(job: Job) -> str:
-    recipe, fusion = job.recipe, Config.parse(job.recipe.fusion)
+    options, recipe, fusion = job.options, job.recipe, Config.parse(job.recipe.fusion)
     level, ways = fusion.activations, []
     if not fusion.enabled:
         ways.append("--fuse")
@@ -81,15 +89,22 @@ def _less_memory(job: Job) -> str:
         ways.append(f"--activations {LEVELS[LEVELS.index(level) + 1]}")
     if recipe.micro_batch_size > 1:
         ways.append(f"--micro-batch-size {recipe.micro_batch_size // 2}")
-    if recipe.engine not in ("zero3", "fsdp2") and recipe.ranks > 1:
-        ways.append("--engine zero3")
-    return ", or ".join([*ways, "a shorter --seq-len", "more ranks" if job.options.adapted else "--lora"])
+    if recipe.engine not in ("zero3", "fsdp2") and recipe.ranks > 1 and not options.qlora:
+        ways.append("ZeRO stage 3 in --config" if options.config else "--engine zero3")
+    ways.append("a shorter --seq-len")
+    if not options.adapted:
+        ways.append("--lora")
+    elif not (options.qlora or options.random_init or recipe.engine == "zero3"):
+        ways.append("--qlora")
+    return ", or ".join([*ways, "a smaller --lora-rank" if options.qlora and not job.model.adapter else "more ranks"])
 
 
 def report(job: Job, folder: Folder, failures: dict[int, int]) -> int:
     """Say how the run ended, given the exit codes of failed ranks, and return the launcher's exit status."""
     saved = folder.saved_steps()
     resume = f"--resume goes on from step {saved[-1]}" if saved else "there is no checkpoint"
+    if folder.unmerged.exists():
+        resume = f"the trained adapter is safe in {folder.unmerged}, and --resume merges it"
     if job.options.overwrite and not Path(job.scratch, BEGUN).exists():
         resume = "nothing in the output folder was deleted"
     scratch = Path(job.scratch)
@@ -103,7 +118,7 @@ def report(job: Job, folder: Folder, failures: dict[int, int]) -> int:
     # The agent ends the others with SIGTERM once one has failed, so that signal is the least telling.
     rank, code = min(failures.items(), key=lambda it: (it[1] == -signal.SIGTERM, it[1] == LOST_PEER))
     say(f"error: {next(filter(None, notes), None) or _death(rank, code)}\nliger-dist: {resume}")
-    return 128 - code if code < 0 else 1
+    return 128 - code if code < 0 else _REFUSED if code == _REFUSED else 1
 
 
 def _death(rank: int, code: int) -> str:

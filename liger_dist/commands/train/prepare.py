@@ -1,12 +1,16 @@
 """Everything that can be checked before a rank starts or a weight loads: the config, the models and the data."""
 
 import math
+from dataclasses import replace
 from datetime import date
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from liger_dist.commands.train import documents, models, pretrained, resume, schedule, sequence
+import torch
+
+from liger_dist.commands import quantised
+from liger_dist.commands.train import documents, models, pretrained, resume, saved_adapter, schedule, sequence
 from liger_dist.commands.train import recipe as recipes
 from liger_dist.commands.train.data.cache import cached
 from liger_dist.commands.train.data.encode import Encoding, Summary, encode
@@ -17,7 +21,7 @@ from liger_dist.commands.train.data.store import Store
 from liger_dist.commands.train.data.template import Template
 from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.identity import identity
-from liger_dist.commands.train.job import Data, Job, Origin, Recipe
+from liger_dist.commands.train.job import Data, Job, Origin, Recipe, Stored
 from liger_dist.commands.train.options import Options
 from liger_dist.report import say
 
@@ -29,15 +33,16 @@ class Inputs:
         self._options, self._format1 = options, origin.format == 1
         needed = not (options.dry_run or options.preview)
         layout = Layout(options.pairs, Layout.parse_columns(options.columns), options.encoding, self._format1)
-        self.config, tokenizer = pretrained.open_model("--model", options.model, needed and not options.random_init)
-        self.texts = {options.model: self.config.get_text_config()}
+        self.model, tokenizer = _opened("--model", options.model, origin, needed and not options.random_init)
+        self.configs, self.teacher = {options.model: pretrained.config_of(self.model)}, None
         if options.teacher:
-            config, theirs = pretrained.open_model("--teacher", options.teacher, needed)
-            self.texts[options.teacher] = config.get_text_config()
+            self.teacher, theirs = _opened("--teacher", options.teacher, origin, needed)
+            self.configs[options.teacher] = pretrained.config_of(self.teacher)
             _check_same_tokens(options, tokenizer, theirs)
         if options.chat_template:
             tokenizer.chat_template = _chat_template(options.chat_template)
-        stops = pretrained.stop_ids(pretrained.generation_config(options.model, self.config))
+        stops = pretrained.stop_ids(pretrained.generation_config(self.model))
+        self.texts = {name: config.get_text_config() for name, config in self.configs.items()}
         seq_len = options.seq_len or min(1024, *(_positions(text) or 1024 for text in self.texts.values()))
         self.encoding = Encoding(
             layout, tokenizer, Template(tokenizer, stops, date.fromisoformat(origin.date)), seq_len
@@ -46,7 +51,8 @@ class Inputs:
     def source(self, name: str | None) -> Source:
         """A folder is read without what other flags name in it."""
         options, folder = self._options, Folder(self._options.output)
-        named = (options.data, options.eval_data, options.config, options.model, options.teacher)
+        named = [options.data, options.eval_data, options.config, options.model, options.teacher]
+        named += [model.base for model in (self.model, self.teacher) if model and model.adapter]
         others = [Path(it).expanduser().resolve() for it in named if it and it != name and len(it) < 4096]
         return Source(name, () if self._format1 else (*others, folder.path, *folder.parts()))
 
@@ -59,13 +65,18 @@ def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, Any]:
     _check_installed(options)
     origin, engine = resume.past(options)
     file = recipes.read_file(options)
-    recipe = recipes.settle(options, file, engine)
+    inputs = Inputs(options, origin)
+    model, teacher = inputs.model, inputs.teacher
+    options = saved_adapter.settled(options) if model.adapter else options
+    # Under FSDP2 one rank alone dequantises, and weights that are stored in 4 bits can stay so.
+    usual = "fsdp2" if _check_quantisation(options, model) else None
+    recipe = recipes.settle(options, file, engine or usual)
     # Its faults shouldn't wait for the data.
     recipes.deepspeed_config(options, file, recipe, options.steps or 1_000_000)
-    inputs = Inputs(options, origin)
     if options.adapted:
-        models.with_adapters(options, origin, models.outline(origin, inputs.config, recipe.dtype), in_fp32=False)
-    as_documents = _as_documents(options, origin, inputs, recipe)
+        outline = models.outline(origin, inputs.configs[options.model], recipe.dtype)
+        models.with_adapters(options, origin, outline, False, model)
+    layout = _layout(options, origin, inputs, recipe)
 
     tokens = scratch if options.dry_run else Folder(options.output).tokens / f"node-{options.node_rank}"
     summary = _tokenise(options, inputs, "data", options.data, tokens)
@@ -73,7 +84,7 @@ def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, Any]:
     if held and held.digest == summary.digest:
         say("note: --eval-data gives the same tokens as --data, so nothing is held out")
     count = summary.sequences // (2 if options.pairs else 1)
-    data = Data(str(tokens), _held_out(options, count), as_documents, summary.stops, held.digest if held else None)
+    data = Data(str(tokens), _held_out(options, count), *layout, summary.stops, held.digest if held else None)
     count -= data.held_out
     if options.pack:
         store = Store(tokens / "data", options.pairs)
@@ -87,14 +98,56 @@ def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, Any]:
         raise ValueError(f"{options.config}: a learning rate of 0 trains nothing; raise it, or give --lr")
     settled = {"seq_len": inputs.encoding.seq_len, "data": f"(tokens with digest {summary.digest})"}
     if not options.dry_run:
-        settled["model"] = pretrained.fingerprint(options.model, weights=not options.random_init)
-        settled["teacher"] = options.teacher and pretrained.fingerprint(options.teacher, weights=True)
-        pretrained.companions(options.model)  # they are fetched now, while a failure costs nothing
+        settled["model"] = pretrained.fingerprint(model, weights=not options.random_init)
+        settled["teacher"] = teacher and pretrained.fingerprint(teacher, weights=True)
+        pretrained.companions(model)  # they are fetched now, while a failure costs nothing
+        model = model if options.random_init else _surveyed(options, "--model", model, origin, recipe)
+        teacher = teacher and _surveyed(options, "--teacher", teacher, origin, recipe)
     tokenizer = inputs.encoding.tokenizer
     template = tokenizer.chat_template if options.chat_template else None
     same = identity(options, recipe, deepspeed, **settled)
     lead = schedule.lead(options, file)
-    return Job(options, recipe, steps, deepspeed, template, same, str(scratch), origin, data, lead), summary, tokenizer
+    job = Job(options, recipe, steps, deepspeed, template, same, str(scratch), origin, data, model, teacher, lead)
+    return job, summary, tokenizer
+
+
+def _opened(flag: str, name: str, origin: Origin, weights: bool) -> tuple[Stored, Any]:
+    model, tokenizer = pretrained.open_model(flag, name, weights)
+    if model.adapter:
+        outline = models.outline(origin, pretrained.config_of(model), torch.float32)
+        model = replace(model, embeddings=saved_adapter.embedding_rows(model.adapter, outline))
+        if flag == "--teacher":
+            models.frozen(model, models.outline(origin, pretrained.config_of(model), torch.float32), in_fp32=False)
+    return model, tokenizer
+
+
+def _check_quantisation(options: Options, model: Stored) -> bool:
+    """Returns whether the weights that the run loads are stored quantised."""
+    if options.random_init or not (settings := quantised.settings_of(pretrained.stored_config(model))):
+        return False
+    stored = f"the weights of {model.base} are stored in {quantised.format_name(settings)}"
+    if quantised.by_bitsandbytes(settings) and find_spec("bitsandbytes") is None:
+        raise ValueError(f"{stored}; pip install 'liger-dist[qlora]'")
+    if obstacle := quantised.obstacle(settings):
+        raise ValueError(f"{stored}: {obstacle}")
+    return True
+
+
+def _surveyed(options: Options, flag: str, model: Stored, origin: Origin, recipe: Recipe) -> Stored:
+    Folder(options.output).check_spares(f"the base model of {flag},", model.base)
+    model = pretrained.surveyed(flag, model, models.outline(origin, pretrained.stored_config(model), recipe.dtype))
+    if origin.format < 3 and recipe.engine == "zero3":  # its checkpoints have one weight for both
+        model = replace(model, untied=False)
+    outline = models.outline(origin, pretrained.config_of(model), recipe.dtype)
+    if (lacking := pretrained.lacking(model, outline)) and not model.adapter:
+        cause = f"the files of {flag} {model.base} have no {lacking[0]}"
+        cause += f" and {len(lacking) - 1} more weights" * (len(lacking) > 1)
+        if outline.get_parameter(lacking[0]) is getattr(outline.get_output_embeddings(), "weight", None):
+            cause += ' (if the head is meant to be the embedding, set "tie_word_embeddings": true in config.json)'
+        if flag == "--teacher":
+            raise ValueError(f"{cause}; name a teacher that has all its weights")
+        say(f"note: {cause}; what is missing starts from random values, and is trained")
+    return model
 
 
 def _check_installed(options: Options) -> None:
@@ -107,21 +160,19 @@ def _check_installed(options: Options) -> None:
             raise ValueError(f"{flag} needs {package}: pip install 'liger-dist[{extra}]'")
 
 
-def _as_documents(options: Options, origin: Origin, inputs: Inputs, recipe: Recipe) -> bool:
+def _layout(options: Options, origin: Origin, inputs: Inputs, recipe: Recipe) -> tuple[bool, bool]:
+    """`Data`'s `as_documents` and `joined`. The ranks have the last word on the second."""
     if origin.format == 1 and options.sequence_parallel == 1:
-        return False
-    verdict = documents.examine(origin, inputs.config, recipe)
-    sequence.check(options, inputs.config, verdict)
-    verdicts = {options.model: verdict}
-    if options.teacher:
-        config = pretrained.open_model("--teacher", options.teacher, weights=False)[0]
-        verdicts[options.teacher] = documents.examine(origin, config, recipe)
+        return False, False
+    verdicts = {name: documents.examine(options, origin, config, recipe) for name, config in inputs.configs.items()}
+    sequence.check(options, inputs.configs[options.model], verdicts[options.model])
+    # A pack's many short rows would each be padded to its longest, which costs more than a mask for the pack does.
+    packs = options.pack and not any(each.exact for each in verdicts.values())
     for name, each in verdicts.items():
-        # A pack's many short rows would each be padded to its longest, which costs more than a dense mask does.
-        if reason := each.exact if options.pack else each.fast:
-            say(f"note: rows are padded, since {name} cannot take them as documents of one sequence: {reason}")
-            return False
-    return True
+        if reason := each.fast if packs or not options.pack else each.exact:
+            documents.tell(name, reason, packs)
+            return packs, False
+    return True, True
 
 
 def _tokenise(options: Options, inputs: Inputs, name: str, source: str | None, tokens: Path) -> Summary:

@@ -2,104 +2,149 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from hashlib import sha256
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-import transformers
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils import cached_file
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
 
+from liger_dist.commands import quantised, stored
+from liger_dist.commands.models import AutoClass, language_class, text_path, untie
+from liger_dist.commands.train import saved_adapter
 from liger_dist.commands.train.files import checksums
+from liger_dist.commands.train.job import Stored
 
-_KINDS = {
-    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
-    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
-    "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING",
-}
 _COMPANIONS = ("*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt", "*.yaml", "LICENSE*", "NOTICE*")
-_OF_THE_WEIGHTS = ("*.index.json", "adapter_config.json", "trainer_state.json")
+_OF_THE_WEIGHTS = ("config.json", "*.index.json", ADAPTER_CONFIG_NAME, "trainer_state.json", "checkpoint.json")
+_OF_QUANTISATION = ("*quant*.json", "recipe.yaml")  # a server would take these to describe the final model
 
 
-def open_model(flag: str, name: str, weights: bool) -> tuple[Any, Any]:
-    """The config and the tokenizer."""
-    folder = Path(name)
-    if name.startswith((".", "/", "~")) and not folder.is_dir():
+def open_model(flag: str, name: str, weights: bool) -> tuple[Stored, PreTrainedTokenizerBase]:
+    """The model as far as its config tells, and its tokenizer. `name` may be an adapter's."""
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise ValueError(f"{flag} {name}: no such folder")
+    model = Stored(name)
+    if (settings := stored.adapter_settings(name)) is not None:
+        if find_spec("peft") is None:
+            raise ValueError(f"{flag} {name} is an adapter, which needs peft: pip install 'liger-dist[lora]'")
+        if any(Path(name).glob("model*.safetensors")):
+            raise ValueError(f"{flag} {name} holds a model and an adapter; move the adapter_* files to another folder")
+        model = Stored(saved_adapter.base_of(flag, name, settings), adapter=name)
+        name = f"{name}, an adapter for {model.base}"
+    folder = Path(model.base)
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise ValueError(f"{flag} {name}: this folder has no config.json; name the folder that save_pretrained wrote")
     if folder.is_dir() and weights and not any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir()):
-        remedy = "; --random-init starts from new ones" if flag == "--model" else ""
+        remedy = "; --random-init starts from new ones" if flag == "--model" and not model.adapter else ""
         raise ValueError(f"{flag} {name}: this folder has no weights{remedy}")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        config, tokenizer = stored_config(model), tokenizer_of(model)
     except Exception as error:  # the Hub's, the tokenizer library's and the config validator's own kinds
         raise ValueError(f"{flag} {name}: cannot read its config and tokenizer: {error}") from error
-    if not _kinds(config):
+    if language_class(config) is None:
         raise ValueError(f"{flag} {name}: transformers has no causal language model of type {config.model_type}")
     # Given no files, transformers builds a tokenizer of the model's class that knows only its special tokens.
     if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens):
         raise ValueError(f"{flag} {name}: it has no tokenizer; save one beside its config.json")
-    return config, tokenizer
+    return model, tokenizer
 
 
-def _kinds(config: Any) -> list[str]:
-    kinds = list(_KINDS)[: 1 if config.is_encoder_decoder else None]
-    return [kind for kind in kinds if type(config) in getattr(transformers, _KINDS[kind], ())]
+def surveyed(flag: str, model: Stored, outline: PreTrainedModel) -> Stored:
+    """With what its weights show. `outline` is that of its base model's config."""
+    tensors, config = stored.tensors(model.base), stored_config(model)
+    model = replace(model, untied=stored.has_own_copies(model.base, outline, tensors))
+    if quantised.settings_of(config):  # its tensors have other names and shapes. Loading it shows what is missing.
+        return model
+    try:
+        absent = stored.dry_load(outline, stored_config(model), tensors, outline.dtype)[1]
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"{flag} {model.base}: {error}") from error
+    return replace(model, absent=absent)
 
 
-def auto_class(config: Any) -> Any:
-    """The one that builds the class which was saved. The causal one may build only the part that reads text."""
-    kinds, saved = _kinds(config), config.architectures or ()
-    built = {kind: getattr(transformers, _KINDS[kind])[type(config)].__name__ for kind in kinds}
-    return getattr(transformers, next((kind for kind in kinds if built[kind] in saved), kinds[0]))
+def lacking(model: Stored, built: PreTrainedModel) -> list[str]:
+    """The parameters that text reaches and the files do not have, which `from_pretrained` draws at random."""
+    reached = set(text_path(built).parameters())
+    return [name for name, parameter in built.named_parameters() if name in model.absent and parameter in reached]
 
 
-def generation_config(name: str, config: Any) -> Any:
+def stored_config(model: Stored) -> PreTrainedConfig:
+    """The one to load the base model's files with."""
+    config = AutoConfig.from_pretrained(model.base, trust_remote_code=False)
+    if model.untied:
+        untie(config)
+    return config
+
+
+def config_of(model: Stored) -> PreTrainedConfig:
+    """That of the model as it is loaded, and as it is exported."""
+    config = quantised.without_quantisation(stored_config(model))
+    if model.embeddings:
+        config.get_text_config().vocab_size = model.embeddings
+    return config
+
+
+def auto_class(config: PreTrainedConfig) -> AutoClass:
+    kind = language_class(config)
+    assert kind is not None  # `open_model` has refused any other
+    return kind
+
+
+def home_of(model: Stored, file: str) -> str:
+    """An adapter's own tokenizer and settings go before those of its base model."""
     with suppress(OSError):
-        return GenerationConfig.from_pretrained(name)
-    return GenerationConfig.from_model_config(config)
+        if model.adapter and cached_file(model.adapter, file):
+            return model.adapter
+    return model.base
 
 
-def stop_ids(generation: Any) -> list[int]:
+def tokenizer_of(model: Stored) -> PreTrainedTokenizerBase:
+    config = AutoConfig.from_pretrained(model.base, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(
+        home_of(model, "tokenizer_config.json"), config=config, trust_remote_code=False
+    )
+
+
+def generation_config(model: Stored) -> GenerationConfig:
+    with suppress(OSError):
+        return GenerationConfig.from_pretrained(home_of(model, "generation_config.json"))
+    return GenerationConfig.from_model_config(config_of(model))
+
+
+def stop_ids(generation: GenerationConfig) -> list[int]:
     ids = generation.eos_token_id
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
-def weight_files(name: str) -> list[Path]:
-    """Those that `from_pretrained` reads. They are downloaded if need be."""
-    causes = []
-    for whole in ("model.safetensors", "pytorch_model.bin"):
-        try:
-            return [Path(cached_file(name, whole))]
-        except OSError as error:
-            causes.append(error)
-        try:
-            index = json.loads(Path(cached_file(name, f"{whole}.index.json")).read_text())
-        except OSError:
-            continue
-        return [Path(cached_file(name, shard)) for shard in sorted(set(index["weight_map"].values()))]
-    raise ValueError(f"cannot find the weights of {name}: {causes[0]}")
-
-
-def fingerprint(name: str, weights: bool) -> str:
+def fingerprint(model: Stored, weights: bool) -> str:
     """Of what the model computes, wherever it is kept."""
-    settings = json.loads(Path(cached_file(name, "config.json")).read_text())
+    settings = json.loads(Path(cached_file(model.base, "config.json")).read_text())
     for key in ("transformers_version", "_name_or_path"):
         settings.pop(key, None)
-    content = json.dumps([settings, checksums(weight_files(name)) if weights else None], sort_keys=True)
+    parts = [settings, checksums(stored.weight_files(model.base)) if weights else None]
+    parts += [saved_adapter.fingerprint(model.adapter)] if model.adapter else []
+    content = json.dumps(parts, sort_keys=True)
     return f"(config{' and weights' * weights} with digest {sha256(content.encode()).hexdigest()[:16]})"
 
 
-def companions(name: str) -> list[Path]:
-    """The small files beside the weights, such as a processor's settings."""
-    folder = Path(name)
+def companions(model: Stored) -> list[Path]:
+    """The small files beside the base model's weights, such as a processor's settings."""
+    folder = Path(model.base)
     if not folder.is_dir():
         from huggingface_hub import snapshot_download
 
-        folder = Path(cached_file(name, "config.json")).parent
+        folder = Path(cached_file(model.base, "config.json")).parent
         with suppress(OSError):  # with no network, those that the cache has
-            snapshot_download(name, revision=folder.name, allow_patterns=list(_COMPANIONS), ignore_patterns="*/*")
+            snapshot_download(model.base, revision=folder.name, allow_patterns=list(_COMPANIONS), ignore_patterns="*/*")
+    stale = _OF_THE_WEIGHTS + _OF_QUANTISATION * bool(quantised.settings_of(stored_config(model)))
     found = {path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file()}
-    return sorted(path for path in found if not any(map(path.match, _OF_THE_WEIGHTS)))
+    return sorted(path for path in found if not any(map(path.match, stale)))

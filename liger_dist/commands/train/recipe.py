@@ -65,7 +65,7 @@ def _depth(value: Any) -> int:
 
 
 def settle(options: Options, file: DeepSpeedJson, engine: str | None = None) -> Recipe:
-    """`engine` is that of the run which is resumed. It goes before the default, which depends on the ranks."""
+    """`engine` is that of the run which is resumed, or the model's. It goes before the default for the ranks."""
 
     def number(flag: float | None, key: str, default: float) -> float:
         written = file.number(key, float, default)

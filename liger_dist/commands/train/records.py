@@ -2,6 +2,8 @@
 
 1: "step", "ranks" and "identity". The identity knows a model by its name.
 2: also "origin" and, in a checkpoint, "checksums". The identity knows a model by its files.
+3: the same keys. New adapters reach experts, a head of its own stays apart under ZeRO-3, and a router's balancing loss
+   is that of the whole step. An adapter that waits to be merged has a record too.
 """
 
 import json
@@ -12,8 +14,9 @@ from typing import Any
 from liger_dist.commands.train.files import partial, publish, sync
 from liger_dist.commands.train.job import Job
 
-FORMAT = 2
+FORMAT = 3
 _KEYS = {1: ("step", "ranks", "identity"), 2: ("step", "ranks", "identity", "origin")}
+_KEYS[3] = _KEYS[2]
 
 Record = dict[str, Any]
 

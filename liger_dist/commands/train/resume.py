@@ -25,7 +25,7 @@ class Past(NamedTuple):
 
 def past(options: Options) -> Past:
     folder, new = Folder(options.output), Origin(FORMAT, date.today().isoformat(), uuid.uuid4().hex)
-    if not (options.resume and folder.record.exists() and (folder.saved_steps() or folder.final.exists())):
+    if not (options.resume and folder.record.exists() and folder.has_progress()):
         return Past(new)
     record = read_record(folder.record)
     engine = record["identity"].get("--engine")
@@ -42,10 +42,12 @@ def resumed(job: Job, folder: Folder) -> Job:
         return job
     record, start = read_record(folder.record), 0
     finished = record["step"] if folder.final.exists() else None
+    if finished != job.steps and folder.unmerged.exists() and (unmerged := _unmerged(job, folder)):
+        return replace(unmerged, finished=finished)
     if finished != job.steps and folder.saved_steps():
         start, record = _newest_whole(folder)
-    if (start or finished) and (changed := changes(record, job.options, job.identity)):
-        raise ValueError(f"cannot resume {folder.path} with other settings: {'; '.join(changed)}")
+    if start or finished:
+        _check_same(job, folder, record)
     if finished == job.steps:
         return replace(job, finished=finished)
     if (reached := max(finished or 0, start)) > job.steps:
@@ -61,6 +63,26 @@ def resumed(job: Job, folder: Folder) -> Job:
             f"on {job.recipe.ranks}; use {record['ranks']} again (--engine fsdp2 runs resume on any number)"
         )
     return replace(job, start=start, finished=finished)
+
+
+def _check_same(job: Job, folder: Folder, record: Record) -> None:
+    if changed := changes(record, job.options, job.identity):
+        raise ValueError(f"cannot resume {folder.path} with other settings: {'; '.join(changed)}")
+
+
+def _unmerged(job: Job, folder: Folder) -> Job | None:
+    """The job that only merges the adapter which the last launch saved, unless this one asks for other steps."""
+    record = read_record(folder.unmerged / "checkpoint.json")
+    _check_same(job, folder, record)
+    if record["step"] == job.steps:
+        return replace(job, start=job.steps, unmerged=True)
+    if not folder.saved_steps():
+        raise ValueError(
+            f"{folder.path} made its {record['step']} steps without a checkpoint (see --save-every), so it cannot go "
+            f"on; give --steps {record['step']} to write its final model, or start a run with --model "
+            f"{folder.unmerged} and another --output"
+        )
+    return None
 
 
 def _newest_whole(folder: Folder) -> tuple[int, Record]:

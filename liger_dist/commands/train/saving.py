@@ -1,16 +1,17 @@
 """Checkpoints and the final model. Every rank calls these."""
 
-from collections.abc import Iterator
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
 
 from liger_dist.commands.train.engines import Engine
-from liger_dist.commands.train.export import export
+from liger_dist.commands.train.export import Export
 from liger_dist.commands.train.files import checksums, discard, partial, publish, sync
 from liger_dist.commands.train.folder import Folder
+from liger_dist.commands.train.gathering import adapter_entries, entries, gathered
 from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.outcome import TrainingError, unwritable
 from liger_dist.commands.train.peers import Peers
@@ -38,26 +39,54 @@ def checkpoint(job: Job, folder: Folder, engine: Engine, peers: Peers, step: int
     peers.barrier()
 
 
-def final(job: Job, folder: Folder, engine: Engine, peers: Peers) -> None:
-    # One tensor at a time, so that no device ever holds the whole model.
-    weights: dict[str, Any] = {}
-    seen: dict[int, Tensor | None] = {}  # tied weights stay tied
-    for name, tensor in engine.module.state_dict(keep_vars=True).items():
-        if job.options.qlora and not tensor.requires_grad:
-            continue
-        if id(tensor) not in seen:
-            with engine.gathered(tensor) as whole:
-                seen[id(tensor)] = whole.detach().to("cpu", copy=True) if peers.rank == 0 else None
-        weights[name] = seen[id(tensor)]
-    if peers.rank == 0:
-        with _writing(partial(folder.final)):
-            discard(partial(folder.final))
-            export(job, engine.module.config, weights, partial(folder.final))
-            sync(partial(folder.final))
-            discard(folder.final)  # that of a shorter run, which this one went on from
-            publish(folder.final)
-            write_record(folder.record, job, job.steps)
+def final(job: Job, folder: Folder, engine: Engine, peers: Peers, export: Export | None) -> None:
+    """An adapter is on the disk before its base model is even gathered, so that a failed merge loses nothing."""
+    adapted = job.options.adapted
+
+    def write_adapter(path: Path) -> None:
+        assert export is not None
+        export.write_adapter(weights, path)
+        write_record(path / "checkpoint.json", job, job.steps)
+
+    def write_model(path: Path) -> None:
+        assert export is not None
+        export.write_model(model, tensors, path)
+        if adapted:
+            shutil.copytree(folder.unmerged, path / "adapter", ignore=shutil.ignore_patterns("checkpoint.json"))
+
+    if adapted and not job.unmerged:
+        weights = gathered(adapter_entries(job, engine), engine, export)
+        if export:
+            _publish(folder.unmerged, write_adapter, only_copy=not job.options.save_every)
+    weights = gathered(entries(engine), engine, export)
+    if export:
+        model, tensors = export.merged(weights)
+        _publish(folder.final, write_model, only_copy=not (job.options.save_every or adapted))
+        write_record(folder.record, job, job.steps)
+        discard(folder.unmerged)
     peers.barrier()
+
+
+def _publish(path: Path, write: Callable[[Path], None], only_copy: bool) -> None:
+    """If nothing else holds what the run has learnt and the write fails, the temporary folder's disk is tried."""
+    try:
+        with _writing(partial(path)):
+            discard(partial(path))
+            write(partial(path))
+            sync(partial(path))
+            discard(path)  # that of a shorter run, which this one went on from
+            publish(path)
+    except TrainingError as error:
+        if not only_copy:
+            raise
+        elsewhere = Path(tempfile.gettempdir(), f"liger-dist-{uuid.uuid4().hex}")
+        try:
+            write(elsewhere)
+        except Exception:  # the first failure is the one to tell
+            shutil.rmtree(elsewhere, ignore_errors=True)
+            raise error from None
+        cause = str(error).rpartition("; ")[0]
+        raise TrainingError(f"{cause}; what the run has trained is in {elsewhere} instead, so move it") from error
 
 
 @contextmanager

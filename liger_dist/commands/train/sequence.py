@@ -15,7 +15,8 @@ def check(options: Options, config: Any, verdict: Verdict) -> None:
         return
     refusal = f"--sequence-parallel {size} cannot split the sequences of {options.model}"
     if verdict.shifted:
-        raise ValueError(f"{refusal}: {verdict.shifted}; leave it out, and save memory with --activations offload")
+        instead = ", and save memory with --activations offload" * (options.fuse is not False)
+        raise ValueError(f"{refusal}: {verdict.shifted}; leave it out{instead}")
     heads, groups = text.num_attention_heads, getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     sizes = [it for it in range(1, heads + 1) if heads % it == 0 and not (groups % it and it % groups)]
     if size not in sizes:

@@ -1,8 +1,14 @@
-"""Run under torchrun: many jobs in one start of the ranks. Each leaves its output folder, with `error` if it failed."""
+"""Run under torchrun: many jobs in one start of the ranks.
+
+Each leaves its output folder, with what rank 0 `said`, and with `error` if it failed.
+"""
 
 import gc
+import io
 import json
 import sys
+import traceback
+from contextlib import redirect_stderr
 from pathlib import Path
 
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -16,6 +22,7 @@ from liger_dist.commands.train.outcome import TrainingError
 from liger_dist.commands.train.peers import Peers
 from liger_dist.commands.train.prepare import prepare
 from liger_dist.commands.train.resume import resumed
+from tests.commands.train import faults
 from tests.leaving import leave
 
 
@@ -39,18 +46,28 @@ for flags in json.loads(Path(sys.argv[1]).read_text()):
     gc.freeze()  # DeepSpeed collects garbage often, and would walk all imports and earlier engines each time
     peers.signal = flags.pop("signal", 0) * (peers.rank == peers.ranks - 1)  # as if the last rank alone had got it
     damaged = flags.pop("damage", None)
+    befall, said = faults.take(flags), io.StringIO()
     options = Options(**flags, nproc_per_node=peers.ranks)
     folder = Folder(options.output)
-    if peers.rank == 0:
-        if damaged:
-            (folder.path / damaged).write_bytes(b"")
-        (folder.path / ".node-0").mkdir(parents=True, exist_ok=True)
-        resumed(prepare(options, folder.path / ".node-0")[0], folder).write()
-    peers.barrier()
+    scratch = folder.path / ".node-0"
     try:
-        run(Job.read(folder.path / ".node-0" / "job.json"), peers)
+        with redirect_stderr(said):
+            if peers.rank == 0:
+                if damaged:
+                    (folder.path / damaged).write_bytes(b"")
+                scratch.mkdir(parents=True, exist_ok=True)
+                resumed(prepare(options, scratch)[0], folder).write()
+            peers.barrier()
+            with befall():
+                run(Job.read(scratch / "job.json"), peers)
     except TrainingError as error:
         (folder.path / "error").write_text(str(error))
+    except Exception:
+        if peers.ranks > 1:  # the others wait in a collective
+            raise
+        (folder.path / "error").write_text(traceback.format_exc())
+    if peers.rank == 0:
+        (folder.path / "said").write_text(said.getvalue())
     if options.sequence_parallel > 1:
         without_ulysses()
     peers.barrier()

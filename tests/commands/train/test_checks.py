@@ -8,17 +8,24 @@ import re
 import subprocess
 import sys
 
+import numpy as np
+import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from liger_dist.commands.cli import app
 from liger_dist.commands.train import launch, outcome
+from liger_dist.commands.train.data.batches import Size, collate
 from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.prepare import prepare
 from liger_dist.commands.train.records import write_record
-from tests.commands.train import support
+from tests.commands.train import stores, support
+
+LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+LATENT |= {"num_key_value_heads": 2, "n_routed_experts": 8, "moe_intermediate_size": 16}
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +98,6 @@ def test_the_command_line_imports_nothing_heavy():
         ({"precision": "fp16"}, "fp16 needs a GPU"),
         ({"lora_alpha": 4}, "--lora-alpha needs --lora or --qlora"),
         ({"lora": True, "lora_targets": "q_proj,v_prj"}, 'no layer "v_prj" to adapt; choose from down_proj,'),
-        ({"lora": True, "lora_targets": "lm_head"}, "shares its weight with another layer"),
         ({"qlora": True, "engine": "zero3"}, "ZeRO-3 cannot shard the 4-bit weights"),
         ({"steps": 2, "epochs": 2}, "give one"),
         ({"eval_share": 1}, "--eval-share lies between 0 and 1"),
@@ -219,6 +225,8 @@ def test_a_config_means_what_it_means_to_deepspeed(job):
             "it treats a document differently",
         ),
         ("gemma2", {"num_key_value_heads": 1}, "attention has a softcap"),
+        ("llama", {"attention_dropout": 0.1}, "dropout"),
+        ("deepseek_v3", LATENT, ""),
     ],
 )
 def test_a_model_that_cannot_take_documents_gets_padded_rows_and_no_sequence_parallelism(
@@ -226,10 +234,57 @@ def test_a_model_that_cannot_take_documents_gets_padded_rows_and_no_sequence_par
 ):
     model = support.save_model(tmp_path / "model", tokenizer, kind=kind, **settings)
     assert job(model=model).data.as_documents == (reason is None)
-    if reason:
+    if reason is not None:
         assert re.search(f"note: rows are padded.*{reason}", capsys.readouterr().err)
         with pytest.raises(ValueError, match=f"--sequence-parallel 2 cannot split .*{reason}"):
             job(model=model, sequence_parallel=2, nproc_per_node=2)
+
+
+def test_packs_that_attention_takes_only_by_a_mask_get_a_row_each(job, tmp_path, tokenizer):
+    data = job(model=support.save_model(tmp_path / "model", tokenizer, attention_dropout=0.1), pack=True).data
+    assert data.as_documents and not data.joined
+    packs = [[[np.arange(length, dtype=np.int32)] for length in lengths] for lengths in ((2, 3), (4,))]
+    batch = collate(packs, packs[0], Size.of(packs), torch.device("cpu"), data.as_documents, data.joined)
+    assert batch.position_ids.tolist() == [[0, 1, 0, 1, 2], [0, 1, 2, 3, 0]] and batch.labels[1, 4] == -100
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "complaint"),
+    [
+        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, {}, "cannot dequantise that format; name the"),
+        ({"quantization_config": {"quant_method": "novel"}}, {"lora": True}, "stored in novel: transformers refuses"),
+        ({"vocab_size": 400}, {}, r"embed_tokens.weight is stored with the shape \(\d+, 32\), and config.json"),
+        ({"tie_word_embeddings": False}, {"teacher": True}, "have no lm_head.weight .* name a teacher that has all"),
+    ],
+)
+def test_stored_weights_that_cannot_be_used(job, tmp_path, tokenizer, settings, options, complaint):
+    folder = stores.rewrite(support.save_model(tmp_path / "stored", tokenizer), **settings)
+    with pytest.raises(ValueError, match=complaint):
+        job(**{"teacher": folder} if "teacher" in options else options | {"model": folder})
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "complaint"),
+    [
+        ({}, {"lora": True, "lora_rank": 4}, "has --lora-rank 2, not 4; leave that flag out"),
+        ({}, {"random_init": True}, "leave out --random-init"),
+        ({"base_model_name_or_path": "/gone"}, {}, 'there is no such folder; set "base_model_name_or_path"'),
+        ({"base_model_name_or_path": None}, {}, "names no base model"),
+        ({"init_lora_weights": "pissa"}, {}, "rewrites its base model"),
+        ({"peft_type": "IA3"}, {}, "of type IA3, and not LoRA"),
+        ({"task_type": "SEQ_CLS"}, {}, "is an adapter for SEQ_CLS"),
+        ({"r": 3}, {}, "does not fit its base model: .*size mismatch"),
+        ({"target_modules": ["q_proj", "v_proj"]}, {}, "does not fit its base model: it lacks .*v_proj"),
+        ({"layers_to_transform": [0]}, {}, "does not fit its base model: that has no place for .*layers.1"),
+    ],
+)
+def test_an_adapter_that_cannot_be_gone_on_from(job, tmp_path, model, settings, options, complaint):
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora).save_pretrained(tmp_path / "adapter")
+    path = tmp_path / "adapter" / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    with pytest.raises(ValueError, match=complaint):
+        job(model=str(path.parent), **options)
 
 
 def test_epochs_count_passes_over_what_is_not_held_out(job):
@@ -330,8 +385,8 @@ def test_a_finished_run_without_a_checkpoint_is_not_started_again(base, job, hel
 
 
 def test_a_checkpoint_of_another_format_is_refused(base, held):
-    (held.checkpoint(2) / "checkpoint.json").write_text('{"format": 3}')
-    with pytest.raises(ValueError, match="has format 3, and this liger-dist reads up to 2"):
+    (held.checkpoint(2) / "checkpoint.json").write_text('{"format": 4}')
+    with pytest.raises(ValueError, match="has format 4, and this liger-dist reads up to 3"):
         train(**base, resume=True)
 
 
@@ -348,6 +403,18 @@ def test_out_of_memory_suggests_the_next_level(job):
     refusal = 'A "memory_budget" of 9 bytes would do'
     assert outcome.explain(job(memory_budget="1MiB"), MemoryError(refusal)) == refusal
     assert "try --fuse" in outcome.explain(job(fuse=False), torch.OutOfMemoryError())
+
+
+def test_out_of_memory_suggests_nothing_that_would_be_refused(job):
+    advice = outcome.explain(job(qlora=True, engine="zero2", nproc_per_node=2), torch.OutOfMemoryError())
+    assert "zero3" not in advice and "qlora" not in advice
+
+
+def test_a_refusal_by_a_rank_ends_with_the_status_of_bad_input(job, capsys):
+    refused = job()
+    status = outcome.note_failure(refused, 0, outcome.Refusal("no room"))
+    assert outcome.report(refused, Folder(refused.options.output), {0: status, 1: outcome.LOST_PEER}) == 2
+    assert "error: no room" in capsys.readouterr().err
 
 
 def test_a_cause_that_the_locale_cannot_encode_is_still_reported(job, capsys):

@@ -6,22 +6,17 @@ from importlib.util import find_spec
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from liger_dist.commands.train import export, pretrained
+from liger_dist.commands.train import pretrained
 from tests.commands.train import support
+from tests.commands.train.stores import stored
 from tests.commands.train.support import metrics
-
-pytest.importorskip("peft")
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "num_key_value_heads": 2}
 TRACKERS = [name for name in ("wandb", "mlflow") if find_spec(name)]
 SEEING = {"zero3": {}, "fsdp2": {"engine": "fsdp2"}, "lora": {"lora": True}}
-
-
-def stored(folder):
-    return {key: it for path in folder.glob("*.safetensors") for key, it in load_file(path).items()}
 
 
 def save_with_vision(folder, tokenizer):
@@ -91,16 +86,6 @@ def test_tensors_that_transformers_does_not_load_are_kept_but_no_stale_head(runs
     assert torch.equal(after["mtp.weight"], torch.ones(3))
     assert torch.equal(loaded.lm_head.weight, after["model.embed_tokens.weight"])
     assert not torch.equal(loaded.lm_head.weight, stored(runs / "model-extra")["lm_head.weight"])
-
-
-def test_such_tensors_join_a_model_that_is_saved_in_several_files(runs, tmp_path):
-    model = transformers.AutoModelForCausalLM.from_pretrained(runs / "extra" / "final")
-    model.save_pretrained(tmp_path, max_shard_size="20KB")
-    export._add_unloaded(str(runs / "model-extra"), model, tmp_path)
-    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
-    assert index.keys() == stored(runs / "extra" / "final").keys() and "mtp.weight" in load_file(
-        tmp_path / index["mtp.weight"]
-    )
 
 
 def test_generation_stops_at_the_token_that_answers_were_trained_with(runs, tokenizer):

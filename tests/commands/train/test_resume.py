@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from liger_dist.commands.train import identity
+from liger_dist.commands.train import identity, models
 from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.prepare import prepare
@@ -18,8 +18,7 @@ from liger_dist.commands.train.resume import resumed
 from tests.commands.train import support
 from tests.commands.train.support import metrics, weights
 from tests.compare import assert_close
-
-pytest.importorskip("peft")
+from tests.support import tiny
 
 # Release 97021d2 wrote these two runs of 2 steps, and the metrics of copies that it took on to step 5. The model has
 # dropout, and the rows have a "system" column and weights, which that release passed over.
@@ -120,6 +119,16 @@ def test_a_run_of_format_1_is_checked_too(tmp_path):
     zero(shard := next(tmp_path.glob("zero3/checkpoints/**/*optim_states.pt")))
     with pytest.raises(ValueError, match=f"no checkpoint is whole: .*{shard.name} is damaged"):
         settle(flags, tmp_path)
+
+
+def test_a_run_of_format_2_keeps_the_adapters_that_it_began_with(copy, tmp_path):
+    flags = copy("dpo") | {"steps": 2}
+    for path in Path(flags["output"]).glob("**/[rc]*.json"):
+        if "origin" in (record := json.loads(path.read_text())):
+            path.write_text(json.dumps(record | {"format": 2, "origin": record["origin"] | {"format": 2}}))
+    job = settle(flags, tmp_path)
+    adapted = models.with_adapters(job.options, job.origin, tiny("gpt_oss", head_dim=8, num_local_experts=4), True)
+    assert job.start == 1 and not adapted.base_model.targeted_parameter_names
 
 
 def test_deepspeeds_schedule_needs_no_warm_up_and_takes_a_new_rate_and_length(runs):

@@ -2,9 +2,10 @@
 
 import json
 import math
+import re
 import signal
-from importlib.util import find_spec
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from liger_dist.commands.train.data.samples import samples_of
 from liger_dist.commands.train.data.store import ids
 from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.loop import datasets
-from tests.commands.train import support
+from tests.commands.train import stores, support
 from tests.commands.train.support import metrics, weights
 from tests.compare import assert_close, error
 from tests.engines.support import ROOT
@@ -49,6 +50,16 @@ CASES = {
     "pack-convolution": {"engine": "fsdp2", "model": "convolution", **PACKED},
     **{f"{engine}-split": {"engine": engine, "sequence_parallel": 2} for engine in ("zero2", *SHARDED)},
     "split-pack": {"sequence_parallel": 2, "model": "window", "activations": "layer", **PACKED},
+    "balanced": {"model": "balanced"},
+    "balanced-packs": {"engine": "fsdp2", "model": "balanced", "fuse": False, "micro_batch_size": None, **PACKED},
+    "dpo-layer-dropout": {"loss": "dpo", "model": "opt", "activations": "layer"},
+    "dpo-sampling-router": {"engine": "fsdp2", "loss": "dpo", "model": "phimoe"},
+    "dpo-from-an-adapter": {"engine": "fsdp2", "loss": "dpo", "model": "adapter"},
+    "other-card": {"engine": "fsdp2", "other_card": True},
+    "other-card-pack": {"engine": "fsdp2", "other_card": True, "loss": "orpo", **PACKED | {"seq_len": 80}},
+    "own-head": {"model": "own-head"},
+    "fp8": {"model": "fp8", "engine": "fsdp2"},
+    "experts-lora": {"model": "gpt_oss", "lora": True},
     "split-lora": {"engine": "fsdp2", "sequence_parallel": 2, "lora": True, "memory_budget": "4GiB"},
 }
 HALVES = {
@@ -60,6 +71,7 @@ RESUMED = ("zero2", "zero3-lora", "fsdp2-lora", "zero3-dpo", "zero3-bf16", "fsdp
 RESUMED += ("fsdp2-qlora", "zero2-qlora")
 OTHERS = {
     "dropout": {"engine": "fsdp2", "model": "dropout"},
+    "always-noisy": {"engine": "fsdp2", "loss": "simpo", "fuse": False, "always_noisy": True},
     **{f"{engine}-qlora": {"engine": engine, "qlora": True} for engine in ("zero2", "fsdp2")},
     **{f"{engine}-nan": {"engine": engine, "lr": 1e30, "save_every": 1} for engine in SHARDED},
 }
@@ -69,6 +81,15 @@ CONFIG = {
     "train_batch_size": "auto",
     "liger_dist": {"activations": "mlp"},
 }
+
+
+def unrunnable(case, on_gpu):
+    """The reason why a case cannot run on this kind of device, if there is one."""
+    if on_gpu and "sequence_parallel" in case:
+        return "needs two ranks, and the GPU has one"
+    if not on_gpu and case.get("precision") == "fp16" and case["engine"] != "fsdp2":
+        return "DeepSpeed's fp16 needs a GPU"
+    return None
 
 
 # On a GPU machine the same cases run as one NCCL rank too, on the Triton kernels.
@@ -86,8 +107,21 @@ def runs(request, tmp_path_factory, model, tokenizer):
         "convolution": {"kind": "lfm2", "layer_types": ["conv", "full_attention"], "num_key_value_heads": 1},
         "gpt2": {"kind": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
         "moe": {"kind": "mixtral", "num_local_experts": 2, "num_key_value_heads": 1, "tie_word_embeddings": False},
+        "opt": {"kind": "opt", "ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.2, "layerdrop": 0.01},
+        "own-head": {"tie_word_embeddings": False},
+        "fp8": {},
     }
+    variants["opt"]["enable_bias"] = False  # that of the keys has no gradient, and Adam would magnify its rounding
+    routed = variants["moe"] | {"num_local_experts": 4, "num_experts_per_tok": 2}
+    variants["balanced"] = routed | {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    variants["phimoe"] = routed | {"kind": "phimoe", "router_jitter_noise": 0.3, "input_jitter_noise": 0.1}
+    variants["gpt_oss"] = routed | {"kind": "gpt_oss", "head_dim": 16}
     paths = {name: support.save_model(folder / f"model-{name}", tokenizer, **it) for name, it in variants.items()}
+    stores.rewrite(paths["own-head"], tie_word_embeddings=True)
+    stores.in_fp8(paths["fp8"])
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], lora_dropout=0.2, init_lora_weights=False)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora).save_pretrained(folder / "adapter")
+    paths["adapter"] = str(folder / "adapter")
     paths |= {"auto": str(folder / "auto.json"), "offload": str(ROOT / "configs" / "zero3_offload.json")}
 
     def job(name, case):
@@ -105,18 +139,21 @@ def runs(request, tmp_path_factory, model, tokenizer):
             options["config"] = str(folder / "shard.json")
         return options | case | {key: paths[value] for key, value in case.items() if value in paths}
 
-    cases = {name: case for name, case in (CASES | HALVES | OTHERS).items() if find_spec("peft") or "lora" not in case}
-    if not on_gpu:
-        del cases["zero3-fp16"]
-    cases = {name: case for name, case in cases.items() if not (on_gpu and "split" in name)}
-    cases = {name: case for name, case in cases.items() if find_spec("bitsandbytes") or "qlora" not in case}
+    every = CASES | HALVES | OTHERS
+    cases = {name: case for name, case in every.items() if not unrunnable(case, on_gpu)}
     jobs = [job(name, case) for name, case in cases.items()]
     for name in filter(cases.__contains__, RESUMED):
         jobs += [job(f"{name}-resumed", cases[name]) | more for more in ({"signal": signal.SIGTERM}, {"resume": True})]
     support.run_jobs(folder, jobs, ranks=1 if on_gpu else 2, gpu=on_gpu)
-    return lambda name: (
-        folder / name if (folder / name).exists() else pytest.skip("needs a package, a GPU or two ranks")
-    )
+
+    def output(name):
+        if reason := unrunnable(every[name.removesuffix("-resumed")], on_gpu):
+            pytest.skip(reason)
+        failed = (folder / name / "error").exists()
+        assert failed == name.endswith(("-nan", "-noisy")), failed and (folder / name / "error").read_text()
+        return folder / name
+
+    return output
 
 
 def logprobs(model, tokens):
@@ -136,7 +173,7 @@ def stock_loss(options, model, frozen, samples):
     chosen = [taken(model, sample[0]) for sample in samples]
     nll = -torch.cat(chosen).mean()
     if options.loss == "ce":
-        return nll
+        return nll + balancing_loss(model, [tokens for (tokens,) in samples])
     losses = []
     for good, (first, second) in zip(chosen, samples, strict=True):
         bad = taken(model, second)
@@ -150,6 +187,15 @@ def stock_loss(options, model, frozen, samples):
         else:
             losses.append(nll - F.logsigmoid(0.1 * (good.sum() - bad.sum())))
     return torch.stack(losses).mean()
+
+
+def balancing_loss(model, rows):
+    """The model's own, on all the rows at once."""
+    if not getattr(model.config, "output_router_logits", False):
+        return 0
+    padded = torch.nn.utils.rnn.pad_sequence([torch.from_numpy(ids(it)).long() + 1 for it in rows], batch_first=True)
+    output = model((padded - 1).clamp(min=0), attention_mask=(padded > 0).long())
+    return model.config.router_aux_loss_coef * output.aux_loss
 
 
 def distillation(options, student, teacher, tokens):
@@ -166,11 +212,17 @@ def stock_run(output):
     job = Job.read(output / ".node-0" / "job.json")
     options = job.options
     data, held_out = datasets(job)
-    frozen = models.load(job, torch.float32, teacher=bool(options.teacher)).double().requires_grad_(False)
-    model = models.load(job, torch.float32)
-    model.set_experts_implementation("eager")  # the grouped product has no float64
+    frozen, model = models.load(job, torch.float32, teacher=bool(options.teacher)), models.load(job, torch.float32)
+    for each in (frozen, model):
+        each.set_experts_implementation("eager")  # the grouped product has no float64
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    model = models.with_adapters(options, job.origin, model, in_fp32=True).double()
+    if job.model.adapter:
+        frozen, model = (
+            peft.PeftModel.from_pretrained(it, job.model.adapter, is_trainable=True) for it in (frozen, model)
+        )
+    else:
+        model = models.with_adapters(options, job.origin, model, in_fp32=True)
+    frozen, model = frozen.double().requires_grad_(False).eval(), model.double().eval()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [{"params": [it], "weight_decay": 0.5 * (it.ndim > 1)} for it in trained]
     optimizer, lines = torch.optim.AdamW(groups), []
@@ -186,9 +238,8 @@ def stock_run(output):
         optimizer.zero_grad()
         lines.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": lr})
         if step > 1:
-            lines[-1]["eval_loss"] = stock_loss(
-                options, model, frozen, [held_out[i][0] for i in range(len(held_out))]
-            ).item()
+            rows = [held_out[i][0] for i in range(len(held_out))]
+            lines[-1]["eval_loss"] = stock_loss(options, model, frozen, rows).item()
     return lines, before, (model.merge_and_unload() if options.lora else model).state_dict()
 
 
@@ -212,9 +263,41 @@ def test_rows_are_documents_where_the_model_allows_it(runs, name, expected):
     assert Job.read(runs(name) / ".node-0" / "job.json").data.as_documents == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "note"),
+    [
+        *((name, None) for name in ("zero3", "fsdp2-lora", "zero3-dpo", "fsdp2-teacher", "pack", "balanced")),
+        *((name, None) for name in ("zero3-bf16", "fsdp2-bf16", "fsdp2-qlora", "dpo-from-an-adapter")),
+        ("dropout", "rows are padded"),
+        ("other-card", "rows are padded"),
+        ("other-card-pack", "each pack is a row"),
+        ("pack-stock", "each pack is a row"),
+    ],
+)
+def test_rows_are_joined_only_where_attention_is_seen_to_take_documents(runs, name, note):
+    found = re.search("rows are padded|each pack is a row", (runs(name) / "said").read_text())
+    assert (found and found[0]) == note
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.get("loss") == "dpo"])
+def test_dpo_starts_at_log_two_whatever_the_noise_is_called(runs, name):
+    assert metrics(runs(name))[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_noise_that_cannot_be_turned_off_is_refused_before_the_first_step(runs):
+    output = runs("always-noisy")
+    assert "even in eval mode" in (output / "error").read_text() and not (output / "metrics.jsonl").exists()
+
+
+def test_default_adapters_reach_stacked_experts(runs):
+    before, after = weights(runs("experts-lora").with_name("model-gpt_oss")), weights(runs("experts-lora") / "final")
+    moved = {key.rpartition(".mlp.")[2] for key in before if ".mlp." in key and error(after[key], before[key])}
+    assert moved == {"experts.gate_up_proj", "experts.down_proj"}
+
+
 @pytest.mark.parametrize("engine", ["zero2", "fsdp2"])
 def test_qlora_trains_as_one_stock_process_does_on_4_bit_weights(runs, engine, model, request):
-    output, peft = runs(f"{engine}-qlora"), pytest.importorskip("peft")
+    output = runs(f"{engine}-qlora")
     job = Job.read(output / ".node-0" / "job.json")
     # Each kind of device rounds to 4 bits in its own way.
     stock = models.load(job, torch.float32, device=torch.device("cuda" if "gpu" in request.node.name else "cpu")).to(
@@ -237,7 +320,7 @@ def test_qlora_trains_as_one_stock_process_does_on_4_bit_weights(runs, engine, m
     assert error(actual[key], weights(model)[key]) > 0
 
 
-@pytest.mark.parametrize("name", ["fsdp2", "fsdp2-lora", "fsdp2-new", "fsdp2-teacher"])
+@pytest.mark.parametrize("name", ["fsdp2", "fsdp2-lora", "fsdp2-new", "fsdp2-teacher", "fp8"])
 def test_under_fsdp2_one_rank_alone_loads_the_model(runs, name):
     assert [path.name for path in runs(name).glob(".node-0/loaded-*")] == ["loaded-0"]
 
@@ -292,7 +375,7 @@ def test_the_output_has_a_stock_model_its_tokenizer_and_tensorboard_events(runs,
 
 
 def test_the_saved_adapter_gives_the_merged_model(runs, model):
-    output, peft = runs("zero3-lora"), pytest.importorskip("peft")
+    output = runs("zero3-lora")
     adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), output / "final" / "adapter")
     tokens = torch.arange(20)[None]
     assert_close(adapted(tokens).logits, AutoModelForCausalLM.from_pretrained(output / "final")(tokens).logits)

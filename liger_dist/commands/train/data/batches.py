@@ -33,7 +33,8 @@ class Size(NamedTuple):
 class Batch:
     """One forward's sequences; of pairs, all the chosen and then all the rejected.
 
-    With `position_ids` they are the documents of one row. Without, each has a row, and is padded on the right.
+    With `position_ids` they are the documents of one row, or of one row for each pack. Without, each has a row. Rows
+    are padded on the right.
     The shares are this batch's part of the whole step, over every rank and every accumulated forward. A mean over
     this batch, times its share, sums to the mean over the step.
     """
@@ -42,6 +43,7 @@ class Batch:
     labels: Tensor
     position_ids: Tensor | None
     lengths: list[int]
+    starts: list[int]  # of the sequences, in the flattened rows
     trained: int
     row_share: float
     token_share: float  # of the trained tokens; of pairs, the chosen ones
@@ -63,15 +65,19 @@ class Batch:
         return {name: tensor.chunk(count, 1)[index].contiguous() for name, tensor in whole.items()}
 
     def real(self) -> Tensor:
-        """(sequences, longest): what is not padding."""
-        device = self.input_ids.device
-        return torch.arange(max(self.lengths), device=device) < torch.tensor(self.lengths, device=device)[:, None]
+        """In the shape of `input_ids`: what is not padding."""
+        real = np.zeros(self.input_ids.numel(), bool)
+        for start, length in zip(self.starts, self.lengths, strict=True):
+            real[start : start + length] = True
+        return torch.from_numpy(real).view_as(self.input_ids).to(self.input_ids.device)
 
     def by_sequence(self, values: Tensor) -> Tensor:
         """Values in the shape of `input_ids` as (sequences, longest). Documents are padded with zeros."""
         if self.position_ids is None:
             return values
-        return torch.stack([F.pad(it, (0, max(self.lengths) - len(it))) for it in values[0].split(self.lengths)])
+        flat, longest = values.flatten(), max(self.lengths)
+        spans = zip(self.starts, self.lengths, strict=True)
+        return torch.stack([F.pad(flat[start : start + length], (0, longest - length)) for start, length in spans])
 
 
 def spread(samples: Sequence[Sample], ranks: int, forwards: int, most: int | None) -> list[list[list[Sample]]]:
@@ -100,27 +106,39 @@ def dealt(samples: list[Sample], ranks: int, forwards: int) -> list[list[list[Sa
 
 
 def collate(
-    samples: list[Sample], spare: Sample, whole: Size, device: torch.device, as_documents: bool, one_row: bool = False
+    samples: list[Sample],
+    spare: Sample,
+    whole: Size,
+    device: torch.device,
+    as_documents: bool,
+    joined: bool = True,
+    one_row: bool = False,
 ) -> Batch:
     """Sharded ranks must call the model in step, so with no samples the `spare` one runs, at no weight.
 
-    A full rectangle has no padding, and attention is faster on it. It is joined only for `one_row`.
+    Documents are `joined` into one row, or else into one for each sample. A full rectangle has no padding, and
+    attention is faster on it. It is joined only for `one_row`.
     """
-    rows = [row for sample in samples for row in sample] or spare[:1]
+    packs = samples or [spare[:1]]
+    rows = [row for pack in packs for row in pack]
     sequences = [sequence for side in zip(*rows, strict=True) for sequence in side]
     lengths, own = list(map(len, sequences)), Size.of(samples)
-    positions = None
-    if one_row or (as_documents and min(lengths) < max(lengths)):
-        # No document's first token has a label, so none is predicted from the document before it.
-        tokens: Tokens = np.concatenate(sequences)[None]
-        positions = _tensor(np.concatenate([np.arange(length) for length in lengths])[None], device)
-    else:
-        tokens = np.full((len(sequences), max(lengths)), ~0, np.int32)
-        for row, sequence in zip(tokens, sequences, strict=True):
-            row[: len(sequence)] = sequence
+    # The row of the batch that each sequence goes to.
+    homes = list(range(len(sequences)))
+    if documents := one_row or (as_documents and min(lengths) < max(lengths)):
+        homes = [0 if joined else at for at, pack in enumerate(packs) for _ in pack] * len(rows[0])
+    width = int(np.bincount(homes, lengths).max())
+    # No document's first token has a label, so none is predicted from the document before it.
+    tokens: Tokens = np.full((max(homes) + 1, width), ~0, np.int32)
+    positions, filled, starts = np.zeros_like(tokens), [0] * len(tokens), []
+    for home, sequence in zip(homes, sequences, strict=True):
+        first, filled[home] = filled[home], filled[home] + len(sequence)
+        tokens[home, first : filled[home]], positions[home, first : filled[home]] = sequence, np.arange(len(sequence))
+        starts.append(home * width + first)
     input_ids, labels = _tensor(ids(tokens), device), _tensor(np.where(tokens < 0, IGNORE, tokens), device)
+    position_ids = _tensor(positions, device) if documents else None  # each token of padding is a document
     shares = own.rows / whole.rows, own.trained / whole.trained
-    return Batch(input_ids, labels, positions, lengths, Size.of([rows]).trained, *shares)
+    return Batch(input_ids, labels, position_ids, lengths, starts, Size.of([rows]).trained, *shares)
 
 
 def _tensor(values: np.ndarray, device: torch.device) -> Tensor:

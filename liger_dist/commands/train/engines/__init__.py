@@ -6,9 +6,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
-from liger_dist.commands.train import sequence
+from liger_dist.commands.train import pretrained, sequence
 from liger_dist.commands.train.job import Job
 
 
@@ -43,7 +42,7 @@ class Engine(Protocol):
 def build_engine(job: Job, device: torch.device) -> Engine:
     groups = None
     if (parts := job.options.sequence_parallel) > 1:
-        groups = sequence.register(AutoConfig.from_pretrained(job.options.model), parts)
+        groups = sequence.register(pretrained.config_of(job.model), parts)
     if job.recipe.engine == "fsdp2":
         from liger_dist.commands.train.engines.fsdp2 import Fsdp2
 

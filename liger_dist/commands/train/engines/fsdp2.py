@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,14 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
-from transformers import AutoConfig
 
 import liger_dist
-from liger_dist.commands.train import models
+from liger_dist.commands import quantised
+from liger_dist.commands.train import models, pretrained
 from liger_dist.commands.train.engines import broadcast
 from liger_dist.commands.train.job import Job
 from liger_dist.fsdp import shard
+from liger_dist.report import say
 
 
 class Fsdp2:
@@ -27,30 +29,32 @@ class Fsdp2:
         self._plain = job.options.adapted and job.recipe.ranks == 1
         # Trained weights are their own fp32 master copies. Frozen ones need none.
         dtype = job.recipe.dtype if job.options.adapted else torch.float32
-        self.model = self.module = self._build(
-            dtype, False, job.recipe.fusion, lambda it: models.with_adapters(job.options, job.origin, it, in_fp32=True)
-        )
+        adapt = partial(models.with_adapters, job.options, job.origin, in_fp32=True, stored=job.model)
+        self.model = self.module = self._build(dtype, False, job.recipe.fusion, adapt)
         self._trained = {name: it for name, it in self.model.named_parameters() if it.requires_grad}
         self._optimizer = torch.optim.AdamW(models.parameter_groups(job, self.model), job.recipe.lr, fused=True)
         self._scaler = torch.amp.GradScaler(device.type, enabled=job.recipe.precision == "fp16")
 
     def frozen(self, teacher: bool) -> Any:
         fusion = self._job.recipe.fusion | {"activations": "keep", "memory_budget": None}
-        return self._build(self._job.recipe.dtype, teacher, fusion, lambda it: it.requires_grad_(False).eval())
+        freeze = partial(models.frozen, self._job.stored(teacher), in_fp32=True)
+        return self._build(self._job.recipe.dtype, teacher, fusion, freeze)
 
     def _build(self, dtype: torch.dtype, teacher: bool, fusion: dict[str, Any], finish: Callable[[Any], Any]) -> Any:
         job, whole = self._job, None
-        name = job.options.teacher if teacher else job.options.model
-        config = AutoConfig.from_pretrained(name)
-        if job.recipe.ranks == 1 or (job.options.qlora and not teacher):
+        stored = job.stored(teacher)
+        settings = quantised.settings_of(pretrained.stored_config(stored))
+        if job.recipe.ranks == 1 or models.in_four_bits(job, teacher):
             model = finish(models.load(job, dtype, teacher, self._device)).to(self._device)
-        elif hasattr(config, "quantization_config"):  # its modules are not those that its config builds
+        elif teacher and settings and quantised.obstacle(settings):  # its modules are not those that its config builds
             model = finish(models.load(job, dtype, teacher))
         else:
             whole = finish(models.load(job, dtype, teacher)) if dist.get_rank() == 0 else None
-            model = broadcast.conform(finish(models.outline(job.origin, config, dtype)), whole)
-        liger_dist.apply(model, fusion)
-        if not self._plain:
+            model = broadcast.conform(finish(models.outline(job.origin, pretrained.config_of(stored), dtype)), whole)
+        report = liger_dist.apply(model, fusion)
+        if self._plain:
+            say(report)  # as `shard` does
+        else:
             packed = {it for it in model.parameters() if not it.is_floating_point()}  # each rank keeps all of these
             policy = MixedPrecisionPolicy(job.recipe.dtype, reduce_dtype=torch.float32)
             shard(model, mp_policy=policy, ignored_params=packed or None)

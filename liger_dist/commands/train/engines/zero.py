@@ -14,7 +14,8 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 import liger_dist
 from liger_dist._internals.engines import skip_cpu_all_reduce
-from liger_dist.commands.train import models, schedule
+from liger_dist.commands import quantised
+from liger_dist.commands.train import models, pretrained, saved_adapter, schedule
 from liger_dist.commands.train.job import Job
 from liger_dist.deepspeed import initialize
 
@@ -30,7 +31,7 @@ class Zero:
         # zero.Init joins the process group before `initialize` can keep DeepSpeed from compiling this on a CPU.
         skip_cpu_all_reduce(deepspeed)
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
-        self.module = models.with_adapters(job.options, job.origin, self._load(teacher=False), in_fp32=False)
+        self.module = models.with_adapters(job.options, job.origin, self._load(teacher=False), False, job.model)
         groups = models.parameter_groups(job, self.module)
         if "optimizer" in self._config:
             given: dict[str, Any] = {"model_parameters": groups}
@@ -45,9 +46,16 @@ class Zero:
 
     def _load(self, teacher: bool) -> Any:
         # While this lives, transformers shards each weight as it loads it under ZeRO-3. New weights are drawn whole,
-        # so that they don't depend on the engine or on the number of ranks.
-        drawn = self._job.options.random_init and not teacher
-        sharding = None if drawn else HfDeepSpeedConfig(copy.deepcopy(self._config))
+        # so that they don't depend on the engine or on the number of ranks. Weights that are dequantised, or that an
+        # adapter replaces or measures, must be whole for that.
+        stored = self._job.stored(teacher)
+        whole = (
+            (self._job.options.random_init and not teacher)
+            or stored.absent
+            or quantised.settings_of(pretrained.stored_config(stored))
+            or (stored.adapter and saved_adapter.needs_whole_weights(stored.adapter))
+        )
+        sharding = None if whole else HfDeepSpeedConfig(copy.deepcopy(self._config))
         try:
             device = None if self._job.recipe.engine == "zero3" else self._device
             return models.load(self._job, self._job.recipe.dtype, teacher, device)
@@ -56,7 +64,7 @@ class Zero:
             unset_hf_deepspeed_config()
 
     def frozen(self, teacher: bool) -> Any:
-        model = self._load(teacher).requires_grad_(False).eval()
+        model = models.frozen(self._job.stored(teacher), self._load(teacher), in_fp32=False)
         fusion = self._job.recipe.fusion | {"activations": "keep", "memory_budget": None}
         if self._job.recipe.engine != "zero3":
             liger_dist.apply(model, fusion)

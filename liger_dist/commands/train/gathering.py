@@ -1,0 +1,51 @@
+"""The trained model's weights by name: whole on rank 0's host, or as stand-ins that take no memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from liger_dist._internals.modules import whole_shape
+from liger_dist.commands import quantised
+from liger_dist.commands.train.engines import Engine
+from liger_dist.commands.train.export import Export, Weights
+from liger_dist.commands.train.job import Job
+
+
+def entries(engine: Engine) -> Weights:
+    """The state dict, without the scales that a 4-bit weight adds to it."""
+    module = engine.module
+    own = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+    return {name: tensor for name, tensor in module.state_dict(keep_vars=True).items() if name in own}
+
+
+def adapter_entries(job: Job, engine: Engine) -> Weights:
+    """All that PEFT may save, and little more."""
+    module = engine.module
+    ends = (module.get_input_embeddings(), module.get_output_embeddings()) if job.model.embeddings else ()
+    held = {parameter for end in ends for parameter in end.parameters()}
+    found = entries(engine).items()
+    return {name: it for name, it in found if it.requires_grad or not isinstance(it, nn.Parameter) or it in held}
+
+
+def stand_ins(weights: Weights) -> Weights:
+    return _copies(weights, lambda _, tensor: torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta"))
+
+
+def gathered(weights: Weights, engine: Engine, export: Export | None) -> Weights:
+    """Every rank calls this, and the one with the `export` gets the values. No device ever holds the whole model."""
+
+    def gather(name: str, tensor: Tensor) -> Tensor:
+        with engine.gathered(tensor) as whole:
+            return whole.detach().to(device="cpu", dtype=export.dtype_of(name), copy=True) if export else tensor
+
+    return _copies(weights, gather)
+
+
+def _copies(weights: Weights, copy: Callable[[str, Tensor], Tensor]) -> Weights:
+    """Tied weights stay tied. A 4-bit one is handed on as it is, since each rank has all of it."""
+    copies: dict[int, Tensor] = {}
+    for name, tensor in weights.items():
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tensor if quantised.is_packed(tensor) else copy(name, tensor)
+    return {name: copies[id(tensor)] for name, tensor in weights.items()}

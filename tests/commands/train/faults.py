@@ -1,0 +1,67 @@
+"""What can befall a job of `jobs.py`. Each is named by a key beside the job's flags."""
+
+import errno
+import resource
+import shutil
+import sys
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from liger_dist.commands.train import saving
+
+
+@contextmanager
+def file_limit(size, flags):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        with mock.patch.object(sys, "dont_write_bytecode", True):  # cut off, it would break every later import
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def disk(state, flags):
+    if state == "full":
+        return mock.patch("shutil.disk_usage", return_value=shutil.disk_usage(".")._replace(free=1000))
+    return mock.patch.object(saving, "sync", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+
+
+def vanishes(_, flags):
+    """The model's folder, during the run."""
+
+    def final(*arguments, write=saving.final):
+        shutil.rmtree(flags["model"])
+        write(*arguments)
+
+    return mock.patch.object(saving, "final", final)
+
+
+def unmergeable(_, flags):
+    return mock.patch("peft.tuners.lora.layer.Linear.merge", side_effect=NotImplementedError("it cannot be merged"))
+
+
+def always_noisy(_, flags):
+    return mock.patch.object(LlamaRMSNorm, "forward", lambda self, x: x + torch.rand_like(x))
+
+
+def other_card(_, flags):
+    """As on a card without FlashAttention, which the launcher's trial on a CPU cannot see."""
+    return mock.patch.object(torch.backends.cuda, "flash_sdp_enabled", lambda: False)
+
+
+def take(flags):
+    """Takes their keys out of `flags`, and returns a function that starts them."""
+    kinds = (file_limit, disk, vanishes, unmergeable, always_noisy, other_card)
+    given = [(kind, value) for kind in kinds if (value := flags.pop(kind.__name__, None))]
+
+    def start():
+        stack = ExitStack()
+        for kind, value in given:
+            stack.enter_context(kind(value, flags))
+        return stack
+
+    return start
