@@ -1,6 +1,7 @@
 """Load a model for training, or build its outline."""
 
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 import transformers
@@ -70,7 +71,9 @@ def at_full_size(
         settings["dequantize"] = True
     try:
         options |= {"device_map": device or "cpu", "output_loading_info": True}
-        source, found = kind.from_pretrained(stored.base, config=config, dtype=dtype, **options)
+        # Rank 0 may be alone here, and compressed-tensors would share out its work among all ranks.
+        with mock.patch.object(torch.distributed, "is_initialized", lambda: False):
+            source, found = kind.from_pretrained(stored.base, config=config, dtype=dtype, **options)
         if found["missing_keys"]:
             raise ValueError(f"its files have no {min(found['missing_keys'])}")
     except (ValueError, RuntimeError, ImportError, KeyError) as error:
