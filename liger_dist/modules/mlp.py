@@ -181,13 +181,13 @@ def _product(form: MlpForm, *projected: Tensor) -> Tensor:
 def _in_tiles(guard: Guard, function: Callable[[Tensor], Tensor], x: Tensor, tile_tokens: int | None) -> Tensor:
     """`function(x)` for one that treats each token alone, with one checkpoint a tile, or one in all without a size."""
 
-    def tile(repeatable: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    def tile(rows: Tensor) -> Tensor:
         expect_recompute()
         with native_linear():
-            return repeatable(rows.clone() if guard.raw else rows)  # or a change to its memory would be made twice
+            return function(rows.clone() if guard.raw else rows)  # or a change to its memory would be made twice
 
     def checkpointed(rows: Tensor) -> Tensor:
-        return checkpoint(tile, as_in_first_run(guard, function), rows, use_reentrant=False)
+        return checkpoint(as_in_first_run(guard, tile), rows, use_reentrant=False)
 
     rows = x.reshape(-1, x.shape[-1])
     if tile_tokens is None or len(rows) <= tile_tokens:

@@ -26,7 +26,6 @@ from liger_dist.recompute.offload import Offloader, check_host_memory
 from liger_dist.recompute.pending import expect_recompute
 from liger_dist.recompute.scope import Scope, current
 from liger_dist.report import looked_at, note, set_path
-from liger_dist.state.saved import as_in_first_run
 
 RECOMPUTING = ("layer", "offload", "fit")
 _NO_CACHE = (Tensor, tuple, list, dict, str, int, float, type(None))
@@ -109,10 +108,7 @@ class LayerAtLevel(FusedLayer):
         if scope is None or only_blocks or scope.level == "keep" or not torch.is_grad_enabled():
             self._watch.release() if self._watch else None
             return (scope or Scope("keep", 0)).run(forward, hidden, only_blocks)
-        guard = self.guard(exact=False)
-        scope.trusts_versions = not guard.raw
-        if scope.stops_early:  # a checkpoint will call the modules again
-            forward = as_in_first_run(guard, forward)
+        scope.guard = self.guard(exact=False)
         return scope.run(forward, hidden, False)
 
     def _settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Mask | None]:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from liger_dist.recompute.lean import Lean
 from liger_dist.recompute.offload import Offloader, Saved, SavedTensors
 from liger_dist.recompute.pending import expect_recompute
 from liger_dist.recompute.scope import Scope
+from liger_dist.state.saved import as_in_first_run
 
 
 class Recompute(Scope):
@@ -55,8 +56,9 @@ class Recompute(Scope):
                 self._saved.release(self._apart)
 
         kept = self._saved.put(self._private(hidden))
+        repeatable = once_or_again if self.guard is None else as_in_first_run(self.guard, once_or_again)
         # The input is saved above. The argument only tells the checkpoint whose random state to restore.
-        output = checkpoint(once_or_again, hidden.new_empty(0), use_reentrant=False)
+        output = checkpoint(repeatable, hidden.new_empty(0), use_reentrant=False)
         self._results = [self._kept(result) for result in self._pending]
         self._pending.clear()
         self._saved.close()
@@ -74,8 +76,7 @@ class Recompute(Scope):
         assert hooks is not None
         (self._pack, unpack), self._held = hooks, None
 
-        @autograd.never_compiled  # compiled autograd would trace it
-        def unpack_and_prefetch(packed: tuple[Any, bool]) -> Tensor:
+        def prefetching(packed: tuple[Any, bool]) -> Tensor:
             tensor = unpack(packed[0])
             if packed[1]:  # attention's backward, the layer's peak, is over
                 self._saved.prefetch()
@@ -83,7 +84,11 @@ class Recompute(Scope):
 
         watch: Any = _Attention(self) if self._replay and autograd.DISPATCH_MODE else nullcontext()
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self, unpack_and_prefetch), watch, native_linear():
+            with (
+                torch.autograd.graph.saved_tensors_hooks(self, partial(_uncompiled, prefetching)),
+                watch,
+                native_linear(),
+            ):
                 return forward(self, hidden)
         finally:
             del self._pack  # it holds the checkpoint, which holds this object
@@ -132,12 +137,11 @@ class Recompute(Scope):
             apart.append(saved.put(tensor))
             return apart[-1]
 
-        @autograd.never_compiled
         def unpack(item: Saved) -> Tensor:
             saved.fetch(apart)
             return saved.take(item)
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack), self.no_attention():
+        with torch.autograd.graph.saved_tensors_hooks(pack, partial(_uncompiled, unpack)), self.no_attention():
             result = function()
         if self._results is None:
             self._pending.append(_Result((self._private(result), result.requires_grad), None, generator.get_state()))
@@ -168,6 +172,12 @@ class Recompute(Scope):
             return None
         result.values = tuple(self._saved.put(value) if isinstance(value, Tensor) else value for value in result.values)
         return result
+
+
+@autograd.never_compiled
+def _uncompiled(unpack: Callable[[Any], Tensor], packed: object) -> Tensor:
+    """Compiled autograd would trace a hook. To decorate the hook itself would make a cycle, which holds the layer."""
+    return unpack(packed)
 
 
 def _generator(device: torch.device) -> torch.Generator:

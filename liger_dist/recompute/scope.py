@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import saved_tensor_hooks
+from liger_dist.state.guard import Guard
 
 _NOTHING = nullcontext()
 
@@ -21,12 +22,17 @@ class Scope:
 
     stops_early = False  # whether it is a checkpoint, whose recompute stops once all is saved
     rebuilds = False  # whether the blocks keep only their inputs, and compute the rest again by themselves
-    trusts_versions = True  # whether no code in the layer changes a tensor in a way that autograd cannot see
     rebuilds_all = False  # whether they then do so even with what is dear: attention's results, and an MLP's
+    guard: Guard | None = None  # of the layer, if modules in it run their own code
 
     def __init__(self, level: str, tile_tokens: int) -> None:
         self.level, self.tile_tokens = level, tile_tokens
         self.reached = "keep"  # the furthest level that has changed what the layer keeps
+
+    @property
+    def trusts_versions(self) -> bool:
+        """Whether no code in the layer changes a tensor in a way that autograd cannot see."""
+        return self.guard is None or not self.guard.raw
 
     def run(self, forward: "Callable[[Scope, Tensor], Any]", hidden: Tensor, only_blocks: bool) -> Any:
         """`only_blocks`: no module runs its own code, and attention keeps no more than its inputs and results."""

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -190,7 +191,7 @@ def our_update(engine_name, case, device):
             engine.backward_and_step(loss * dist.get_world_size())
     assert case.variant != "own projection" or "not in tiles" not in str(report_of(model)), report_of(model)
     if "lora" in case.variant:
-        assert "2 of 2 layers" in str(report_of(model)), report_of(model)
+        assert re.search("2 of 2 layers take|2 take it for attention", str(report_of(model))), report_of(model)
     # ZeRO-3 ties a weight that is read outside its module to the caller, and then holds it whole for all of that call.
     head = id(next(model.get_output_embeddings().parameters())) if engine_name == "zero3" else None
     assert not any(head in vars(module).get("_external_params", ()) for module in model.modules())

@@ -152,7 +152,7 @@ def train(engine, variant, model_folder, output):
         twin = copy.deepcopy(model)
         twin.lm_head.weight.data.zero_()
         bare = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-        result["numbers"]["unwrapped loss"] = [each(prompt, labels=prompt).loss.item() for each in (bare, twin)]
+        result["numbers"]["unwrapped loss"] = [each.train()(prompt, labels=prompt).loss.item() for each in (bare, twin)]
     return result
 
 

@@ -150,7 +150,7 @@ pickle.dump(models, open(sys.argv[1] + "/models", "wb"))
 
 
 @pytest.mark.parametrize("release", ["97021d2", "d87a00b"])
-def test_a_model_that_a_release_pickled_opens_and_trains(release, tmp_path):
+def test_a_model_that_a_release_pickled_opens_and_trains(release, tmp_path, capfd):
     archive = shutil.which("git") and subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
     if not archive or archive.returncode:
         pytest.skip("needs the history")
@@ -158,6 +158,10 @@ def test_a_model_that_a_release_pickled_opens_and_trains(release, tmp_path):
     tiny("mixtral").save_pretrained(tmp_path)
     subprocess.run([sys.executable, "-c", PICKLE, tmp_path], cwd=tmp_path, env=environment(), check=True)
     for model, level in zip(pickle.loads((tmp_path / "models").read_bytes()), ("lean", "fit", "keep"), strict=True):
+        if (release, level) == ("97021d2", "keep"):  # it left nothing on the model itself that could fuse it anew
+            assert_same_step(tiny("mixtral"), model, **batch())
+            assert "call `liger_dist.apply` on it" in capfd.readouterr().err
+            liger_dist.apply(model, activations=level, loss=False)
         for inputs in (batch(), padded([11, 4])):
             assert_same_step(tiny("mixtral"), model, **inputs)
         report = report_of(model)
