@@ -131,7 +131,7 @@ class Trunk(Rules):
         if drop:
             self._check_call()
         # With all tokens there, a layer that has changed since can go back to a dense mask by itself, and says so.
-        key, guards = ("documents", *form_of(self._arguments)), list[Guard]()
+        key, guards = ("documents", *form_of(self._arguments)), list[Guard | None]()
         for path in self._paths[: None if drop or key not in own.verdicts or self._config.strict else 1]:
             layer = swap_of(unwrapped([*_along(trunk, path)][-1]), LayerAtLevel)
             guards.append(layer.check_documents(partial(weights_of, trunk), drop, not guards, *call))  # type: ignore[union-attr]
