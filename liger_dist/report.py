@@ -40,11 +40,8 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"liger-dist: {len(self.fused)} fused, {len(self.skipped)} skipped, activations: {self.activations}"]
-        width = max(map(len, ("loss", *self.fused.values()))) + 1
-        lines += [f"  fused    {part:<{width}}{count:>4} x {name}" for (name, part), count in _grouped(self.fused)]
-        lines += [
-            f"  skipped  {count:>{width + 4}} x {name}: {reason}" for (name, reason), count in _grouped(self.skipped)
-        ]
+        lines += [f"  fused    {part:<5}{count:>4} x {name}" for (name, part), count in _grouped(self.fused)]
+        lines += [f"  skipped  {count:>9} x {name}: {reason}" for (name, reason), count in _grouped(self.skipped)]
         lines += [f"  {whole_layers(self)}"] * bool(self._whole)
         return "\n".join([*lines, *(f"  note: {text}" for text in self.notes)])
 

@@ -16,6 +16,7 @@ from liger_dist.head.call import exact
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss, Request, requested
 from liger_dist.head.lazy_logits import SkippedLogits
+from liger_dist.integrations.parameter_count import remembered_count
 from liger_dist.integrations.trl import has_trl_head
 from liger_dist.modules.swap import swaps_in
 from liger_dist.patch.apply import apply
@@ -30,7 +31,7 @@ def install() -> None:
 
 
 def _hook(module: ModuleType) -> None:
-    for replacement in (training_step, prediction_step, compute_loss):
+    for replacement in (training_step, prediction_step, compute_loss, floating_point_ops):
         name = replacement.__name__
         setattr(module.Trainer, name, _where_fused(getattr(module.Trainer, name), replacement))
     module.Trainer.train = _entry_first(module.Trainer.train)
@@ -58,7 +59,8 @@ def _where_fused(original: Callable[..., Any], replacement: Callable[..., Any]) 
     def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, trainer, *args, **kwargs)
         given = signature.bind(trainer, *args, **kwargs).arguments
-        swap = next(swaps_in(given["model"], FusedLoss), None) if isinstance(given["model"], nn.Module) else None
+        model = given.get("model", trainer.model)
+        swap = next(swaps_in(model, FusedLoss), None) if isinstance(model, nn.Module) else None
         return run() if swap is None else replacement(trainer, swap, given, run)
 
     return method
@@ -78,6 +80,13 @@ def prediction_step(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: C
     skip = bool(given["prediction_loss_only"]) and not _reader_of_logits(trainer)
     # With Liger's flag on, Trainer would ask for no logits even where it goes on to compute the loss from them.
     with requested(Request(swap, skip)), shadowed(trainer.args, "use_liger_kernel", False):
+        return run()
+
+
+def floating_point_ops(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    if not hasattr(model := trainer.model, "num_parameters"):
+        return run()
+    with shadowed(model, "num_parameters", functools.partial(remembered_count, model, model.num_parameters)):
         return run()
 
 

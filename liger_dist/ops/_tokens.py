@@ -45,8 +45,9 @@ class Tokens:
         """(..., tokens), with zeros for any ignored tokens that have stayed."""
         return values if self.counted is None else values.where(self.counted, 0)
 
-    def rows(self, matrix: Tensor, span: slice = slice(None)) -> Tensor:
+    def rows(self, matrix: Tensor, span: slice | None = None) -> Tensor:
         """The rows of `matrix`, which has one for every token, that belong to a span of the counted ones."""
+        span = slice(None) if span is None else span  # torch 2.11 cannot trace a slice that is a default
         if self.counted is not None:
             return self.masked(matrix.movedim(0, -1)).movedim(-1, 0)[span]
         return matrix[span] if self.index is None else matrix.index_select(0, self.index[span])

@@ -27,7 +27,7 @@ class Lean(Scope):
         if only_blocks and self._owner is None:  # each saved tensor would go through Python twice, for nothing
             return forward(self, hidden)
         try:
-            with saved_tensors_hooks(self, _unpack):
+            with saved_tensors_hooks(self, _unpack_hook):
                 return forward(self, hidden)
         finally:
             self._recipes.clear()
@@ -96,7 +96,11 @@ def _kept(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor if tensor.is_leaf else tensor.detach(), version(tensor)
 
 
-@never_compiled  # compiled autograd would trace it
+def _unpack_hook(packed: tuple[Any, ...]) -> Tensor:
+    """Compiled autograd would trace it. To switch the compiler off costs microseconds, for each saved tensor."""
+    return (_unpack_uncompiled if torch.compiler.is_compiling() else _unpack)(packed)
+
+
 def _unpack(packed: tuple[Any, ...]) -> Tensor:
     if len(packed) > 2:
         recipe, dtype, *geometry = packed
@@ -108,3 +112,6 @@ def _unpack(packed: tuple[Any, ...]) -> Tensor:
             "inplace operation; clone it before changing it"
         )
     return tensor
+
+
+_unpack_uncompiled = never_compiled(_unpack)

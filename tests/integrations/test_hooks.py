@@ -38,6 +38,24 @@ def test_a_forward_that_is_put_over_ours_is_said_once(tmp_path, capsys):
     assert capsys.readouterr().err.count("a fused loss of its own") == 1 and "lm_head" in report.skipped
 
 
+def test_the_parameters_are_counted_once_for_each_change(tmp_path, monkeypatch):
+    model, inputs, calls = tiny(vocab_size=200), batch(), []
+    liger_dist.apply(model)
+    trainer, count = trainer_of(model, tmp_path), type(model).num_parameters
+    monkeypatch.setattr(type(model), "num_parameters", lambda *args, **kw: calls.append(0) or count(*args, **kw))
+    changes = [
+        lambda: None,
+        lambda: model.model.layers[0].add_module("more", torch.nn.Linear(3, 5)),
+        lambda: setattr(model.model.layers[0].more.weight, "data", torch.ones(2, 3)),
+        lambda: setattr(model.model.layers[0].more, "bias", None),
+        lambda: model.model.layers.pop(1),
+    ]
+    for done, change in enumerate(changes, 1):
+        change()
+        right = 6 * inputs["input_ids"].numel() * count(model, exclude_embeddings=True)
+        assert [trainer.floating_point_ops(inputs) for _ in range(3)] == [right] * 3 and len(calls) == done
+
+
 def test_a_model_that_we_have_not_fused_gets_no_argument_of_ours(tmp_path):
     model, calls = tiny(vocab_size=200), []
     model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True)

@@ -133,10 +133,10 @@ CASES = OPS | ON_TOP
 
 def bound(name, t, table=CASES):
     """The loss as one number that is not linear in the results, and the leaves that it is a function of."""
-    names, function = table[name]
+    (names, function), given = table[name], dict(vars(t))
 
     def loss(*inputs, **replaced):
-        results = function(Tensors(**vars(t) | dict(zip(names.split(), inputs, strict=True)) | replaced))
+        results = function(Tensors(**given | dict(zip(names.split(), inputs, strict=True)) | replaced))
         wide = (it.to(torch.promote_types(it.dtype, torch.float32)) for it in as_tuple(results))
         return sum((it + it.square() / 8).sum() for it in wide)
 
