@@ -16,8 +16,8 @@ from liger_dist.head.call import exact
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss, Request, requested
 from liger_dist.head.lazy_logits import SkippedLogits
-from liger_dist.integrations.parameter_count import remembered_count
 from liger_dist.integrations.trl import has_trl_head
+from liger_dist.integrations.walks import remembered_count, without_needless_train
 from liger_dist.modules.swap import swaps_in
 from liger_dist.patch.apply import apply
 
@@ -69,7 +69,7 @@ def _where_fused(original: Callable[..., Any], replacement: Callable[..., Any]) 
 def training_step(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
     if reader := not has_trl_head(swap.module) and _reader_of_logits(trainer):
         swap.skip(f"{reader} reads the logits, so they are built")
-    with requested(Request(swap, False if reader else None)):
+    with requested(Request(swap, False if reader else None)), without_needless_train(given["model"]):
         loss = run()
     if not swap.reached:
         swap.skip(swap.unreached)

@@ -1,6 +1,7 @@
 """The Trainer hooks, in one process with no engine."""
 
 import copy
+import cProfile
 import functools
 import inspect
 import math
@@ -11,7 +12,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import liger_dist
 from tests.engines.support import ROOT, environment
@@ -54,6 +55,50 @@ def test_the_parameters_are_counted_once_for_each_change(tmp_path, monkeypatch):
         change()
         right = 6 * inputs["input_ids"].numel() * count(model, exclude_embeddings=True)
         assert [trainer.floating_point_ops(inputs) for _ in range(3)] == [right] * 3 and len(calls) == done
+
+
+class CountsItsModes(torch.nn.Module):
+    calls = 0
+
+    def train(self, mode=True):
+        self.calls += 1
+        return super().train(mode)
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_step_does_not_set_the_mode_that_the_model_has(loaded, tmp_path, monkeypatch):
+    model = tiny(vocab_size=200)
+    if loaded:  # which may switch hub kernels on
+        model.save_pretrained(tmp_path)
+        model = type(model).from_pretrained(tmp_path)
+    liger_dist.apply(model)
+    (trainer := trainer_of(model, tmp_path)).train()
+    with cProfile.Profile() as profile:
+        trainer.training_step(model, batch(device=model.device))
+    called = {entry.code for entry in profile.getstats()}
+    assert torch.Tensor.backward.__code__ in called and torch.nn.Module.train.__code__ not in called
+
+
+def test_each_step_finds_every_module_in_training_mode(tmp_path):
+    model, seen, added = tiny(vocab_size=200), [], CountsItsModes()
+    liger_dist.apply(model)
+    layer = model.model.layers[0]
+    changes = [list, list, layer.mlp.eval, lambda: layer.add_module("new", torch.nn.Dropout().eval()), model.eval]
+    changes += [lambda: layer.add_module("added", added), list]
+
+    class Changes(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            changes[state.global_step]()
+
+    def look(*_):
+        seen.append(all(it.training for it in model.modules()) and "train" not in vars(model))
+
+    model.register_forward_pre_hook(look)
+    trainer = trainer_of(model, tmp_path)
+    trainer.args.max_steps = len(changes)
+    trainer.add_callback(Changes())
+    trainer.train()
+    assert seen == [True] * len(changes) and added.calls == 2
 
 
 def test_a_model_that_we_have_not_fused_gets_no_argument_of_ours(tmp_path):

@@ -1,5 +1,6 @@
 """The training loop of one rank."""
 
+import gc
 import math
 import resource
 import time
@@ -57,6 +58,9 @@ def run(job: Job, peers: Peers) -> int:
             if step == start + 1:
                 _begin(job, folder, engine, peers)
                 stack.enter_context(log)
+                gc.collect()
+                gc.freeze()  # or a full collection stops this rank, and so all, for some tenths of a second
+                stack.callback(gc.unfreeze)
             if trainer.held_out and (last or step % (options.eval_every or job.steps) == 0):
                 line |= trainer.evaluate(trainer.held_out)
             stop, memory = peers.reduce([peers.signal, _peak_memory(peers.device)], dist.ReduceOp.MAX)
