@@ -1,42 +1,42 @@
 """Liger Kernel's interface, over our ops.
 
 `transformers`, `chunked_loss` and `ops` here stand for Liger's packages of those names, down to dtypes and defaults.
-The names at this level are the common ones, with losses in fp32 and a scratch that is sized for speed.
+The names at this level are shorter paths to the most common of their classes and functions.
 """
 
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 
-from liger_dist.compat._layers import (
+from liger_dist.compat._models import install
+from liger_dist.compat._models import install_with as install_with
+from liger_dist.compat.chunked_loss import (
+    LigerFusedLinearCPOLoss,
+    LigerFusedLinearDPOLoss,
+    LigerFusedLinearGRPOLoss,
+    LigerFusedLinearJSDLoss,
+    LigerFusedLinearKTOLoss,
+    LigerFusedLinearORPOLoss,
+    LigerFusedLinearSimPOLoss,
+)
+from liger_dist.compat.transformers import (
+    AutoLigerKernelForCausalLM,
+    LigerCrossEntropyLoss,
     LigerDyT,
     LigerFusedAddRMSNorm,
+    LigerFusedLinearCrossEntropyLoss,
+    LigerFusedLinearJSD,
     LigerGEGLUMLP,
     LigerGroupNorm,
+    LigerJSD,
+    LigerKLDIVLoss,
     LigerLayerNorm,
     LigerPhi3SwiGLUMLP,
     LigerRMSNorm,
     LigerSwiGLUMLP,
     liger_rotary_pos_emb,
 )
-from liger_dist.compat._losses import (
-    LigerCrossEntropyLoss,
-    LigerFusedLinearCrossEntropyLoss,
-    LigerFusedLinearJSD,
-    LigerFusedLinearJSDLoss,
-    LigerJSD,
-    LigerKLDIVLoss,
-)
-from liger_dist.compat._models import AutoLigerKernelForCausalLM, install, patcher
-from liger_dist.compat._models import install_with as install_with
-from liger_dist.compat._preference import (
-    LigerFusedLinearCPOLoss,
-    LigerFusedLinearDPOLoss,
-    LigerFusedLinearGRPOLoss,
-    LigerFusedLinearKTOLoss,
-    LigerFusedLinearORPOLoss,
-    LigerFusedLinearSimPOLoss,
-)
+from liger_dist.compat.transformers._patching import patch_function as _patch_function
 
 __all__ = [
     "AutoLigerKernelForCausalLM",
@@ -66,8 +66,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Callable[..., None] | ModuleType:
-    if name in ("chunked_loss", "ops", "transformers"):
-        return import_module(f"{__name__}.{name}")
-    if found := patcher(name):
+    if name == "ops":
+        return import_module(f"{__name__}.ops")
+    if found := _patch_function(name):
         return found
     raise AttributeError(f"module 'liger_dist.compat' has no attribute {name!r}; docs/from-liger.md lists the names")

@@ -1,14 +1,14 @@
 """Liger's cross-entropy and divergence modules. Their settings are dataclass fields, in Liger's order."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from liger_dist import ops
 from liger_dist._internals.tracing import outside_compiler
-from liger_dist.compat._arguments import Fields, Refusal, scratch_mib, summing
+from liger_dist.compat._arguments import Fields, Refusal, one_of, scratch_mib, summing
 from liger_dist.config import Config, plain
 from liger_dist.ops._chunks import Loop, RowLoss
 from liger_dist.ops._cross_entropy import linear_loss
@@ -17,8 +17,19 @@ from liger_dist.ops._distillation import checked_teacher
 from liger_dist.ops._distillation_rows import DistillationRows, Settings
 from liger_dist.ops._divergence import floored_kl_div
 from liger_dist.ops._head import Head
-from liger_dist.ops._head_gradients import Summing
 from liger_dist.ops._tokens import LabelOutOfRange, Labels, Tokens
+
+_LEAST_MIB = 32  # a smaller scratch saves nothing that counts
+
+
+def ligers_logits_mib(hidden: Tensor, weight: Tensor, multiple: int) -> float:
+    """Of one of its chunks: about this multiple of the hidden states, in a power of two of tokens."""
+    if weight.ndim != 2 or not weight.numel():  # which the op refuses
+        return _LEAST_MIB
+    (vocabulary, width), tokens = weight.shape, hidden.shape[:-1].numel()
+    rows = -(-tokens // -(-vocabulary // (multiple * width)))
+    row = Head(hidden, weight, None, hidden.dtype).bytes_a_row()
+    return max(2 ** max(rows - 1, 0).bit_length() * row / 2**20, _LEAST_MIB)
 
 
 @dataclass
@@ -57,12 +68,12 @@ class LigerCrossEntropyLoss(Fields):
     loss_dtype: torch.dtype | None = None
     in_place: bool = False
 
+    def _check(self) -> None:
+        one_of("loss_dtype", self.loss_dtype, None, torch.float32)
+
     def forward(self, _input: Tensor, target: Tensor) -> Any:
         options = {"class_weight": self.weight, "in_place": self.in_place}
-        return _cross_entropy(self, ops.cross_entropy, _input, target, dtype=self._loss_dtype(_input), **options)
-
-    def _loss_dtype(self, logits: Tensor) -> torch.dtype | None:
-        return self.loss_dtype
+        return _cross_entropy(self, ops.cross_entropy, _input, target, dtype=self.loss_dtype or _input.dtype, **options)
 
 
 @dataclass(eq=False)
@@ -79,36 +90,36 @@ class LigerFusedLinearCrossEntropyLoss(Fields):
     return_token_accuracy: bool = False
     return_predicted_tokens: bool = False
 
-    _summing: ClassVar[Summing] = "fine"
+    chunk_mem_const = 1  # Liger's scratch, in multiples of the hidden states
 
     def _check(self) -> None:
         summing(self.accum_dtype)
 
-    def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
-        return Config().loss_scratch_mib
-
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
-        return _cross_entropy(
+        result = _cross_entropy(
             self,
             linear_loss,
             *(_input, lin_weight, target, bias),
-            *(self._scratch_mib(_input, lin_weight), summing(self.accum_dtype, self._summing)),
+            ligers_logits_mib(_input, lin_weight, self.chunk_mem_const),
+            # Our finer sum of so many chunks needs a buffer beside the gradient, and many more passes.
+            summing(self.accum_dtype, "narrow"),
             class_weight=self.ce_weight,
             scale_by_probability=self.use_token_scaling,
         )
+        if self.return_z_loss:
+            result.z_loss = result.z_loss.to(_input.dtype)
+        return result
 
 
 class LigerKLDIVLoss(nn.KLDivLoss):
     eps = 1e-10
-    _terms_dtype: torch.dtype | None = None
 
     def __init__(self, eps: float = 1e-10, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.eps = eps
 
     def forward(self, y_pred: Tensor, y_true: Tensor) -> Tensor:  # type: ignore[override]
-        options = self.reduction, self.log_target, float(self.eps), self._terms_dtype
-        return floored_kl_div(y_pred, y_true.detach(), *options)
+        return floored_kl_div(y_pred, y_true.detach(), self.reduction, self.log_target, float(self.eps), torch.float32)
 
 
 @dataclass(eq=False)
@@ -117,7 +128,8 @@ class LigerJSD(Fields):
     ignore_index: int = -100
 
     def forward(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None) -> Tensor:
-        return ops.jsd(log_q, log_p.detach(), beta=self.beta, target=shift_labels, ignore_index=self.ignore_index)
+        loss = ops.jsd(log_q, log_p.detach(), beta=self.beta, target=shift_labels, ignore_index=self.ignore_index)
+        return loss.to(log_q.dtype)
 
 
 @dataclass(eq=False)
@@ -130,9 +142,6 @@ class LigerFusedLinearJSD(Fields):
     def _check(self) -> None:
         summing(self.accum_dtype)
 
-    def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
-        return Config().loss_scratch_mib
-
     def forward(
         self,
         student_input: Tensor,
@@ -142,11 +151,12 @@ class LigerFusedLinearJSD(Fields):
         shift_labels: Tensor | None = None,
     ) -> Tensor:
         target = counted_labels(student_input, shift_labels, self.ignore_index)
+        scratch = 4 * ligers_logits_mib(student_input, student_weight, 1)  # Liger has three chunks in fp32
         return ops.linear_distillation(
             *(student_input, student_weight, teacher_input, teacher_weight, target),
             beta=self.jsd_beta,
             temperature=self.temperature,
-            loss_scratch_mib=self._scratch_mib(student_input, student_weight),
+            loss_scratch_mib=min(scratch, Config().loss_scratch_mib),
             accumulate_fp32=summing(self.accum_dtype) == "fp32",
         )
 
@@ -166,10 +176,8 @@ class LigerFusedLinearJSDLoss(Fields):
     ignore_index: int = -100
     temperature: float = 1.0
     compiled: bool = True
-    chunk_size: int | None = None
+    chunk_size: int | None = 1024
     return_soft_hard_loss: bool = False
-
-    _lenient = False
 
     @outside_compiler
     def forward(
@@ -187,7 +195,7 @@ class LigerFusedLinearJSDLoss(Fields):
         teacher = checked_teacher(teacher_input, teacher_weight, teacher_bias, student)
         tokens = Labels(true_labels, self.ignore_index).tokens(student.vocabulary, student_input.device)
         rows, factor = self._rows(student, teacher, tokens)
-        scratch = scratch_mib(self.chunk_size, student.vocabulary + teacher.vocabulary, student_weight, self._lenient)
+        scratch = scratch_mib(self.chunk_size, student.vocabulary + teacher.vocabulary, student_weight, roomy=True)
         weights = tokens.weights(math_dtype(student_input), factor)
         loss, values = Loop(tokens, rows, scratch).summed(student, weights)
         return (loss, *(values[1:].sum(1) / tokens.divisor())) if self.return_soft_hard_loss else loss

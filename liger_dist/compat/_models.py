@@ -1,8 +1,7 @@
 """Liger's ways of patching a model, each of which ends in `apply`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from inspect import Parameter, Signature
 from types import ModuleType
 from typing import Any
 
@@ -21,9 +20,6 @@ from liger_dist.modules.swap import swaps_in
 from liger_dist.ops._cross_entropy import divided
 from liger_dist.patch.apply import apply_except, report_of
 from liger_dist.report import announce
-
-_PREFIX = "apply_liger_kernel_to_"
-_POSITIONS = "rope", "cross_entropy", "fused_linear_cross_entropy", "rms_norm", "swiglu", "model"
 
 _wanted: dict[str, dict[str, Any]] = {}  # Liger's flags, by the model types to fuse when they are built
 
@@ -60,37 +56,11 @@ def _install_cross_entropy(model: nn.Module) -> dict[str, str]:
     return {f"{name}.loss_function".lstrip("."): "loss" for name in found}
 
 
-def model_types() -> list[str]:
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
-
-    return list(CONFIG_MAPPING_NAMES)
-
-
-def patcher(name: str, positions: tuple[str, ...] | None = None) -> Callable[..., None] | None:
-    """`apply_liger_kernel_to_<type>`: for any model type that transformers has, or with these `positions`."""
-    kind, order = name.removeprefix(_PREFIX), positions or _POSITIONS
-    if kind == name or not (positions or any(known.replace("-", "_") == kind for known in model_types())):
-        return None
-
-    def patch(*args: Any, **flags: Any) -> None:
-        """Fuse `model` or, without one, every model of this type that is built from now on."""
-        positional = dict(zip(order, args, strict=False))
-        if len(args) > len(order) or positional.keys() & flags.keys():
-            raise TypeError(f"{name} takes {', '.join(order)}, each once; pass them by name")
-        flags |= positional
-        if (model := flags.pop("model", None)) is not None:
-            fuse(model, flags)
-        else:
-            check_flags(flags)
-            when_built(_fuse_if_wanted)
-            _wanted[kind] = flags
-
-    patch.__name__ = patch.__qualname__ = name
-    # Axolotl passes the flags that the signature names.
-    defaults = {"cross_entropy": False, "model": None}
-    named = [Parameter(it, Parameter.POSITIONAL_OR_KEYWORD, default=defaults.get(it, True)) for it in order]
-    patch.__signature__ = Signature([*named, Parameter("kwargs", Parameter.VAR_KEYWORD)])  # type: ignore[attr-defined]
-    return patch
+def fuse_when_built(kind: str, flags: dict[str, Any]) -> None:
+    """Fuse every model of this type that is built from now on."""
+    check_flags(flags)
+    when_built(_fuse_if_wanted)
+    _wanted[kind] = flags
 
 
 def _flags_for(model: Any) -> dict[str, Any] | None:

@@ -1,6 +1,6 @@
 """Liger's chunked preference and RL losses, with the tuples that it returns.
 
-`compiled` allows torch.compile, which our kernels never need. `chunk_size`, if given, sets the size of the scratch.
+`compiled` allows torch.compile, which our kernels never need. `chunk_size` sets the size of the scratch.
 """
 
 import warnings
@@ -21,33 +21,31 @@ _Result = tuple[Tensor, tuple[Tensor, ...]]
 _Head = tuple[Any, Any, Tensor | None]  # hidden states, weight, bias
 
 
+def _warn_if_given(name: str, value: Tensor | float | None, reason: str) -> None:
+    """Liger passes over an argument that other settings leave without effect."""
+    if value is not None:
+        shown = "a tensor" if isinstance(value, Tensor) else value
+        warnings.warn(f"{name}={shown} has no effect: {reason}", stacklevel=2)
+
+
 class _Chunked(Fields):
     chunk_size: int | None
     ignore_index: int
     use_ref_model: bool
     _sequences_a_unit = 2  # of `chunk_size`
-    _lenient = False  # whether, as in Liger, an argument that other settings make idle is passed over
 
     def _logprobs(self, head: _Head, target: Tensor, **options: Any) -> Tensor:
         hidden, weight, bias = head
         logits_each = self._sequences_a_unit * target.shape[-1] * len(weight)
-        scratch = scratch_mib(self.chunk_size, logits_each, weight, self._lenient)
+        scratch = scratch_mib(self.chunk_size, logits_each, weight, roomy=True)
         options |= {"bias": bias, "ignore_index": self.ignore_index, "loss_scratch_mib": scratch}
         return ops.linear_logprobs(hidden, weight, target, **options)
-
-    def _idle(self, name: str, value: Any, reason: str) -> None:
-        if value is None:
-            return
-        message = f"{name}={'a tensor' if isinstance(value, Tensor) else value} has no effect: {reason}"
-        if not self._lenient:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=2)
 
     @torch.no_grad()
     def _reference(self, head: _Head, target: Tensor, **options: Any) -> Tensor:
         if not self.use_ref_model:
             for name, value in zip(("ref_input", "ref_weight", "ref_bias"), head, strict=True):
-                self._idle(name, value, "set use_ref_model=True")
+                _warn_if_given(name, value, "set use_ref_model=True")
             return torch.zeros_like(target, dtype=torch.float32)
         if head[0] is None or head[1] is None:
             raise ValueError("use_ref_model=True needs ref_input and ref_weight; pass them, or turn it off")
@@ -104,7 +102,7 @@ class LigerFusedLinearDPOLoss(_Paired):
     compiled: bool = True
     use_ref_model: bool = True
     average_log_prob: bool = False
-    chunk_size: int | None = None
+    chunk_size: int | None = 1
     loss_type: str = "sigmoid"
     label_smoothing: float = 0.0
     discopop_tau: float = 0.05
@@ -114,7 +112,7 @@ class LigerFusedLinearDPOLoss(_Paired):
         one_of("loss_type", self.loss_type, *kinds, remedy='`liger_dist.losses.dpo` also has "ipo"')
         if self.label_smoothing != self._smoothing():
             reason = f"Liger's {self.loss_type!r} loss ignores it, and `liger_dist.losses.dpo` has a smoothed sigmoid"
-            self._idle("label_smoothing", self.label_smoothing, reason)
+            _warn_if_given("label_smoothing", self.label_smoothing, reason)
         if self.loss_type == "exo_pair" and not self.label_smoothing > 0:
             raise ValueError("label_smoothing must be > 0 for loss_type='exo_pair', which takes its logarithm")
         if self.loss_type == "robust" and not 0 <= self.label_smoothing < 0.5:
@@ -150,7 +148,7 @@ class LigerFusedLinearORPOLoss(_Paired):
     beta: float = 0.1
     compute_nll_loss: bool = True
     compiled: bool = True
-    chunk_size: int | None = None
+    chunk_size: int | None = 1
 
     def forward(
         self,
@@ -194,7 +192,7 @@ class LigerFusedLinearCPOLoss(_ReferenceFree):
     compute_nll_loss: bool = True
     compiled: bool = True
     average_log_prob: bool = False
-    chunk_size: int | None = None
+    chunk_size: int | None = 1
 
     gamma = 0.0
 
@@ -208,7 +206,7 @@ class LigerFusedLinearSimPOLoss(_ReferenceFree):
     compute_nll_loss: bool = True
     compiled: bool = True
     gamma: float = 0.5
-    chunk_size: int | None = None
+    chunk_size: int | None = 1
 
     average_log_prob = True
 
@@ -220,7 +218,7 @@ class LigerFusedLinearKTOLoss(_Chunked):
     compiled: bool = True
     use_ref_model: bool = False
     average_log_prob: bool = False
-    chunk_size: int | None = None
+    chunk_size: int | None = 1
 
     _sequences_a_unit = 1
 
@@ -253,7 +251,7 @@ class LigerFusedLinearGRPOLoss(_Chunked, Policy):
     beta: float = 0.04
     compiled: bool = True
     use_ref_model: bool = True
-    chunk_size: int | None = None
+    chunk_size: int | None = 1
     epsilon_low: float = 0.2
     epsilon_high: float = 0.2
     loss_type: str = "dapo"
@@ -299,9 +297,9 @@ class LigerFusedLinearGRPOLoss(_Chunked, Policy):
             head = ref_input, ref_weight, ref_bias
             reference = self._reference(head, target, temperature=self.temperature) if self.beta else None
         elif not self.use_ref_model:
-            self._idle("ref_per_token_logps", reference, "set use_ref_model=True")
+            _warn_if_given("ref_per_token_logps", reference, "set use_ref_model=True")
         elif ref_input is not None:
-            self._idle("ref_input", ref_input, "there are two references. Using ref_per_token_logps; drop one")
+            _warn_if_given("ref_input", ref_input, "there are two references. Using ref_per_token_logps; drop one")
         logprobs = self._logprobs((_input, lin_weight, bias), target, temperature=self.temperature)
         others = old_per_token_logps, reference if self.use_ref_model else None, vllm_is_ratio
         costs, *per_token = self.costs(objective, logprobs, advantages, mask, *others)

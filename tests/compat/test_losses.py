@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from liger_dist import compat, losses
+from liger_dist import losses
 from liger_dist.compat import chunked_loss
 from liger_dist.compat import ops as functions
 from liger_dist.compat import transformers as liger
@@ -52,7 +52,7 @@ def test_cross_entropy_gives_ligers_types(device, reduction):
     outputs = {
         (torch.bfloat16, torch.bfloat16): fn.liger_cross_entropy(logits, target, **options),
         (torch.float32, torch.bfloat16): fn.liger_fused_linear_cross_entropy(x, w, target, **options),
-        (torch.float32, torch.float32): compat.LigerCrossEntropyLoss(**options)(logits, target),
+        (torch.float32, torch.float32): fn.liger_cross_entropy(logits, target, loss_dtype=torch.float32, **options),
     }
     for dtypes, output in outputs.items():
         assert isinstance(output, fn.CrossEntropyOutput) and (output.loss.dtype, output.z_loss.dtype) == dtypes
@@ -98,7 +98,7 @@ def test_divergences(device, dtype, reduction):
     op = partial(fn.liger_kl_div, target=q, reduction=reduction, eps=0.01)
     (kl,) = check(op, lambda x: reduced(q * (q.double().clamp(min=0.01).log() - x), 9), p.log())
     assert tvd.dtype == kl.dtype == torch.float32
-    assert fn.liger_jsd(p.log(), q.log()).dtype == dtype and compat.LigerJSD()(p.log(), q.log()).dtype == torch.float32
+    assert fn.liger_jsd(p.log(), q.log()).dtype == dtype
 
 
 @pytest.mark.parametrize("width", [V, 17000])
@@ -288,11 +288,11 @@ def test_the_other_preference_functions():
     check(ops, formulas, *tensors)
 
 
-def test_an_argument_with_no_effect_is_a_warning_under_ligers_paths():
+def test_an_argument_with_no_effect_is_a_warning():
     (x, w, b), target = head((4, 5), "cpu"), labels((4, 5), "cpu")
     with pytest.warns(UserWarning, match="has no effect"):
         found = chunked_loss.LigerFusedLinearDPOLoss(use_ref_model=False, label_smoothing=0.1)(w, x, target, b, x, w)
-    assert found[0] == compat.LigerFusedLinearDPOLoss(use_ref_model=False)(w, x, target, b)[0]
+    assert found[0] == chunked_loss.LigerFusedLinearDPOLoss(use_ref_model=False)(w, x, target, b)[0]
 
 
 def policy_gradient(kind, level, logprobs, old, reference, advantages, mask, sampler, delta):
@@ -384,7 +384,7 @@ def test_grpo_of_logits_in_one_kernel_equals_the_formulas(triton_device, seed):
 
 
 def test_the_fused_cross_entropy_has_ligers_scratch_and_sums_in_the_weights_type(device, monkeypatch):
-    monkeypatch.setattr("liger_dist.compat.transformers._losses._LEAST_MIB", 0)
+    monkeypatch.setattr("liger_dist.compat._losses._LEAST_MIB", 0)
     (x, w, _), target = head((64,), device, torch.bfloat16, 128), labels((64,), device)
     with Counted(torch.ops.aten.addmm_, rows=128) as chunks:
         check(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from liger_dist import compat
 from liger_dist.compat import transformers as liger
 from tests.engines.support import ROOT, environment
 
@@ -22,7 +23,7 @@ from liger_kernel.transformers.functional import liger_softmax
 from liger_dist.compat.transformers.jsd import LigerJSDFunction
 
 assert liger_kernel.transformers.rms_norm.LigerRMSNorm is LigerRMSNorm is compat.LigerRMSNorm
-assert LigerCrossEntropyLoss is compat.transformers.LigerCrossEntropyLoss is not compat.LigerCrossEntropyLoss
+assert LigerCrossEntropyLoss is compat.transformers.LigerCrossEntropyLoss is compat.LigerCrossEntropyLoss
 """
 ALONE = """
 import importlib.metadata, importlib.util, sys
@@ -118,6 +119,13 @@ def test_what_we_lack_is_still_an_installed_ligers(tmp_path):
     (package / "rms_norm.py").write_text("LigerRMSNorm = _helper = 'theirs'")
     (package / "dyt.py").write_text("_setting = 'theirs'\ndef _read(): return _setting")
     run("import liger_kernel.transformers.rms_norm" + SERVED + BESIDE, tmp_path)
+
+
+def test_a_name_in_the_package_itself_is_the_object_under_ligers_path():
+    patches = (f"apply_liger_kernel_to_{kind}" for kind in ("llama", "gemma3", "llava", "gpt2"))
+    for name in {*compat.__all__, *patches} - {"install"}:
+        home = compat.chunked_loss if name in compat.chunked_loss.__all__ else liger
+        assert getattr(compat, name) is getattr(home, name), name
 
 
 def test_each_type_has_its_own_order_of_flags():

@@ -54,7 +54,6 @@ def test_cross_entropy_modules():
     assert_close(output.z_loss, 0.1 * logits[counted].logsumexp(1).square().mean())
     assert_close(output.loss - output.z_loss, F.cross_entropy(logits, target))
     assert output.token_accuracy == (logits.argmax(1) == target)[counted].float().mean()
-    assert compat.LigerCrossEntropyLoss(loss_dtype=torch.bfloat16)(logits, target).dtype == torch.bfloat16
 
 
 def test_divergence_modules():
@@ -149,12 +148,43 @@ def test_rotary_function():
     assert_close(torch.cat(compat.liger_rotary_pos_emb(q, k, cos, sin, rotary_dim=8)), right)
 
 
-def test_a_reference_is_neither_ignored_nor_assumed():
+def test_a_reference_is_not_assumed():
     t = tensors()
-    with pytest.raises(ValueError, match="ref_input=a tensor"):
-        compat.LigerFusedLinearDPOLoss(use_ref_model=False)(t.w, t.x, t.target, t.b, *t.ref)
     with pytest.raises(ValueError, match="needs ref_input"):
         compat.LigerFusedLinearDPOLoss()(t.w, t.x, t.target)
+
+
+def taught_without_biases(t):
+    return t.x, t.w, *t.ref[:2], t.target
+
+
+# By name: the two modules that pickles give as its home, and a call.
+COMMON, CHUNKED = ("_losses", "transformers._losses"), ("_preference", "chunked_loss._losses")
+STORED = {
+    "LigerCrossEntropyLoss": (COMMON, lambda t: (t.logits.flatten(0, 1), t.target.flatten())),
+    "LigerFusedLinearCrossEntropyLoss": (COMMON, lambda t: paired(t)),
+    "LigerKLDIVLoss": (COMMON, lambda t: (t.logits.log_softmax(-1), t.ref_logits.softmax(-1))),
+    "LigerJSD": (COMMON, lambda t: (t.logits.log_softmax(-1), t.ref_logits.log_softmax(-1))),
+    "LigerFusedLinearJSD": (COMMON, taught_without_biases),
+    "LigerFusedLinearJSDLoss": (("_losses", "chunked_loss._losses"), taught_without_biases),
+    "LigerFusedLinearDPOLoss": (CHUNKED, lambda t: (*paired(t), *t.ref)),
+    **{f"LigerFusedLinear{kind}Loss": (CHUNKED, lambda t: paired(t)) for kind in ("ORPO", "CPO", "SimPO")},
+    "LigerFusedLinearKTOLoss": (CHUNKED, lambda t: (t.x, t.w, t.target, t.b, t.good)),
+    "LigerFusedLinearGRPOLoss": (CHUNKED, lambda t: sampled(t)),
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_pickled_loss_opens_from_each_module_that_it_may_name(name):
+    (homes, arguments), t, kind = STORED[name], tensors(), getattr(compat, name)
+    module = kind(chunk_size=None) if hasattr(kind, "chunk_size") else kind()
+    right = kind()(*arguments(t))
+    for home in homes:
+        stored = pickle.dumps(module, 0).replace(kind.__module__.encode(), f"liger_dist.compat.{home}".encode())
+        opened = pickle.loads(stored)
+        found = opened(*arguments(t))
+        assert type(opened) is kind
+        assert_same(*(it[0] if isinstance(it, tuple) else it for it in (found, right)), t)
 
 
 def liger(name):

@@ -1,55 +1,30 @@
-"""The chunked losses with Liger's own `chunk_size`. An argument that has no effect is a warning, and not an error."""
+"""The losses of `liger_kernel.chunked_loss`."""
 
-from dataclasses import dataclass
-
-from liger_dist.compat import _losses, _preference
+from liger_dist.compat._losses import LigerFusedLinearJSDLoss
+from liger_dist.compat._preference import (
+    LigerFusedLinearCPOLoss,
+    LigerFusedLinearDPOLoss,
+    LigerFusedLinearGRPOLoss,
+    LigerFusedLinearKTOLoss,
+    LigerFusedLinearORPOLoss,
+    LigerFusedLinearSimPOLoss,
+)
 from liger_dist.ops._chunks import RowLoss
 from liger_dist.ops._head import Head
 from liger_dist.ops._logprobs import tempered
 from liger_dist.ops._rare.row_losses import CosineRows
 from liger_dist.ops._tokens import Tokens
 
-
-@dataclass(eq=False)
-class LigerFusedLinearDPOLoss(_preference.LigerFusedLinearDPOLoss):
-    chunk_size: int | None = 1
-    _lenient = True
-
-
-@dataclass(eq=False)
-class LigerFusedLinearORPOLoss(_preference.LigerFusedLinearORPOLoss):
-    chunk_size: int | None = 1
-    _lenient = True
-
-
-@dataclass(eq=False)
-class LigerFusedLinearCPOLoss(_preference.LigerFusedLinearCPOLoss):
-    chunk_size: int | None = 1
-    _lenient = True
-
-
-@dataclass(eq=False)
-class LigerFusedLinearSimPOLoss(_preference.LigerFusedLinearSimPOLoss):
-    chunk_size: int | None = 1
-    _lenient = True
-
-
-@dataclass(eq=False)
-class LigerFusedLinearKTOLoss(_preference.LigerFusedLinearKTOLoss):
-    chunk_size: int | None = 1
-    _lenient = True
-
-
-@dataclass(eq=False)
-class LigerFusedLinearGRPOLoss(_preference.LigerFusedLinearGRPOLoss):
-    chunk_size: int | None = 1
-    _lenient = True
-
-
-@dataclass(eq=False)
-class LigerFusedLinearJSDLoss(_losses.LigerFusedLinearJSDLoss):
-    chunk_size: int | None = 1024
-    _lenient = True
+__all__ = [  # pickles may name any of them by this module
+    "LigerFusedLinearCPOLoss",
+    "LigerFusedLinearCosineSimilarityLoss",
+    "LigerFusedLinearDPOLoss",
+    "LigerFusedLinearGRPOLoss",
+    "LigerFusedLinearJSDLoss",
+    "LigerFusedLinearKTOLoss",
+    "LigerFusedLinearORPOLoss",
+    "LigerFusedLinearSimPOLoss",
+]
 
 
 class LigerFusedLinearCosineSimilarityLoss(LigerFusedLinearJSDLoss):

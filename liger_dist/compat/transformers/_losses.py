@@ -8,8 +8,16 @@ from torch import Tensor
 
 from liger_dist import ops
 from liger_dist._internals.tracing import outside_compiler
-from liger_dist.compat import _losses
 from liger_dist.compat._arguments import Fields, one_of, summing
+from liger_dist.compat._losses import (
+    LigerCrossEntropyLoss,
+    LigerFusedLinearCrossEntropyLoss,
+    LigerFusedLinearJSD,
+    LigerJSD,
+    LigerKLDIVLoss,
+    counted_labels,
+    ligers_logits_mib,
+)
 from liger_dist.config import Config
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._dispatch import math_dtype
@@ -20,53 +28,17 @@ from liger_dist.ops._rare.variation import cross_entropy_and_variation, total_va
 from liger_dist.ops._tokens import Labels
 from liger_dist.ops._vocabulary_parallel import shard_in
 
-_LEAST_MIB = 32  # a smaller scratch saves nothing that counts
-
-
-def _ligers_logits_mib(hidden: Tensor, weight: Tensor, multiple: int) -> float:
-    """Of one of its chunks: about this multiple of the hidden states, in a power of two of tokens."""
-    if weight.ndim != 2 or not weight.numel():  # which the op refuses
-        return _LEAST_MIB
-    (vocabulary, width), tokens = weight.shape, hidden.shape[:-1].numel()
-    rows = -(-tokens // -(-vocabulary // (multiple * width)))
-    row = Head(hidden, weight, None, hidden.dtype).bytes_a_row()
-    return max(2 ** max(rows - 1, 0).bit_length() * row / 2**20, _LEAST_MIB)
-
-
-class LigerCrossEntropyLoss(_losses.LigerCrossEntropyLoss):
-    def _check(self) -> None:
-        one_of("loss_dtype", self.loss_dtype, None, torch.float32)
-
-    def _loss_dtype(self, logits: Tensor) -> torch.dtype:
-        return self.loss_dtype or logits.dtype
-
-
-class LigerFusedLinearCrossEntropyLoss(_losses.LigerFusedLinearCrossEntropyLoss):
-    chunk_mem_const = 1  # Liger's scratch, in multiples of the hidden states
-    _summing = "narrow"  # our finer sum of so many chunks needs a buffer beside the gradient, and many more passes
-
-    def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
-        return _ligers_logits_mib(hidden, weight, self.chunk_mem_const)
-
-    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
-        result = super().forward(lin_weight, _input, target, bias)
-        if self.return_z_loss:
-            result.z_loss = result.z_loss.to(_input.dtype)
-        return result
-
-
-class LigerFusedLinearJSD(_losses.LigerFusedLinearJSD):
-    def _scratch_mib(self, hidden: Tensor, weight: Tensor) -> float:
-        return min(4 * _ligers_logits_mib(hidden, weight, 1), Config().loss_scratch_mib)  # it has three chunks in fp32
-
-
-class LigerKLDIVLoss(_losses.LigerKLDIVLoss):
-    _terms_dtype = torch.float32
-
-
-class LigerJSD(_losses.LigerJSD):
-    def forward(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None) -> Tensor:
-        return super().forward(log_q, log_p, shift_labels).to(log_q.dtype)
+__all__ = [  # pickles may name any of them by this module
+    "LigerCrossEntropyLoss",
+    "LigerFusedCETVDLoss",
+    "LigerFusedLinearCrossEntropyLoss",
+    "LigerFusedLinearJSD",
+    "LigerFusedLinearKLDivLoss",
+    "LigerJSD",
+    "LigerKLDIVLoss",
+    "LigerTVDLoss",
+    "LigerVocabParallelCrossEntropy",
+]
 
 
 @dataclass(eq=False)
@@ -102,7 +74,7 @@ class LigerFusedLinearKLDivLoss(Fields):
     ) -> Tensor:
         """target: (tokens, vocabulary) probabilities, a constant."""
         one_of("reduction", self.reduction, "batchmean", "mean", "sum")
-        labels = _losses.counted_labels(student_input, shift_labels, self.ignore_index)
+        labels = counted_labels(student_input, shift_labels, self.ignore_index)
         head = Head.checked(student_input, student_weight, None, labels.shape)
         if target.shape != (shape := (*labels.shape, head.vocabulary)) or target.device != student_input.device:
             found = f"{tuple(target.shape)} on {target.device}"
@@ -111,7 +83,7 @@ class LigerFusedLinearKLDivLoss(Fields):
         factor = 1 / head.vocabulary if self.reduction == "mean" else 1.0
         weights = tokens.weights(math_dtype(student_input), factor, mean=self.reduction != "sum")
         rows = KlRows(target, tokens, self.temperature, self.eps)
-        scratch = min(_ligers_logits_mib(student_input, student_weight, 16), Config().loss_scratch_mib)
+        scratch = min(ligers_logits_mib(student_input, student_weight, 16), Config().loss_scratch_mib)
         return Loop(tokens, rows, scratch, summing(self.accum_dtype)).summed(head, weights)[0]
 
 

@@ -1,4 +1,4 @@
-"""The MLPs that `liger_dist.compat` itself lacks, with Liger's parameter names."""
+"""The MLPs that are tiled or named for a model, and the experts, with Liger's parameter names."""
 
 from collections.abc import Callable
 from functools import partial

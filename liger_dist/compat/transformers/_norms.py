@@ -1,4 +1,4 @@
-"""The norms that `liger_dist.compat` itself lacks. Those named for a model differ only in their defaults."""
+"""The modulated RMSNorm, PolyNorm, and the norms that are named for a model, which differ only in their defaults."""
 
 import torch
 from torch import Tensor, nn
