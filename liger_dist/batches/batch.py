@@ -77,7 +77,8 @@ class Batch:
             self.index = None
             for mask in self.masks:
                 mask.documents = None
-            rules.decline(padded, reason)
+            if padded or any(mask.dense is not None for mask in self.masks):  # else stock builds none either
+                rules.decline(padded, reason)
 
     def _check_dropping(self, rules: Rules, real: Any, needed: Any, call: tuple[Any, ...]) -> None:
         """Attention that cannot take documents gets the rows back, with stock's mask. What stands in their padding is
@@ -113,9 +114,10 @@ class Batch:
     def _settle_whole(self, starts: list[Any]) -> None:
         """Full rectangles stay with SDPA, which is faster on them, and a FlashAttention finds documents by itself."""
         for mask, firsts in zip(self.masks, starts, strict=True):
-            if not (firsts[:, 1:].any() or mask.cuts_rows or mask.backend == "eager"):
+            plain = not (firsts[:, 1:].any() or mask.cuts_rows)
+            if plain and mask.backend != "eager":
                 mask.is_plain()
-            elif mask.backend != "flash":
+            elif mask.backend != "flash" and not (plain and mask.has_choice):  # eager attention that the user chose
                 firsts[:, 0] = True
                 mask.documents = _documents(firsts.ravel(), mask.device)
 

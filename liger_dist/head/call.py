@@ -178,7 +178,8 @@ class DeferredHead(Source):
                 "the model hands its logits to an autograd function of its own, which the fused loss cannot follow; "
                 'set "loss": false'
             )
-        self._on_build(f"the model uses its logits in a way that needs them whole ({use})")
+        with torch.set_grad_enabled(self._grad_mode):  # a metric that is taken under `no_grad` makes no evaluation
+            self._on_build(f"the model uses its logits in a way that needs them whole ({use})")
         logits = self._call(self._hidden)
         if not self.returned:
             return logits

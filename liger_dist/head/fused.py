@@ -112,8 +112,9 @@ class FusedLoss(Swap):
             sentence = f"A call with gradients finds the model in eval mode, {lost}; call `model.train()` to train it."
             note(self.fusion.report, sentence, topic="")
         elif self.skips_logits():
-            sentence = f"a training step passes no labels, {lost}; pass labels, or use `liger_dist.logprobs`."
-            note(self.fusion.report, sentence, topic="")
+            cause, remedy = "a training step passes no labels", "pass labels, or use `liger_dist.logprobs`"
+            self.fail("loss", "is not fused", cause, remedy)
+            note(self.fusion.report, f"{cause}, {lost}; {remedy}.", topic="")
 
     def _takes_shift_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the loss can be computed now, for a caller who passes `shift_labels` alone and then asks
@@ -140,12 +141,6 @@ class FusedLoss(Swap):
     def reason_to_skip(self) -> str | None:
         modules = modules_along(self.module, self.path)
         return next(filter(None, (own_loss(unwrapped(module)) for module in modules[:-1])), None) or obstacle(modules)
-
-    def skip(self, reason: str) -> None:
-        """Record a reason that showed only when the model ran."""
-        if self.fusion.config.strict:
-            raise RuntimeError(f'{self.name} cannot be fused: {reason}; set "loss": false or "strict": false')
-        self.set_aside(reason)
 
 
 def _head_weights(swap: FusedLoss) -> list[Any]:
@@ -191,7 +186,7 @@ class Call:
         for module in owners if self.reason is None or self.keywords.options else ():
             (swap_of(module, _LazyLoss) or _LazyLoss(module).install(swap.fusion)).stand()
         if self.reason is not None:
-            swap.skip(self.reason)
+            swap.set_aside(self.reason)
             return
         intercept(modules[-1], swap.fusion)
         if swap.fusion.config.unpad and self.arguments().get("attention_mask") is not None:
@@ -226,9 +221,10 @@ class Call:
         """The head is called: a handle for its result, or None if it must run now."""
         if kwargs or len(args) != 1 or type(args[0]) is not Tensor or self.head is None:
             self.reason, self.head = "the head is called with something other than one plain tensor", None
-            self.swap.skip(self.reason)
+            self.swap.set_aside(self.reason)
             return None
-        self.sources.append(DeferredHead(self.head, args[0], self.swap.fusion.config.loss_scratch_mib, self.swap.skip))
+        scratch_mib = self.swap.fusion.config.loss_scratch_mib
+        self.sources.append(DeferredHead(self.head, args[0], scratch_mib, self.swap.set_aside))
         return self.sources[-1].handle()
 
     @never_compiled
@@ -250,7 +246,7 @@ class Call:
             if output["loss"].requires_grad:  # or the output and its handle would keep each other alive
                 output["loss"].register_hook(lambda _: returned.clear())
         if self.reason is None and not self.sources:
-            self.swap.skip(self.swap.unreached)
+            self.swap.set_aside(self.swap.unreached)
         elif self.reason is None and all(source.fused and not source.real for source in self.sources):
             self.swap.set_aside(None)
         return output

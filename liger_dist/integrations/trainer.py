@@ -68,11 +68,11 @@ def _where_fused(original: Callable[..., Any], replacement: Callable[..., Any]) 
 
 def training_step(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
     if reader := not has_trl_head(swap.module) and _reader_of_logits(trainer):
-        swap.skip(f"{reader} reads the logits, so they are built")
+        swap.set_aside(f"{reader} reads the logits, so they are built")
     with requested(Request(swap, False if reader else None)), without_needless_train(given["model"]):
         loss = run()
     if not swap.reached:
-        swap.skip(swap.unreached)
+        swap.set_aside(swap.unreached)
     return loss
 
 

@@ -73,6 +73,7 @@ def _cover(model: nn.Module) -> None:
         if thread.call is not None and thread.call.swap is swap:
             thread.call.reason = "it is answered by another call"
         if reason := _obstacle(settings, kwargs):
+            swap.fail("loss", "is left to TRL's own head", reason, "drop that")
             sentence = f"TRL's own head runs, and padding is not dropped: {reason}; drop that to use ours."
             note(swap.fusion.report, sentence)
             swap.reached = True

@@ -55,7 +55,7 @@ class FusedExperts(GuardedExperts):
 
     def decline(self, reason: Declined) -> None:
         if torch.is_grad_enabled():
-            self.note('runs its own code, so "experts" has no effect', str(reason), reason.remedy)
+            self.fall_short("experts", 'runs its own code, so "experts" has no effect', str(reason), reason.remedy)
 
     def check_choice(self) -> None:
         if (name := chosen_experts(self.module)) is not None:

@@ -87,7 +87,7 @@ class Guarded(Swap):
         self.reached = True
         expect_recompute()
         if obstacle := mode_obstacle() or self.obstacle():
-            self.note("runs unfused", str(obstacle), obstacle.remedy)
+            self.fall_short(self.part, "runs unfused", str(obstacle), obstacle.remedy)
         return obstacle is None
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +100,7 @@ class Guarded(Swap):
     def unusual(self, *args: Any, **kwargs: Any) -> Any:
         """`stock`, for a call that the fused form does not take."""
         reason = "it has more than one input, or a tensor of a shape, type or class that the kernels don't take"
-        self.note("runs unfused", reason, "give it plain tensors in bf16, fp16 or fp32")
+        self.fall_short(self.part, "runs unfused", reason, "give it plain tensors in bf16, fp16 or fp32")
         return self.stock(*args, **kwargs)
 
     def cost(self, width: int, precision: Precision) -> Part | None:

@@ -16,7 +16,6 @@ from liger_dist._internals.modules import children
 from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.blocks.mlp import GatedMlp, Mlp, SquaredReluMlp
-from liger_dist.config import is_given
 from liger_dist.engines.live import weights_of
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit, under_zero3
 from liger_dist.modules.guard import Guarded, check_own_code
@@ -67,15 +66,6 @@ class FusedMlp(Guarded):
     def recognised(self) -> object:
         return self.form[:-1]
 
-    def set_aside(self, reason: str | None, *, aloud: bool = True) -> None:
-        """An ungated MLP counts under `strict` only where the entry names "mlp"."""
-        super().set_aside(reason, aloud=aloud)
-        config, report = self.fusion.config, self.fusion.report
-        if self.form.activation is None and config.strict and not is_given(config, "mlp"):
-            report.skipped.pop(self.name, None)
-            if reason is None:
-                report.fused[self.name] = self.part
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.applies():
             return self.stock(*args, **kwargs)
@@ -99,7 +89,7 @@ class FusedMlp(Guarded):
             return _in_tiles(guard, self.by_children, x, None)
         muted = children_muted(self.module)(self.by_children)
         if x.shape[:-1].numel() > tile_tokens and (obstacle := self._tile_obstacle()):
-            self.note("is recomputed whole, and not in tiles", str(obstacle), obstacle.remedy)
+            self.fall_short("mlp_tile_tokens", "is recomputed whole, and not in tiles", str(obstacle), obstacle.remedy)
             return _in_tiles(guard, muted, x, None)
         return _in_tiles(guard, muted, x, tile_tokens)
 

@@ -30,7 +30,7 @@ class FusedRope(Guarded):
         found, last_refusal.reason = rebound(type(self.module).forward), None
         result = self.stock(*args, **kwargs) if found.forward is None else found.forward(self.module, *args, **kwargs)
         if reason := last_refusal.reason if found.forward else "its function has changed since `apply`":
-            self.note("applies RoPE unfused", reason, Declined(reason).remedy)
+            self.fall_short("rope", "applies RoPE unfused", reason, Declined(reason).remedy)
         return result
 
     def _new_guard(self, *more: object) -> None:

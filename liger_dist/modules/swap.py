@@ -14,11 +14,13 @@ from functools import partial
 from types import CodeType
 from typing import Any, ClassVar, TypeVar, cast
 
+import torch
 from torch import nn
 
 from liger_dist._internals.modules import PARKED, REPLICATE, forward_slot
 from liger_dist._internals.transformers import runs_default_kernel
 from liger_dist.config import Config
+from liger_dist.modules.strict import Failure, is_enforced, refusal
 from liger_dist.recognition.stacks import outside_layers
 from liger_dist.report import Report, note, starred, withdraw
 from liger_dist.state.guard import Guard, Watch
@@ -36,6 +38,7 @@ class Fusion:
     report: Report = field(default_factory=Report)
     named_kernels: frozenset[str] = frozenset()  # the kinds of layer for which the user has chosen a hub kernel
     swaps: "list[weakref.ref[Swap]]" = field(default_factory=list)
+    failures: dict[str, list[Failure]] | None = None  # by module, while `apply` runs, which raises them all at once
     _seen: set[Any] = field(default_factory=set)
     key: str = field(default_factory=lambda: uuid.uuid4().hex)  # for the compiler, which passes on only constants
     by_key: ClassVar[weakref.WeakValueDictionary[str, Any]] = weakref.WeakValueDictionary()
@@ -47,6 +50,23 @@ class Fusion:
         first = key not in self._seen
         self._seen.add(key)
         return first
+
+    def fail(self, failure: Failure, module: str = "", with_gradients: bool | None = None) -> None:
+        """An option cannot be carried out. Under `strict` that is an error, unless the model only evaluates.
+
+        `with_gradients` is the grad mode of the model's call, where the present one may differ from that.
+        """
+        if not is_enforced(self.config, failure.option):
+            return
+        if self.failures is not None:
+            self.failures.setdefault(module, []).append(failure)
+        elif (torch.is_grad_enabled() if with_gradients is None else with_gradients) and self._is_training():
+            raise refusal([failure])
+
+    def _is_training(self) -> bool:
+        """A script may leave only some modules in training mode, to be rid of dropout."""
+        swaps = (reference() for reference in self.swaps)
+        return any(swap is not None and swap.has_module() and swap.module.training for swap in swaps)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, (self.config, self.report, self.named_kernels)  # the copies of the swaps enlist themselves
@@ -176,9 +196,20 @@ class Swap:
         """It is withdrawn when a training call does not make it again."""
         note(self.fusion.report, f"{starred(self.name)} {what}: {reason}; {remedy}.", aloud=aloud, topic=self.name)
 
+    def fall_short(self, option: str | None, what: str, reason: str, remedy: str) -> None:
+        """A `note` that `option` is not carried out in this module, or under `strict` an error."""
+        self.fail(option, what, reason, remedy)
+        self.note(what, reason, remedy)
+
+    def fail(self, option: str | None, what: str, reason: str, remedy: str) -> None:
+        if option is not None:
+            self.fusion.fail(Failure(option, f"{starred(self.name)} {what}", reason, remedy), self.name)
+
     def set_aside(self, reason: str | None, *, aloud: bool = True) -> None:
         """Move this module's line of the report to the skipped ones, or with None, back to the fused."""
         report, name = self.fusion.report, starred(self.name)
+        if reason is not None:
+            self.fail(self.part or "activations", "is not fused", reason, "undo that")  # a layer is no part
         if self.part is None:
             return None if reason is None else self.note("is not fused", reason, _UNDO, aloud=aloud)
         if (before := report.skipped.pop(self.name, None)) is not None:
@@ -319,6 +350,24 @@ def _vacate(module: nn.Module, swap: Swap, previous: Any) -> None:
             del state[place]
         else:
             state[place] = type(module).forward.__get__(module)
+
+
+@contextmanager
+def all_or_nothing(model: nn.Module) -> Iterator[None]:
+    """If the block raises, the modules of `model` are left with the swaps and the attributes that they had before."""
+    before = [(module, dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    except BaseException:
+        for module, state in before:
+            for swap in swaps(module):
+                swap.removed = True
+            for name in vars(module).keys() - state.keys():
+                del vars(module)[name]
+            vars(module).update(state)
+            for swap in swaps(module):
+                swap.removed = False
+        raise
 
 
 def as_now(model: nn.Module) -> Any:

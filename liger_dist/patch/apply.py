@@ -1,7 +1,9 @@
 """`apply` and `remove`."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -9,7 +11,7 @@ from torch import nn
 from liger_dist import _internals
 from liger_dist._internals.modules import readable
 from liger_dist._internals.transformers import named_kernels
-from liger_dist.config import PARTS, Config, entry_for, is_given
+from liger_dist.config import PARTS, Config, entry_for
 from liger_dist.head.call import path_to_head
 from liger_dist.head.fused import FusedLoss
 from liger_dist.modules.experts import FusedExperts
@@ -17,14 +19,25 @@ from liger_dist.modules.gate import FusedGate
 from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.norm import FusedNorm
 from liger_dist.modules.rope import FusedRope
-from liger_dist.modules.swap import Fusion, Swap, as_now, own_forward, swap_of, swaps, swaps_in, take_off
+from liger_dist.modules.strict import Failure, refusal
+from liger_dist.modules.swap import (
+    Fusion,
+    Swap,
+    all_or_nothing,
+    as_now,
+    own_forward,
+    swap_of,
+    swaps,
+    swaps_in,
+    take_off,
+)
 from liger_dist.ops._dispatch import KERNEL_DTYPES, prepare_compiler
 from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, note_checkpointing
 from liger_dist.patch.model import FusedModel, is_hf_model
 from liger_dist.planner.fit import Fit
 from liger_dist.recognition.mlp import unknown_form
 from liger_dist.recognition.stacks import layers
-from liger_dist.recognition.trace import Declined
+from liger_dist.recognition.trace import NO_REMEDY, Declined
 from liger_dist.recompute.pending import around_recomputes
 from liger_dist.report import Report, announce, note, starred
 
@@ -36,8 +49,8 @@ before_apply: list[Callable[[nn.Module], None]] = []  # what the integrations do
 def apply(model: nn.Module, config: Config | Mapping[str, Any] | bool | None = None, **options: Any) -> Report:
     """Fuse this instance in place, and report what was done. Calling it again reconfigures.
 
-    `config` is the `"liger_dist"` entry of a DeepSpeed JSON, and `options` override its keys. Under `strict`, a part
-    that cannot be fused is an error, and the model is left unfused.
+    `config` is the `"liger_dist"` entry of a DeepSpeed JSON, and `options` override its keys. Under `strict`, an
+    option that is on and cannot be carried out is an error. After any error the model is as it was.
     """
     return apply_except(model, Config.parse(config, **options), ())
 
@@ -46,29 +59,34 @@ def apply_except(model: nn.Module, config: Config, left: Container[nn.Module]) -
     """The norms, MLPs and experts in `left` keep their own code."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}; load the model first")
-    remove(model)
-    for prepare in before_apply if config.enabled else ():
-        prepare(model)
     fusion = Fusion(config, named_kernels=frozenset(kind for part in model.modules() for kind in named_kernels(part)))
-    if config.enabled:
-        prepare_compiler()
-        try:
+    with all_or_nothing(model), _removing(model):
+        if config.enabled:
+            for prepare in before_apply:
+                prepare(model)
+            prepare_compiler()
             _fuse(model, fusion, left)
-        except BaseException:
-            remove(model)
-            raise
     model.__dict__[_REPORT] = fusion.report
     return fusion.report
 
 
 def remove(model: nn.Module) -> None:
     """Undo `apply`, at any moment: a backward that is still due runs as if this had come after it."""
-    if next(swaps_in(model, Swap), None) is not None:
-        around_recomputes(lambda: as_now(model))
+    with _removing(model):
+        pass
+
+
+@contextmanager
+def _removing(model: nn.Module) -> Iterator[None]:
+    """Take the swaps off. Unless the block raises, the recomputes that are due will get them back while they run."""
+    reinstated = as_now(model) if any(swaps_in(model, Swap)) else None
     for module in model.modules():
         for swap in swaps(module)[::-1]:
             take_off(swap)
         module.__dict__.pop(_REPORT, None)
+    yield
+    if reinstated is not None:
+        around_recomputes(reinstated)
 
 
 def report_of(model: nn.Module) -> Report | None:
@@ -82,7 +100,7 @@ def apply_once(model: nn.Module, config: Config | None = None) -> None:
 
 
 def _fuse(model: nn.Module, fusion: Fusion, left: Container[nn.Module]) -> None:
-    config, report = fusion.config, fusion.report
+    config, report, fusion.failures = fusion.config, fusion.report, {}
     for text in (*map(str, _internals.missing()), *_idle_options(config)):
         note(report, text, aloud=False)
     if readable():
@@ -93,11 +111,15 @@ def _fuse(model: nn.Module, fusion: Fusion, left: Container[nn.Module]) -> None:
         if config.loss:
             _fuse_heads(model, fusion)
     if not report.fused and not report.skipped and any(getattr(config, part) for part in PARTS):
-        report.skipped[""] = "it has no norm, gated MLP or RoPE call of a kind that was asked for"
-    if config.strict and report.skipped:
-        raise ValueError(
-            f'"strict" is set and {len(report.skipped)} parts cannot be fused; turn those off, or "strict".\n{report}'
-        )
+        _skip(fusion, "", "enabled", "it has no norm, gated MLP or RoPE call of a kind that was asked for")
+    failures, fusion.failures = fusion.failures, None
+    if failures:
+        raise refusal(chain(*failures.values()))
+
+
+def _skip(fusion: Fusion, name: str, option: str, reason: str, remedy: str = NO_REMEDY) -> None:
+    fusion.report.skipped[name] = reason
+    fusion.fail(Failure(option, f"{starred(name)} is skipped", reason, remedy), name)
 
 
 def _idle_options(config: Config) -> list[str]:
@@ -121,7 +143,7 @@ def _fuse_module(module: nn.Module, name: str, fusion: Fusion) -> None:
         try:
             swap = kind.of(module)
         except Declined as reason:
-            report.skipped[name] = str(reason)
+            _skip(fusion, name, kind.part, str(reason), reason.remedy)
             continue
         if swap is not None:
             report.fused[name] = swap.install(fusion, name).part
@@ -130,8 +152,13 @@ def _fuse_module(module: nn.Module, name: str, fusion: Fusion) -> None:
                 swap.set_aside(obstacle, aloud=False)
     if fusion.config.mlp and fusion.config.experts:
         _fuse_experts(module, name, fusion)
-    if fusion.config.mlp and name not in report.fused and (unknown := unknown_form(module)):
-        report.skipped.setdefault(name, unknown)
+    if (
+        fusion.config.mlp
+        and name not in report.fused
+        and name not in report.skipped
+        and (unknown := unknown_form(module))
+    ):
+        _skip(fusion, name, "mlp", unknown)
 
 
 def _fuse_experts(module: nn.Module, name: str, fusion: Fusion) -> None:
@@ -147,12 +174,12 @@ def _fuse_experts(module: nn.Module, name: str, fusion: Fusion) -> None:
             raise Declined(obstacle or own_forward(module, fusion) or swap.unreached, "undo that")
         swap.check_choice()
         report.fused[name], _ = swap.part, report.skipped.pop(name, None)
+        (fusion.failures or {}).pop(name, None)  # the op needs no fused gate
     except Declined as reason:
         what = f'{starred(name)} runs its own code, so "experts" has no effect'
+        fusion.fail(Failure("experts", what, str(reason), reason.remedy), name)
         topic = name if swap_of(module, FusedExperts) else None  # they are asked again in each call
         note(report, f"{what}: {reason}; {reason.remedy}.", aloud=False, topic=topic)
-        if fusion.config.strict and is_given(fusion.config, "experts"):
-            report.skipped[name] = str(reason)
 
 
 def _fuse_layers(model: nn.Module, fusion: Fusion) -> None:
@@ -162,16 +189,17 @@ def _fuse_layers(model: nn.Module, fusion: Fusion) -> None:
         report.activations = level
     elif level != "keep":
         reason = f'no layers were found, so activations="{level}" does nothing'
-        note(report, f"In this model {reason}; keep its layers in an nn.ModuleList.", aloud=False)
-        report.skipped |= {} if level == "lean" else {"": reason}
+        remedy = "keep its layers in an nn.ModuleList"
+        note(report, f"In this model {reason}; {remedy}.", aloud=False)
+        if level != "lean":
+            _skip(fusion, "", "activations", reason, remedy)
     fit, classes = Fit(model, fusion) if level == "fit" else None, Counter(map(type, found))
     installed = [LayerAtLevel(layer, classes[type(layer)], fit).install(fusion, name) for layer, name in found.items()]
     for swap in installed:
         swap.is_first = swap.name.rpartition(".")[2] == "0"
         if level in RECOMPUTING and not swap.recomputable:
-            report.skipped[swap.name] = (
-                'it runs at "mlp": only a GradientCheckpointingLayer is known to be safe to recompute'
-            )
+            cause = 'it runs at "mlp": only a GradientCheckpointingLayer is known to be safe to recompute'
+            _skip(fusion, swap.name, "activations", cause, "derive it from that class")
         if getattr(swap.module, "gradient_checkpointing", False):
             note_checkpointing(fusion, aloud=False)
         try:
@@ -197,4 +225,9 @@ def _fuse_heads(model: nn.Module, fusion: Fusion) -> None:
         if reason := swap.reason_to_skip():
             swap.set_aside(reason, aloud=False)
     if not heads:
-        report.skipped[""] = "no loss to fuse: nothing here has a `get_output_embeddings()` that returns a head"
+        reason = "no loss to fuse: nothing here has a `get_output_embeddings()` that returns a head"
+        report.skipped[""] = reason
+        # A model of transformers' says truly that it has none. Any other weight may be a head that we cannot find.
+        vouched_for = {weight for it in model.modules() if is_hf_model(it) for weight in it.parameters()}
+        if not vouched_for.issuperset(model.parameters()):
+            _skip(fusion, "", "loss", reason, "give the model that method")

@@ -15,6 +15,7 @@ from liger_dist.config import Config, is_given
 from liger_dist.modules.layer import FusedLayer
 from liger_dist.modules.modes import mode_obstacle
 from liger_dist.modules.steps import spread
+from liger_dist.modules.strict import is_enforced
 from liger_dist.modules.swap import Fusion, Swap, swap_of
 from liger_dist.ops._accumulation import add_embedding_by_rows
 from liger_dist.planner.fit import Fit
@@ -47,8 +48,10 @@ class LayerAtLevel(FusedLayer):
         if not torch.compiler.is_compiling():
             return self._eager(args, kwargs)
         _note_compiled(self.fusion.key)
-        layer = self.module
-        recompute = self.fusion.config.activations not in ("keep", "lean") and self.recomputable and layer.training
+        layer, config = self.module, self.fusion.config
+        if is_enforced(config, "activations") and config.activations in ("offload", "fit") and self._trains():
+            self._miss_level(Declined('under torch.compile it runs at "layer"', "drop torch.compile"))
+        recompute = config.activations not in ("keep", "lean") and self.recomputable and layer.training
         if recompute and torch.is_grad_enabled() and not _checkpointed(layer) and not has_cache(args, kwargs):
             return compiled_recompute(self.stock, args, kwargs)
         return self.stock(*args, **kwargs)
@@ -64,12 +67,14 @@ class LayerAtLevel(FusedLayer):
         call, level = partial(self._run, *_besides_hidden(args, kwargs), mask), config.activations
         if obstacle := _obstacle_to_levels(hidden):
             if torch.is_grad_enabled():
+                self._miss_level(obstacle)
                 self.report(obstacle)
             return self.stock(*args, **kwargs) if hidden is None else self._as_stock(args, kwargs, mask, hidden)
         if self.is_first and hidden.grad_fn is not None:
             add_embedding_by_rows(hidden)
         if _checkpointed(layer):
             if obstacle := self.checkpoint_obstacle(args, kwargs):
+                self._miss_level(obstacle)
                 self.report(obstacle) if torch.is_grad_enabled() else None
                 return self._as_stock(args, kwargs, mask, hidden)
             note_checkpointing(self.fusion)
@@ -156,8 +161,18 @@ class LayerAtLevel(FusedLayer):
         return ("it is given a key-value cache", "pass use_cache=False") if has_cache(args, kwargs) else None
 
     def _lower(self, level: str, reason: str, remedy: str) -> str:
+        self._miss_level(Declined(reason, remedy))
         self.note(f'goes no further than "mlp", though "{level}" was asked for', reason, remedy)
         return "mlp"
+
+    def _trains(self) -> bool:
+        """A frozen tower may be in eval mode while the rest trains."""
+        return self.module.training and torch.is_grad_enabled()
+
+    @never_compiled
+    def _miss_level(self, reason: Declined) -> None:
+        if self._trains():
+            self.fail("activations", f'does not run at "{self.fusion.config.activations}"', str(reason), reason.remedy)
 
     def _noted(self, scope: Scope, output: Any, reason: str) -> Any:
         """Say so if the level has changed nothing in this call, though there will be a backward."""

@@ -21,10 +21,11 @@ from liger_dist.engines.zero3 import make_unit, under_zero3
 from liger_dist.modules.experts import cover_adapters
 from liger_dist.modules.guard import Guarded
 from liger_dist.modules.modes import mode_obstacle
+from liger_dist.modules.strict import Failure, is_enforced
 from liger_dist.modules.swap import Swap, own_forward, swap_of
 from liger_dist.patch.layer import RECOMPUTING, LayerAtLevel, TheirCheckpoint, has_cache
 from liger_dist.patch.sequence import SplitCall
-from liger_dist.patch.trunk import Readers, Trunk
+from liger_dist.patch.trunk import LOST, Readers, Trunk, may_have_padding
 from liger_dist.report import note, reviewing, set_path
 
 
@@ -53,6 +54,9 @@ class FusedModel(Swap):
         if self.removed or is_exporting():
             return self.stock(*args, **kwargs)
         if torch.compiler.is_compiling():
+            self._keep_padding(
+                self.argument("attention_mask", args, kwargs), "the model is compiled", "drop torch.compile"
+            )
             return self._without_cache(args, kwargs, False)(*args, **kwargs)
         with reviewing(self.fusion.report) if torch.is_grad_enabled() else nullcontext():
             return self._eager(args, kwargs)
@@ -67,6 +71,7 @@ class FusedModel(Swap):
         for layer in self.layers:
             layer.without_gradients = False
         if split is not None:
+            self._keep_padding(arguments.get("attention_mask"), "the sequence is split among ranks", "pack the rows")
             output = split.run(forward, arguments.get("position_ids"))
         elif (config.attention or config.unpad) and is_hf_model(self.module):
             output = Trunk(self, self.layers, self.readers, arguments).run(forward)
@@ -74,6 +79,16 @@ class FusedModel(Swap):
             output = forward()
         self._review(covered, [layer for layer in self.layers if layer.without_gradients])
         return output
+
+    def _keep_padding(self, mask: object, reason: str, remedy: str) -> None:
+        """For a call that has no `Trunk`. Only `strict` is worth a wait for the device, and a break in a graph."""
+        if mask is not None and torch.is_grad_enabled() and is_enforced(self.fusion.config, "unpad"):
+            self._fail_if_padded(mask, reason, remedy)
+
+    @never_compiled
+    def _fail_if_padded(self, mask: object, reason: str, remedy: str) -> None:
+        if may_have_padding(mask, exact=True):
+            self.fusion.fail(Failure("unpad", LOST["unpad"], reason, remedy))
 
     def _without_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any], split: bool) -> Callable[..., Any]:
         """The forward to call. If the call must go without a key-value cache, this says so in `kwargs`."""

@@ -13,12 +13,12 @@ from liger_dist._internals.transformers import has_foreign_experts, supports_sdp
 from liger_dist.batches import masks
 from liger_dist.batches.batch import Batch, Rules
 from liger_dist.batches.uncomputed import Uncomputed
-from liger_dist.config import is_given
 from liger_dist.engines.live import weights_of
 from liger_dist.head.call import thread
 from liger_dist.head.rehearsal import attends_causally, drops_padding, form_of, passes_masks_on
 from liger_dist.modules.guard import check_no_hook, check_own_code
 from liger_dist.modules.modes import mode_obstacle
+from liger_dist.modules.strict import Failure
 from liger_dist.modules.swap import Fusion, Swap, swap_of, swaps
 from liger_dist.patch.layer import LayerAtLevel
 from liger_dist.patch.second_run import CACHE, ROUTER_LOGITS, RandomState, SecondRun, is_sharded
@@ -29,7 +29,7 @@ from liger_dist.report import looked_at, note
 from liger_dist.state.guard import Guard
 from liger_dist.state.saved import KEEPS_STATE
 
-_LOST = {"attention": "Attention takes a dense mask", "unpad": "Padding is not dropped"}
+LOST = {"attention": "Attention takes a dense mask", "unpad": "Padding is not dropped"}
 
 
 @dataclass
@@ -50,6 +50,7 @@ class Trunk(Rules):
         self._paths: list[str] = []  # of the layers that get the masks
         self._guards: list[Guard] = []  # of the model's own code, and if padding is dropped, then of each layer
         self._trains, self._outer = torch.is_grad_enabled(), masks.thread.maker
+        self._exact = self._config.strict and self._trains  # whether to wait for the device, so that no error is false
         self._routed = bool(self._asked_for("output_router_logits"))
         self._random: RandomState | None = None
         self.asked = False  # whether this model, or one inside it, has asked for a mask
@@ -63,7 +64,7 @@ class Trunk(Rules):
             output = forward()
             if outer is not None:
                 outer.asked |= self.asked
-            elif not self.asked and _may_have_padding(self._arguments.get("attention_mask")):
+            elif not self.asked and may_have_padding(self._arguments.get("attention_mask"), self._exact):
                 self.decline(True, Declined("the model does not make its masks with transformers' mask interface"))
             if batch.index is not None:
                 self._pad_again(output, forward)
@@ -86,7 +87,8 @@ class Trunk(Rules):
         if masks.asking_module() is not self._swap.module:
             return mask.dense
         self.asked, mask.has_choice = True, supports_sdpa(self._swap.module)
-        if mask.backend == "eager" and mask.has_choice and mask.padding is None and not mask.cuts_rows:
+        plain = mask.padding is None and not mask.cuts_rows and (mask.is_causal or not self._exact)
+        if mask.backend == "eager" and mask.has_choice and plain:
             return mask.dense  # as the user has chosen
         if mask.padding is None and mask.is_causal and mask.backend != "eager":
             return mask.dense  # which is None
@@ -98,7 +100,7 @@ class Trunk(Rules):
             return self._batch.add(mask)
         except Declined as reason:
             if mask.dense is not None:  # else stock builds none either, as for a mask of all ones
-                self.decline(_may_have_padding(mask.padding), reason)
+                self.decline(may_have_padding(mask.padding, self._exact), reason)
             return mask.dense
 
     def meet(self, padded: bool) -> None:
@@ -110,11 +112,10 @@ class Trunk(Rules):
         option, fusion = "unpad" if padded else "attention", self._swap.fusion
         if not getattr(self._config, option) or not self._trains or (padded and self._is_on_trial()):
             return
-        if self._config.strict and is_given(self._config, option):
-            raise RuntimeError(f'"{option}" cannot be honoured: {reason}; set "{option}": false or "strict": false')
+        fusion.fail(Failure(option, LOST[option], str(reason), reason.remedy), with_gradients=True)
         note(
             fusion.report,
-            f'{_LOST[option]}, so "{option}" has no effect: {reason}; {reason.remedy}.',
+            f'{LOST[option]}, so "{option}" has no effect: {reason}; {reason.remedy}.',
             topic=f'"{option}"',
         )
 
@@ -274,6 +275,8 @@ def _check_forward(model: nn.Module) -> None:
         raise Declined(f"something had replaced the forward of {type(model).__name__} before `apply`", "undo that")
 
 
-def _may_have_padding(mask: Any) -> bool:
-    """It is not asked of a GPU, which would be one more wait for it."""
-    return isinstance(mask, Tensor) and mask.ndim == 2 and not mask.is_meta and (mask.is_cuda or not mask.all())
+def may_have_padding(mask: object, exact: bool) -> bool:
+    """Only if it must be `exact` is it asked of a GPU, which is one more wait for that."""
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.is_meta:
+        return False
+    return (mask.is_cuda and not exact) or not mask.all()

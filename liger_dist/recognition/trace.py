@@ -23,12 +23,13 @@ _LAYOUT = "getitem chunk split unbind cat concat concatenate stack repeat_interl
 _VIEWS = "view view_as reshape flatten unflatten squeeze unsqueeze transpose permute"
 _QUERIES = "device dtype ndim dim shape size is_floating_point is_complex"
 _SMOOTH = frozenset(" ".join((_ARITHMETIC, _FUNCTIONS, _CASTS, _LAYOUT, _VIEWS, _QUERIES)).split())
+NO_REMEDY = "nothing is wrong, and no option changes that"
 
 
 class Declined(Exception):
     """Why a module is left alone, and what would change that. Both go into the report."""
 
-    def __init__(self, reason: str, remedy: str = "nothing is wrong, and no option changes that") -> None:
+    def __init__(self, reason: str, remedy: str = NO_REMEDY) -> None:
         super().__init__(reason)
         self.remedy = remedy
 

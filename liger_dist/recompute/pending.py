@@ -22,9 +22,7 @@ def around_this_recompute(decorator: Callable[..., Any]) -> None:
         wrap_recompute(frame, decorator)
 
 
-def around_recomputes(make_decorator: Callable[[], Callable[..., Any]]) -> None:
+def around_recomputes(decorator: Callable[..., Any]) -> None:
     """A recompute must save the very tensors that the first run saved, whatever becomes of the model meanwhile."""
-    frames = list(_frames)
-    decorator = make_decorator() if frames else None
-    for frame in frames if decorator else ():
-        wrap_recompute(frame, decorator)  # type: ignore[arg-type]
+    for frame in list(_frames):
+        wrap_recompute(frame, decorator)

@@ -75,12 +75,12 @@ def test_the_run_that_a_gpu_compiles_ahead_by_has_the_shape_of_ropes_tables(leve
 
 def test_with_lora_in_logprobs_and_in_evaluation():
     stock, fused = (with_lora(tiny("gemma2")) for _ in range(2))
-    report, inputs = liger_dist.apply(fused, unpad=True, strict=True), padded([11, 3, 6])
+    report, inputs = liger_dist.apply(fused), padded([11, 3, 6])
     assert_same_step(stock, fused, **inputs)
     assert_close(liger_dist.logprobs(fused, **inputs), liger_dist.logprobs(stock, **inputs))
     with torch.no_grad():
         assert_close(fused.eval()(**inputs, skip_logits=True).loss, stock.eval()(**inputs).loss)
-    assert noted(report, "softcap")
+    assert noted(report, "softcap") and not noted(report, "unpad")
 
 
 def test_wide_layers_drop_padding_on_a_host_with_many_threads(request):

@@ -288,13 +288,10 @@ def test_a_wrong_shape_does_what_it_does_in_stock(name, shape):
         assert_same_step(stock, fused, **inputs)
 
 
-def test_off_is_silent_and_strict_counts_only_where_the_key_is_named():
+def test_off_is_silent():
     inputs = padded([11, 3])
     _, fused, report = pair(options={"unpad": False})
     assert not drops_padding(fused, inputs) and report.notes == []
-    pair(options={"strict": True})[1](**inputs, use_cache=True)
-    with pytest.raises(RuntimeError, match=r'"unpad" cannot be honoured.*cache'):
-        pair(options={"strict": True, "unpad": True})[1](**inputs, use_cache=True)
 
 
 def test_copies_work_and_nothing_keeps_the_model():

@@ -1,7 +1,8 @@
 """One of two ranks, whose batches make the model call different modules, or whose script reads the padding."""
 
+import io
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
 
 import pytest
 import torch
@@ -94,11 +95,19 @@ def check_router_logits(name):
     engine = check_steps(name, lambda: tiny("mixtral"), [loss(0.1)] * 2)
     assert bool(noted(report_of(engine.model), "router_logits")) == (rank == 0)
     late = [loss(0), loss(0), loss(0.1)]  # one that starts later can be given a second run only with whole weights
-    engine = check_steps(name, lambda: tiny("mixtral"), late if name == "zero2" else late[:2])
+    engine = check_steps(name, lambda: tiny("mixtral"), late if name == "zero2" else late[:2], {"strict": True})
     if name != "zero2":
         assert not noted(report_of(engine.model), "unpad")
         with pytest.raises(RuntimeError, match=r'sharded.*"unpad": false') if rank == 0 else nullcontext():
             late[2](engine.model, rank)
+
+
+def check_the_rank_that_fails_under_strict_says_so_at_once():
+    """The other cannot know, and rank 0 is not the one. ZeRO-2's forward has no collective, so here both go on."""
+    engine, failure = Engine("zero2", tiny(), device, {"strict": True}), pytest.raises(RuntimeError, match="cache")
+    with redirect_stderr(io.StringIO()) as said, failure if rank == 1 else nullcontext():
+        engine.model(**padded([11, 11 - 7 * rank]), use_cache=True)
+    assert bool(re.search(r'on rank 1, "strict".*\n.*"unpad": false', said.getvalue())) == (rank == 1)
 
 
 def check_ddp_that_clones_its_outputs():
@@ -143,6 +152,7 @@ if __name__ == "__main__":
     check_images_on_one_rank()
     check_adapters_sharded_apart()
     check_a_second_backward_under_fsdp1_raises_as_in_stock()
+    check_the_rank_that_fails_under_strict_says_so_at_once()
     for engine_name in ("fsdp1", "fsdp2", "zero2", "zero3"):  # ZeRO-3 replaces `F.linear` for good
         check_router_logits(engine_name)
     check_apply_before_deepspeeds_own_initialize()

@@ -20,7 +20,7 @@ from tests.compare import error, worst
 from tests.engines.support import LEARNING_RATE, Engine, start
 from tests.leaving import leave
 from tests.recompute.test_tiles import ScaledByToken
-from tests.support import batch, tiny, with_lora
+from tests.support import batch, noted, tiny, with_lora
 
 STEPS, ACCUMULATION = 2, 2
 
@@ -177,11 +177,10 @@ def our_update(engine_name, case, device):
         del options["activations"]
     if case.variant == "rank 0 repeats" and dist.get_rank() == 0:  # as `fit` may choose
         options["activations"] = "layer"
-    if "uneven" in case.variant:  # under `strict`, a dense mask is then an error
-        options |= {"unpad": True, "attention": True, "norm": "no norm" not in case.variant}
-    if case.variant == "rank 0 pads":
-        options |= {"unpad": True}
-    engine = Engine(engine_name, model, device, options | {"loss_scratch_mib": 0.005, "strict": True}, ACCUMULATION)
+    options |= {"norm": "no norm" not in case.variant, "loss_scratch_mib": 0.005}
+    # In these two something is meant to run unfused. In the others `strict` shows that nothing does.
+    strict = case.variant not in ("rank 0 watches", "rank 0 pads")
+    engine = Engine(engine_name, model, device, options | {"strict": strict}, ACCUMULATION)
     if case.variant == "rank 0 watches" and dist.get_rank() == 0:  # as a logger does
         for module in model.model.layers[0].modules():
             module.register_forward_hook(lambda *_: None)
@@ -192,6 +191,8 @@ def our_update(engine_name, case, device):
     assert case.variant != "own projection" or "not in tiles" not in str(report_of(model)), report_of(model)
     if "lora" in case.variant:
         assert re.search("2 of 2 layers take|2 take it for attention", str(report_of(model))), report_of(model)
+    assert not noted(report_of(model), "lm_head"), report_of(model)
+    assert case.variant != "rank 0 pads" or not noted(report_of(model), "unpad"), report_of(model)
     # ZeRO-3 ties a weight that is read outside its module to the caller, and then holds it whole for all of that call.
     head = id(next(model.get_output_embeddings().parameters())) if engine_name == "zero3" else None
     assert not any(head in vars(module).get("_external_params", ()) for module in model.modules())

@@ -20,7 +20,7 @@ ADAPTED = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.gate
 @pytest.mark.parametrize("level", [*LEVELS, "fit", "checkpointing"])
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_gradients_are_stocks_and_the_report_says_what_runs(kind, level, device):
-    options = {"experts": True, "strict": True} | ({} if level == "checkpointing" else {"activations": level})
+    options = {"strict": True} | ({} if level == "checkpointing" else {"activations": level})
     stock, fused, report = pair(kind, options, device, **KINDS[kind] | {"intermediate_size": 24})
     fused.gradient_checkpointing_enable() if level == "checkpointing" else None
     assert_same_step(stock, fused, 2e-5, **padded([11, 4], device=device))
@@ -89,9 +89,6 @@ def test_an_implementation_that_the_user_chose_stays(name):
         model.set_experts_implementation(name)
     assert_same_step(stock, fused, **batch())
     assert noted(report, '"experts" has no effect', name) and "0 of 2 layers" in str(report)
-    liger_dist.apply(fused, strict=True)
-    with pytest.raises(ValueError, match="strict"):
-        liger_dist.apply(fused, strict=True, experts=True)
 
 
 def test_a_gate_with_another_threshold_is_told_apart():

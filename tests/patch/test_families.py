@@ -44,7 +44,8 @@ def without_routing_ties(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_norm_mlp_and_rope_is_fused(family):
     model = build(family).to(DEVICE)
-    report = liger_dist.apply(model, activations="keep", strict=True)
+    # Llama 4's experts are not behind transformers' interface, so only their gate is fused.
+    report = liger_dist.apply(model, activations="keep", strict=True, experts=family != "llama4")
     with reached() as ran:
         step(model)
     assert {"mlp" if part == "experts" else part for part in ran} - {"attention"} == {"norm", "mlp", "rope"}
