@@ -134,7 +134,7 @@ def _narrow(origin: Origin, config: Any) -> Any:
         text.rope_parameters["original_max_position_embeddings"] = 4
     if sum(it.numel() for it in models.outline(origin, config, torch.float32).parameters()) > _MOST_PARAMETERS:
         raise ValueError("it cannot be made small")
-    return models.auto_class(origin, config).from_config(config, dtype=torch.float32)
+    return origin.rules.auto_class(config).from_config(config, dtype=torch.float32)
 
 
 def _smaller(key: str, value: Any, of_text: bool) -> Any:

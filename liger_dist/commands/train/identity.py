@@ -1,11 +1,9 @@
 """What makes a run the run that it is. Every flag is either part of that, or free to change when the run resumes."""
 
-from pathlib import Path
 from typing import Any
 
 from liger_dist.commands.train.job import Recipe
 from liger_dist.commands.train.options import Options, flag
-from liger_dist.commands.train.records import Record
 
 FIXED = (
     *("engine", "precision", "batch_size", "weight_decay", "seq_len", "data", "model", "teacher", "seed"),
@@ -40,24 +38,3 @@ def _defaults(options: Options) -> dict[str, Any]:
     if options.pairs:
         found["beta"] = 2 if options.loss == "simpo" else 0.1
     return found
-
-
-def changes(record: Record, options: Options, now: dict[str, Any]) -> list[str]:
-    before = record["identity"]
-    if record["format"] == 1:
-        before, now = (
-            _from_format_1(before),
-            now | {flag(it): _name(getattr(options, it)) for it in ("model", "teacher")},
-        )
-    return [f"{name} was {it}, not {now.get(name)}" for name, it in before.items() if now.get(name) != it]
-
-
-def _from_format_1(identity: dict[str, Any]) -> dict[str, Any]:
-    """With the values that it had no flags for."""
-    rank = identity["--lora-rank"] or 16
-    adapters = {"--lora-rank": rank, "--lora-alpha": 2 * rank, "--lora-dropout": 0} if identity["--lora"] else {}
-    return identity | adapters | {"--qlora": False, "--lora-targets": None, "--pack": False, "--eval-share": None}
-
-
-def _name(model: str | None) -> str | None:
-    return str(Path(model).resolve()) if model and Path(model).is_dir() else model

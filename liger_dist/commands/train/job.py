@@ -4,11 +4,14 @@ import json
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from liger_dist.commands.train.options import Options
+
+if TYPE_CHECKING:
+    from liger_dist.commands.train.rules import Rules
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -43,9 +46,15 @@ class Recipe:
 class Origin:
     """What a run keeps from its first launch."""
 
-    format: int  # which decides how rows are read and batched, and what new adapters reach
+    format: int  # of the release that began it
     date: str  # that chat templates are told
     id: str  # by which trackers know it
+
+    @property
+    def rules(self) -> "Rules":
+        from liger_dist.commands.train.rules import Rules  # it needs transformers, which a rank imports late
+
+        return Rules.of(self)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from liger_dist.commands.train import outcome, resume
-from liger_dist.commands.train.data.encode import Encoder
 from liger_dist.commands.train.data.examples import SIDES
 from liger_dist.commands.train.data.preview import described, show
 from liger_dist.commands.train.folder import Folder
@@ -68,7 +67,7 @@ def _dry_run(options: Options) -> int:
 def _preview(options: Options) -> int:
     """Reads little more of the data than it shows."""
     inputs = Inputs(options, resume.past(options).origin)
-    encoder, tokenizer = Encoder(inputs.encoding), inputs.encoding.tokenizer
+    encoder, tokenizer = inputs.encoding.encoder(inputs.encoding), inputs.encoding.tokenizer
     for index, tokens in enumerate(islice(encoder.sequences(inputs.source(options.data)), options.preview)):
         if options.json:
             print(json.dumps(described(tokens, tokenizer)))

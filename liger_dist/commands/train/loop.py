@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from liger_dist.commands.train import noise, saving, summary, trials
-from liger_dist.commands.train.data.batches import Size, collate, dealt, spread
+from liger_dist.commands.train.data.batches import Size, collate
 from liger_dist.commands.train.data.samples import Sample, Samples, samples_of
 from liger_dist.commands.train.data.store import Store
 from liger_dist.commands.train.engines import Engine, build_engine
@@ -161,11 +161,7 @@ class _Trainer:
         """Add this rank's terms of the means over `whole` to `sums`. In training mode their gradients accumulate."""
         job, recipe, peers, engine = self._job, self._job.recipe, self._peers, self._engine
         parts, as_documents = job.options.sequence_parallel, self._as_documents
-        if job.origin.format == 1:
-            shares = dealt(samples, recipe.groups, recipe.forwards)
-        else:
-            most = None if self._joined and not recipe.micro_batch_given else recipe.micro_batch_size
-            shares = spread(samples, recipe.groups, recipe.forwards, most)
+        shares = job.origin.rules.shares(samples, recipe, self._joined)
         spare = min(samples, key=lambda sample: len(sample[0][0]))
         layout = as_documents, self._joined, parts > 1
         batches = [collate(mine, spare, whole, peers.device, *layout) for mine in shares[peers.rank // parts]]

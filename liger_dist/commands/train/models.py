@@ -7,12 +7,11 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from liger_dist._internals.conversions import as_stored
 from liger_dist._internals.modules import whole_shape
 from liger_dist.commands import adapters, quantised
-from liger_dist.commands.models import AutoClass, text_path
 from liger_dist.commands.train import pretrained, saved_adapter
 from liger_dist.commands.train.job import Job, Origin, Stored
 from liger_dist.commands.train.options import Options
@@ -20,10 +19,6 @@ from liger_dist.commands.train.outcome import Refusal
 
 if TYPE_CHECKING:
     from peft import LoraConfig
-
-
-def auto_class(origin: Origin, config: PreTrainedConfig) -> AutoClass:
-    return AutoModelForCausalLM if origin.format == 1 else pretrained.auto_class(config)
 
 
 def in_four_bits(job: Job, teacher: bool = False) -> bool:
@@ -43,10 +38,10 @@ def load(job: Job, dtype: torch.dtype, teacher: bool = False, device: torch.devi
     transformers.logging.disable_progress_bar()
     stored = job.stored(teacher)
     config = pretrained.stored_config(stored)
-    kind, settings = auto_class(job.origin, config), quantised.settings_of(config) or {}
+    kind, settings = job.origin.rules.auto_class(config), quantised.settings_of(config) or {}
     torch.manual_seed(job.options.seed)
     if job.options.random_init and not teacher:
-        return _text_only(job.origin, kind.from_config(pretrained.config_of(stored), dtype=dtype))
+        return job.origin.rules.freeze(kind.from_config(pretrained.config_of(stored), dtype=dtype))
     if in_four_bits(job, teacher):
         model = _in_four_bits(job.origin, stored, dtype, device)
     elif settings and quantised.obstacle(settings):  # a teacher, which need only run
@@ -55,7 +50,7 @@ def load(job: Job, dtype: torch.dtype, teacher: bool = False, device: torch.devi
         model = at_full_size(job.origin, stored, dtype, device)
     if stored.embeddings:
         model.resize_token_embeddings(stored.embeddings, mean_resizing=False)
-    return _text_only(job.origin, model)
+    return job.origin.rules.freeze(model)
 
 
 def at_full_size(
@@ -63,7 +58,7 @@ def at_full_size(
 ) -> PreTrainedModel:
     """Of a model that is stored quantised, the plain model with the values that those weights stand for."""
     config = pretrained.stored_config(stored)
-    kind, settings = auto_class(origin, config), quantised.settings_of(config)
+    kind, settings = origin.rules.auto_class(config), quantised.settings_of(config)
     if settings is None:
         return kind.from_pretrained(stored.base, config=config, dtype=dtype, device_map=device, **options)
     plain = outline(origin, quantised.without_quantisation(config), dtype)
@@ -95,7 +90,7 @@ def at_full_size(
 
 def _in_four_bits(origin: Origin, stored: Stored, dtype: torch.dtype, device: torch.device | None) -> PreTrainedModel:
     config = pretrained.stored_config(stored)
-    kind, settings = auto_class(origin, config), quantised.settings_of(config)
+    kind, settings = origin.rules.auto_class(config), quantised.settings_of(config)
     options: dict[str, Any] = {"dtype": dtype, "device_map": device}
     if settings and settings.get("load_in_4bit"):
         settings["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
@@ -116,17 +111,9 @@ def _in_four_bits(origin: Origin, stored: Stored, dtype: torch.dtype, device: to
 def outline(origin: Origin, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """The model at full size, with its parameters on the meta device."""
     with init_empty_weights():
-        model = auto_class(origin, config).from_config(quantised.without_quantisation(config), dtype=dtype)
+        model = origin.rules.auto_class(config).from_config(quantised.without_quantisation(config), dtype=dtype)
     model.tie_weights()
-    return _text_only(origin, model)
-
-
-def _text_only(origin: Origin, model: PreTrainedModel) -> PreTrainedModel:
-    """Freeze what text never reaches, such as a vision tower, so that weight decay leaves it alone."""
-    if origin.format > 1:
-        for parameter in set(model.parameters()) - set(text_path(model).parameters()):
-            parameter.requires_grad_(False)
-    return model
+    return origin.rules.freeze(model)
 
 
 def with_adapters(
@@ -157,14 +144,7 @@ def _new_adapters(options: Options, origin: Origin, model: PreTrainedModel, stor
     from peft import LoraConfig
 
     rank, dropout = options.lora_rank or 16, options.lora_dropout or 0.0
-    targets: dict[str, str | list[str] | None] = {"target_modules": options.targets or adapters.EVERY_LINEAR}
-    if origin.format == 2:  # an older run goes on with the adapters that it began with
-        targets["exclude_modules"] = adapters.left_out(model) or None
-    elif origin.format > 2:
-        targets = adapters.targets_for(model, options.targets, dropout)
-        # What the files lack is drawn at random. Frozen, it would stay noise, and the adapter alone would not have it.
-        new = {name.rpartition(".")[0] for name in pretrained.lacking(stored, model)} if stored else ()
-        targets["modules_to_save"] = sorted(new) or None
+    targets = origin.rules.lora_targets(options, model, stored)
     alpha = options.lora_alpha or 2 * rank
     return LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, task_type="CAUSAL_LM", **targets)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from liger_dist.commands import quantised
-from liger_dist.commands.train import documents, models, pretrained, resume, saved_adapter, schedule, sequence
+from liger_dist.commands.train import models, pretrained, resume, saved_adapter, schedule
 from liger_dist.commands.train import recipe as recipes
 from liger_dist.commands.train.data.cache import cached
 from liger_dist.commands.train.data.encode import Encoding, Summary, encode
@@ -30,9 +30,9 @@ class Inputs:
     """The models' configs, and all that turns the data into tokens."""
 
     def __init__(self, options: Options, origin: Origin) -> None:
-        self._options, self._format1 = options, origin.format == 1
+        self._options, self._rules = options, origin.rules
         needed = not (options.dry_run or options.preview)
-        layout = Layout(options.pairs, Layout.parse_columns(options.columns), options.encoding, self._format1)
+        layout = self._rules.layout(options.pairs, Layout.parse_columns(options.columns), options.encoding)
         self.model, tokenizer = _opened("--model", options.model, origin, needed and not options.random_init)
         self.configs, self.teacher = {options.model: pretrained.config_of(self.model)}, None
         if options.teacher:
@@ -44,9 +44,8 @@ class Inputs:
         stops = pretrained.stop_ids(pretrained.generation_config(self.model))
         self.texts = {name: config.get_text_config() for name, config in self.configs.items()}
         seq_len = options.seq_len or min(1024, *(_positions(text) or 1024 for text in self.texts.values()))
-        self.encoding = Encoding(
-            layout, tokenizer, Template(tokenizer, stops, date.fromisoformat(origin.date)), seq_len
-        )
+        template = Template(tokenizer, stops, date.fromisoformat(origin.date))
+        self.encoding = Encoding(layout, tokenizer, template, seq_len, self._rules.encoder)
 
     def source(self, name: str | None) -> Source:
         """A folder is read without what other flags name in it."""
@@ -54,7 +53,7 @@ class Inputs:
         named = [options.data, options.eval_data, options.config, options.model, options.teacher]
         named += [model.base for model in (self.model, self.teacher) if model and model.adapter]
         others = [Path(it).expanduser().resolve() for it in named if it and it != name and len(it) < 4096]
-        return Source(name, () if self._format1 else (*others, folder.path, *folder.parts()))
+        return self._rules.source(name, (*others, folder.path, *folder.parts()))
 
 
 def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, Any]:
@@ -76,7 +75,7 @@ def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, Any]:
     if options.adapted:
         outline = models.outline(origin, inputs.configs[options.model], recipe.dtype)
         models.with_adapters(options, origin, outline, False, model)
-    layout = _layout(options, origin, inputs, recipe)
+    layout = origin.rules.joining(options, inputs.configs, recipe)
 
     tokens = scratch if options.dry_run else Folder(options.output).tokens / f"node-{options.node_rank}"
     summary = _tokenise(options, inputs, "data", options.data, tokens)
@@ -136,8 +135,7 @@ def _check_quantisation(options: Options, model: Stored) -> bool:
 def _surveyed(options: Options, flag: str, model: Stored, origin: Origin, recipe: Recipe) -> Stored:
     Folder(options.output).check_spares(f"the base model of {flag},", model.base)
     model = pretrained.surveyed(flag, model, models.outline(origin, pretrained.stored_config(model), recipe.dtype))
-    if origin.format < 3 and recipe.engine == "zero3":  # its checkpoints have one weight for both
-        model = replace(model, untied=False)
+    model = origin.rules.with_ties(model, recipe)
     outline = models.outline(origin, pretrained.config_of(model), recipe.dtype)
     if (lacking := pretrained.lacking(model, outline)) and not model.adapter:
         cause = f"the files of {flag} {model.base} have no {lacking[0]}"
@@ -158,21 +156,6 @@ def _check_installed(options: Options) -> None:
     ):
         if wanted and find_spec(package) is None:
             raise ValueError(f"{flag} needs {package}: pip install 'liger-dist[{extra}]'")
-
-
-def _layout(options: Options, origin: Origin, inputs: Inputs, recipe: Recipe) -> tuple[bool, bool]:
-    """`Data`'s `as_documents` and `joined`. The ranks have the last word on the second."""
-    if origin.format == 1 and options.sequence_parallel == 1:
-        return False, False
-    verdicts = {name: documents.examine(options, origin, config, recipe) for name, config in inputs.configs.items()}
-    sequence.check(options, inputs.configs[options.model], verdicts[options.model])
-    # A pack's many short rows would each be padded to its longest, which costs more than a mask for the pack does.
-    packs = options.pack and not any(each.exact for each in verdicts.values())
-    for name, each in verdicts.items():
-        if reason := each.fast if packs or not options.pack else each.exact:
-            documents.tell(name, reason, packs)
-            return packs, False
-    return True, True
 
 
 def _tokenise(options: Options, inputs: Inputs, name: str, source: str | None, tokens: Path) -> Summary:

@@ -1,15 +1,12 @@
 """Where a run goes on from: its newest checkpoint that is whole, if the job is still the same."""
 
 import uuid
-import zipfile
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
-from liger_dist.commands.train.files import checksums
 from liger_dist.commands.train.folder import Folder
-from liger_dist.commands.train.identity import changes
 from liger_dist.commands.train.job import Job, Origin
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.records import FORMAT, Damaged, Record, read_record
@@ -24,16 +21,11 @@ class Past(NamedTuple):
 
 
 def past(options: Options) -> Past:
-    folder, new = Folder(options.output), Origin(FORMAT, date.today().isoformat(), uuid.uuid4().hex)
+    folder = Folder(options.output)
     if not (options.resume and folder.record.exists() and folder.has_progress()):
-        return Past(new)
+        return Past(Origin(FORMAT, date.today().isoformat(), uuid.uuid4().hex))
     record = read_record(folder.record)
-    engine = record["identity"].get("--engine")
-    if record["format"] > 1:
-        return Past(Origin(**record["origin"]), engine)
-    # Format 1 kept no date, but TensorBoard names a file after the time at which each launch began to train.
-    times = [int(path.name.split(".")[3]) for path in folder.tensorboard.glob("events.out.tfevents.*")]
-    return Past(Origin(1, date.fromtimestamp(max(times)).isoformat() if times else new.date, new.id), engine)
+    return Past(record.origin, str(record.identity.get("--engine", "")) or None)
 
 
 def resumed(job: Job, folder: Folder) -> Job:
@@ -41,7 +33,7 @@ def resumed(job: Job, folder: Folder) -> Job:
     if job.options.overwrite or not folder.record.exists():
         return job
     record, start = read_record(folder.record), 0
-    finished = record["step"] if folder.final.exists() else None
+    finished = record.step if folder.final.exists() else None
     if finished != job.steps and folder.unmerged.exists() and (unmerged := _unmerged(job, folder)):
         return replace(unmerged, finished=finished)
     if finished != job.steps and folder.saved_steps():
@@ -57,16 +49,19 @@ def resumed(job: Job, folder: Folder) -> Job:
             f"{folder.path} finished without a checkpoint (see --save-every), so it cannot go on; "
             f"start a run with --model {folder.final} and another --output"
         )
-    if start and job.recipe.engine != "fsdp2" and record["ranks"] != job.recipe.ranks:
+    if start and job.recipe.engine != "fsdp2" and record.ranks != job.recipe.ranks:
         raise ValueError(
-            f"{folder.checkpoint(start)} was saved by {record['ranks']} ranks, and DeepSpeed cannot resume it "
-            f"on {job.recipe.ranks}; use {record['ranks']} again (--engine fsdp2 runs resume on any number)"
+            f"{folder.checkpoint(start)} was saved by {record.ranks} ranks, and DeepSpeed cannot resume it "
+            f"on {job.recipe.ranks}; use {record.ranks} again (--engine fsdp2 runs resume on any number)"
         )
     return replace(job, start=start, finished=finished)
 
 
 def _check_same(job: Job, folder: Folder, record: Record) -> None:
-    if changed := changes(record, job.options, job.identity):
+    now = record.identity_of(job)
+    if changed := [
+        f"{name} was {it}, not {now.get(name)}" for name, it in record.identity.items() if now.get(name) != it
+    ]:
         raise ValueError(f"cannot resume {folder.path} with other settings: {'; '.join(changed)}")
 
 
@@ -74,12 +69,12 @@ def _unmerged(job: Job, folder: Folder) -> Job | None:
     """The job that only merges the adapter which the last launch saved, unless this one asks for other steps."""
     record = read_record(folder.unmerged / "checkpoint.json")
     _check_same(job, folder, record)
-    if record["step"] == job.steps:
+    if record.step == job.steps:
         return replace(job, start=job.steps, unmerged=True)
     if not folder.saved_steps():
         raise ValueError(
-            f"{folder.path} made its {record['step']} steps without a checkpoint (see --save-every), so it cannot go "
-            f"on; give --steps {record['step']} to write its final model, or start a run with --model "
+            f"{folder.path} made its {record.step} steps without a checkpoint (see --save-every), so it cannot go "
+            f"on; give --steps {record.step} to write its final model, or start a run with --model "
             f"{folder.unmerged} and another --output"
         )
     return None
@@ -102,26 +97,7 @@ def _newest_whole(folder: Folder) -> tuple[int, Record]:
 def _verified(checkpoint: Path) -> Record:
     record = read_record(checkpoint / "checkpoint.json")
     try:
-        if record["format"] == 1:
-            for path in checkpoint.rglob("*.pt"):
-                _check_archive(path)
-        elif "checksums" not in record:
-            raise Damaged(f"{checkpoint / 'checkpoint.json'} is damaged: it has no checksums")
-        expected = {checkpoint / name: checksum for name, checksum in record.get("checksums", {}).items()}
-        for path, checksum in zip(expected, checksums(expected), strict=True):
-            if checksum != expected[path]:
-                raise Damaged(f"{path} is damaged: its checksum is not the one that it was written with")
+        record.verify(checkpoint)
     except OSError as error:
         raise Damaged(f"{error.filename or checkpoint} cannot be read: {error.strerror}") from error
     return record
-
-
-def _check_archive(path: Path) -> None:
-    """What `torch.save` writes is a zip file, which has checksums of its own."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            fault = archive.testzip() and "a checksum in it is wrong"
-    except zipfile.BadZipFile:
-        fault = "it is cut short or overwritten"
-    if fault:
-        raise Damaged(f"{path} is damaged: {fault}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +10,12 @@ import torch
 from torch import nn
 
 from liger_dist.commands.train import documents, noise
-from liger_dist.commands.train.balance import Balance
 from liger_dist.commands.train.data.batches import Batch, Size, collate
 from liger_dist.commands.train.engines import Engine
 from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.objectives import CrossEntropy, Objective, scorer
 from liger_dist.commands.train.outcome import Refusal
 from liger_dist.commands.train.peers import Peers
-from liger_dist.report import say
 
 _PAIRS = ((3, 7), (5, 4))  # lengths. Their sum is a prime, and so is no size of a weight.
 
@@ -36,12 +35,10 @@ def settle(job: Job, engine: Engine, objective: Objective, peers: Peers) -> Sett
     with _without_trace(engine):
         if job.options.pairs:
             training = _without_noise(job, engine, _batch(job, peers, as_documents=False))
-        if isinstance(objective, CrossEntropy) and objective.routed and job.origin.format > 2:
+        if isinstance(objective, CrossEntropy) and objective.routed:
             # These rows are equally long, so the model's own loss counts every token.
-            output = objective.forward(_batch(job, peers, as_documents=False, lengths=((8, 8),)))
-            objective.balance = Balance.of(engine.module.config, output)
-            if not objective.balance:
-                say(f"note: the router's loss of {name} is its own, and is that of each forward, not of the step")
+            rows = _batch(job, peers, as_documents=False, lengths=((8, 8),))
+            objective.balance = job.origin.rules.balance(name, engine.module.config, partial(objective.forward, rows))
         if joined:
             batch = _batch(job, peers, as_documents=True)
             objective.begin([batch])

@@ -62,7 +62,8 @@ def sample_rows(columns, count, seed=0):
 
 def encode(name, tokenizer, folder, seq_len=64, stops=(), **layout):
     template = Template(tokenizer, stops, date(2001, 2, 3))
-    return encoding.encode(Source(name), encoding.Encoding(Layout(**layout), tokenizer, template, seq_len), folder)
+    how = encoding.Encoding(Layout(**layout), tokenizer, template, seq_len, encoding.Encoder)
+    return encoding.encode(Source(name), how, folder)
 
 
 def environment(gpu=False, **more):

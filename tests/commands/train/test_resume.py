@@ -1,28 +1,26 @@
-"""Stored runs: those of format 1, damaged ones, and those that go on with other flags."""
+"""Stored runs: those of older formats, damaged ones, and those that go on with other flags."""
 
 import dataclasses
 import json
 import os
 import shutil
+import sys
 from datetime import date
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from liger_dist.commands.train import identity, models
+from liger_dist.commands.train import identity
 from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.prepare import prepare
 from liger_dist.commands.train.resume import resumed
-from tests.commands.train import support
+from tests.commands.train import older, support
+from tests.commands.train.stores import stored
 from tests.commands.train.support import metrics, weights
 from tests.compare import assert_close
-from tests.support import tiny
 
-# Release 97021d2 wrote these two runs of 2 steps, and the metrics of copies that it took on to step 5. The model has
-# dropout, and the rows have a "system" column and weights, which that release passed over.
-FORMAT_1 = {"zero3": {}, "fsdp2-lora": {"engine": "fsdp2", "lora": True, "lora_rank": 2}}
 AUTO = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
 
 
@@ -32,23 +30,11 @@ def zero(path):
         file.write(b"\xff" * 4096)
 
 
-def unpack(folder):
-    """The records name the model by its path, and so are given its present one."""
-    shutil.unpack_archive(Path(__file__).with_name("format1.tar.xz"), folder)
-    for path in (*folder.glob("*/run.json"), *folder.glob("*/checkpoints/*/checkpoint.json")):
-        record = json.loads(path.read_text())
-        assert record["format"] == 1
-        record["identity"]["--model"] = str((folder / "model").resolve())
-        path.write_text(json.dumps(record))
-    usual = {"model": str(folder / "model"), "data": str(folder / "rows.jsonl"), "batch_size": 5, "micro_batch_size": 2}
-    return usual | {"lr": 0.01, "schedule": "constant", "save_every": 2, "resume": True}
-
-
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, model):
     """The folder of the runs, and the flags of each."""
     folder = tmp_path_factory.mktemp("resume")
-    old = unpack(folder)
+    old = older.unpack(folder)
     rows = support.write_rows(folder / "a.jsonl", support.sample_rows(["prompt", "completion"], 8))
     new = {"model": model, "data": rows, "batch_size": 4, "save_every": 1, "resume": True, "lr": 1e-3}
     scheduled = {"optimizer": {"type": "AdamW"}, "scheduler": {"type": "WarmupDecayLR", "params": AUTO}}
@@ -56,8 +42,9 @@ def runs(tmp_path_factory, model):
     sgd = {"optimizer": {"type": "SGD"}, "zero_allow_untested_optimizer": True, "zero_optimization": {"stage": 2}}
     (folder / "sgd.json").write_text(json.dumps(sgd))
     launches = {
+        **{name: [flags] for name, flags in old.items()},
         # The second launch reads what the first has written in today's format.
-        **{name: [old | flags | {"steps": steps} for steps in (4, 5)] for name, flags in FORMAT_1.items()},
+        "1-zero3": [old["1-zero3"] | {"steps": steps} for steps in (4, 5)],
         "decay": [
             new | {"config": str(folder / "decay.json")} | more for more in ({"steps": 2}, {"steps": 4, "lr": 1e-4})
         ],
@@ -104,31 +91,34 @@ def test_every_flag_is_part_of_the_run_or_free_to_change():
     assert sorted(declared) == sorted(field.name for field in dataclasses.fields(Options))
 
 
-@pytest.mark.parametrize("name", FORMAT_1)
-def test_a_run_of_format_1_goes_on_as_its_release_would(runs, name):
-    expected = [json.loads(line) for line in (runs[0] / f"{name}-continued.jsonl").read_text().splitlines()]
-    for line, theirs in zip(metrics(runs[0] / name), expected, strict=True):
-        keys = ("step", "tokens", "lr", "loss", "grad_norm")
-        assert [line[key] for key in keys] == pytest.approx([theirs[key] for key in keys], rel=1e-4)
+@pytest.mark.parametrize("name", older.RUNS)
+def test_an_older_run_goes_on_as_its_release_would(runs, name):
+    ours, theirs = runs[0] / name, runs[0] / "continued" / name
+    for line, expected in zip(metrics(ours), metrics(theirs), strict=True):
+        keys = [key for key in ("step", "tokens", "lr", "loss", "grad_norm", "eval_loss") if key in expected]
+        assert [line[key] for key in keys] == pytest.approx([expected[key] for key in keys], rel=1e-4)
+    final = stored(ours / "final")
+    for key, tensor in stored(theirs).items():
+        assert_close(final[key], tensor, what=key)
+    record = json.loads((ours / "run.json").read_text())
+    assert (record["format"], record["origin"]["format"]) == (3, int(name[0]))
 
 
 def test_a_run_of_format_1_is_checked_too(tmp_path):
-    flags = unpack(tmp_path) | {"output": str(tmp_path / "zero3"), "steps": 5}
+    flags = older.unpack(tmp_path)["1-zero3"]
     with pytest.raises(ValueError, match="--pack was False, not True"):
         settle(flags, tmp_path, pack=True)
-    zero(shard := next(tmp_path.glob("zero3/checkpoints/**/*optim_states.pt")))
+    with pytest.raises(ValueError, match=r"--model was \S*model, not \S*moved"):
+        settle(flags, tmp_path, model=str(shutil.copytree(flags["model"], tmp_path / "moved")))
+    zero(shard := next(tmp_path.glob("1-zero3/checkpoints/**/*optim_states.pt")))
     with pytest.raises(ValueError, match=f"no checkpoint is whole: .*{shard.name} is damaged"):
         settle(flags, tmp_path)
 
 
-def test_a_run_of_format_2_keeps_the_adapters_that_it_began_with(copy, tmp_path):
-    flags = copy("dpo") | {"steps": 2}
-    for path in Path(flags["output"]).glob("**/[rc]*.json"):
-        if "origin" in (record := json.loads(path.read_text())):
-            path.write_text(json.dumps(record | {"format": 2, "origin": record["origin"] | {"format": 2}}))
-    job = settle(flags, tmp_path)
-    adapted = models.with_adapters(job.options, job.origin, tiny("gpt_oss", head_dim=8, num_local_experts=4), True)
-    assert job.start == 1 and not adapted.base_model.targeted_parameter_names
+def test_a_new_run_needs_no_migration(copy, tmp_path, monkeypatch):
+    monkeypatch.delattr("liger_dist.commands.train.migration", raising=False)
+    monkeypatch.setitem(sys.modules, "liger_dist.commands.train.migration", None)  # to import it is now an error
+    assert settle(copy("whole"), tmp_path, steps=4).start == 3
 
 
 def test_deepspeeds_schedule_needs_no_warm_up_and_takes_a_new_rate_and_length(runs):

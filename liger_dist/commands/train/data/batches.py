@@ -100,11 +100,6 @@ def spread(samples: Sequence[Sample], ranks: int, forwards: int, most: int | Non
     return [[parts[each[rank]] for each in rounds] for rank in range(ranks)]
 
 
-def dealt(samples: list[Sample], ranks: int, forwards: int) -> list[list[list[Sample]]]:
-    """As `spread`, but in turn, as runs of format 1 do. Dropout depends on where a sample stands."""
-    return [[samples[rank::ranks][forward::forwards] for forward in range(forwards)] for rank in range(ranks)]
-
-
 def collate(
     samples: list[Sample],
     spare: Sample,

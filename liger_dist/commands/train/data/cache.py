@@ -1,5 +1,6 @@
 """Keep tokenised data between launches, under a key of everything that it depends on."""
 
+import inspect
 import json
 import shutil
 from contextlib import suppress
@@ -38,6 +39,7 @@ def _key(source: Source, encoding: Encoding) -> str | None:
     tokenizer = encoding.tokenizer
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
     settings = {key: it for key, it in tokenizer.init_kwargs.items() if isinstance(it, bool | int)}
-    code = transformers.__version__, tokenizers.__version__, checksums(sorted(Path(__file__).parent.glob("*.py")))
+    files = {*Path(__file__).parent.glob("*.py"), Path(inspect.getfile(encoding.encoder))}
+    code = transformers.__version__, tokenizers.__version__, checksums(sorted(files))
     words = type(tokenizer).__name__, rules, settings, tokenizer.special_tokens_map, encoding.template.version
     return sha256(ascii((version, encoding.layout, encoding.seq_len, words, code)).encode()).hexdigest()

@@ -10,7 +10,6 @@ import numpy as np
 
 from liger_dist.commands.train.data import store
 from liger_dist.commands.train.data.examples import Example, Reading
-from liger_dist.commands.train.data.format1 import Format1
 from liger_dist.commands.train.data.lines import MAX_ROW, NOT_TEXT, too_long
 from liger_dist.commands.train.data.rows import Layout, Notice, Passage, Row
 from liger_dist.commands.train.data.sources import Source
@@ -58,10 +57,11 @@ class Encoding:
     tokenizer: Any
     template: Template
     seq_len: int
+    encoder: "type[Encoder]"
 
 
 def encode(source: Source, encoding: Encoding, folder: Path | None) -> Summary:
-    encoder = Encoder(encoding)
+    encoder = encoding.encoder(encoding)
     encoder.summary.digest = store.write(folder, encoder.sequences(source))
     return encoder.summary
 
@@ -70,6 +70,7 @@ class Encoder:
     def __init__(self, encoding: Encoding) -> None:
         self.summary = Summary()
         self._layout, self._template, self._seq_len = encoding.layout, encoding.template, encoding.seq_len
+        self._horizon = _LONG_TOKEN * encoding.seq_len  # characters, past which a row is surely cut
         self._tokenizer = tokenizer = encoding.tokenizer
         start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._start = [start] if tokenizer("a")["input_ids"][:1] == [start] else []
@@ -111,10 +112,8 @@ class Encoder:
     def _row(self, row: Row) -> tuple[Example, ...]:
         """One example, or chosen and rejected, or none for an empty row."""
         values, others = self._layout.select(row)
-        reading = Reading(values, self._template, horizon := _LONG_TOKEN * self._seq_len)
+        reading = Reading(values, self._template, self._horizon)
         try:
-            if self._layout.format1:
-                return Format1(self._tokenizer, self._template, horizon).examples(values)
             found = reading.pair() if self._layout.pairs else reading.single()
         except ValueError as error:
             raise ValueError(f"{row.where}: {error}") from None
@@ -187,12 +186,16 @@ class Encoder:
             self.summary.note("dropped for having no answer", where)
         elif any((side[1:] < 0).all() for side in cut):
             self.summary.note(f"dropped because the prompt fills {limit}", where)
-        elif len(cut) == 2 and np.array_equal(cut[0], cut[1]) and not self._layout.format1:
+        elif self._alike(cut):
             self.summary.note("dropped because chosen and rejected are the same" + f" within {limit}" * long, where)
         else:
             if long:
                 self.summary.note(f"cut at {limit}", where)
             yield from map(self._count, cut)
+
+    def _alike(self, sides: list[Tokens]) -> bool:
+        """Whether these are a pair that prefers nothing."""
+        return len(sides) == 2 and np.array_equal(*sides)
 
     def _count(self, tokens: Tokens) -> Tokens:
         tokens = tokens.copy()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from liger_dist.config import nearest
 
@@ -61,7 +61,8 @@ class Layout:
     pairs: bool = False
     columns: tuple[tuple[str, str], ...] = ()
     encoding: str | None = None
-    format1: bool = False  # for a run that began in that format, and must get the same tokens again
+
+    published: ClassVar[tuple[tuple[str, ...], ...]] = _PUBLISHED
 
     @staticmethod
     def parse_columns(flag: str | None) -> tuple[tuple[str, str], ...]:
@@ -88,8 +89,7 @@ class Layout:
         roles = {role for role, name in self.names.items() if name in given}
         if self.pairs:
             return [_PAIR] * roles.issuperset(_PAIR)
-        found = list(filter(roles.issuperset, _SUPERVISED))
-        return found if found or self.format1 else list(filter(roles.issuperset, _PUBLISHED))
+        return list(filter(roles.issuperset, _SUPERVISED)) or list(filter(roles.issuperset, self.published))
 
     def select(self, row: Row) -> tuple[dict[str, Any], dict[str, Any]]:
         """The values of the row's kind and of its extras by role, and the other columns that hold something by name.
