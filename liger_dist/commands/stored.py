@@ -49,7 +49,7 @@ def weight_files(name: str) -> list[Path]:
         except OSError as error:
             causes.append(error)
         try:
-            index = json.loads(Path(cached_file(name, f"{whole}.index.json")).read_text())
+            index = json.loads(Path(cached_file(name, f"{whole}.index.json")).read_bytes())
         except OSError:
             continue
         return [Path(cached_file(name, shard)) for shard in sorted(set(index["weight_map"].values()))]

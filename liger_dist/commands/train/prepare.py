@@ -14,6 +14,7 @@ from liger_dist.commands.train import models, pretrained, resume, saved_adapter,
 from liger_dist.commands.train import recipe as recipes
 from liger_dist.commands.train.data.cache import cached
 from liger_dist.commands.train.data.encode import Encoding, Summary, encode
+from liger_dist.commands.train.data.lines import blocks
 from liger_dist.commands.train.data.rows import Layout
 from liger_dist.commands.train.data.samples import Samples
 from liger_dist.commands.train.data.sources import Source
@@ -179,8 +180,10 @@ def _held_out(options: Options, count: int) -> int:
 
 
 def _chat_template(source: str) -> str:
-    if Path(source).is_file() or source.endswith(".jinja"):
-        return Path(source).read_text(encoding="utf-8-sig")
+    if Path(source).is_file():
+        return "".join(blocks(Path(source), None, flag=False))
+    if source.endswith(".jinja"):
+        raise ValueError(f"--chat-template {source}: no such file")
     template = pretrained.open_model("--chat-template", source, weights=False)[1].chat_template
     if not template:
         raise ValueError(f"--chat-template {source}: that model has no chat template")

@@ -127,7 +127,7 @@ def stop_ids(generation: GenerationConfig) -> list[int]:
 
 def fingerprint(model: Stored, weights: bool) -> str:
     """Of what the model computes, wherever it is kept."""
-    settings = json.loads(Path(cached_file(model.base, "config.json")).read_text())
+    settings = json.loads(Path(cached_file(model.base, "config.json")).read_bytes())
     for key in ("transformers_version", "_name_or_path"):
         settings.pop(key, None)
     parts = [settings, checksums(stored.weight_files(model.base)) if weights else None]

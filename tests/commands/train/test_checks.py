@@ -148,7 +148,13 @@ def test_a_chat_template_can_be_supplied(base, tmp_path, tokenizer):
     base["data"] = support.write_rows(tmp_path / "chat.jsonl", [{"messages": talk}])
     with pytest.raises(ValueError, match="no chat template; give --chat-template"):
         train(**base)
-    assert "assistant\n[[sat</s>]]" in train(**base, chat_template=tmp_path / "chat.jinja", dry_run=True)
+    path = tmp_path / "chat.jinja"
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_text("é" + support.CHAT, encoding, newline="\r\n")
+        assert "\né<s><turn>user\na cat</s><turn>assistant\n[[sat</s>]]" in train(**base, chat_template=path, preview=1)
+    path.write_text("é" + support.CHAT, "cp1252")
+    with pytest.raises(ValueError, match=r"chat\.jinja, line 1: this is not UTF-8 text; save the file as UTF-8$"):
+        train(**base, chat_template=path, preview=1)
 
 
 def test_a_flag_beats_the_json_and_the_json_beats_the_default(job):

@@ -67,6 +67,23 @@ def test_files_as_people_save_them_give_the_same_tokens(read, name):
     assert read(name, FORMS[name].replace("\ufeff", "").encode("cp1252"), encoding="cp1252") == SHOWN
 
 
+@pytest.mark.parametrize("start", ["一个人", "\u3000\u3000天下", "“So”", "%PDF-1.4", "# coding: cp1252"])
+def test_no_first_word_misleads_about_the_encoding(read, start):
+    text = f"{start} café\nthe cat sat"
+    for encoding in ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
+        assert read("a.txt", text.encode(encoding)) == [f"<s>[[{text}</s>]]"], encoding
+
+
+def test_only_a_byte_order_mark_overrules_the_named_encoding(read):
+    for encoding in ("utf-8-sig", "utf-16", "utf-32"):
+        assert read("a.jsonl", LINES.encode(encoding), encoding="cp1252") == SHOWN
+    with pytest.raises(ValueError, match="line 2: this is not UTF-8"):
+        read("a.jsonl", codecs.BOM_UTF8 + LINES.encode("cp1252"), encoding="cp1252")
+    assert read("a.txt", "体の機能は最小限".encode("utf-16-be"), encoding="utf-16-be") == [
+        "<s>[[体の機能は最小限</s>]]"
+    ]
+
+
 def test_documents_are_packed_with_an_end_token_between_them(read, tmp_path):
     assert read("a.jsonl", '{"text": "a cat sat"}\n{"text": "a dog"}', seq_len=4) == [
         "<s>[[a cat sat]]",

@@ -11,19 +11,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 MAX_ROW = 10_000_000  # characters
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 _BLOCK = 1 << 16
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+# A legacy encoding is never guessed: the wrong one reads without an error.
+_UNICODE = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 
 # The decoder works ahead of the reader. Bad bytes become a marker, so that we meet them knowing the line.
 codecs.register_error("liger_dist.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
@@ -33,20 +29,22 @@ def too_long(where: str) -> ValueError:
     return ValueError(f"{where}: this row is longer than the limit of {MAX_ROW:,} characters; split it")
 
 
-def blocks(path: Path, encoding: str | None) -> Iterator[str]:
-    """The file's text in short blocks, with "\\n" for every line end."""
+def blocks(path: Path, encoding: str | None, flag: bool = True) -> Iterator[str]:
+    """The file's text in short blocks, with "\\n" for every line end. `flag` says whether --encoding applies to it."""
     line = 1
     try:
         with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as raw:
-            encoding = _encoding(raw.peek(1024)[:1024], encoding)
+            start = raw.peek(4096)[: 4 if encoding else 4096]  # only a byte-order mark overrules the user
+            found = chardet.detect(start, include_encodings=_UNICODE, no_match_encoding=None, empty_input_encoding=None)
+            encoding = found["encoding"] or encoding or "utf-8"
             text = io.TextIOWrapper(raw, encoding, errors="liger_dist.mark")
             while block := text.read(_BLOCK):
                 if bad := NOT_TEXT.search(block):
                     line += block.count("\n", 0, bad.start())
-                    raise ValueError(f"{path}, line {line}: {_complaint(bad[0], encoding)}")
+                    raise ValueError(f"{path}, line {line}: {_complaint(bad[0], encoding, flag)}")
                 line += block.count("\n")
                 yield block
-    except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+    except (EOFError, OSError, UnicodeError, lzma.LZMAError, zlib.error) as error:
         raise ValueError(f"{path}, line {line}: cannot read on: {error}") from error
 
 
@@ -65,21 +63,9 @@ def lines(path: Path, encoding: str | None) -> Iterator[str]:
         yield rest.lstrip("\ufeff") + "\n"
 
 
-def _complaint(character: str, encoding: str) -> str:
+def _complaint(character: str, encoding: str, flag: bool) -> str:
     if character == "\0":
-        return "there is a NUL character; remove it, or if the file is UTF-16 give --encoding utf-16-le"
-    name = encoding.removesuffix("-sig").upper()
-    return f"this is not {name} text; save the file as UTF-8, or name its encoding, such as --encoding cp1252"
-
-
-def _encoding(start: bytes, named: str | None) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    if named:
-        return named
-    # Without a mark, UTF-16 shows in the zero halves of its ASCII characters.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) // 16, 8 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+        other = "give --encoding utf-16-le" if flag else "save it as UTF-8"
+        return f"there is a NUL character; remove it, or if the file is UTF-16 {other}"
+    other = ", or name its encoding, such as --encoding cp1252" if flag else ""
+    return f"this is not {encoding.upper().removesuffix('-SIG')} text; save the file as UTF-8{other}"
