@@ -181,7 +181,9 @@ def _held_out(options: Options, count: int) -> int:
 
 def _chat_template(source: str) -> str:
     if Path(source).is_file():
-        return "".join(blocks(Path(source), None, flag=False))
+        if not (text := "".join(blocks(Path(source), None, flag=False))).strip():
+            raise ValueError(f"--chat-template {source}: the file is empty")
+        return text
     if source.endswith(".jinja"):
         raise ValueError(f"--chat-template {source}: no such file")
     template = pretrained.open_model("--chat-template", source, weights=False)[1].chat_template

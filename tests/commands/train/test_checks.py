@@ -155,6 +155,9 @@ def test_a_chat_template_can_be_supplied(base, tmp_path, tokenizer):
     path.write_text("é" + support.CHAT, "cp1252")
     with pytest.raises(ValueError, match=r"chat\.jinja, line 1: this is not UTF-8 text; save the file as UTF-8$"):
         train(**base, chat_template=path, preview=1)
+    path.write_text("\n", "utf-8-sig")
+    with pytest.raises(ValueError, match=r"chat\.jinja: the file is empty"):
+        train(**base, chat_template=path, preview=1)
 
 
 def test_a_flag_beats_the_json_and_the_json_beats_the_default(job):
