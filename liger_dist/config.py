@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+JsonObject = dict[str, Any]  # as `json.load` gives it
+
 LEVELS = ("keep", "lean", "mlp", "layer", "offload")
 PARTS = ("loss", "norm", "mlp", "rope")
 
@@ -43,7 +45,7 @@ class Config:
         _raise_on(_faults(vars(self)))
 
     @classmethod
-    def parse(cls, entry: "Config | Mapping[str, Any] | bool | None" = None, **options: Any) -> "Config":
+    def parse(cls, entry: "Config | Mapping[str, object] | bool | None" = None, **options: object) -> "Config":
         """The entry as JSON gives it, with `options` on top. One error lists everything that is wrong."""
         if isinstance(entry, Config):
             entry = entry_for(entry)
@@ -65,7 +67,7 @@ def is_given(config: Config, key: str) -> bool:
     return key in vars(config).get("_named", ()) or getattr(config, key) != getattr(Config, key)
 
 
-def entry_for(config: Config) -> dict[str, Any]:
+def entry_for(config: Config) -> JsonObject:
     return {field.name: getattr(config, field.name) for field in fields(config) if is_given(config, field.name)}
 
 
@@ -92,7 +94,7 @@ def parse_bytes(size: str | int) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-def nearest(word: Any, choices: "tuple[str, ...] | list[str]") -> str:
+def nearest(word: object, choices: "tuple[str, ...] | list[str]") -> str:
     """A hint at the closest spelling, or nothing."""
     matches = get_close_matches(str(word).lower(), choices, n=1)
     return f' (did you mean "{matches[0]}"?)' if matches else ""
@@ -103,7 +105,7 @@ def _raise_on(faults: list[str]) -> None:
         raise ValueError("bad liger_dist options: " + "; ".join(faults))
 
 
-def _faults(values: Mapping[str, Any]) -> list[str]:
+def _faults(values: Mapping[str, object]) -> list[str]:
     return [fault for key, value in values.items() if (fault := _fault(key, value))]
 
 

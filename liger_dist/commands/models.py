@@ -35,7 +35,7 @@ def language_class(config: PreTrainedConfig) -> AutoClass | None:
 
 
 def saved_class(name: str, config: PreTrainedConfig) -> AutoClass:
-    """For a language model or a classifier, such as a reward model. Any other architecture is refused."""
+    """The class of a language model or a classifier, such as a reward model. Any other architecture is refused."""
     saved, built = config.architectures or [], _built(config, _LANGUAGE | _CLASSIFIERS)
     kind = next((kind for kind, it in built.items() if it in saved), None)
     if kind is None and (not saved or saved[0].lower().endswith(("forcausallm", "lmheadmodel"))):
@@ -65,7 +65,7 @@ def untie(config: PreTrainedConfig) -> None:
 
 
 def text_path(model: PreTrainedModel) -> nn.Module:
-    """What text reaches: all but a vision tower and its like."""
+    """The modules that text passes through, which leaves out a vision or audio tower."""
     if model.config.get_text_config() is model.config:
         return model
     parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())

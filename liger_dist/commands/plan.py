@@ -40,7 +40,7 @@ def plan(
     # Imported late, so that --help and a bad flag don't wait for transformers.
     from liger_dist.commands import plan_table as table
 
-    job = table.Job.of(engine, config, gpus, micro_batch_size, accumulate, sequence_parallel)
+    job = table.PlannedJob.of(engine, config, gpus, micro_batch_size, accumulate, sequence_parallel)
     text, fits = table.report(model, (lora_rank or 16) * lora, job, seq_len, padded, memory)
     print(text)
     raise typer.Exit(0 if fits else 1)

@@ -11,7 +11,7 @@ _SLOTS = {"adam": 2, "adamw": 2, "muadam": 2, "muadamw": 2, "lamb": 2, "lion": 1
 
 
 def optimizer_for(file: DeepSpeedJson, model: nn.Module) -> Optimizer:
-    """With none in the file, fused AdamW."""
+    """The optimizer that the file names, or fused AdamW if it names none."""
     name, settings = str(file.get("optimizer.type", "AdamW")), file.get("optimizer.params", {})
     if name.lower() == "muon":
         return Optimizer(_muon_slots(file, model))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -20,11 +20,14 @@ from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, s
 from liger_dist.planner.estimate import Call, Estimate, Moment
 from liger_dist.recompute.cost import Batch
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 _PARTS = ("weights", "optimizer", "gradients", "engine's buffers", "activations", "working set")
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedJob:
     """The engines are set up as `liger-dist train` sets them up."""
 
     name: str
@@ -45,7 +48,7 @@ class Job:
         rows: int | None,
         accumulate: bool,
         sequence: int | None = None,
-    ) -> "Job":
+    ) -> "PlannedJob":
         chosen = name or ("none" if gpus == 1 else "zero3")
         if path is None and not chosen.startswith("zero"):
             if (sequence or 1) > 1:
@@ -67,8 +70,8 @@ class Job:
         return cls(found, engine, rows, accumulate, file.dtype, file.entry, sequence, tensor)
 
 
-def hollow_model(name: str, lora_rank: int, job: Job) -> nn.Module:
-    """On `meta`. Under FSDP the trained weights are their own fp32 master copies."""
+def meta_model(name: str, lora_rank: int, job: PlannedJob) -> nn.Module:
+    """Build the model on the meta device. Under FSDP the trained weights are their own fp32 master copies."""
     config = whole_config(name)
     if four_bit_settings(config) and not lora_rank:
         raise ValueError(f"{name} has 4-bit weights, which cannot be trained; add --lora")
@@ -86,7 +89,7 @@ def hollow_model(name: str, lora_rank: int, job: Job) -> nn.Module:
         return adapters.attach(model, lora, in_fp32=not isinstance(job.engine, Zero))
 
 
-def _split_heads(name: str, config: Any, job: Job) -> None:
+def _split_heads(name: str, config: "PreTrainedConfig", job: PlannedJob) -> None:
     """Make it the config of one tensor-parallel rank's part of the model."""
     if (ranks := job.sequence * job.tensor) == 1:
         return
@@ -99,7 +102,7 @@ def _split_heads(name: str, config: Any, job: Job) -> None:
                 setattr(config, key, -(-whole // job.tensor))
 
 
-def _remarks(job: Job, model: nn.Module, parameters: Parameters) -> Iterator[str]:
+def _remarks(job: PlannedJob, model: nn.Module, parameters: Parameters) -> Iterator[str]:
     if (settings := quantised.settings_of(model.config)) and not four_bit_settings(model.config):
         yield f"Its weights are stored in {quantised.format_name(settings)}, and are counted dequantised."
     elif settings:
@@ -119,12 +122,12 @@ def _remarks(job: Job, model: nn.Module, parameters: Parameters) -> Iterator[str
         yield f"Under no_sync, as Trainer accumulates, whole gradients take {extra} more."
 
 
-def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memory: int) -> tuple[str, bool]:
+def report(name: str, lora_rank: int, job: PlannedJob, length: int, padded: bool, memory: int) -> tuple[str, bool]:
     """The text, and whether the batch fits."""
     config = job.entry or Config()
     if not config.enabled:
         raise ValueError(f'the config turns "{ENTRY}" off, so no level would apply; turn it on, or drop the entry')
-    model = hollow_model(name, lora_rank, job)
+    model = meta_model(name, lora_rank, job)
     if isinstance(job.engine, Zero):
         job = replace(job, engine=replace(job.engine, optimizer=optimizer_for(job.engine.config, model)))
     running = replace(config, attention=False, mlp_tile_tokens=2**40) if job.tensor > 1 else config
@@ -170,7 +173,7 @@ def report(name: str, lora_rank: int, job: Job, length: int, padded: bool, memor
     return "\n".join(lines), True
 
 
-def _remedy(job: Job, lora_rank: int, shorter: bool) -> str:
+def _remedy(job: PlannedJob, lora_rank: int, shorter: bool) -> str:
     """Only what this job does not do yet."""
     zero = job.engine.config.zero if isinstance(job.engine, Zero) else None
     stage = int(zero.stage) if zero else 0

@@ -9,8 +9,9 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from liger_dist.commands.models import config_parts
+from liger_dist.config import JsonObject
 
-Settings = dict[str, Any]
+Settings = JsonObject
 
 
 def settings_of(config: PreTrainedConfig) -> Settings | None:

@@ -33,7 +33,7 @@ def adapter_settings(name: str) -> dict[str, object] | None:
 
 
 def whole_config(name: str) -> PreTrainedConfig:
-    """For the commands that take a whole model, and no adapter."""
+    """Read a model's config, for the commands that take a whole model and no adapter."""
     if (settings := adapter_settings(name)) is not None:
         base = settings.get("base_model_name_or_path") or "the model that it was trained on"
         raise ValueError(f"--model {name} is an adapter; name its base model, {base}")
@@ -41,7 +41,7 @@ def whole_config(name: str) -> PreTrainedConfig:
 
 
 def weight_files(name: str) -> list[Path]:
-    """Those that `from_pretrained` reads. They are downloaded if need be."""
+    """The files that `from_pretrained` reads. They are downloaded if need be."""
     causes = []
     for whole in ("model.safetensors", "pytorch_model.bin"):
         try:
@@ -57,7 +57,7 @@ def weight_files(name: str) -> list[Path]:
 
 
 def tensors(name: str) -> dict[str, Tensor]:
-    """By their stored names, on the meta device."""
+    """The stored tensors by their stored names, on the meta device."""
     found: dict[str, Tensor] = {}
     for path in weight_files(name):
         try:

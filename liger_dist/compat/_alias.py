@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
@@ -11,7 +11,6 @@ from importlib.util import module_from_spec
 from os import PathLike
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from packaging.utils import canonicalize_name
 
@@ -66,7 +65,7 @@ def serve_liger(even_if_installed: bool) -> None:
         getattr(utilities.is_liger_kernel_available, "cache_clear", bool)()
 
 
-def _installed(name: str, path: Any) -> ModuleSpec | None:
+def _installed(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     finders = [it for it in sys.meta_path if it is not _FINDER] if path is None else [PathFinder]
     return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
@@ -109,7 +108,7 @@ class _Metadata(Distribution):
 class _StandIn(ModuleType):
     """An installed Liger's internals read their own module, so what is patched here is patched there too."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if not name.startswith("__") and (theirs := _FINDER.originals.get(self.__name__)) is not None:
             setattr(theirs, name, value)
@@ -119,7 +118,9 @@ class _Finder(MetaPathFinder, Loader):
     def __init__(self) -> None:
         self.originals: dict[str, ModuleType] = {}
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         root, _, rest = name.partition(".")
         if root != _LIGER:
             return None
@@ -150,7 +151,7 @@ class _Finder(MetaPathFinder, Loader):
         except ImportError as error:  # the trainer needs TRL
             raise ModuleNotFoundError(str(error), name=_LIGER) from error
 
-        def find(attribute: str) -> Any:
+        def find(attribute: str) -> object:
             if (path := f"{name}.{attribute}").partition(".")[2] in _HOMES:
                 return import_module(path)
             if attribute == "__all__" or (not attribute.startswith("__") and hasattr(ours, attribute)):

@@ -11,7 +11,7 @@ from liger_dist.ops._head_gradients import Summing
 
 
 class Refusal(ValueError, AssertionError):
-    """Of input that Liger refuses with an `assert`, which a caller may be catching."""
+    """An error for input that Liger refuses with an `assert`, which a caller may be catching."""
 
 
 class Fields(nn.Module):
@@ -25,13 +25,13 @@ class Fields(nn.Module):
         pass
 
 
-def one_of(name: str, value: Any, *choices: Any, remedy: str = "") -> None:
+def one_of(name: str, value: object, *choices: object, remedy: str = "") -> None:
     if value not in choices:
         listed = ", ".join(map(repr, choices))
         raise Refusal(f"Unsupported {name}: {value!r}; {name} must be one of {listed}{remedy and '; '}{remedy}")
 
 
-def call(module: Any, arguments: dict[str, Any], **renamed: str) -> Any:
+def call(module: Any, arguments: dict[str, object], **renamed: str) -> Any:
     """Build a module of `Fields` from those `arguments` that it has, and call it on the rest."""
     arguments = {renamed.get(name, name): value for name, value in arguments.items()}
     settings = {name: arguments.pop(name) for name in module.__dataclass_fields__ if name in arguments}
@@ -39,7 +39,7 @@ def call(module: Any, arguments: dict[str, Any], **renamed: str) -> Any:
 
 
 class Function:
-    """Stands for one of Liger's autograd functions, of which callers use only `apply`."""
+    """This replaces one of Liger's autograd functions, of which callers use only `apply`."""
 
     def __init__(self, apply: Callable[..., Any]) -> None:
         self.apply = apply

@@ -14,6 +14,8 @@ from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.norm import FusedNorm
 from liger_dist.recognition.trace import Declined
 
+Flags = Mapping[str, object]  # as the caller gave them: `check_flags` checks the values
+
 _PARTS = {
     "rope": ("rope",),
     "loss": ("fused_linear_cross_entropy",),
@@ -37,7 +39,7 @@ _BY_KIND = {
 }
 
 
-def check_flags(flags: Mapping[str, Any]) -> None:
+def check_flags(flags: Flags) -> None:
     for flag, value in flags.items():
         if flag not in FLAGS:
             raise TypeError(f"unknown Liger flag {flag!r}{nearest(flag, FLAGS)}; the flags are {', '.join(FLAGS)}")
@@ -47,7 +49,7 @@ def check_flags(flags: Mapping[str, Any]) -> None:
         raise ValueError("cross_entropy and fused_linear_cross_entropy exclude each other; turn one off")
 
 
-def options_for(model: nn.Module, flags: Mapping[str, Any]) -> tuple[dict[str, bool], set[nn.Module]]:
+def options_for(model: nn.Module, flags: Flags) -> tuple[dict[str, bool], set[nn.Module]]:
     """The options, and the modules to leave alone though their option is on."""
     check_flags(flags)
     kinds = {} if all(flags.values()) else {module: _flag_of(module) for module in model.modules()}
@@ -55,7 +57,7 @@ def options_for(model: nn.Module, flags: Mapping[str, Any]) -> tuple[dict[str, b
     for part, names in _PARTS.items():
         present = set(names) & set(kinds.values())
         given = {name: flags[name] for name in names if name in flags}
-        if "relu_squared" not in present:  # the others stand in for each other, since one order of flags serves all
+        if "relu_squared" not in present:  # the others replace each other, since one order of flags serves all
             given.pop("relu_squared", None)
         if any(given.values()):
             options[part] = True

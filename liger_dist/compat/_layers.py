@@ -1,6 +1,6 @@
 """Liger's norms, MLPs and rotary function, with its parameter names, so that its checkpoints load."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,9 @@ from liger_dist.ops._glu import Activation
 from liger_dist.ops._norm import Cast, layer_settings, rms_settings
 from liger_dist.ops._rare.mlp import Scales, scaled_glu
 from liger_dist.ops._rare.norms import spending_norm
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 def _weight(size: int, init_fn: str) -> nn.Parameter:
@@ -147,7 +150,7 @@ def check_silu(activation: str | None) -> None:
     one_of("hidden_act", activation, "silu", "swish", remedy="for GELU use LigerGEGLUMLP")
 
 
-def mlp_sizes(config: Any, inner: int | None = None) -> tuple[int, int, bool]:
+def mlp_sizes(config: "PreTrainedConfig", inner: int | None = None) -> tuple[int, int, bool]:
     return config.hidden_size, config.intermediate_size if inner is None else inner, getattr(config, "mlp_bias", False)
 
 
@@ -163,7 +166,7 @@ def gated_down(
 
 
 class LigerSwiGLUMLP(SwiGLU):
-    def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
+    def __init__(self, config: "PreTrainedConfig", intermediate_size: int | None = None) -> None:
         check_silu(config.hidden_act)
         super().__init__(*mlp_sizes(config, intermediate_size))
         self.config, self.hidden_size, self.intermediate_size = config, config.hidden_size, self.up_proj.out_features
@@ -173,7 +176,7 @@ class LigerSwiGLUMLP(SwiGLU):
 
 
 class LigerGEGLUMLP(GeGLU):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         super().__init__(*mlp_sizes(config))
         self.config, self.hidden_size, self.intermediate_size = config, config.hidden_size, config.intermediate_size
 
@@ -185,7 +188,7 @@ class LigerGEGLUMLP(GeGLU):
 class LigerPhi3SwiGLUMLP(nn.Module):
     """SwiGLU with the gate and the up projection in one matrix."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         super().__init__()
         check_silu(config.hidden_act)
         self.config, self.hidden_size, self.intermediate_size = config, config.hidden_size, config.intermediate_size

@@ -1,5 +1,6 @@
 """Liger's cross-entropy and divergence modules. Their settings are dataclass fields, in Liger's order."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +41,13 @@ class CrossEntropyOutput:
     predicted_tokens: Tensor | None = None
 
 
-def _cross_entropy(module: Any, op: Any, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
+def _cross_entropy(
+    module: "LigerCrossEntropyLoss | LigerFusedLinearCrossEntropyLoss",
+    op: Callable[..., Any],
+    *args: object,
+    dtype: torch.dtype | None = None,
+    **options: object,
+) -> Tensor | CrossEntropyOutput:
     names = "ignore_index", "label_smoothing", "reduction", "softcap", "return_z_loss"
     options |= {name: getattr(module, name) for name in names}
     options |= {"return_accuracy": module.return_token_accuracy, "return_predicted": module.return_predicted_tokens}
@@ -71,7 +78,7 @@ class LigerCrossEntropyLoss(Fields):
     def _check(self) -> None:
         one_of("loss_dtype", self.loss_dtype, None, torch.float32)
 
-    def forward(self, _input: Tensor, target: Tensor) -> Any:
+    def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
         options = {"class_weight": self.weight, "in_place": self.in_place}
         return _cross_entropy(self, ops.cross_entropy, _input, target, dtype=self.loss_dtype or _input.dtype, **options)
 
@@ -95,7 +102,9 @@ class LigerFusedLinearCrossEntropyLoss(Fields):
     def _check(self) -> None:
         summing(self.accum_dtype)
 
-    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
+    def forward(
+        self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
+    ) -> Tensor | CrossEntropyOutput:
         result = _cross_entropy(
             self,
             linear_loss,
@@ -106,7 +115,7 @@ class LigerFusedLinearCrossEntropyLoss(Fields):
             class_weight=self.ce_weight,
             scale_by_probability=self.use_token_scaling,
         )
-        if self.return_z_loss:
+        if isinstance(result, CrossEntropyOutput) and result.z_loss is not None:
             result.z_loss = result.z_loss.to(_input.dtype)
         return result
 
@@ -189,7 +198,7 @@ class LigerFusedLinearJSDLoss(Fields):
         true_labels: Tensor,
         student_bias: Tensor | None = None,
         teacher_bias: Tensor | None = None,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, ...]:
         """The loss or, with `return_soft_hard_loss`, that and its two terms, detached and without their weights."""
         student = Head.checked(student_input, student_weight, student_bias, true_labels.shape)
         teacher = checked_teacher(teacher_input, teacher_weight, teacher_bias, student)

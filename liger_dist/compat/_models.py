@@ -1,15 +1,15 @@
 """Liger's ways of patching a model, each of which ends in `apply`."""
 
-from collections.abc import Mapping
 from functools import partial
+from os import PathLike
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from liger_dist._imports import when_imported
 from liger_dist.compat._alias import serve_liger
-from liger_dist.compat._flags import FLAGS, check_flags, options_for
+from liger_dist.compat._flags import FLAGS, Flags, check_flags, options_for
 from liger_dist.config import Config
 from liger_dist.head.call import path_to_head
 from liger_dist.head.causal_loss import LossFunction, has_stock_loss, undivided_loss
@@ -21,10 +21,13 @@ from liger_dist.ops._cross_entropy import divided
 from liger_dist.patch.apply import apply_except, report_of
 from liger_dist.report import announce
 
-_wanted: dict[str, dict[str, Any]] = {}  # Liger's flags, by the model types to fuse when they are built
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+_wanted: dict[str, Flags] = {}  # Liger's flags, by the model types to fuse when they are built
 
 
-def fuse(model: nn.Module, flags: Mapping[str, Any], base: Config | None = None) -> None:
+def fuse(model: nn.Module, flags: Flags, base: Config | None = None) -> None:
     # TRL turns Liger's loss off for the sake of its own head. Ours takes the place of that, and drops the padding.
     if not flags.get("cross_entropy") and any(map(has_trl_head, model.modules())):
         flags = {name: value for name, value in flags.items() if name != "fused_linear_cross_entropy"}
@@ -56,14 +59,14 @@ def _install_cross_entropy(model: nn.Module) -> dict[str, str]:
     return {f"{name}.loss_function".lstrip("."): "loss" for name in found}
 
 
-def fuse_when_built(kind: str, flags: dict[str, Any]) -> None:
+def fuse_when_built(kind: str, flags: Flags) -> None:
     """Fuse every model of this type that is built from now on."""
     check_flags(flags)
     when_built(_fuse_if_wanted)
     _wanted[kind] = flags
 
 
-def _flags_for(model: Any) -> dict[str, Any] | None:
+def _flags_for(model: "PreTrainedModel") -> Flags | None:
     kind = str(getattr(model.config, "model_type", "")).replace("-", "_")
     return _wanted.get(kind, _wanted.get(kind.partition("_text")[0]))
 
@@ -78,11 +81,13 @@ class AutoLigerKernelForCausalLM:
     """`AutoModelForCausalLM`, which also takes Liger's flags. Only the model that it returns is fused."""
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | PathLike[str], *model_args: Any, **kwargs: Any
+    ) -> Any:
         return _build("from_pretrained", (pretrained_model_name_or_path, *model_args), kwargs)
 
     @classmethod
-    def from_config(cls, config: Any, **kwargs: Any) -> Any:
+    def from_config(cls, config: "PreTrainedConfig", **kwargs: Any) -> "PreTrainedModel":
         return _build("from_config", (config,), kwargs)
 
 
@@ -112,7 +117,7 @@ def install_with(default: Config | None) -> None:
     when_imported("transformers.trainer", serve)
 
 
-def serve_flag(model: nn.Module, kernel_config: Mapping[str, Any] | None, default: Config | None = None) -> None:
+def serve_flag(model: nn.Module, kernel_config: Flags | None, default: Config | None = None) -> None:
     """What Trainer's `use_liger_kernel=True` does."""
     if kernel_config or not report_of(model):
         fuse(model, kernel_config or {}, next((it.fusion.config for it in swaps_in(model, FusedLoss)), default))

@@ -17,7 +17,7 @@ from liger_dist.compat._policy import Policy
 from liger_dist.losses._inputs import token_mean
 from liger_dist.losses._pairs import DPO_KINDS, check_dpo
 
-_Result = tuple[Tensor, tuple[Tensor, ...]]
+LossAndMetrics = tuple[Tensor, tuple[Tensor, ...]]
 _Head = tuple[Any, Any, Tensor | None]  # hidden states, weight, bias
 
 
@@ -73,7 +73,9 @@ class _Paired(_Chunked):
     beta: float
     compute_nll_loss: bool
 
-    def _policy(self, head: _Head, target: Tensor, average: bool, nll_target: Tensor | None = None) -> tuple[Any, ...]:
+    def _policy(
+        self, head: _Head, target: Tensor, average: bool, nll_target: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Each sequence's score, and the chosen ones' negative log-likelihood."""
         pairs, counted = len(target) // 2, target != self.ignore_index
         both, nll_mask = target, counted[:pairs]
@@ -133,7 +135,7 @@ class LigerFusedLinearDPOLoss(_Paired):
         ref_input: Tensor | None = None,
         ref_weight: Tensor | None = None,
         ref_bias: Tensor | None = None,
-    ) -> _Result:
+    ) -> LossAndMetrics:
         head, average = (_input, lin_weight, bias), self.average_log_prob
         reference = self._scores(self._reference((ref_input, ref_weight, ref_bias), target), target, average)
         scores, nll = self._policy(head, target, average)
@@ -157,7 +159,7 @@ class LigerFusedLinearORPOLoss(_Paired):
         target: Tensor,
         bias: Tensor | None = None,
         nll_target: Tensor | None = None,
-    ) -> _Result:
+    ) -> LossAndMetrics:
         head = _input, lin_weight, bias
         scores, nll = self._policy(head, target, True, nll_target)
         loss, metrics = losses.orpo(scores, _all(scores), beta=self.beta, nll_weight=0)
@@ -174,7 +176,7 @@ class _ReferenceFree(_Paired):
     average_log_prob: bool
     gamma: float
 
-    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> _Result:
+    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> LossAndMetrics:
         head = _input, lin_weight, bias
         scores, nll = self._policy(head, target, self.average_log_prob)
         loss, _ = losses.simpo(scores, _all(scores), beta=self.beta, gamma=self.gamma)
@@ -233,7 +235,7 @@ class LigerFusedLinearKTOLoss(_Chunked):
         ref_weight: Tensor | None = None,
         ref_bias: Tensor | None = None,
         kl: Tensor | None = None,
-    ) -> _Result:
+    ) -> LossAndMetrics:
         if preference_labels is None:
             raise ValueError("KTO needs preference_labels: one bool a sequence, true where it is desirable")
         head, average = (_input, lin_weight, bias), self.average_log_prob
@@ -288,7 +290,7 @@ class LigerFusedLinearGRPOLoss(_Chunked, Policy):
         ref_bias: Tensor | None = None,
         vllm_is_ratio: Tensor | None = None,
         num_items_in_batch: Tensor | float | None = None,
-    ) -> _Result:
+    ) -> LossAndMetrics:
         objective, mask, reference = self.objective(), attention_mask.bool(), ref_per_token_logps
         if self.loss_type == "dr_grpo" and not self.max_completion_length:
             raise ValueError('loss_type="dr_grpo" divides by max_completion_length; pass it')

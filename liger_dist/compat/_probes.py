@@ -13,7 +13,7 @@ def is_import() -> bool:
 
 
 def is_caught() -> bool:
-    """In a finder: whether the import statement stands in a `try`."""
+    """Whether the import statement is inside a `try`. Call this from a finder."""
     own = "importlib", "_frozen_importlib", __package__
     importer = next((it for it in _frames() if not it.f_globals.get("__name__", "").startswith(own)), None)
     return importer is not None and _has_handler(importer.f_code, importer.f_lasti)

@@ -1,7 +1,5 @@
 """Liger's `LigerFusedLinearScaledCrossEntropyFunction`, which verl calls for its log-probabilities."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -27,7 +25,7 @@ def scaled_cross_entropy(
     return_entropy: bool = False,
     selected_token_ids: Tensor | None = None,
     accum_dtype: torch.dtype | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     """Each token's negative log-probability; then its entropy; then the log-probabilities of the selected ids.
 
     selected_token_ids: (k,), or (tokens, k). All results are 0 for an ignored token.

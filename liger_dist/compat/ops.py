@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from liger_dist import ops as native
 from liger_dist.compat._alias import add_paths
@@ -63,7 +64,7 @@ def _scales(gate: float = 1.0, down: float = 1.0) -> tuple[float, float]:
 
 
 def _vocabulary_parallel(
-    logits: Tensor, target: Tensor, group: Any, ignored: int, smoothing: float, *how: str
+    logits: Tensor, target: Tensor, group: ProcessGroup | None, ignored: int, smoothing: float, *how: str
 ) -> Tensor:
     return _losses.LigerVocabParallelCrossEntropy(ignored, smoothing, "none", *how).forward(logits, target, group)
 

@@ -9,12 +9,15 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import hjson
 import torch
 
-from liger_dist.config import Config, nearest
+from liger_dist.config import Config, JsonObject, nearest
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 ENTRY = "liger_dist"
 
@@ -41,7 +44,7 @@ class DeepSpeedJson:
         return default if value is None else value
 
     @cached_property
-    def zero(self) -> Any:
+    def zero(self) -> "DeepSpeedZeroConfig":
         """DeepSpeed's own model of the "zero_optimization" section."""
         from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
@@ -55,8 +58,8 @@ class DeepSpeedJson:
         return self.zero.prefetch_bucket_size if given else max(self.zero.prefetch_bucket_size, layer)
 
     @cached_property
-    def halves(self) -> dict[torch.dtype, bool | None]:
-        """The 16-bit types that it names: on, off, or None for "auto"."""
+    def half_dtypes(self) -> dict[torch.dtype, bool | None]:
+        """The 16-bit dtypes that the config names: on, off, or None for "auto"."""
         from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
 
         found = {}
@@ -73,8 +76,8 @@ class DeepSpeedJson:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That the model computes in. "auto" counts as on, unless another type is."""
-        return next((dtype for on in (True, None) for dtype, it in self.halves.items() if it is on), torch.float32)
+        """The dtype that the model computes in. "auto" counts as on, unless another type is."""
+        return next((dtype for on in (True, None) for dtype, it in self.half_dtypes.items() if it is on), torch.float32)
 
     def _section(self, key: str, model: Any) -> Any:
         from pydantic import ValidationError
@@ -94,7 +97,7 @@ class DeepSpeedJson:
             raise ValueError(f'{self.name} has a bad "{key}": {"; ".join(faults)}') from None
 
 
-def read_object(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+def read_object(source: str | os.PathLike[str] | Mapping[str, Any]) -> JsonObject:
     """A dict as it is; else the object in a file, in the text itself, or in base64, as DeepSpeed may send it."""
     if isinstance(source, Mapping):
         return source if isinstance(source, dict) else dict(source)
@@ -132,7 +135,7 @@ def _from_base64(text: str) -> bytes:
     return data if data.lstrip().startswith(b"{") else b""
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> JsonObject:
     keys = [key for key, _ in pairs]
     for key in keys:
         if keys.count(key) > 1:

@@ -8,7 +8,7 @@ from liger_dist.engines.deepspeed_json import DeepSpeedJson
 
 @dataclass(frozen=True)
 class Parameters:
-    """Of the whole model. Counts are elements."""
+    """The sizes of the whole model's parameters, in elements."""
 
     elements: int
     trained: int
@@ -34,7 +34,7 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes."""
+    """The memory that an engine takes, in bytes."""
 
     weights: int
     optimizer: int  # state and master copies
@@ -43,8 +43,8 @@ class Footprint:
     standing_gradients: int = 0  # allocated for good
     buffers: int = 0  # through forward and backward
     gathered_first: int = 0  # the part of those that is there when the first layer starts
-    layer_buffers: int = 0  # beside those, in a layer's backward
-    root_buffers: int = 0  # beside those, at the end of backward
+    layer_buffers: int = 0  # further buffers in a layer's backward
+    root_buffers: int = 0  # further buffers at the end of backward
     root_whole: bool = False  # whether the head's gradient stays whole until the end of backward
     step: int = 0  # the optimizer's temporaries
     host: int = 0  # what is offloaded

@@ -1,4 +1,4 @@
-"""The engine and the optimizer round a live model. A model holds no reference to either, so they are met when built."""
+"""Find a live model's engine and optimizer. A model refers to neither, so each is recorded when it is built."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from liger_dist._imports import when_imported
@@ -27,15 +28,15 @@ _optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 def watch_engines() -> None:
     """Take note of the engines and optimizers that are built from now on, and of older optimizers when they step."""
 
-    def watch(cls: Any, met: weakref.WeakSet[Any]) -> None:
+    def watch(cls: Any, seen: weakref.WeakSet[Any]) -> None:
         build: Callable[..., None] = cls.__init__
 
         @functools.wraps(build)
-        def build_and_meet(self: Any, *args: Any, **kwargs: Any) -> None:
+        def build_and_record(self: object, *args: Any, **kwargs: Any) -> None:
             build(self, *args, **kwargs)
-            met.add(self)
+            seen.add(self)
 
-        cls.__init__ = build_and_meet
+        cls.__init__ = build_and_record
 
     watch(torch.optim.Optimizer, _optimizers)
     watch(nn.parallel.DistributedDataParallel, _wrappers)
@@ -60,7 +61,7 @@ Weights = dict[nn.Module, dict[str, Weight]]
 
 
 def weights_of(root: nn.Module) -> Weights:
-    """By the module that uses them, however an engine has flattened, sharded or gathered them."""
+    """The weights by the module that uses them, even if an engine has flattened, sharded or gathered them."""
     found: Weights = defaultdict(dict)
     for module in root.modules():
         for name, tensor in parameters(module).items():
@@ -75,7 +76,7 @@ def weights_of(root: nn.Module) -> Weights:
     return found
 
 
-def group_inside(layer: nn.Module) -> Any:
+def group_inside(layer: nn.Module) -> ProcessGroup | None:
     """The process group that a part of `layer` talks to, and would again when it is recomputed. Else None."""
     return next((unit.group for child in layer.children() for unit in fsdp_units(child)), None)
 
@@ -114,7 +115,7 @@ class LiveEngine:
         self._zero_accumulates = None if zero is None else zero.gradient_accumulation_steps() > 1
         self._stepped, self._optimizers = [*map(weakref.ref, stepped)], [*map(weakref.ref, optimizers)]
 
-    def fingerprint(self) -> tuple[Any, ...]:
+    def fingerprint(self) -> tuple[object, ...]:
         """Changes when all this must be read again: weights are frozen or thawed, or an optimizer comes or steps."""
         states = [None if (each := ref()) is None else bool(each.state) for ref in self._optimizers]
         trained = sum(tensor.requires_grad for tensor in self._tensors())
@@ -127,12 +128,12 @@ class LiveEngine:
         """Whether the gradients of an earlier batch are there. DeepSpeed takes them off the parameters."""
         return any(map(has_gradient, self._tensors())) if self._zero_accumulates is None else self._zero_accumulates
 
-    def _tensors(self) -> list[Any]:
+    def _tensors(self) -> list[Tensor]:
         return [tensor for ref in self._stepped if (tensor := ref()) is not None]
 
 
 def _optimizer(optimizer: torch.optim.Optimizer | None, device: torch.device) -> Optimizer:
-    """Without one, PyTorch's Adam as it comes: its state has the weights' type."""
+    """Describe the optimizer. If there is none, assume PyTorch's default Adam, with state in the weights' dtype."""
     options = {} if optimizer is None else optimizer.defaults
     slots: float = 2
     if optimizer is not None and optimizer.state:
@@ -150,6 +151,6 @@ def _optimizer(optimizer: torch.optim.Optimizer | None, device: torch.device) ->
     return Optimizer(slots, "all" if together else "one by one")
 
 
-def _bytes(value: Any) -> int:
-    """Of a tensor. A step count, or anything else, has none."""
+def _bytes(value: object) -> int:
+    """The size of a tensor. A step count, or any other value, counts as 0."""
     return value.numel() * value.element_size() if isinstance(value, Tensor) and value.ndim else 0

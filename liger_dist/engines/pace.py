@@ -4,15 +4,19 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.report import Report, note
 
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.config import DeepSpeedConfig
 
-def before_build(parsed: Any, config: DeepSpeedJson, layer: int, report: Report) -> None:
+
+def before_build(parsed: "DeepSpeedConfig", config: DeepSpeedJson, layer: int, report: Report) -> None:
     """The engine is built from `parsed`, a `DeepSpeedConfig`. `layer` counts the elements of the largest layer."""
     if config.zero.stage != 3 or not layer:
         return
@@ -26,7 +30,7 @@ def before_build(parsed: Any, config: DeepSpeedJson, layer: int, report: Report)
             note(report, f'ZeRO-3 {what}, since "{key}" is {value}, which is less than a layer; {remedy}.')
 
 
-def after_build(engine: Any, config: DeepSpeedJson) -> None:
+def after_build(engine: "DeepSpeedEngine", config: DeepSpeedJson) -> None:
     from deepspeed.accelerator import get_accelerator
     from deepspeed.utils import nvtx
 
@@ -40,7 +44,7 @@ def after_build(engine: Any, config: DeepSpeedJson) -> None:
         engine.tput_timer.config.synchronized = bool(config.get("autotuning.enabled"))
 
 
-def _current_stream(device_index: Any = None) -> torch.cuda.Stream:
+def _current_stream(device_index: torch.device | int | None = None) -> torch.cuda.Stream:
     """ZeRO-3 asks a dozen times for each weight in a step. Given no device, torch looks for one at length each time."""
     return torch.cuda.current_stream(torch.cuda.current_device() if device_index is None else device_index)
 

@@ -149,7 +149,7 @@ def by_token(name: str, values: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_by_token(name: str, values: Tensor, mask: Tensor, neutral: int) -> Tensor:
-    """`by_token`, with `neutral` for whatever stands outside the mask, and for a sequence with no token."""
+    """`by_token`, with `neutral` for the positions outside the mask, and for a sequence with no token."""
     values, mask = by_token(name, values, mask), mask.bool()
     return values.where(mask if values.shape == mask.shape else mask.any(1, keepdim=True), neutral)
 

@@ -19,7 +19,7 @@ class Routing:
         self._choices: list[tuple[Tensor, Tensor]] = []  # scores, and the indices that were chosen from them
 
     def recorded(self) -> AbstractContextManager[None]:
-        def topk(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def topk(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
             result = _topk(input, *args, **kwargs)
             self._choices.append((_finite(input), result.indices))
             return result
@@ -29,7 +29,7 @@ class Routing:
     def replayed(self) -> AbstractContextManager[None]:
         """A call is known by its scores and not by its turn, because backward may repeat layers."""
 
-        def topk(input: Tensor, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
+        def topk(input: Tensor, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
             alike = [each for each in self._choices if each[0].shape == input.shape and each[1].shape[dim] == k]
             if not alike:
                 return _topk(input, k, dim, *args, **kwargs)
@@ -45,6 +45,6 @@ def _finite(scores: Tensor) -> Tensor:
 
 
 @contextmanager
-def _as_topk(function: Callable[..., Any]) -> Iterator[None]:
+def _as_topk(function: Callable[..., tuple[Tensor, Tensor]]) -> Iterator[None]:
     with mock.patch.object(torch, "topk", function), mock.patch.object(Tensor, "topk", function):
         yield

@@ -3,15 +3,21 @@
 import os
 import time
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from liger_dist.commands.check.subject import ROWS, Subject
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def batch_for(subject: Subject) -> dict[str, Any]:
+
+Inputs = dict[str, Any]  # the keywords of a forward
+
+
+def batch_for(subject: Subject) -> Inputs:
     """Random tokens, with a prompt that has no labels. A classifier gets random labels of its own kind."""
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(subject.config.get_text_config().vocab_size, (ROWS, subject.length), generator=generator)
@@ -26,8 +32,8 @@ def batch_for(subject: Subject) -> dict[str, Any]:
     return {"input_ids": ids.to(subject.device), "labels": labels.to(subject.device), "use_cache": False}
 
 
-def gradients(model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
-    """By the parameters' names, on the CPU. The loss stands under "loss"."""
+def gradients(model: "PreTrainedModel", batch: Inputs) -> dict[str, Tensor]:
+    """Each parameter's gradient by its name, on the CPU. The key "loss" holds the loss."""
     scale = 1024 if model.dtype == torch.float16 else 1  # as a loss scaler would
     loss = _step(model, batch, scale)
     found = {name: p.grad.cpu().float() / scale for name, p in model.named_parameters() if p.grad is not None}
@@ -35,7 +41,7 @@ def gradients(model: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
     return {"loss": loss.cpu().double(), **found}
 
 
-def cost(model: Any, batch: dict[str, Any]) -> tuple[int, float]:
+def cost(model: "PreTrainedModel", batch: Inputs) -> tuple[int, float]:
     """Peak bytes beyond the weights, and seconds. The model must have run before, so that nothing compiles."""
     device = batch["input_ids"].device
     if device.type == "cpu":
@@ -51,14 +57,14 @@ def cost(model: Any, batch: dict[str, Any]) -> tuple[int, float]:
     return torch.cuda.max_memory_allocated(device) - before, seconds
 
 
-def _seconds(model: Any, batch: dict[str, Any]) -> float:
+def _seconds(model: "PreTrainedModel", batch: Inputs) -> float:
     model.zero_grad()
     start = time.perf_counter()
     _step(model, batch).item()  # waits for the device, whose stream the backward has joined
     return time.perf_counter() - start
 
 
-def _step(model: Any, batch: dict[str, Any], scale: float = 1) -> Tensor:
+def _step(model: "PreTrainedModel", batch: Inputs, scale: float = 1) -> Tensor:
     if batch["labels"].is_floating_point():
         batch = batch | {"labels": batch["labels"].to(model.dtype)}
     loss = model(**batch, return_dict=True).loss

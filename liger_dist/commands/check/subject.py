@@ -3,11 +3,11 @@
 import copy
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import psutil
 import torch
 import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from liger_dist.commands import quantised, stored
 from liger_dist.commands.models import config_parts, saved_class, untie
@@ -49,7 +49,7 @@ class Subject:
             self.description = f"a shrunken copy with random weights ({sizes}), because {why}"
         self._weights = model.state_dict()
 
-    def build(self, dtype: torch.dtype) -> Any:
+    def build(self, dtype: torch.dtype) -> PreTrainedModel:
         # Grouped matrix products have no float64.
         plain = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
         with self.device:
@@ -60,7 +60,7 @@ class Subject:
                 module.p = 0.0
         return model.train()
 
-    def _loaded(self, name: str, dtype: torch.dtype) -> Any:
+    def _loaded(self, name: str, dtype: torch.dtype) -> PreTrainedModel:
         tensors, outline = stored.tensors(name), self._outline(self.config)
         if stored.has_own_copies(name, outline, tensors):
             untie(self.config)
@@ -72,7 +72,7 @@ class Subject:
             )
         return self._kind.from_pretrained(name, config=copy.deepcopy(self.config), dtype=dtype)
 
-    def _random(self, dtype: torch.dtype) -> Any:
+    def _random(self, dtype: torch.dtype) -> PreTrainedModel:
         torch.manual_seed(0)
         model = self._kind.from_config(copy.deepcopy(self.config), dtype=dtype)
         for parameter in model.parameters():
@@ -80,7 +80,7 @@ class Subject:
                 parameter.data += 0.1 * torch.randn_like(parameter)
         return model
 
-    def _outline(self, config: Any) -> Any:
+    def _outline(self, config: PreTrainedConfig) -> PreTrainedModel:
         with torch.device("meta"):
             return self._kind.from_config(copy.deepcopy(config))
 
@@ -102,7 +102,7 @@ class Subject:
         raise ValueError(f"even a shrunken copy has no room for {self.length} tokens here; lower --seq-len")
 
 
-def _without_dropout(config: Any) -> Any:
+def _without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
     """Masks differ from one type to the next, so nothing could be compared under them."""
     for part in config_parts(config):
         for key, value in list(vars(part).items()):
@@ -111,7 +111,7 @@ def _without_dropout(config: Any) -> Any:
     return config
 
 
-def _smaller(config: Any) -> Iterator[None]:
+def _smaller(config: PreTrainedConfig) -> Iterator[None]:
     """Shrinks `config` step by step. Widths go last, because the kernels' settings depend on them."""
     for part in config_parts(config):
         _fewer_layers(part)
@@ -130,7 +130,7 @@ def _smaller(config: Any) -> Iterator[None]:
         yield
 
 
-def _fewer_layers(config: Any) -> None:
+def _fewer_layers(config: PreTrainedConfig) -> None:
     """Two, or as many as it takes to have one of each kind."""
     count = getattr(config, "num_hidden_layers", None)
     if type(count) is not int:
@@ -143,14 +143,14 @@ def _fewer_layers(config: Any) -> None:
         vars(config).update({key: value[:kept] for key, value in lists.items()})
 
 
-def _halve(config: Any, keys: tuple[str, ...], least: int) -> bool:
+def _halve(config: PreTrainedConfig, keys: tuple[str, ...], least: int) -> bool:
     sizes = {key: size for key in keys if type(size := getattr(config, key, None)) is int and size >= 2 * least}
     for key, size in sizes.items():
         setattr(config, key, size // 16 * 8 if key in _INNER else size // 2)  # grouped products need aligned rows
     return bool(sizes)
 
 
-def _keep_tokens_inside(config: Any) -> None:
+def _keep_tokens_inside(config: PreTrainedConfig) -> None:
     vocabulary = config.get_text_config().vocab_size
     for part in config_parts(config):
         for key, value in list(vars(part).items()):

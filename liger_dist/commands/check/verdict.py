@@ -22,7 +22,7 @@ _NOISE = 0.02  # an error that no rounding in fp32 explains
 
 @dataclass(frozen=True)
 class Error:
-    """Of one tensor, relative to its length in float64."""
+    """The error of one tensor, relative to its length in float64."""
 
     name: str
     stock: float

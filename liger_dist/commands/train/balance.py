@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.utils import ModelOutput
 
-from liger_dist.commands.train.data.batches import Batch
+from liger_dist.commands.train.data.batches import MicroBatch
 
 
 def has_router_loss(config: PreTrainedConfig) -> bool:
@@ -28,7 +28,7 @@ class Balance:
 
     @classmethod
     def of(cls, config: PreTrainedConfig, output: ModelOutput) -> "Balance | None":
-        """If that formula gives the model's own `output` for a batch with no mask."""
+        """A `Balance`, or None unless its formula gives the model's own `output` for a batch with no mask."""
         text = config.get_text_config()
         weights = [it for key, it in vars(text).items() if key.endswith("aux_loss_coef")]
         choices, logits = getattr(text, "num_experts_per_tok", None), output.get("router_logits")
@@ -41,14 +41,14 @@ class Balance:
         ours = _term(logits, real, counts)
         return balance if torch.allclose(ours, output["aux_loss"].float(), rtol=1e-3, equal_nan=True) else None
 
-    def begin(self, later: Sequence[Batch], forward: Callable[[Batch], ModelOutput]) -> None:
-        """Before a step's first forward. Its `later` ones run once more, without gradients, to count their choices."""
+    def begin(self, later: Sequence[MicroBatch], forward: Callable[[MicroBatch], ModelOutput]) -> None:
+        """Call this before a step's first forward. It counts the router's choices in the `later` batches."""
         self._sums, self._reduced = 0, False
         with torch.no_grad():
             for batch in later:
                 self._sums += self._counts(forward(batch)["router_logits"], _weights(batch), batch.token_share)
 
-    def loss(self, batch: Batch, output: ModelOutput) -> Tensor:
+    def loss(self, batch: MicroBatch, output: ModelOutput) -> Tensor:
         """This forward's term of the step's loss, with the step's balancing loss in place of the model's own."""
         logits, real = output["router_logits"], _weights(batch)
         if not self._reduced:
@@ -69,7 +69,7 @@ class Balance:
         return counts
 
 
-def _weights(batch: Batch) -> Tensor:
+def _weights(batch: MicroBatch) -> Tensor:
     """1 for each token that counts. Padding does not, nor does a batch that only keeps a rank in step."""
     return batch.real().flatten().float() * bool(batch.row_share)
 

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import redirect_stderr
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,10 +19,13 @@ from torch import nn
 import liger_dist
 from liger_dist._internals.transformers import supports_sdpa
 from liger_dist.commands.train import models, noise
-from liger_dist.commands.train.job import Origin, Recipe
+from liger_dist.commands.train.job import Origin, TrainingRecipe
 from liger_dist.commands.train.options import Options
 from liger_dist.patch.apply import report_of
 from liger_dist.report import say
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _VOCABULARY, _LENGTHS, _MOST_PARAMETERS = 128, (6, 13), 100_000_000
 _CARRIES = "it carries state from one document into the next"
@@ -61,13 +64,13 @@ def squares(forward: Callable[[], object], tokens: int) -> bool:
 
 
 def why_dense(model: nn.Module) -> str:
-    """In the words of the model's report, where that has some."""
+    """Why attention builds a dense mask, in the words of the model's report if that gives a reason."""
     notes = report.notes if (report := report_of(model)) else []
     reasons = (note.partition("has no effect: ")[2] for note in notes if '"attention" has no effect' in note)
     return next((it.partition("; ")[0] for it in reasons if it), "attention would need a mask of all tokens squared")
 
 
-def examine(options: Options, origin: Origin, config: Any, recipe: Recipe) -> Verdict:
+def examine(options: Options, origin: Origin, config: "PreTrainedConfig", recipe: TrainingRecipe) -> Verdict:
     try:
         with torch.random.fork_rng([]), redirect_stderr(io.StringIO()):  # the copy's notes are not the run's
             torch.manual_seed(0)
@@ -82,7 +85,7 @@ def examine(options: Options, origin: Origin, config: Any, recipe: Recipe) -> Ve
         )
 
 
-def _examine(model: Any, options: Options, recipe: Recipe) -> Verdict:
+def _examine(model: "PreTrainedModel", options: Options, recipe: TrainingRecipe) -> Verdict:
     tokens = torch.arange(3, 3 + sum(_LENGTHS))[None]
     positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
     first, inputs = _LENGTHS[0], {"input_ids": tokens, "position_ids": positions, "use_cache": False}
@@ -117,8 +120,8 @@ def _examine(model: Any, options: Options, recipe: Recipe) -> Verdict:
     return Verdict(None, fast, fast or shifted)
 
 
-def _narrow(origin: Origin, config: Any) -> Any:
-    """With all its layers, and heads of their own size."""
+def _narrow(origin: Origin, config: "PreTrainedConfig") -> "PreTrainedModel":
+    """Build a narrow copy of the model, which keeps all its layers and the size of its heads."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     heads = text.num_attention_heads

@@ -31,7 +31,7 @@ class Export:
         self._job, self._files = job, Path(job.scratch, "export")
         self._dtypes: dict[str, torch.dtype] = {}  # that `from_pretrained` gives the parameters
         source = {} if job.options.random_init else stored.tensors(job.model.base)
-        self._stamps, self._rehearsed = self._stamp(), False
+        self._stamps, self._tried = self._stamp(), False
         self._settings = quantised.settings_of(pretrained.stored_config(job.model)) or {}
         model = models.outline(job.origin, pretrained.config_of(job.model), job.recipe.dtype)
         self._unloaded = stored.values(job.model.base, self._unloaded_keys(model, source))
@@ -42,9 +42,9 @@ class Export:
         shutil.rmtree(self._files, ignore_errors=True)
         self._write_small_files()
 
-    def rehearse(self, adapter: Weights, weights: Weights) -> int:
+    def try_without_weights(self, adapter: Weights, weights: Weights) -> int:
         """Go through the export with weights on `meta`, and load the result back. Returns the bytes that it takes."""
-        folder, size = self._files / "rehearsal", 0
+        folder, size = self._files / "trial", 0
 
         def tokens(tensors: Weights) -> Weights:
             nonlocal size
@@ -62,11 +62,11 @@ class Export:
             raise ValueError(f"transformers would not find {min(lost)} in it")
         shutil.rmtree(folder)
         self._dtypes = {name: it.dtype for name, it in loaded.named_parameters(remove_duplicate=False)}
-        self._rehearsed = True
+        self._tried = True
         return size
 
     def dtype_of(self, name: str) -> torch.dtype | None:
-        """In which to gather a weight, where that is known. FSDP2 hands over its master weights."""
+        """The dtype in which to gather a weight, if it is known. FSDP2 hands over its master weights."""
         return self._dtypes.get(name)
 
     def write_adapter(self, weights: Weights, path: Path) -> None:
@@ -85,7 +85,7 @@ class Export:
             shutil.copytree(self._files / folder, path, dirs_exist_ok=True)
 
     def merged(self, weights: Weights) -> tuple[PreTrainedModel, Weights]:
-        """What `write_model` takes. Empties `weights`, so that the host does not hold them beside their stored form."""
+        """The arguments of `write_model`. This empties `weights`, so that the host does not hold two copies."""
         model = copy.deepcopy(self._outline)
         if differing := weights.keys() ^ model.state_dict().keys():
             raise ValueError(f"the model that was loaded and its config disagree on {min(differing)}")
@@ -109,7 +109,7 @@ class Export:
         """Weights that --qlora has rounded to 4 bits are exported as they were stored, and others as they ran."""
         job, source = self._job, {}
         rounded = not self._settings.get("load_in_4bit") and any(map(quantised.is_packed, weights.values()))
-        rounded &= self._rehearsed
+        rounded &= self._tried
         if rounded and self._stamp() == self._stamps:
             source = models.at_full_size(job.origin, job.model, job.recipe.dtype, use_kernels=False).state_dict()
         elif rounded:
@@ -118,7 +118,7 @@ class Export:
         def unpacked(name: str, weight: Tensor) -> Tensor:
             if not quantised.is_packed(weight):
                 return weight
-            if not self._rehearsed:
+            if not self._tried:
                 return torch.empty_like(model.get_parameter(name))
             if (original := source.get(name.removeprefix("base_model.model.").replace(".base_layer", ""))) is not None:
                 return original
@@ -134,11 +134,11 @@ class Export:
             return None
 
     def _unloaded_keys(self, model: PreTrainedModel, source: Weights) -> list[str]:
-        """Of the stored tensors that transformers passes over, such as those of a head that predicts several tokens."""
+        """The names of the stored tensors that transformers skips, such as a multi-token prediction head's."""
         known, modules = model.state_dict().keys(), dict(model.named_modules())
 
         def describes_a_weight(name: str) -> bool:
-            """As the scales of a quantised one do, which stand in its module under names of their own."""
+            """Whether the key is a weight's metadata, such as the scales of a quantised weight."""
             if name.removeprefix(f"{model.base_model_prefix}.") == name and name.partition(".")[0] not in modules:
                 name = f"{model.base_model_prefix}.{name}"
             while name and name not in modules:

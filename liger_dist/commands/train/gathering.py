@@ -1,4 +1,4 @@
-"""The trained model's weights by name: whole on rank 0's host, or as stand-ins that take no memory."""
+"""The trained model's weights by name: whole on rank 0's host, or as copies on the meta device."""
 
 from collections.abc import Callable
 
@@ -28,7 +28,7 @@ def adapter_entries(job: Job, engine: Engine) -> Weights:
     return {name: it for name, it in found if it.requires_grad or not isinstance(it, nn.Parameter) or it in held}
 
 
-def stand_ins(weights: Weights) -> Weights:
+def meta_copies(weights: Weights) -> Weights:
     return _copies(weights, lambda _, tensor: torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta"))
 
 

@@ -1,9 +1,8 @@
 """What makes a run the run that it is. Every flag is either part of that, or free to change when the run resumes."""
 
-from typing import Any
-
-from liger_dist.commands.train.job import Recipe
+from liger_dist.commands.train.job import TrainingRecipe
 from liger_dist.commands.train.options import Options, flag
+from liger_dist.config import JsonObject
 
 FIXED = (
     *("engine", "precision", "batch_size", "weight_decay", "seq_len", "data", "model", "teacher", "seed"),
@@ -20,17 +19,19 @@ FREE = (
 )
 
 
-def identity(options: Options, recipe: Recipe, deepspeed: dict[str, Any] | None, **settled: Any) -> dict[str, Any]:
-    """By flag. A default counts as its value, so that to spell one out changes nothing."""
-    values = {name: getattr(recipe if hasattr(recipe, name) else options, name) for name in FIXED} | settled
+def identity(
+    options: Options, recipe: TrainingRecipe, deepspeed: JsonObject | None, **resolved: object
+) -> dict[str, object]:
+    """The fixed settings by flag. Defaults are filled in, so giving one explicitly changes nothing."""
+    values = {name: getattr(recipe if hasattr(recipe, name) else options, name) for name in FIXED} | resolved
     values |= {name: default for name, default in _defaults(options).items() if values[name] is None}
     values |= {"lora": options.adapted, "lora_targets": ",".join(options.targets) or None}
     optimizer = str((deepspeed or {}).get("optimizer", {}).get("type", "AdamW")).lower()
     return {flag(name): value for name, value in values.items()} | {"the optimizer of --config": optimizer}
 
 
-def _defaults(options: Options) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _defaults(options: Options) -> dict[str, object]:
+    found: dict[str, object] = {}
     if options.adapted:
         found |= {"lora_rank": 16, "lora_alpha": 2 * (options.lora_rank or 16), "lora_dropout": 0}
     if options.teacher:

@@ -1,14 +1,15 @@
-"""A job: the flags with every default settled. The launcher checks it, and hands it to the ranks as JSON."""
+"""A job: the flags with every default resolved. The launcher checks it, and hands it to the ranks as JSON."""
 
 import json
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from liger_dist.commands.train.options import Options
+from liger_dist.config import JsonObject
 
 if TYPE_CHECKING:
     from liger_dist.commands.train.rules import Rules
@@ -17,8 +18,8 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What flags, a DeepSpeed JSON and the machine decide together."""
+class TrainingRecipe:
+    """The training settings that the flags, a DeepSpeed JSON and the machine decide together."""
 
     engine: str
     ranks: int
@@ -28,8 +29,8 @@ class Recipe:
     lr: float
     weight_decay: float
     max_grad_norm: float
-    fusion: dict[str, Any]  # the "liger_dist" entry
-    groups: int  # that share out a step. The ranks of one share each of its sequences.
+    fusion: JsonObject  # the "liger_dist" entry
+    groups: int  # data-parallel groups. The ranks in one group split each of its sequences.
     micro_batch_given: bool  # else a forward may take more samples, if they are short
 
     @property
@@ -46,9 +47,9 @@ class Recipe:
 class Origin:
     """What a run keeps from its first launch."""
 
-    format: int  # of the release that began it
-    date: str  # that chat templates are told
-    id: str  # by which trackers know it
+    format: int  # the format in which the run began
+    date: str  # the date that chat templates are given
+    id: str  # the run's id in the trackers
 
     @property
     def rules(self) -> "Rules":
@@ -62,8 +63,8 @@ class Stored:
     """A model that a flag names, and what its files show that its config does not."""
 
     base: str  # the name or the folder with the config and the weights
-    adapter: str | None = None  # that goes on top of them
-    embeddings: int | None = None  # their rows, if the adapter brings its own
+    adapter: str | None = None  # a saved adapter that goes on top of those weights
+    embeddings: int | None = None  # the number of embedding rows, if the adapter brings its own
     untied: bool = False  # whether weights that the config ties are stored apart
     absent: list[str] = field(default_factory=list)  # the entries of the state dict that the files lack
 
@@ -83,11 +84,11 @@ class Data:
 @dataclass(frozen=True)
 class Job:
     options: Options
-    recipe: Recipe
+    recipe: TrainingRecipe
     steps: int
-    deepspeed: dict[str, Any] | None
+    deepspeed: JsonObject | None
     chat_template: str | None  # one that replaces the tokenizer's
-    identity: dict[str, Any]  # what must stay the same when the run resumes, by the flag that sets it
+    identity: dict[str, object]  # what must stay the same when the run resumes, by the flag that sets it
     scratch: str  # this node's folder for packs and for the ranks' last words
     origin: Origin
     data: Data
@@ -118,6 +119,6 @@ class Job:
     @classmethod
     def read(cls, path: Path) -> "Job":
         values = json.loads(path.read_text())
-        parts = {"options": Options, "recipe": Recipe, "origin": Origin, "data": Data}
+        parts = {"options": Options, "recipe": TrainingRecipe, "origin": Origin, "data": Data}
         parts |= {"model": Stored, "teacher": Stored}
         return cls(**values | {name: values[name] and kind(**values[name]) for name, kind in parts.items()})

@@ -17,6 +17,7 @@ from liger_dist.commands.train.data.batches import Size, collate
 from liger_dist.commands.train.data.samples import Sample, Samples, samples_of
 from liger_dist.commands.train.data.store import Store
 from liger_dist.commands.train.engines import Engine, build_engine
+from liger_dist.commands.train.export_check import checked_export
 from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.metrics import Line, Log
@@ -24,7 +25,6 @@ from liger_dist.commands.train.objectives import Objective, build_objective
 from liger_dist.commands.train.options import flag
 from liger_dist.commands.train.outcome import BEGUN, TRAINED, TrainingError
 from liger_dist.commands.train.peers import Peers
-from liger_dist.commands.train.rehearsal import rehearsed_export
 from liger_dist.commands.train.trackers import tracking
 from liger_dist.patch.apply import report_of
 from liger_dist.report import say, whole_layers
@@ -42,7 +42,7 @@ def run(job: Job, peers: Peers) -> int:
         track = stack.enter_context(tracking(job, folder.path)) if peers.rank == 0 else None
         engine = build_engine(job, peers.device)
         say(summary.describe(job, engine.module))
-        export = rehearsed_export(job, folder, engine, peers)
+        export = checked_export(job, folder, engine, peers)
         objective = build_objective(job, engine)
         if start and not job.unmerged:
             engine.load(folder.checkpoint(start))
@@ -106,7 +106,7 @@ def _agreed(job: Job, folder: Folder, peers: Peers) -> Job:
 
 
 def datasets(job: Job) -> tuple[Samples, Samples | None]:
-    """What is trained on, and what is held out."""
+    """The training samples and the held-out samples."""
     options, count = job.options, job.data.held_out
     store = Store(Path(job.data.tokens, "data"), options.pairs)
     places = range(count, len(store)) if count else None
@@ -121,7 +121,7 @@ class _Trainer:
         self._job, self._peers, self._engine, self._objective = job, peers, engine, objective
         self._data, self.held_out = datasets(job)
         engine.model.train()
-        self._training, self._as_documents, self._joined = trials.settle(job, engine, objective, peers)
+        self._training, self._as_documents, self._joined = trials.run(job, engine, objective, peers)
 
     def step(self, step: int) -> Line:
         job, peers, engine = self._job, self._peers, self._engine

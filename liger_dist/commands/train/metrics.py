@@ -5,14 +5,15 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from liger_dist.commands.train.folder import Folder
+from liger_dist.config import JsonObject
 
-Line = dict[str, Any]
+Line = JsonObject
 
 
 def read_lines(path: Path) -> Iterator[tuple[Line, int]]:

@@ -29,10 +29,11 @@ from liger_dist.commands.train.data.rows import Layout, Notice, Row, empty, plai
 from liger_dist.commands.train.data.samples import Sample
 from liger_dist.commands.train.data.sources import Source
 from liger_dist.commands.train.data.store import Tokens
-from liger_dist.commands.train.job import Job, Origin, Recipe, Stored
+from liger_dist.commands.train.job import Job, Origin, Stored, TrainingRecipe
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.records import Damaged, Record
 from liger_dist.commands.train.rules import Rules, Targets
+from liger_dist.config import JsonObject
 
 _ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 _STAND_IN = "\ue000"
@@ -124,7 +125,7 @@ class _Encoder1(Encoder):
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"{row.where}: the run cannot have begun with this row; restore its data") from error
 
-    def _examples(self, values: dict[str, Any]) -> tuple[Example, ...]:
+    def _examples(self, values: JsonObject) -> tuple[Example, ...]:
         if "chosen" in values:
             prompt, answers = values.get("prompt"), [values[side] for side in SIDES]
             if all(isinstance(answer, list) for answer in answers):
@@ -140,7 +141,7 @@ class _Encoder1(Encoder):
             return (self._answer(values["prompt"], value),)
         return (Example(string(value, role), None) if role == "text" else self._chat(_messages(value), 0),)
 
-    def _answer(self, prompt: Any, answer: Any) -> Example:
+    def _answer(self, prompt: object, answer: object) -> Example:
         if isinstance(prompt, list) or isinstance(answer, list):
             before, after = (
                 _messages(value) if isinstance(value, list) else [{"role": role, "content": str(value)}]
@@ -190,7 +191,7 @@ def _messages(value: Any) -> list[Message]:
 
 
 class _Rules2(Rules):
-    def with_ties(self, model: Stored, recipe: Recipe) -> Stored:
+    def with_ties(self, model: Stored, recipe: TrainingRecipe) -> Stored:
         """Under ZeRO-3 its checkpoints have one weight for both."""
         return replace(model, untied=False) if recipe.engine == "zero3" else model
 
@@ -216,12 +217,14 @@ class _Rules1(_Rules2):
     def lora_targets(self, options: Options, model: PreTrainedModel, stored: Stored | None) -> Targets:
         return super().lora_targets(options, model, stored) | {"exclude_modules": None}
 
-    def joining(self, options: Options, configs: Mapping[str, PreTrainedConfig], recipe: Recipe) -> tuple[bool, bool]:
+    def joining(
+        self, options: Options, configs: Mapping[str, PreTrainedConfig], recipe: TrainingRecipe
+    ) -> tuple[bool, bool]:
         """Rows are padded, unless ranks now share each sequence."""
         return super().joining(options, configs, recipe) if options.sequence_parallel > 1 else (False, False)
 
-    def shares(self, samples: list[Sample], recipe: Recipe, joined: bool) -> list[list[list[Sample]]]:
-        """They are dealt in turn. Dropout depends on where a sample stands."""
+    def shares(self, samples: list[Sample], recipe: TrainingRecipe, joined: bool) -> list[list[list[Sample]]]:
+        """Samples are dealt to the ranks in turn. Dropout depends on a sample's position."""
         ranks, forwards = recipe.groups, recipe.forwards
         return [[samples[rank::ranks][forward::forwards] for forward in range(forwards)] for rank in range(ranks)]
 

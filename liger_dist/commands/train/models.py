@@ -56,7 +56,7 @@ def load(job: Job, dtype: torch.dtype, teacher: bool = False, device: torch.devi
 def at_full_size(
     origin: Origin, stored: Stored, dtype: torch.dtype, device: torch.device | None = None, **options: object
 ) -> PreTrainedModel:
-    """Of a model that is stored quantised, the plain model with the values that those weights stand for."""
+    """Load the model, and dequantise its weights if they are stored quantised."""
     config = pretrained.stored_config(stored)
     kind, settings = origin.rules.auto_class(config), quantised.settings_of(config)
     if settings is None:
@@ -91,7 +91,7 @@ def at_full_size(
 def _in_four_bits(origin: Origin, stored: Stored, dtype: torch.dtype, device: torch.device | None) -> PreTrainedModel:
     config = pretrained.stored_config(stored)
     kind, settings = origin.rules.auto_class(config), quantised.settings_of(config)
-    options: dict[str, Any] = {"dtype": dtype, "device_map": device}
+    options: dict[str, object] = {"dtype": dtype, "device_map": device}
     if settings and settings.get("load_in_4bit"):
         settings["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
     else:

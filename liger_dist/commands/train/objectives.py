@@ -6,19 +6,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from liger_dist import distill, logprobs, losses, ops
 from liger_dist.commands.train.balance import Balance, has_router_loss
-from liger_dist.commands.train.data.batches import Batch
+from liger_dist.commands.train.data.batches import MicroBatch
 from liger_dist.commands.train.engines import Engine
 from liger_dist.commands.train.job import Job
 from liger_dist.head.fused import FusedLoss
 from liger_dist.head.through import next_tokens
 from liger_dist.modules.swap import swaps
 
-Terms = Callable[[Batch], dict[str, Tensor]]
+Terms = Callable[[MicroBatch], dict[str, Tensor]]
 
 
 class Objective:
@@ -27,7 +27,7 @@ class Objective:
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
 
-    def begin(self, batches: list[Batch]) -> None:
+    def begin(self, batches: list[MicroBatch]) -> None:
         pass
 
 
@@ -43,24 +43,24 @@ class CrossEntropy(Objective):
     def __init__(self, job: Job, engine: Engine) -> None:
         super().__init__(self._terms)
         self._engine, self._parts = engine, job.options.sequence_parallel
-        self._options: dict[str, Any] = {"use_cache": False} | ({"skip_logits": True} if _fused(engine) else {})
+        self._options: dict[str, bool] = {"use_cache": False} | ({"skip_logits": True} if _fused(engine) else {})
         self.routed = has_router_loss(engine.module.config)
 
-    def begin(self, batches: list[Batch]) -> None:
+    def begin(self, batches: list[MicroBatch]) -> None:
         if self.balance:
             self.balance.begin(batches[1:], self.forward)
 
-    def forward(self, batch: Batch) -> ModelOutput:
-        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "labels": batch.labels, **batch.inputs}
+    def forward(self, batch: MicroBatch) -> ModelOutput:
+        inputs: dict[str, Tensor | int] = {"input_ids": batch.input_ids, "labels": batch.labels, **batch.inputs}
         if self._parts > 1:
-            inputs = batch.part(dist.get_rank() % self._parts, self._parts)
-            inputs |= {"labels": inputs["shift_labels"], "num_items_in_batch": batch.trained}
+            part = batch.part(dist.get_rank() % self._parts, self._parts)
+            inputs = {**part, "labels": part["shift_labels"], "num_items_in_batch": batch.trained}
         # Causal attention never sees padding on the right, and is faster without a mask. A router's own loss does.
         elif self.routed and not self.balance and batch.position_ids is None:
             inputs["attention_mask"] = batch.real().long()
         return self._engine.model(**inputs, **self._options)
 
-    def _terms(self, batch: Batch) -> dict[str, Tensor]:
+    def _terms(self, batch: MicroBatch) -> dict[str, Tensor]:
         output = self.forward(batch)
         return {"loss": self.balance.loss(batch, output) if self.balance else output.loss * batch.token_share}
 
@@ -70,11 +70,11 @@ def _preference(job: Job, engine: Engine) -> Terms:
     reference = engine.frozen(teacher=False) if name == "dpo" else None
     score = scorer(engine)
 
-    def objective(batch: Batch) -> dict[str, Tensor]:
-        def scores(model: Any) -> Tensor:
+    def objective(batch: MicroBatch) -> dict[str, Tensor]:
+        def scores(model: nn.Module) -> Tensor:
             return batch.by_sequence(score(model, batch.input_ids, batch.labels, **batch.inputs))
 
-        more: dict[str, Any] = {}
+        more: dict[str, Tensor | float] = {}
         if reference is not None:
             with torch.no_grad():
                 more["reference"] = scores(reference)
@@ -96,9 +96,9 @@ def scorer(engine: Engine) -> Callable[..., Tensor]:
 
 def _distillation(job: Job, engine: Engine) -> Terms:
     teacher, options = engine.frozen(teacher=True), _given(job, "beta", "temperature", "hard_weight")
-    loss = distill if _fused(engine) else _stock_distill
+    loss: Callable[..., Tensor] = distill if _fused(engine) else _stock_distill
 
-    def objective(batch: Batch) -> dict[str, Tensor]:
+    def objective(batch: MicroBatch) -> dict[str, Tensor]:
         mean = loss(engine.model, teacher, batch.input_ids, batch.labels, **options, **batch.inputs)
         return {"loss": mean * batch.token_share}
 
@@ -106,14 +106,14 @@ def _distillation(job: Job, engine: Engine) -> Terms:
 
 
 # `logprobs` and `distill` fuse the head of any model. With fusing off, these two build its logits instead.
-def _stock_logprobs(model: Any, input_ids: Tensor, labels: Tensor, **inputs: Tensor) -> Tensor:
+def _stock_logprobs(model: nn.Module, input_ids: Tensor, labels: Tensor, **inputs: Tensor) -> Tensor:
     targets = next_tokens(input_ids, labels)
     return -F.cross_entropy(_logits(model, input_ids, inputs), targets.flatten(), reduction="none").view_as(targets)
 
 
 def _stock_distill(
-    student: Any,
-    teacher: Any,
+    student: nn.Module,
+    teacher: nn.Module,
     input_ids: Tensor,
     labels: Tensor,
     beta: float = 0.5,
@@ -130,7 +130,7 @@ def _stock_distill(
     return (1 - hard_weight) * soft + hard_weight * F.cross_entropy(ours, targets)
 
 
-def _logits(model: Any, input_ids: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+def _logits(model: nn.Module, input_ids: Tensor, inputs: dict[str, Tensor]) -> Tensor:
     return model(input_ids=input_ids, use_cache=False, **inputs).logits.float().flatten(0, 1)
 
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
 import typer
+from typer.models import OptionInfo
 
 LOSSES_ON_PAIRS = ("dpo", "orpo", "simpo", "cpo")
 TRACKERS = ("wandb", "mlflow")
 
 
-def _option(panel: str, text: str, *names: str, default: str | bool = True, **bounds: Any) -> Any:
+def _option(panel: str, text: str, *names: str, default: str | bool = True, **bounds: Any) -> OptionInfo:
     return typer.Option(*names, help=text, rich_help_panel=panel, show_default=default, **bounds)
 
 

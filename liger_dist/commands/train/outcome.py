@@ -27,7 +27,7 @@ class TrainingError(Exception):
 
 
 class Refusal(TrainingError):
-    """Before the first step, of a job that only a rank with the loaded model could tell to be bad."""
+    """A rank refuses the job before the first step, for a fault that shows only once the model has loaded."""
 
 
 def note_stop(job: Job, number: int) -> None:

@@ -48,7 +48,7 @@ class Peers:
         for number in STOP_SIGNALS:
             signal.signal(number, lambda number, frame: setattr(self, "signal", number))
 
-    def reduce(self, values: list[float], op: Any = dist.ReduceOp.SUM) -> list[float]:
+    def reduce(self, values: list[float], op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor, op)
         return tensor.tolist()

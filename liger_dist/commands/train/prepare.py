@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import date
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -22,9 +22,12 @@ from liger_dist.commands.train.data.store import Store
 from liger_dist.commands.train.data.template import Template
 from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.identity import identity
-from liger_dist.commands.train.job import Data, Job, Origin, Recipe, Stored
+from liger_dist.commands.train.job import Data, Job, Origin, Stored, TrainingRecipe
 from liger_dist.commands.train.options import Options
 from liger_dist.report import say
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 
 class Inputs:
@@ -57,7 +60,7 @@ class Inputs:
         return self._rules.source(name, (*others, folder.path, *folder.parts()))
 
 
-def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, Any]:
+def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, "PreTrainedTokenizerBase"]:
     """Check the job and tokenise its data. Returns the job, a summary of the data, and the tokenizer.
 
     A dry run writes to `scratch` at most.
@@ -67,10 +70,10 @@ def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, Any]:
     file = recipes.read_file(options)
     inputs = Inputs(options, origin)
     model, teacher = inputs.model, inputs.teacher
-    options = saved_adapter.settled(options) if model.adapter else options
+    options = saved_adapter.resolved(options) if model.adapter else options
     # Under FSDP2 one rank alone dequantises, and weights that are stored in 4 bits can stay so.
     usual = "fsdp2" if _check_quantisation(options, model) else None
-    recipe = recipes.settle(options, file, engine or usual)
+    recipe = recipes.resolve(options, file, engine or usual)
     # Its faults shouldn't wait for the data.
     recipes.deepspeed_config(options, file, recipe, options.steps or 1_000_000)
     if options.adapted:
@@ -96,22 +99,22 @@ def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, Any]:
     deepspeed = recipes.deepspeed_config(options, file, recipe, steps)
     if not recipe.lr and options.lr is None and "scheduler" not in (deepspeed or ()):
         raise ValueError(f"{options.config}: a learning rate of 0 trains nothing; raise it, or give --lr")
-    settled = {"seq_len": inputs.encoding.seq_len, "data": f"(tokens with digest {summary.digest})"}
+    resolved = {"seq_len": inputs.encoding.seq_len, "data": f"(tokens with digest {summary.digest})"}
     if not options.dry_run:
-        settled["model"] = pretrained.fingerprint(model, weights=not options.random_init)
-        settled["teacher"] = teacher and pretrained.fingerprint(teacher, weights=True)
+        resolved["model"] = pretrained.fingerprint(model, weights=not options.random_init)
+        resolved["teacher"] = teacher and pretrained.fingerprint(teacher, weights=True)
         pretrained.companions(model)  # they are fetched now, while a failure costs nothing
         model = model if options.random_init else _surveyed(options, "--model", model, origin, recipe)
         teacher = teacher and _surveyed(options, "--teacher", teacher, origin, recipe)
     tokenizer = inputs.encoding.tokenizer
     template = tokenizer.chat_template if options.chat_template else None
-    same = identity(options, recipe, deepspeed, **settled)
+    same = identity(options, recipe, deepspeed, **resolved)
     lead = schedule.lead(options, file)
     job = Job(options, recipe, steps, deepspeed, template, same, str(scratch), origin, data, model, teacher, lead)
     return job, summary, tokenizer
 
 
-def _opened(flag: str, name: str, origin: Origin, weights: bool) -> tuple[Stored, Any]:
+def _opened(flag: str, name: str, origin: Origin, weights: bool) -> tuple[Stored, "PreTrainedTokenizerBase"]:
     model, tokenizer = pretrained.open_model(flag, name, weights)
     if model.adapter:
         outline = models.outline(origin, pretrained.config_of(model), torch.float32)
@@ -133,7 +136,7 @@ def _check_quantisation(options: Options, model: Stored) -> bool:
     return True
 
 
-def _surveyed(options: Options, flag: str, model: Stored, origin: Origin, recipe: Recipe) -> Stored:
+def _surveyed(options: Options, flag: str, model: Stored, origin: Origin, recipe: TrainingRecipe) -> Stored:
     Folder(options.output).check_spares(f"the base model of {flag},", model.base)
     model = pretrained.surveyed(flag, model, models.outline(origin, pretrained.stored_config(model), recipe.dtype))
     model = origin.rules.with_ties(model, recipe)
@@ -192,7 +195,9 @@ def _chat_template(source: str) -> str:
     return template
 
 
-def _check_same_tokens(options: Options, student: Any, teacher: Any) -> None:
+def _check_same_tokens(
+    options: Options, student: "PreTrainedTokenizerBase", teacher: "PreTrainedTokenizerBase"
+) -> None:
     """Distillation compares probabilities id by id. The teacher may know more tokens, but no others."""
     theirs = {index: token for token, index in teacher.get_vocab().items()}
     wrong = [(index, token) for token, index in student.get_vocab().items() if theirs.get(index) != token]
@@ -205,12 +210,12 @@ def _check_same_tokens(options: Options, student: Any, teacher: Any) -> None:
         )
 
 
-def _positions(config: Any) -> int | None:
+def _positions(config: "PreTrainedConfig") -> int | None:
     positions = getattr(config, "max_position_embeddings", None)
     return positions if positions and positions > 0 else None
 
 
-def _check_fits(model: str, config: Any, summary: Summary) -> None:
+def _check_fits(model: str, config: "PreTrainedConfig", summary: Summary) -> None:
     if summary.largest_id >= getattr(config, "vocab_size", math.inf):
         raise ValueError(
             f"the data has token {summary.largest_id}, and {model} has a vocabulary of {config.vocab_size}; "

@@ -59,7 +59,7 @@ def open_model(flag: str, name: str, weights: bool) -> tuple[Stored, PreTrainedT
 
 
 def surveyed(flag: str, model: Stored, outline: PreTrainedModel) -> Stored:
-    """With what its weights show. `outline` is that of its base model's config."""
+    """Add to `model` what its stored weights show. `outline` is built from its base model's config."""
     tensors, config = stored.tensors(model.base), stored_config(model)
     model = replace(model, untied=stored.has_own_copies(model.base, outline, tensors))
     if quantised.settings_of(config):  # its tensors have other names and shapes. Loading it shows what is missing.
@@ -86,7 +86,7 @@ def stored_config(model: Stored) -> PreTrainedConfig:
 
 
 def config_of(model: Stored) -> PreTrainedConfig:
-    """That of the model as it is loaded, and as it is exported."""
+    """The config of the model as it is loaded, and as it is exported."""
     config = quantised.without_quantisation(stored_config(model))
     if model.embeddings:
         config.get_text_config().vocab_size = model.embeddings
@@ -126,7 +126,7 @@ def stop_ids(generation: GenerationConfig) -> list[int]:
 
 
 def fingerprint(model: Stored, weights: bool) -> str:
-    """Of what the model computes, wherever it is kept."""
+    """A hash of what the model computes, which does not depend on where it is kept."""
     settings = json.loads(Path(cached_file(model.base, "config.json")).read_bytes())
     for key in ("transformers_version", "_name_or_path"):
         settings.pop(key, None)

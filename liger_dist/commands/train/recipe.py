@@ -1,4 +1,4 @@
-"""Settle the engine's settings: a flag that was given wins, then the DeepSpeed JSON, then the default."""
+"""Resolve the engine's settings: a flag that was given wins, then the DeepSpeed JSON, then the default."""
 
 import copy
 import inspect
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from liger_dist.commands.train import schedule
-from liger_dist.commands.train.job import Recipe
+from liger_dist.commands.train.job import TrainingRecipe
 from liger_dist.commands.train.options import Options
-from liger_dist.config import Config, entry_for, nearest
+from liger_dist.config import Config, JsonObject, entry_for, nearest
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 
 # With these, ranks don't simply share a batch, or a checkpoint is still being written when its call returns.
@@ -59,12 +59,12 @@ def read_file(options: Options) -> DeepSpeedJson:
     return file
 
 
-def _depth(value: Any) -> int:
+def _depth(value: object) -> int:
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
     return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
 
 
-def settle(options: Options, file: DeepSpeedJson, engine: str | None = None) -> Recipe:
+def resolve(options: Options, file: DeepSpeedJson, engine: str | None = None) -> TrainingRecipe:
     """`engine` is that of the run which is resumed, or the model's. It goes before the default for the ranks."""
 
     def number(flag: float | None, key: str, default: float) -> float:
@@ -88,7 +88,7 @@ def settle(options: Options, file: DeepSpeedJson, engine: str | None = None) -> 
             f"of {micro} make {product}; remove one of the three"
         )
     batch = options.batch_size or whole or (product if micro or forwards else 8)
-    return Recipe(
+    return TrainingRecipe(
         engine=_engine(options, file, ranks, engine),
         ranks=ranks,
         precision=options.precision or _precision(file),
@@ -103,7 +103,7 @@ def settle(options: Options, file: DeepSpeedJson, engine: str | None = None) -> 
     )
 
 
-def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: Recipe, steps: int) -> dict[str, Any] | None:
+def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: TrainingRecipe, steps: int) -> JsonObject | None:
     """The file with the recipe written into it, and no "auto" left."""
     if recipe.engine == "fsdp2":
         return None
@@ -141,7 +141,7 @@ def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: Recipe, step
         config.pop("scheduler", None)
     if "scheduler" in config:
         _section(options, _section(options, config, "scheduler"), "params")
-        config["scheduler"] = schedule.settled(options, file, recipe.lr, steps)
+        config["scheduler"] = schedule.resolved(options, file, recipe.lr, steps)
     if options.config:
         _validate(options.config, config)
     return config
@@ -165,15 +165,17 @@ def _engine(options: Options, file: DeepSpeedJson, ranks: int, resumed: str | No
 
 
 def _precision(file: DeepSpeedJson) -> str:
-    if any(file.halves.values()):
+    if any(file.half_dtypes.values()):
         return "bf16" if file.dtype == torch.bfloat16 else "fp16"
-    off = file.halves.get(torch.bfloat16) is False or file.get("torch_autocast.enabled")  # which keeps fp32 weights
+    off = file.half_dtypes.get(torch.bfloat16) is False or file.get(
+        "torch_autocast.enabled"
+    )  # which keeps fp32 weights
     if off or not torch.cuda.is_available():
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
-def _fusion(options: Options, file: DeepSpeedJson) -> dict[str, Any]:
+def _fusion(options: Options, file: DeepSpeedJson) -> JsonObject:
     flags = {
         "enabled": options.fuse,
         "activations": "fit" if options.memory_budget else options.activations,
@@ -182,7 +184,7 @@ def _fusion(options: Options, file: DeepSpeedJson) -> dict[str, Any]:
     return entry_for(Config.parse(file.entry, **{key: it for key, it in flags.items() if it is not None}))
 
 
-def _check_optimizer(options: Options, config: dict[str, Any]) -> None:
+def _check_optimizer(options: Options, config: JsonObject) -> None:
     """DeepSpeed looks at this section only once the model has loaded."""
     from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
     from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
@@ -213,7 +215,7 @@ def _check_optimizer(options: Options, config: dict[str, Any]) -> None:
         raise ValueError(f"{options.config}: the optimizer {name} refuses its settings: {error}") from error
 
 
-def _validate(path: str, config: dict[str, Any]) -> None:
+def _validate(path: str, config: JsonObject) -> None:
     """Let DeepSpeed object now, and not on every rank after the model has loaded."""
     from deepspeed.runtime.config import DeepSpeedConfig
 
@@ -223,11 +225,11 @@ def _validate(path: str, config: dict[str, Any]) -> None:
         raise ValueError(f"{path}: DeepSpeed refuses it: {error}") from error
 
 
-def _section(options: Options, parent: dict[str, Any], key: str) -> dict[str, Any]:
+def _section(options: Options, parent: JsonObject, key: str) -> JsonObject:
     if not isinstance(section := parent.setdefault(key, {}), dict):
         raise ValueError(f'{options.config}: "{key}" must be an object, not {section!r}')
     return section
 
 
-def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
+def _without_auto(section: JsonObject) -> JsonObject:
     return {key: _without_auto(it) if isinstance(it, dict) else it for key, it in section.items() if it != "auto"}

@@ -14,7 +14,7 @@ from liger_dist.report import say
 
 
 class Past(NamedTuple):
-    """What must be known of the run in the folder before a job can be settled."""
+    """What must be known of the run in the folder before a job can be resolved."""
 
     origin: Origin
     engine: str | None = None

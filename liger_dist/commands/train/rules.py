@@ -17,7 +17,7 @@ from liger_dist.commands.train.data.encode import Encoder
 from liger_dist.commands.train.data.rows import Layout
 from liger_dist.commands.train.data.samples import Sample
 from liger_dist.commands.train.data.sources import Source
-from liger_dist.commands.train.job import Origin, Recipe, Stored
+from liger_dist.commands.train.job import Origin, Stored, TrainingRecipe
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.records import FORMAT
 from liger_dist.report import say
@@ -44,7 +44,7 @@ class Rules:
     def auto_class(self, config: PreTrainedConfig) -> AutoClass:
         return pretrained.auto_class(config)
 
-    def with_ties(self, model: Stored, recipe: Recipe) -> Stored:
+    def with_ties(self, model: Stored, recipe: TrainingRecipe) -> Stored:
         """Weights that the config ties stay apart if the files have them apart."""
         return model
 
@@ -61,7 +61,9 @@ class Rules:
         targets = adapters.targets_for(model, options.targets, options.lora_dropout or 0.0)
         return targets | {"modules_to_save": sorted(new) or None}
 
-    def joining(self, options: Options, configs: Mapping[str, PreTrainedConfig], recipe: Recipe) -> tuple[bool, bool]:
+    def joining(
+        self, options: Options, configs: Mapping[str, PreTrainedConfig], recipe: TrainingRecipe
+    ) -> tuple[bool, bool]:
         """`Data`'s `as_documents` and `joined`. The ranks have the last word on the second."""
         verdicts = {name: documents.examine(options, self._origin, config, recipe) for name, config in configs.items()}
         sequence.check(options, configs[options.model], verdicts[options.model])
@@ -73,7 +75,7 @@ class Rules:
                 return packs, False
         return True, True
 
-    def shares(self, samples: list[Sample], recipe: Recipe, joined: bool) -> list[list[list[Sample]]]:
+    def shares(self, samples: list[Sample], recipe: TrainingRecipe, joined: bool) -> list[list[list[Sample]]]:
         """The samples of each forward of each group of ranks."""
         most = None if joined and not recipe.micro_batch_given else recipe.micro_batch_size
         return spread(samples, recipe.groups, recipe.forwards, most)

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from liger_dist.commands import adapters
 from liger_dist.commands.stored import adapter_settings
 from liger_dist.commands.train.options import Options, flag
+from liger_dist.config import JsonObject
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -23,7 +24,7 @@ _OWN_WEIGHT = r"(?<!lora_[AB])\.weight$"
 _HARMLESS = (True, False, "gaussian", "eva", "orthogonal")  # ways to start an adapter that leave its base model alone
 
 
-def base_of(given: str, name: str, settings: dict[str, Any]) -> str:
+def base_of(given: str, name: str, settings: JsonObject) -> str:
     """The base model of the adapter `name`, which the flag `given` names. Refuses an adapter that cannot be used."""
     if settings.get("peft_type") != "LORA":
         raise ValueError(f"{given} {name} is an adapter of type {settings.get('peft_type')}, and not LoRA; {_MERGE}")
@@ -48,7 +49,7 @@ def base_of(given: str, name: str, settings: dict[str, Any]) -> str:
     return base
 
 
-def settled(options: Options) -> Options:
+def resolved(options: Options) -> Options:
     """The flags of a run that goes on from the adapter `--model`. Its shape is its own, whatever the defaults are."""
     settings: Any = adapter_settings(options.model)
     if options.random_init:
@@ -78,7 +79,7 @@ def tensors(name: str) -> dict[str, Tensor]:
 
 
 def embedding_rows(name: str, model: PreTrainedModel) -> int | None:
-    """Of the embedding or the head, if the adapter holds one. PEFT saves them when tokens were added."""
+    """The rows of the adapter's own embedding or head, if it has one. PEFT saves those when tokens were added."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     paths = tuple(f"base_model.model.{path}." for path, module in model.named_modules() if module in ends)
     held = (it for key, it in tensors(name).items() if key.startswith(paths) and re.search(_OWN_WEIGHT, key))

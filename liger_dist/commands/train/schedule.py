@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from liger_dist.commands.train.options import Options
-from liger_dist.config import nearest
+from liger_dist.config import JsonObject, nearest
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 
 _SHORTEST_WARMUP = 2  # that DeepSpeed allows
@@ -23,7 +23,7 @@ def lead(options: Options, file: DeepSpeedJson) -> int:
     return _SHORTEST_WARMUP + 1 if none and not options.warmup_steps else 0
 
 
-def settled(options: Options, file: DeepSpeedJson, lr: float, steps: int) -> dict[str, Any]:
+def resolved(options: Options, file: DeepSpeedJson, lr: float, steps: int) -> JsonObject:
     """The section with no "auto" left. Refuses one that does not run, trains nothing, or overrules a flag."""
     section = _filled(options, file, lr, steps)
 
@@ -55,7 +55,7 @@ def _from_flag(file: DeepSpeedJson, key: str, given: float | None) -> bool:
     return written == "auto" or (given is not None and (written is not None or takes))
 
 
-def _filled(options: Options, file: DeepSpeedJson, lr: float, steps: int) -> dict[str, Any]:
+def _filled(options: Options, file: DeepSpeedJson, lr: float, steps: int) -> JsonObject:
     parameters = {key: it for key, it in file.get("scheduler.params", {}).items() if it != "auto"}
     for key, value, given in (
         ("warmup_max_lr", lr, options.lr),
@@ -69,7 +69,7 @@ def _filled(options: Options, file: DeepSpeedJson, lr: float, steps: int) -> dic
     return {"type": str(file.get("scheduler.type")), "params": parameters}
 
 
-def _rates(name: str, section: dict[str, Any], lr: float) -> Iterator[float]:
+def _rates(name: str, section: JsonObject, lr: float) -> Iterator[float]:
     from deepspeed.runtime import lr_schedules
     from deepspeed.utils import logger
 
@@ -92,7 +92,7 @@ def _rates(name: str, section: dict[str, Any], lr: float) -> Iterator[float]:
         raise ValueError(f"{name}: the scheduler {kind} refuses its settings: {error}") from error
 
 
-def advance(scheduler: Any, steps: int) -> None:
+def advance(scheduler: LRScheduler, steps: int) -> None:
     with warnings.catch_warnings(action="ignore"):  # torch's schedulers expect an optimizer step in between
         for _ in range(steps):
             scheduler.step()

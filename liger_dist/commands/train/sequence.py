@@ -2,14 +2,17 @@
 
 import copy
 import json
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING
 
 from liger_dist.commands.train.documents import Verdict
 from liger_dist.commands.train.options import Options
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def check(options: Options, config: Any, verdict: Verdict) -> None:
+
+def check(options: Options, config: "PreTrainedConfig", verdict: Verdict) -> None:
     size, text = options.sequence_parallel, config.get_text_config()
     if size == 1:
         return
@@ -31,7 +34,7 @@ def check(options: Options, config: Any, verdict: Verdict) -> None:
         )
 
 
-def register(config: Any, size: int) -> Any:
+def register(config: "PreTrainedConfig", size: int) -> ModuleType:
     """Put Ulysses in the place of SDPA, for batches of one row. Returns the groups of ranks, for DeepSpeed."""
     import deepspeed
     import torch.distributed as dist

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.outcome import TrainingError
+from liger_dist.config import JsonObject
 from liger_dist.report import say
 
 Track = Callable[[int, dict[str, float]], object]
@@ -39,7 +39,7 @@ def tracking(job: Job, folder: Path) -> Iterator[Track]:
 
 
 @contextmanager
-def _wandb(run_id: str, folder: Path, settings: dict[str, Any]) -> Iterator[Track]:
+def _wandb(run_id: str, folder: Path, settings: JsonObject) -> Iterator[Track]:
     import wandb
 
     with wandb.init(id=run_id, resume="allow", dir=folder, config=settings, allow_val_change=True) as run:
@@ -49,7 +49,7 @@ def _wandb(run_id: str, folder: Path, settings: dict[str, Any]) -> Iterator[Trac
 
 
 @contextmanager
-def _mlflow(run_id: str, folder: Path, settings: dict[str, Any]) -> Iterator[Track]:
+def _mlflow(run_id: str, folder: Path, settings: JsonObject) -> Iterator[Track]:
     import mlflow
 
     found = mlflow.search_runs(filter_string=f"tags.liger_dist_run = '{run_id}'", output_format="list")

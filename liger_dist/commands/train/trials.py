@@ -1,4 +1,4 @@
-"""What a few tokens through the loaded model settle before the first step. They leave no trace in it."""
+"""Run a few tokens through the loaded model to learn how it can be trained. They leave no trace in it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from liger_dist.commands.train import documents, noise
-from liger_dist.commands.train.data.batches import Batch, Size, collate
+from liger_dist.commands.train.data.batches import MicroBatch, Size, collate
 from liger_dist.commands.train.engines import Engine
 from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.objectives import CrossEntropy, Objective, scorer
@@ -20,18 +20,18 @@ from liger_dist.commands.train.peers import Peers
 _PAIRS = ((3, 7), (5, 4))  # lengths. Their sum is a prime, and so is no size of a weight.
 
 
-class Settled(NamedTuple):
+class Findings(NamedTuple):
     training: list[nn.Module]  # the modules that are in training mode during a step
     as_documents: bool
     joined: bool
 
 
-def settle(job: Job, engine: Engine, objective: Objective, peers: Peers) -> Settled:
+def run(job: Job, engine: Engine, objective: Objective, peers: Peers) -> Findings:
     """Every rank calls this, with the model in training mode."""
     as_documents, joined, name = job.data.as_documents, job.data.joined, job.options.model
     training = list(engine.model.modules())
     if job.options.sequence_parallel > 1:  # which builds no mask, and takes neither pairs nor a router's loss
-        return Settled(training, as_documents, joined)
+        return Findings(training, as_documents, joined)
     with _without_trace(engine):
         if job.options.pairs:
             training = _without_noise(job, engine, _batch(job, peers, as_documents=False))
@@ -48,10 +48,10 @@ def settle(job: Job, engine: Engine, objective: Objective, peers: Peers) -> Sett
                 documents.tell(name, documents.why_dense(engine.module), as_documents)
     if isinstance(objective, CrossEntropy) and objective.routed and not objective.balance:
         as_documents = joined  # its loss would count the padding of a pack
-    return Settled(training, as_documents, joined)
+    return Findings(training, as_documents, joined)
 
 
-def _without_noise(job: Job, engine: Engine, batch: Batch) -> list[nn.Module]:
+def _without_noise(job: Job, engine: Engine, batch: MicroBatch) -> list[nn.Module]:
     training = noise.switch_off(engine.model, lambda: scorer(engine)(engine.model, batch.input_ids, batch.labels))
     if training is None:
         raise Refusal(
@@ -61,8 +61,8 @@ def _without_noise(job: Job, engine: Engine, batch: Batch) -> list[nn.Module]:
     return training
 
 
-def _batch(job: Job, peers: Peers, as_documents: bool, lengths: tuple[tuple[int, int], ...] = _PAIRS) -> Batch:
-    """The same on every rank."""
+def _batch(job: Job, peers: Peers, as_documents: bool, lengths: tuple[tuple[int, int], ...] = _PAIRS) -> MicroBatch:
+    """A small batch that is the same on every rank."""
     sequences = [[np.array([~1, *range(2, length + 1)], np.int32) for length in pair] for pair in lengths]
     samples = [[pair] for pair in sequences] if job.options.pairs else [[[it]] for pair in sequences for it in pair]
     return collate(samples, samples[0], Size.of(samples), peers.device, as_documents)

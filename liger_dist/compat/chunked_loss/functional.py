@@ -1,10 +1,9 @@
 """The chunked losses as functions. Their arguments come in another order than the modules' do."""
 
-from typing import Any
-
 from torch import Tensor
 
 from liger_dist.compat._arguments import call
+from liger_dist.compat._preference import LossAndMetrics
 from liger_dist.compat.chunked_loss import _losses
 
 __all__ = [
@@ -38,7 +37,7 @@ def liger_fused_linear_dpo(
     label_smoothing: float = 0.0,
     discopop_tau: float = 0.05,
     alpha: float = 1.0,
-) -> Any:
+) -> LossAndMetrics:
     return call(_losses.LigerFusedLinearDPOLoss, locals(), weight="lin_weight")
 
 
@@ -53,7 +52,7 @@ def liger_fused_linear_orpo(
     nll_target: Tensor | None = None,
     compiled: bool = True,
     chunk_size: int = 1,
-) -> Any:
+) -> LossAndMetrics:
     return call(_losses.LigerFusedLinearORPOLoss, locals(), weight="lin_weight")
 
 
@@ -70,7 +69,7 @@ def liger_fused_linear_cpo(
     compiled: bool = True,
     average_log_prob: bool = False,
     chunk_size: int = 1,
-) -> Any:
+) -> LossAndMetrics:
     return call(_losses.LigerFusedLinearCPOLoss, locals(), weight="lin_weight")
 
 
@@ -87,7 +86,7 @@ def liger_fused_linear_simpo(
     compiled: bool = True,
     gamma: float = 0.5,
     chunk_size: int = 1,
-) -> Any:
+) -> LossAndMetrics:
     return call(_losses.LigerFusedLinearSimPOLoss, locals(), weight="lin_weight")
 
 
@@ -107,7 +106,7 @@ def liger_fused_linear_kto(
     use_ref_model: bool = True,
     average_log_prob: bool = False,
     chunk_size: int = 1,
-) -> Any:
+) -> LossAndMetrics:
     return call(_losses.LigerFusedLinearKTOLoss, locals(), weight="lin_weight")
 
 
@@ -143,7 +142,7 @@ def liger_fused_linear_grpo(
     vespo_k_neg: float = 3.0,
     vespo_lambda_neg: float = 2.0,
     num_items_in_batch: Tensor | float | None = None,
-) -> Any:
+) -> LossAndMetrics:
     return call(_losses.LigerFusedLinearGRPOLoss, locals(), weight="lin_weight")
 
 
@@ -163,7 +162,7 @@ def liger_fused_linear_jsd(
     compiled: bool = True,
     chunk_size: int = 1024,
     return_soft_hard_loss: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     return call(_losses.LigerFusedLinearJSDLoss, locals())
 
 
@@ -183,5 +182,5 @@ def liger_fused_linear_cosine(
     compiled: bool = True,
     chunk_size: int = 1024,
     return_soft_hard_loss: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     return call(_losses.LigerFusedLinearCosineSimilarityLoss, locals())

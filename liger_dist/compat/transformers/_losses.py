@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from liger_dist import ops
 from liger_dist._internals.tracing import outside_compiler
@@ -104,7 +105,7 @@ class LigerVocabParallelCrossEntropy(Fields):
         if not 0 <= self.label_smoothing < 1:
             raise ValueError(f"label_smoothing must be at least 0 and below 1, not {self.label_smoothing}")
 
-    def forward(self, vocab_parallel_logits: Tensor, target: Tensor, tp_group: Any = None) -> Tensor:
+    def forward(self, vocab_parallel_logits: Tensor, target: Tensor, tp_group: ProcessGroup | None = None) -> Tensor:
         logits, group = vocab_parallel_logits, tp_group if tp_group is not None and tp_group.size() > 1 else None
         if logits.ndim != 3 or logits.shape[:2].numel() != target.numel():
             found = f"{tuple(logits.shape)} and {tuple(target.shape)}"

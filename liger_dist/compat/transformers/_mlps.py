@@ -1,9 +1,9 @@
 """The MLPs that are tiled or named for a model, and the experts, with Liger's parameter names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,11 @@ from liger_dist.compat._arguments import one_of
 from liger_dist.compat._layers import LigerGEGLUMLP, LigerSwiGLUMLP, check_silu, gated_down, is_bare
 from liger_dist.ops._rare.mlp import swiglu_mlp
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def _described(config: Any, activation: str | None, inner: int | None = None) -> SimpleNamespace:
+
+def _described(config: "PreTrainedConfig", activation: str | None, inner: int | None = None) -> SimpleNamespace:
     """What the base classes read of a config."""
     sizes = {"hidden_size": config.hidden_size, "intermediate_size": inner or config.intermediate_size}
     return SimpleNamespace(**sizes, hidden_act=activation, mlp_bias=getattr(config, "mlp_bias", False))
@@ -27,13 +30,13 @@ class LigerQwen3MoeSwiGLUMLP(LigerSwiGLUMLP):
 
 
 class LigerHunyuanV1SwiGLUMLP(LigerSwiGLUMLP):
-    def __init__(self, config: Any, layer_idx: int | None = None, is_shared_mlp: bool = False) -> None:
+    def __init__(self, config: "PreTrainedConfig", layer_idx: int | None = None, is_shared_mlp: bool = False) -> None:
         super().__init__(config)
         self.layer_idx = layer_idx
 
 
 class LigerSwiGLUMLPForMuseGlimmer(LigerSwiGLUMLP):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         super().__init__(
             _described(config, getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None))
         )
@@ -43,7 +46,7 @@ class LigerSwiGLUMLPForMuseGlimmer(LigerSwiGLUMLP):
 class LigerGEGLUMLPForGemma4(LigerGEGLUMLP):
     """The last layers, which share their keys and values, may be twice as wide."""
 
-    def __init__(self, config: Any, layer_idx: int | None = None) -> None:
+    def __init__(self, config: "PreTrainedConfig", layer_idx: int | None = None) -> None:
         layers, shared = (getattr(config, name, 0) for name in ("num_hidden_layers", "num_kv_shared_layers"))
         wide = (
             getattr(config, "use_double_wide_mlp", False)
@@ -56,18 +59,18 @@ class LigerGEGLUMLPForGemma4(LigerGEGLUMLP):
 
 
 class LigerBlockSparseTop2MLP(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         super().__init__()
         check_silu(config.hidden_act)
-        self.hidden_dim, self.ffn_dim = inward = config.hidden_size, config.intermediate_size
-        self.w1, self.w2, self.w3 = (nn.Linear(a, b, bias=False) for a, b in (inward, inward[::-1], inward))
+        self.hidden_dim, self.ffn_dim = in_shape = config.hidden_size, config.intermediate_size
+        self.w1, self.w2, self.w3 = (nn.Linear(a, b, bias=False) for a, b in (in_shape, in_shape[::-1], in_shape))
 
     def forward(self, x: Tensor) -> Tensor:
         return gated_down(self.w2, self.w1(x), self.w3(x))
 
 
 class LigerFalconH1SwiGLUMLP(LigerSwiGLUMLP):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         super().__init__(config)
         self.gate_multiplier, self.down_multiplier = map(float, config.mlp_multipliers)
 
@@ -92,7 +95,7 @@ def _by_weights(mlp: Any, x: Tensor, scales: tuple[float, float]) -> Tensor:
 class LigerMLP(LigerSwiGLUMLP):
     """SwiGLU that keeps only its input for backward."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         super().__init__(config)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -109,7 +112,7 @@ def apply_tiled_mlp(
     mlp_module: Any,
     x: Tensor,
     num_shards: int | None = None,
-    compute_params: Any = None,
+    compute_params: Sequence[Tensor] | None = None,
 ) -> Tensor:
     """`fn(mlp_module, x)`, with a checkpoint for each part of the sequence: by default, as long as x is wide."""
     shards = -(-x.shape[-2] // x.shape[-1]) if num_shards is None else num_shards
@@ -119,7 +122,7 @@ def apply_tiled_mlp(
 
 
 class LigerTiledSwiGLUMLP(LigerSwiGLUMLP):
-    def __init__(self, config: Any, num_shards: int | None = None) -> None:
+    def __init__(self, config: "PreTrainedConfig", num_shards: int | None = None) -> None:
         super().__init__(_described(config, getattr(config, "hidden_act", "silu")))
         self.config, self.num_shards = config, num_shards
 
@@ -128,7 +131,7 @@ class LigerTiledSwiGLUMLP(LigerSwiGLUMLP):
 
 
 class LigerTiledGEGLUMLP(LigerGEGLUMLP):
-    def __init__(self, config: Any, num_shards: int | None = None) -> None:
+    def __init__(self, config: "PreTrainedConfig", num_shards: int | None = None) -> None:
         one_of("hidden_act", getattr(config, "hidden_act", "gelu"), "gelu", "gelu_new", "gelu_pytorch_tanh")
         super().__init__(config)
         self.num_shards = num_shards
@@ -140,7 +143,7 @@ class LigerTiledGEGLUMLP(LigerGEGLUMLP):
 class LigerExperts(nn.Module):
     """As in transformers, the model initialises the weights."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         super().__init__()
         check_silu(config.hidden_act)
         self.num_experts = _first(config, "num_experts", "num_local_experts", "n_routed_experts")
@@ -154,7 +157,7 @@ class LigerExperts(nn.Module):
         return ops.experts(x, chosen, scores, self.gate_up_proj, self.down_proj).view(hidden_states.shape)
 
 
-def _first(config: Any, *names: str) -> int:
+def _first(config: "PreTrainedConfig", *names: str) -> int:
     for name in names:
         if hasattr(config, name):
             return getattr(config, name)

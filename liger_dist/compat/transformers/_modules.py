@@ -95,8 +95,8 @@ class LigerFusedNeighborhoodAttention(nn.Module):
     def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         if attention_mask is not None:
             raise NotImplementedError("Attention mask is not yet supported, here or in Liger; pass unpadded rows")
-        inward = self.q_proj, self.k_proj, self.v_proj
-        q, k, v = (it(hidden_states).unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for it in inward)
+        projections = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = (it(hidden_states).unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for it in projections)
         heads = functional.liger_fused_neighborhood_attention(q, k, v, self.kernel_size, self.dilation, self.scale)
         return self.out_proj(self.dropout(heads.transpose(1, 2).flatten(2)))
 
@@ -136,7 +136,7 @@ class LigerFusedNeighborhoodAttentionConfig:
     layer_norm_eps: float = 1e-5
     scale: float | None = None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return asdict(self)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from liger_dist import ops
 from liger_dist._internals.tracing import outside_compiler
@@ -99,7 +100,7 @@ def liger_cross_entropy(
     return_predicted_tokens: bool = False,
     loss_dtype: torch.dtype | None = None,
     in_place: bool = False,
-) -> Any:
+) -> Tensor | CrossEntropyOutput:
     reduction = _legacy(size_average, reduce, reduction)
     del size_average, reduce
     return call(_losses.LigerCrossEntropyLoss, locals(), input="_input")
@@ -122,7 +123,7 @@ def liger_fused_linear_cross_entropy(
     return_token_accuracy: bool = False,
     return_predicted_tokens: bool = False,
     chunk_mem_const: int = 1,
-) -> Any:
+) -> Tensor | CrossEntropyOutput:
     if isinstance(chunk_mem_const, bool) or not isinstance(chunk_mem_const, int) or chunk_mem_const < 1:
         raise ValueError(f"chunk_mem_const must be a positive integer, not {chunk_mem_const!r}")
     module = _losses.LigerFusedLinearCrossEntropyLoss(
@@ -138,13 +139,13 @@ def liger_fused_linear_scaled_cross_entropy_tp(
     input: Tensor,
     weight: Tensor,
     target: Tensor,
-    tp_group: Any,
+    tp_group: ProcessGroup | None,
     temperature: float = 1.0,
     ignore_index: int = -100,
     tiles_per_reduce: int = 1,
     return_entropy: bool = False,
     accum_dtype: torch.dtype | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     """Each token's negative log-probability, and its entropy. `weight` is this rank's rows of the whole."""
     shard = shard_in(tp_group, len(weight), target, input.device)
     head = replace(Head.checked(input, weight, None, target.shape), shard=shard)
@@ -315,7 +316,7 @@ def liger_mhc_post_res(x: Tensor, f_out: Tensor, h_post: Tensor, h_res: Tensor) 
 
 def liger_mhc_apply(
     x: Tensor, f_out: Tensor, h_pre: Tensor, h_post: Tensor, h_res: Tensor, *, return_x_in: bool = False
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     out = liger_mhc_post_res(x, f_out, h_post, h_res)
     return (out, liger_mhc_pre(x, h_pre)) if return_x_in else out
 

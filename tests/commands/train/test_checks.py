@@ -1,4 +1,4 @@
-"""What the command settles or refuses before any rank starts."""
+"""What the command resolves or refuses before any rank starts."""
 
 import dataclasses
 import errno
@@ -343,8 +343,8 @@ def test_tokens_are_kept_until_something_that_they_depend_on_changes(base, job, 
     ("schedule", "rates"), [("constant", [4, 4, 4, 4]), ("linear", [4, 3, 2, 1]), ("cosine", [4, 3.4142, 2, 0.5858])]
 )
 def test_schedules(job, schedule, rates):
-    settled = job(lr=4.0, steps=6, warmup_steps=2, schedule=schedule)
-    assert [settled.learning_rate(step) for step in range(1, 7)] == pytest.approx([2, 4, *rates], rel=1e-4)
+    resolved = job(lr=4.0, steps=6, warmup_steps=2, schedule=schedule)
+    assert [resolved.learning_rate(step) for step in range(1, 7)] == pytest.approx([2, 4, *rates], rel=1e-4)
 
 
 @pytest.fixture

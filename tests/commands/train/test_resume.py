@@ -72,7 +72,7 @@ def runs(tmp_path_factory, model):
     return folder, flags
 
 
-def settle(flags, scratch, **changes):
+def prepared(flags, scratch, **changes):
     options = Options(**flags | {"nproc_per_node": 2} | changes)
     with mock.patch("torch.cuda.is_available", return_value=False):  # the runs are on two CPU ranks
         return resumed(prepare(options, scratch)[0], Folder(options.output))
@@ -107,18 +107,18 @@ def test_an_older_run_goes_on_as_its_release_would(runs, name):
 def test_a_run_of_format_1_is_checked_too(tmp_path):
     flags = older.unpack(tmp_path)["1-zero3"]
     with pytest.raises(ValueError, match="--pack was False, not True"):
-        settle(flags, tmp_path, pack=True)
+        prepared(flags, tmp_path, pack=True)
     with pytest.raises(ValueError, match=r"--model was \S*model, not \S*moved"):
-        settle(flags, tmp_path, model=str(shutil.copytree(flags["model"], tmp_path / "moved")))
+        prepared(flags, tmp_path, model=str(shutil.copytree(flags["model"], tmp_path / "moved")))
     zero(shard := next(tmp_path.glob("1-zero3/checkpoints/**/*optim_states.pt")))
     with pytest.raises(ValueError, match=f"no checkpoint is whole: .*{shard.name} is damaged"):
-        settle(flags, tmp_path)
+        prepared(flags, tmp_path)
 
 
 def test_a_new_run_needs_no_migration(copy, tmp_path, monkeypatch):
     monkeypatch.delattr("liger_dist.commands.train.migration", raising=False)
     monkeypatch.setitem(sys.modules, "liger_dist.commands.train.migration", None)  # to import it is now an error
-    assert settle(copy("whole"), tmp_path, steps=4).start == 3
+    assert prepared(copy("whole"), tmp_path, steps=4).start == 3
 
 
 def test_deepspeeds_schedule_needs_no_warm_up_and_takes_a_new_rate_and_length(runs):
@@ -145,7 +145,7 @@ def test_a_run_goes_on_from_before_a_damaged_checkpoint_and_keeps_that_aside(run
 @pytest.mark.parametrize("name", ["whole", "decay"])
 def test_any_damaged_file_is_named(copy, tmp_path, capsys, name):
     flags = copy(name) | {"steps": 9, "fuse": False}
-    job, folder = settle(flags, tmp_path), Folder(flags["output"])
+    job, folder = prepared(flags, tmp_path), Folder(flags["output"])
     newest = folder.saved_steps()[-1]
     assert job.start == newest
     for path in filter(Path.is_file, list(folder.checkpoint(newest).rglob("*"))):
@@ -164,12 +164,12 @@ def test_a_run_that_fails_in_its_first_step_overwrites_nothing(runs):
 
 def test_a_model_is_known_by_its_files_and_a_default_by_its_value(copy, tmp_path, model, tokenizer):
     flags = copy("dpo") | {"steps": 2, "engine": None, "model": str(shutil.copytree(model, tmp_path / "moved"))}
-    assert settle(flags, tmp_path, beta=0.1, lora_rank=16, lora_alpha=32.0, lora_targets="all-linear").start == 1
+    assert prepared(flags, tmp_path, beta=0.1, lora_rank=16, lora_alpha=32.0, lora_targets="all-linear").start == 1
     with pytest.raises(ValueError, match=r"--lora-alpha was 32, not 8; --beta was 0\.1, not 0\.5"):
-        settle(flags, tmp_path, beta=0.5, lora_alpha=8)
+        prepared(flags, tmp_path, beta=0.5, lora_alpha=8)
     support.save_model(tmp_path / "moved", tokenizer, seed=1)
     with pytest.raises(ValueError, match=r"--model was \(config and weights"):
-        settle(flags, tmp_path)
+        prepared(flags, tmp_path)
 
 
 def test_a_template_is_told_the_date_on_which_the_run_began(copy, tmp_path):

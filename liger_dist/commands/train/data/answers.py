@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import Any
 
 from liger_dist.commands.train.data.marks import Marks, Piece, shared
 from liger_dist.commands.train.data.messages import Message
@@ -20,7 +19,7 @@ class Answers:
     `text` may gain a stop token at its end. `stops` has the token that ends each answer, or "" where none does.
     """
 
-    def __init__(self, template: Template, marks: Marks, arguments: Mapping[str, Any], rendered: str) -> None:
+    def __init__(self, template: Template, marks: Marks, arguments: Mapping[str, object], rendered: str) -> None:
         self._template, self._marks, self._arguments = template, marks, arguments
         self.text, self._pieces = marks.find(rendered)
         self.stops: set[str] = set()

@@ -9,7 +9,7 @@ from liger_dist.commands.train.data.rows import Layout, Row
 
 
 class ArrowReader:
-    maps: str | None = "strict"  # what pyarrow makes of a map: a dict, in which no key may stand twice
+    maps: str | None = "strict"  # what pyarrow makes of a map: a dict, in which no key may occur twice
 
     def parquet(self, path: Path, layout: Layout) -> Iterator[Row]:
         _require("pyarrow", f"{path}: reading Parquet")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ class Size(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class MicroBatch:
     """One forward's sequences; of pairs, all the chosen and then all the rejected.
 
     With `position_ids` they are the documents of one row, or of one row for each pack. Without, each has a row. Rows
@@ -49,11 +49,11 @@ class Batch:
     token_share: float  # of the trained tokens; of pairs, the chosen ones
 
     @property
-    def inputs(self) -> dict[str, Any]:
-        """What a model needs beside the tokens. Padding on the right needs no mask: causal attention never sees it."""
+    def inputs(self) -> dict[str, Tensor]:
+        """The model's inputs other than the tokens. Causal attention needs no mask for padding on the right."""
         return {} if self.position_ids is None else {"position_ids": self.position_ids}
 
-    def part(self, index: int, count: int) -> dict[str, Any]:
+    def part(self, index: int, count: int) -> dict[str, Tensor]:
         """One of `count` equal parts of the row of documents, with the labels shifted before it is cut."""
         assert self.position_ids is not None
         extra = -self.input_ids.shape[1] % count  # these form a document of their own, with no labels
@@ -65,7 +65,7 @@ class Batch:
         return {name: tensor.chunk(count, 1)[index].contiguous() for name, tensor in whole.items()}
 
     def real(self) -> Tensor:
-        """In the shape of `input_ids`: what is not padding."""
+        """A mask in the shape of `input_ids`, which is False at the padding."""
         real = np.zeros(self.input_ids.numel(), bool)
         for start, length in zip(self.starts, self.lengths, strict=True):
             real[start : start + length] = True
@@ -108,7 +108,7 @@ def collate(
     as_documents: bool,
     joined: bool = True,
     one_row: bool = False,
-) -> Batch:
+) -> MicroBatch:
     """Sharded ranks must call the model in step, so with no samples the `spare` one runs, at no weight.
 
     Documents are `joined` into one row, or else into one for each sample. A full rectangle has no padding, and
@@ -133,7 +133,7 @@ def collate(
     input_ids, labels = _tensor(ids(tokens), device), _tensor(np.where(tokens < 0, IGNORE, tokens), device)
     position_ids = _tensor(positions, device) if documents else None  # each token of padding is a document
     shares = own.rows / whole.rows, own.trained / whole.trained
-    return Batch(input_ids, labels, position_ids, lengths, starts, Size.of([rows]).trained, *shares)
+    return MicroBatch(input_ids, labels, position_ids, lengths, starts, Size.of([rows]).trained, *shares)
 
 
 def _tensor(values: np.ndarray, device: torch.device) -> Tensor:

@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from liger_dist.commands.train.data.answers import Answers, Span
 from liger_dist.commands.train.data.marks import CALLS, Marks, shows
 from liger_dist.commands.train.data.messages import REASONING, Message, decoded
 from liger_dist.commands.train.data.rows import strings
 from liger_dist.commands.train.data.template import Template
+from liger_dist.config import JsonObject
 
 # Whose words are marked. A template that acts on a message's exact text is disturbed by marks in it.
 _MARKED = (("system", "developer", "user", "assistant", "tool", "ipython"), ("assistant", "tool"), ("assistant",), ())
@@ -31,11 +32,11 @@ class _Rendering(NamedTuple):
     text: str
     marks: Marks
     marked: str
-    arguments: Mapping[str, Any]
+    arguments: Mapping[str, object]
     lost: set[str]
 
 
-def render(template: Template, messages: list[Message], arguments: dict[str, Any], first: int, horizon: int) -> Chat:
+def render(template: Template, messages: list[Message], arguments: JsonObject, first: int, horizon: int) -> Chat:
     """The answers are the assistant's messages from `first` on, but for those of weight 0."""
     best = _best(template, messages, arguments)
     trained = {
@@ -51,7 +52,7 @@ def render(template: Template, messages: list[Message], arguments: dict[str, Any
     return Chat(answers.text, spans, answers.stops, lost)
 
 
-def _best(template: Template, messages: list[Message], arguments: dict[str, Any]) -> _Rendering:
+def _best(template: Template, messages: list[Message], arguments: JsonObject) -> _Rendering:
     found, refusals = [], []
     for spelling in _spellings(messages, arguments):
         try:
@@ -66,7 +67,7 @@ def _best(template: Template, messages: list[Message], arguments: dict[str, Any]
     return min(found, key=lambda it: it.faults)
 
 
-def _spellings(messages: list[Message], arguments: dict[str, Any]) -> Iterator[tuple[list[Message], dict[str, Any]]]:
+def _spellings(messages: list[Message], arguments: JsonObject) -> Iterator[tuple[list[Message], JsonObject]]:
     """Templates differ in how they want one conversation. transformers' own spelling comes first."""
     calling = [message for message in messages if "tool_calls" in message]
     silences = ("", None, _ABSENT) if any(not message["content"] for message in calling) else ("",)
@@ -78,7 +79,7 @@ def _spellings(messages: list[Message], arguments: dict[str, Any]) -> Iterator[t
         yield [_spelt(message, as_parts, silence, form) for message in messages], listing
 
 
-def _spelt(given: Message, as_parts: bool, silence: Any, form: type | None) -> Message:
+def _spelt(given: Message, as_parts: bool, silence: str | None, form: type | None) -> Message:
     message = {key: value for key, value in given.items() if key != "weight"}
     if as_parts:
         message["content"] = [{"type": "text", "text": message["content"]}]
@@ -89,7 +90,7 @@ def _spelt(given: Message, as_parts: bool, silence: Any, form: type | None) -> M
     return {key: value for key, value in message.items() if value is not _ABSENT}
 
 
-def _in_form(function: dict[str, Any], form: type | None) -> dict[str, Any]:
+def _in_form(function: JsonObject, form: type | None) -> JsonObject:
     arguments = function["arguments"]
     if form is str and not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
@@ -98,7 +99,7 @@ def _in_form(function: dict[str, Any], form: type | None) -> dict[str, Any]:
     return function | {"arguments": arguments}
 
 
-def _try(template: Template, messages: list[Message], arguments: Mapping[str, Any]) -> _Rendering:
+def _try(template: Template, messages: list[Message], arguments: Mapping[str, object]) -> _Rendering:
     text = template.render(messages, arguments)
     for roles in _MARKED:
         marks = Marks(messages, roles)
@@ -116,7 +117,7 @@ def _try(template: Template, messages: list[Message], arguments: Mapping[str, An
     return _Rendering(faults, text, marks, marked, arguments, lost)
 
 
-def _garbled(arguments: Any, text: str) -> bool:
+def _garbled(arguments: object, text: str) -> bool:
     """Whether JSON was encoded a second time, or an object was printed as Python does, or not at all."""
     if isinstance(arguments, str):
         return any(json.dumps(arguments, ensure_ascii=ascii) in text for ascii in (False, True))

@@ -4,9 +4,10 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from liger_dist.commands.train.data import store
 from liger_dist.commands.train.data.examples import Example, Reading
@@ -15,6 +16,9 @@ from liger_dist.commands.train.data.rows import Layout, Notice, Passage, Row
 from liger_dist.commands.train.data.sources import Source
 from liger_dist.commands.train.data.store import Tokens
 from liger_dist.commands.train.data.template import Template
+
+if TYPE_CHECKING:
+    from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_ROWS = 512
@@ -54,7 +58,7 @@ class Encoding:
     """All that turns a source into tokens."""
 
     layout: Layout
-    tokenizer: Any
+    tokenizer: "PreTrainedTokenizerBase"
     template: Template
     seq_len: int
     encoder: "type[Encoder]"
@@ -159,10 +163,10 @@ class Encoder:
                 start = [~token for token in start]
             yield np.concatenate([np.array(start, np.int32), tokens, np.array(end, np.int32)])
 
-    def _ids(self, texts: list[str], **options: bool) -> Any:
+    def _ids(self, texts: list[str], **options: bool) -> "BatchEncoding":
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
 
-    def _trained(self, example: Example, count: int, offsets: list[tuple[int, int]] | None) -> Any:
+    def _trained(self, example: Example, count: int, offsets: list[tuple[int, int]] | None) -> NDArray[np.bool_]:
         trained = np.zeros(count, bool)
         starts, ends = np.array(offsets or [], np.int64).reshape(-1, 2).T
         for start, end in example.answers or ():
@@ -195,7 +199,7 @@ class Encoder:
 
     def _alike(self, sides: list[Tokens]) -> bool:
         """Whether these are a pair that prefers nothing."""
-        return len(sides) == 2 and np.array_equal(*sides)
+        return len(sides) == 2 and np.array_equal(sides[0], sides[1])
 
     def _count(self, tokens: Tokens) -> Tokens:
         tokens = tokens.copy()

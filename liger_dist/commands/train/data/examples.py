@@ -1,6 +1,6 @@
 """From a row's values to text with the trained parts marked."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from liger_dist.commands.train.data import chat
 from liger_dist.commands.train.data.answers import Span
@@ -8,6 +8,7 @@ from liger_dist.commands.train.data.marks import shared
 from liger_dist.commands.train.data.messages import Message, decoded, parse
 from liger_dist.commands.train.data.rows import empty, strings
 from liger_dist.commands.train.data.template import Template
+from liger_dist.config import JsonObject
 
 SIDES = ("chosen", "rejected")
 
@@ -25,7 +26,7 @@ class Example(NamedTuple):
 class Reading:
     """One row. Whatever is used is taken out of `values`, so that the rest can be reported."""
 
-    def __init__(self, values: dict[str, Any], template: Template, horizon: int) -> None:
+    def __init__(self, values: JsonObject, template: Template, horizon: int) -> None:
         self.values, self._template, self._horizon = dict(values), template, horizon
         self.notices: set[str] = set()
         self.stops: set[str] = set()  # that generation should stop at
@@ -63,7 +64,7 @@ class Reading:
             raise ValueError('no "prompt", and "chosen" and "rejected" do not begin alike; add the prompt')
         return tuple(Example(text, [(length, len(text))]) for text in texts)
 
-    def _prompt(self) -> Any:
+    def _prompt(self) -> object:
         if self.values.get("prompt") is not None:
             return self.values.pop("prompt")
         return next((decoded(self.values.pop(role)) for role in _CONVERSATIONS if role in self.values), None)
@@ -96,13 +97,13 @@ class Reading:
         texts.append("\n\n".join(string(value, role) for value, role in parts if not empty(value)))
         return [{"role": "assistant" if at % 2 else "user", "content": text} for at, text in enumerate(texts)]
 
-    def _instructed(self, answers: dict[str, Any]) -> tuple[Example, ...]:
+    def _instructed(self, answers: JsonObject) -> tuple[Example, ...]:
         turns = self._instruction()
         if self._template.exists:
             return self._answers(turns, answers)
         return self._answers("".join(f"{turn['content']}\n\n" for turn in self._with_system(turns)), answers)
 
-    def _answers(self, prompt: Any, answers: dict[str, Any]) -> tuple[Example, ...]:
+    def _answers(self, prompt: object, answers: JsonObject) -> tuple[Example, ...]:
         if isinstance(prompt, list) or any(isinstance(answer, list) for answer in answers.values()):
             endings = [_turns(answer, column, "assistant") for column, answer in answers.items()]
             return self._conversations(_turns(prompt, "prompt", "user"), endings)
@@ -135,7 +136,7 @@ class Reading:
             return messages
         return [{"role": "system", "content": string(self.values.pop("system"), "system")}, *messages]
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> JsonObject:
         arguments = decoded(self.values.pop("chat_template_kwargs", {}))
         if not isinstance(arguments, dict) or arguments.keys() & _RESERVED:
             raise ValueError(f'"chat_template_kwargs" must be a JSON object, without {", ".join(_RESERVED)}')
@@ -149,16 +150,16 @@ class Reading:
         return arguments
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: object) -> object:
     """ShareGPT gives an answer as one message."""
     return [value] if isinstance(value, dict) else value
 
 
-def _turns(value: Any, column: str, role: str) -> list[Message]:
+def _turns(value: object, column: str, role: str) -> list[Message]:
     return parse(value, column) if isinstance(value, list) else [{"role": role, "content": string(value, column)}]
 
 
-def string(value: Any, column: str) -> str:
+def string(value: object, column: str) -> str:
     if type(value) not in (str, int):
         raise ValueError(f'"{column}" must be text, not {"null" if value is None else repr(value)[:60]}')
     return str(value)

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from liger_dist.commands.train.data.lines import MAX_ROW, blocks, too_long
 from liger_dist.commands.train.data.rows import Layout, Row
+from liger_dist.config import JsonObject
 
 _SPACE = re.compile("[\\s\ufeff\x1a]*")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|train)"\s*:\s*(?=\[\s*\{)', re.IGNORECASE)
@@ -43,7 +43,7 @@ def _array(stream: "_Stream") -> Iterator[Row]:
     stream.expect("]", '"]" was expected')
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, object]]) -> JsonObject:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         keys = [key for key, _ in pairs]

@@ -45,13 +45,13 @@ class Marks:
         pieces = []
         for number, found in places.items():
             message = self._words[number].message
-            # A function's name may stand again in the heading of its result, which the assistant does not write.
+            # A function's name may appear again in the heading of its result, which the assistant does not write.
             own = self.messages[message]["role"] == "assistant"
             pieces += [Piece(start, end, message) for start, end in (found[:1] if own else found)]
         return text, sorted(pieces)
 
     def lost(self, rendered: str) -> set[str]:
-        """What is not in that rendering as it was written."""
+        """The parts of the messages that this rendering leaves out or alters."""
         text, places = self._places(rendered)
         return {
             words.what

@@ -8,8 +8,9 @@ import json
 from typing import Any
 
 from liger_dist.commands.train.data.rows import empty, plain
+from liger_dist.config import JsonObject
 
-Message = dict[str, Any]
+Message = JsonObject
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
@@ -21,15 +22,15 @@ _ALIASES = {
 _WEIGHTS = ("weight", "train", "training", "loss")
 
 
-def decoded(value: Any) -> Any:
-    """What a string holds, if that is JSON: a CSV cell has no other way to hold a list. Else the value itself."""
+def decoded(value: object) -> Any:
+    """Parse a string that holds JSON, which is how a CSV cell holds a list. Return any other value as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:
         return value
 
 
-def parse(value: Any, column: str) -> list[Message]:
+def parse(value: object, column: str) -> list[Message]:
     value = decoded(value)
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise ValueError(f'"{column}" must be a JSON list of objects such as {{"role": "user", "content": "..."}}')
@@ -68,16 +69,16 @@ def _message(given: Message, which: str) -> Message:
     return {"role": role, "content": content or ""} | message
 
 
-def _are_parts(content: Any) -> bool:
+def _are_parts(content: object) -> bool:
     parts = content if isinstance(content, list) else ()
     return bool(parts) and all(isinstance(it, dict) and "text" in it and it.keys() <= {"type", "text"} for it in parts)
 
 
-def _joined(parts: list[Any], thoughts: list[str], which: str) -> str:
+def _joined(parts: list[JsonObject | str], thoughts: list[str], which: str) -> str:
     """The text of content parts. Their reasoning is added to `thoughts`."""
     texts: list[str] = []
     for part in parts:
-        fields = part if isinstance(part, dict) else {"text": part}
+        fields: JsonObject = part if isinstance(part, dict) else {"text": part}
         kind = fields.get("type") or "text"
         words = next((fields[key] for key in ("text", *REASONING) if isinstance(fields.get(key), str)), None)
         if words is None:
@@ -86,7 +87,7 @@ def _joined(parts: list[Any], thoughts: list[str], which: str) -> str:
     return "".join(texts)
 
 
-def _calls(value: Any, which: str) -> list[dict[str, Any]]:
+def _calls(value: object, which: str) -> list[JsonObject]:
     value, calls = decoded(value), []
     for call in value if isinstance(value, list) else [value]:
         call = decoded(call)

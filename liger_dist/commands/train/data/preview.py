@@ -2,22 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING
 
 from liger_dist.commands.train.data.store import Tokens
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-def show(tokens: Tokens | Sequence[int], tokenizer: Any) -> str:
-    """With [[ and ]] round what is trained on."""
+
+def show(tokens: Tokens | Sequence[int], tokenizer: "PreTrainedTokenizerBase") -> str:
+    """The text of the tokens, with [[ and ]] around the parts that are trained on."""
     return "".join(f"[[{text}]]" if trained else text for trained, text in _runs(tokens, tokenizer))
 
 
-def described(tokens: Tokens, tokenizer: Any) -> dict[str, Any]:
+def described(tokens: Tokens, tokenizer: "PreTrainedTokenizerBase") -> dict[str, str | list[str]]:
     whole = _decode([max(token, ~token) for token in tokens.tolist()], tokenizer)
     return {"text": whole, "trained": [text for trained, text in _runs(tokens, tokenizer) if trained]}
 
 
-def _runs(tokens: Tokens | Sequence[int], tokenizer: Any) -> Iterator[tuple[bool, str]]:
+def _runs(tokens: Tokens | Sequence[int], tokenizer: "PreTrainedTokenizerBase") -> Iterator[tuple[bool, str]]:
     before: list[int] = []
     for trained, run in groupby(map(int, tokens), lambda token: token >= 0):
         ids = [max(token, ~token) for token in run]
@@ -27,5 +30,5 @@ def _runs(tokens: Tokens | Sequence[int], tokenizer: Any) -> Iterator[tuple[bool
         before = ids[-1:]
 
 
-def _decode(ids: list[int], tokenizer: Any) -> str:
+def _decode(ids: list[int], tokenizer: "PreTrainedTokenizerBase") -> str:
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
-from liger_dist.config import nearest
+from liger_dist.config import JsonObject, nearest
 
 _SUPERVISED = (("text",), ("prompt", "completion"), ("messages",))
 _PUBLISHED = (("conversations",), ("conversation",), ("instruction", "output"))  # for rows that have none of the above
@@ -15,7 +15,7 @@ _ROLES = (*(role for form in (*_SUPERVISED, _PAIR, *_PUBLISHED) for role in form
 
 class Row(NamedTuple):
     where: str  # the file and the line
-    fields: dict[str, Any]
+    fields: JsonObject
 
 
 class Passage(NamedTuple):
@@ -39,14 +39,14 @@ def plain(name: object) -> str:
     return str(name).strip().lower()
 
 
-def empty(value: Any) -> bool:
+def empty(value: object) -> bool:
     return value is None or (
         isinstance(value, list | dict | str) and not (value.strip() if type(value) is str else value)
     )
 
 
-def strings(value: Any) -> Iterator[str]:
-    """Those in a value of any depth, without the spaces round them."""
+def strings(value: object) -> Iterator[str]:
+    """The strings in a value of any depth, without the spaces around them."""
     if isinstance(value, str):
         yield value.strip()
     elif isinstance(value, list | dict):
@@ -91,12 +91,12 @@ class Layout:
             return [_PAIR] * roles.issuperset(_PAIR)
         return list(filter(roles.issuperset, _SUPERVISED)) or list(filter(roles.issuperset, self.published))
 
-    def select(self, row: Row) -> tuple[dict[str, Any], dict[str, Any]]:
+    def select(self, row: Row) -> tuple[JsonObject, JsonObject]:
         """The values of the row's kind and of its extras by role, and the other columns that hold something by name.
 
         A null stays, as None, only where no other kind of row is complete.
         """
-        names, fields = self.names, dict[str, Any]()
+        names, fields = self.names, JsonObject()
         for name, value in row.fields.items():
             if plain(name) in fields and plain(name) in names.values():
                 raise ValueError(f'{row.where}: there are two columns called "{plain(name)}"; remove one')

@@ -32,7 +32,7 @@ class Source:
     arrow: ClassVar[type[ArrowReader]] = ArrowReader
 
     def files(self) -> tuple[list[Path], list[Notice]]:
-        """Those to read, which are none unless it is on this machine, and what became of a folder's others."""
+        """The local files to read, and notices about the other files in a folder."""
         if self.name is None:
             return [], []
         path = Path(self.name).expanduser()

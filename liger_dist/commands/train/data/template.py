@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 from datetime import date
-from typing import Any
 
+from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from liger_dist.commands.train.data.messages import REASONING, Message
@@ -15,7 +15,7 @@ _DIRECTIVES = ["%F", "%D", "%T", *(f"%{flag}{code}" for flag in ("", "-") for co
 class Template:
     """`stops` are the ids at which the model's generation stops. The template is told that it is `today`."""
 
-    def __init__(self, tokenizer: Any, stops: Iterable[int], today: date) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Iterable[int], today: date) -> None:
         self._tokenizer, self._variables = tokenizer, tokenizer.special_tokens_map
         self.source, self.eos = str(tokenizer.chat_template), tokenizer.eos_token
         self.exists, self.dated = bool(tokenizer.chat_template), "strftime_now" in self.source
@@ -30,7 +30,7 @@ class Template:
         self.version = self.source, self._clock, sorted(self._stops)  # all that its results depend on
         self._learn()
 
-    def render(self, messages: list[Message], arguments: Mapping[str, Any], prompt: bool = False) -> str:
+    def render(self, messages: list[Message], arguments: Mapping[str, object], prompt: bool = False) -> str:
         """With `prompt`, the text ends where the assistant would start to write."""
         if not self.exists:
             raise ValueError(
@@ -44,7 +44,7 @@ class Template:
         except Exception as error:  # a template is a program, and raises what it likes
             raise ValueError(f"the chat template refuses these messages: {error}") from error
 
-    def choose(self, tools: Any) -> str:
+    def choose(self, tools: object) -> str:
         """The template's text, with its clock stopped. A tokenizer may have another one for tools."""
         return self._clock + self._tokenizer.get_chat_template(None, tools)
 
@@ -66,7 +66,7 @@ class Template:
                 last, followed = last.partition("sample1")[2], followed.partition("sample1")[2].partition("sample2")[0]
                 end = self.special.search(followed) or self._added.match(last.lstrip())
                 if end and not self.ends.search(followed):
-                    # Where the last answer has a stop of its own, this token may also stand inside an answer.
+                    # Where the last answer has a stop of its own, this token may also occur inside an answer.
                     self._end_of_turn = "" if self.ends.search(last) else end[0]
                     self.ends = _any_of({*self._stops, end[0]})
                 return

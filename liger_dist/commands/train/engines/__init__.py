@@ -2,24 +2,27 @@
 
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from liger_dist.commands.train import pretrained, sequence
 from liger_dist.commands.train.job import Job
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 class Engine(Protocol):
-    model: Any  # what to call
-    module: Any  # the transformers or PEFT model inside it
+    model: nn.Module  # what to call
+    module: "PreTrainedModel"  # the transformers or PEFT model inside it
 
-    def frozen(self, teacher: bool) -> Any:
+    def frozen(self, teacher: bool) -> nn.Module:
         """The teacher, or else the model as it was before training, sharded as the trained one is."""
 
-    def computing(self) -> AbstractContextManager[Any]:
-        """What the models are called in."""
+    def computing(self) -> AbstractContextManager[object]:
+        """The context in which to call the models, such as autocast."""
 
     def set_learning_rate(self, lr: float) -> float:
         """Set the next step's rate, unless the engine has a schedule of its own. Returns the rate in force."""

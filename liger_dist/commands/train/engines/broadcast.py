@@ -14,7 +14,7 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_buffers(remove_duplicate=False)
 
 
-def conform(outline: Any, whole: nn.Module | None) -> Any:
+def conform(outline: nn.Module, whole: nn.Module | None) -> nn.Module:
     """Give the outline the types and the ties of the loaded model: `from_pretrained` sets those by what is stored."""
     layout: list[Any] = [None]
     if whole is not None:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
@@ -18,8 +18,12 @@ from liger_dist.commands import quantised
 from liger_dist.commands.train import models, pretrained
 from liger_dist.commands.train.engines import broadcast
 from liger_dist.commands.train.job import Job
+from liger_dist.config import JsonObject
 from liger_dist.fsdp import shard
 from liger_dist.report import say
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class Fsdp2:
@@ -35,12 +39,14 @@ class Fsdp2:
         self._optimizer = torch.optim.AdamW(models.parameter_groups(job, self.model), job.recipe.lr, fused=True)
         self._scaler = torch.amp.GradScaler(device.type, enabled=job.recipe.precision == "fp16")
 
-    def frozen(self, teacher: bool) -> Any:
+    def frozen(self, teacher: bool) -> nn.Module:
         fusion = self._job.recipe.fusion | {"activations": "keep", "memory_budget": None}
         freeze = partial(models.frozen, self._job.stored(teacher), in_fp32=True)
         return self._build(self._job.recipe.dtype, teacher, fusion, freeze)
 
-    def _build(self, dtype: torch.dtype, teacher: bool, fusion: dict[str, Any], finish: Callable[[Any], Any]) -> Any:
+    def _build(
+        self, dtype: torch.dtype, teacher: bool, fusion: JsonObject, finish: Callable[["PreTrainedModel"], nn.Module]
+    ) -> nn.Module:
         job, whole = self._job, None
         stored = job.stored(teacher)
         settings = quantised.settings_of(pretrained.stored_config(stored))
@@ -62,7 +68,7 @@ class Fsdp2:
             broadcast.fill(model, whole, self._device)
         return model
 
-    def computing(self) -> AbstractContextManager[Any]:
+    def computing(self) -> AbstractContextManager[object]:
         dtype = self._job.recipe.dtype
         return torch.autocast(self._device.type, dtype) if self._plain and dtype != torch.float32 else nullcontext()
 

@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import deepspeed
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 import liger_dist
@@ -23,7 +24,7 @@ _TAG = "deepspeed"
 
 
 class Zero:
-    def __init__(self, job: Job, device: torch.device, sequence_groups: Any) -> None:
+    def __init__(self, job: Job, device: torch.device, sequence_groups: ModuleType | None) -> None:
         assert job.deepspeed is not None
         self._job, self._device, self._config = job, device, dict(job.deepspeed)
         if sequence_groups:
@@ -34,7 +35,7 @@ class Zero:
         self.module = models.with_adapters(job.options, job.origin, self._load(teacher=False), False, job.model)
         groups = models.parameter_groups(job, self.module)
         if "optimizer" in self._config:
-            given: dict[str, Any] = {"model_parameters": groups}
+            given: dict[str, object] = {"model_parameters": groups}
         else:
             given = {"optimizer": torch.optim.AdamW(groups, job.recipe.lr, fused=True)}
         self.model = initialize(model=self.module, config=copy.deepcopy(self._config), mpu=sequence_groups, **given)[0]
@@ -44,7 +45,7 @@ class Zero:
         if self.model.lr_scheduler is not None:
             schedule.advance(self.model.lr_scheduler, steps)
 
-    def _load(self, teacher: bool) -> Any:
+    def _load(self, teacher: bool) -> PreTrainedModel:
         # While this lives, transformers shards each weight as it loads it under ZeRO-3. New weights are drawn whole,
         # so that they don't depend on the engine or on the number of ranks. Weights that are dequantised, or that an
         # adapter replaces or measures, must be whole for that.
@@ -63,7 +64,7 @@ class Zero:
             del sharding
             unset_hf_deepspeed_config()
 
-    def frozen(self, teacher: bool) -> Any:
+    def frozen(self, teacher: bool) -> nn.Module:
         model = models.frozen(self._job.stored(teacher), self._load(teacher), in_fp32=False)
         fusion = self._job.recipe.fusion | {"activations": "keep", "memory_budget": None}
         if self._job.recipe.engine != "zero3":

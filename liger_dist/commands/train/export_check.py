@@ -7,19 +7,19 @@ import psutil
 from liger_dist.commands.train.engines import Engine
 from liger_dist.commands.train.export import Export
 from liger_dist.commands.train.folder import Folder
-from liger_dist.commands.train.gathering import adapter_entries, entries, stand_ins
+from liger_dist.commands.train.gathering import adapter_entries, entries, meta_copies
 from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.outcome import Refusal, explain
 from liger_dist.commands.train.peers import Peers
 
 
-def rehearsed_export(job: Job, folder: Folder, engine: Engine, peers: Peers) -> Export | None:
+def checked_export(job: Job, folder: Folder, engine: Engine, peers: Peers) -> Export | None:
     """Every rank calls this, and rank 0 gets the export."""
     export = cause = None
     try:
         if peers.rank == 0:
             export = Export(job)
-            size = export.rehearse(stand_ins(adapter_entries(job, engine)), stand_ins(entries(engine)))
+            size = export.try_without_weights(meta_copies(adapter_entries(job, engine)), meta_copies(entries(engine)))
             cause = _lack_of_room(job, folder, size)
     except Exception as error:  # whatever transformers or PEFT would have raised after the last step
         remedy = "train all weights, or other adapters" if job.options.adapted else "choose another --model"
