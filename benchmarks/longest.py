@@ -16,7 +16,7 @@ import torch
 from benchmarks.step import LIGER_GC
 from benchmarks.timing import elapsed, peak_bytes, show
 from benchmarks.works import GIB, Work, steps_of
-from liger_dist.patch.planned import predicted_peak
+from liger_dist.fuse.estimate import predicted_peak
 
 # Both lengths are long enough for the activations, and not the gradients or the loss's scratch, to set the peak.
 LENGTHS = {"stock": (4096, 8192), LIGER_GC: (32768, 49152), "layer": (32768, 49152), "offload": (32768, 49152)}

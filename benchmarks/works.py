@@ -15,7 +15,7 @@ from benchmarks.batches import Batch, batches
 from benchmarks.models import adapted, build, prepare, save
 from benchmarks.timing import peak_bytes, rounds, show
 from liger_dist.config import LEVELS
-from liger_dist.patch.planned import predicted_peak
+from liger_dist.fuse.estimate import predicted_peak
 
 GIB = 2**30
 _PEERS = {"Liger": "liger_kernel", "4-bit": "bitsandbytes"}

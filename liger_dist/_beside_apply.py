@@ -7,8 +7,8 @@ from types import ModuleType
 from torch import nn
 
 from liger_dist._imports import when_imported
+from liger_dist.fuse.apply import report_of
 from liger_dist.integrations import trl
-from liger_dist.patch.apply import report_of
 
 
 def prepare(model: nn.Module) -> None:

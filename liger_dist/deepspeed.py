@@ -17,10 +17,10 @@ from liger_dist.config import Config, entry_for
 from liger_dist.engines import pace
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.engines.live import watch_engines
+from liger_dist.fuse.apply import apply, apply_once, report_of
 from liger_dist.integrations import trainer
-from liger_dist.modules.swap import Swap, swaps_in
-from liger_dist.patch.apply import apply, apply_once, report_of
-from liger_dist.recognition.stacks import layers
+from liger_dist.patches.patch import Patch, patches_in
+from liger_dist.probe.stacks import layers
 from liger_dist.report import Report, announce, say
 
 __all__ = ["initialize", "install"]
@@ -105,7 +105,7 @@ def _is_fused(model: torch.nn.Module) -> Report | None:
 
 def _fuse(model: torch.nn.Module, config: DeepSpeedJson) -> None:
     """With no launcher, the options that a script has given to `apply` come before the entry's."""
-    configs = (entry_for(it.fusion.config) for it in swaps_in(model, Swap))
+    configs = (entry_for(it.fusion.config) for it in patches_in(model, Patch))
     reads = config.entry is not None and (_policy.every_engine or (entry_for(config.entry) and not any(configs)))
     if reads and not vars(model).pop(trainer.ENTRY_APPLIED, False):
         # Trainer builds a second engine when it trains after it has evaluated.

@@ -15,9 +15,9 @@ from liger_dist._internals.autograd import at_end_of_backward
 from liger_dist._internals.engines import FSDP2_STATE, fsdp1_takes_a_mixture
 from liger_dist._internals.modules import children, parameters
 from liger_dist.config import Config
+from liger_dist.fuse.apply import apply_once, report_of
 from liger_dist.head.call import is_task_model
-from liger_dist.patch.apply import apply_once, report_of
-from liger_dist.recognition.stacks import layers
+from liger_dist.probe.stacks import layers
 from liger_dist.report import say
 
 __all__ = ["auto_wrap_policy", "shard"]

@@ -139,3 +139,14 @@ def _scope_of(report: Report, topic: str) -> str:
     """A vision tower's layers, for one, run in some calls only."""
     layers = (name for name in report._whole if f"{topic}.".startswith(f"{name}."))
     return topic if topic.startswith('"') else next(layers, "")
+
+
+NO_REMEDY = "nothing is wrong, and no option changes that"
+
+
+class Declined(Exception):
+    """Why a module is left alone, and what would change that. Both go into the report."""
+
+    def __init__(self, reason: str, remedy: str = NO_REMEDY) -> None:
+        super().__init__(reason)
+        self.remedy = remedy

@@ -2,8 +2,8 @@
 
 import torch
 
-from liger_dist.modules.swap import Swap
-from liger_dist.recognition.trace import Declined
+from liger_dist.patches.patch import Patch
+from liger_dist.report import Declined
 from tests.compare import assert_close
 from tests.conftest import GPU
 from tests.families import batch
@@ -47,7 +47,7 @@ def fused_nodes(tensor):
 
 
 def recognise(kind, module):
-    """The swap, None, or the reason why there is none."""
+    """The patch, None, or the reason why there is none."""
     try:
         return kind.of(module)
     except Declined as reason:
@@ -56,9 +56,9 @@ def recognise(kind, module):
 
 def install(kind, module):
     """Fuse `module` alone, and return it."""
-    swap = recognise(kind, module)
-    assert isinstance(swap, Swap), swap
-    swap.install()
+    patch = recognise(kind, module)
+    assert isinstance(patch, Patch), patch
+    patch.install()
     return module
 
 

@@ -88,7 +88,7 @@ def _without_finaliser(kind: type) -> type:
     return type(kind.__name__, (kind,), {"__del__": lambda _: None, "__module__": kind.__module__})
 
 
-def twin(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) -> nn.Module:
+def clone_with(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) -> nn.Module:
     """A module with the same class and settings, no hooks, and `stand_ins` for the attributes of those names."""
     copy = blank(module)
     state = copy.__dict__
@@ -96,10 +96,15 @@ def twin(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) -> nn.
         state[name] = dict(value.items()) if isinstance(value, dict) else value[:] if type(value) is list else value
         if name.startswith(("_forward_", "_backward_")) and isinstance(value, dict):
             state[name] = type(value)()
-    for name in ("forward", "__reduce_ex__", CALL.uses, *(swap.slot for swap in state.pop("_liger_dist_swaps", ()))):
+    for name in (
+        "forward",
+        "__reduce_ex__",
+        CALL.uses,
+        *(patch.slot for patch in state.pop("_liger_dist_patches", ())),
+    ):
         state.pop(name, None)
     state["_modules"] = {
-        name: None if child is None else twin(child, {}, training)
+        name: None if child is None else clone_with(child, {}, training)
         for name, child in module._modules.items()
         if name not in stand_ins
     }

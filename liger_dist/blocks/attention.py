@@ -12,10 +12,10 @@ from liger_dist.blocks.gradients import Alias, Gradients, Parameters, any_traine
 from liger_dist.blocks.halves import before_norm
 from liger_dist.blocks.norm import Norm
 from liger_dist.blocks.projection import Projection
+from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.ops._dispatch import kernels, on_triton, without_autocast
 from liger_dist.ops._layer import Node, bare_apply
 from liger_dist.ops._rope import RopeSettings, rope_formula, rotate_into
-from liger_dist.recompute.scope import Scope
 
 
 @dataclass
@@ -123,17 +123,19 @@ class Heads:
         return x, *(y.transpose(1, 2) for y in (*heads, v))
 
 
-def before_attention(scope: Scope, heads: Heads, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> Sequence[Tensor]:
+def before_attention(
+    policy: CheckpointPolicy, heads: Heads, x: Tensor, cos: Tensor | None, sin: Tensor | None
+) -> Sequence[Tensor]:
     """x again, and q, k and v as (batch, heads, length, size). The residual's gradient comes back through that x."""
     heads.projection.begin(x.device, x.requires_grad or any_trained((heads.pre or ())[:2]))
     parameters = Parameters(heads.tensors)
     if heads.pre is not None:
-        scope.reach("lean")
-    again = _Again(heads, cos, sin) if scope.rebuilds else None
-    keep = again is None and scope.level == "keep"
+        policy.reach("lean")
+    again = _Again(heads, cos, sin) if policy.rebuilds else None
+    keep = again is None and policy.level == "keep"
     outputs = _apply(keep, again, heads, parameters, cos, sin, x, *parameters.trained)
     for index, output in enumerate(outputs[1:] if again else ()):
-        scope.rebuildable(output.transpose(1, 2), partial(again.result, index), x)  # type: ignore[union-attr]
+        policy.rebuildable(output.transpose(1, 2), partial(again.result, index), x)  # type: ignore[union-attr]
     return outputs
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from liger_dist.blocks.gradients import Alias, Gradients
 from liger_dist.blocks.projection import Dense, Matrices, Projection, Transposed, unfit
-from liger_dist.ops._low_rank import Dropout, Form, Job, draw_seed, dropped, multiply
+from liger_dist.ops._low_rank import Dropout, LowRankForm, LowRankJob, draw_seed, dropped, multiply
 
 
 @dataclass(slots=True)
@@ -32,11 +32,11 @@ class Adapter:
     of_a: Any = None  # the forms of the jobs with each
     of_b: Any = None
 
-    def with_a(self, wide: Tensor, low: Tensor, matrix: Tensor) -> Job:
-        return Job(wide, low, matrix, self.seed, 1 / (1 - self.probability), self.of_a)
+    def with_a(self, wide: Tensor, low: Tensor, matrix: Tensor) -> LowRankJob:
+        return LowRankJob(wide, low, matrix, self.seed, 1 / (1 - self.probability), self.of_a)
 
-    def with_b(self, wides: Sequence[Tensor], low: Tensor, matrix: Tensor) -> Job:
-        return Job(wides[self.output], low, matrix, 0, self.scale, self.of_b)
+    def with_b(self, wides: Sequence[Tensor], low: Tensor, matrix: Tensor) -> LowRankJob:
+        return LowRankJob(wides[self.output], low, matrix, 0, self.scale, self.of_b)
 
 
 _FIELDS = attrgetter(*Adapter.__slots__)
@@ -47,8 +47,8 @@ class Adapted(Projection):
         self.base, self.inputs, self.outputs, self.dtype = base, base.inputs, base.outputs, base.dtype
         self.adapters, self.rank = adapters, 0
         for it in adapters:
-            it.of_a = Form(self.inputs, it.rank, self.rank, False, int(it.probability * 2**31))
-            it.of_b = Form(self.outputs[it.output], it.rank, self.rank, True)
+            it.of_a = LowRankForm(self.inputs, it.rank, self.rank, False, int(it.probability * 2**31))
+            it.of_b = LowRankForm(self.outputs[it.output], it.rank, self.rank, True)
             self.rank, self.random = self.rank + it.rank, self.random or it.probability > 0
         self.fetches = any(it.fetch is not None for it in adapters)
         self.lasting = base.lasting and not self.fetches
@@ -117,7 +117,7 @@ class Adapted(Projection):
             self._waiting = grads[0], of_low
         if out is not None:
             multiply("sum", [it.with_a(out, of_low, it.a) for it in self.adapters], first)
-            self.base.carry_back(grads, out, add=True)
+            self.base.input_grad(grads, out, add=True)
 
     def _of_low(self, grads: Sequence[Tensor]) -> Tensor:
         of_low = grads[0].new_empty(grads[0].shape[0], self.rank)

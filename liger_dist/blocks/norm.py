@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from liger_dist.blocks.gradients import Alias, Gradients
+from liger_dist.memory.cost import Part, Precision
 from liger_dist.ops._norm import NormSettings, norm_backward, norm_formula, norm_forward
-from liger_dist.recompute.cost import Part, Precision
 
 # Without kernels: the fp32 tensors that the PyTorch path's backward holds at once, for RMSNorm and for LayerNorm.
 _TEMPORARIES = 7, 5

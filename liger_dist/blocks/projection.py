@@ -166,9 +166,9 @@ class Dense(Projection):
             if bias is not None and sums.wants(bias):
                 sums.add(bias, grad.sum(0))
         if out is not None:
-            self.carry_back(grads, out)
+            self.input_grad(grads, out)
 
-    def carry_back(self, grads: Sequence[Tensor], out: Tensor, add: bool = False) -> None:
+    def input_grad(self, grads: Sequence[Tensor], out: Tensor, add: bool = False) -> None:
         for index, grad in enumerate(grads):
             add_product(out, grad, self.matrix(index), index == 0 and not add, self.factor)
 

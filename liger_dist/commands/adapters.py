@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from liger_dist._internals.modules import twin, whole_shape
+from liger_dist._internals.modules import clone_with, whole_shape
 from liger_dist.commands.models import text_path
 
 if TYPE_CHECKING:
@@ -123,7 +123,9 @@ def _multiplies(layer: nn.Linear) -> bool:
     generator = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(size, generator=generator, device="cpu") for size in ((3, 16), (8, 16)))
     try:
-        return torch.allclose(twin(layer, {"weight": weight, "bias": None}, False).forward(x), x @ weight.T, atol=1e-4)
+        return torch.allclose(
+            clone_with(layer, {"weight": weight, "bias": None}, False).forward(x), x @ weight.T, atol=1e-4
+        )
     except Exception:  # it takes or returns something else
         return False
 

@@ -15,10 +15,10 @@ from liger_dist.commands.stored import whole_config
 from liger_dist.config import LEVELS, Config, entry_for
 from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
 from liger_dist.engines.engine import Engine, Fsdp, Parameters, Zero
-from liger_dist.patch.planned import four_bit_settings, planned_outline
+from liger_dist.fuse.estimate import four_bit_settings, planned_outline
+from liger_dist.memory.cost import BatchShape
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
-from liger_dist.planner.estimate import Call, Estimate, Moment
-from liger_dist.recompute.cost import Batch
+from liger_dist.planner.estimate import Estimate, Moment, StackCall
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -136,8 +136,8 @@ def report(name: str, lora_rank: int, job: PlannedJob, length: int, padded: bool
 
     def at(length: int) -> Estimate:
         documents = running.attention and (running.unpad or not padded)
-        batch = Batch(job.rows, -(-length // job.sequence), padded, documents, job.sequence)
-        call = Call(outline.main, batch, job.accumulating, constant=bool(lora_rank))
+        batch = BatchShape(job.rows, -(-length // job.sequence), padded, documents, job.sequence)
+        call = StackCall(outline.main, batch, job.accumulating, constant=bool(lora_rank))
         return Estimate(outline, held, running, call)
 
     def uniform(level: str, length: int) -> Moment:

@@ -12,7 +12,7 @@ from liger_dist.modules.experts import FusedExperts
 from liger_dist.modules.gate import FusedGate
 from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.norm import FusedNorm
-from liger_dist.recognition.trace import Declined
+from liger_dist.report import Declined
 
 Flags = Mapping[str, object]  # as the caller gave them: `check_flags` checks the values
 
@@ -71,6 +71,6 @@ def options_for(model: nn.Module, flags: Flags) -> tuple[dict[str, bool], set[nn
 def _flag_of(module: nn.Module) -> str | None:
     for kind, read in _READERS.items():
         with suppress(Declined):
-            if swap := kind.of(module):
-                return _BY_KIND.get(attrgetter(read)(swap))
+            if patch := kind.of(module):
+                return _BY_KIND.get(attrgetter(read)(patch))
     return None

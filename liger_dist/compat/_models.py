@@ -11,14 +11,14 @@ from liger_dist._imports import when_imported
 from liger_dist.compat._alias import serve_liger
 from liger_dist.compat._flags import FLAGS, Flags, check_flags, options_for
 from liger_dist.config import Config
+from liger_dist.fuse.apply import apply_except, report_of
 from liger_dist.head.call import path_to_head
 from liger_dist.head.causal_loss import LossFunction, has_stock_loss, undivided_loss
 from liger_dist.head.fused import FusedLoss
 from liger_dist.integrations.builds import when_built
 from liger_dist.integrations.trl import has_trl_head
-from liger_dist.modules.swap import swaps_in
 from liger_dist.ops._cross_entropy import divided
-from liger_dist.patch.apply import apply_except, report_of
+from liger_dist.patches.patch import patches_in
 from liger_dist.report import announce
 
 if TYPE_CHECKING:
@@ -41,8 +41,8 @@ def fuse(model: nn.Module, flags: Flags, base: Config | None = None) -> None:
 
 
 def _honour_keywords(model: nn.Module) -> None:
-    for swap in swaps_in(model, FusedLoss):
-        swap.as_liger = True
+    for patch in patches_in(model, FusedLoss):
+        patch.as_liger = True
 
 
 class _LossOfLogits(LossFunction):
@@ -120,6 +120,6 @@ def install_with(default: Config | None) -> None:
 def serve_flag(model: nn.Module, kernel_config: Flags | None, default: Config | None = None) -> None:
     """What Trainer's `use_liger_kernel=True` does."""
     if kernel_config or not report_of(model):
-        fuse(model, kernel_config or {}, next((it.fusion.config for it in swaps_in(model, FusedLoss)), default))
+        fuse(model, kernel_config or {}, next((it.fusion.config for it in patches_in(model, FusedLoss)), default))
     else:
         _honour_keywords(model)

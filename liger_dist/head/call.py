@@ -18,16 +18,16 @@ from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._internals.modules import foreign_hook, own_tensor, unwrapped, whole_shape
 from liger_dist.engines.zero3 import is_sharding_unit
 from liger_dist.head.keywords import Keywords
-from liger_dist.head.lazy_logits import LazyLogits, Recipe, SkippedLogits, Source
+from liger_dist.head.lazy_logits import LazyLogits, LogitsRecipe, SkippedLogits, Source
 from liger_dist.head.split import local, split_of
 from liger_dist.head.wrapped import low_rank, merges_tokens, operands, route
-from liger_dist.modules.swap import Fusion, Swap, is_stock, swap_of, swaps
 from liger_dist.ops._cross_entropy import Options, head_cross_entropy
 from liger_dist.ops._head import Head
 from liger_dist.ops._layer import ORDINARY
 from liger_dist.ops._linear import linear_is_plain
 from liger_dist.ops._tokens import Labels
-from liger_dist.recognition.trace import Declined
+from liger_dist.patches.patch import Fusion, Patch, is_stock, patch_of, patches
+from liger_dist.report import Declined
 
 
 class _Thread(threading.local):
@@ -85,9 +85,11 @@ def obstacle(modules: list[nn.Module]) -> str | None:
         return "the forward of the wrapper round the head has been replaced"
     if not linear_is_plain():
         return "nn.Linear.forward or F.linear has been replaced, and the fused loss would bypass that"
-    ours = swap_of(linear, _HeadForward)
+    ours = patch_of(linear, _HeadForward)
     if not (
-        ours.stand() if ours else split or is_stock(linear, vars(linear).get(inside.forward_slot(linear)), Fusion())
+        ours.ensure_installed()
+        if ours
+        else split or is_stock(linear, vars(linear).get(inside.forward_slot(linear)), Fusion())
     ):
         return "the head's forward has been replaced"
     hooked = head is not linear or inside.any_hook(head) is not None
@@ -105,19 +107,21 @@ def obstacle(modules: list[nn.Module]) -> str | None:
 
 def _has_other_forward(module: nn.Module) -> bool:
     found = vars(inner := unwrapped(module)).get("forward")
-    return found is not None and not any(found == swap.entry for swap in swaps(inner))
+    return found is not None and not any(found == patch.entry for patch in patches(inner))
 
 
 def intercept(head: nn.Module, fusion: Fusion) -> None:
-    """From now on, a call of `head` is put off wherever this thread's `Call` says so."""
+    """From now on, a call of `head` is put off wherever this thread's `ModelCall` says so."""
     with installing:
         for module, kind in ((unwrapped(route(head)[-1]), _HeadForward), (head, _HeadCall))[
             : 1 + inside.call_can_be_replaced()
         ]:
-            (next((it for it in swaps(module) if type(it) is kind), None) or kind(module).install(fusion)).stand()
+            (
+                next((it for it in patches(module) if type(it) is kind), None) or kind(module).install(fusion)
+            ).ensure_installed()
 
 
-class _HeadCall(Swap):
+class _HeadCall(Patch):
     """Comes before the head's hooks, with which an engine would gather its weight for nothing."""
 
     slot = inside.CALL.uses
@@ -135,7 +139,7 @@ class _HeadForward(_HeadCall):
     """Comes inside the hooks. It puts a call off too, since torch.compile goes straight here where there are none."""
 
     slot = "forward"
-    stock = Swap.stock
+    stock = Patch.stock
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if thread.fusing is not None and thread.fusing[0] is self.module:
@@ -168,7 +172,7 @@ class DeferredHead(Source):
         _, dtype, autocast = self._autocast
         hidden = self._hidden
         dtype = dtype if autocast and hidden.dtype != torch.float64 else hidden.dtype
-        return LazyLogits(self, Recipe(hidden, dtype, hidden.device))
+        return LazyLogits(self, LogitsRecipe(hidden, dtype, hidden.device))
 
     def build(self, use: str) -> Tensor:
         if self.closed and not self.returned:

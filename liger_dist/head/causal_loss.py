@@ -11,7 +11,7 @@ from liger_dist._home import home
 from liger_dist._internals.parallel import is_autotp_loss
 from liger_dist._internals.transformers import LOSS_FUNCTION
 from liger_dist.head.lazy_logits import LazyLogits
-from liger_dist.modules.swap import Swap, swaps
+from liger_dist.patches.patch import Patch, patches
 
 
 def stock_loss() -> Callable[..., Tensor]:
@@ -32,7 +32,7 @@ def undivided_loss(logits: Tensor, vocabulary: int, labels: tuple[Any, ...], div
     return ops.cross_entropy(logits.reshape(-1, vocabulary), targets(*labels).flatten(), **options)
 
 
-class LossFunction(Swap):
+class LossFunction(Patch):
     """Stands for transformers' `ForCausalLMLoss`, which it calls wherever `loss` gives None."""
 
     slot = LOSS_FUNCTION.uses
@@ -92,8 +92,8 @@ def _is_causal(function: Any) -> bool:
 def _given(module: nn.Module) -> Any:
     """What the user has set `module.loss_function` to."""
     found = getattr(module, LossFunction.slot, None)
-    for swap in swaps(module)[::-1]:
-        found = swap.previous if found == swap.entry else found
+    for patch in patches(module)[::-1]:
+        found = patch.previous if found == patch.entry else found
     return found
 
 

@@ -19,9 +19,9 @@ from liger_dist.head.keywords import Keywords
 from liger_dist.head.lazy_logits import LazyLogits, SkippedLogits
 from liger_dist.head.split import all_fuse
 from liger_dist.head.warm_up import warm_up
-from liger_dist.modules.modes import mode_obstacle
-from liger_dist.modules.swap import Swap, swap_of
 from liger_dist.ops._tokens import Labels
+from liger_dist.patches.modes import mode_obstacle
+from liger_dist.patches.patch import Patch, patch_of
 from liger_dist.report import note, reviewing
 from liger_dist.state.guard import Guard
 
@@ -32,7 +32,7 @@ _Routed = tuple[list[torch.Size], Callable[[Sequence[Tensor]], Sequence[Tensor]]
 class Request:
     """What a caller asks of one model's next call in this thread, past whatever wraps the model."""
 
-    swap: "FusedLoss"
+    patch: "FusedLoss"
     skip: bool | None = None  # whether to build no logits: a trainer knows better than the training mode does
     consumer: Callable[[Any], Tensor] | None = None  # turns the logits, lazy or real, into what replaces them
     needed: Tensor | None = None  # the positions whose logits the consumer reads
@@ -47,7 +47,7 @@ def requested(request: Request) -> Iterator[None]:
         thread.request = before
 
 
-class FusedLoss(Swap):
+class FusedLoss(Patch):
     """The forward of a model that has a head."""
 
     part = "loss"
@@ -77,7 +77,7 @@ class FusedLoss(Swap):
         if request is None or request.consumer is None:
             if labels is None and skip_logits is not False and self._takes_shift_labels(args, kwargs):
                 kwargs["labels"] = kwargs["shift_labels"]
-                return self._within(Call(self, kwargs["labels"], args, kwargs, request, alone=True), args, kwargs)
+                return self._within(ModelCall(self, kwargs["labels"], args, kwargs, request, alone=True), args, kwargs)
             if skip_logits and labels is None:
                 raise ValueError("skip_logits is True, and without labels nothing is left; pass labels, or drop it")
             skips = self._acts() and (self.skips_logits() if skip_logits is None else skip_logits)
@@ -89,10 +89,10 @@ class FusedLoss(Swap):
                 if thread.call is None and request is None:
                     return self.stock(*args, **kwargs)
                 return self._within(None, args, kwargs)
-        return self._within(Call(self, labels, args, kwargs, request), args, kwargs)
+        return self._within(ModelCall(self, labels, args, kwargs, request), args, kwargs)
 
     @never_compiled(recursive=False)  # the trunk inside may still be compiled
-    def _within(self, call: "Call | None", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _within(self, call: "ModelCall | None", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call from inside this one, by a hook say, starts afresh."""
         outer, thread.call, thread.request = (thread.call, thread.request), call, None
         try:
@@ -131,7 +131,7 @@ class FusedLoss(Swap):
         return not self.removed and self.fusion.config.enabled
 
     def _request(self) -> Request | None:
-        return thread.request if thread.request is not None and thread.request.swap is self else None
+        return thread.request if thread.request is not None and thread.request.patch is self else None
 
     def skips_logits(self) -> bool:
         """Whether a call with labels builds no logits, when it doesn't say."""
@@ -143,18 +143,18 @@ class FusedLoss(Swap):
         return next(filter(None, (own_loss(unwrapped(module)) for module in modules[:-1])), None) or obstacle(modules)
 
 
-def _head_weights(swap: FusedLoss) -> list[Any]:
-    head = modules_along(swap.module, swap.path)[-1]
+def _head_weights(patch: FusedLoss) -> list[Any]:
+    head = modules_along(patch.module, patch.path)[-1]
     return [it for it in (own_tensor(unwrapped(head), "weight"), *head.parameters()) if it is not None]
 
 
-class Call:
+class ModelCall:
     """One forward in which `head` is put off. With a `reason`, none is. `alone`: `shift_labels` came without labels."""
 
     @never_compiled
     def __init__(
         self,
-        swap: FusedLoss,
+        patch: FusedLoss,
         labels: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -167,14 +167,14 @@ class Call:
         self.dropped = False  # whether the trunk has run without the padding
         self.guard: Guard | None = None  # of the model's own code as the call began, if it may have padding
         self._routed: _Routed | None = None
-        self.swap, self.sources = swap, list[DeferredHead]()
+        self.patch, self.sources = patch, list[DeferredHead]()
         self.consumer = None if request is None else request.consumer
         self.early: tuple[tuple[Any, ...], Labels] | None = None
-        modules = modules_along(swap.module, swap.path)
+        modules = modules_along(patch.module, patch.path)
         owners = [it for it in modules[:-1] if has_stock_loss(it)]
-        self.keywords = Keywords(kwargs if owners else {}, swap.names, swap.as_liger)
+        self.keywords = Keywords(kwargs if owners else {}, patch.names, patch.as_liger)
         owners = owners if self.consumer is None and LOSS_FUNCTION else []
-        self.reason = obstacle(modules) if self.consumer else swap.reason_to_skip()
+        self.reason = obstacle(modules) if self.consumer else patch.reason_to_skip()
         given = labels if self._needed is None else self._needed
         if self.reason is None and (mode := mode_obstacle()):
             self.reason = str(mode)
@@ -184,14 +184,19 @@ class Call:
             self.reason = self.reason or "another rank that has a part of the head builds the logits"
         self.head = modules[-1] if self.reason is None else None
         for module in owners if self.reason is None or self.keywords.options else ():
-            (swap_of(module, _LazyLoss) or _LazyLoss(module).install(swap.fusion)).stand()
+            (patch_of(module, _LazyLoss) or _LazyLoss(module).install(patch.fusion)).ensure_installed()
         if self.reason is not None:
-            swap.set_aside(self.reason)
+            patch.set_aside(self.reason)
             return
-        intercept(modules[-1], swap.fusion)
-        if swap.fusion.config.unpad and self.arguments().get("attention_mask") is not None:
-            self.guard = swap.guard()
-        cold = isinstance(given, Tensor) and given.is_cuda and torch.is_grad_enabled() and swap.fusion.first_time(Call)
+        intercept(modules[-1], patch.fusion)
+        if patch.fusion.config.unpad and self.arguments().get("attention_mask") is not None:
+            self.guard = patch.guard()
+        cold = (
+            isinstance(given, Tensor)
+            and given.is_cuda
+            and torch.is_grad_enabled()
+            and patch.fusion.first_time(ModelCall)
+        )
         if cold:
             warm_up(modules[-1], given)
         # Not while its kernel compiles, which the layers' would then have to wait for.
@@ -199,7 +204,7 @@ class Call:
             self.early = _identity(labels, shift_labels, -100), _shifted(labels, shift_labels, -100)
 
     def arguments(self) -> dict[str, Any]:
-        return dict(zip(self.swap.names, self._given[0], strict=False)) | self._given[1]
+        return dict(zip(self.patch.names, self._given[0], strict=False)) | self._given[1]
 
     def wrap_router_logits(
         self, logits: Sequence[Tensor], wrap: Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -221,10 +226,10 @@ class Call:
         """The head is called: a handle for its result, or None if it must run now."""
         if kwargs or len(args) != 1 or type(args[0]) is not Tensor or self.head is None:
             self.reason, self.head = "the head is called with something other than one plain tensor", None
-            self.swap.set_aside(self.reason)
+            self.patch.set_aside(self.reason)
             return None
-        scratch_mib = self.swap.fusion.config.loss_scratch_mib
-        self.sources.append(DeferredHead(self.head, args[0], scratch_mib, self.swap.set_aside))
+        scratch_mib = self.patch.fusion.config.loss_scratch_mib
+        self.sources.append(DeferredHead(self.head, args[0], scratch_mib, self.patch.set_aside))
         return self.sources[-1].handle()
 
     @never_compiled
@@ -238,17 +243,19 @@ class Call:
         for name in self.keywords.unread:
             what = f"`{name}` has no effect on the model's loss, though it has under Liger Kernel"
             remedy = "give it to `compat.LigerFusedLinearCrossEntropyLoss`"
-            remedy = remedy if self.swap.as_liger else "patch the model last with `compat.apply_liger_kernel_to_<type>`"
-            note(self.swap.fusion.report, f"{what}; {remedy}.", topic="")
+            remedy = (
+                remedy if self.patch.as_liger else "patch the model last with `compat.apply_liger_kernel_to_<type>`"
+            )
+            note(self.patch.fusion.report, f"{what}; {remedy}.", topic="")
         if self._alone and not self.keywords.options and isinstance(output["logits"], SkippedLogits):
             asked = _identity(*self._labels, -100), self._given[1].get("num_items_in_batch"), self.early
             output["logits"], handle.source.returned = handle, (returned := [(output, handle.recipe, *asked)])
             if output["loss"].requires_grad:  # or the output and its handle would keep each other alive
                 output["loss"].register_hook(lambda _: returned.clear())
         if self.reason is None and not self.sources:
-            self.swap.set_aside(self.swap.unreached)
+            self.patch.set_aside(self.patch.unreached)
         elif self.reason is None and all(source.fused and not source.real for source in self.sources):
-            self.swap.set_aside(None)
+            self.patch.set_aside(None)
         return output
 
 

@@ -45,7 +45,7 @@ class SkippedLogits:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LogitsRecipe:
     """The logits are `outer * tanh(scale * head(hidden))`, or `scale * head(hidden)` while `outer` is None."""
 
     hidden: Tensor
@@ -94,7 +94,7 @@ class Source:
 class LazyLogits:
     __array_ufunc__ = None  # so that NumPy's numbers leave a product to the handle
 
-    def __init__(self, source: Source, recipe: Recipe, parent: "LazyLogits | None" = None) -> None:
+    def __init__(self, source: Source, recipe: LogitsRecipe, parent: "LazyLogits | None" = None) -> None:
         self.source, self.recipe, self.parent = source, recipe, parent
         self.steps: list[Callable[[Tensor], Tensor]] = []  # from the parent's tensor, or the head's, to this one
         self.grad_mode = torch.is_grad_enabled()
@@ -162,7 +162,7 @@ def _all_real(tree: Any, use: str) -> Any:
     return map_aggregate(tree, lambda leaf: leaf.real(use) if isinstance(leaf, LazyLogits) else leaf)
 
 
-def _times(logits: LazyLogits, factor: Any = None, *more: Any) -> Recipe | None:
+def _times(logits: LazyLogits, factor: Any = None, *more: Any) -> LogitsRecipe | None:
     if more or type(factor) not in (int, float) or not math.isfinite(factor) or factor == 0:
         return None
     recipe = logits.recipe
@@ -171,15 +171,15 @@ def _times(logits: LazyLogits, factor: Any = None, *more: Any) -> Recipe | None:
     return replace(recipe, outer=recipe.outer * factor)
 
 
-def _over(logits: LazyLogits, divisor: Any = None, *more: Any) -> Recipe | None:
+def _over(logits: LazyLogits, divisor: Any = None, *more: Any) -> LogitsRecipe | None:
     return _times(logits, 1 / divisor, *more) if type(divisor) in (int, float) and divisor else None
 
 
-def _tanh(logits: LazyLogits) -> Recipe | None:
+def _tanh(logits: LazyLogits) -> LogitsRecipe | None:
     return replace(logits.recipe, outer=1.0) if logits.recipe.outer is None else None
 
 
-def _to(logits: LazyLogits, *targets: Any) -> Recipe | None:
+def _to(logits: LazyLogits, *targets: Any) -> LogitsRecipe | None:
     recipe = logits.recipe
     for target in targets:
         if isinstance(target, torch.dtype) and target.is_floating_point and target.itemsize > 1:
@@ -191,7 +191,7 @@ def _to(logits: LazyLogits, *targets: Any) -> Recipe | None:
     return recipe
 
 
-def _reshape(logits: LazyLogits, *shape: Any) -> Recipe | None:
+def _reshape(logits: LazyLogits, *shape: Any) -> LogitsRecipe | None:
     shape = tuple(map(plain, shape[0])) if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
     if not shape or not all(type(size) is int for size in shape):
         return None
@@ -201,12 +201,12 @@ def _reshape(logits: LazyLogits, *shape: Any) -> Recipe | None:
     return replace(logits.recipe, hidden=hidden.reshape(*rows, hidden.shape[-1]))
 
 
-def _flatten(logits: LazyLogits, start: Any = 0, end: Any = -1) -> Recipe | None:
+def _flatten(logits: LazyLogits, start: Any = 0, end: Any = -1) -> LogitsRecipe | None:
     hidden = logits.recipe.hidden
     return None if end in (-1, hidden.ndim - 1) else replace(logits.recipe, hidden=hidden.flatten(start, end))
 
 
-def _index(logits: LazyLogits, index: Any) -> Recipe | None:
+def _index(logits: LazyLogits, index: Any) -> LogitsRecipe | None:
     parts, hidden = index if isinstance(index, tuple) else (index,), logits.recipe.hidden
     if not all(part is Ellipsis or type(part) in (int, slice, Tensor) for part in parts):
         return None
@@ -217,7 +217,7 @@ def _index(logits: LazyLogits, index: Any) -> Recipe | None:
     return replace(logits.recipe, hidden=hidden[index])
 
 
-_RULES: dict[str, Callable[..., Recipe | None]] = {
+_RULES: dict[str, Callable[..., LogitsRecipe | None]] = {
     **dict.fromkeys(("mul", "__mul__", "__rmul__", "__imul__"), _times),
     **dict.fromkeys(("div", "__truediv__", "__itruediv__"), _over),
     **dict.fromkeys(("view", "reshape"), _reshape),

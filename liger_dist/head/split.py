@@ -9,8 +9,8 @@ from torch import nn
 from liger_dist._internals.autograd import needs_order
 from liger_dist._internals.modules import unwrapped
 from liger_dist._internals.parallel import split_rows
-from liger_dist.modules.swap import swaps
 from liger_dist.ops._head import Shard
+from liger_dist.patches.patch import patches
 
 
 class Split(NamedTuple):
@@ -28,8 +28,8 @@ def split_of(head: nn.Module) -> Split | None:
         return None
     linear = unwrapped(head)
     forward = vars(linear).get("forward")
-    for swap in swaps(linear)[::-1]:
-        forward = swap.previous if forward == swap.entry else forward
+    for patch in patches(linear)[::-1]:
+        forward = patch.previous if forward == patch.entry else forward
     if (found := split_rows(linear, forward)) is None or not all(found[1]):
         return None
     group, sizes, gathers = found

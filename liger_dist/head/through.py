@@ -12,8 +12,8 @@ from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss, Request, requested
 from liger_dist.head.lazy_logits import LazyLogits
 from liger_dist.head.split import split_of
-from liger_dist.modules.swap import Fusion, Swap, swaps_in, take_off
 from liger_dist.ops._head import Head
+from liger_dist.patches.patch import Fusion, Patch, patches_in, uninstall
 
 # Gets the head, the model's own `scale` and `softcap`, and the size of the scratch in MiB.
 HeadOp = Callable[[Head, dict[str, Any], float], Tensor]
@@ -40,7 +40,7 @@ def through_head(
         if isinstance(logits, LazyLogits) and isinstance(source := logits.source, DeferredHead) and not source.real:
             result = source.fuse(logits, lambda head: op(head, logits.recipe.transform, source.scratch_mib))
         if result is None:
-            if (split := split_of(modules_along(swap.module, swap.path)[-1])) is not None and not split.gathers:
+            if (split := split_of(modules_along(patch.module, patch.path)[-1])) is not None and not split.gathers:
                 raise RuntimeError(
                     "the head is not fused, and gives this rank's logits only; see the report for the reason, "
                     'or set "vocab_parallel_lm_head": false'
@@ -50,7 +50,7 @@ def through_head(
         return result
 
     found = nullcontext(model) if isinstance(model, FusedLoss) else _loss_swap(model)
-    with found as swap, requested(Request(swap, consumer=consume, needed=needed)):
+    with found as patch, requested(Request(patch, consumer=consume, needed=needed)):
         output = model(**{**inputs, "return_dict": True})
     if not computed:
         raise RuntimeError("the call never reached the language model's forward; something has replaced it")
@@ -72,25 +72,25 @@ def _loss_swap(model: nn.Module) -> Iterator[FusedLoss]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a model or an engine, not {type(model).__name__}")
     with installing:
-        swap = next(swaps_in(model, FusedLoss), None) or _borrow(model)
-        if swap in _borrowed:
-            _borrowed[swap] += 1
+        patch = next(patches_in(model, FusedLoss), None) or _borrow(model)
+        if patch in _borrowed:
+            _borrowed[patch] += 1
     try:
-        yield swap
+        yield patch
     finally:
         with installing:
-            if _borrowed.get(swap) == 1:
-                del _borrowed[swap]
-                for each in [each for each in swaps_in(model, Swap) if each.fusion is swap.fusion][::-1]:
-                    take_off(each)
-            elif swap in _borrowed:
-                _borrowed[swap] -= 1
+            if _borrowed.get(patch) == 1:
+                del _borrowed[patch]
+                for each in [each for each in patches_in(model, Patch) if each.fusion is patch.fusion][::-1]:
+                    uninstall(each)
+            elif patch in _borrowed:
+                _borrowed[patch] -= 1
 
 
 def _borrow(model: nn.Module) -> FusedLoss:
     for module in model.modules():
         if (path := path_to_head(module)) is not None:
-            swap = FusedLoss(module, path).install(Fusion(Config(enabled=False)), ".".join(path))
-            _borrowed[swap] = 0
-            return swap
+            patch = FusedLoss(module, path).install(Fusion(Config(enabled=False)), ".".join(path))
+            _borrowed[patch] = 0
+            return patch
     raise ValueError(f"{type(model).__name__} has no language-model head: `get_output_embeddings()` must return one")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from liger_dist._internals.modules import children, unwrapped
 from liger_dist._internals.peft import LORA, SAVED, TOKENS, kind_name
 from liger_dist.modules.projection import active_adapters, weight_by_call
-from liger_dist.recognition.trace import Declined
+from liger_dist.report import Declined
 
 
 def route(head: nn.Module) -> list[nn.Module]:

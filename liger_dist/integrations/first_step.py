@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from liger_dist.config import Config
+from liger_dist.fuse.apply import apply_once
 from liger_dist.head.call import is_task_model
 from liger_dist.integrations.builds import when_built
-from liger_dist.modules.swap import Fusion, Swap, take_off
-from liger_dist.patch.apply import apply_once
+from liger_dist.patches.patch import Fusion, Patch, uninstall
 from liger_dist.report import announced, say
 
 
@@ -25,7 +25,7 @@ def install_with(config: Config) -> None:
     atexit.register(_say_if_nothing_was_fused)
 
 
-class _FirstStep(Swap):
+class _FirstStep(Patch):
     """An engine's hook, or the script's own `apply`, takes it off before it ever runs."""
 
     of_model = True
@@ -35,7 +35,7 @@ class _FirstStep(Swap):
         if self.removed or torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return self.stock(*args, **kwargs)
         outermost = vars(model).get("forward") == self.entry
-        take_off(self)
+        uninstall(self)
         apply_once(model, self.fusion.config)
         return model.forward(*args, **kwargs) if outermost else self.stock(*args, **kwargs)
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from liger_dist._imports import when_imported
 from liger_dist._shadow import shadowed
 from liger_dist.engines.deepspeed_json import entry_of
+from liger_dist.fuse.apply import apply
 from liger_dist.head.call import exact
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss, Request, requested
 from liger_dist.head.lazy_logits import SkippedLogits
 from liger_dist.integrations.trl import has_trl_head
 from liger_dist.integrations.walks import remembered_count, without_needless_train
-from liger_dist.modules.swap import swaps_in
-from liger_dist.patch.apply import apply
+from liger_dist.patches.patch import patches_in
 
 ENTRY_APPLIED = "_liger_dist_entry_applied"  # a mark on the model, which the next engine takes off
 
@@ -60,42 +60,42 @@ def _where_fused(original: Callable[..., Any], replacement: Callable[..., Any]) 
         run = functools.partial(original, trainer, *args, **kwargs)
         given = signature.bind(trainer, *args, **kwargs).arguments
         model = given.get("model", trainer.model)
-        swap = next(swaps_in(model, FusedLoss), None) if isinstance(model, nn.Module) else None
-        return run() if swap is None else replacement(trainer, swap, given, run)
+        patch = next(patches_in(model, FusedLoss), None) if isinstance(model, nn.Module) else None
+        return run() if patch is None else replacement(trainer, patch, given, run)
 
     return method
 
 
-def training_step(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
-    if reader := not has_trl_head(swap.module) and _reader_of_logits(trainer):
-        swap.set_aside(f"{reader} reads the logits, so they are built")
-    with requested(Request(swap, False if reader else None)), without_needless_train(given["model"]):
+def training_step(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    if reader := not has_trl_head(patch.module) and _reader_of_logits(trainer):
+        patch.set_aside(f"{reader} reads the logits, so they are built")
+    with requested(Request(patch, False if reader else None)), without_needless_train(given["model"]):
         loss = run()
-    if not swap.reached:
-        swap.set_aside(swap.unreached)
+    if not patch.reached:
+        patch.set_aside(patch.unreached)
     return loss
 
 
-def prediction_step(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+def prediction_step(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
     skip = bool(given["prediction_loss_only"]) and not _reader_of_logits(trainer)
     # With Liger's flag on, Trainer would ask for no logits even where it goes on to compute the loss from them.
-    with requested(Request(swap, skip)), shadowed(trainer.args, "use_liger_kernel", False):
+    with requested(Request(patch, skip)), shadowed(trainer.args, "use_liger_kernel", False):
         return run()
 
 
-def floating_point_ops(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+def floating_point_ops(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
     if not hasattr(model := trainer.model, "num_parameters"):
         return run()
     with shadowed(model, "num_parameters", functools.partial(remembered_count, model, model.num_parameters)):
         return run()
 
 
-def compute_loss(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+def compute_loss(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
     """Trainer smooths labels by withholding them from the model, and taking a loss of its own from the logits."""
     smoother, labels = trainer.label_smoother, given["inputs"].get("labels")
-    if not isinstance(labels, Tensor) or not _smooths_next_tokens(trainer, swap):
+    if not isinstance(labels, Tensor) or not _smooths_next_tokens(trainer, patch):
         return run()
-    if not (swap.skips_logits() and _can_fuse_smoothing(trainer, swap, given)):
+    if not (patch.skips_logits() and _can_fuse_smoothing(trainer, patch, given)):
         with shadowed(trainer, "label_smoother", functools.partial(smoother, shift_labels=True)):
             return run()
     count, computed = given.get("num_items_in_batch"), []
@@ -116,11 +116,11 @@ def compute_loss(trainer: Any, swap: FusedLoss, given: dict[str, Any], run: Call
         return exact(loss, computed[0]).clone()  # Trainer multiplies it in place
 
     needed = targets(labels, None, smoother.ignore_index) != smoother.ignore_index
-    with requested(Request(swap, consumer=loss_of, needed=needed)), shadowed(trainer, "label_smoother", take_loss):
+    with requested(Request(patch, consumer=loss_of, needed=needed)), shadowed(trainer, "label_smoother", take_loss):
         return run()
 
 
-def _smooths_next_tokens(trainer: Any, swap: FusedLoss) -> bool:
+def _smooths_next_tokens(trainer: Any, patch: FusedLoss) -> bool:
     """Whether it should. Trainer itself goes by the name of the model's class, which FSDP2 and subclasses change, and
     then trains each token to predict itself."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
@@ -129,17 +129,17 @@ def _smooths_next_tokens(trainer: Any, swap: FusedLoss) -> bool:
 
     if type(trainer.label_smoother) is not LabelSmoother or trainer.compute_loss_func is not None:
         return False
-    names, config = {base.__name__ for base in type(swap.module).__mro__}, getattr(swap.module, "config", None)
+    names, config = {base.__name__ for base in type(patch.module).__mro__}, getattr(patch.module, "config", None)
     decodes = not getattr(config, "is_encoder_decoder", False) and not names.isdisjoint(WITH_IMAGES.values())
     return decodes or not names.isdisjoint(CAUSAL.values())
 
 
-def _can_fuse_smoothing(trainer: Any, swap: FusedLoss, given: dict[str, Any]) -> bool:
+def _can_fuse_smoothing(trainer: Any, patch: FusedLoss, given: dict[str, Any]) -> bool:
     model: Any = trainer.accelerator.unwrap_model(given["model"])
     model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
     split = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_enabled", False)
-    plain = bool(model.config.return_dict) and model is swap.module and "return_dict" not in given["inputs"]
-    return plain and not split and swap.reason_to_skip() is None
+    plain = bool(model.config.return_dict) and model is patch.module and "return_dict" not in given["inputs"]
+    return plain and not split and patch.reason_to_skip() is None
 
 
 def _reader_of_logits(trainer: Any) -> str | None:

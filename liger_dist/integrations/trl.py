@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 from liger_dist._imports import when_imported
 from liger_dist._internals.trl import HOME, settings_of
-from liger_dist.batches.uncomputed import known
 from liger_dist.head.call import thread
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss
 from liger_dist.head.logprobs import token_values
-from liger_dist.modules.swap import Swap, swap_of
 from liger_dist.ops._chunks import Foresight
 from liger_dist.ops._cross_entropy_rows import CORRECT, ENTROPY, LOSS, MEAN, SQUARES, RowOptions
+from liger_dist.patches.patch import Patch, patch_of
 from liger_dist.report import note
+from liger_dist.tokens.uncomputed import known
 
 _ROWS = {"entropy": ENTROPY, "is_top1": CORRECT, "mean_logits": MEAN, "log_sum_sq_probs": SQUARES}
 _SFT = {"log_probs", "entropy", "is_top1"}  # the one trainer whose loss weighs all tokens alike
@@ -67,21 +67,21 @@ def _cover(model: nn.Module) -> None:
 
     @functools.wraps(theirs)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        swap = swap_of(self, FusedLoss) if kwargs.get("fused_lm_head") and not torch.compiler.is_compiling() else None
-        if swap is None:
+        patch = patch_of(self, FusedLoss) if kwargs.get("fused_lm_head") and not torch.compiler.is_compiling() else None
+        if patch is None:
             return theirs(self, *args, **kwargs)
-        if thread.call is not None and thread.call.swap is swap:
+        if thread.call is not None and thread.call.patch is patch:
             thread.call.reason = "it is answered by another call"
         if reason := _obstacle(settings, kwargs):
-            swap.fail("loss", "is left to TRL's own head", reason, "drop that")
+            patch.fail("loss", "is left to TRL's own head", reason, "drop that")
             sentence = f"TRL's own head runs, and padding is not dropped: {reason}; drop that to use ours."
-            note(swap.fusion.report, sentence)
-            swap.reached = True
+            note(patch.fusion.report, sentence)
+            patch.reached = True
             return theirs(self, *args, **kwargs)
         names = list(inspect.signature(type(self).forward).parameters)[1:]
-        return _run(swap, settings, **dict(zip(names, args, strict=False)), **kwargs)
+        return _run(patch, settings, **dict(zip(names, args, strict=False)), **kwargs)
 
-    stock = getattr(beneath, "__func__", None) is type(model).forward or isinstance(beneath, Swap)
+    stock = getattr(beneath, "__func__", None) is type(model).forward or isinstance(beneath, Patch)
     vars(forward)["calls_stock"] = stock or getattr(beneath, "calls_stock", False)
     vars(model).update(forward=MethodType(forward, model), _liger_dist_trl=True)
 
@@ -95,7 +95,7 @@ def _obstacle(settings: dict[str, Any], kwargs: dict[str, Any]) -> str | None:
 
 
 def _run(
-    swap: Any,
+    patch: Any,
     settings: dict[str, Any],
     *,
     labels: Any = None,
@@ -108,7 +108,7 @@ def _run(
 
     inputs = {key: it for key, it in inputs.items() if key not in ("fused_lm_head", "support_ids", "score_ids")}
     config, wanted, shifted = (
-        swap.module.config.get_text_config(),
+        patch.module.config.get_text_config(),
         set(settings["outputs"]),
         targets(labels, shift_labels),
     )
@@ -118,7 +118,7 @@ def _run(
     options = RowOptions(entropy="entropy" in wanted, accuracy="is_top1" in wanted, moments=moments)
     foresight: Foresight = "uniform" if wanted == _SFT else "rows"
     values, output = token_values(
-        swap, inputs | {"use_cache": False}, shifted, settings["temperature"], options, foresight
+        patch, inputs | {"use_cache": False}, shifted, settings["temperature"], options, foresight
     )
     mask, end = shifted.to(values.device) != -100, -1 if shift_labels is None else None
     fields = {name: values[row, :, :end] for name, row in _ROWS.items() if name in wanted}

@@ -11,33 +11,33 @@ from liger_dist._internals.attention import has_flash
 from liger_dist._internals.transformers import attention_implementation
 from liger_dist.blocks.attention import Heads
 from liger_dist.blocks.norm import Norm
-from liger_dist.modules.guard import check_bypass, fused_swap
+from liger_dist.memory.cost import Part, Precision, Scores
+from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.modules.norm import norm_of
 from liger_dist.modules.projection import projection_of
 from liger_dist.modules.rope import FusedRope
-from liger_dist.modules.swap import swaps
-from liger_dist.recognition.attend import is_plain_sdpa
-from liger_dist.recognition.attention import AttentionForm
-from liger_dist.recognition.dataflow import fill
-from liger_dist.recognition.trace import Declined
-from liger_dist.recompute.cost import Part, Precision, Scores
-from liger_dist.recompute.scope import Scope
+from liger_dist.patches.fused import check_bypass, fused_patch
+from liger_dist.patches.patch import patches
+from liger_dist.probe.attend import is_plain_sdpa
+from liger_dist.probe.attention import AttentionForm
+from liger_dist.probe.dataflow import fill
+from liger_dist.report import Declined
 
 
 class Attend(NamedTuple):
     """From q, k and v as (batch, heads, length, size) to the result as (batch, length, heads, size)."""
 
-    function: Callable[[Scope, Tensor, Tensor, Tensor], Tensor]
+    function: Callable[[CheckpointPolicy, Tensor, Tensor, Tensor], Tensor]
     light: bool  # whether it is known to keep no more than those four and a log-sum-exp, and to call no module
 
 
 def heads_of(form: AttentionForm, pre: Norm | None, dtype: torch.dtype) -> Heads:
     """Raises `Declined` unless calling each part would do just what the blocks do."""
-    if form.rope is not None or swaps(form.module):
-        fused_swap(form.module, FusedRope)
+    if form.rope is not None or patches(form.module):
+        fused_patch(form.module, FusedRope)
     else:
         check_bypass(form.module)
-    projection, cuts = projection_of(form.inward, dtype), form.cuts
+    projection, cuts = projection_of(form.in_proj, dtype), form.cuts
     widths = (cuts[0], cuts[1] - cuts[0], projection.outputs[0] - cuts[1]) if cuts else projection.outputs
     if cuts[2:] not in ((), (projection.outputs[0],)) or any(width <= 0 or width % form.size for width in widths):
         raise Declined("its projections are not cut into whole heads")
@@ -70,7 +70,7 @@ def its_function(form: AttentionForm, values: tuple[Any, ...], device: torch.dev
     (registry, choice), args, kwargs = form.attend
     function, args, kwargs = registry.get_interface(*fill(choice, values)), fill(args, values), fill(kwargs, values)
 
-    def attend(_: Scope, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(_: CheckpointPolicy, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return function(form.module, q, k, v, *args, **kwargs)[0]
 
     return Attend(attend, is_plain_sdpa(function, args, kwargs) and _has_kernel(device, dtype, form.size))

@@ -8,25 +8,25 @@ from torch import Tensor
 
 from liger_dist._internals.attention import has_flash
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
-from liger_dist.batches.masks import Mask
+from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.modules.attention import Attend
-from liger_dist.modules.guard import check_bypass
 from liger_dist.modules.rope import FusedRope
-from liger_dist.modules.swap import swap_of
 from liger_dist.ops._attention import Pattern, attend, attention_forward
-from liger_dist.recognition.attend import SINKS, backend_of, check_eager, check_options
-from liger_dist.recognition.attention import AttentionForm
-from liger_dist.recognition.dataflow import Attribute, fill
-from liger_dist.recognition.layer import HalfForm
-from liger_dist.recognition.trace import Declined
-from liger_dist.recompute.scope import Scope
+from liger_dist.patches.fused import check_bypass
+from liger_dist.patches.patch import patch_of
+from liger_dist.probe.attend import SINKS, backend_of, check_eager, check_options
+from liger_dist.probe.attention import AttentionForm
+from liger_dist.probe.dataflow import Attribute, fill
+from liger_dist.probe.layer import SublayerForm
+from liger_dist.report import Declined
+from liger_dist.tokens.masks import Mask
 
 
-def check_unobserved(half: HalfForm) -> None:
+def check_unobserved(half: SublayerForm) -> None:
     """Raises `Declined` unless a call of its attention module, if it has one, runs that module's forward alone."""
     if isinstance(form := half.attention, AttentionForm):
-        swap = swap_of(form.module, FusedRope)
-        check_bypass(form.module, swap.entry if swap is not None and swap.stand() else None)
+        patch = patch_of(form.module, FusedRope)
+        check_bypass(form.module, patch.entry if patch is not None and patch.ensure_installed() else None)
 
 
 def within_documents(
@@ -56,18 +56,20 @@ def within_documents(
     return Attend(partial(_ours, sinks, form.size**-0.5 if scale is None else float(scale), mask), mask.silent is None)
 
 
-def _ours(sinks: Tensor | None, scale: float, mask: Mask, scope: Scope, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _ours(
+    sinks: Tensor | None, scale: float, mask: Mask, policy: CheckpointPolicy, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
     rows, dtype = len(q), v.dtype  # under autocast, RoPE may have widened q and k
     q, k, v = (x.to(dtype).transpose(1, 2).flatten(0, 1) for x in (q, k, _silenced(v, mask)))
     pattern = Pattern(mask.documents, scale, window=mask.window)
-    with scope.no_attention(), unseen_by_selective_checkpoint():
-        known = _rebuildable(scope, pattern, q, k, v, sinks) if scope.rebuilds_all else scope.replayed()
+    with policy.no_attention(), unseen_by_selective_checkpoint():
+        known = _rebuildable(policy, pattern, q, k, v, sinks) if policy.rebuilds_all else policy.replayed()
         out, lse = attend(q, k, v, sinks, pattern, known)
-        scope.record(out, lse)
+        policy.record(out, lse)
     return out.unflatten(0, (rows, -1))
 
 
-def _rebuildable(scope: Scope, pattern: Pattern, *inputs: Any) -> tuple[Tensor, Tensor]:
+def _rebuildable(policy: CheckpointPolicy, pattern: Pattern, *inputs: Any) -> tuple[Tensor, Tensor]:
     """Attention's two results, with recipes that share one more run."""
     made: dict[int, Tensor] = {}
 
@@ -79,11 +81,13 @@ def _rebuildable(scope: Scope, pattern: Pattern, *inputs: Any) -> tuple[Tensor, 
     with torch.no_grad():
         results = result(0, *inputs), result(1, *inputs)
     for index, output in enumerate(results):
-        scope.rebuildable(output, partial(result, index), *inputs)
+        policy.rebuildable(output, partial(result, index), *inputs)
     return results
 
 
-def _their_flash(function: Any, options: dict[str, Any], mask: Mask, _: Scope, q: Tensor, k: Tensor, v: Tensor) -> Any:
+def _their_flash(
+    function: Any, options: dict[str, Any], mask: Mask, _: CheckpointPolicy, q: Tensor, k: Tensor, v: Tensor
+) -> Any:
     starts, longest = mask.documents.cu_seqlens.to(q.device), mask.documents.longest
     bounds = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": longest, "max_length_k": longest}
     return function(q, k, _silenced(v, mask), None, **options | bounds | {"position_ids": None})[0]
@@ -119,7 +123,7 @@ def update_cache(form: AttentionForm, values: tuple[Any, ...], mask: Mask | None
 
 
 def run_parts(
-    scope: Scope, form: AttentionForm, values: tuple[Any, ...], mask: Mask, within: Attend, x: Tensor
+    policy: CheckpointPolicy, form: AttentionForm, values: tuple[Any, ...], mask: Mask, within: Attend, x: Tensor
 ) -> Tensor:
     """What the module does, by calls of its children in its own order, for a half that has no blocks."""
     heads: list[Any] = [None] * 3
@@ -130,10 +134,10 @@ def run_parts(
         elif form.cuts:
             heads = list(module(x).tensor_split(form.cuts, -1)[:3])
         else:
-            heads[form.inward.index(module)] = module(x)
+            heads[form.in_proj.index(module)] = module(x)
     q, k, v = (y.reshape(*x.shape[:2], -1, form.size).transpose(1, 2) for y in heads)
     if form.rope is not None:
-        swap, rope = swap_of(form.module, FusedRope), form.rope.target
-        rope = rope if swap is not None and swap.applies() else rope.function
+        patch, rope = patch_of(form.module, FusedRope), form.rope.target
+        rope = rope if patch is not None and patch.applies() else rope.function
         q, k = rope(q, k, *tables_for(form, values, mask), **fill(form.rope.kwargs, values))
-    return form.outward(within.function(scope, q, *update_cache(form, values, mask, k, v)).flatten(2))
+    return form.out_proj(within.function(policy, q, *update_cache(form, values, mask, k, v)).flatten(2))

@@ -15,22 +15,22 @@ from liger_dist._internals.modules import children, own_tensor
 from liger_dist._internals.peft import LORA_ON_PARAMETER, acts_on_columns, kind_name
 from liger_dist._internals.transformers import GATE, chosen_experts
 from liger_dist.blocks.lora import Adapter
-from liger_dist.modules.gate import GuardedExperts
-from liger_dist.modules.guard import check_bypass
+from liger_dist.memory.cost import Part, Precision
+from liger_dist.memory.policy import CheckpointPolicy, current_policy
+from liger_dist.modules.gate import GatedExperts
 from liger_dist.modules.projection import adapters_of
-from liger_dist.modules.swap import Swap, swap_of
 from liger_dist.ops._dispatch import KERNEL_DTYPES
 from liger_dist.ops._experts import Form, begin, check, compute_dtype
 from liger_dist.ops._layer import ORDINARY
-from liger_dist.recognition.experts import WEIGHTS, recognise_experts
-from liger_dist.recognition.trace import Declined
-from liger_dist.recompute.cost import Part, Precision
-from liger_dist.recompute.scope import Scope, current
+from liger_dist.patches.fused import check_bypass
+from liger_dist.patches.patch import Patch, patch_of
+from liger_dist.probe.experts import WEIGHTS, recognise_experts
+from liger_dist.report import Declined
 
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
 
 
-class FusedExperts(GuardedExperts):
+class FusedExperts(GatedExperts):
     part = "experts"
 
     def __init__(self, module: nn.Module, form: Form) -> None:
@@ -73,8 +73,8 @@ class FusedExperts(GuardedExperts):
         plain = all(it is None or type(it) in ORDINARY for it in (*given, *weights))
         if not plain or not len(given) == len(args) + len(kwargs) == 3 or weights[0].dtype not in KERNEL_DTYPES:
             raise Declined("they have other inputs than usual, or tensors of a class or type that the op does not take")
-        (x, chosen, scores), scope = given, current() or Scope("keep", 0)
-        keeps = scope.level in ("keep", "lean")
+        (x, chosen, scores), policy = given, current_policy() or CheckpointPolicy("keep", 0)
+        keeps = policy.level in ("keep", "lean")
         form = replace(self.form, dtype=compute_dtype(x, weights[0]), keeps=keeps)
         try:
             check(form, chosen, x, scores, *weights)
@@ -84,14 +84,14 @@ class FusedExperts(GuardedExperts):
         factors = [factor for it, adapter in adapters for factor in _factors(it, adapter, form, len(weights[0]))]
         form = replace(form, adapted=tuple(adapter.output for _, adapter in adapters))
         if not keeps:
-            scope.reach("mlp")
-        with scope.no_attention(), unseen_by_selective_checkpoint():
-            scope.before_save()
+            policy.reach("mlp")
+        with policy.no_attention(), unseen_by_selective_checkpoint():
+            policy.before_save()
             out, finish = begin(form, chosen, x, scores, *weights, *factors)
-            scope.after_save()
-            if not scope.restore(out):
+            policy.after_save()
+            if not policy.restore(out):
                 finish()
-                scope.record(out)
+                policy.record(out)
         return out
 
     def cost_of(self, width: int, inner: int, choices: int, precision: Precision) -> Part:
@@ -114,7 +114,7 @@ def _factors(wrapper: nn.Module, adapter: Adapter, form: Form, experts: int) -> 
     return (a.mT, b) if acts_on_columns(wrapper) != form.transposed else (b.mT, a)
 
 
-class AdaptedExperts(Swap):
+class AdaptedExperts(Patch):
     """The outermost of PEFT's wrappers round experts, which would add a whole stack of deltas to their weights."""
 
     _wraps_anything = False
@@ -124,21 +124,21 @@ class AdaptedExperts(Swap):
         while kind_name(inner) == LORA_ON_PARAMETER:
             wrappers.append(inner)
             inner = children(inner)["base_layer"]
-        swap = swap_of(inner, FusedExperts)
-        if swap is not None and not self.removed and swap.applies():
+        patch = patch_of(inner, FusedExperts)
+        if patch is not None and not self.removed and patch.applies():
             try:
                 for module in wrappers[1:]:
                     check_bypass(module)
-                check_bypass(inner, swap.entry if swap.stand() else None)
+                check_bypass(inner, patch.entry if patch.ensure_installed() else None)
                 if any(wrapper.parameter_name not in WEIGHTS[:2] for wrapper in wrappers):
                     raise Declined("an adapter is on another of their parameters than the two weights")
-                return swap.run(args, kwargs, wrappers)
+                return patch.run(args, kwargs, wrappers)
             except Declined as reason:
-                swap.decline(reason)
+                patch.decline(reason)
         return self.stock(*args, **kwargs)
 
 
-def cover_adapters(module: nn.Module, beside: Swap) -> None:
+def cover_adapters(module: nn.Module, beside: Patch) -> None:
     """`module` stands where experts stood at `apply`. Adapters may come at any time."""
-    if kind_name(module) == LORA_ON_PARAMETER and swap_of(module, AdaptedExperts) is None:
+    if kind_name(module) == LORA_ON_PARAMETER and patch_of(module, AdaptedExperts) is None:
         AdaptedExperts(module).install(beside.fusion)

@@ -9,16 +9,16 @@ from torch.utils.checkpoint import checkpoint
 
 from liger_dist._internals.modules import blank
 from liger_dist._internals.transformers import GATE, experts_implementation
-from liger_dist.modules.guard import Guarded
+from liger_dist.memory.policy import current_policy
 from liger_dist.modules.mlp import gated_product
 from liger_dist.ops._glu import Activation
-from liger_dist.recognition.gate import recognise_gate
-from liger_dist.recompute.scope import current
+from liger_dist.patches.fused import FusedModule
+from liger_dist.probe.gate import recognise_gate
 from liger_dist.state.guard import Guard
 from liger_dist.state.saved import as_in_first_run
 
 
-class GuardedExperts(Guarded):
+class GatedExperts(FusedModule):
     """Their gate is a method, which the code of transformers' experts interface calls."""
 
     def _new_guard(self, *more: object) -> Guard | None:
@@ -29,7 +29,7 @@ class GuardedExperts(Guarded):
         return self._is_as_probed if is_parametrized(self.module) else super().is_as_probed()
 
 
-class FusedGate(GuardedExperts):
+class FusedGate(GatedExperts):
     """`inline` names the activation child, if forward does nothing but multiply its result."""
 
     part = "mlp"
@@ -51,8 +51,8 @@ class FusedGate(GuardedExperts):
         if not self.applies() or GATE in vars(module):
             return self.stock(*args, **kwargs)
         # PEFT's adapters are parametrizations for the length of one call, so a recompute would not find them.
-        if (scope := current()) is not None and scope.level == "mlp" and not is_parametrized(module):
-            scope.reach("mlp")
+        if (policy := current_policy()) is not None and policy.level == "mlp" and not is_parametrized(module):
+            policy.reach("mlp")
             # In one piece: nothing has shown that these experts treat each token alone.
             gated = as_in_first_run(self.guard(exact=False), partial(self._gated, module, **kwargs))
             return checkpoint(gated, *args, use_reentrant=False)

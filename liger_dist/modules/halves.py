@@ -13,16 +13,16 @@ from liger_dist.blocks.attention import Heads
 from liger_dist.blocks.halves import Body, Half, Output
 from liger_dist.blocks.norm import Norm, norm_cost
 from liger_dist.blocks.projection import Dense, Projection, unfit
+from liger_dist.memory.cost import Part, Precision
 from liger_dist.modules.attention import Shape, attention_cost, heads_of
 from liger_dist.modules.experts import FusedExperts
-from liger_dist.modules.guard import check_bypass, fused_swap
 from liger_dist.modules.mlp import FusedMlp
 from liger_dist.modules.norm import FusedNorm, norm_of
 from liger_dist.modules.projection import projection_of
-from liger_dist.modules.swap import swap_of
-from liger_dist.recognition.layer import HalfForm
-from liger_dist.recognition.trace import Declined
-from liger_dist.recompute.cost import Part, Precision
+from liger_dist.patches.fused import check_bypass, fused_patch
+from liger_dist.patches.patch import patch_of
+from liger_dist.probe.layer import SublayerForm
+from liger_dist.report import Declined
 
 
 class Blocks(NamedTuple):
@@ -33,27 +33,27 @@ class Blocks(NamedTuple):
 
     def projections(self) -> tuple[Projection, Projection]:
         body: Any = self.half.body
-        return body.inward if self.heads is None else self.heads.projection, body.outward
+        return body.in_proj if self.heads is None else self.heads.projection, body.out_proj
 
     def fetches(self) -> bool:
-        inward, outward = self.projections()
-        return inward.fetches or outward.fetches
+        in_proj, out_proj = self.projections()
+        return in_proj.fetches or out_proj.fetches
 
     def unshared(self) -> "Blocks":
         """For one call. See `Projection.unshared`."""
-        inward, outward = self.projections()
-        if not (inward.random or outward.random):
+        in_proj, out_proj = self.projections()
+        if not (in_proj.random or out_proj.random):
             return self
-        own = {"inward": inward.unshared()} if self.heads is None else {}
-        half = replace(self.half, body=replace(self.half.body, outward=outward.unshared(), **own))  # type: ignore[type-var]
-        return Blocks(self.heads and replace(self.heads, projection=inward.unshared()), half)
+        own = {"inward": in_proj.unshared()} if self.heads is None else {}
+        half = replace(self.half, body=replace(self.half.body, out_proj=out_proj.unshared(), **own))  # type: ignore[type-var]
+        return Blocks(self.heads and replace(self.heads, projection=in_proj.unshared()), half)
 
 
 class Routed(Declined):
     """The body is a mixture of experts. Those are one node, and its router and any shared expert run as they are."""
 
 
-def blocks_of(form: HalfForm, dtype: torch.dtype) -> Blocks | Declined:
+def blocks_of(form: SublayerForm, dtype: torch.dtype) -> Blocks | Declined:
     """The reason, unless calling each module would do just what the blocks do."""
     call, attention = form.calls[form.body], form.attention
     try:
@@ -62,26 +62,26 @@ def blocks_of(form: HalfForm, dtype: torch.dtype) -> Blocks | Declined:
         pre, post = _norm_among(form.calls[: form.body]), _norm_among(form.calls[form.body + 1 :])
         if attention is not None:
             heads = heads_of(attention, pre, dtype)
-            return Blocks(heads, _half(None, Output(projection_of([attention.outward], dtype)), post, form.scale))
-        if swap_of(call.module, FusedMlp) is None and any(map(_fused_experts, descendants(call.module))):
+            return Blocks(heads, _half(None, Output(projection_of([attention.out_proj], dtype)), post, form.scale))
+        if patch_of(call.module, FusedMlp) is None and any(map(_fused_experts, descendants(call.module))):
             raise Routed("")
         if call.kwargs or len(call.args) != 1 or call.part is not None:
             raise Declined("it is neither attention nor a gated MLP")
-        return Blocks(None, _half(pre, fused_swap(call.module, FusedMlp).body(dtype), post, form.scale))
+        return Blocks(None, _half(pre, fused_patch(call.module, FusedMlp).body(dtype), post, form.scale))
     except Declined as reason:
         return reason.with_traceback(None)
 
 
 def _half(pre: Norm | None, body: Body, post: Norm | None, scale: float) -> Half:
     """The last GEMM applies the scale if it can, which saves a pass in each direction."""
-    if post is None and type(outward := body.outward) is Dense and outward.biases[0] is None:
-        outward.factor, scale = scale, 1
+    if post is None and type(out_proj := body.out_proj) is Dense and out_proj.biases[0] is None:
+        out_proj.factor, scale = scale, 1
     return Half(pre, body, post, scale)
 
 
 def _fused_experts(module: nn.Module) -> bool:
-    swap = swap_of(module, FusedExperts)
-    return swap is not None and swap.obstacle() is None and chosen_experts(module) is None
+    patch = patch_of(module, FusedExperts)
+    return patch is not None and patch.obstacle() is None and chosen_experts(module) is None
 
 
 def _norm_among(calls: Sequence[Any]) -> Norm | None:
@@ -100,11 +100,11 @@ def _norm_among(calls: Sequence[Any]) -> Norm | None:
     return norms[0] if norms else None
 
 
-def check_tensors(form: HalfForm, blocks: Blocks, x: Tensor, autocast: bool) -> None:
+def check_tensors(form: SublayerForm, blocks: Blocks, x: Tensor, autocast: bool) -> None:
     (heads, half), width = blocks, x.shape[-1]
-    inward, outward = blocks.projections()
-    reason = inward.obstacle(x, autocast) or outward.obstacle(x, autocast)
-    if inward.inputs != width or outward.outputs[0] != width:
+    in_proj, out_proj = blocks.projections()
+    reason = in_proj.obstacle(x, autocast) or out_proj.obstacle(x, autocast)
+    if in_proj.inputs != width or out_proj.outputs[0] != width:
         reason = "its projections do not have the width of its input"
     sized = [(half.pre if heads is None else heads.pre, width), (half.post, width)]
     if heads is not None:
@@ -115,18 +115,18 @@ def check_tensors(form: HalfForm, blocks: Blocks, x: Tensor, autocast: bool) -> 
         if norm is not None and norm.width not in (None, size):
             reason = "a norm is made for another width"
     if reason is None and half.post is not None and x.dtype != torch.float32:
-        swap = next(filter(None, (swap_of(call.module, FusedNorm) for call in form.calls[form.body + 1 :])))
-        formula = swap.formula_for(x, [tensor for tensor in half.post[:2] if tensor is not None])
+        patch = next(filter(None, (patch_of(call.module, FusedNorm) for call in form.calls[form.body + 1 :])))
+        formula = patch.formula_for(x, [tensor for tensor in half.post[:2] if tensor is not None])
         reason = None if formula is not None and formula.dtype == x.dtype else "its last norm widens the stream's type"
     if reason is not None:
         raise Declined(reason)
 
 
-def half_cost(form: HalfForm, blocks: Blocks, precision: Precision) -> list[Part]:
+def half_cost(form: SublayerForm, blocks: Blocks, precision: Precision) -> list[Part]:
     """Of what comes before the body, the body, and the norm after it if there is one."""
     (heads, half), size = blocks, precision.compute
-    outward = half.body.outward
-    width, pre = outward.outputs[0], half.pre if heads is None else heads.pre
+    out_proj = half.body.out_proj
+    width, pre = out_proj.outputs[0], half.pre if heads is None else heads.pre
     before = (
         Part(width * precision.stream)
         if pre is None
@@ -136,15 +136,15 @@ def half_cost(form: HalfForm, blocks: Blocks, precision: Precision) -> list[Part
         body = half.body.cost(precision)
         body = replace(body, replayed=width * size * (half.post is not None))
     else:
-        module, inward = form.calls[form.body].module, heads.projection
+        module, in_proj = form.calls[form.body].module, heads.projection
         shape = Shape(heads.widths[0], sum(heads.widths), heads.widths[0] // heads.size)
         body = attention_cost(module, getattr(module, "config", None), shape, precision, described=True)
         before = replace(before, working=before.working + shape.projected * size)  # autograd holds their gradients
         body = replace(
             body,
-            kept=body.kept + inward.kept + outward.kept + sum(heads.widths[: len(heads.norms)]) * size,
-            temporary=max(inward.temporary, outward.temporary),
-            multiplied=width * shape.projected + outward.inputs * width,
+            kept=body.kept + in_proj.kept + out_proj.kept + sum(heads.widths[: len(heads.norms)]) * size,
+            temporary=max(in_proj.temporary, out_proj.temporary),
+            multiplied=width * shape.projected + out_proj.inputs * width,
         )
     after = [] if half.post is None else [norm_cost(width, size, 0, precision, half.post.settings[2])]
     return [replace(part, fused=True) for part in (before, body, *after)]

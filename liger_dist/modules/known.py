@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from liger_dist._internals.modules import MOVE, Snapshot, descendants
 from liger_dist._internals.transformers import kernel_functions
 from liger_dist.engines.zero3 import children_muted
-from liger_dist.modules.guard import Guarded
 from liger_dist.modules.halves import Blocks, blocks_of, check_tensors
-from liger_dist.modules.swap import Swap, swaps
 from liger_dist.ops._linear import linear_is_plain
-from liger_dist.recognition.layer import HalfForm
-from liger_dist.recognition.trace import Declined
+from liger_dist.patches.fused import FusedModule
+from liger_dist.patches.patch import Patch, patches
+from liger_dist.probe.layer import SublayerForm
+from liger_dist.report import Declined
 
 # Once a layer has changed twice running, so many checks go by before the next snapshot, which costs several of them.
 _REST = 32
@@ -23,13 +23,13 @@ _IS_AS_PROBED = methodcaller("is_as_probed")
 
 
 class _Entry(NamedTuple):
-    form: HalfForm  # whose identity is in the key
+    form: SublayerForm  # whose identity is in the key
     blocks: Blocks
     snapshot: Snapshot
-    guards: list[Guarded]  # they also watch what is not in the modules: the config, and the classes' code
+    guards: list[FusedModule]  # they also watch what is not in the modules: the config, and the classes' code
 
 
-class KnownBlocks(Swap):
+class KnownBlocks(Patch):
     """It stands in for what `.to()` calls, to let go of weights that this replaces."""
 
     slot = MOVE.uses
@@ -46,7 +46,7 @@ class KnownBlocks(Swap):
         self.entries.clear()
         return getattr(type(self.module), self.slot)(self.module, *args, **kwargs)
 
-    def checked(self, form: HalfForm, x: Tensor, autocast: torch.dtype | None, is_unit: bool) -> Blocks | Declined:
+    def checked(self, form: SublayerForm, x: Tensor, autocast: torch.dtype | None, is_unit: bool) -> Blocks | Declined:
         """The blocks for one call with this input, or the reason why there are none."""
         key = id(form), x.dtype, x.device, x.shape[-1], autocast, self.fusion.named_kernels
         if (entry := self.entries.get(key)) is not None:
@@ -68,7 +68,9 @@ class KnownBlocks(Swap):
             roots = [call.module for call in form.calls]
             roots += [it for root in roots for module in descendants(root) for it in kernel_functions(module)]
             snapshot = Snapshot(roots)
-            guards = [swap for module in snapshot.modules for swap in swaps(module) if isinstance(swap, Guarded)]
+            guards = [
+                patch for module in snapshot.modules for patch in patches(module) if isinstance(patch, FusedModule)
+            ]
             self.entries[key] = _Entry(form, blocks, snapshot, guards)
         return blocks.unshared()
 

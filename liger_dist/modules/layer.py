@@ -23,27 +23,26 @@ from liger_dist._internals.autograd import keeps_order, needs_order
 from liger_dist._internals.engines import is_fsdp_managed
 from liger_dist._internals.modules import children, descendants, parameters
 from liger_dist._internals.parallel import is_tensor_parallel
-from liger_dist.batches.masks import Mask, with_dense
 from liger_dist.engines.zero3 import children_muted
+from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.modules.attention import Attend, check_returns_no_weights, its_function, rope_tables
 from liger_dist.modules.documents import check_tables, check_unobserved, tables_for, within_documents
 from liger_dist.modules.experts import FusedExperts
-from liger_dist.modules.guard import NotFused, check_own_code
 from liger_dist.modules.halves import Blocks, Routed, blocks_of
 from liger_dist.modules.known import KnownBlocks
 from liger_dist.modules.steps import Step, run_steps, run_with_padded_attention, spread
-from liger_dist.modules.swap import Fusion, Swap, swap_of
 from liger_dist.modules.warm_up import warm_up
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
-from liger_dist.recognition.attention import AttentionForm
-from liger_dist.recognition.dataflow import fill
-from liger_dist.recognition.layer import HalfForm, LayerForm, describe, kind_of
-from liger_dist.recognition.probe import remembered
-from liger_dist.recognition.tokenwise import check_tokenwise, check_weights
-from liger_dist.recognition.trace import Declined
-from liger_dist.recompute.scope import Scope
-from liger_dist.report import set_path, starred
+from liger_dist.patches.fused import NotFused, check_own_code
+from liger_dist.patches.patch import Fusion, Patch, patch_of
+from liger_dist.probe.attention import AttentionForm
+from liger_dist.probe.dataflow import fill
+from liger_dist.probe.layer import LayerForm, SublayerForm, describe, kind_of
+from liger_dist.probe.samples import remembered
+from liger_dist.probe.tokenwise import check_tokenwise, check_weights
+from liger_dist.report import Declined, set_path, starred
 from liger_dist.state.guard import Guard
+from liger_dist.tokens.masks import Mask, with_dense
 
 _IS_LIGHT = attrgetter("light")
 
@@ -68,11 +67,11 @@ def _forget(layer: "weakref.ref[FusedLayer]") -> None:
         found.forget(True)
 
 
-class FusedLayer(Swap):
+class FusedLayer(Patch):
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
         self.is_unit = False  # of ZeRO-3
-        found = (name for name, module in layer.named_modules() if swap_of(module, FusedExperts))
+        found = (name for name, module in layer.named_modules() if patch_of(module, FusedExperts))
         self.experts = [name.replace(".base_layer", "") for name in found]  # their paths, outside PEFT's wrappers
         self._forms: dict[tuple[Any, ...], LayerForm] = {}
         self._known: dict[Any, Any] = {}  # what probes have shown
@@ -113,17 +112,17 @@ class FusedLayer(Swap):
         given |= {it.name: (tensor, tensor) for it in named if it.name == "position_embeddings"}
         return self.form((tensor, *given.values()), tuple(given))
 
-    def expected(self, *dtypes: torch.dtype) -> list[tuple[HalfForm, Blocks | Declined]]:
+    def expected(self, *dtypes: torch.dtype) -> list[tuple[SublayerForm, Blocks | Declined]]:
         """What each half would run as, in the first of the types that suits it. Raises `Declined` if there are none."""
 
-        def best(half: HalfForm) -> Blocks | Declined:
+        def best(half: SublayerForm) -> Blocks | Declined:
             found = (blocks_of(half, dtype) for dtype in dtypes)
             return next((it for it in found if isinstance(it, Blocks | Routed)), None) or blocks_of(half, dtypes[0])
 
         with children_muted(self.module):
             return [(half, best(half)) for half in self._halves(self.usual_form())]
 
-    def _halves(self, form: LayerForm) -> Sequence[HalfForm]:
+    def _halves(self, form: LayerForm) -> Sequence[SublayerForm]:
         if self.previous is not None:
             raise Declined("something had replaced its forward before `apply`", "undo that")
         if not keeps_order():
@@ -148,8 +147,13 @@ class FusedLayer(Swap):
         set_path(self.fusion.report, self.name, whole, routed)
 
     def prepared(
-        self, args: tuple[Any, ...] | None, kwargs: dict[str, Any], mask: Mask | None, scope: Scope | None, x: Tensor
-    ) -> tuple[Callable[[Scope, Tensor], Any], bool]:
+        self,
+        args: tuple[Any, ...] | None,
+        kwargs: dict[str, Any],
+        mask: Mask | None,
+        policy: CheckpointPolicy | None,
+        x: Tensor,
+    ) -> tuple[Callable[[CheckpointPolicy, Tensor], Any], bool]:
         """A call of the layer on `x` and `args`, or without those, on `hidden_states=x`; and whether only blocks run.
 
         `mask` is the one among the arguments. Without a scope it is stock's call. It holds the layer, for a recompute;
@@ -159,24 +163,31 @@ class FusedLayer(Swap):
         if mask is not None and mask.documents is None:
             args, kwargs = with_dense(args, kwargs, mask)
             x = x[:, :1].expand(*mask.shape, -1)  # in the shape that attention and RoPE's tables have
-        if scope is not None or mask is not None:
-            steps = self._steps(*spread(args, kwargs, x), mask, fused=scope is not None)
-        if scope is not None and torch.is_grad_enabled():
+        if policy is not None or mask is not None:
+            steps = self._steps(*spread(args, kwargs, x), mask, fused=policy is not None)
+        if policy is not None and torch.is_grad_enabled():
             self.report(steps)
-            if type(steps) is list and self.fusion.first_time((type(self.module), scope.level)):
-                warm_up(scope, [(it.blocks, it.tables) for it in steps if isinstance(it.blocks, Blocks)], x)
+            if type(steps) is list and self.fusion.first_time((type(self.module), policy.level)):
+                warm_up(policy, [(it.blocks, it.tables) for it in steps if isinstance(it.blocks, Blocks)], x)
         light = type(steps) is list and (mask is None or mask.documents is not None) and all(map(_IS_LIGHT, steps))
         return partial(run_steps if light else self._forward, self.module, steps, args, kwargs, mask), light
 
     def _forward(
-        self, layer: nn.Module, steps: Any, args: Any, kwargs: dict[str, Any], mask: Any, scope: Scope, x: Tensor
+        self,
+        layer: nn.Module,
+        steps: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        mask: Any,
+        policy: CheckpointPolicy,
+        x: Tensor,
     ) -> Any:
         with self._muted():
             if type(steps) is not list or (mask is None and all(isinstance(it.blocks, Declined) for it in steps)):
                 return self._stock_call(args, kwargs, x, mask)
             if mask is not None and mask.documents is None:
-                return run_with_padded_attention(layer, steps, args, kwargs, mask.batch, scope, x)
-            return run_steps(layer, steps, args, kwargs, mask, scope, x)
+                return run_with_padded_attention(layer, steps, args, kwargs, mask.batch, policy, x)
+            return run_steps(layer, steps, args, kwargs, mask, policy, x)
 
     def _muted(self) -> Any:
         return children_muted(self.module) if self.is_unit else nullcontext()
@@ -225,7 +236,7 @@ class FusedLayer(Swap):
             raise Declined(f"in {starred(self.name)}, {reason}", reason.remedy) from None
         return guard
 
-    def _check_tokenwise(self, halves: Sequence[HalfForm], width: int, padded: bool, weights: Any) -> None:
+    def _check_tokenwise(self, halves: Sequence[SublayerForm], width: int, padded: bool, weights: Any) -> None:
         """What the blocks can run is tokenwise, and anything else is probed. With `padded`, attention need not be."""
         inside = descendants(self.module)
         if needs_order() and any(map(is_tensor_parallel, inside)):  # one rank may have a hook, say
@@ -237,7 +248,7 @@ class FusedLayer(Swap):
             if own_code and not (padded and half.attention is not None):
                 check_tokenwise(half, width, weights)
 
-    def _within(self, half: HalfForm, values: tuple[Any, ...], mask: Mask, dtype: torch.dtype) -> Attend | None:
+    def _within(self, half: SublayerForm, values: tuple[Any, ...], mask: Mask, dtype: torch.dtype) -> Attend | None:
         if isinstance(half.attention, str):
             raise Declined(f"of its {type(half.calls[half.body].module).__name__}, {half.attention}")
         for index, call in enumerate(half.calls):
@@ -266,7 +277,9 @@ class FusedLayer(Swap):
         except Declined as reason:
             return reason.with_traceback(None)
 
-    def _step(self, half: HalfForm, values: tuple[Any, ...], mask: Mask | None, autocast: Any, obstacle: Any) -> "Step":
+    def _step(
+        self, half: SublayerForm, values: tuple[Any, ...], mask: Mask | None, autocast: Any, obstacle: Any
+    ) -> "Step":
         x, form, tables = values[0], half.attention, None
         blocks = obstacle or self._blocks.checked(half, x, autocast, self.is_unit)
         if mask is not None and type(blocks) is not Blocks:

@@ -18,20 +18,20 @@ from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.blocks.mlp import GatedMlp, Mlp, SquaredReluMlp
 from liger_dist.engines.live import weights_of
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit, under_zero3
-from liger_dist.modules.guard import Guarded, check_own_code
+from liger_dist.memory.cost import Part, Precision
+from liger_dist.memory.pending import expect_recompute
+from liger_dist.memory.policy import current_policy
 from liger_dist.modules.projection import linear_costs, projection_of
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._glu import Activation
 from liger_dist.ops._linear import native_linear
 from liger_dist.ops._order import set_gradient_order
 from liger_dist.ops._relu_squared import relu_squared
-from liger_dist.recognition.mlp import ACTIVATIONS, MlpForm, recognise_mlp
-from liger_dist.recognition.probe import RANKS
-from liger_dist.recognition.tokenwise import check_projection
-from liger_dist.recognition.trace import Declined
-from liger_dist.recompute.cost import Part, Precision
-from liger_dist.recompute.pending import expect_recompute
-from liger_dist.recompute.scope import current
+from liger_dist.patches.fused import FusedModule, check_own_code
+from liger_dist.probe.mlp import ACTIVATIONS, MlpForm, recognise_mlp
+from liger_dist.probe.samples import RANKS
+from liger_dist.probe.tokenwise import check_projection
+from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
 from liger_dist.state.saved import as_in_first_run
 
@@ -51,7 +51,7 @@ def _is_plain(x: Tensor) -> bool:
     return type(x) is Tensor and x.dtype in KERNEL_DTYPES and not x.is_nested and (x.is_cuda or x.is_cpu)
 
 
-class FusedMlp(Guarded):
+class FusedMlp(FusedModule):
     part = "mlp"
 
     def __init__(self, module: nn.Module, form: MlpForm) -> None:
@@ -71,17 +71,17 @@ class FusedMlp(Guarded):
             return self.stock(*args, **kwargs)
         if kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or x.dim() not in RANKS:
             return self.unusual(*args, **kwargs)
-        scope = current()
-        if scope is None:
+        policy = current_policy()
+        if policy is None:
             return self.by_children(x)
         if (body := self._body_for(x)) is not None:
-            output = run_halves(scope, [Half(None, body)], None, x)
+            output = run_halves(policy, [Half(None, body)], None, x)
             set_gradient_order(body.gradient_order(), output)
             return output
-        if scope.level != "mlp":
+        if policy.level != "mlp":
             return self.by_children(x)
-        scope.reach("mlp")
-        return self._recomputed(x, scope.tile_tokens)
+        policy.reach("mlp")
+        return self._recomputed(x, policy.tile_tokens)
 
     def _recomputed(self, x: Tensor, tile_tokens: int) -> Tensor:
         guard = self.guard(exact=False)
@@ -101,7 +101,7 @@ class FusedMlp(Guarded):
         """Why the children, which run their own code, must get all tokens at once."""
         try:
             check_own_code(list(self.module.modules())[1:], self.fusion)
-            for name in (*self.form.inward, self.form.down):
+            for name in (*self.form.in_proj, self.form.down):
                 check_projection(children(self.module)[name], partial(weights_of, self.module))
         except Declined as reason:
             return reason.with_traceback(None)
@@ -110,11 +110,11 @@ class FusedMlp(Guarded):
     def body(self, dtype: torch.dtype) -> Mlp:
         """Raises `Declined` unless the children are projections."""
         form, inside = self.form, children(self.module)
-        inward = projection_of([inside[name] for name in form.inward], dtype)
-        outward = projection_of([inside[form.down]], dtype)
+        in_proj = projection_of([inside[name] for name in form.in_proj], dtype)
+        out_proj = projection_of([inside[form.down]], dtype)
         if form.activation is None:
-            return SquaredReluMlp(inward, outward)
-        return GatedMlp(inward, outward, form.activation, form.gate_first)
+            return SquaredReluMlp(in_proj, out_proj)
+        return GatedMlp(in_proj, out_proj, form.activation, form.gate_first)
 
     def _body_for(self, x: Tensor) -> Mlp | None:
         autocast = autocast_dtype(x)
@@ -125,16 +125,18 @@ class FusedMlp(Guarded):
         except Declined:
             return None
         # Under no_grad the children run, and a reentrant checkpoint needs the same dropout in its recompute.
-        fits = x.shape[-1] == body.inward.inputs and not (body.inward.random or body.outward.random)
-        return body if fits and not any(it.obstacle(x, bool(autocast)) for it in (body.inward, body.outward)) else None
+        fits = x.shape[-1] == body.in_proj.inputs and not (body.in_proj.random or body.out_proj.random)
+        return (
+            body if fits and not any(it.obstacle(x, bool(autocast)) for it in (body.in_proj, body.out_proj)) else None
+        )
 
     def by_children(self, x: Tensor) -> Tensor:
         """The children are called as modules, so any adapter, quantised layer or hook of an engine runs."""
         inside = children(self.module)
-        projected = [inside[name](x) for name in self.form.inward]
+        projected = [inside[name](x) for name in self.form.in_proj]
         product = _product(self.form, *projected)
-        if (scope := current()) is not None:
-            scope.rebuildable(product, partial(_product, self.form), *projected)
+        if (policy := current_policy()) is not None:
+            policy.rebuildable(product, partial(_product, self.form), *projected)
         return inside[self.form.down](product)
 
     def cost(self, width: int, precision: Precision) -> Part | None:
@@ -142,15 +144,15 @@ class FusedMlp(Guarded):
             return self.body(precision.dtype).cost(precision)
         except Declined:
             inside = children(self.module)
-        *inward, down = everything = [
-            linear_costs(inside[name], precision)[0] for name in (*self.form.inward, self.form.down)
+        *in_proj, down = everything = [
+            linear_costs(inside[name], precision)[0] for name in (*self.form.in_proj, self.form.down)
         ]
-        inner, projected = down.inputs * precision.compute, sum(it.outputs for it in inward) * precision.compute
+        inner, projected = down.inputs * precision.compute, sum(it.outputs for it in in_proj) * precision.compute
         # The gradients of the product and of its factors.
         working = inner + max(projected, *(it.working for it in everything))
         working = max(working, glu_temporaries(down.inputs, precision))
         kept, copies = sum(it.kept for it in everything), sum(it.copy for it in everything)
-        multiplied = sum(it.inputs * it.outputs for it in inward)
+        multiplied = sum(it.inputs * it.outputs for it in in_proj)
         part = Part(projected + kept, copies + inner * (not down.kept), working, multiplied=multiplied)
         return replace(part, tiles="whole" if self._has_collectives() or self._tile_obstacle() else "children")
 

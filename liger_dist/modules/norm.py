@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from liger_dist._internals.autograd import keeps_order
 from liger_dist._internals.modules import own_tensor
 from liger_dist.blocks.norm import Norm, norm_cost
-from liger_dist.modules.guard import Guarded, fused_swap
+from liger_dist.memory.cost import Part, Precision
+from liger_dist.memory.policy import current_policy
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._layer import ORDINARY
-from liger_dist.recognition.norm import NormFormula, recognise_norm
-from liger_dist.recognition.probe import RANKS, isolated
-from liger_dist.recognition.trace import Declined
-from liger_dist.recompute.cost import Part, Precision
-from liger_dist.recompute.scope import current
+from liger_dist.patches.fused import FusedModule, fused_patch
+from liger_dist.probe.norm import NormFormula, recognise_norm
+from liger_dist.probe.samples import RANKS, isolated
+from liger_dist.report import Declined
 
 
-class FusedNorm(Guarded):
+class FusedNorm(FusedModule):
     """`names` are the attributes that hold the formula's parameters. `width` is None if the module takes any."""
 
     part = "norm"
@@ -48,10 +48,10 @@ class FusedNorm(Guarded):
         if formula is None:
             return self.unusual(x) if x.numel() else self.stock(x)
         output = formula(x, *parameters)
-        if (scope := current()) is not None and x.dim() < 4:  # a per-head norm feeds RoPE, which saves nothing
-            if scope.level != "layer" and dist.is_initialized():  # an engine may free the weights before the rebuild
+        if (policy := current_policy()) is not None and x.dim() < 4:  # a per-head norm feeds RoPE, which saves nothing
+            if policy.level != "layer" and dist.is_initialized():  # an engine may free the weights before the rebuild
                 parameters = [parameter.detach().clone() for parameter in parameters]
-            scope.rebuildable(output, formula, x, *parameters)
+            policy.rebuildable(output, formula, x, *parameters)
         return output
 
     def formula_for(self, x: Tensor, parameters: list[Any]) -> NormFormula | None:
@@ -83,13 +83,13 @@ class FusedNorm(Guarded):
 
 def norm_of(module: nn.Module) -> Norm:
     """Raises `Declined` unless calling `module` would do just what the block does."""
-    swap = fused_swap(module, FusedNorm)
-    formula = swap.formula
+    patch = fused_patch(module, FusedNorm)
+    formula = patch.formula
     if formula.kind not in ("rms", "layer"):
         raise Declined("a norm is neither RMSNorm nor LayerNorm")
-    weight, bias, *_ = *[own_tensor(module, name) for name in swap.names], None, None
-    if swap.names and weight is None:
+    weight, bias, *_ = *[own_tensor(module, name) for name in patch.names], None, None
+    if patch.names and weight is None:
         raise Declined("a norm has lost its weight since `apply`", "call `apply` again")
     return Norm(
-        weight, bias, (formula.eps, formula.offset, formula.kind == "layer", formula.cast == "before"), swap.width
+        weight, bias, (formula.eps, formula.offset, formula.kind == "layer", formula.cast == "before"), patch.width
     )

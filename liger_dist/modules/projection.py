@@ -16,12 +16,12 @@ from liger_dist._shadow import shadowed
 from liger_dist.blocks.four_bit import FourBit
 from liger_dist.blocks.lora import Adapted, Adapter
 from liger_dist.blocks.projection import Dense, Projection
-from liger_dist.modules.guard import check_bypass, check_own_code
-from liger_dist.modules.swap import Fusion
+from liger_dist.memory.cost import Precision
 from liger_dist.ops._linear import linear_is_plain
-from liger_dist.recognition.mlp import features
-from liger_dist.recognition.trace import Declined
-from liger_dist.recompute.cost import Precision
+from liger_dist.patches.fused import check_bypass, check_own_code
+from liger_dist.patches.patch import Fusion
+from liger_dist.probe.mlp import features
+from liger_dist.report import Declined
 
 
 def projection_of(modules: Sequence[nn.Module], dtype: torch.dtype) -> Projection:

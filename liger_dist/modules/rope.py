@@ -6,14 +6,14 @@ from typing import Any
 from torch import nn
 
 from liger_dist._internals.transformers import kernel_functions
-from liger_dist.modules.guard import Guarded
-from liger_dist.modules.swap import Fusion, own_forward
-from liger_dist.recognition.rope import rebound
-from liger_dist.recognition.rope_call import last_refusal
-from liger_dist.recognition.trace import Declined
+from liger_dist.patches.fused import FusedModule
+from liger_dist.patches.patch import Fusion, own_forward
+from liger_dist.probe.rope import rebound
+from liger_dist.probe.rope_call import last_refusal
+from liger_dist.report import Declined
 
 
-class FusedRope(Guarded):
+class FusedRope(FusedModule):
     part = "rope"
 
     @classmethod

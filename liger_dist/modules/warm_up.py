@@ -9,16 +9,16 @@ from torch import Tensor
 from liger_dist.blocks.attention import before_attention
 from liger_dist.blocks.gradients import Gradients
 from liger_dist.blocks.halves import Half, run_halves
+from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.modules.halves import Blocks
 from liger_dist.ops._dispatch import compile_ahead
-from liger_dist.recompute.scope import Scope
 
 
-def warm_up(scope: Scope, steps: Sequence[tuple[Blocks, Any]], x: Tensor) -> None:
+def warm_up(policy: CheckpointPolicy, steps: Sequence[tuple[Blocks, Any]], x: Tensor) -> None:
     """`steps` has RoPE's tables beside each half. Attention is left out, and no parameter gets a gradient."""
 
     def run() -> None:
-        own, waiting, attended = Scope(scope.level, scope.tile_tokens), list[Half](), None
+        own, waiting, attended = CheckpointPolicy(policy.level, policy.tile_tokens), list[Half](), None
         start = stream = x.detach().contiguous().requires_grad_()
         for (heads, half), tables in steps:
             if heads is not None:

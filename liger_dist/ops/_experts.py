@@ -145,7 +145,7 @@ class _Stack:
             self._low_grads[at] = self._routing.narrow_product(grad, self._tensors[at + 1].mT)
         return self._low_grads[at]
 
-    def carry_back(self, grad: Tensor) -> Tensor:
+    def input_grad(self, grad: Tensor) -> Tensor:
         out = self._routing.product(grad, self._matrices().mT)
         for at in self._pairs:
             self._routing.narrow_product(self._low_grad(grad, at), self._tensors[at].mT, out)
@@ -212,7 +212,7 @@ def _backward(
     scores, projected = scores.contiguous(), first.forward(routing.rows(x, form.dtype)) if kept is None else kept
     incoming, through = routing.rows(grad, form.dtype), needs[0] or needs[1] or needs[4] or first.trained(needs)
     if through:
-        inner, of_projected = second.carry_back(incoming), projected if kept is None else torch.empty_like(projected)
+        inner, of_projected = second.input_grad(incoming), projected if kept is None else torch.empty_like(projected)
         found[1] = routing.gated_backward(
             form.gate, projected, gate_up_bias, scores, inner, of_projected, second.trained(needs)
         )
@@ -231,7 +231,7 @@ def _backward(
         first.add_gradients(routing.rows(x, form.dtype), of_projected, needs, found)
     if needs[0]:
         found[0] = x.new_empty(x.shape)
-        routing.combine(first.carry_back(of_projected), None, None, found[0])
+        routing.combine(first.input_grad(of_projected), None, None, found[0])
     return [each if need else None for each, need in zip(found, needs, strict=True)]
 
 

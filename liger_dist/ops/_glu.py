@@ -83,7 +83,7 @@ def carried_through_glu(
     """
     fits = kernels("hopper").fits(grad, weight, *more, *projected, *(it for it in results if it is not None))
     if fits:
-        kernels("glu_gemm").carry_back(grad, weight, factor, more, projected, results, activation, dropout)
+        kernels("glu_gemm").input_grad(grad, weight, factor, more, projected, results, activation, dropout)
     return fits
 
 

@@ -83,7 +83,7 @@ class HeadGradients:
         return other
 
     def finish(self, factor: Tensor | None) -> tuple[Tensor | None, ...]:
-        """The gradients times `factor`, in their tensors' types. This spends the buffers."""
+        """The gradients times `factor`, in their tensors' types. This overwrites the buffers."""
         weight = None if self._weight is None else self._weight.finish(factor)
         grads = _scaled(self._hidden, factor), weight, _scaled(self._bias, factor)
         return tuple(None if grad is None else grad.to(dtype) for grad, dtype in zip(grads, self._dtypes, strict=True))

@@ -10,9 +10,9 @@ from liger_dist._internals.compiled_autograd import Replay
 from liger_dist._internals.tracing import is_traced, keeps_graph
 from liger_dist.ops._cross_entropy_rows import CrossEntropyRows, RowOptions
 from liger_dist.ops._dispatch import kernels, math_dtype, without_autocast
+from liger_dist.ops._donation import aliases, donated, with_those_of_aliases
 from liger_dist.ops._head import Shard
 from liger_dist.ops._layer import Node, differentiate
-from liger_dist.ops._spending import aliases, spent, with_those_of_aliases
 from liger_dist.ops._tokens import Labels, Tokens
 from liger_dist.ops._vocabulary_parallel import ShardRows
 
@@ -82,7 +82,7 @@ class _Loss(Node):
     @staticmethod
     def _by_kernel(ctx: Any, grad: Tensor) -> Tensor:
         (logits,) = ctx.saved_tensors
-        over = _given_up(ctx, logits) or spent(ctx, logits) is not None
+        over = _given_up(ctx, logits) or donated(ctx, logits) is not None
         flat = logits.reshape(-1, logits.shape[-1])
         grads, seeds = flat if over else flat.new_empty(flat.shape), grad.reshape(-1) if grad.ndim > 1 else grad
         kernels("cross_entropy").rows(

@@ -13,7 +13,7 @@ _BITS = 0xFFFFFFFF
 _MOST_RANK = 64  # beyond it cuBLAS is faster, unless there is dropout
 
 
-class Form(NamedTuple):
+class LowRankForm(NamedTuple):
     width: int
     rank: int
     offset: int  # of its columns in the narrow matrix
@@ -21,13 +21,13 @@ class Form(NamedTuple):
     threshold: int = 0  # of 2 ** 31: the probability that an element of the wide matrix is dropped
 
 
-class Job(NamedTuple):
+class LowRankJob(NamedTuple):
     wide: Tensor
     low: Tensor
     matrix: Tensor
     seed: int
     factor: float
-    form: Form
+    form: LowRankForm
 
 
 class Dropout(NamedTuple):
@@ -47,7 +47,7 @@ def draw_seed(device: torch.device) -> int:
     return hash((generator.initial_seed(), offset)) % 2**62 | 2**62
 
 
-def multiply(kind: Literal["shrink", "collect", "expand", "sum"], jobs: Sequence[Job], first: int = 0) -> None:
+def multiply(kind: Literal["shrink", "collect", "expand", "sum"], jobs: Sequence[LowRankJob], first: int = 0) -> None:
     """With W the matrix as (width, rank), each times its factor. `first` is the number of the first row, for dropout.
 
     shrink: `low = dropout(wide) @ W`. collect: `W = dropout(wide).T @ low`. expand: `wide = dropout(low @ W.T)`, where
@@ -66,7 +66,7 @@ def multiply(kind: Literal["shrink", "collect", "expand", "sum"], jobs: Sequence
         module.run(kind, jobs[start : start + module.SLOTS], first, kind == "sum" and start > 0)
 
 
-def _multiply(kind: str, job: Job, first: int, add: bool) -> None:
+def _multiply(kind: str, job: LowRankJob, first: int, add: bool) -> None:
     wide, low, matrix, seed, factor, (width, rank, offset, tall, threshold) = job
     low, matrix = low[:, offset : offset + rank], matrix if tall else matrix.T
     matrix = matrix if kind == "collect" else matrix.to(wide.dtype)

@@ -8,10 +8,10 @@ import torch
 
 from liger_dist.config import Config
 from liger_dist.engines.engine import Footprint, Parameters
+from liger_dist.memory.cost import BatchShape, Cost, Layer, layer_cost
 from liger_dist.ops._chunks import formula_rows, largest_chunk
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS, Head
 from liger_dist.ops._head_gradients import SLAB_BYTES
-from liger_dist.recompute.cost import Batch, Cost, Layer, layer_cost
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Outline:
     kernels: bool  # False where the ops take their PyTorch paths, which have fp32 temporaries
 
 
-class Call(NamedTuple):
+class StackCall(NamedTuple):
     """One forward through one stack of layers."""
 
     stack: int
-    batch: Batch
+    batch: BatchShape
     accumulating: bool = False  # the gradients of an earlier batch are there
     repeated: bool = False  # the stack runs more than once before backward, so autograd sums whole gradients
     followed: bool = False  # and this is not its last run
@@ -72,7 +72,7 @@ class Moment(NamedTuple):
 class Estimate:
     """The moments of one call. Those of the layers and of the loss leave out what earlier layers have kept."""
 
-    def __init__(self, outline: Outline, footprint: Footprint, config: Config, call: Call) -> None:
+    def __init__(self, outline: Outline, footprint: Footprint, config: Config, call: StackCall) -> None:
         self.outline, self.footprint, self.config, self.call = outline, footprint, config, call
         self.layers = list(outline.stacks[call.stack])
         self.head = outline.head if call.stack == outline.main else None

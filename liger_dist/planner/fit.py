@@ -14,22 +14,22 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from liger_dist._internals.parallel import ulysses
-from liger_dist.batches.masks import Mask
 from liger_dist.config import parse_bytes
 from liger_dist.engines.engine import Engine, Optimizer
 from liger_dist.engines.live import LiveEngine, watch_engines, weights_of
 from liger_dist.head.call import thread
-from liger_dist.modules.swap import Fusion
+from liger_dist.memory.cost import BatchShape, Precision
+from liger_dist.memory.host import host_memory_available, local_ranks
 from liger_dist.ops._dispatch import autocast_dtype, on_triton
+from liger_dist.patches.patch import Fusion
 from liger_dist.planner.agreement import Agreement
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
-from liger_dist.planner.estimate import Call, Estimate
+from liger_dist.planner.estimate import Estimate, StackCall
 from liger_dist.planner.foreign import ModuleReader
 from liger_dist.planner.outline import outline_of
-from liger_dist.recognition.stacks import can_recompute, stacks_of
-from liger_dist.recompute.cost import Batch, Precision
-from liger_dist.recompute.host import host_memory_available, local_ranks
+from liger_dist.probe.stacks import can_recompute, stacks_of
 from liger_dist.report import note, say, withdraw
+from liger_dist.tokens.masks import Mask
 
 # On a GPU, and not there yet in the first forward: cuBLAS's workspaces for this thread and for backward's. Later it is
 # room for blocks that the allocator hands out larger than they were asked for.
@@ -48,14 +48,14 @@ _NO_ENGINE = (
 class _Run:
     """A call of a stack that has been planned."""
 
-    call: Call
+    call: StackCall
     levels: Sequence[str]
     kept: int
     position: int = -1  # of the layer that ran last
-    scope: Any = None  # a weak reference to that layer's scope, which lives until its backward
+    policy: Any = None  # a weak reference to that layer's scope, which lives until its backward
 
     def waiting(self) -> bool:
-        return self.scope is not None and self.scope() is not None
+        return self.policy is not None and self.policy() is not None
 
 
 class Fit:
@@ -68,7 +68,7 @@ class Fit:
         self._survey: _Survey | None = None
         self._runs: list[_Run] = []  # that wait for their backward
         self._thread = threading.local()  # its `running` calls by stack, and its `latest`
-        self._expected: list[Call] | None = None  # the calls of the step before
+        self._expected: list[StackCall] | None = None  # the calls of the step before
         self._slowest: dict[int, tuple[int, ...]] = {}
         self._agreements: dict[int, Agreement] = {}  # by stack. They outlast a survey, which one rank may renew alone.
 
@@ -99,11 +99,11 @@ class Fit:
             )
         return run.levels[position]
 
-    def run(self, scope: Any, call: Callable[[], Any], device: torch.device) -> Any:
-        """Run the layer whose level this thread asked for last. `scope` lives until that one's backward."""
+    def run(self, policy: Any, call: Callable[[], Any], device: torch.device) -> Any:
+        """Run the layer whose level this thread asked for last. `policy` lives until that one's backward."""
         if (run := vars(self._thread).pop("latest", None)) is None:
             return call()
-        run.scope, agreement = weakref.ref(scope), self._agreements[run.call.stack]
+        run.policy, agreement = weakref.ref(policy), self._agreements[run.call.stack]
         if run.position not in agreement.unwatched:
             return call()
         known = len(agreement.groups)
@@ -126,13 +126,13 @@ class Fit:
         rows = len(hidden) if hidden.ndim > 2 else 1
         mask = next((value for value in others if type(value) is Mask), None)
         documents = survey.config.attention and not masked
-        batch = Batch(
+        batch = BatchShape(
             rows, hidden.shape[:-1].numel() // max(rows, 1), masked or mask is not None, documents, survey.split
         )
         if mask is not None and mask.documents is None:
-            batch = Batch(*mask.shape, padded=True, share=batch.tokens / (mask.shape[0] * mask.shape[1]))
+            batch = BatchShape(*mask.shape, padded=True, share=batch.tokens / (mask.shape[0] * mask.shape[1]))
         repeated = any(run.call.stack == stack for run in held)
-        call = Call(stack, batch, survey.live.accumulating(), repeated, constant=not hidden.requires_grad)
+        call = StackCall(stack, batch, survey.live.accumulating(), repeated, constant=not hidden.requires_grad)
         allowed = CHOICES[: 2 if not may_recompute else 4 if hidden.is_cuda else 3]
         beside = sum(run.kept for run in held)
         if hidden.is_cuda:  # whatever else is there: another model, a cache, gradients that wait to be reduced
@@ -157,7 +157,7 @@ class Fit:
         self._runs = [*held, _Run(call, levels, kept)]
         return self._runs[-1]
 
-    def _choose(self, call: Call, allowed: tuple[str, ...], beside: int) -> tuple[str, ...] | None:
+    def _choose(self, call: StackCall, allowed: tuple[str, ...], beside: int) -> tuple[str, ...] | None:
         """Leave room for the calls that came after this one in the step before."""
         survey = self._survey
         assert survey is not None
@@ -180,7 +180,7 @@ class Fit:
             return survey.thriftiest(call, allowed)
         return None
 
-    def _announce(self, call: Call, levels: Sequence[str], peak: int) -> None:
+    def _announce(self, call: StackCall, levels: Sequence[str], peak: int) -> None:
         """The first plan of a stack, and then only those that go a good deal further than any before."""
         assert self._survey is not None
         steps = sum(map(CHOICES.index, levels))
@@ -194,7 +194,7 @@ class Fit:
                 f"and expects a peak of {size(peak)} with a budget of {size(self._survey.budget)}"
             )
 
-    def _shortfall(self, call: Call, allowed: tuple[str, ...], beside: int) -> str:
+    def _shortfall(self, call: StackCall, allowed: tuple[str, ...], beside: int) -> str:
         survey = self._survey
         assert survey is not None
         rows, length, *_ = call.batch
@@ -264,29 +264,31 @@ class _Survey:
     def outdated(self, hidden: Tensor) -> bool:
         return self.refused or self._read_state(hidden) != self._state
 
-    def estimate(self, call: Call) -> Estimate:
+    def estimate(self, call: StackCall) -> Estimate:
         return Estimate(self.outline, self.footprint, self.config, call)
 
-    def thriftiest(self, call: Call, allowed: tuple[str, ...]) -> tuple[str, ...]:
+    def thriftiest(self, call: StackCall, allowed: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(self.estimate(call).uniform(allowed[-1]))
 
     def _read_state(self, hidden: Tensor) -> tuple[Any, ...]:
         losses = [name for name, part in self._report.fused.items() if part == "loss"], _builds_logits()
         return hidden.dtype, hidden.device, autocast_dtype(hidden), losses, self.live.fingerprint()
 
-    def _plan(self, call: Call, later: tuple[Call, ...], allowed: tuple[str, ...], room: int) -> tuple[str, ...] | None:
+    def _plan(
+        self, call: StackCall, later: tuple[StackCall, ...], allowed: tuple[str, ...], room: int
+    ) -> tuple[str, ...] | None:
         calls = [call, *(each._replace(accumulating=call.accumulating) for each in later)]
         calls = [c._replace(followed=any(d.stack == c.stack for d in calls[i + 1 :])) for i, c in enumerate(calls)]
         levels = fastest([self.estimate(each) for each in calls], allowed, room)
         return None if levels is None else tuple(levels[: len(self.outline.stacks[call.stack])])
 
-    def _weigh(self, call: Call, levels: tuple[str, ...]) -> tuple[int, int]:
+    def _weigh(self, call: StackCall, levels: tuple[str, ...]) -> tuple[int, int]:
         """What the call leaves for backward, and its peak."""
         estimate = self.estimate(call)
         kept = sum(estimate.cost(position, level).kept for position, level in enumerate(levels))
         return kept + estimate.left_for_backward(), estimate.peak(levels).total
 
-    def _start(self, call: Call) -> int:
+    def _start(self, call: StackCall) -> int:
         return self.estimate(call).at_start().total
 
 
@@ -295,7 +297,7 @@ def _builds_logits() -> bool:
     return thread.call is None or thread.call.head is None
 
 
-def _rounded(call: Call) -> Call:
+def _rounded(call: StackCall) -> StackCall:
     """With its length, and the share of it that runs, rounded up by less than a thirty-second of the whole."""
     step = 1 << max(call.batch.length.bit_length() - 6, 0)
     length, share = -(-call.batch.length // step) * step, math.ceil(64 * call.batch.share) / 64

@@ -13,20 +13,20 @@ from liger_dist._internals.modules import children, unwrapped
 from liger_dist._internals.transformers import chosen_experts
 from liger_dist.config import plain
 from liger_dist.engines.live import Weight, Weights
+from liger_dist.memory.cost import Part, Precision
 from liger_dist.modules.attention import Shape, attention_cost
 from liger_dist.modules.experts import FusedExperts
 from liger_dist.modules.gate import FusedGate
-from liger_dist.modules.guard import Guarded
 from liger_dist.modules.mlp import FusedMlp, glu_temporaries
 from liger_dist.modules.norm import FusedNorm
 from liger_dist.modules.projection import linear_costs
-from liger_dist.modules.swap import swap_of, swaps
 from liger_dist.ops._linear import native_linear
-from liger_dist.recognition.code import class_names
-from liger_dist.recognition.hollow import hollow
-from liger_dist.recognition.norm import may_be_norm
-from liger_dist.recognition.probe import isolated, probing
-from liger_dist.recompute.cost import Part, Precision
+from liger_dist.patches.fused import FusedModule
+from liger_dist.patches.patch import patch_of, patches
+from liger_dist.probe.clone import weightless_clone
+from liger_dist.probe.code import class_names
+from liger_dist.probe.norm import may_be_norm
+from liger_dist.probe.samples import isolated, probing
 from liger_dist.state.guard import Guard
 
 _TRACED_TOKENS = 256  # the chunk of the usual state-space scans, which pad to it
@@ -64,7 +64,7 @@ class ModuleReader:
     def parts(self, module: nn.Module, config: Any, width: int) -> Iterator[Part]:
         module = unwrapped(module)
         config, inside = vars(module).get("config", config), [unwrapped(child) for child in module.children()]
-        part = None if (swap := swap_of(module, Guarded)) is None else swap.cost(width, self.precision)
+        part = None if (patch := patch_of(module, FusedModule)) is None else patch.cost(width, self.precision)
         if part is None and self._is_experts(module):
             part = self._experts(module, config, width)
         elif part is None and any(self._is_known(inner) for child in inside for inner in child.modules()):
@@ -81,7 +81,7 @@ class ModuleReader:
         yield replace(part, trained=self.trained(module), casts=casts)
 
     def _is_known(self, module: nn.Module) -> bool:
-        return self._attends(module) or self._is_experts(module) or swap_of(module, FusedMlp) is not None
+        return self._attends(module) or self._is_experts(module) or patch_of(module, FusedMlp) is not None
 
     def _attends(self, module: nn.Module) -> bool:
         attends = bool(_ATTENDS & class_names(type(module))) and len(linear_costs(module, self.precision)) > 1
@@ -93,33 +93,33 @@ class ModuleReader:
     def _experts(self, module: nn.Module, config: Any, width: int) -> Part:
         """For each expert of a token: its input, the projections, the activation's result, and its output."""
         matrices = [w.shape for w in self.weights[module].values() if len(w.shape) == 3]
-        *inward, inner = sorted((shape[1] * shape[2] // width for shape in matrices), reverse=True)
-        count, fused = _experts_a_token(config) or 1, swap_of(module, FusedGate) is not None
-        if (swap := swap_of(module, FusedExperts)) is not None and chosen_experts(module) is None:
-            return swap.cost_of(width, inner, count, self.precision)
+        *in_proj, inner = sorted((shape[1] * shape[2] // width for shape in matrices), reverse=True)
+        count, fused = _experts_a_token(config) or 1, patch_of(module, FusedGate) is not None
+        if (patch := patch_of(module, FusedExperts)) is not None and chosen_experts(module) is None:
+            return patch.cost_of(width, inner, count, self.precision)
         size = max(self.precision.compute, self.precision.stream)  # autocast leaves grouped GEMMs alone
-        kept = (2 * width + sum(inward) + inner * (1 if fused else 2)) * size + 40  # and indices
+        kept = (2 * width + sum(in_proj) + inner * (1 if fused else 2)) * size + 40  # and indices
         # The routing weights are fp32, and so are their product with the outputs and its gradient.
-        working = max(12 * width, sum(inward) * size, fused * glu_temporaries(inner, self.precision))
-        multiplied = count * (sum(inward) + inner) * width
+        working = max(12 * width, sum(in_proj) * size, fused * glu_temporaries(inner, self.precision))
+        multiplied = count * (sum(in_proj) + inner) * width
         return Part(count * kept, 0, count * working, multiplied=multiplied, tiles="whole" if fused else None)
 
     def _attention(self, module: nn.Module, config: Any, width: int) -> Part:
         projections, size = linear_costs(module, self.precision), self.precision.compute
         out = next((p for p in reversed(projections) if p.outputs == width), projections[-1])
-        inward = list(projections)
-        inward.remove(out)
-        queries, projected = out.inputs, sum(p.outputs for p in inward)
+        in_proj = list(projections)
+        in_proj.remove(out)
+        queries, projected = out.inputs, sum(p.outputs for p in in_proj)
         heads = _setting(("num_heads", "num_attention_heads"), module, config) or 1
         part = attention_cost(module, config, Shape(queries, projected, heads), self.precision)
         kept = part.kept + out.copy + sum(p.kept for p in projections)
         normed = [queries, (projected - queries) // 2, (projected - queries) // 2]
         for norm, elements in zip(filter(may_be_norm, module.children()), normed, strict=False):
-            kept += elements * (size if swap_of(norm, FusedNorm) else 4 + size)
-        if len(inward) == 1 and swaps(module):  # the values are a view, which keeps the unrotated queries and keys
+            kept += elements * (size if patch_of(norm, FusedNorm) else 4 + size)
+        if len(in_proj) == 1 and patches(module):  # the values are a view, which keeps the unrotated queries and keys
             kept += (projected + queries) // 2 * size
         # Under autocast each projection has a cast copy of the norm's output.
-        rebuilt = sum(p.copy or p.inputs * size * (size != self.precision.stream) for p in inward)
+        rebuilt = sum(p.copy or p.inputs * size * (size != self.precision.stream) for p in in_proj)
         working, multiplied = max(p.working for p in projections), sum(p.inputs * p.outputs for p in projections)
         return replace(part, kept=kept, rebuilt=rebuilt, working=max(part.working, working), multiplied=multiplied)
 
@@ -147,7 +147,7 @@ class ModuleReader:
                 native_linear(),
                 torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), Tensor.detach),
             ):
-                copy = hollow(module, self.weights, self._stand_in, "meta").train()
+                copy = weightless_clone(module, self.weights, self._stand_in, "meta").train()
                 dtype = self.precision.stream_dtype if norm else self.precision.dtype
                 x = torch.empty(1, _TRACED_TOKENS, inputs, dtype=dtype, device="meta", requires_grad=True)
                 copy.forward(x)

@@ -13,15 +13,15 @@ from liger_dist.engines.live import Weight
 from liger_dist.engines.zero3 import children_muted
 from liger_dist.head.call import modules_along, path_to_head
 from liger_dist.head.fused import FusedLoss
+from liger_dist.memory.cost import Layer, Part
 from liger_dist.modules.halves import Blocks, half_cost
 from liger_dist.modules.layer import FusedLayer
-from liger_dist.modules.swap import swap_of
+from liger_dist.patches.patch import patch_of
 from liger_dist.planner.estimate import Outline, OutputLayer
 from liger_dist.planner.foreign import ModuleReader
-from liger_dist.recognition.layer import HalfForm
-from liger_dist.recognition.stacks import can_recompute, stacks_of
-from liger_dist.recognition.trace import Declined
-from liger_dist.recompute.cost import Layer, Part
+from liger_dist.probe.layer import SublayerForm
+from liger_dist.probe.stacks import can_recompute, stacks_of
+from liger_dist.report import Declined
 
 
 def outline_of(model: nn.Module, reader: ModuleReader) -> Outline:
@@ -51,9 +51,9 @@ def outline_of(model: nn.Module, reader: ModuleReader) -> Outline:
 
 def _parts(layer: nn.Module, config: Any, reader: ModuleReader) -> Iterator[Part]:
     """A fused half says what it costs. The modules of any other are read one by one."""
-    swap, width = swap_of(layer, FusedLayer), reader.width(layer)
+    patch, width = patch_of(layer, FusedLayer), reader.width(layer)
     try:
-        halves = [] if swap is None else swap.expected(reader.precision.dtype)
+        halves = [] if patch is None else patch.expected(reader.precision.dtype)
     except Declined:
         halves = []
     if not halves:
@@ -64,7 +64,7 @@ def _parts(layer: nn.Module, config: Any, reader: ModuleReader) -> Iterator[Part
 
 
 def _half_parts(
-    form: HalfForm, blocks: Blocks | Declined, config: Any, width: int, reader: ModuleReader
+    form: SublayerForm, blocks: Blocks | Declined, config: Any, width: int, reader: ModuleReader
 ) -> Iterator[Part]:
     modules = [call.module for call in form.calls]
     groups = modules[: form.body], modules[form.body : form.body + 1], modules[form.body + 1 :]
@@ -107,7 +107,7 @@ def _output_layer(model: nn.Module, reader: ModuleReader, tables: list[Weight]) 
     for module in model.modules():
         if (path := path_to_head(module)) is None:
             continue
-        head, loss = modules_along(module, path)[-1], swap_of(module, FusedLoss)
+        head, loss = modules_along(module, path)[-1], patch_of(module, FusedLoss)
         if matrices := [w for w in reader.within(head) if len(w.shape) == 2]:
             weight, dtype = max(matrices, key=lambda w: (w.elements, w.trained)), reader.precision.dtype
             (vocabulary, width), fused = weight.shape, loss is not None and loss.name in loss.fusion.report.fused

@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import liger_dist
-from liger_dist.batches.batch import Batch
 from liger_dist.blocks.mlp import Mlp
 from liger_dist.blocks.norm import Norm
 from liger_dist.config import PARTS
 from liger_dist.modules import documents, experts
-from liger_dist.recognition.rope_call import Layout
+from liger_dist.probe.rope_call import RopeLayout
+from liger_dist.tokens.layout import TokenLayout
 from scripts.sweep.meter import Meter
 from scripts.sweep.shrink import UNEVEN, evaluation, step, switch_dropout_off, tiny_model
 
@@ -33,8 +33,8 @@ OPTIONS += ({"activations": "offload"},)
 
 _OPS = dict.fromkeys(("rms_norm", "layer_norm", "group_norm", "dyt"), "norm")
 _OPS |= {"swiglu": "mlp", "geglu": "mlp", "rope": "rope"}
-_BLOCKS: tuple[Any, ...] = ((Norm, "forward", "norm"), (Mlp, "start", "mlp"), (Layout, "tables", "rope"))
-_BLOCKS += ((Batch, "unpadded", "unpad"), (documents, "attend", "attention"), (experts, "begin", "experts"))
+_BLOCKS: tuple[Any, ...] = ((Norm, "forward", "norm"), (Mlp, "start", "mlp"), (RopeLayout, "tables", "rope"))
+_BLOCKS += ((TokenLayout, "unpadded", "unpad"), (documents, "attend", "attention"), (experts, "begin", "experts"))
 
 
 @dataclass

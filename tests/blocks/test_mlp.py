@@ -6,8 +6,8 @@ import torch
 from liger_dist.blocks.halves import Half, run_halves
 from liger_dist.blocks.mlp import GatedMlp
 from liger_dist.blocks.projection import Dense
-from liger_dist.recognition.mlp import ACTIVATIONS
-from liger_dist.recompute.scope import Scope
+from liger_dist.memory.policy import CheckpointPolicy
+from liger_dist.probe.mlp import ACTIVATIONS
 from tests.compare import assert_close
 
 
@@ -23,7 +23,7 @@ def check(device, sizes, level, tile_tokens, activation, trained, joint=False):
     x, gate, up, down = wide = [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in tensors]
     weights = [torch.cat((tensors[2], tensors[1])), tensors[3]] if joint else tensors[1:]
     body = GatedMlp(dense(weights[:-1]), dense(weights[-1:]), activation, not joint)
-    found = run_halves(Scope(level, tile_tokens), [Half(None, body)], None, tensors[0])
+    found = run_halves(CheckpointPolicy(level, tile_tokens), [Half(None, body)], None, tensors[0])
     right = (ACTIVATIONS[activation](x @ gate.T) * (x @ up.T)) @ down.T
     assert_close(found, right)
     seed = torch.randn_like(found)

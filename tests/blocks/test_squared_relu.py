@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from liger_dist.modules.mlp import FusedMlp
-from liger_dist.modules.swap import swaps_in
 from liger_dist.ops._relu_squared import relu_squared
+from liger_dist.patches.patch import patches_in
 from scripts.sweep.compare import reached
 from tests.ops.layers import DTYPES, LAYOUTS, check, randn
 from tests.support import assert_same_step, batch, pair, with_lora
@@ -41,4 +41,4 @@ def test_with_adapters():
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
 def test_other_ungated_mlps_are_left_alone_even_under_strict(activation):
     _, fused, report = pair("arcee", {"strict": True}, hidden_act=activation)
-    assert not list(swaps_in(fused, FusedMlp)) and not report.skipped
+    assert not list(patches_in(fused, FusedMlp)) and not report.skipped

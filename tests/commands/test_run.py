@@ -33,7 +33,7 @@ if action == "sum":
     dist.destroy_process_group()
 if action == "fuse":
     import torch
-    from liger_dist.patch.apply import report_of
+    from liger_dist.fuse.apply import report_of
 
     class Classifier(torch.nn.Linear):
         def forward(self, x, labels): ...

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map
 
 import liger_dist
 from liger_dist import compat
-from liger_dist.patch.apply import report_of
+from liger_dist.fuse.apply import report_of
 from tests.compare import assert_close
 from tests.support import assert_same_step, batch, noted, padded, pair, step, tiny
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM, PreTrainedModel
 import liger_dist
 from liger_dist import compat
 from liger_dist.compat import _models
-from liger_dist.patch.apply import report_of
+from liger_dist.fuse.apply import report_of
 from tests.compare import assert_close
 from tests.support import assert_same_step, batch, tiny
 

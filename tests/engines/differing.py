@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import liger_dist
-from liger_dist.patch.apply import report_of
+from liger_dist.fuse.apply import report_of
 from tests import families
 from tests.compare import assert_close
 from tests.engines.support import LEARNING_RATE, Engine, start

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import liger_dist
-from liger_dist.patch.apply import report_of
+from liger_dist.fuse.apply import report_of
 from tests.engines.support import start
 from tests.leaving import leave
 from tests.support import batch, tiny

@@ -22,7 +22,7 @@ from transformers.distributed import DistributedConfig
 
 import liger_dist
 from liger_dist.config import LEVELS
-from liger_dist.patch.apply import report_of
+from liger_dist.fuse.apply import report_of
 from tests.checks import fused_nodes
 from tests.compare import assert_close
 from tests.engines import ring

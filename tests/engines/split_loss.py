@@ -9,8 +9,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from liger_dist import ops
-from liger_dist.ops._cross_entropy import logits_values
 from liger_dist.ops._cross_entropy_rows import RowOptions
+from liger_dist.ops._logits_loss import logits_values
 from liger_dist.ops._tokens import Labels
 from liger_dist.ops._vocabulary_parallel import shard_in
 from tests import interpreter

@@ -15,11 +15,11 @@ import torch.distributed as dist
 
 import liger_dist
 from liger_dist.config import LEVELS
-from liger_dist.patch.apply import report_of
+from liger_dist.fuse.apply import report_of
 from tests.compare import error, worst
 from tests.engines.support import LEARNING_RATE, Engine, start
 from tests.leaving import leave
-from tests.recompute.test_tiles import ScaledByToken
+from tests.memory.test_tiles import ScaledByToken
 from tests.support import batch, noted, tiny, with_lora
 
 STEPS, ACCUMULATION = 2, 2

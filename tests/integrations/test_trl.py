@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import liger_dist
-from liger_dist.batches.batch import Batch
 from liger_dist.ops._chunks import Loop
+from liger_dist.tokens.layout import TokenLayout
 from tests.compare import assert_close
 from tests.support import assert_same_step, noted, padded, tiny, with_lora
 
@@ -93,7 +93,7 @@ def logs_of(job, folder, when=None):
 @pytest.mark.parametrize("job", [pytest.param(it, marks=[pytest.mark.gpu] * ("offloading" in it)) for it in JOBS])
 def test_a_trainer_logs_the_same(job, tmp_path, monkeypatch):
     right, calls = logs_of(job, tmp_path)[0], []
-    for owner, name in ((Loop, "run"), (Batch, "padded")):
+    for owner, name in ((Loop, "run"), (TokenLayout, "padded")):
         method = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, m=method, n=name: calls.append(n) or m(*args))
     for when in ("before", "after"):

@@ -8,10 +8,10 @@ import torch
 import liger_dist
 from liger_dist.config import LEVELS
 from scripts.sweep.meter import Meter
-from tests.batches.test_padding import KINDS
 from tests.compare import assert_close, error
 from tests.families import build
 from tests.support import Shapes, assert_same_step, batch, noted, padded, pair, step, tiny, with_lora
+from tests.tokens.test_padding import KINDS
 
 MIXTURES = ("mixtral", "gpt_oss")
 ADAPTED = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}

@@ -16,8 +16,8 @@ from liger_dist.blocks.attention import Heads
 from liger_dist.blocks.gradients import Gradients
 from liger_dist.blocks.norm import Norm
 from liger_dist.blocks.projection import Dense
-from liger_dist.patch import layer as patch_layer
-from liger_dist.patch.apply import report_of
+from liger_dist.fuse import layer as patch_layer
+from liger_dist.fuse.apply import report_of
 from tests.checks import flat, fused_nodes
 from tests.compare import assert_close, error
 from tests.support import assert_same_step, batch, noted, pair, step, tiny

@@ -17,7 +17,7 @@ import liger_dist_kernels
 from liger_dist import ops
 from liger_dist._internals import attention
 from liger_dist.ops._dispatch import kernels
-from liger_dist.ops._low_rank import Form, Job, draw_seed
+from liger_dist.ops._low_rank import LowRankForm, LowRankJob, draw_seed
 from liger_dist.ops._rare import hyper_connections, ternary
 from liger_dist_kernels import card, hopper, runtime
 from tests.compare import assert_close
@@ -96,8 +96,8 @@ def adapters(device):
     for dtype in (torch.bfloat16, torch.float32):
         for kind in ("shrink", "collect"):
             wide, low = (torch.randn(272, width, device=device).to(dtype) for width in (528, 64))
-            matrix, form = torch.randn(64, 528, device=device), Form(528, 64, 0, False, 2**27)
-            test_low_rank.check(kind, [Job(wide, low, matrix, draw_seed(wide.device), 0.7, form)], 0)
+            matrix, form = torch.randn(64, 528, device=device), LowRankForm(528, 64, 0, False, 2**27)
+            test_low_rank.check(kind, [LowRankJob(wide, low, matrix, draw_seed(wide.device), 0.7, form)], 0)
 
 
 def adapters_on_experts(device):

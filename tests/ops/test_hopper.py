@@ -8,10 +8,10 @@ import torch
 
 import liger_dist
 from liger_dist import ops
-from liger_dist.modules.mlp import ACTIVATIONS
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._glu import carried_through_glu, glu_forward, may_project, projected_glu
 from liger_dist.ops._low_rank import Dropout, draw_seed, dropped
+from liger_dist.probe.mlp import ACTIVATIONS
 from liger_dist_kernels import hopper
 from tests.compare import assert_close, error
 from tests.conftest import GPU
@@ -83,10 +83,10 @@ def test_a_model_has_the_same_dropout_in_the_gemm_back_through_the_gate(level, m
     fused, module, firsts = copy.deepcopy(stock), kernels("glu_gemm"), set()
     for model in (stock, fused):
         liger_dist.apply(model, {"activations": level, "mlp_tile_tokens": 72})
-    inputs, carry_back = batch(4, 40, device="cuda"), module.carry_back
+    inputs, input_grad = batch(4, 40, device="cuda"), module.input_grad
     right = step(stock, **inputs)[1]
     monkeypatch.setattr(module, "pays", lambda tokens, width, backward: backward)
-    monkeypatch.setattr(module, "carry_back", lambda *args: (firsts.add(args[-1].first), carry_back(*args)))
+    monkeypatch.setattr(module, "input_grad", lambda *args: (firsts.add(args[-1].first), input_grad(*args)))
     for name, found in step(fused, **inputs)[1].items():
         assert error(found, right[name]) < 0.03, name  # of two runs in bf16; another mask gives 0.3
     assert firsts == ({0} if level == "lean" else {0, 72, 144})

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from liger_dist.ops._low_rank import Form, Job, draw_seed, dropped, multiply
+from liger_dist.ops._low_rank import LowRankForm, LowRankJob, draw_seed, dropped, multiply
 from tests.compare import assert_close
 
 
@@ -19,11 +19,13 @@ def test_each_product(kind, seed, device):
     for index, rank in enumerate(ranks):
         wide = torch.randn(rows, draw.choice((5, 64, 200)), device=device).to(dtype)
         wide = jobs[0].wide if kind == "sum" and jobs else wide
-        form = Form(
+        form = LowRankForm(
             wide.shape[1], rank, sum(ranks[:index]), draw.random() < 0.5, seed % 2 * draw.choice((2**27, 2**30))
         )
         matrix = torch.randn(form[:2][:: 1 if form.tall else -1], device=device).to(dtype)
-        jobs.append(Job(wide, low, matrix.to(draw.choice((dtype, torch.float32))), draw_seed(wide.device), 0.7, form))
+        jobs.append(
+            LowRankJob(wide, low, matrix.to(draw.choice((dtype, torch.float32))), draw_seed(wide.device), 0.7, form)
+        )
     check(kind, jobs, first)
 
 
@@ -56,7 +58,7 @@ def check(kind, jobs, first):
 @pytest.mark.parametrize(("rank", "threshold"), [(8, 0), (8, 2**30), (70, 0)])
 def test_no_rows_collect_to_zeros(rank, threshold, dtype, device):
     wide, low, matrix = (torch.ones(shape, dtype=dtype, device=device) for shape in ((0, 48), (0, rank), (rank, 48)))
-    multiply("collect", [Job(wide, low, matrix, 1, 1.0, Form(48, rank, 0, False, threshold))])
+    multiply("collect", [LowRankJob(wide, low, matrix, 1, 1.0, LowRankForm(48, rank, 0, False, threshold))])
     assert not matrix.any()
 
 
@@ -84,7 +86,7 @@ def test_a_repeated_launch_takes_each_calls_own_seed_and_first_row(device):
     low, matrix = torch.ones(40, 1, device=device), torch.ones(1, 48, device=device)
     for first, seed in [(0, 1), (1, draw_seed(low.device)), (2**31, draw_seed(low.device))]:
         wide = torch.empty(40, 48, device=device)
-        multiply("expand", [Job(wide, low, matrix, seed, 1.0, Form(48, 1, 0, False, 2**30))], first)
+        multiply("expand", [LowRankJob(wide, low, matrix, seed, 1.0, LowRankForm(48, 1, 0, False, 2**30))], first)
         assert torch.equal(wide, dropped(torch.ones_like(wide), first, seed, 2**30))
 
 

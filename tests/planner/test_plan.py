@@ -18,12 +18,12 @@ from liger_dist.commands.cli import app
 from liger_dist.config import Config
 from liger_dist.engines.engine import Engine
 from liger_dist.engines.live import watch_engines
-from liger_dist.modules.swap import swaps
-from liger_dist.patch.layer import LayerAtLevel
-from liger_dist.patch.planned import planned_outline, predicted_peak
+from liger_dist.fuse.estimate import planned_outline, predicted_peak
+from liger_dist.fuse.layer import LayerPatch
+from liger_dist.memory.cost import BatchShape
+from liger_dist.patches.patch import patches
 from liger_dist.planner.choice import CHOICES, fastest, least_budget
-from liger_dist.planner.estimate import Call, Estimate
-from liger_dist.recompute.cost import Batch
+from liger_dist.planner.estimate import Estimate, StackCall
 from scripts.sweep.meter import Meter
 from tests.support import assert_same_step, batch, pair, tiny
 
@@ -37,7 +37,7 @@ LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers"
 
 
 def fit_of(model):
-    return next(s for module in model.modules() for s in swaps(module) if isinstance(s, LayerAtLevel)).fit
+    return next(s for module in model.modules() for s in patches(module) if isinstance(s, LayerPatch)).fit
 
 
 def llama_config(sizes):
@@ -155,7 +155,7 @@ def test_the_choice_is_the_fastest_that_fits(seed):
     draw = random.Random(seed)
     model, config = tiny(draw.choice(["llama", "mixtral", "gemma2"]), num_hidden_layers=4), Config(mlp_tile_tokens=64)
     outline = planned_outline(model, config, torch.float32)
-    call = Call(0, Batch(draw.randint(1, 4), draw.randint(100, 400)), accumulating=draw.random() < 0.5)
+    call = StackCall(0, BatchShape(draw.randint(1, 4), draw.randint(100, 400)), accumulating=draw.random() < 0.5)
     estimate = Estimate(outline, Engine().footprint(outline.parameters), config, call)
     peaks = {levels: estimate.peak(levels).total for levels in product(CHOICES, repeat=4)}
     times = {levels: sum(estimate.cost(*each).time for each in enumerate(levels)) for levels in peaks}
@@ -186,7 +186,7 @@ def test_fit_stays_within_three_budgets():
 def test_fit_gives_stocks_gradients_at_mixed_levels():
     stock, fused, _ = pair(num_hidden_layers=6)
     outline, config = planned_outline(stock, Config(), torch.float32, gpu=False), Config(**OPTIONS)
-    estimate = Estimate(outline, Engine().footprint(outline.parameters), config, Call(0, Batch(2, 128)))
+    estimate = Estimate(outline, Engine().footprint(outline.parameters), config, StackCall(0, BatchShape(2, 128)))
     budget = estimate.peak(["layer"] * 3 + ["mlp"] * 3).total
     liger_dist.apply(fused, config, activations="fit", memory_budget=budget)
     fused.gradient_checkpointing_enable()

@@ -140,9 +140,9 @@ def test_norms_of_any_width_and_eps_are_recognised():
         groups, eps = draw.choice((1, 4, 32)), 10.0 ** draw.randint(-12, -2)
         width = groups * draw.choice((4, 5, 16, 100, 512))
         for module in (nn.GroupNorm(groups, width, eps), nn.LayerNorm(width, eps), LlamaRMSNorm(width, eps)):
-            swap = recognise(FusedNorm, module)
-            assert not isinstance(swap, str), module
-            assert swap.formula.eps == eps
+            patch = recognise(FusedNorm, module)
+            assert not isinstance(patch, str), module
+            assert patch.formula.eps == eps
 
 
 def test_the_order_of_casts_is_recognised():

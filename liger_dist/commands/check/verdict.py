@@ -13,7 +13,7 @@ from liger_dist.commands.check.routing import Routing
 from liger_dist.commands.check.step import batch_for, cost, gradients
 from liger_dist.commands.check.subject import ROWS, Subject
 from liger_dist.config import PARTS, Config
-from liger_dist.patch.apply import apply
+from liger_dist.fuse.apply import apply
 from liger_dist.report import whole_layers
 
 MULTIPLE = 4  # of stock's rounding error, which ours may reach

@@ -21,7 +21,7 @@ from liger_dist._internals.transformers import supports_sdpa
 from liger_dist.commands.train import models, noise
 from liger_dist.commands.train.job import Origin, TrainingRecipe
 from liger_dist.commands.train.options import Options
-from liger_dist.patch.apply import report_of
+from liger_dist.fuse.apply import report_of
 from liger_dist.report import say
 
 if TYPE_CHECKING:

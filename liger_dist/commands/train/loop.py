@@ -26,7 +26,7 @@ from liger_dist.commands.train.options import flag
 from liger_dist.commands.train.outcome import BEGUN, TRAINED, TrainingError
 from liger_dist.commands.train.peers import Peers
 from liger_dist.commands.train.trackers import tracking
-from liger_dist.patch.apply import report_of
+from liger_dist.fuse.apply import report_of
 from liger_dist.report import say, whole_layers
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from liger_dist.recognition.stacks import stacks_of
+from liger_dist.probe.stacks import stacks_of
 
 _ROUNDING = 2e-2  # by which two runs may differ on a GPU, where sums have no fixed order
 

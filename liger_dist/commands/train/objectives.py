@@ -16,7 +16,7 @@ from liger_dist.commands.train.engines import Engine
 from liger_dist.commands.train.job import Job
 from liger_dist.head.fused import FusedLoss
 from liger_dist.head.through import next_tokens
-from liger_dist.modules.swap import swaps
+from liger_dist.patches.patch import patches
 
 Terms = Callable[[MicroBatch], dict[str, Tensor]]
 
@@ -135,7 +135,7 @@ def _logits(model: nn.Module, input_ids: Tensor, inputs: dict[str, Tensor]) -> T
 
 
 def _fused(engine: Engine) -> bool:
-    return any(isinstance(swap, FusedLoss) for module in engine.module.modules() for swap in swaps(module))
+    return any(isinstance(patch, FusedLoss) for module in engine.module.modules() for patch in patches(module))
 
 
 def _given(job: Job, *names: str) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, without_autocast
+from liger_dist.ops._donation import aliases, donated, with_those_of_aliases
 from liger_dist.ops._layer import Formula, Node, check_device, differentiate, evaluate, fusable
-from liger_dist.ops._spending import aliases, spent, with_those_of_aliases
 
 WIDEST_ROW = 65536  # of the kernels that hold a row in registers
 
@@ -19,18 +19,18 @@ def fused(
     inputs: tuple[Any, ...],
     options: tuple[Any, ...] = (),
     fits: bool = True,
-    spends: int = 0,
+    donates: int = 0,
 ) -> Any:
     """`formula(*inputs, *options)`, by the kernels where they take the inputs. Autocast changes nothing.
 
-    The kernels' backward is told, of so many first inputs as it `spends`, which it may overwrite.
+    The kernels' backward is told, of so many first inputs as it `donates`, which it may overwrite.
     """
     for tensor in inputs[1:]:
         if tensor is not None:
             check_device("one of the tensors", tensor, inputs[0])
     bound = partial(_bound, formula, options)
     if fits and inputs[0].numel() and fusable(*(it for it in inputs if it is not None and it.is_floating_point())):
-        return _Fused.apply(name, bound, options, spends, *(None if it is None else it.contiguous() for it in inputs))[
+        return _Fused.apply(name, bound, options, donates, *(None if it is None else it.contiguous() for it in inputs))[
             0
         ]
     return evaluate(bound, *inputs)
@@ -43,11 +43,11 @@ def _bound(formula: Formula, options: tuple[Any, ...], *inputs: Any) -> Tensor:
 
 class _Fused(Node):
     @staticmethod
-    def forward(ctx: Any, name: str, formula: Formula, options: tuple[Any, ...], spends: int, *inputs: Any) -> Any:
+    def forward(ctx: Any, name: str, formula: Formula, options: tuple[Any, ...], donates: int, *inputs: Any) -> Any:
         ctx.kernels, ctx.formula, ctx.options = kernels(f"rare.{name}"), formula, options
         out, *more = ctx.kernels.forward(*inputs, *options)
-        own = aliases(ctx, *inputs[:spends])
-        ctx.save_for_backward(*own, *inputs[spends:], *more)
+        own = aliases(ctx, *inputs[:donates])
+        ctx.save_for_backward(*own, *inputs[donates:], *more)
         return out, *own
 
     @staticmethod
@@ -58,7 +58,7 @@ class _Fused(Node):
         elif torch.is_grad_enabled():
             grads = differentiate(ctx.formula, saved[: len(needs)], needs, grad)
         else:
-            over = [spent(ctx, it) is not None for it in saved[: len(of_aliases)]]
+            over = [donated(ctx, it) is not None for it in saved[: len(of_aliases)]]
             grads = ctx.kernels.backward(grad.contiguous(), needs, *saved, *ctx.options, *over)
         grads = with_those_of_aliases(grads, of_aliases)
         return None, None, None, None, *(it if need else None for it, need in zip(grads, needs, strict=True))

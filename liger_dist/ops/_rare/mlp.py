@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_dist.ops._dispatch import autocast_dtype, kernels, math_dtype, without_autocast
+from liger_dist.ops._donation import aliases, donated, with_those_of_aliases
 from liger_dist.ops._glu import Activation, check_gate, glu_formula, may_project, new_like, projected_glu
 from liger_dist.ops._layer import Node, differentiate, evaluate, fusable
-from liger_dist.ops._spending import aliases, spent, with_those_of_aliases
 
 Scales = tuple[float, float]  # of the gate, and of the product
 
@@ -61,7 +61,7 @@ class _ScaledGlu(Node):
         if torch.is_grad_enabled():
             grads = differentiate(partial(_product, *ctx.form), inputs, needs, grad)
         else:
-            grads = [spent(ctx, it) if need else None for it, need in zip(inputs, needs, strict=True)]
+            grads = [donated(ctx, it) if need else None for it, need in zip(inputs, needs, strict=True)]
             if grads[0] is None and needs[0] and ctx.owns_grad and len(inputs) == 2 and grad.is_contiguous():
                 grads[0] = grad
             grads = [

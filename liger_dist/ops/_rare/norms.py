@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype
+from liger_dist.ops._donation import aliases, donated
 from liger_dist.ops._layer import Node, check_input, check_parameter, fusable
 from liger_dist.ops._norm import NormSettings, norm, norm_backward
 from liger_dist.ops._rare.fused import WIDEST_ROW, fused
-from liger_dist.ops._spending import aliases, spent
 
 
 def spending_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: NormSettings) -> Tensor:
     """Backward writes over x if nobody else holds it. That costs the host more than the norms of `ops`."""
     if not fusable(x, weight, bias) or x.grad_fn is None:
         return norm(x, weight, bias, settings)
-    return _SpendingNorm.apply(x, weight, bias, settings)[0]
+    return _DonatingNorm.apply(x, weight, bias, settings)[0]
 
 
-class _SpendingNorm(Node):
+class _DonatingNorm(Node):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, settings: NormSettings) -> tuple[Tensor, Tensor]:
         (alias,), ctx.settings = aliases(ctx, x), settings
@@ -33,7 +33,7 @@ class _SpendingNorm(Node):
         arguments: Any = grad, of_alias, *ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.settings
         if torch.is_grad_enabled():
             return *norm_backward(*arguments), None
-        return *kernels("norm").backward(*arguments, over_x=spent(ctx, arguments[2]) is not None), None
+        return *kernels("norm").backward(*arguments, over_x=donated(ctx, arguments[2]) is not None), None
 
 
 def poly_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -75,7 +75,7 @@ def modulated_rms_norm(
     if shift is not None and shift.numel() != scale.numel():
         raise ValueError(f"shift {tuple(shift.shape)} must have as many rows as scale {tuple(scale.shape)}")
     options = float(eps), float(offset), rounds
-    return fused("modulated_norm", _modulated, (x, scale, weight, shift), options, width <= WIDEST_ROW, spends=2)
+    return fused("modulated_norm", _modulated, (x, scale, weight, shift), options, width <= WIDEST_ROW, donates=2)
 
 
 def _modulated(

@@ -1,0 +1,232 @@
+"""`apply` and `remove`."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+from liger_dist import _internals
+from liger_dist._internals.modules import readable
+from liger_dist._internals.transformers import named_kernels
+from liger_dist.config import PARTS, Config, entry_for
+from liger_dist.fuse.layer import RECOMPUTING, LayerPatch, note_checkpointing
+from liger_dist.fuse.model import ModelPatch, is_hf_model
+from liger_dist.head.call import path_to_head
+from liger_dist.head.fused import FusedLoss
+from liger_dist.memory.pending import around_recomputes
+from liger_dist.modules.experts import FusedExperts
+from liger_dist.modules.gate import FusedGate
+from liger_dist.modules.mlp import FusedMlp
+from liger_dist.modules.norm import FusedNorm
+from liger_dist.modules.rope import FusedRope
+from liger_dist.ops._dispatch import KERNEL_DTYPES, prepare_compiler
+from liger_dist.patches.patch import (
+    Fusion,
+    Patch,
+    all_or_nothing,
+    as_now,
+    own_forward,
+    patch_of,
+    patches,
+    patches_in,
+    uninstall,
+)
+from liger_dist.patches.strict import Failure, refusal
+from liger_dist.planner.fit import Fit
+from liger_dist.probe.mlp import unknown_form
+from liger_dist.probe.stacks import layers
+from liger_dist.report import NO_REMEDY, Declined, Report, announce, note, starred
+
+_KINDS: tuple[Any, ...] = FusedNorm, FusedMlp, FusedGate, FusedRope
+_REPORT = "_liger_dist_report"
+before_apply: list[Callable[[nn.Module], None]] = []  # what the integrations do to each model
+
+
+def apply(model: nn.Module, config: Config | Mapping[str, Any] | bool | None = None, **options: Any) -> Report:
+    """Fuse this instance in place, and report what was done. Calling it again reconfigures.
+
+    `config` is the `"liger_dist"` entry of a DeepSpeed JSON, and `options` override its keys. Under `strict`, an
+    option that is on and cannot be carried out is an error. After any error the model is as it was.
+    """
+    return apply_except(model, Config.parse(config, **options), ())
+
+
+def apply_except(model: nn.Module, config: Config, left: Container[nn.Module]) -> Report:
+    """The norms, MLPs and experts in `left` keep their own code."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}; load the model first")
+    fusion = Fusion(config, named_kernels=frozenset(kind for part in model.modules() for kind in named_kernels(part)))
+    with all_or_nothing(model), _removing(model):
+        if config.enabled:
+            for prepare in before_apply:
+                prepare(model)
+            prepare_compiler()
+            _fuse(model, fusion, left)
+    model.__dict__[_REPORT] = fusion.report
+    return fusion.report
+
+
+def remove(model: nn.Module) -> None:
+    """Undo `apply`, at any moment: a backward that is still due runs as if this had come after it."""
+    with _removing(model):
+        pass
+
+
+@contextmanager
+def _removing(model: nn.Module) -> Iterator[None]:
+    """Take the patches off. Unless the block raises, the recomputes that are due will get them back while they run."""
+    reinstated = as_now(model) if any(patches_in(model, Patch)) else None
+    for module in model.modules():
+        for patch in patches(module)[::-1]:
+            uninstall(patch)
+        module.__dict__.pop(_REPORT, None)
+    yield
+    if reinstated is not None:
+        around_recomputes(reinstated)
+
+
+def report_of(model: nn.Module) -> Report | None:
+    """The report of the `apply` that was called on `model` or on a part of it."""
+    return next((found for module in model.modules() if (found := module.__dict__.get(_REPORT))), None)
+
+
+def apply_once(model: nn.Module, config: Config | None = None) -> None:
+    """For the engines' hooks: fuse a model unless its owner has called `apply`, and have rank 0 print the report."""
+    announce(report_of(model) or apply(model, config))
+
+
+def _fuse(model: nn.Module, fusion: Fusion, left: Container[nn.Module]) -> None:
+    config, report, fusion.failures = fusion.config, fusion.report, {}
+    for text in (*map(str, _internals.missing()), *_idle_options(config)):
+        note(report, text, aloud=False)
+    if readable():
+        for name, module in model.named_modules():
+            if module not in left:
+                _fuse_module(module, name, fusion)
+        _fuse_layers(model, fusion)
+        if config.loss:
+            _fuse_heads(model, fusion)
+    if not report.fused and not report.skipped and any(getattr(config, part) for part in PARTS):
+        _skip(fusion, "", "enabled", "it has no norm, gated MLP or RoPE call of a kind that was asked for")
+    failures, fusion.failures = fusion.failures, None
+    if failures:
+        raise refusal(chain(*failures.values()))
+
+
+def _skip(fusion: Fusion, name: str, option: str, reason: str, remedy: str = NO_REMEDY) -> None:
+    fusion.report.skipped[name] = reason
+    fusion.fail(Failure(option, f"{starred(name)} is skipped", reason, remedy), name)
+
+
+def _idle_options(config: Config) -> list[str]:
+    named, level = entry_for(config), config.activations
+    needs = {
+        "memory_budget": (config.memory_budget is None or level == "fit", '"activations": "fit"'),
+        "mlp_tile_tokens": (
+            config.mlp and level not in ("keep", "lean"),
+            '"mlp": true and a level from "mlp" on, or gradient checkpointing in place of a level',
+        ),
+        "experts": (config.mlp or not config.experts, '"mlp": true'),
+        "loss_scratch_mib": (config.loss, '"loss": true'),
+    }
+    idle = {key: need for key, (met, need) in needs.items() if key in named and not met}
+    return [f'"{key}" has no effect on training without {need}; set that, or drop it.' for key, need in idle.items()]
+
+
+def _fuse_module(module: nn.Module, name: str, fusion: Fusion) -> None:
+    report = fusion.report
+    for kind in (kind for kind in _KINDS if getattr(fusion.config, kind.part)):
+        try:
+            patch = kind.of(module)
+        except Declined as reason:
+            _skip(fusion, name, kind.part, str(reason), reason.remedy)
+            continue
+        if patch is not None:
+            report.fused[name] = patch.install(fusion, name).part
+            # It stays installed, and takes over if the other's code goes, as a hub kernel may at `train()`.
+            if obstacle := patch.others_code(fusion) if patch.ensure_installed() else own_forward(module, fusion):
+                patch.set_aside(obstacle, aloud=False)
+    if fusion.config.mlp and fusion.config.experts:
+        _fuse_experts(module, name, fusion)
+    if (
+        fusion.config.mlp
+        and name not in report.fused
+        and name not in report.skipped
+        and (unknown := unknown_form(module))
+    ):
+        _skip(fusion, name, "mlp", unknown)
+
+
+def _fuse_experts(module: nn.Module, name: str, fusion: Fusion) -> None:
+    """On top of their fused gate, which stays for the calls that the op does not take."""
+    report = fusion.report
+    try:
+        if (patch := FusedExperts.of(module)) is None:
+            if patch_of(module, FusedGate) is not None:
+                raise Declined("they are not behind transformers' experts interface")
+            return
+        if (obstacle := patch.install(fusion, name).others_code(fusion)) or not patch.ensure_installed():
+            uninstall(patch)
+            raise Declined(obstacle or own_forward(module, fusion) or patch.unreached, "undo that")
+        patch.check_choice()
+        report.fused[name], _ = patch.part, report.skipped.pop(name, None)
+        (fusion.failures or {}).pop(name, None)  # the op needs no fused gate
+    except Declined as reason:
+        what = f'{starred(name)} runs its own code, so "experts" has no effect'
+        fusion.fail(Failure("experts", what, str(reason), reason.remedy), name)
+        topic = name if patch_of(module, FusedExperts) else None  # they are asked again in each call
+        note(report, f"{what}: {reason}; {reason.remedy}.", aloud=False, topic=topic)
+
+
+def _fuse_layers(model: nn.Module, fusion: Fusion) -> None:
+    report, level = fusion.report, fusion.config.activations
+    found = {layer: name for name, layer in layers(model)}
+    if found:
+        report.activations = level
+    elif level != "keep":
+        reason = f'no layers were found, so activations="{level}" does nothing'
+        remedy = "keep its layers in an nn.ModuleList"
+        note(report, f"In this model {reason}; {remedy}.", aloud=False)
+        if level != "lean":
+            _skip(fusion, "", "activations", reason, remedy)
+    fit, classes = Fit(model, fusion) if level == "fit" else None, Counter(map(type, found))
+    installed = [LayerPatch(layer, classes[type(layer)], fit).install(fusion, name) for layer, name in found.items()]
+    for patch in installed:
+        patch.is_first = patch.name.rpartition(".")[2] == "0"
+        if level in RECOMPUTING and not patch.recomputable:
+            cause = 'it runs at "mlp": only a GradientCheckpointingLayer is known to be safe to recompute'
+            _skip(fusion, patch.name, "activations", cause, "derive it from that class")
+        if getattr(patch.module, "gradient_checkpointing", False):
+            note_checkpointing(fusion, aloud=False)
+        try:
+            patch.report(patch.expected(*KERNEL_DTYPES), aloud=False)
+        except Declined as reason:
+            patch.report(reason, aloud=False)
+    for owner in [module for module in model.modules() if is_hf_model(module)] or [model] * bool(found):
+        inside = set(owner.modules())
+        ModelPatch(owner, [patch for patch in installed if patch.module in inside]).install(fusion)
+
+
+def _fuse_heads(model: nn.Module, fusion: Fusion) -> None:
+    """The outermost module that names a head is the one that takes the labels."""
+    heads, report = set(), fusion.report
+    for name, module in model.named_modules():
+        path = path_to_head(module)
+        if path is None or (head := module.get_output_embeddings()) in heads:  # type: ignore[operator]
+            continue
+        heads.add(head)
+        # Installed even when skipped: it takes `skip_logits`, and looks at the head anew in each call.
+        patch = FusedLoss(module, path).install(fusion, ".".join(filter(None, (name, *path))))
+        report.fused[patch.name] = "loss"
+        if reason := patch.reason_to_skip():
+            patch.set_aside(reason, aloud=False)
+    if not heads:
+        reason = "no loss to fuse: nothing here has a `get_output_embeddings()` that returns a head"
+        report.skipped[""] = reason
+        # A model of transformers' says truly that it has none. Any other weight may be a head that we cannot find.
+        vouched_for = {weight for it in model.modules() if is_hf_model(it) for weight in it.parameters()}
+        if not vouched_for.issuperset(model.parameters()):
+            _skip(fusion, "", "loss", reason, "give the model that method")

@@ -1,0 +1,73 @@
+"""Estimates for a model that is not running: what it would need if it were fused."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from liger_dist._internals.modules import clone_with
+from liger_dist.config import Config
+from liger_dist.engines.engine import Engine
+from liger_dist.engines.live import Weights, weights_of
+from liger_dist.fuse.apply import apply
+from liger_dist.memory.cost import BatchShape, Precision
+from liger_dist.planner.estimate import Estimate, Outline, StackCall
+from liger_dist.planner.foreign import ModuleReader
+from liger_dist.planner.outline import outline_of
+from liger_dist.probe.stacks import stacks_of
+
+
+def planned_outline(
+    model: nn.Module, config: Config, dtype: torch.dtype, gpu: bool = True, mixed: bool = False
+) -> Outline:
+    """Of `model` as `config` would fuse it, computing in `dtype`. The model itself is not touched.
+
+    `mixed` says that an engine casts every weight to `dtype` as it gathers it.
+    """
+    copy = clone_with(model, {}, training=True)
+    apply(copy, config, activations="keep", strict=False)
+    if not stacks_of(copy):
+        raise ValueError(f"no layers were found in {type(model).__name__}, so there is nothing to plan")
+    weights = weights_of(copy)
+    for own in weights.values() if mixed else ():
+        own.update({name: weight._replace(used=dtype) for name, weight in own.items()})
+    _pack(copy, weights)
+    return outline_of(copy, ModuleReader(weights, Precision(dtype, None, gpu, gpu)))
+
+
+def four_bit_settings(config: Any) -> dict[str, Any] | None:
+    """Those of bitsandbytes, in the config of a model that was saved with 4-bit weights."""
+    found = getattr(config, "quantization_config", None)
+    return found if isinstance(found, dict) and found.get("load_in_4bit") else None
+
+
+def _pack(model: nn.Module, weights: Weights) -> None:
+    """A model that is built from such a config has whole weights. Count them as loading would leave them."""
+    if (settings := four_bit_settings(getattr(model, "config", None))) is None:
+        return
+    skipped, scale_bytes = (
+        settings.get("llm_int8_skip_modules") or (),
+        1 if settings.get("bnb_4bit_use_double_quant") else 4,
+    )
+    inside = {module for stack in stacks_of(model).values() for layer in stack for module in layer.modules()}
+    for name, module in model.named_modules():
+        weight = weights[module].get("weight") if type(module) is nn.Linear and module in inside else None
+        if weight is not None and not weight.trained and not any(f".{part}." in f".{name}." for part in skipped):
+            size = weight.elements // 2 + weight.elements // 64 * scale_bytes  # one scale for each block of 64
+            weights[module]["weight"] = weight._replace(shape=(size // weight.stored.itemsize, 1))
+
+
+def predicted_peak(model: nn.Module, rows: int, length: int, level: str, **options: Any) -> int:
+    """Bytes in all of a step in one process, with fused AdamW. A model on `meta` is taken to run on a GPU."""
+    config, weight = Config.parse(options), next(model.parameters())
+    outline = planned_outline(model, config, weight.dtype, gpu=not weight.is_cpu)
+    held = Engine().footprint(outline.parameters)
+    estimate = Estimate(
+        outline,
+        held,
+        config,
+        StackCall(
+            outline.main, BatchShape(rows, length, False, config.attention), constant=not outline.embedding_trained
+        ),
+    )
+    return estimate.peak(estimate.uniform("layer" if level == "offload" and weight.is_cpu else level)).total

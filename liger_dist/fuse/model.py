@@ -1,0 +1,198 @@
+"""The forward of a model: it settles what must be settled before its layers and their hooks run."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.engines import known_to_zero3
+from liger_dist._internals.modes import has_no_values, is_batched, is_exporting
+from liger_dist._internals.transformers import CHECKPOINT, named_kernels
+from liger_dist.engines.zero3 import make_unit, under_zero3
+from liger_dist.fuse.layer import RECOMPUTING, CheckpointPatch, LayerPatch, has_cache
+from liger_dist.fuse.sequence import SplitCall
+from liger_dist.fuse.trunk import LOST, Readers, Trunk, may_have_padding
+from liger_dist.modules.experts import cover_adapters
+from liger_dist.patches.fused import FusedModule
+from liger_dist.patches.modes import mode_obstacle
+from liger_dist.patches.patch import Patch, own_forward, patch_of
+from liger_dist.patches.strict import Failure, is_enforced
+from liger_dist.report import note, reviewing, set_path
+from liger_dist.tokens import masks
+from liger_dist.tokens.cache import continue_with
+from liger_dist.tokens.positions import cutting_at_starts, starts, watch_packed_rows
+
+
+class ModelPatch(Patch):
+    """Any of transformers' nested models may be the one that is called, so each has one."""
+
+    of_model = True
+
+    def __init__(self, model: nn.Module, layers: list[LayerPatch]) -> None:
+        super().__init__(model)
+        self.layers, self.readers = layers, Readers()
+        self._names = list(inspect.signature(type(model).forward).parameters)[1:]
+        self._takes_cache = "use_cache" in self._names or ("kwargs" in self._names and is_hf_model(model))
+        if is_hf_model(model):
+            watch_packed_rows()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"layers": list(filter(Patch.has_module, self.layers))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"readers": Readers()})
+        if is_hf_model(self.module):
+            watch_packed_rows()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.removed or is_exporting():
+            return self.stock(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            self._keep_padding(
+                self.argument("attention_mask", args, kwargs), "the model is compiled", "drop torch.compile"
+            )
+            return self._without_cache(args, kwargs, False)(*args, **kwargs)
+        with reviewing(self.fusion.report) if torch.is_grad_enabled() else nullcontext():
+            return self._eager(args, kwargs)
+
+    def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.layers = list(filter(Patch.has_module, self.layers))  # some may have been taken out since `apply`
+        split, config = self._split() if dist.is_initialized() else None, self.fusion.config
+        forward = partial(self._without_cache(args, kwargs, split is not None), *args, **kwargs)
+        arguments = dict(zip(self._names, args, strict=False)) | kwargs
+        continue_with(arguments.get("past_key_values"), arguments.get("attention_mask"))
+        covered = self._prepare()
+        for layer in self.layers:
+            layer.without_gradients = False
+        if split is not None:
+            self._keep_padding(arguments.get("attention_mask"), "the sequence is split among ranks", "pack the rows")
+            output = split.run(forward, arguments.get("position_ids"))
+        elif (config.attention or config.unpad) and is_hf_model(self.module):
+            output = Trunk(self, self.layers, self.readers, arguments).run(forward)
+        else:
+            output = forward()
+        self._review(covered, [layer for layer in self.layers if layer.without_gradients])
+        return output
+
+    def _keep_padding(self, mask: object, reason: str, remedy: str) -> None:
+        """For a call that has no `Trunk`. Only `strict` is worth a wait for the device, and a break in a graph."""
+        if mask is not None and torch.is_grad_enabled() and is_enforced(self.fusion.config, "unpad"):
+            self._fail_if_padded(mask, reason, remedy)
+
+    @never_compiled
+    def _fail_if_padded(self, mask: object, reason: str, remedy: str) -> None:
+        if may_have_padding(mask, exact=True):
+            self.fusion.fail(Failure("unpad", LOST["unpad"], reason, remedy))
+
+    def _without_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any], split: bool) -> Callable[..., Any]:
+        """The forward to call. If the call must go without a key-value cache, this says so in `kwargs`."""
+        if not (
+            self.module.training and torch.is_grad_enabled() and self.layers and self._drops_cache(args, kwargs, split)
+        ):
+            return self.stock
+        kwargs["use_cache"] = False
+        checkpointed = getattr(self.layers[0].module, "gradient_checkpointing", False)  # then stock has none either
+        return partial(cutting_at_starts, self.stock) if self._config_wants_cache() and not checkpointed else self.stock
+
+    def _config_wants_cache(self) -> bool:
+        config: Any = getattr(self.module, "config", None)
+        return bool(
+            getattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "use_cache", True)
+        )
+
+    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        position = self._names.index(name) if name in self._names else len(args)
+        return args[position] if position < len(args) else kwargs.get(name)
+
+    def _split(self) -> SplitCall | None:
+        return SplitCall.of(self) if self.layers and is_hf_model(self.module) else None
+
+    def _drops_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any], split: bool) -> bool:
+        """Whether a training call that has not asked for a key-value cache must go without."""
+        by_position = "use_cache" in self._names[: len(args)]
+        if not self._takes_cache or by_position or kwargs.get("use_cache") is not None or has_cache(args, kwargs):
+            return False
+        if split:  # it would hold a part of the sequence only
+            return True
+        # A recompute would write to it twice, so, as with transformers' checkpointing, there is none.
+        level, compiling = self.fusion.config.activations, torch.compiler.is_compiling()
+        recomputes = level in RECOMPUTING or (compiling and level == "mlp")
+        tensors = (it for it in (*args, *kwargs.values()) if isinstance(it, Tensor))
+        if recomputes and not compiling and (mode_obstacle() or any(map(has_no_values, tensors))):
+            recomputes = False  # no level applies, and with no cache transformers would read the positions
+        positions = self.argument("position_ids", args, kwargs)
+        if not isinstance(positions, Tensor) or self.argument("attention_mask", args, kwargs) is not None:
+            return recomputes
+        return (self._config_wants_cache() and (compiling or self._is_packed(positions))) or recomputes
+
+    @never_compiled
+    def _is_packed(self, positions: Tensor) -> bool:
+        """With a cache, transformers lets the documents of a packed row attend to each other."""
+        readable = positions.ndim == 2 and positions.numel() and not (has_no_values(positions) or is_batched(positions))
+        packed = bool(readable and starts(positions)[:, 1:].any())
+        if packed:
+            what = "The documents of a packed row are kept apart, and no key-value cache is returned"
+            sentence = f"{what}, though the config asks for one; pass use_cache=True to let them mix."
+            note(self.fusion.report, sentence, topic="")
+        return packed
+
+    @never_compiled
+    def _prepare(self) -> list[Patch]:
+        """Returns the patches whose place somebody else's function has taken."""
+        fusion, covered = self.fusion, []
+        fusion.named_kernels = fusion.named_kernels.union(named_kernels(self.module))
+        for layer in self.layers:
+            module = layer.module
+            if not layer.is_unit and known_to_zero3(module) and under_zero3(module):
+                make_unit(module)
+                layer.is_unit = True
+            for path in layer.experts:
+                cover_adapters(module.get_submodule(path), layer)
+            if (
+                CHECKPOINT.uses in vars(module)
+                and CHECKPOINT
+                and layer.recomputable
+                and not patch_of(module, CheckpointPatch)
+            ):
+                CheckpointPatch(module).install(fusion, layer.name)
+        if self.layers and self.layers[0].fit is not None:
+            self.layers[0].fit.enter(self.module)
+        # Inside the call of a model that has just looked at them all, the layers look at their own parts.
+        inside = getattr(masks.thread.maker, "fusion", None) is fusion
+        for patch in self.layers if inside else [reference() for reference in fusion.patches]:
+            if patch is None or patch.removed or not patch.has_module():
+                continue
+            if not patch.ensure_installed():
+                covered.append(patch)
+            elif (
+                isinstance(patch, FusedModule) and patch.name in fusion.report.skipped and not patch.others_code(fusion)
+            ):
+                patch.set_aside(None)
+        return covered
+
+    @never_compiled
+    def _review(self, covered: list[Patch], without_gradients: list[LayerPatch]) -> None:
+        """A wrapper calls what it has covered, and a replacement does not."""
+        for patch in covered if torch.is_grad_enabled() else ():
+            if not patch.reached and (patch.part or isinstance(patch, LayerPatch)):
+                patch.set_aside(
+                    (isinstance(patch, FusedModule) and own_forward(patch.module, self.fusion)) or patch.unreached
+                )
+                if isinstance(patch, LayerPatch):
+                    set_path(self.fusion.report, patch.name, False)
+        if torch.is_grad_enabled():
+            for layer in without_gradients if self.fusion.config.activations != "keep" else ():
+                what = f'keeps nothing, so "{self.fusion.config.activations}" changes nothing'
+                layer.note(
+                    what, "it runs without gradients, as under a reentrant checkpoint", "take that away to use it"
+                )
+
+
+def is_hf_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "config_class")

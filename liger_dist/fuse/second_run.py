@@ -1,0 +1,134 @@
+"""Run a trunk again with its padding, for somebody who reads an output there after the first run has dropped it."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from liger_dist._internals.autograd import version
+from liger_dist._internals.engines import is_fsdp_managed, known_to_zero3
+from liger_dist.head.call import thread
+from liger_dist.state.guard import Guard
+from liger_dist.tokens import masks
+from liger_dist.tokens.cache import fill_on_first_use, tensors_in
+from liger_dist.tokens.layout import TokenLayout
+from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed
+
+ROUTER_LOGITS, CACHE = "router_logits", "past_key_values"
+
+
+def is_sharded(layer: nn.Module) -> bool:
+    """Whether a call of it needs the other ranks."""
+    return known_to_zero3(layer) or is_fsdp_managed(layer)
+
+
+@cache
+def _optimizer_steps() -> list[int]:
+    """A count, in a list. DeepSpeed changes the weights through `.data`, which their versions do not show."""
+    count = [0]
+    register_optimizer_step_post_hook(lambda *_: count.__setitem__(0, count[0] + 1))
+    return count
+
+
+class RandomState:
+    """Torch's, for the CPU and for one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.devices = [device] if device.type == "cuda" else []
+        self._states = torch.get_rng_state(), [*map(torch.cuda.get_rng_state, self.devices)]
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._states[0])
+        for state, device in zip(self._states[1], self.devices, strict=True):
+            torch.cuda.set_rng_state(state, device)
+
+
+class SecondRun:
+    """It is made at the end of the first run.
+
+    `guards` are those of the trunk and its layers. `read` gets the name of each output that somebody turns out to read.
+    """
+
+    def __init__(
+        self, forward: "partial[Any]", batch: TokenLayout, random: RandomState, guards: Sequence[Guard], read: set[str]
+    ) -> None:
+        self._batch, self._random, self._guards, self._read = batch, random, guards, read
+        self._kept, self._sharded = batch.kept(), is_sharded(guards[-1].modules()[0])
+        args, kwargs = map(_own, forward.args), {key: _own(it) for key, it in forward.keywords.items()}
+        self._forward = partial(forward.func, *args, **kwargs)
+        self._autocast = (
+            (kind := self._kept.device.type),
+            torch.get_autocast_dtype(kind),
+            torch.is_autocast_enabled(kind),
+        )
+        self._grad_mode, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._versions, self._output = self._read_versions(), None
+
+    def router_logits(self, padded: Sequence[Tensor]) -> list[Tensor]:
+        def whole(index: int) -> Tensor:
+            return self._run(ROUTER_LOGITS)[index]
+
+        return [Uncomputed.of(it, self._kept, partial(whole, index)) for index, it in enumerate(padded)]
+
+    def fill_on_first_use(self, updates: Sequence[tuple[Any, ...]]) -> None:
+        """Each update is a cache, k and v with no padding, and the other arguments of its `update`."""
+        for key_values in {id(update[0]): update[0] for update in updates}.values():
+            fill_on_first_use(key_values, partial(self._fill, [it[1:] for it in updates if it[0] is key_values]))
+
+    def _fill(self, updates: Sequence[tuple[Any, ...]], key_values: Any) -> None:
+        def whole(index: int) -> Tensor:
+            return [*tensors_in(self._run(CACHE))][index][2]
+
+        with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad_mode):
+            for k, v, args, kwargs in updates:
+                padded = (self._batch.padded(x.transpose(1, 2)).transpose(1, 2) for x in (k, v))
+                key_values.update(*padded, *args, **kwargs)
+        for index, (layer, name, tensor) in enumerate(tensors_in(key_values)):
+            setattr(layer, name, Uncomputed.of(tensor, self._kept, partial(whole, index)))
+
+    def _run(self, name: str) -> Any:
+        self._read.add(name)
+        if self._output is None:
+            if reason := self._obstacle():
+                remedy = "pass use_cache=True" if name == CACHE else KEEP_PADDING
+                raise RuntimeError(
+                    f"`{name}` is read at the padding, which the call has dropped, and {reason}; {remedy}. "
+                    "Later calls keep their padding."
+                )
+            self._output = self._as_in_first_run(self._forward)
+        return self._output[name]
+
+    def _obstacle(self) -> str | None:
+        if self._sharded:
+            return "a sharded model cannot run again unless all ranks do"
+        if not all(map(Guard.holds, self._guards)):
+            return "the model's mode, adapters or settings have changed since"
+        return None if self._read_versions() == self._versions else "the weights or the inputs have changed since"
+
+    def _as_in_first_run(self, forward: Callable[[], Any]) -> Any:
+        outer, thread.call, masks.thread.maker = (thread.call, masks.thread.maker), None, None
+        try:
+            with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad_mode):  # noqa: SIM117
+                with torch.autocast(*self._autocast), torch.random.fork_rng(self._random.devices):
+                    self._random.restore()
+                    return forward()
+        finally:
+            thread.call, masks.thread.maker = outer
+
+    def _read_versions(self) -> list[int]:
+        if self._sharded:
+            return []
+        given = (it for it in (*self._forward.args, *self._forward.keywords.values()) if isinstance(it, Tensor))
+        try:
+            return [*_optimizer_steps(), *map(version, chain(given, *map(Guard.weights, self._guards)))]
+        except RuntimeError:  # a tensor that was made in inference mode has none
+            return [*_optimizer_steps()]
+
+
+def _own(value: object) -> object:
+    """A loop may write its next batch into the same tensors. Those of integers are small."""
+    return value.clone() if isinstance(value, Tensor) and not value.is_floating_point() else value

@@ -1,0 +1,1 @@
+"""Put a forward of ours on one module instance, and decide whether it may run."""

@@ -1,0 +1,402 @@
+"""Stand in for the forward of one module instance, stay there, and go again.
+
+A patch holds nothing of a call, and its module only weakly: threads share it, and `del model` frees the weights at once.
+"""
+
+import copy
+import inspect
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType
+from typing import Any, ClassVar, TypeVar, cast
+
+import torch
+from torch import nn
+
+from liger_dist._internals.modules import PARKED, REPLICATE, forward_slot
+from liger_dist._internals.transformers import runs_default_kernel
+from liger_dist.config import Config
+from liger_dist.patches.strict import Failure, is_enforced, refusal
+from liger_dist.probe.stacks import outside_layers
+from liger_dist.report import Report, note, starred, withdraw
+from liger_dist.state.guard import Guard, Watch
+
+_Patch = TypeVar("_Patch", bound="Patch")
+_UNDO = "undo that, if it should be"
+_LIST, _REDUCE = "_liger_dist_patches", "__reduce_ex__"
+
+
+@dataclass(eq=False)
+class Fusion:
+    """What the patches of one `apply` share."""
+
+    config: Config = field(default_factory=Config)
+    report: Report = field(default_factory=Report)
+    named_kernels: frozenset[str] = frozenset()  # the kinds of layer for which the user has chosen a hub kernel
+    patches: "list[weakref.ref[Patch]]" = field(default_factory=list)
+    failures: dict[str, list[Failure]] | None = None  # by module, while `apply` runs, which raises them all at once
+    _seen: set[Any] = field(default_factory=set)
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)  # for the compiler, which passes on only constants
+    by_key: ClassVar[weakref.WeakValueDictionary[str, Any]] = weakref.WeakValueDictionary()
+
+    def __post_init__(self) -> None:
+        self.by_key[self.key] = self
+
+    def first_time(self, key: object) -> bool:
+        first = key not in self._seen
+        self._seen.add(key)
+        return first
+
+    def fail(self, failure: Failure, module: str = "", with_gradients: bool | None = None) -> None:
+        """An option cannot be carried out. Under `strict` that is an error, unless the model only evaluates.
+
+        `with_gradients` is the grad mode of the model's call, where the present one may differ from that.
+        """
+        if not is_enforced(self.config, failure.option):
+            return
+        if self.failures is not None:
+            self.failures.setdefault(module, []).append(failure)
+        elif (torch.is_grad_enabled() if with_gradients is None else with_gradients) and self._is_training():
+            raise refusal([failure])
+
+    def _is_training(self) -> bool:
+        """A script may leave only some modules in training mode, to be rid of dropout."""
+        patches = (reference() for reference in self.patches)
+        return any(patch is not None and patch.has_module() and patch.module.training for patch in patches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fusion, (self.config, self.report, self.named_kernels)  # the copies of the patches enlist themselves
+
+
+class Patch:
+    """A function that lives in one module's `__dict__`, under the name `slot`, where it shadows the class's.
+
+    It is an object and no closure, so that `deepcopy` and pickle bind the copy's forward to the copy.
+    """
+
+    slot = "forward"
+    part: ClassVar[str | None] = None  # what the report calls it
+    of_model: ClassVar[bool] = False
+    unreached: ClassVar[str] = "something else has replaced its forward"
+    fusion: Fusion
+    name = ""
+    previous: Any = None  # what stood in the slot before
+    removed = reached = False
+    _wraps_anything = True  # what it finds when it is installed
+    _watch: Watch | None = None
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._token = weakref.ref(module), uuid.uuid4()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_module": self.module, "_watch": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _module=weakref.ref(state["_module"]))
+        self.fusion.patches.append(weakref.ref(self))
+        vars(self.module).setdefault(_REDUCE, self._reduce_module)
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("the module of this fused forward is gone; keep the module, and not only its forward")
+        return module
+
+    def has_module(self) -> bool:
+        return self._module() is not None
+
+    @property
+    def entry(self) -> Callable[..., Any]:
+        """What stands in the module. torch.compile compiles each layer anew unless the forwards inside it are methods.
+
+        A whole model's only looks like one, since Accelerate binds its function to the model.
+        """
+        return self if self.of_model else self.__call__
+
+    @property
+    def __func__(self) -> "_Unbound":
+        return _Unbound(self)
+
+    @property
+    def __code__(self) -> CodeType:
+        return type(self.module).forward.__code__  # which torch.export reads
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        # Trainer and `generate` choose their arguments by the signature of `forward`.
+        return inspect.signature(type(self.module).forward.__get__(self.module))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        """Run what the module ran before. The class is looked up now, because FSDP2 patches it."""
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        module = self.module
+        return type(module).forward(module, *args, **kwargs)
+
+    def guard(self, exact: bool = True) -> Guard:
+        """Of all that a call of the module may read, as that is now. See `Watch.current`."""
+        self._watch = self._watch or Watch()
+        return self._watch.current(self._guard_of_call, exact)
+
+    def _guard_of_call(self) -> Guard:
+        """A whole model's leaves out the layers, which have their own, and the hooks, which no rehearsal runs."""
+        if not self.of_model:
+            return Guard(self.module.modules())
+        return Guard(outside_layers(self.module), calls=False)
+
+    def install(self: _Patch, fusion: Fusion | None = None, name: str = "") -> _Patch:
+        self.fusion, self.name = fusion or Fusion(), name
+        self.fusion.patches.append(weakref.ref(self))
+        state = vars(self.module)
+        state.setdefault(_LIST, []).append(self)
+        state.setdefault(REPLICATE, self._stock_replica)
+        state.setdefault(_REDUCE, self._reduce_module)
+        if self._wraps_anything:
+            self._take(self._place())
+        self.ensure_installed()
+        return self
+
+    def ensure_installed(self) -> bool:
+        """Return to the slot if it was emptied or reset, as hub kernels do at each `train()` and `eval()`.
+
+        False if somebody else's function is there, which may or may not call this one.
+        """
+        module = self.module
+        if module.__dict__.get(self.slot) == self.entry:
+            return True
+        place, stacked = self._place(), [patch for patch in patches(module) if patch.slot == self.slot]
+        found, own = vars(module).get(place), stacked.index(self) if self in stacked else len(stacked)
+        if any(found == patch.entry for patch in stacked[own:]):
+            return True
+        if self.removed or not (self._replaces(found) or any(found == patch.entry for patch in stacked[:own])):
+            return False
+        self._take(place)
+        return True
+
+    def _replaces(self, found: Any) -> bool:
+        return found is None or (self.slot == "forward" and is_stock(self.module, found, self.fusion))
+
+    def _place(self) -> str:
+        return forward_slot(self.module) if self.slot == "forward" and not self.of_model else self.slot
+
+    def _take(self, place: str) -> None:
+        state = vars(self.module)
+        if (found := state.get(place)) != self.entry:  # which another thread may have put there just now
+            self.previous, state[place] = None if _is_bound_stock(self.module, found) else found, self.entry
+
+    def note(self, what: str, reason: str, remedy: str, *, aloud: bool = True) -> None:
+        """It is withdrawn when a training call does not make it again."""
+        note(self.fusion.report, f"{starred(self.name)} {what}: {reason}; {remedy}.", aloud=aloud, topic=self.name)
+
+    def fall_short(self, option: str | None, what: str, reason: str, remedy: str) -> None:
+        """A `note` that `option` is not carried out in this module, or under `strict` an error."""
+        self.fail(option, what, reason, remedy)
+        self.note(what, reason, remedy)
+
+    def fail(self, option: str | None, what: str, reason: str, remedy: str) -> None:
+        if option is not None:
+            self.fusion.fail(Failure(option, f"{starred(self.name)} {what}", reason, remedy), self.name)
+
+    def set_aside(self, reason: str | None, *, aloud: bool = True) -> None:
+        """Move this module's line of the report to the skipped ones, or with None, back to the fused."""
+        report, name = self.fusion.report, starred(self.name)
+        if reason is not None:
+            self.fail(self.part or "activations", "is not fused", reason, "undo that")  # a layer is no part
+        if self.part is None:
+            return None if reason is None else self.note("is not fused", reason, _UNDO, aloud=aloud)
+        if (before := report.skipped.pop(self.name, None)) is not None:
+            report.fused[self.name] = self.part
+            if before != reason and (name, before) not in ((starred(it), why) for it, why in report.skipped.items()):
+                withdraw(report, _not_fused(name, before))
+        if reason is not None:
+            report.fused.pop(self.name, None)
+            report.skipped[self.name] = reason
+            note(report, _not_fused(name, reason), aloud=aloud)
+
+    def _stock_replica(self) -> nn.Module:
+        """`nn.DataParallel` copies a module's `__dict__`, and a patch in it would use the original's weights."""
+        replica = getattr(type(self.module), REPLICATE)(self.module)
+        state = vars(replica)
+        del state[REPLICATE], state[_REDUCE]
+        for patch in state.pop(_LIST, [])[::-1]:
+            _vacate(replica, patch, None if patch.slot == "forward" else patch.previous)
+        return replica
+
+    def _reduce_module(self, protocol: int) -> tuple[Any, ...]:
+        """`copy.copy` shares the entries of a module's `__dict__`, and a patch among them would run the original."""
+        make, arguments, *rest = cast(tuple[Any, ...], type(self.module).__reduce_ex__(self.module, protocol))
+        return _blank_copy, (make, arguments), *rest
+
+
+def _not_fused(name: str, reason: str) -> str:
+    return f"{name} is not fused: {reason}; {_UNDO}."
+
+
+def _blank_copy(make: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
+    module = make(*arguments)
+    vars(module)["__setstate__"] = partial(_fill_copy, module)
+    return module
+
+
+def _fill_copy(module: nn.Module, state: dict[str, Any]) -> None:
+    """A deep copy comes with patches of its own. A shallow one is given copies."""
+    del vars(module)["__setstate__"]
+    module.__setstate__(state)
+    shared, own = (
+        [patch for patch in patches(module) if vars(patch).get("_module", lambda: module)() is not module],
+        vars(module),
+    )
+    if not shared:
+        return
+    copies = [copy.copy(patch) for patch in shared]
+    for patch in copies:
+        patch._module = weakref.ref(module)
+
+    def rebound(entry: object) -> object:
+        return next((new.entry for old, new in zip(shared, copies, strict=True) if entry == old.entry), entry)
+
+    for patch in copies:
+        patch.previous = rebound(patch.previous)
+    own.update({place: rebound(own[place]) for place in {*PARKED, *(patch.slot for patch in shared)} & own.keys()})
+    own.update({_LIST: copies, REPLICATE: copies[0]._stock_replica, _REDUCE: copies[0]._reduce_module})
+
+
+class _Unbound:
+    """A patch as the function of a method. Accelerate wraps that and binds it anew, to a copy of the model too."""
+
+    def __init__(self, patch: Patch) -> None:
+        self._swap, self._class = patch, type(patch.module)
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        patch = self._swap
+        own = (
+            patch if module is patch._module() else next((s for s in patches(module) if s._token == patch._token), None)
+        )
+        return type(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._class.forward)
+
+
+def _is_bound_stock(module: nn.Module, forward: Any) -> bool:
+    """Whether `forward` is the class's own, bound to `module`."""
+    return inspect.ismethod(forward) and forward.__func__ is type(module).forward and forward.__self__ is module
+
+
+def is_stock(module: nn.Module, forward: Any, fusion: Fusion) -> bool:
+    """Whether nobody chose `forward`: it is the class's, or a hub kernel that transformers has put there unasked."""
+    if forward is None or _is_bound_stock(module, forward):
+        return True
+    return _is_borrowed(forward) and runs_default_kernel(module, fusion.named_kernels)
+
+
+def own_forward(module: nn.Module, fusion: Fusion) -> str | None:
+    """What somebody has made this instance run in place of its class's forward, if anything."""
+    if "forward" not in module.__dict__ or is_stock(module, vars(module).get(forward_slot(module)), fusion):
+        return None
+    if hasattr(type(module), "kernel_layer_name") and _is_borrowed(vars(module).get(forward_slot(module))):
+        return "it runs a hub kernel that was asked for"
+    return Patch.unreached
+
+
+def _is_borrowed(forward: Any) -> bool:
+    """As `kernels` does it: the forward of a layer of its own, bound to the module."""
+    return inspect.ismethod(forward) and getattr(forward, "__qualname__", "").endswith(".forward")
+
+
+def patches(module: nn.Module) -> list[Patch]:
+    """What is installed on `module`, innermost first."""
+    return module.__dict__.get(_LIST, [])
+
+
+def patch_of(module: nn.Module, kind: type[_Patch]) -> _Patch | None:
+    for patch in module.__dict__.get(_LIST, ()):
+        if isinstance(patch, kind):
+            return patch
+    return None
+
+
+def patches_in(model: nn.Module, kind: type[_Patch]) -> Iterator[_Patch]:
+    return (patch for module in model.modules() for patch in patches(module) if isinstance(patch, kind))
+
+
+def uninstall(patch: Patch) -> None:
+    """One that somebody has wrapped since stays in their chain, marked `removed`."""
+    module, state = patch.module, vars(patch.module)
+    patch.removed = True
+    state[_LIST] = [other for other in patches(module) if other is not patch]
+    if not state[_LIST]:
+        del state[_LIST]
+        state.pop(REPLICATE, None)
+        state.pop(_REDUCE, None)
+    _vacate(module, patch, patch.previous)
+
+
+def _vacate(module: nn.Module, patch: Patch, previous: Any) -> None:
+    state = vars(module)
+    for place in (patch.slot, *PARKED):
+        if state.get(place) != patch.entry:
+            continue
+        if previous is not None:
+            state[place] = previous
+        elif place == patch.slot:
+            del state[place]
+        else:
+            state[place] = type(module).forward.__get__(module)
+
+
+@contextmanager
+def all_or_nothing(model: nn.Module) -> Iterator[None]:
+    """If the block raises, the modules of `model` are left with the patches and the attributes that they had before."""
+    before = [(module, dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    except BaseException:
+        for module, state in before:
+            for patch in patches(module):
+                patch.removed = True
+            for name in vars(module).keys() - state.keys():
+                del vars(module)[name]
+            vars(module).update(state)
+            for patch in patches(module):
+                patch.removed = False
+        raise
+
+
+def as_now(model: nn.Module) -> Any:
+    """A context, and a decorator, in which the modules of `model` run what they run now, even after `remove`."""
+    present = [patch for module in model.modules() for patch in patches(module)]
+    names = {_LIST, "forward", *PARKED, *(patch.slot for patch in present)}
+
+    def read() -> list[dict[str, Any]]:
+        return [{name: vars(module)[name] for name in names & vars(module).keys()} for module in modules]
+
+    def write(states: list[dict[str, Any]], removed: bool) -> None:
+        for module, state in zip(modules, states, strict=True):
+            for name in names - state.keys():
+                vars(module).pop(name, None)
+            vars(module).update(state)
+        for patch in present:
+            patch.removed = removed
+
+    @contextmanager
+    def reinstated() -> Iterator[None]:
+        later = read()
+        write(now, False)
+        try:
+            yield
+        finally:
+            write(later, True)
+
+    modules = list(model.modules())
+    now = read()
+    return reinstated()

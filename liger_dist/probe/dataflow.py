@@ -1,0 +1,200 @@
+"""Run a module's forward on symbols, to learn exactly which calls it makes.
+
+The code gets no tensors, no builtins but `getattr`, and of its globals only RoPE, the attention registry and a dropout
+that is off. So it can branch on nothing but its module's plain settings, which are recorded, and on which arguments are
+None. Whatever else it tries ends the trace.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from liger_dist.config import plain
+from liger_dist.probe.rope import rope_calls
+from liger_dist.report import Declined
+
+ABSENT = object()
+_PLAIN = (bool, int, float, str, type(None))
+# Decorators that do nothing to a call that is traced here: no checkpoint is due, and no old keyword is passed.
+_TRANSPARENT = ("transformers/modeling_layers.py", "transformers/utils/deprecation.py", "/layer/layer.py")
+
+
+class Symbol:
+    """The result of `kind`, applied to `args` and `kwargs`. `target` is the module, function or argument concerned."""
+
+    def __init__(self, flow: "Dataflow", kind: str, target: Any = None, args: Any = (), kwargs: Any = None) -> None:
+        self.flow, self.kind, self.target, self.args, self.kwargs = flow, kind, target, args, kwargs or {}
+
+    def _refuse(self, *_: Any) -> Any:
+        raise Declined("its forward looks at a value, or changes one in place")
+
+    __bool__ = __eq__ = __ne__ = __iadd__ = __imul__ = _refuse
+    __hash__ = object.__hash__
+
+    def __add__(self, other: Any) -> "Symbol":
+        return self.flow.record("add", None, (self, other))
+
+    def __mul__(self, factor: Any) -> "Symbol":
+        return self.flow.record("scale", factor, (self,))
+
+    __rmul__ = __mul__
+
+    def __getitem__(self, index: Any) -> "Symbol":
+        return Symbol(self.flow, "part", index, (self,))
+
+    def __iter__(self) -> Iterator["Symbol"]:
+        """As a pair, which is what attention and some MoE blocks return."""
+        return iter((self[0], self[1]))
+
+    @property
+    def shape(self) -> tuple["Symbol", ...]:
+        """Asked of attention's input; `Dataflow.measured` lets the caller check that."""
+        self.flow.measured.append(self)
+        return tuple(Symbol(self.flow, "size", index) for index in range(3))
+
+    def size(self) -> tuple["Symbol", ...]:
+        return self.shape
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in ("view", "reshape", "transpose", "contiguous", "update"):
+            raise Declined(f"its forward uses `{name}`")
+        return lambda *args, **kwargs: self.flow.record(name, None, (self, *args), kwargs)
+
+
+class Dataflow:
+    """`calls` are all that a forward did. `reads` holds each (owner, attribute, value) that it looked at."""
+
+    def __init__(self) -> None:
+        self.calls: list[Symbol] = []
+        self.reads: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.measured: list[Symbol] = []
+
+    def record(self, kind: str, target: Any, args: Any, kwargs: Any = None) -> Symbol:
+        self.calls.append(Symbol(self, kind, target, args, kwargs))
+        return self.calls[-1]
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Follow the forward of the module's class. The modules that it calls are recorded, and not followed."""
+        function: Any = type(module).forward
+        self.calls, self.measured, ropes = [], [], rope_calls(function)
+        self.reads[id(type(module)), "forward"] = type(module), "forward", function
+        while hasattr(function, "__wrapped__"):
+            renamed = inspect.getclosurevars(function).nonlocals.get("old_name")
+            if not function.__code__.co_filename.endswith(_TRANSPARENT) or renamed in kwargs:
+                raise Declined("its forward has an unknown decorator")
+            function = function.__wrapped__
+        if not isinstance(function, FunctionType) or function.__closure__:
+            raise Declined("its forward is a closure")
+        scope: dict[str, Any] = {"__builtins__": {"getattr": getattr}}
+        for name in function.__code__.co_names:
+            value = function.__globals__.get(name)
+            if name in ropes:
+                scope[name] = lambda *args, call=ropes[name], **kwargs: self.record("rope", call, args, kwargs)
+            elif hasattr(type(value), "get_interface"):
+                scope[name] = _Registry(self, value)
+            elif value is nn or value is nn.functional:
+                scope[name] = SimpleNamespace(functional=_FUNCTIONAL) if value is nn else _FUNCTIONAL
+            elif isinstance(value, FunctionType):
+                scope[name] = Symbol(self, "global", Global(function.__globals__, name))
+        copy = FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        try:
+            return copy(Watched(self, module), *args, **kwargs)
+        except Declined:
+            raise
+        except Exception:
+            raise Declined("its forward does more than call its parts") from None
+
+    def close(self) -> None:
+        """Symbols and their flow refer to each other, and would keep the modules alive."""
+        vars(self).clear()
+
+
+def _dropout(x: Any, p: float = 0.5, training: bool = True) -> Any:
+    if p and training:
+        raise Declined("it has dropout")
+    return x
+
+
+_FUNCTIONAL = SimpleNamespace(dropout=_dropout)
+
+
+class Watched:
+    """Stands for a module or a config."""
+
+    def __init__(self, flow: Dataflow, owner: Any) -> None:
+        self.__dict__.update(_flow=flow, _owner=owner)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._owner, name, ABSENT)
+        if isinstance(value, Tensor):  # attention's sinks, say, which it may only pass on
+            return Symbol(self._flow, "tensor", Attribute(self._owner, name))
+        self._flow.reads[id(self._owner), name] = self._owner, name, value
+        if value is ABSENT:
+            raise AttributeError(name)
+        if isinstance(value, nn.Module) or name == "config":
+            return Watched(self._flow, value)
+        if type(value := plain(value)) not in _PLAIN:
+            raise Declined(f"its forward reads `{name}`")
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise Declined(f"its forward sets `{name}`")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._flow.record("module", self._owner, args, kwargs)
+
+
+class _Registry:
+    def __init__(self, flow: Dataflow, registry: Any) -> None:
+        self._flow, self._registry = flow, registry
+
+    def get_interface(self, *choice: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self._flow.record("attend", (self._registry, choice), args, kwargs)
+
+
+class Argument(NamedTuple):
+    """One of a call's values, or an item of one. The last value is whatever the step before has made."""
+
+    position: int
+    item: int | None = None
+
+
+class Global(NamedTuple):
+    scope: dict[str, Any]
+    name: str
+
+
+class Attribute(NamedTuple):
+    owner: Any
+    name: str
+
+
+def template(value: Any, made: Symbol | None = None) -> Any:
+    """`value` without symbols, for `fill`. Of all that was computed, only `made` may be in it."""
+    if type(value) in (tuple, list):
+        return type(value)(template(item, made) for item in value)
+    if type(value) is dict:
+        return {key: template(item, made) for key, item in value.items()}
+    if made is not None and value is made:
+        return Argument(-1)
+    if type(value) is Watched or (type(value) is Symbol and value.kind not in ("input", "global", "tensor")):
+        raise Declined("it passes on something that it has computed beside the hidden states")
+    return value.target if type(value) is Symbol else value
+
+
+def fill(value: Any, values: tuple[Any, ...]) -> Any:
+    """A template, with one call's values."""
+    kind = type(value)
+    if kind is Argument:
+        return values[value.position] if value.item is None else values[value.position][value.item]
+    if kind is tuple or kind is list:
+        return kind([fill(item, values) for item in value])
+    if kind is dict:
+        return {key: fill(item, values) for key, item in value.items()}
+    if kind is Global:
+        return value.scope[value.name]
+    return getattr(*value) if kind is Attribute else value

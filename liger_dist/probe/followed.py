@@ -1,0 +1,80 @@
+"""Follow tokens through a twin further than its results show: into backward, and into whatever it keeps of them.
+
+A router's balancing loss may be added in backward, or be left somewhere for the script to add. It counts the padding.
+"""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from liger_dist._internals.autograd import DISPATCH_MODE
+from liger_dist._internals.modules import Snapshot
+from liger_dist.probe.branches import NoBranches
+from liger_dist.probe.samples import sample
+from liger_dist.report import Declined
+
+_KEEPS = "something is kept of all tokens together, such as a loss or a count"
+_Mode: Any = DISPATCH_MODE.value
+
+
+class _Alone(_Mode):
+    """A twin must start no collective: the other ranks would take it for one of the real step."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in operator.namespace:
+            raise Declined("it talks to other ranks")
+        return operator(*args, **(kwargs or {}))
+
+
+class Followed(TorchFunctionMode):
+    """Round one call of `copy`. It stops at a loss, before the twin can put that among those of the real step."""
+
+    expects_loss = False
+
+    def __init__(self, copy: nn.Module, foreign: bool) -> None:
+        """`foreign` says whether any of the code is a user's."""
+        super().__init__()
+        self._copy, self._foreign, self._others = copy, foreign, ExitStack()
+
+    def __enter__(self) -> Self:
+        self._others.enter_context(_Alone() if DISPATCH_MODE else nullcontext())
+        self._others.enter_context(NoBranches() if self._foreign else nullcontext())
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._others.close()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not self.expects_loss and isinstance(result, Tensor) and result.requires_grad and not result.ndim:
+            raise Declined(_KEEPS)
+        return result
+
+    def start(self, x: Tensor) -> Tensor:
+        """What the twin goes on with in place of `x`."""
+        self._state, self._buffers = Snapshot([self._copy]), [it.clone() for it in self._copy.buffers()]
+        self._leaf = x.detach().requires_grad_()
+        with torch.enable_grad():
+            given: Any = self._leaf.clone()
+        self._graph = weakref.ref(given.grad_fn.metadata.setdefault("marker", set()))
+        return given
+
+    def finish(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """The results with no history, and last the gradient of `x`."""
+        reached = [it for it in results if it.requires_grad]
+        gradient = torch.autograd.grad(reached, self._leaf, [sample(it.shape, 1).detach() for it in reached])[0]
+        return [*(it.detach() for it in results), gradient]
+
+    def check(self) -> None:
+        """Raises `Declined` if the twin has kept anything. The caller has let go of all that has a history."""
+        same = self._state.holds() and all(map(torch.equal, self._buffers, self._copy.buffers()))
+        if not same or self._graph() is not None:
+            raise Declined(_KEEPS)

@@ -1,0 +1,102 @@
+"""Recognise the gate of MoE experts.
+
+transformers' batched and grouped implementations call the experts' `_apply_gate(gate_up)`. A forward that loops over
+the experts, or Llama 4's, spells out `self.act_fn(gate) * up`.
+"""
+
+import ast
+import inspect
+import re
+from collections.abc import Callable
+from functools import lru_cache, partial
+from textwrap import dedent
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from liger_dist._internals.modules import clone_with
+from liger_dist._internals.transformers import GATE
+from liger_dist.ops._glu import Activation
+from liger_dist.probe.code import class_names, settings_key
+from liger_dist.probe.mlp import ACTIVATIONS
+from liger_dist.probe.samples import CASES, Case, Run, call, judge, sample
+from liger_dist.probe.trace import Trace
+from liger_dist.report import Declined
+from liger_dist.state.guard import Guard
+
+_NAMED_EXPERTS = re.compile(r"Experts$")
+
+
+def recognise_gate(module: nn.Module) -> tuple[Activation, str | None, list[str]] | None:
+    """The activation; its child, if forward only multiplies that one's result; and the children that a fused gate
+    bypasses. None for a module of another kind."""
+    cls = type(module)
+    has_method = hasattr(cls, GATE)
+    if not (has_method or _NAMED_EXPERTS.search(cls.__name__)) or not getattr(module, "has_gate", True):
+        return None
+    inside = dict(module.named_children())
+    weightless = [name for name, child in inside.items() if next(child.parameters(), None) is None]
+    inline = next((name for name in weightless if _only_multiplied(getattr(cls, "forward", None), name)), None)
+    if not has_method and inline is None:
+        return None
+    if GATE in vars(module):
+        raise Declined(f"something else has replaced its `{GATE}`")
+    used = [name for name in weightless if name in class_names(cls)]
+    found = {_activation(module, GATE, used)} if has_method else set()
+    found |= {_activation(inside[inline], "forward", [])} if inline else set()
+    if len(found) > 1:
+        raise Declined("its implementations use different activations")
+    return found.pop(), inline, used
+
+
+@lru_cache(maxsize=256)
+def _only_multiplied(forward: Any, name: str) -> bool:
+    """Whether `forward` uses the child `name` only as in `self.name(gate) * up`, and calls no method of its own."""
+    try:
+        nodes = list(ast.walk(ast.parse(dedent(inspect.getsource(forward)))))
+    except (OSError, TypeError, SyntaxError):
+        return False
+
+    def is_child(node: ast.AST) -> bool:
+        return isinstance(node, ast.Attribute) and node.attr == name and ast.unparse(node.value) == "self"
+
+    def is_call(node: ast.AST) -> bool:
+        return isinstance(node, ast.Call) and is_child(node.func) and len(node.args) == 1 and not node.keywords
+
+    products = [node for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)]
+    multiplied = sum(is_call(node.left) != is_call(node.right) for node in products)
+    methods = [node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
+    calls_more = any(ast.unparse(node.value) in ("self", "super()") and node.attr != name for node in methods)
+    return 0 < multiplied == sum(map(is_child, nodes)) and not calls_more
+
+
+def _activation(module: nn.Module, method: str, children: list[str]) -> Activation:
+    """The activation with which `_apply_gate` gates one half by the other, or that an activation's `forward` is."""
+    formulas = {
+        name: partial(_gated, function) if method == GATE else function for name, function in ACTIVATIONS.items()
+    }
+
+    def run(case: Case, width: int = 48) -> Run:
+        x = sample(case.shape(width), 0, case.dtype, spread=True)
+        with torch.set_grad_enabled(case.grad):
+            trace = Trace((x,))
+            return Run((x,), (call(trace, clone_with(module, {}, case.training), method, x),), trace)
+
+    def key() -> tuple[object, ...]:
+        steps = [tuple(run(Case(training=mode)).trace.steps) for mode in (True, False)]
+        return method, settings_key(module, *map(module.get_submodule, children)), *steps
+
+    def decide() -> Activation:
+        runs = [(run(case, width), case.dtype) for case in CASES for width in (48, 74)]
+        for name, formula in formulas.items():
+            if all(each.equals(formula, dtype) and each.outputs[0].dtype == dtype for each, dtype in runs):
+                return name
+        raise Declined("its gate is neither SwiGLU nor GeGLU")
+
+    return judge(Guard(module.modules(), method, calls=False), key, decide)
+
+
+def _gated(activation: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return activation(gate) * up

@@ -1,0 +1,204 @@
+"""Run a module's own code on stand-in tensors, and hold the result against a formula.
+
+The real weights are never read: they may be sharded, offloaded or on `meta`.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from liger_dist._internals.modules import children
+from liger_dist.probe.trace import Trace
+from liger_dist.report import Declined
+from liger_dist.state.guard import Guard
+from liger_dist.state.saved import KEEPS_STATE, leaving_no_trace
+
+T = TypeVar("T")
+
+# Of a row's length. Tanh and exact GELU, the closest pair of formulas that we tell apart, are ten times as far apart.
+_TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
+_GRADIENT_TOLERANCE = 1e-3
+# Rows far below any usual eps, near it, and far above. The 16-bit rows stay where fp16 can square them.
+_ROW_SCALES = {True: (1e-7, 1e-5, 1e-3, 1.0, 30.0, 1e4), False: (3e-2, 0.1, 0.3, 1.0, 2.0, 4.0)}
+_LEADING = {2: (6,), 3: (2, 3), 4: (2, 3, 5), 5: (3, 2, 1, 2)}
+RANKS = frozenset(_LEADING)
+
+_MOST_VERDICTS = 64
+_verdicts: dict[Hashable, Any] = {}
+
+
+class Case(NamedTuple):
+    """One way of calling a module."""
+
+    rank: int = 3
+    dtype: torch.dtype = torch.float32
+    training: bool = True
+    grad: bool = True
+
+    def shape(self, width: int) -> tuple[int, ...]:
+        return (*_LEADING[self.rank], width)
+
+
+CASES = (
+    *(Case(rank) for rank in _LEADING),
+    Case(training=False),
+    Case(training=False, grad=False),
+    Case(grad=False),
+    Case(dtype=torch.bfloat16),
+    Case(dtype=torch.float16),
+)
+
+
+def isolated(function: Callable[..., T], *args: Any) -> T:
+    """Call `function` in a thread of its own, and so outside whatever surrounds the caller.
+
+    That is `no_grad`, autocast, a checkpoint's hooks, a dispatch mode that counts or replays, and hub kernels.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        future = thread.submit(_caught, function, args)
+    result, error = future.result()
+    if error is not None:
+        raise Declined(*error)
+    return result
+
+
+@contextmanager
+def probing(guard: Guard) -> Iterator[None]:
+    """Round trial runs of the code that `guard` watches. Whatever they change is put back.
+
+    Raises `Declined` if they have changed anything, since the next run could then differ; or if they might.
+    """
+    if guard.opaque is not None:
+        reason = f"its code uses `{guard.opaque}`, on which a trial run could leave a trace"
+        raise Declined(reason, "use that outside the forward")
+    with leaving_no_trace(guard) as effect:
+        yield
+        if happened := effect():
+            raise Declined(happened, "do that outside the forward")
+
+
+def _caught(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[str, str] | None]:
+    """Without the traceback, which holds the module."""
+    try:
+        return function(*args), None
+    except Declined as reason:
+        return None, (str(reason), reason.remedy)
+
+
+@lru_cache(maxsize=64)
+def _draw(shape: tuple[int, ...], seed: int, scales: tuple[float, ...]) -> Tensor:
+    # Through NumPy: torch's generator stays untouched, and neither `zero.Init` nor a default device has a say.
+    values = np.random.default_rng(seed).standard_normal(shape, dtype=np.float32) + np.float32(0.25)
+    if len(shape) > 1:
+        values *= np.resize(np.array(scales, dtype=np.float32), (*shape[:-1], 1))
+    return torch.from_numpy(np.asarray(values))
+
+
+def sample(shape: Sequence[int], seed: int, dtype: torch.dtype = torch.float32, *, spread: bool = False) -> Tensor:
+    """A random leaf on the CPU. With `spread`, its rows differ in size by many orders."""
+    scales = _ROW_SCALES[dtype == torch.float32] if spread else (1.0,)
+    values = _draw(tuple(shape), seed, scales)
+    if dtype.is_complex:
+        values = torch.complex(values, _draw(tuple(shape), seed + 50, scales))
+    return values.to(dtype, copy=True).requires_grad_()
+
+
+def call(trace: Trace, copy: nn.Module, method: str, *args: Any) -> Any:
+    """Run a method of a twin's class under `trace`."""
+    before = _state(copy)
+    result = trace.run(getattr(type(copy), method), copy, *args)
+    if _state(copy) != before:
+        raise Declined(KEEPS_STATE)
+    return result
+
+
+def _state(module: nn.Module) -> list[Any]:
+    state = [(id(value), len(value)) if type(value) in (list, dict) else id(value) for value in vars(module).values()]
+    return state + [_state(child) for child in children(module).values() if child is not None]
+
+
+class Run(NamedTuple):
+    """What a module made of some stand-ins."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Any]
+    trace: Trace
+
+    def equals(self, formula: Callable[..., Tensor | Sequence[Tensor]], dtype: torch.dtype = torch.float32) -> bool:
+        """Whether `formula(*inputs)`, in float64, has these outputs and these gradients, as far as `dtype` tells."""
+        exact = [tensor.detach().to(_wide(tensor)).requires_grad_() for tensor in self.inputs]
+        expected = formula(*exact)
+        expected = (expected,) if isinstance(expected, Tensor) else expected
+        if len(expected) != len(self.outputs):
+            return False
+        for output, wanted in zip(self.outputs, expected, strict=True):
+            if type(output) is not Tensor or output.shape != wanted.shape:
+                return False
+            if not _close(output, wanted, _TOLERANCE[dtype], -1):
+                return False
+        if dtype != torch.float32 or not self.trace.recording:
+            return True
+        pairs = zip(_gradients(self.outputs, self.inputs), _gradients(expected, exact), strict=True)
+        return all(_close(found, wanted, _GRADIENT_TOLERANCE, None) for found, wanted in pairs)
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.complex128 if tensor.is_complex() else torch.float64
+
+
+def _close(found: Tensor, wanted: Tensor, tolerance: float, dim: int | None) -> bool:
+    length = torch.linalg.vector_norm
+    return bool((length(found.detach() - wanted.detach(), dim=dim) <= tolerance * length(wanted, dim=dim)).all())
+
+
+def _gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    total = sum((output * sample(output.shape, 100 + index)).sum() for index, output in enumerate(outputs))
+    assert isinstance(total, Tensor)
+    return torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True)
+
+
+def judge(guard: Guard, key: Callable[[], Hashable], decide: Callable[[], T]) -> T:
+    """`decide()`, remembered under `key()`. Both may probe the code that `guard` watches, and raise `Declined`.
+
+    A key holds the steps of one traced run. It thus changes with every setting, config entry or patched global that
+    changes the formula, while the layers of one model share a verdict.
+    """
+
+    def verdict() -> tuple[Any, Any]:
+        if (name := key()) not in _verdicts:
+            _verdicts[name] = _caught(decide, ())
+        return _verdicts[name]
+
+    with probing(guard):
+        result, error = isolated(verdict)
+    if error is not None:
+        raise Declined(*error)
+    return result
+
+
+def remembered(guard: Guard, key: Hashable, decide: Callable[[], T]) -> T:
+    """`decide()`, or its `Declined`, for as long as `guard` holds."""
+    if (verdict := guard.verdicts.get(key)) is None:
+        if len(guard.verdicts) > _MOST_VERDICTS:  # an argument of the call changes at each step
+            guard.verdicts.clear()
+        verdict = guard.verdicts[key] = _caught(decide, ())
+    if verdict[1] is not None:
+        raise Declined(*verdict[1])
+    return verdict[0]
+
+
+@lru_cache(maxsize=1024)
+def takes_one_tensor(forward: Callable[..., Any]) -> bool:
+    """Whether `forward(self, x)` is a complete call."""
+    try:
+        inspect.signature(forward).bind(None, None)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,56 @@
+"""The key-value cache of a call that has dropped its padding, where only the model's config asked for one.
+
+Hardly anyone reads it, and padded it would take more memory than the step. So it is filled when it is first read, and
+its keys and values are `Uncomputed`. A later call whose mask hides the padding needs no more of them than is known.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from liger_dist.tokens.uncomputed import Uncomputed, known
+
+_FILL = "_liger_dist_fill"
+
+
+def fill_on_first_use(key_values: Any, fill: Callable[[Any], None]) -> None:
+    vars(key_values)[_FILL] = fill
+    key_values.__class__ = _unfilled(key_values.__class__)
+
+
+def tensors_in(key_values: object) -> Iterator[tuple[Any, str, Tensor]]:
+    """Each layer's keys and values, with the layer and their name there."""
+    for layer in getattr(key_values, "layers", ()):
+        for name in ("keys", "values"):
+            if isinstance(tensor := getattr(layer, name, None), Tensor):
+                yield layer, name, tensor
+
+
+def continue_with(key_values: object, mask: object) -> None:
+    """A call is about to use this cache under this mask."""
+    first = next(tensors_in(key_values), (None,))[-1]
+    if not isinstance(first, Uncomputed) or not isinstance(mask, Tensor) or mask.ndim != 2:
+        return
+    seen = mask[:, : first.kept.shape[1]].to(first.kept.device).bool()
+    if seen.shape == first.kept.shape and not (seen & ~first.kept).any():
+        for layer, name, tensor in tensors_in(key_values):
+            setattr(layer, name, known(tensor))
+
+
+@cache
+def _unfilled(kind: type) -> type:
+    """A subclass whose instances become a `kind` again, filled, as soon as anything of theirs is read."""
+
+    def fill_and_get(key_values: Any, name: str) -> Any:
+        state = object.__getattribute__(key_values, "__dict__")
+        if name not in state and not hasattr(kind, name):  # as when an engine probes an output
+            raise AttributeError(name)
+        if name == "__class__":
+            return kind
+        object.__setattr__(key_values, "__class__", kind)
+        state.pop(_FILL)(key_values)
+        return getattr(key_values, name)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": fill_and_get})

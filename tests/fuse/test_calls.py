@@ -1,0 +1,171 @@
+"""Nothing of a call lives on the model: threads, nested calls, `del`, `remove` at any moment, and old pickles."""
+
+import gc
+import pickle
+import shutil
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import liger_dist
+from liger_dist.config import LEVELS
+from liger_dist.fuse.apply import report_of
+from tests.compare import assert_close
+from tests.engines.support import ROOT, environment
+from tests.support import assert_same_step, batch, noted, padded, pair, step, tiny
+
+ALL_LEVELS = (*LEVELS, "fit")
+
+
+def gradients(model, loss):
+    return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
+
+
+def assert_all_close(found, right):
+    for ours, theirs in zip(found, right, strict=True):
+        assert_close(ours, theirs, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "level"), [("llama", "lean"), ("mixtral", "mlp"), ("gemma2", "layer"), ("phi", "fit")]
+)
+@pytest.mark.parametrize("fuse", [True, False], ids=["fused", "only logprobs"])
+def test_threads_do_not_meet(kind, level, fuse):
+    stock, model = tiny(kind), tiny(kind)
+    liger_dist.apply(model, activations=level, enabled=fuse)
+
+    def work(model, seed):
+        inputs = batch(2, 5 + seed % 7, seed)
+        if seed % 3 == 0:
+            return gradients(model, model(**inputs).loss)
+        if seed % 3 == 1:
+            return gradients(model, model(inputs["input_ids"]).logits.square().mean())
+        return gradients(model, liger_dist.logprobs(model, **inputs).sum())
+
+    right, interval = [work(stock, seed) for seed in range(24)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as threads:
+            found = list(threads.map(partial(work, model), range(24)))
+    finally:
+        sys.setswitchinterval(interval)
+    for ours, theirs in zip(found, right, strict=True):
+        assert_all_close(ours, theirs)
+    assert ("forward" in vars(model)) == fuse
+
+
+@pytest.mark.parametrize("level", ALL_LEVELS)
+@pytest.mark.parametrize("labels", [False, True])
+def test_a_call_from_inside_a_call(level, labels):
+    results = []
+    for model in pair(options={"activations": level})[:2]:
+        inner = []
+
+        def call_again(*_, model=model, inner=inner):
+            if not inner:
+                inner.append(None)
+                output = model(**batch(1, 7, seed=3)) if labels else model(batch(1, 7, seed=3)["input_ids"])
+                inner.append(output.loss if labels else output.logits.square().mean())
+
+        model.model.layers[1].register_forward_pre_hook(call_again)
+        results.append(gradients(model, model(**batch()).loss + inner[1]))
+    assert_all_close(*results[::-1])
+
+
+@pytest.mark.parametrize("level", ALL_LEVELS)
+@pytest.mark.parametrize("kind", ["qwen3", "mixtral", "gpt2"])
+def test_del_frees_the_weights_at_once(kind, level):
+    pair(kind, {"activations": level})[1](**batch())  # whatever is imported or learnt only once
+    model = tiny(kind)
+    gc.collect()
+    gc.disable()
+    try:
+        report = liger_dist.apply(model, activations=level)
+        step(model, **batch())
+        weights = [weakref.ref(parameter) for parameter in model.parameters()]
+        del model
+        assert not [weight for weight in weights if weight() is not None] and report.fused
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("level", ALL_LEVELS)
+def test_a_backward_and_a_trunk_outlive_their_model(level):
+    stock, fused, _ = pair(options={"activations": level, "mlp_tile_tokens": 4})
+    loss, parameters = fused(**batch()).loss, list(fused.parameters())
+    del fused
+    assert_all_close(torch.autograd.grad(loss, parameters), gradients(stock, stock(**batch()).loss)[1:])
+    trunk, ids = pair(options={"activations": level})[1].model, batch()["input_ids"]
+    assert_close(trunk(ids).last_hidden_state, stock.model(ids).last_hidden_state)
+
+
+def by_hand(model):
+    inner = type(model.model.layers[0]).__call__
+    for layer in model.model.layers:
+        call = lambda self, x, **kw: checkpoint(partial(inner, self, **kw), x, use_reentrant=False)  # noqa: E731
+        layer.__class__ = type("Checkpointed", (type(layer),), {"__call__": call})
+
+
+@pytest.mark.parametrize("level", ALL_LEVELS)
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "phi"])
+@pytest.mark.parametrize("checkpointing", [None, "transformers", "by hand"])
+@pytest.mark.parametrize("change", [liger_dist.remove, partial(liger_dist.apply, norm=False)], ids=["remove", "apply"])
+def test_remove_between_forward_and_backward(level, kind, checkpointing, change):
+    stock, fused = tiny(kind), tiny(kind)
+    if checkpointing:
+        by_hand(fused) if checkpointing == "by hand" else fused.gradient_checkpointing_enable()
+    liger_dist.apply(fused, activations=level)
+    loss = fused(**batch(), use_cache=False).loss
+    change(fused)
+    before = [dict(vars(module)) for module in fused.modules()]
+    assert_all_close(gradients(fused, loss), gradients(stock, stock(**batch()).loss))
+    assert [set(vars(module)) for module in fused.modules()] == [set(state) for state in before]
+    assert_same_step(stock, fused, **batch(), use_cache=False)
+
+
+@pytest.mark.parametrize("level", ALL_LEVELS)
+@pytest.mark.parametrize("where", ["model.layers.1", "model.layers.1.mlp", "model.norm"])
+def test_remove_during_forward(level, where):
+    stock, fused, _ = pair(options={"activations": level})
+    fused.get_submodule(where).register_forward_pre_hook(lambda *_: liger_dist.remove(fused))
+    assert_same_step(stock, fused, **batch())
+
+
+PICKLE = """
+import pickle, sys, torch, transformers, liger_dist
+assert liger_dist.__file__.startswith(sys.argv[1])
+models, ids = [], torch.arange(8).view(2, 4)
+for options in ({}, {"activations": "fit", "loss": False}, {"activations": "keep", "loss": False}):
+    models.append(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], use_kernels=False).train())
+    liger_dist.apply(models[-1], options)
+    models[-1](ids, (ids < 7).long(), labels=ids)
+pickle.dump(models, open(sys.argv[1] + "/models", "wb"))
+"""
+
+
+@pytest.mark.parametrize("release", ["97021d2", "d87a00b"])
+def test_a_model_that_a_release_pickled_opens_and_trains(release, tmp_path, capfd):
+    archive = shutil.which("git") and subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
+    if not archive or archive.returncode:
+        pytest.skip("needs the history")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
+    tiny("mixtral").save_pretrained(tmp_path)
+    subprocess.run([sys.executable, "-c", PICKLE, tmp_path], cwd=tmp_path, env=environment(), check=True)
+    for model, level in zip(pickle.loads((tmp_path / "models").read_bytes()), ("lean", "fit", "keep"), strict=True):
+        if (release, level) == ("97021d2", "keep"):  # it left nothing on the model itself that could fuse it anew
+            assert_same_step(tiny("mixtral"), model, **batch())
+            assert "call `liger_dist.apply` on it" in capfd.readouterr().err
+            liger_dist.apply(model, activations=level, loss=False)
+        for inputs in (batch(), padded([11, 4])):
+            assert_same_step(tiny("mixtral"), model, **inputs)
+        report = report_of(model)
+        assert report.activations == level and "2 take it for attention" in str(report) and not noted(report, "unfused")
+        assert bool(noted(report, '"unpad" has no effect')) == (level != "lean")
+        liger_dist.remove(model)
+        assert not any("forward" in vars(module) for module in model.modules())

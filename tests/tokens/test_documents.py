@@ -1,0 +1,138 @@
+"""Packed rows, windows and sinks need no dense mask. Any other mask stays stock's."""
+
+import pytest
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers.integrations import flash_attention
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+import liger_dist
+from liger_dist import ops
+from liger_dist.config import LEVELS
+from liger_dist.ops import _attention
+from tests.compare import assert_close
+from tests.support import assert_same_step, batch, noted, packed, padded, pair, shapes_in, step
+from tests.tokens.test_padding import KINDS
+
+
+@pytest.fixture
+def forwards(monkeypatch):
+    """One item each time that the op computes its result."""
+    calls, blockwise = [], _attention._blockwise
+    monkeypatch.setattr(_attention, "_blockwise", lambda q, *rest: calls.append(q.dtype) or blockwise(q, *rest))
+    return calls
+
+
+@pytest.mark.parametrize("level", [*LEVELS, "fit"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt_oss"])
+def test_packed_rows(kind, level, forwards):
+    stock, fused, report = pair(kind, {"activations": level}, **KINDS[kind])
+    inputs = packed([5, 1, 7, 2, 11], rows=2)
+    assert_same_step(stock, fused, **inputs)
+    assert forwards.count(torch.float32) == 2  # a recompute is given the result
+    assert not shapes_in(fused, **inputs).masks and not noted(report, "has no effect")
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "ours"), [("llama", 11, 0), ("mistral", 4, 0), ("mistral", 5, 2), ("gpt_oss", 3, 2)]
+)
+@pytest.mark.parametrize("ones", [False, True])
+def test_full_rectangles_stay_with_sdpa_unless_they_have_windows_or_sinks(kind, length, ours, ones, forwards):
+    stock, fused, report = pair(kind, **KINDS[kind])
+    inputs = batch(2, length) | ({"attention_mask": torch.ones(2, length, dtype=torch.long)} if ones else {})
+    assert_same_step(stock, fused, **inputs)
+    assert forwards.count(torch.float32) == ours
+    assert not shapes_in(fused, **inputs).masks and not noted(report, "has no effect")
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "words"),
+    [("gemma2", {"attn_logit_softcapping": 3.0}, "softcap"), ("llama", {"attention_dropout": 0.2}, "dropout")],
+)
+def test_what_the_op_cannot_do_stays_stocks(kind, settings, words):
+    stock, fused, report = pair(kind, **settings)
+    assert_same_step(stock, fused, **packed([5, 6]))
+    assert noted(report, '"attention" has no effect', words)
+
+
+def test_a_users_own_mask_stays():
+    stock, fused, _ = pair()
+    mask = torch.ones(11, 11).tril().bool()
+    mask[:4, :4] = True
+    assert_same_step(stock, fused, **batch(), attention_mask=mask.expand(2, 1, 11, 11))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda b, h, q, k: (k <= q) | (k < 3),
+        lambda b, h, q, k: (k <= q) & ((q - k < 4) | (k == 0)),
+        lambda b, h, q, k: (k <= q) & (q - k < 4),
+        lambda b, h, q, k: (k <= q) & (q - k != 3),
+    ],
+)
+def test_another_pattern_is_told_by_its_behaviour(function, monkeypatch):
+    stock, fused, report = pair()
+    monkeypatch.setattr(masking_utils, "causal_mask_function", function)
+    assert_same_step(stock, fused, **packed([11]) | {"position_ids": torch.tensor([[*range(9), 0, 1]])})
+    assert noted(report, '"attention" has no effect', "more than causal")
+
+
+def test_a_function_that_the_user_chose_stays_and_is_given_stocks_mask():
+    masks = []
+
+    def theirs(module, q, k, v, mask, **options):
+        masks.append(mask)
+        return sdpa_attention_forward(module, q, k, v, mask, **options)
+
+    AttentionInterface.register("theirs", theirs)
+    AttentionMaskInterface.register("theirs", masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"])
+    stock, fused, report = pair()
+    for model in (stock, fused):
+        model.set_attn_implementation("theirs")
+    assert_same_step(stock, fused, **padded([11, 3]))
+    assert torch.equal(masks[0], masks[-1]) and noted(report, "function that you chose")
+
+
+def test_a_flash_attention_that_the_user_chose_is_given_the_documents(monkeypatch):
+    """transformers' own wrapper runs, and only the kernel's call beneath it is stood in for."""
+    given = []
+
+    def kernel(q, k, v, mask, cu_seq_lens_q, softmax_scale, **_):
+        given.append((mask, cu_seq_lens_q.tolist()))
+        return ops.attention(q[0], k[0], v[0], cu_seqlens=cu_seq_lens_q, scale=softmax_scale)[None]
+
+    monkeypatch.setattr(flash_attention, "_flash_attention_forward", kernel)
+    monkeypatch.setattr(flash_attention, "get_target_dtype", lambda *_: None)
+    stock, fused, _ = pair()
+    fused.config._attn_implementation = "flash_attention_2"
+    assert_same_step(stock, fused, **padded([11, 3]))
+    assert given == [(None, [0, 11, 14])] * 2
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gpt_oss"])
+def test_generation_is_stocks(kind):
+    stock, fused, _ = pair(kind, **KINDS[kind])
+    for inputs in (padded([11, 3], side="left"), padded([11, 11])):
+        del inputs["labels"]
+        options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+        right, found = (torch.stack(model.eval().generate(**inputs, **options).logits) for model in (stock, fused))
+        assert_close(found, right)
+
+
+def test_attention_weights_are_returned_when_asked_for_and_cost_nothing_afterwards():
+    stock, fused, report = pair("gpt_oss", **KINDS["gpt_oss"])
+    right, found = (step(model, **batch(), output_attentions=True)[0].attentions for model in (stock, fused))
+    assert_close(torch.stack(found), torch.stack(right))
+    report.notes.clear()
+    assert_same_step(stock, fused, **padded([11, 3]))
+    assert not noted(report, "hook") and not noted(report, "has no effect")
+
+
+def test_off_is_stocks_mask():
+    _, fused, report = pair(options={"attention": False})
+    assert shapes_in(fused, **packed([5, 6])).masks and report.notes == []
+    fused(**padded([11, 3]))
+    assert noted(report, '"unpad" has no effect', '"attention" is off')
+    liger_dist.remove(fused)
+    assert shapes_in(fused, **padded([11, 3])).masks
