@@ -7,10 +7,35 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 announced: list[bool] = []  # an item for each table that this process has printed, or would have on rank 0
+
+
+class Declined(Exception):
+    """Why a module is left alone, and what would change that, if anything would. Both go into the report."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+    def within(self, place: str = "") -> "Declined":
+        """The same, after a phrase that says where. It has no traceback, which would keep the modules alive."""
+        return Declined(f"{place}, {self}" if place else str(self), self.remedy)
+
+
+def explain(what: str, reason: object, remedy: str = "") -> str:
+    return f"{what}: {reason}; {remedy}." if remedy else f"{what}: {reason}."
+
+
+class LayerSummary(NamedTuple):
+    """How one layer runs."""
+
+    line: str  # of the table
+    is_fused: bool = False  # whether none of its modules runs its own code
+    notes: tuple[str, ...] = ()
 
 
 @dataclass
@@ -25,38 +50,32 @@ class Report:
     skipped: dict[str, str] = field(default_factory=dict)
     activations: str = "keep"
     notes: list[str] = field(default_factory=list, compare=False)
-    # By layer: whether its last training call took the whole-layer path, or before that, whether it is expected to.
-    _whole: dict[str, bool] = field(default_factory=dict, repr=False, compare=False)
-    _with_experts: set[str] = field(
-        default_factory=set, repr=False, compare=False
-    )  # the layers that are whole but for them
-    _topics: dict[str, str] = field(
-        default_factory=dict, repr=False, compare=False
-    )  # of the notes that may be withdrawn
+    # By layer: how it ran in its last training call, or before that, how it is expected to run.
+    _layers: dict[str, LayerSummary] = field(default_factory=dict, repr=False, compare=False)
+    # Of the notes that may be withdrawn.
+    _topics: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     _said: set[str] = field(default_factory=set, repr=False, compare=False)
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(vars(Report()), **state)  # an older release's has fewer fields
 
     def __str__(self) -> str:
         lines = [f"liger-dist: {len(self.fused)} fused, {len(self.skipped)} skipped, activations: {self.activations}"]
         lines += [f"  fused    {part:<5}{count:>4} x {name}" for (name, part), count in _grouped(self.fused)]
         lines += [f"  skipped  {count:>9} x {name}: {reason}" for (name, reason), count in _grouped(self.skipped)]
-        lines += [f"  {whole_layers(self)}"] * bool(self._whole)
+        lines += [f"  layers   {count:>9} x {line}" for line, count in _kinds_of_layer(self)]
         return "\n".join([*lines, *(f"  note: {text}" for text in self.notes)])
 
 
-def whole_layers(report: Report) -> str:
-    sentence = f"{sum(report._whole.values())} of {len(report._whole)} layers take the whole-layer path"
-    if count := len(report._with_experts):
-        sentence += f"; {count} take it for attention, and run their router's own code and fused experts"
-    return sentence
+def _kinds_of_layer(report: Report) -> list[tuple[str, int]]:
+    return list(Counter(summary.line for summary in report._layers.values()).items())
 
 
-def set_path(report: Report, layer: str, whole: bool, but_for_experts: bool = False) -> None:
-    """Record whether a layer takes the whole-layer path."""
-    report._whole[layer] = whole and not but_for_experts
-    (report._with_experts.add if whole and but_for_experts else report._with_experts.discard)(layer)
+def describe_layers(report: Report) -> list[str]:
+    """One line for each kind of layer."""
+    return [f"{count} x {line}" for line, count in _kinds_of_layer(report)]
+
+
+def fused_layers(report: Report) -> tuple[int, int]:
+    """How many layers run none of their own code, and how many there are."""
+    return sum(summary.is_fused for summary in report._layers.values()), len(report._layers)
 
 
 def starred(name: str) -> str:
@@ -104,19 +123,33 @@ def withdraw(report: Report, sentence: str) -> None:
     report.notes[:] = [text for text in report.notes if text != sentence]
 
 
-class _Call(threading.local):
+class _ThisCall(threading.local):
     """The outermost call of a fused model in this thread."""
 
     def __init__(self) -> None:
         self.open, self.notes, self.topics = False, set[str](), set[str]()
 
 
-_call = _Call()
+_call = _ThisCall()
 
 
-def looked_at(topic: str) -> None:
-    """This call runs the layer of that name, or has a batch on which that option could act."""
-    _call.topics.add(topic)
+def looked_at(option: str) -> None:
+    """This call has a batch on which that option could act."""
+    _call.topics.add(f'"{option}"')
+
+
+def record_layer(report: Report, name: str, summary: LayerSummary, *, aloud: bool = True) -> None:
+    """The layer of that name runs in this call."""
+    report._layers[name] = summary
+    _call.topics.add(name)
+    for sentence in summary.notes:
+        note(report, sentence, aloud=aloud, topic=name)
+
+
+def record_own_code(report: Report, name: str) -> None:
+    """Nothing of ours runs in the layer of that name."""
+    kind = report._layers[name].line.partition(" ")[0]
+    report._layers[name] = LayerSummary(f"{kind} runs its own code")
 
 
 @contextmanager
@@ -137,16 +170,5 @@ def reviewing(report: Report) -> Iterator[None]:
 
 def _scope_of(report: Report, topic: str) -> str:
     """A vision tower's layers, for one, run in some calls only."""
-    layers = (name for name in report._whole if f"{topic}.".startswith(f"{name}."))
+    layers = (name for name in report._layers if f"{topic}.".startswith(f"{name}."))
     return topic if topic.startswith('"') else next(layers, "")
-
-
-NO_REMEDY = "nothing is wrong, and no option changes that"
-
-
-class Declined(Exception):
-    """Why a module is left alone, and what would change that. Both go into the report."""
-
-    def __init__(self, reason: str, remedy: str = NO_REMEDY) -> None:
-        super().__init__(reason)
-        self.remedy = remedy

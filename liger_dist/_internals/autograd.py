@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,9 @@ from torch.utils._pytree import tree_leaves
 from liger_dist._internals import Private
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
+# Torch's own types for these two lack most of their attributes.
+Context: TypeAlias = Any  # of an autograd function
+GraphNode: TypeAlias = Any
 
 _NO_LEVELS = 'no layer goes beyond "mlp", and one that is not fused whole keeps all'
 _UNKNOWN = (object, object)

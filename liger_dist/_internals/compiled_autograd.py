@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals import Private
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.autograd import Context, never_compiled
 
 _BREAKS = "each fused op breaks the graph of compiled autograd"
 _NEEDED = [
@@ -51,14 +51,14 @@ def install_backward(function: Any, backward: Callable[..., Any]) -> None:
         return
 
     @wraps(backward)
-    def outside_graph(ctx: Any, *grads: Tensor | None) -> Any:
+    def outside_graph(ctx: Context, *grads: Tensor | None) -> Any:
         eager = isinstance(ctx, torch.autograd.function.FunctionCtx)
         return backward(ctx if eager else Replay(ctx.real, ctx.saved_tensors), *grads)
 
     function.backward = staticmethod(never_compiled(outside_graph))
 
 
-def _announce(ctx: Any) -> object:
+def _announce(ctx: Context) -> object:
     """Compiled autograd asks each node for its key before every backward. All that differs between two goes into
     tensors, which are inputs of the graph."""
     _define_operator()
@@ -83,7 +83,7 @@ def _hiding_saved_tensors(kind: Any) -> type:
     return type(kind.__name__, (kind,), {"saved_tensors": property(saved_tensors)})
 
 
-def _in_graph(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+def _in_graph(ctx: Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     needs = ctx.replay_wanted  # before the operator frees the context
     if all(it is None for it in grads):
         return (None,) * len(needs)

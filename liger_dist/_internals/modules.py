@@ -1,9 +1,9 @@
 """What is inside an `nn.Module`: its tables of children, weights and hooks, and what Accelerate adds."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain
-from operator import attrgetter, is_, is_not, itemgetter
+from operator import attrgetter, is_not, itemgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from liger_dist._internals import Private
 from liger_dist._internals.autograd import VERSIONS
 
+State = Mapping[str, Any]  # a module's `__dict__`
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NOTHING = "nothing is fused"
 _GLOBAL_HOOKS = [Private(f"torch.nn.modules.module:_global{table}", _NOTHING, {}) for table in _HOOK_TABLES]
@@ -27,7 +28,6 @@ _ESSENTIAL = [
 CALL = Private(
     "torch:nn.Module.__call__", "a head that an engine has hooks on is not fused", uses="_compiled_call_impl"
 )
-MOVE = Private("torch:nn.Module.to", "each layer takes more of the host's time", uses="_apply")
 _HOOKED_CALL = Private("torch:nn.Module._call_impl", CALL.cost)
 
 # These hooks gather and release weights. They never read what a module returns as activations or logits.
@@ -35,6 +35,10 @@ ENGINE_PACKAGES = ("deepspeed.", "torch.distributed.fsdp.", "torch.distributed._
 _TRL = "trl.models.activation_offloading"  # its hooks on the head read no tensor, and only pause the offloading
 # Accelerate parks the forward that it wraps under these names: for a `device_map`, and for autocast.
 PARKED = ("_old_forward", "_original_forward")
+
+
+# Attributes that decide what a call does, though no model's code names them.
+READ_BY_PLANS = ("_hf_hook", CALL.uses, "output_attentions")
 
 
 def readable() -> bool:
@@ -70,11 +74,17 @@ def buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def table_with(module: nn.Module, name: str) -> Callable[[nn.Module], dict[str, Any]]:
+    """What gets the table in which `module` has the tensor of that name. FSDP1 keeps weights as plain attributes."""
+    state = module.__dict__
+    if state["_parameters"].get(name) is None and (name in state or name in state["_buffers"]):
+        return vars if name in state else attrgetter("_buffers")
+    return attrgetter("_parameters")
+
+
 def own_tensor(module: nn.Module, name: str) -> Any:
     """Not read as an attribute: ZeRO-3 would gather it, and from then on hold it whole through every step."""
-    state = module.__dict__
-    found = state["_parameters"].get(name)
-    return state.get(name, state["_buffers"].get(name)) if found is None else found  # FSDP1 keeps plain attributes
+    return table_with(module, name)(module).get(name)
 
 
 def blank(module: nn.Module) -> nn.Module:
@@ -135,29 +145,27 @@ def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, An
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def child_ids(states: Iterable[Mapping[str, Any]]) -> Iterator[int]:
-    """This and the functions below take the `__dict__`s of some modules, and run no Python for each."""
-    return map(id, chain.from_iterable(map(dict.values, filter(None, map(_CHILDREN, states)))))
+def outline_of_modules(states: Iterable[State], called: Sequence[State] = ()) -> Iterator[object]:
+    """Which children some modules have, and for the `called` among them, which hooks and which classes of weights.
+
+    This and the functions below take the `__dict__`s of the modules, and run no Python for each.
+    """
+    inside = chain.from_iterable(map(dict.values, filter(None, map(_CHILDREN, states))))
+    # Torch gives no two hooks one number.
+    hook_tables = chain(chain.from_iterable(map(_HOOKS, called)), _GLOBAL_TABLES if called else ())
+    weights = chain.from_iterable(map(dict.values, filter(None, map(_WEIGHTS, called))))
+    return chain(map(id, inside), chain.from_iterable(filter(None, hook_tables)), map(type, weights))
 
 
-def hook_ids(states: Iterable[Mapping[str, Any]]) -> Iterator[int]:
-    """The hooks on all modules too. Torch gives no two hooks one number."""
-    return chain.from_iterable(filter(None, chain(chain.from_iterable(map(_HOOKS, states)), _GLOBAL_TABLES)))
-
-
-def parameter_classes(states: Iterable[Mapping[str, Any]]) -> Iterator[type]:
-    return map(type, chain.from_iterable(map(dict.values, filter(None, map(_WEIGHTS, states)))))
-
-
-def weights_in(states: Iterable[Mapping[str, Any]]) -> Iterator[Tensor]:
+def weights_in(states: Iterable[State]) -> Iterator[Tensor]:
     return filter(partial(is_not, None), chain.from_iterable(map(dict.values, map(_WEIGHTS, states))))
 
 
-def buffers_in(states: Iterable[Mapping[str, Any]]) -> Iterator[Tensor | None]:
+def buffers_in(states: Iterable[State]) -> Iterator[Tensor | None]:
     return chain.from_iterable(map(dict.values, filter(None, map(itemgetter("_buffers"), states))))
 
 
-def inner_tables(states: Iterable[Mapping[str, Any]]) -> Iterator[dict[Any, Any]]:
+def inner_tables(states: Iterable[State]) -> Iterator[dict[Any, Any]]:
     """Those of their children and buffers, and of the hooks that their forward runs, with those on all modules."""
     return chain(chain.from_iterable(map(_INNER, states)), _GLOBAL_TABLES)
 
@@ -203,35 +211,6 @@ def may_have_hooks(module: nn.Module) -> bool:
 _CALL = nn.Module.__call__
 
 
-class Snapshot:
-    """Every attribute, child, hook and weight inside some modules, by identity. The loops of `holds` all run in C."""
-
-    _UNREAD = frozenset(vars(nn.Module())) - {"_modules", "_parameters", "_buffers", *_HOOK_TABLES}
-
-    def __init__(self, roots: Sequence[nn.Module]) -> None:
-        self.modules = [module for root in roots for module in descendants(root)]
-        states = [vars(module) for module in self.modules]
-        inner = (value for state in states for name, value in state.items() if name not in self._UNREAD)
-        tables = [*_GLOBAL_TABLES, *states, *(it for it in inner if isinstance(it, dict | list | set))]
-        self._empty, self._tables = [it for it in tables if not it], [it for it in tables if it]
-        self._views = [dict.values(it) if isinstance(it, dict) else it for it in self._tables]  # which are live
-        self._values = list(chain.from_iterable(self._views))
-        self._tensors = [value for value in self._values if isinstance(value, Tensor)]
-        self._classes = list(set(map(type, self.modules)))
-        self._outline = self._read()
-
-    def _read(self) -> list[Any]:
-        kinds = *map(type, self.modules), *map(_CALL_OF, self._classes)
-        return [*map(len, self._tables), *kinds, *map(_LAYOUT, self._tensors)]
-
-    def holds(self) -> bool:
-        same = not any(self._empty) and self._read() == self._outline
-        return same and all(map(is_, chain.from_iterable(self._views), self._values))
-
-
-_CALL_OF, _LAYOUT = attrgetter("__call__", "forward"), attrgetter("__class__", "shape", "dtype", "device")
-
-
 def any_hook(module: nn.Module) -> str | None:
     """The name of something that a call of `module` does besides its forward."""
     return next(map(_name, hooks(module)), None) if may_have_hooks(module) else None
@@ -270,3 +249,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def whole_shape(tensor: Tensor) -> tuple[int, ...]:
     """Also of a parameter that ZeRO-3 has emptied."""
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def contents(root: nn.Module) -> list[object]:
+    """Every attribute, child and weight inside a module, and the items of its containers."""
+    values = [value for module in descendants(root) for value in vars(module).values()]
+    containers = [it.values() if isinstance(it, dict) else it for it in values if isinstance(it, dict | list | set)]
+    return [*values, *chain.from_iterable(containers)]

@@ -14,6 +14,7 @@ from liger_dist._home import home
 from liger_dist._internals import Private
 from liger_dist._internals.modules import own_tensor, whole_shape
 from liger_dist._internals.transformers import attention_implementation
+from liger_dist._types import Args
 
 _AUTOTP = "deepspeed.module_inject.layers"
 _SIZES = Private(f"{_AUTOTP}:LinearLayer.forward", "a head that AutoTP has split is not fused", uses="_partition_sizes")
@@ -92,7 +93,7 @@ def is_autotp_loss(function: Any) -> bool:
     ) and (function.sp_group, function.ignore_index, function.backend) == (None, -100, "torch")
 
 
-def groups_of(operator: Any, args: tuple[Any, ...]) -> Iterator[Any]:
+def groups_of(operator: Any, args: Args) -> Iterator[Any]:
     """The process group, if `operator` is a collective."""
     for value in args if "c10d" in operator.namespace else ():
         if isinstance(value, torch.ScriptObject) and "ProcessGroup" in str(value._type()):

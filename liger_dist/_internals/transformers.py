@@ -8,6 +8,7 @@ from torch import nn
 
 from liger_dist._home import home
 from liger_dist._internals import Private
+from liger_dist._types import ModelConfig
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel."
 LOSS_FUNCTION = Private(
@@ -27,7 +28,7 @@ _MOE = "transformers.integrations.moe"
 GATE = "_apply_gate"  # of experts. Under another name it is simply not fused.
 
 
-def attention_implementation(config: Any) -> str:
+def attention_implementation(config: ModelConfig) -> str:
     return getattr(config, "_attn_implementation", None) or "sdpa"
 
 
@@ -35,7 +36,7 @@ def supports_sdpa(model: nn.Module) -> bool:
     return bool(getattr(model, "_supports_sdpa", True))
 
 
-def experts_implementation(config: Any) -> str:
+def experts_implementation(config: ModelConfig) -> str:
     return getattr(config, "_experts_implementation", None) or "eager"
 
 
@@ -55,7 +56,7 @@ def chosen_experts(module: nn.Module) -> str | None:
     return None if name == ("auto" if "auto" in known else "grouped_mm") and home(known[name]) == _MOE else name
 
 
-def has_foreign_experts(config: Any) -> bool:
+def has_foreign_experts(config: ModelConfig) -> bool:
     """Whether it names an implementation of experts that somebody else has registered."""
     known = sys.modules[_MOE].ALL_EXPERTS_FUNCTIONS if _MOE in sys.modules else {}
     return (name := experts_implementation(config)) in known and not home(known[name]).startswith("transformers.")

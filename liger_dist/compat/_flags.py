@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from liger_dist.config import nearest
-from liger_dist.modules.experts import FusedExperts
-from liger_dist.modules.gate import FusedGate
-from liger_dist.modules.mlp import FusedMlp
-from liger_dist.modules.norm import FusedNorm
+from liger_dist.layers.experts import FusedExperts
+from liger_dist.layers.gate import FusedGate
+from liger_dist.layers.mlp import FusedMlp
+from liger_dist.layers.norm import FusedNorm
 from liger_dist.report import Declined
 
 Flags = Mapping[str, object]  # as the caller gave them: `check_flags` checks the values

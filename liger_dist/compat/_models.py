@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from liger_dist._imports import when_imported
+from liger_dist._types import Args, Kwargs
 from liger_dist.compat._alias import serve_liger
 from liger_dist.compat._flags import FLAGS, Flags, check_flags, options_for
 from liger_dist.config import Config
@@ -91,7 +92,7 @@ class AutoLigerKernelForCausalLM:
         return _build("from_config", (config,), kwargs)
 
 
-def _build(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _build(method: str, args: Args, kwargs: Kwargs) -> Any:
     from transformers import AutoModelForCausalLM
 
     flags = {flag: kwargs.pop(flag) for flag in FLAGS if flag in kwargs}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from liger_dist import losses, ops
 from liger_dist._internals.tracing import is_traced
+from liger_dist._types import Kwargs
 from liger_dist.compat._arguments import Fields, one_of, scratch_mib
 from liger_dist.compat._policy import Policy
 from liger_dist.losses._inputs import token_mean
@@ -139,7 +140,7 @@ class LigerFusedLinearDPOLoss(_Paired):
         head, average = (_input, lin_weight, bias), self.average_log_prob
         reference = self._scores(self._reference((ref_input, ref_weight, ref_bias), target), target, average)
         scores, nll = self._policy(head, target, average)
-        options: dict[str, Any] = {"beta": self.beta, "kind": self.loss_type, "discopop_tau": self.discopop_tau}
+        options: Kwargs = {"beta": self.beta, "kind": self.loss_type, "discopop_tau": self.discopop_tau}
         loss, _ = losses.dpo(scores, reference, _all(scores), label_smoothing=self._smoothing(), **options)
         return loss + self.alpha * nll, self._outputs(head, scores, nll, scores - reference)
 

@@ -1,14 +1,17 @@
 """`apply` and `remove`."""
 
+import pkgutil
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from itertools import chain
 from typing import Any
 
 from torch import nn
 
 from liger_dist import _internals
+from liger_dist import layers as blocks
 from liger_dist._internals.modules import readable
 from liger_dist._internals.transformers import named_kernels
 from liger_dist.config import PARTS, Config, entry_for
@@ -16,31 +19,28 @@ from liger_dist.fuse.layer import RECOMPUTING, LayerPatch, note_checkpointing
 from liger_dist.fuse.model import ModelPatch, is_hf_model
 from liger_dist.head.call import path_to_head
 from liger_dist.head.fused import FusedLoss
+from liger_dist.layers.mlp import unknown_form
+from liger_dist.layers.plan import expected_blocks, summarise
 from liger_dist.memory.pending import around_recomputes
-from liger_dist.modules.experts import FusedExperts
-from liger_dist.modules.gate import FusedGate
-from liger_dist.modules.mlp import FusedMlp
-from liger_dist.modules.norm import FusedNorm
-from liger_dist.modules.rope import FusedRope
-from liger_dist.ops._dispatch import KERNEL_DTYPES, prepare_compiler
+from liger_dist.ops._dispatch import prepare_compiler
+from liger_dist.patches.fused import FusedModule
 from liger_dist.patches.patch import (
     Fusion,
     Patch,
     all_or_nothing,
     as_now,
-    own_forward,
-    patch_of,
     patches,
     patches_in,
     uninstall,
 )
-from liger_dist.patches.strict import Failure, refusal
+from liger_dist.patches.strict import refusal
 from liger_dist.planner.fit import Fit
-from liger_dist.probe.mlp import unknown_form
 from liger_dist.probe.stacks import layers
-from liger_dist.report import NO_REMEDY, Declined, Report, announce, note, starred
+from liger_dist.report import Report, announce, note, record_layer
 
-_KINDS: tuple[Any, ...] = FusedNorm, FusedMlp, FusedGate, FusedRope
+for _kind in pkgutil.walk_packages(blocks.__path__, f"{blocks.__name__}."):  # each registers itself
+    import_module(_kind.name)
+
 _REPORT = "_liger_dist_report"
 before_apply: list[Callable[[nn.Module], None]] = []  # what the integrations do to each model
 
@@ -110,15 +110,10 @@ def _fuse(model: nn.Module, fusion: Fusion, left: Container[nn.Module]) -> None:
         if config.loss:
             _fuse_heads(model, fusion)
     if not report.fused and not report.skipped and any(getattr(config, part) for part in PARTS):
-        _skip(fusion, "", "enabled", "it has no norm, gated MLP or RoPE call of a kind that was asked for")
+        fusion.skip("", "enabled", "it has no norm, gated MLP or RoPE call of a kind that was asked for")
     failures, fusion.failures = fusion.failures, None
     if failures:
         raise refusal(chain(*failures.values()))
-
-
-def _skip(fusion: Fusion, name: str, option: str, reason: str, remedy: str = NO_REMEDY) -> None:
-    fusion.report.skipped[name] = reason
-    fusion.fail(Failure(option, f"{starred(name)} is skipped", reason, remedy), name)
 
 
 def _idle_options(config: Config) -> list[str]:
@@ -137,48 +132,11 @@ def _idle_options(config: Config) -> list[str]:
 
 
 def _fuse_module(module: nn.Module, name: str, fusion: Fusion) -> None:
-    report = fusion.report
-    for kind in (kind for kind in _KINDS if getattr(fusion.config, kind.part)):
-        try:
-            patch = kind.of(module)
-        except Declined as reason:
-            _skip(fusion, name, kind.part, str(reason), reason.remedy)
-            continue
-        if patch is not None:
-            report.fused[name] = patch.install(fusion, name).part
-            # It stays installed, and takes over if the other's code goes, as a hub kernel may at `train()`.
-            if obstacle := patch.others_code(fusion) if patch.ensure_installed() else own_forward(module, fusion):
-                patch.set_aside(obstacle, aloud=False)
-    if fusion.config.mlp and fusion.config.experts:
-        _fuse_experts(module, name, fusion)
-    if (
-        fusion.config.mlp
-        and name not in report.fused
-        and name not in report.skipped
-        and (unknown := unknown_form(module))
-    ):
-        _skip(fusion, name, "mlp", unknown)
-
-
-def _fuse_experts(module: nn.Module, name: str, fusion: Fusion) -> None:
-    """On top of their fused gate, which stays for the calls that the op does not take."""
-    report = fusion.report
-    try:
-        if (patch := FusedExperts.of(module)) is None:
-            if patch_of(module, FusedGate) is not None:
-                raise Declined("they are not behind transformers' experts interface")
-            return
-        if (obstacle := patch.install(fusion, name).others_code(fusion)) or not patch.ensure_installed():
-            uninstall(patch)
-            raise Declined(obstacle or own_forward(module, fusion) or patch.unreached, "undo that")
-        patch.check_choice()
-        report.fused[name], _ = patch.part, report.skipped.pop(name, None)
-        (fusion.failures or {}).pop(name, None)  # the op needs no fused gate
-    except Declined as reason:
-        what = f'{starred(name)} runs its own code, so "experts" has no effect'
-        fusion.fail(Failure("experts", what, str(reason), reason.remedy), name)
-        topic = name if patch_of(module, FusedExperts) else None  # they are asked again in each call
-        note(report, f"{what}: {reason}; {reason.remedy}.", aloud=False, topic=topic)
+    for kind in FusedModule.kinds:
+        kind.fuse(module, name, fusion)
+    claimed = name in fusion.report.fused or name in fusion.report.skipped
+    if fusion.config.mlp and not claimed and (unknown := unknown_form(module)):
+        fusion.skip(name, "mlp", unknown)
 
 
 def _fuse_layers(model: nn.Module, fusion: Fusion) -> None:
@@ -191,20 +149,17 @@ def _fuse_layers(model: nn.Module, fusion: Fusion) -> None:
         remedy = "keep its layers in an nn.ModuleList"
         note(report, f"In this model {reason}; {remedy}.", aloud=False)
         if level != "lean":
-            _skip(fusion, "", "activations", reason, remedy)
+            fusion.skip("", "activations", reason, remedy)
     fit, classes = Fit(model, fusion) if level == "fit" else None, Counter(map(type, found))
     installed = [LayerPatch(layer, classes[type(layer)], fit).install(fusion, name) for layer, name in found.items()]
     for patch in installed:
         patch.is_first = patch.name.rpartition(".")[2] == "0"
         if level in RECOMPUTING and not patch.recomputable:
             cause = 'it runs at "mlp": only a GradientCheckpointingLayer is known to be safe to recompute'
-            _skip(fusion, patch.name, "activations", cause, "derive it from that class")
+            fusion.skip(patch.name, "activations", cause, "derive it from that class")
         if getattr(patch.module, "gradient_checkpointing", False):
             note_checkpointing(fusion, aloud=False)
-        try:
-            patch.report(patch.expected(*KERNEL_DTYPES), aloud=False)
-        except Declined as reason:
-            patch.report(reason, aloud=False)
+        record_layer(report, patch.name, summarise(patch, expected_blocks(patch)), aloud=False)
     for owner in [module for module in model.modules() if is_hf_model(module)] or [model] * bool(found):
         inside = set(owner.modules())
         ModelPatch(owner, [patch for patch in installed if patch.module in inside]).install(fusion)
@@ -229,4 +184,4 @@ def _fuse_heads(model: nn.Module, fusion: Fusion) -> None:
         # A model of transformers' says truly that it has none. Any other weight may be a head that we cannot find.
         vouched_for = {weight for it in model.modules() if is_hf_model(it) for weight in it.parameters()}
         if not vouched_for.issuperset(model.parameters()):
-            _skip(fusion, "", "loss", reason, "give the model that method")
+            fusion.skip("", "loss", reason, "give the model that method")

@@ -1,4 +1,4 @@
-"""Run a twin of a model on a tiny batch, with stubs for its layers and its head, to learn what its own code allows.
+"""Run a weightless clone of a model on a tiny batch, with stubs for its layers and its head, to learn what its own code allows.
 
 Its layers may be given a stand-in for a mask only if the code round them just passes masks on. Padding may be dropped
 only if the call then has the results and the gradients that it has with the padding, and keeps nothing on the side.
@@ -16,18 +16,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_dist._internals.modules import is_wrapper_name, unwrapped
+from liger_dist._types import Kwargs
 from liger_dist.engines.live import weights_of
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.lazy_logits import LazyLogits, LogitsRecipe, Source
+from liger_dist.layers.call import ArgumentKind, MaskKind, kinds_of
+from liger_dist.layers.opaque import TrialCache
 from liger_dist.probe.clone import Stub, overlapping, weightless_clone
+from liger_dist.probe.code import features
 from liger_dist.probe.followed import Followed
-from liger_dist.probe.mlp import features
 from liger_dist.probe.samples import isolated, probing, sample
 from liger_dist.probe.tokenwise import check_causal
 from liger_dist.report import Declined
-from liger_dist.state.guard import Guard
+from liger_dist.state.guard import Guard, outcome_of
 from liger_dist.tokens import masks
 
+SampleCall = dict[
+    int | str, ArgumentKind
+]  # a layer's arguments, by position or keyword. `MaskKind` stands for the mask.
 # The 3 rows of 7 keep 13 positions. All three are primes, so that no reshape of the joined tokens works by accident.
 _REAL = torch.tensor([[1, 1, 1, 1, 1, 0, 0], [0, 0, 0, 0, 1, 1, 1], [1, 1, 0, 0, 1, 1, 0]], device="cpu").bool()
 # The last pad on the left predicts a label, and so does each real token, even where a pad follows it.
@@ -37,7 +43,7 @@ _HUGE = 1e6  # at the padding it passes any threshold, and no small factor hides
 _COUNTS = ("num_items_in_batch", "max_length_q", "max_length_k")
 
 
-def form_of(arguments: dict[str, Any]) -> tuple[Hashable, ...]:
+def form_of(arguments: Kwargs) -> tuple[Hashable, ...]:
     """All of a call that a rehearsal depends on."""
 
     def kind(name: str, value: object) -> object:
@@ -48,20 +54,30 @@ def form_of(arguments: dict[str, Any]) -> tuple[Hashable, ...]:
     return tuple((name, kind(name, value)) for name, value in arguments.items())
 
 
-def passes_masks_on(guard: Guard, layers: Sequence[nn.Module], arguments: dict[str, Any]) -> list[str]:
-    """The paths of the `layers` to which such a call of the guard's model hands its masks, unless it does more."""
+def passes_masks_on(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs) -> list[tuple[str, SampleCall]]:
+    """The paths of the `layers` to which such a call of the guard's model hands its masks, and how it calls each.
+
+    Raises `Declined` if it does more with them.
+    """
     dry_run = _DryRun(guard, None, layers, None)
     dry_run.run(arguments)
-    return dry_run.layers
+    return list(zip(dry_run.layers, dry_run.calls, strict=True))
 
 
-def attends_causally(guard: Guard, layers: Sequence[nn.Module], arguments: dict[str, Any]) -> None:
-    """Raises `Declined` unless, in such a call with stock's masks, no layer reads the padding at the end of a row."""
-    _CausalDryRun(guard, None, layers, None).run(arguments)
+def attends_causally(
+    guard: Guard, layers: Sequence[nn.Module], probed: Sequence[nn.Module], caches: SampleCall, arguments: Kwargs
+) -> None:
+    """Raises `Declined` if, in such a call with stock's masks, a `probed` layer reads the padding at the end of a row.
+
+    `caches` has the types of the key-value caches that the layers get, which a dry run goes without.
+    """
+    dry_run = _CausalDryRun(guard, None, layers, None)
+    dry_run.probed, dry_run.caches = probed, caches
+    dry_run.run(arguments)
 
 
 def drops_padding(
-    guard: Guard, trunk: nn.Module, layers: Sequence[nn.Module], head: Any, arguments: dict[str, Any], experts: int
+    guard: Guard, trunk: nn.Module, layers: Sequence[nn.Module], head: Any, arguments: Kwargs, experts: int
 ) -> tuple[str, list[str]]:
     """Raises `Declined` unless such a call of the guard's model may do so. With `experts`, it has router logits.
 
@@ -94,19 +110,20 @@ class _DryRun:
         self._made: list[object] = []
         self._routed: tuple[Tensor, ...] = ()
         self.layers: list[str] = []  # the paths of those that are called
-        self.others: list[str] = []  # and of what else runs from the first of them on
+        self.calls: list[SampleCall] = []  # of each of those
+        self.others: list[str] = []  # the paths of what else runs from the first of them on
 
     def defer(self, _: masks.Mask) -> object:
         """A mask that the model's own code can do nothing with."""
         self._made.append(object())
         return self._made[-1]
 
-    def run(self, arguments: dict[str, Any], filler: float | None = None) -> list[Tensor]:
+    def run(self, arguments: Kwargs, filler: float | None = None) -> list[Tensor]:
         """All that the model returns, and for logits the hidden states that count. Last, the layers' gradient.
 
         With a `filler` the padding is dropped, and the trunk's outputs have random values of that size in its place.
         """
-        self._filler, self.layers, self.others = filler, [], []
+        self._filler, self.layers, self.calls, self.others = filler, [], [], []
         try:
             with probing(self._guard):
                 return isolated(self._run, arguments)
@@ -115,7 +132,7 @@ class _DryRun:
                 raise Declined(f"of the model's own forward, {reason}", reason.remedy) from None
             raise
 
-    def _run(self, arguments: dict[str, Any]) -> list[Tensor]:
+    def _run(self, arguments: Kwargs) -> list[Tensor]:
         head, masks.thread.maker = self._head, self
         stubs = {layer: Stub(layer, partial(self._layer, layer)) for layer in self._layers}
         layers = set(stubs.values())
@@ -153,10 +170,15 @@ class _DryRun:
         if isinstance(module, Stub) or self.layers:
             (self.layers if isinstance(module, Stub) else self.others).append(name)
 
-    def _layer(self, layer: nn.Module, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if sum(any(value is mask for mask in self._made) for value in (*args, *kwargs.values())) != 1:
+    def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs if args else {"hidden_states": None} | kwargs
+        x, *others = given.values()
+        is_mask = [any(value is mask for mask in self._made) for value in others]
+        if sum(is_mask) != 1:
             raise Declined("the model does not give each layer one mask of transformers' own making")
-        x, first, drop = hidden_states, not self.layers, self._filler is not None
+        kinds = [MaskKind if flag else it for flag, it in zip(is_mask, kinds_of(others, _REAL.shape), strict=True)]
+        self.calls.append(dict(zip(given, (None, *kinds), strict=True)))
+        first, drop = not self.layers, self._filler is not None
         self._check_shape(x, drop and not first)
         if first:
             x = self._followed.start(x)
@@ -189,16 +211,25 @@ class _DryRun:
 class _CausalDryRun(_DryRun):
     """It supplies each layer's arguments, for a probe of that layer's own code."""
 
+    probed: Sequence[nn.Module]
+    caches: dict[int | str, Any]
+
     def defer(self, mask: masks.Mask) -> object:
         self._made.append(mask.dense)
         return mask.dense
 
-    def _layer(self, layer: nn.Module, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        try:
-            isolated(check_causal, layer, self._weights, hidden_states, _REAL, args, kwargs)
-        except Declined as reason:
-            raise Declined(f"of a {type(layer).__name__}, {reason}", reason.remedy) from None
-        return super()._layer(layer, hidden_states, *args, **kwargs)
+    def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+        given = dict(enumerate(args)) | kwargs | {name: TrialCache(kind, []) for name, kind in self.caches.items()}
+        x = given.pop(0 if args else "hidden_states")
+        others = (
+            [given[index] for index in range(1, len(args))],
+            {key: it for key, it in given.items() if type(key) is str},
+        )
+        if layer in self.probed and (
+            reason := outcome_of(isolated, check_causal, layer, self._weights, x, _REAL, *others)
+        ):
+            raise reason.within(f"of a {type(layer).__name__}")
+        return super()._layer(layer, *args, **kwargs)
 
 
 class _Head(Source):
@@ -217,7 +248,7 @@ def _lazy_head(head: nn.Module) -> Callable[[Tensor], LazyLogits]:
     return lambda hidden: LazyLogits(source, LogitsRecipe(hidden, hidden.dtype, hidden.device))
 
 
-def _tiny(arguments: dict[str, Any]) -> dict[str, Any]:
+def _tiny(arguments: Kwargs) -> dict[str, Any]:
     """`arguments` with three short rows in place of the batch."""
     ids = torch.arange(_REAL.numel()).view(_REAL.shape) % 5 + 3
     known = {"input_ids": ids, "attention_mask": _REAL.long(), "labels": _LABELS, "shift_labels": targets(_LABELS)}

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from liger_dist._internals.modules import clone_with
+from liger_dist._types import ModelConfig
 from liger_dist.config import Config
 from liger_dist.engines.engine import Engine
 from liger_dist.engines.live import Weights, weights_of
@@ -35,7 +36,7 @@ def planned_outline(
     return outline_of(copy, ModuleReader(weights, Precision(dtype, None, gpu, gpu)))
 
 
-def four_bit_settings(config: Any) -> dict[str, Any] | None:
+def four_bit_settings(config: ModelConfig) -> dict[str, Any] | None:
     """Those of bitsandbytes, in the config of a model that was saved with 4-bit weights."""
     found = getattr(config, "quantization_config", None)
     return found if isinstance(found, dict) and found.get("load_in_4bit") else None

@@ -1,7 +1,11 @@
-"""Run each layer at its activation level."""
+"""Run each layer by its plan, at its activation level."""
 
+import operator
+from collections.abc import Callable
+from contextlib import nullcontext
+from copy import copy
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,32 +14,41 @@ from torch.utils.checkpoint import checkpoint
 from liger_dist._internals.autograd import may_install_hooks, never_compiled, when_traced
 from liger_dist._internals.modes import selective_checkpoint
 from liger_dist._internals.transformers import CHECKPOINT
+from liger_dist._types import Args, Kwargs
 from liger_dist.config import Config, is_given
+from liger_dist.engines.live import weights_of
+from liger_dist.engines.zero3 import children_muted
+from liger_dist.layers.call import CallForm, LayerCall
+from liger_dist.layers.opaque import cover_adapters
+from liger_dist.layers.plan import Plan, plan_layer, summarise, warm_up_blocks
+from liger_dist.layers.rows import NeedsRows, rows_needed
+from liger_dist.layers.weights import current_plan
 from liger_dist.memory.checkpoint import Recompute, compiled_recompute
 from liger_dist.memory.lean import Lean
 from liger_dist.memory.offload import Offloader, check_host_memory
 from liger_dist.memory.pending import expect_recompute
 from liger_dist.memory.policy import CheckpointPolicy, current_policy
-from liger_dist.modules.layer import FusedLayer
-from liger_dist.modules.steps import spread
-from liger_dist.ops._accumulation import add_embedding_by_rows
+from liger_dist.ops._sink import add_embedding_by_rows
 from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Fusion, Patch, patch_of
 from liger_dist.patches.strict import is_enforced
 from liger_dist.planner.fit import Fit
 from liger_dist.probe.stacks import can_recompute, checkpoints_in_forward
-from liger_dist.report import Declined, looked_at, note, set_path
-from liger_dist.tokens.masks import Mask, with_dense
+from liger_dist.report import Declined, LayerSummary, note, record_layer, record_own_code
+from liger_dist.state.guard import Guard
+from liger_dist.tokens.cache import is_cache
+from liger_dist.tokens.masks import Mask
 
+_T = TypeVar("_T")
 RECOMPUTING = ("layer", "offload", "fit")
-_NO_CACHE = (Tensor, tuple, list, dict, str, int, float, type(None))
 
 
-class LayerPatch(FusedLayer):
-    """`alike` is the number of layers of its class, and `fit` plans for all of them."""
+class LayerPatch(Patch):
+    """`alike` is the number of layers of its class, and `fit` chooses the levels of all of them."""
 
     without_gradients = False  # whether it has been called so, in its model's present call
     is_first = False  # of its stack
+    is_unit = False  # of ZeRO-3
 
     def __init__(self, layer: nn.Module, alike: int, fit: Fit | None) -> None:
         super().__init__(layer)
@@ -51,115 +64,169 @@ class LayerPatch(FusedLayer):
         if is_enforced(config, "activations") and config.activations in ("offload", "fit") and self._trains():
             self._miss_level(Declined('under torch.compile it runs at "layer"', "drop torch.compile"))
         recompute = config.activations not in ("keep", "lean") and self.recomputable and layer.training
-        if recompute and torch.is_grad_enabled() and not _checkpointed(layer) and not has_cache(args, kwargs):
+        if (
+            recompute
+            and torch.is_grad_enabled()
+            and not _checkpointed(layer)
+            and not has_cache(*args, *kwargs.values())
+        ):
             return compiled_recompute(self.stock, args, kwargs)
         return self.stock(*args, **kwargs)
 
+    def _new_guard(self) -> Guard:
+        cover_adapters(self.module, self.fusion, self.name)
+        return super()._new_guard()
+
+    def rows_needed(self, guard: Guard, form: CallForm, root: nn.Module) -> tuple[NeedsRows | None, ...]:
+        """`root` is the module from which the shapes of its weights can be read."""
+        return guard.remember(
+            ("rows", form, self.fusion.named_kernels), rows_needed, self, form, partial(weights_of, root)
+        )
+
     @never_compiled
-    def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _eager(self, args: Args, kwargs: Kwargs) -> Any:
         self.reached, layer, config = True, self.module, self.fusion.config
-        mask = None
-        looked_at(self.name)
-        if Mask in map(type, (*args, *kwargs.values())):
-            args, kwargs, mask = self._resolved(args, kwargs)
-        hidden: Any = args[0] if args else kwargs.get("hidden_states")
-        call, level = partial(self._run, *_besides_hidden(args, kwargs), mask), config.activations
+        others = kwargs if args else {"hidden_states": None} | kwargs
+        hidden, *values = (*args, *others.values())
+        call = LayerCall(self.stock, (None, *values), tuple(others))
         if obstacle := _obstacle_to_levels(hidden):
-            if torch.is_grad_enabled():
-                self._miss_level(obstacle)
-                self.report(obstacle)
-            return self.stock(*args, **kwargs) if hidden is None else self._as_stock(args, kwargs, mask, hidden)
+            self._miss_level(obstacle)
+            return self._as_stock(call, hidden, obstacle) if call.mask else self._stock(args, kwargs, obstacle)
+        checkpointed = layer.training and getattr(layer, "gradient_checkpointing", False)
+        if checkpointed and (obstacle := self.checkpoint_obstacle(args, kwargs)):
+            self._miss_level(obstacle)
+            return self._as_stock(call, hidden, obstacle) if call.mask else self._stock(args, kwargs, obstacle)
+        plan, call, hidden = self._planned(call, hidden, fused=True)
         if self.is_first and hidden.grad_fn is not None:
             add_embedding_by_rows(hidden)
-        if _checkpointed(layer):
-            if obstacle := self.checkpoint_obstacle(args, kwargs):
-                self._miss_level(obstacle)
-                self.report(obstacle) if torch.is_grad_enabled() else None
-                return self._as_stock(args, kwargs, mask, hidden)
-            note_checkpointing(self.fusion)
-            if not is_given(config, "activations"):
-                tile, documents = _stretched_tile(config, hidden), mask is not None and mask.documents is not None
-                return call(Recompute(tile, replay=False, within_documents=documents), hidden)
         if not torch.is_grad_enabled():
             self.without_gradients = True
-            return call(CheckpointPolicy("mlp", config.mlp_tile_tokens), hidden)
-        if not may_install_hooks():
-            expect_recompute()
-            reason = "it runs inside a checkpoint or saved-tensor hooks of somebody else's"
-            policy = CheckpointPolicy(
-                self._lower(level, reason, "take those away") if level in RECOMPUTING else level, config.mlp_tile_tokens
-            )
-            return self._noted(policy, call(policy, hidden), reason)
-        return self._at_level(call, hidden, args, kwargs)
+            return self._run(plan, call, CheckpointPolicy("mlp", config.mlp_tile_tokens), hidden)
+        record_layer(self.fusion.report, self.name, plan.summary)
+        if checkpointed:
+            note_checkpointing(self.fusion)
+            if not is_given(config, "activations"):
+                policy = Recompute(_stretched_tile(config, hidden), replay=False, within_documents=bool(call.mask))
+                return self._run(plan, call, policy, hidden)
+        if may_install_hooks():
+            return self._at_level(plan, call, hidden)
+        expect_recompute()
+        level, reason = config.activations, "it runs inside a checkpoint or saved-tensor hooks of somebody else's"
+        level = self._lower(level, reason, "take those away") if level in RECOMPUTING else level
+        plain = CheckpointPolicy(level, config.mlp_tile_tokens)
+        return self._noted(plain, self._run(plan, call, plain, hidden), reason)
 
-    def _as_stock(self, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Mask | None, hidden: Tensor) -> Any:
-        """At no level. With a mask the layer's forward is not called, so a checkpoint that lies in it is made here."""
-        layer, others = self.module, _besides_hidden(args, kwargs)
-        if mask is None or not (_checkpointed(layer) and torch.is_grad_enabled() and checkpoints_in_forward(layer)):
-            return self._run(*others, mask, None, hidden)
-        if CHECKPOINT and not has_cache(args, kwargs):  # which a recompute would fill again
-            forward, _ = self.prepared(*others, mask, None, hidden)
-            return getattr(layer, CHECKPOINT.uses)(partial(forward, CheckpointPolicy("keep", 0)), hidden)
-        return self.call_muted(self._stock_call, *others, hidden, mask)
+    def _planned(self, call: LayerCall, hidden: Tensor, fused: bool) -> tuple[Plan, LayerCall, Tensor]:
+        """The plan, with the call and the hidden states as it takes them."""
+        mask, guard, with_rows = call.mask, None, cast("tuple[bool, ...]", ())
+        if mask is not None and isinstance(trunk := mask.layout.rules, Layers):
+            guard = trunk.enter(self, call, hidden)
+        guard, form = guard or self.guard(), call.form(hidden)
+        if mask is not None and form.drops_padding:
+            with_rows = mask.layout.with_rows[self.name]
+            if isinstance(trunk, Layers):
+                trunk.check_form(self, guard, form)
+        elif mask is not None and (mask.documents is None or self._needs_dense_mask(guard, form, mask)):
+            call, mask = call.with_dense_mask(), None
+            form = call.form(hidden)
+        key = form, with_rows, fused, self.is_unit, self.fusion.named_kernels
+        plan, call.weights = current_plan(guard, key, self._plan, form, hidden, with_rows, fused)
+        call.modules = [*map(operator.call, guard.references)]
+        if mask is not None and form.drops_padding:
+            if plan.needs_rows:
+                call.with_rows = call.with_dense_mask()
+                call.with_rows.weights, call.with_rows.values = (
+                    call.weights,
+                    (*map(mask.layout.deferred, call.with_rows.values),),
+                )
+            call.values = mask.layout.joined(call.values)
+            hidden = mask.layout.unpadded(hidden) if hidden.shape[:2] == mask.shape else hidden
+        return plan, call, hidden
 
-    def call_muted(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def _plan(self, form: CallForm, hidden: Tensor, with_rows: tuple[bool, ...], fused: bool) -> Plan:
+        return self.call_muted(plan_layer, self, form, hidden, with_rows, fused)
+
+    def _needs_dense_mask(self, guard: Guard, form: CallForm, mask: Mask) -> bool:
+        """Where no padding is dropped, each layer decides that for itself."""
+        needs = [*filter(None, self.rows_needed(guard, form, self.module))]
+        if needs and mask.layout.rules is not None and mask.dense is not None:  # else stock builds none either
+            mask.layout.rules.decline(False, needs[0].reason)
+        return bool(needs)
+
+    def _run(self, plan: Plan, call: LayerCall, policy: CheckpointPolicy, hidden: Tensor) -> Any:
+        has_graph = torch.is_grad_enabled()
+        if has_graph and (key := (type(self.reference()), policy.level)) not in self.fusion.warmed_up:
+            self.fusion.warmed_up.add(key)
+            warm_up_blocks(plan, call, policy, hidden)
+        if plan.needs_no_checkpoint:
+            self._recompute_watch.release()
+            return policy.run(partial(plan.run, call), hidden, True)
+        if has_graph and policy.level != "keep":
+            policy.guard = self.recompute_guard()
+        return policy.run(partial(self.call_muted, plan.run, call), hidden, False)
+
+    def _stock(self, args: Args, kwargs: Kwargs, obstacle: Declined) -> Any:
+        """At no level, and with no mask of ours."""
+        if torch.is_grad_enabled():
+            record_layer(self.fusion.report, self.name, self._summary_of(obstacle))
+        return self.call_muted(self.stock, *args, **kwargs)
+
+    def _summary_of(self, obstacle: Declined) -> LayerSummary:
+        if mode_obstacle():  # then nothing inside it is fused either
+            return summarise(self, obstacle)._replace(line=f"{type(self.module).__name__} runs its own code")
+        return self.guard().remember(("summary", str(obstacle)), self.call_muted, summarise, self, obstacle)
+
+    def _as_stock(self, call: LayerCall, hidden: Tensor, obstacle: Declined) -> Any:
+        """At no level, with a mask. A plan may not call the layer's forward, so a checkpoint in that is made here."""
+
+        def run(hidden: Tensor, *positional: object) -> Any:
+            own = LayerCall(self.stock, (None, *positional, *call.values[count:]), call.keywords)
+            plan, own, hidden = self._planned(own, hidden, fused=False)
+            return self.call_muted(plan.run, own, CheckpointPolicy("keep", 0), hidden)
+
+        layer, count = self.module, max(len(call.values) - len(call.keywords), 1)
+        if torch.is_grad_enabled():
+            record_layer(self.fusion.report, self.name, self._summary_of(obstacle))
+        in_forward = _checkpointed(layer) and torch.is_grad_enabled() and checkpoints_in_forward(layer) and CHECKPOINT
+        plan, _, hidden = self._planned(copy(call), hidden, fused=False)
+        if in_forward and not plan.calls_forward and not has_cache(*call.values):  # which a recompute would fill again
+            return getattr(layer, CHECKPOINT.uses)(run, hidden, *call.values[1:count])
+        return run(hidden, *call.values[1:count])
+
+    def call_muted(self, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Also in a recompute that is not ours, or ranks with and without a mask would differ in their collectives."""
-        with self._muted():
+        with children_muted(self.module) if self.is_unit else nullcontext():
             return function(*args, **kwargs)
 
-    def _run(
-        self, args: Any, kwargs: dict[str, Any], mask: Mask | None, policy: CheckpointPolicy | None, hidden: Tensor
-    ) -> Any:
-        forward, only_blocks = self.prepared(args, kwargs, mask, policy, hidden)
-        if policy is None or only_blocks or policy.level == "keep" or not torch.is_grad_enabled():
-            self._watch.release() if self._watch else None
-            return (policy or CheckpointPolicy("keep", 0)).run(forward, hidden, only_blocks)
-        policy.guard = self.guard(exact=False)
-        return policy.run(forward, hidden, False)
-
-    def _resolved(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Mask | None]:
-        """With stock's mask unless there are documents or padding is dropped. The first layer decides."""
-        mask = next(value for value in (*args, *kwargs.values()) if type(value) is Mask)
-        hidden, batch = args[0] if args else kwargs["hidden_states"], mask.batch
-        batch.resolve(*spread(*_besides_hidden(args, kwargs), hidden), mask)
-        if mask.documents is None and batch.index is None:
-            return *with_dense(args, kwargs, mask), None
-        if batch.index is None or hidden.shape[:2] != batch.shape:
-            return args, kwargs, mask
-        hidden = batch.unpadded(hidden)
-        return ((hidden, *args[1:]), kwargs, mask) if args else (args, kwargs | {"hidden_states": hidden}, mask)
-
-    def _at_level(self, call: Any, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        layer, config, fit = self.module, self.fusion.config, self.fit
+    def _at_level(self, plan: Plan, call: LayerCall, hidden: Tensor) -> Any:
+        config, fit = self.fusion.config, self.fit
         level = config.activations
-        if level in RECOMPUTING and (obstacle := self._recompute_obstacle(args, kwargs)):
+        if level in RECOMPUTING and (obstacle := self._recompute_obstacle(call)):
             level = self._lower(level, *obstacle)
         if fit is not None:
-            level = fit.level(
-                layer, hidden, (*args, *kwargs.values()), may_recompute=level == "fit" or not self.recomputable
-            )
+            level = fit.level(self.module, hidden, call, plan.needs_rows, level == "fit" or not self.recomputable)
         if level == "offload" and not hidden.is_cuda:
-            self.note('runs at "layer" and not at "offload"', "it is on no GPU", "nothing is gained on a CPU")
+            self.note('runs at "layer" and not at "offload"', "it is on no GPU, where nothing would be gained", "")
         policy: Lean | Recompute
         if level in RECOMPUTING:
-            if any(_outweighs(value, hidden) for value in (*args, *kwargs.values()) if value is not hidden):
+            if any(_outweighs(value, hidden) for value in call.values):
                 reason = "a recompute needs its other arguments too, and one is far larger than the hidden states"
                 self.note(f'may keep more at "{level}" than at "mlp"', reason, "compare the two")
-            policy = Recompute(
-                config.mlp_tile_tokens, self._offloader(hidden) if level == "offload" and hidden.is_cuda else None
-            )
+            offloads = level == "offload" and hidden.is_cuda
+            policy = Recompute(config.mlp_tile_tokens, self._offloader(hidden) if offloads else None)
         else:
             policy = Lean(level, config.mlp_tile_tokens, owner=fit)
         if fit is not None:
-            return fit.run(policy, partial(call, policy, hidden), hidden.device)
-        return self._noted(policy, call(policy, hidden), "it has no fused norm or gated MLP that could keep less")
+            return fit.run(policy, partial(self._run, plan, call, policy, hidden), hidden.device)
+        output = self._run(plan, call, policy, hidden)
+        return self._noted(policy, output, "it has no fused norm or gated MLP that could keep less")
 
-    def _recompute_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str] | None:
+    def _recompute_obstacle(self, call: LayerCall) -> tuple[str, str] | None:
         if not self.recomputable:
             return "only a GradientCheckpointingLayer is known to be safe to recompute", "derive it from that class"
         if not self.module.training:
             return "it is in eval mode", "call `model.train()`"
-        return ("it is given a key-value cache", "pass use_cache=False") if has_cache(args, kwargs) else None
+        return ("it is given a key-value cache", "pass use_cache=False") if has_cache(*call.values) else None
 
     def _lower(self, level: str, reason: str, remedy: str) -> str:
         self._miss_level(Declined(reason, remedy))
@@ -185,7 +252,7 @@ class LayerPatch(FusedLayer):
                 self.note(what, reason, 'set "activations": "layer" to keep less')
         return output
 
-    def checkpoint_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Declined | None:
+    def checkpoint_obstacle(self, args: Args, kwargs: Kwargs) -> Declined | None:
         """Why transformers' checkpointing of this call must stay. Ours takes its place, and never nests in it."""
         stays = "transformers' gradient checkpointing stays in place of our levels, because "
         theirs = patch_of(self.module, CheckpointPatch)
@@ -195,7 +262,7 @@ class LayerPatch(FusedLayer):
             return Declined(stays + "it has options of its own", 'ask for a level with "activations"')
         if not torch.is_grad_enabled() or not may_install_hooks() or mode_obstacle():
             return Declined(stays + "it runs inside saved-tensor hooks of somebody else's", "take those away")
-        if type(args[0] if args else kwargs.get("hidden_states")) is not Tensor or has_cache(args, kwargs):
+        if type(args[0] if args else kwargs.get("hidden_states")) is not Tensor or has_cache(*args, *kwargs.values()):
             return Declined(stays + "the layer is given a key-value cache, or no plain tensor", "pass no cache")
         return None
 
@@ -204,6 +271,18 @@ class LayerPatch(FusedLayer):
         if offloader.newest() is None:  # the first layer of a step
             check_host_memory(int(2.1 * hidden.nbytes * self.alike), offloader.pinned_bytes)
         return offloader
+
+
+class Layers:
+    """What a trunk's call offers to the layers that get its masks."""
+
+    def enter(self, layer: LayerPatch, call: LayerCall, hidden: Tensor) -> Guard | None:
+        """The first layer has the masks resolved. Returns the layer's guard, if that is known to hold."""
+        raise NotImplementedError
+
+    def check_form(self, layer: LayerPatch, guard: Guard, form: CallForm) -> None:
+        """With the padding dropped: raises an error if the layer turns out to need more of it than was foreseen."""
+        raise NotImplementedError
 
 
 class CheckpointPatch(Patch):
@@ -241,9 +320,9 @@ def _note_compiled(key: str) -> None:
     report = Fusion.by_key[key].report
     what = "Under torch.compile the layers run their own code, for the compiler to fuse"
     what += ', and every level beyond "lean" runs as "layer", with no budget'
-    note(report, f"{what}; drop it to use ours.", topic=next(reversed(report._whole), None))
-    for name in report._whole:
-        set_path(report, name, False)
+    note(report, f"{what}; drop it to use ours.", topic=next(reversed(report._layers), None))
+    for name in report._layers:
+        record_own_code(report, name)
 
 
 def _obstacle_to_levels(hidden: object) -> Declined | None:
@@ -252,11 +331,6 @@ def _obstacle_to_levels(hidden: object) -> Declined | None:
     if selective_checkpoint():
         return Declined("a checkpoint's policy chooses among its ops", "take that away, and set a level")
     return mode_obstacle()
-
-
-def _besides_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...] | None, dict[str, Any]]:
-    """No `args` at all where the hidden states came by keyword."""
-    return (args[1:], kwargs) if args else (None, {key: it for key, it in kwargs.items() if key != "hidden_states"})
 
 
 def _stretched_tile(config: Config, hidden: Tensor) -> int:
@@ -274,10 +348,8 @@ def _outweighs(value: Any, hidden: Tensor) -> bool:
     return type(value) is Tensor and value.ndim < 4 and value.untyped_storage().nbytes() > 4 * hidden.nbytes
 
 
-def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Not every model's cache derives from transformers' class."""
-    objects = [value for value in (*args, *kwargs.values()) if not isinstance(value, _NO_CACHE)]
-    return any(hasattr(value, "get_seq_length") or "Cache" in type(value).__name__ for value in objects)
+def has_cache(*values: object) -> bool:
+    return any(is_cache(type(value)) for value in values)
 
 
 offloader_of = cache(Offloader)

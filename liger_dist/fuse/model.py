@@ -1,10 +1,11 @@
-"""The forward of a model: it settles what must be settled before its layers and their hooks run."""
+"""The forward of a model: it decides what must be decided before its layers and their hooks run."""
 
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from operator import call
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,17 +15,16 @@ from liger_dist._internals.autograd import never_compiled
 from liger_dist._internals.engines import known_to_zero3
 from liger_dist._internals.modes import has_no_values, is_batched, is_exporting
 from liger_dist._internals.transformers import CHECKPOINT, named_kernels
+from liger_dist._types import Args, Kwargs, ModelConfig
 from liger_dist.engines.zero3 import make_unit, under_zero3
 from liger_dist.fuse.layer import RECOMPUTING, CheckpointPatch, LayerPatch, has_cache
 from liger_dist.fuse.sequence import SplitCall
 from liger_dist.fuse.trunk import LOST, Readers, Trunk, may_have_padding
-from liger_dist.modules.experts import cover_adapters
 from liger_dist.patches.fused import FusedModule
 from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Patch, own_forward, patch_of
 from liger_dist.patches.strict import Failure, is_enforced
-from liger_dist.report import note, reviewing, set_path
-from liger_dist.tokens import masks
+from liger_dist.report import note, record_own_code, reviewing
 from liger_dist.tokens.cache import continue_with
 from liger_dist.tokens.positions import cutting_at_starts, starts, watch_packed_rows
 
@@ -61,8 +61,8 @@ class ModelPatch(Patch):
         with reviewing(self.fusion.report) if torch.is_grad_enabled() else nullcontext():
             return self._eager(args, kwargs)
 
-    def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.layers = list(filter(Patch.has_module, self.layers))  # some may have been taken out since `apply`
+    def _eager(self, args: Args, kwargs: Kwargs) -> Any:
+        self.layers = [layer for layer in self.layers if layer.reference() is not None]  # some may have been taken out
         split, config = self._split() if dist.is_initialized() else None, self.fusion.config
         forward = partial(self._without_cache(args, kwargs, split is not None), *args, **kwargs)
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
@@ -90,7 +90,7 @@ class ModelPatch(Patch):
         if may_have_padding(mask, exact=True):
             self.fusion.fail(Failure("unpad", LOST["unpad"], reason, remedy))
 
-    def _without_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any], split: bool) -> Callable[..., Any]:
+    def _without_cache(self, args: Args, kwargs: Kwargs, split: bool) -> Callable[..., Any]:
         """The forward to call. If the call must go without a key-value cache, this says so in `kwargs`."""
         if not (
             self.module.training and torch.is_grad_enabled() and self.layers and self._drops_cache(args, kwargs, split)
@@ -101,22 +101,27 @@ class ModelPatch(Patch):
         return partial(cutting_at_starts, self.stock) if self._config_wants_cache() and not checkpointed else self.stock
 
     def _config_wants_cache(self) -> bool:
-        config: Any = getattr(self.module, "config", None)
+        config: ModelConfig = getattr(self.module, "config", None)
         return bool(
             getattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "use_cache", True)
         )
 
-    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def argument(self, name: str, args: Args, kwargs: Kwargs) -> Any:
         position = self._names.index(name) if name in self._names else len(args)
         return args[position] if position < len(args) else kwargs.get(name)
 
     def _split(self) -> SplitCall | None:
         return SplitCall.of(self) if self.layers and is_hf_model(self.module) else None
 
-    def _drops_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any], split: bool) -> bool:
+    def _drops_cache(self, args: Args, kwargs: Kwargs, split: bool) -> bool:
         """Whether a training call that has not asked for a key-value cache must go without."""
         by_position = "use_cache" in self._names[: len(args)]
-        if not self._takes_cache or by_position or kwargs.get("use_cache") is not None or has_cache(args, kwargs):
+        if (
+            not self._takes_cache
+            or by_position
+            or kwargs.get("use_cache") is not None
+            or has_cache(*args, *kwargs.values())
+        ):
             return False
         if split:  # it would hold a part of the sequence only
             return True
@@ -145,33 +150,26 @@ class ModelPatch(Patch):
     @never_compiled
     def _prepare(self) -> list[Patch]:
         """Returns the patches whose place somebody else's function has taken."""
-        fusion, covered = self.fusion, []
+        fusion, is_distributed = self.fusion, dist.is_initialized()
         fusion.named_kernels = fusion.named_kernels.union(named_kernels(self.module))
         for layer in self.layers:
-            module = layer.module
-            if not layer.is_unit and known_to_zero3(module) and under_zero3(module):
+            state = vars(module := cast(nn.Module, layer.reference()))
+            if is_distributed and not layer.is_unit and known_to_zero3(module) and under_zero3(module):
                 make_unit(module)
                 layer.is_unit = True
-            for path in layer.experts:
-                cover_adapters(module.get_submodule(path), layer)
-            if (
-                CHECKPOINT.uses in vars(module)
-                and CHECKPOINT
-                and layer.recomputable
-                and not patch_of(module, CheckpointPatch)
-            ):
+            if CHECKPOINT.uses in state and CHECKPOINT and layer.recomputable and not patch_of(module, CheckpointPatch):
                 CheckpointPatch(module).install(fusion, layer.name)
         if self.layers and self.layers[0].fit is not None:
             self.layers[0].fit.enter(self.module)
-        # Inside the call of a model that has just looked at them all, the layers look at their own parts.
-        inside = getattr(masks.thread.maker, "fusion", None) is fusion
-        for patch in self.layers if inside else [reference() for reference in fusion.patches]:
-            if patch is None or patch.removed or not patch.has_module():
-                continue
-            if not patch.ensure_installed():
-                covered.append(patch)
-            elif (
-                isinstance(patch, FusedModule) and patch.name in fusion.report.skipped and not patch.others_code(fusion)
+        covered = [patch for patch in fusion.displaced() if not patch.ensure_installed()]
+        for patch in filter(None, map(call, fusion.patches)) if fusion.report.skipped.keys() - {""} else ():
+            was_aside = patch.name in fusion.report.skipped and patch not in covered
+            if (
+                was_aside
+                and isinstance(patch, FusedModule)
+                and not patch.removed
+                and patch.has_module()
+                and not patch.others_code(fusion)
             ):
                 patch.set_aside(None)
         return covered
@@ -185,7 +183,7 @@ class ModelPatch(Patch):
                     (isinstance(patch, FusedModule) and own_forward(patch.module, self.fusion)) or patch.unreached
                 )
                 if isinstance(patch, LayerPatch):
-                    set_path(self.fusion.report, patch.name, False)
+                    record_own_code(self.fusion.report, patch.name)
         if torch.is_grad_enabled():
             for layer in without_gradients if self.fusion.config.activations != "keep" else ():
                 what = f'keeps nothing, so "{self.fusion.config.activations}" changes nothing'

@@ -5,8 +5,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from liger_dist.fuse.apply import apply
+from liger_dist.layers.norm import NormFormula
 from liger_dist.patches.patch import Fusion, Patch
-from liger_dist.probe.norm import NormFormula
 from liger_dist.report import Report, note
 
 _MOVED = ("patch", "head", "levels", "block", "fit", "report", "fused_norm", "fused_mlp", "rope", "experts")

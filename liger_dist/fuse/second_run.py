@@ -14,7 +14,7 @@ from liger_dist._internals.engines import is_fsdp_managed, known_to_zero3
 from liger_dist.head.call import thread
 from liger_dist.state.guard import Guard
 from liger_dist.tokens import masks
-from liger_dist.tokens.cache import fill_on_first_use, tensors_in
+from liger_dist.tokens.cache import Update, fill_on_first_use, tensors_in
 from liger_dist.tokens.layout import TokenLayout
 from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed
 
@@ -54,10 +54,10 @@ class SecondRun:
     """
 
     def __init__(
-        self, forward: "partial[Any]", batch: TokenLayout, random: RandomState, guards: Sequence[Guard], read: set[str]
+        self, forward: "partial[Any]", layout: TokenLayout, random: RandomState, guards: Sequence[Guard], read: set[str]
     ) -> None:
-        self._batch, self._random, self._guards, self._read = batch, random, guards, read
-        self._kept, self._sharded = batch.kept(), is_sharded(guards[-1].modules()[0])
+        self._layout, self._random, self._guards, self._read = layout, random, guards, read
+        self._kept, self._sharded = layout.kept(), is_sharded(guards[-1].modules()[0])
         args, kwargs = map(_own, forward.args), {key: _own(it) for key, it in forward.keywords.items()}
         self._forward = partial(forward.func, *args, **kwargs)
         self._autocast = (
@@ -74,10 +74,9 @@ class SecondRun:
 
         return [Uncomputed.of(it, self._kept, partial(whole, index)) for index, it in enumerate(padded)]
 
-    def fill_on_first_use(self, updates: Sequence[tuple[Any, ...]]) -> None:
-        """Each update is a cache, k and v with no padding, and the other arguments of its `update`."""
-        for key_values in {id(update[0]): update[0] for update in updates}.values():
-            fill_on_first_use(key_values, partial(self._fill, [it[1:] for it in updates if it[0] is key_values]))
+    def fill_on_first_use(self, updates: Sequence[Update]) -> None:
+        for key_values in {id(update.cache): update.cache for update in updates}.values():
+            fill_on_first_use(key_values, partial(self._fill, [it[1:] for it in updates if it.cache is key_values]))
 
     def _fill(self, updates: Sequence[tuple[Any, ...]], key_values: Any) -> None:
         def whole(index: int) -> Tensor:
@@ -85,8 +84,9 @@ class SecondRun:
 
         with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad_mode):
             for k, v, args, kwargs in updates:
-                padded = (self._batch.padded(x.transpose(1, 2)).transpose(1, 2) for x in (k, v))
-                key_values.update(*padded, *args, **kwargs)
+                if (len(k), k.shape[2]) != self._layout.shape:  # or else that attention has had its rows back
+                    k, v = (self._layout.padded(x.transpose(1, 2)).transpose(1, 2) for x in (k, v))
+                key_values.update(k, v, *args, **kwargs)
         for index, (layer, name, tensor) in enumerate(tensors_in(key_values)):
             setattr(layer, name, Uncomputed.of(tensor, self._kept, partial(whole, index)))
 

@@ -16,11 +16,11 @@ from liger_dist._home import home
 from liger_dist._internals.autograd import never_compiled, version
 from liger_dist._internals.parallel import context_parallel_group, ulysses
 from liger_dist._shadow import shadowed
+from liger_dist.layers.attention.documents import check_options
 from liger_dist.memory.policy import current_policy
 from liger_dist.ops._attention import Documents, Pattern, attend
 from liger_dist.patches.patch import Patch, patch_of
-from liger_dist.probe.attend import check_options
-from liger_dist.report import Declined
+from liger_dist.report import Declined, explain
 from liger_dist.tokens import masks
 from liger_dist.tokens.positions import starts
 
@@ -137,8 +137,10 @@ class _Exchange(Patch):
                 raise Declined('"attention" is off', "turn it on")
             check_options({"is_causal": getattr(module, "is_causal", True)} | options | {"softcap": None})
         except Declined as reason:
-            what = "under Ulysses SDPA would ignore windows and documents"
-            raise RuntimeError(f"{what}, and {reason}; {reason.remedy}, or use FlashAttention") from None
+            what = "Under Ulysses SDPA would ignore windows and documents, and nothing can take its place"
+            raise RuntimeError(
+                explain(what, reason, " or ".join(filter(None, (reason.remedy, "use FlashAttention"))))
+            ) from None
         q, k, v = (x.to(args[2].dtype).transpose(1, 2).flatten(0, 1) for x in args[:3])
         pattern = Pattern(documents, float(options.get("scaling") or size**-0.5), window=window)
         return attend(q, k, v, None, pattern)[0].unflatten(0, (rows, length)), None

@@ -1,34 +1,41 @@
 """Decide for each call of a model whether its layers attend within documents, and whether its padding is dropped."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from liger_dist._internals.modules import CALL, children, only_autocasts, only_moved, unwrapped
+from liger_dist._internals.modules import CALL, children, foreign_hook, only_autocasts, only_moved, unwrapped
 from liger_dist._internals.transformers import has_foreign_experts, supports_sdpa
+from liger_dist._types import Kwargs
 from liger_dist.engines.live import weights_of
-from liger_dist.fuse.dry_run import attends_causally, drops_padding, form_of, passes_masks_on
-from liger_dist.fuse.layer import LayerPatch
+from liger_dist.fuse.dry_run import SampleCall, attends_causally, drops_padding, form_of, passes_masks_on
+from liger_dist.fuse.layer import LayerPatch, Layers
 from liger_dist.fuse.second_run import CACHE, ROUTER_LOGITS, RandomState, SecondRun, is_sharded
 from liger_dist.head.call import thread
+from liger_dist.layers.attention.documents import check_stock_attention
+from liger_dist.layers.call import CallForm, LayerCall, MaskKind
+from liger_dist.layers.rows import NeedsRows
 from liger_dist.patches.fused import check_no_hook, check_own_code
 from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Fusion, Patch, patch_of, patches
 from liger_dist.patches.strict import Failure
-from liger_dist.probe.attend import check_stock_attention
-from liger_dist.probe.samples import remembered
-from liger_dist.report import Declined, looked_at, note
-from liger_dist.state.guard import Guard
+from liger_dist.report import Declined, explain, note
+from liger_dist.state.guard import Guard, outcome_of
 from liger_dist.state.saved import KEEPS_STATE
 from liger_dist.tokens import masks
-from liger_dist.tokens.layout import Rules, TokenLayout
-from liger_dist.tokens.uncomputed import Uncomputed
+from liger_dist.tokens.cache import is_cache
+from liger_dist.tokens.layout import TokenLayout
+from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed
 
 LOST = {"attention": "Attention takes a dense mask", "unpad": "Padding is not dropped"}
+_PUT_BACK = "The padding is put back for one part of a layer"
+_CHANGED = "The padding has been dropped, and a layer that has changed in the meantime needs it"
 
 
 @dataclass
@@ -39,15 +46,26 @@ class Readers:
     watched: bool = False  # whether it has had router logits with their padding, up to a backward
 
 
-class Trunk(Rules):
+class _Route(NamedTuple):
+    """The way of a call's masks, by a dry run."""
+
+    layers: list[LayerPatch]
+    around: "list[weakref.ref[nn.Module]]"  # the containers and the wrappers on the way to them
+    first_call: SampleCall
+    calls: list[SampleCall | None]  # of each layer, where it differs from the first's
+
+
+class Trunk(Layers):
     """One call of a model whose own forward may make masks."""
 
-    def __init__(self, patch: Patch, layers: Sequence[Patch], readers: Readers, arguments: dict[str, Any]) -> None:
-        self._swap, self.fusion, self._readers, self._arguments = patch, patch.fusion, readers, arguments
-        self._layers = [layer.module for layer in layers]
-        self._config, self._call, self._batch = patch.fusion.config, thread.call, TokenLayout(self)
-        self._paths: list[str] = []  # of the layers that get the masks
-        self._guards: list[Guard] = []  # of the model's own code, and if padding is dropped, then of each layer
+    def __init__(self, patch: Patch, layers: Sequence[Patch], readers: Readers, arguments: Kwargs) -> None:
+        self._patch, self.fusion, self._readers, self._arguments = patch, patch.fusion, readers, arguments
+        self._layers = cast("list[nn.Module]", [layer.reference() for layer in layers])
+        self._config, self._call, self._layout = patch.fusion.config, thread.call, TokenLayout(self)
+        self._route: _Route | None = None  # once it has been checked
+        self._guards: dict[LayerPatch, Guard] = {}  # of the layers on the route, which held when that was checked
+        self._guards_last = False  # whether no code but the libraries' runs between that check and the layers
+        self._forms: dict[LayerPatch, CallForm] = {}  # of their calls, as they were foreseen
         self._trains, self._outer = torch.is_grad_enabled(), masks.thread.maker
         self._exact = self._config.strict and self._trains  # whether to wait for the device, so that no error is false
         self._routed = bool(self._asked_for("output_router_logits"))
@@ -56,7 +74,7 @@ class Trunk(Rules):
 
     def run(self, forward: "partial[Any]") -> Any:
         masks.watch_masks()
-        outer, masks.thread.maker, batch = self._outer, self, self._batch
+        outer, masks.thread.maker, layout = self._outer, self, self._layout
         if self._call is not None and isinstance(mask := self._arguments.get("attention_mask"), Tensor):
             self._random = RandomState(mask.device)
         try:
@@ -65,27 +83,27 @@ class Trunk(Rules):
                 outer.asked |= self.asked
             elif not self.asked and may_have_padding(self._arguments.get("attention_mask"), self._exact):
                 self.decline(True, Declined("the model does not make its masks with transformers' mask interface"))
-            if batch.index is not None:
+            if layout.index is not None:
                 self._pad_again(output, forward)
             elif self._is_on_trial():
                 self._watch_readers(output)
             return output
         finally:
             masks.thread.maker = outer
-            batch.close()
+            layout.close()
 
     def _asked_for(self, name: str) -> object:
         return (
             self._arguments.get(name)
             if self._arguments.get(name) is not None
-            else getattr(self._swap.module.config, name, None)
+            else getattr(self._patch.module.config, name, None)
         )
 
     def defer(self, mask: masks.Mask) -> Any:
         """What the model gets for a mask that it has asked for."""
-        if masks.asking_module() is not self._swap.module:
+        if masks.asking_module() is not self._patch.module:
             return mask.dense
-        self.asked, mask.has_choice = True, supports_sdpa(self._swap.module)
+        self.asked, mask.has_choice = True, supports_sdpa(self._patch.module)
         plain = mask.padding is None and not mask.cuts_rows and (mask.is_causal or not self._exact)
         if mask.backend == "eager" and mask.has_choice and plain:
             return mask.dense  # as the user has chosen
@@ -96,72 +114,107 @@ class Trunk(Rules):
                 raise Declined('"attention" is off', "turn it on")
             mask.check()
             self._check_route()
-            return self._batch.add(mask)
+            return self._layout.add(mask)
         except Declined as reason:
             if mask.dense is not None:  # else stock builds none either, as for a mask of all ones
                 self.decline(may_have_padding(mask.padding, self._exact), reason)
             return mask.dense
 
-    def meet(self, padded: bool) -> None:
-        looked_at('"attention"')
-        if padded:
-            looked_at('"unpad"')
-
     def decline(self, padded: bool, reason: Declined) -> None:
-        option, fusion = "unpad" if padded else "attention", self._swap.fusion
-        if not getattr(self._config, option) or not self._trains or (padded and self._is_on_trial()):
-            return
-        fusion.fail(Failure(option, LOST[option], str(reason), reason.remedy), with_gradients=True)
-        note(
-            fusion.report,
-            f'{LOST[option]}, so "{option}" has no effect: {reason}; {reason.remedy}.',
-            topic=f'"{option}"',
-        )
+        if not (padded and self._is_on_trial()):
+            option = "unpad" if padded else "attention"
+            self._report(option, LOST[option], reason)
+
+    def _report(self, option: str, what: str, reason: Declined) -> None:
+        if getattr(self._config, option) and self._trains:
+            self.fusion.fail(Failure(option, what, str(reason), reason.remedy), with_gradients=True)
+            what += "" if what is _PUT_BACK else f', so "{option}" has no effect'
+            note(self.fusion.report, explain(what, reason, reason.remedy), topic=f'"{option}"')
 
     def needed(self) -> Tensor | None:
         return None if self._call is None or not self._config.unpad else self._call.needed()
 
-    def check(self, drop: bool, *call: Any) -> None:
-        trunk, own = self._swap.module, self._guards[0]
-        for name in ("output_attentions", "output_hidden_states")[: 1 + drop]:
+    def enter(self, layer: LayerPatch, call: LayerCall, hidden: Tensor) -> Guard | None:
+        if not self._layout.is_resolved:
+            self._first_form = partial(call.form, hidden)
+            self._layout.resolve()
+            del self._first_form
+        return self._guards.get(layer) if self._guards_last else None
+
+    def check(self, layout: TokenLayout) -> None:
+        for name in ("output_attentions", "output_hidden_states")[: 1 + layout.has_padding]:
             if (asked := self._asked_for(name)) is not None and asked is not False:
                 raise Declined(f"the call has {name}, which shows every position", "leave that out")
         if not torch.backends.cuda.flash_sdp_enabled():
             raise Declined("you have chosen other kernels for SDPA than FlashAttention", "allow that one too")
-        if drop:
+        if layout.has_padding:
             self._check_call()
-        # With all tokens there, a layer that has changed since can go back to a dense mask by itself, and says so.
-        key, guards = ("documents", *form_of(self._arguments)), list[Guard | None]()
-        for path in self._paths[: None if drop or key not in own.verdicts or self._config.strict else 1]:
-            layer = patch_of(unwrapped([*_along(trunk, path)][-1]), LayerPatch)
-            guards.append(layer.check_documents(partial(weights_of, trunk), drop, not guards, *call))  # type: ignore[union-attr]
-        if drop and self._batch.masks[0].documents is None:
-            check_stock_attention(trunk.config)
-            remembered(own, ("causal", *guards, *key), lambda: attends_causally(own, self._layers, self._arguments))
-        own.verdicts[key], self._guards[1:] = (None, None), filter(None, guards)
+            if layout.index is None:
+                raise Declined("the labels have another shape than the batch")
+            self._check_layers(layout)
+
+    def _check_layers(self, layout: TokenLayout) -> None:
+        route, trunk, first = cast(_Route, self._route), self._patch.module, self._first_form()
+        needs: dict[LayerPatch, list[NeedsRows]] = {}
+        for layer, sample_call in zip(route.layers, route.calls, strict=True):
+            form = self._forms[layer] = (
+                first if sample_call is None else _form_like(first, route.first_call, sample_call)
+            )
+            guard = self._guards[layer] if self._guards_last else layer.guard()
+            found, self._guards[layer] = layer.rows_needed(guard, form, trunk), guard
+            layout.with_rows[layer.name] = (*map(bool, found),)
+            if any(found):
+                needs[layer] = [*filter(None, found)]
+        if needs:
+            self._check_putting_back(layout, needs)
+
+    def _check_putting_back(self, layout: TokenLayout, needs: dict[LayerPatch, list[NeedsRows]]) -> None:
+        """What will stand at the padding is not stock's, so that must come after all that counts, and not be read."""
+        every = [need for found in needs.values() for need in found]
+        nothing_gained = all(chain(*layout.with_rows.values()))
+        if nothing_gained or any(mask.backend == "flash" for mask in layout.masks):  # which no CPU can probe
+            raise every[0].reason.within()
+        check_stock_attention(self._patch.module.config)
+        own, layers, form = self._own_guard, [layer.module for layer in needs], self._forms[next(iter(needs))]
+        caches = {name: kind for name, kind in _by_name(form).items() if isinstance(kind, type) and is_cache(kind)}
+        key = "causal", *map(self._guards.get, needs), *caches.items(), *form_of(self._arguments)
+        own.remember(key, attends_causally, own, self._layers, layers, caches, self._arguments)
+        if not layout.is_padded_on_the_right:
+            raise Declined(str(every[0].reason), "pad on the right")
+        for reason, takes_mask in {need.takes_mask: need for need in reversed(every)}.values():
+            self._report("attention" if takes_mask else "unpad", LOST["attention"] if takes_mask else _PUT_BACK, reason)
+
+    def check_form(self, layer: LayerPatch, guard: Guard, form: CallForm) -> None:
+        if form != self._forms[layer] or guard is not self._guards[layer]:
+            found = outcome_of(layer.rows_needed, guard, form, layer.module)
+            allowed = self._layout.with_rows[layer.name]
+            if isinstance(found, Declined) or (any(found) and (*map(bool, found),) != allowed and not all(allowed)):
+                reason = found if isinstance(found, Declined) else next(filter(None, found)).reason
+                raise RuntimeError(explain(_CHANGED, reason, KEEP_PADDING))
 
     def _check_route(self) -> None:
         """Raises `Declined` unless nobody but our layers would see what stands in for a mask."""
-        trunk, arguments = self._swap.module, self._arguments
         if obstacle := mode_obstacle():
             raise obstacle
+        if self._route is not None:
+            return
         if not self._layers:
             raise Declined("no layers were found", "keep them in an nn.ModuleList")
-        _check_forward(trunk)
-        check_no_hook(self._layers[-1])  # first, or a hook on all modules would see the rehearsal
-        self._guards = [guard := self._swap.guard()]
-        self._paths = remembered(guard, form_of(arguments), lambda: passes_masks_on(guard, self._layers, arguments))
-        for path in self._paths:
-            *around, last = _along(trunk, path)
-            layer = patch_of(last, LayerPatch)
-            if layer is None or layer.removed or not layer.ensure_installed() or not only_moved(last):
-                raise Declined("something has replaced a layer, or its forward", "undo that")
-            for module in (*around, last):
-                _check_uncompiled(module)
-                check_no_hook(module)
+        _check_forward(self._patch.module)
+        check_no_hook(self._layers[-1])  # first, or a hook on all modules would see the dry run
+        self._own_guard = own = self._patch.guard()
+        route = own.remember(form_of(self._arguments), _find_route, own, self._layers, self._arguments)
+        for module in cast("list[nn.Module]", [it() for it in route.around]):
+            _check_uncompiled(module)
+            check_no_hook(module)
+        self._guards_last = not own.foreign and not any(map(foreign_hook, own.modules()))
+        for layer in route.layers:
+            guard = self._guards[layer] = layer.guard()
+            self._guards_last &= guard.remember("mask", _check_takes_masks, layer, guard)
+        self._route = route
 
     def _check_call(self) -> None:
-        trunk, call = self._swap.module, self._call
+        trunk, call = self._patch.module, self._call
         if not self._config.unpad:
             raise Declined('"unpad" is off')
         if call is None or call.head is None or call.needed() is None or call.guard is None or self._random is None:
@@ -178,7 +231,7 @@ class Trunk(Rules):
             experts = next(stacks, 0) if self._routed else 0
             return drops_padding(guard, trunk, self._layers, call.head, arguments, experts)
 
-        place, after = remembered(guard, (id(trunk), self._routed, *form_of(arguments)), dry_run)
+        place, after = guard.remember((id(trunk), self._routed, *form_of(arguments)), dry_run)
         around = [*_along(model, place)]
         if (around or [model])[-1] is not trunk or self._is_inside_itself():
             raise Declined("the model is called from inside another")
@@ -195,11 +248,11 @@ class Trunk(Rules):
 
     def _is_inside_itself(self) -> bool:
         outer = self._outer
-        while isinstance(outer, Trunk) and outer._swap is not self._swap:
+        while isinstance(outer, Trunk) and outer._patch is not self._patch:
             outer = outer._outer
         return isinstance(outer, Trunk)
 
-    def _check_readers(self, arguments: dict[str, Any]) -> None:
+    def _check_readers(self, arguments: Kwargs) -> None:
         if arguments.get("use_cache"):
             raise Declined("the call asks for a key-value cache, which shows the padding", "pass use_cache=False")
         if CACHE in self._readers.read and arguments.get("use_cache") is None:
@@ -212,7 +265,7 @@ class Trunk(Rules):
     def _is_on_trial(self) -> bool:
         """A sharded model cannot run again, so its first step keeps the padding, to learn who reads router logits."""
         first = self._routed and not self._readers.watched and self._trains and self._call is not None
-        return first and bool(self._paths) and is_sharded(self._layers[-1]) and self._random is not None
+        return first and self._route is not None and is_sharded(self._layers[-1]) and self._random is not None
 
     def _watch_readers(self, output: Any) -> None:
         def whole(tensor: Tensor, read: set[str] = self._readers.read) -> Tensor:
@@ -230,16 +283,55 @@ class Trunk(Rules):
 
     def _pad_again(self, output: Any, forward: "partial[Any]") -> None:
         """The model's own forward gets zeros at the padding: its rehearsal has shown that it reads none of them."""
-        batch, self._call.dropped = self._batch, True
-        output["last_hidden_state"] = batch.padded(output["last_hidden_state"])
-        if not (routed := output.get(ROUTER_LOGITS)) and not batch.updates:
+        layout, self._call.dropped = self._layout, True
+        output["last_hidden_state"] = layout.padded(output["last_hidden_state"])
+        if not (routed := output.get(ROUTER_LOGITS)) and not layout.updates:
             return
         assert self._random is not None
-        again = SecondRun(forward, batch, self._random, self._guards, self._readers.read)
-        again.fill_on_first_use(batch.updates)
+        again = SecondRun(forward, layout, self._random, [self._own_guard, *self._guards.values()], self._readers.read)
+        again.fill_on_first_use(layout.updates)
         if routed:
-            output[ROUTER_LOGITS] = tuple(batch.padded(it.reshape(1, -1, it.shape[-1])).flatten(0, 1) for it in routed)
+            output[ROUTER_LOGITS] = tuple(layout.padded(it.reshape(1, -1, it.shape[-1])).flatten(0, 1) for it in routed)
             self._call.wrap_router_logits(output[ROUTER_LOGITS], again.router_logits)
+
+
+def _find_route(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs) -> _Route:
+    trunk, calls = guard.modules()[0], passes_masks_on(guard, layers, arguments)
+    ways = [[*_along(trunk, path)] for path, _ in calls]
+    found = [patch_of(way[-1], LayerPatch) for way in ways]
+    if None in found:
+        raise Declined("something has replaced a layer", "call `apply` again")
+    around, first = {module for way in ways for module in way[:-1]}, calls[0][1]
+    return _Route(
+        [*filter(None, found)], [*map(weakref.ref, around)], first, [None if it == first else it for _, it in calls]
+    )
+
+
+def _check_takes_masks(layer: LayerPatch, guard: Guard) -> bool:
+    """Returns whether its call runs nothing of a user's."""
+    if layer.removed or not layer.ensure_installed() or not only_moved(layer.module):
+        raise Declined("something has replaced a layer, or its forward", "undo that")
+    _check_uncompiled(layer.module)
+    check_no_hook(layer.module)
+    return not guard.foreign and not any(map(foreign_hook, guard.modules()))
+
+
+def _by_name(form: CallForm) -> SampleCall:
+    return dict(zip((*range(len(form.kinds) - len(form.keywords)), *form.keywords), form.kinds, strict=True))
+
+
+def _form_like(first: CallForm, first_sample: SampleCall, sample_call: SampleCall) -> CallForm:
+    """That of a layer whose call in the dry run differs from the first layer's."""
+    real = _by_name(first)
+    kinds = {
+        name: first.mask
+        if kind is MaskKind
+        else real[name]
+        if name in real and first_sample.get(name) == kind
+        else kind
+        for name, kind in sample_call.items()
+    }
+    return first._replace(keywords=tuple(name for name in kinds if type(name) is str), kinds=tuple(kinds.values()))
 
 
 def _along(module: nn.Module, path: str) -> Iterator[nn.Module]:

@@ -16,6 +16,7 @@ from liger_dist._internals import modules as inside
 from liger_dist._internals.autograd import FORWARD_GRAD, keeps_order, version
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._internals.modules import foreign_hook, own_tensor, unwrapped, whole_shape
+from liger_dist._types import Kwargs
 from liger_dist.engines.zero3 import is_sharding_unit
 from liger_dist.head.keywords import Keywords
 from liger_dist.head.lazy_logits import LazyLogits, LogitsRecipe, SkippedLogits, Source
@@ -26,7 +27,7 @@ from liger_dist.ops._head import Head
 from liger_dist.ops._layer import ORDINARY
 from liger_dist.ops._linear import linear_is_plain
 from liger_dist.ops._tokens import Labels
-from liger_dist.patches.patch import Fusion, Patch, is_stock, patch_of, patches
+from liger_dist.patches.patch import Fusion, Patch, installing, is_stock, patch_of, patches
 from liger_dist.report import Declined
 
 
@@ -41,7 +42,6 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-installing = threading.RLock()
 
 
 def path_to_head(model: nn.Module) -> tuple[str, ...] | None:
@@ -230,7 +230,7 @@ class DeferredHead(Source):
         self,
         logits: LazyLogits,
         labels: Labels,
-        options: dict[str, Any],
+        options: Kwargs,
         divisor: Any = None,
         keywords: Keywords | None = None,
     ) -> Tensor | None:
@@ -245,7 +245,7 @@ class DeferredHead(Source):
         return self.fuse(logits, op)
 
     def cross_entropy(self, logits: LazyLogits, target: Any, **keywords: Any) -> Any:  # type: ignore[override]
-        options: dict[str, Any] = {key: keywords.pop(key) for key in keywords.keys() & {"reduction", "label_smoothing"}}
+        options: Kwargs = {key: keywords.pop(key) for key in keywords.keys() & {"reduction", "label_smoothing"}}
         options["class_weight"], ignore_index = keywords.pop("weight", None), keywords.pop("ignore_index", -100)
         indices = isinstance(target, Tensor) and not target.is_floating_point() and target.shape == logits.shape[:1]
         usual = all(value is None for value in keywords.values()) and torch.is_grad_enabled() == self._grad_mode

@@ -13,6 +13,7 @@ from liger_dist._internals.autograd import needs_order, never_compiled, version
 from liger_dist._internals.modes import has_no_values, is_exporting
 from liger_dist._internals.modules import own_tensor, unwrapped
 from liger_dist._internals.transformers import LOSS_FUNCTION
+from liger_dist._types import Args, Kwargs
 from liger_dist.head.call import DeferredHead, intercept, modules_along, obstacle, thread
 from liger_dist.head.causal_loss import LossFunction, has_stock_loss, own_loss, targets
 from liger_dist.head.keywords import Keywords
@@ -69,7 +70,7 @@ class FusedLoss(Patch):
         with reviewing(self.fusion.report):
             return self._call(args, kwargs, skip_logits)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], skip_logits: bool | None) -> Any:
+    def _call(self, args: Args, kwargs: Kwargs, skip_logits: bool | None) -> Any:
         labels, position, request = kwargs.get("labels"), self._labels_position, self._request()
         self.reached = True
         if position is not None and position < len(args):
@@ -92,7 +93,7 @@ class FusedLoss(Patch):
         return self._within(ModelCall(self, labels, args, kwargs, request), args, kwargs)
 
     @never_compiled(recursive=False)  # the trunk inside may still be compiled
-    def _within(self, call: "ModelCall | None", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _within(self, call: "ModelCall | None", args: Args, kwargs: Kwargs) -> Any:
         """A call from inside this one, by a hook say, starts afresh."""
         outer, thread.call, thread.request = (thread.call, thread.request), call, None
         try:
@@ -116,7 +117,7 @@ class FusedLoss(Patch):
             self.fail("loss", "is not fused", cause, remedy)
             note(self.fusion.report, f"{cause}, {lost}; {remedy}.", topic="")
 
-    def _takes_shift_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _takes_shift_labels(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether the loss can be computed now, for a caller who passes `shift_labels` alone and then asks
         `loss_function`. It gets a handle for logits, since it may also want those, which FSDP1 could no longer give."""
         if not isinstance(kwargs.get("shift_labels"), Tensor) or not self._acts() or torch.compiler.is_compiling():
@@ -156,8 +157,8 @@ class ModelCall:
         self,
         patch: FusedLoss,
         labels: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         request: Any,
         alone: bool = False,
     ) -> None:
@@ -191,13 +192,9 @@ class ModelCall:
         intercept(modules[-1], patch.fusion)
         if patch.fusion.config.unpad and self.arguments().get("attention_mask") is not None:
             self.guard = patch.guard()
-        cold = (
-            isinstance(given, Tensor)
-            and given.is_cuda
-            and torch.is_grad_enabled()
-            and patch.fusion.first_time(ModelCall)
-        )
-        if cold:
+        cold = isinstance(given, Tensor) and given.is_cuda and torch.is_grad_enabled()
+        if cold := cold and ModelCall not in patch.fusion.warmed_up:
+            patch.fusion.warmed_up.add(ModelCall)
             warm_up(modules[-1], given)
         # Not while its kernel compiles, which the layers' would then have to wait for.
         if owners and isinstance(labels, Tensor) and (alone or not cold):
@@ -222,7 +219,7 @@ class ModelCall:
         return self._needed
 
     @never_compiled
-    def defer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LazyLogits | None:
+    def defer(self, args: Args, kwargs: Kwargs) -> LazyLogits | None:
         """The head is called: a handle for its result, or None if it must run now."""
         if kwargs or len(args) != 1 or type(args[0]) is not Tensor or self.head is None:
             self.reason, self.head = "the head is called with something other than one plain tensor", None

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from liger_dist.config import Config
-from liger_dist.head.call import DeferredHead, exact, installing, modules_along, path_to_head
+from liger_dist.head.call import DeferredHead, exact, modules_along, path_to_head
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss, Request, requested
 from liger_dist.head.lazy_logits import LazyLogits
 from liger_dist.head.split import split_of
 from liger_dist.ops._head import Head
-from liger_dist.patches.patch import Fusion, Patch, patches_in, uninstall
+from liger_dist.patches.patch import Fusion, Patch, installing, patches_in, uninstall
 
 # Gets the head, the model's own `scale` and `softcap`, and the size of the scratch in MiB.
 HeadOp = Callable[[Head, dict[str, Any], float], Tensor]

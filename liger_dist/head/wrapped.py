@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from liger_dist._internals.modules import children, unwrapped
 from liger_dist._internals.peft import LORA, SAVED, TOKENS, kind_name
-from liger_dist.modules.projection import active_adapters, weight_by_call
-from liger_dist.report import Declined
+from liger_dist.layers.linear.lora import adapters_of, weight_by_call
 
 
 def route(head: nn.Module) -> list[nn.Module]:
@@ -23,9 +22,7 @@ def route(head: nn.Module) -> list[nn.Module]:
         layer = inside["token_adapter"]
         return [head, layer] if _trained_tokens(layer) else [head, layer, layer.base_layer]
     if kind in LORA:
-        for name in active_adapters(inner):
-            if unwrapped(inner.lora_B[name]).bias is not None:
-                raise Declined("its adapter has a bias")
+        adapters_of(inner)
         return [head, inside["base_layer"]]
     return [head]
 
@@ -48,11 +45,9 @@ def operands(linear: Any) -> tuple[Tensor, Tensor | None]:
 
 def low_rank(head: nn.Module, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
     """With LoRA: further columns of the hidden states and of the weight, whose product is what the adapters add."""
-    layer: Any = unwrapped(head)
-    names = active_adapters(layer) if kind_name(layer) in LORA else []
-    lows, matrices = [], []
-    for name in names:
-        a = layer.lora_A[name]
-        lows.append(a(layer.lora_dropout[name](hidden.to(next(a.parameters()).dtype))).to(hidden.dtype))
-        matrices.append(weight_by_call(layer.lora_B[name]) * layer.scaling[name])
-    return (torch.cat(lows, -1), torch.cat(matrices, 1)) if names else None
+    activations, matrices = [], []
+    for adapter in adapters_of(unwrapped(head)) if kind_name(unwrapped(head)) in LORA else ():
+        a, b, dropout = adapter.modules()
+        activations.append(a(dropout(hidden.to(next(a.parameters()).dtype))).to(hidden.dtype))
+        matrices.append(weight_by_call(b) * adapter.scale)
+    return (torch.cat(activations, -1), torch.cat(matrices, 1)) if matrices else None

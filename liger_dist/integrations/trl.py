@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from liger_dist._imports import when_imported
 from liger_dist._internals.trl import HOME, settings_of
+from liger_dist._types import Kwargs, ModelConfig
 from liger_dist.head.call import thread
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss
@@ -86,7 +87,7 @@ def _cover(model: nn.Module) -> None:
     vars(model).update(forward=MethodType(forward, model), _liger_dist_trl=True)
 
 
-def _obstacle(settings: dict[str, Any], kwargs: dict[str, Any]) -> str | None:
+def _obstacle(settings: dict[str, Any], kwargs: Kwargs) -> str | None:
     if settings["cast_lm_head_to_fp32"]:
         return "cast_lm_head_to_fp32 is set"
     unknown = [name for name in ("support_ids", "score_ids") if kwargs.get(name) is not None]
@@ -133,7 +134,7 @@ def _run(
     return FusedCausalLMOutput(loss=loss, log_probs=log_probs, label_mask=mask[:, :end], aux_loss=aux_loss, **fields)
 
 
-def _balancing_loss(logits: Any, config: Any, mask: Tensor | None, like: Tensor) -> Any:
+def _balancing_loss(logits: Any, config: ModelConfig, mask: Tensor | None, like: Tensor) -> Any:
     """TRL takes Mixtral's for every model."""
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 

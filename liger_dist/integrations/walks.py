@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from liger_dist._home import home
-from liger_dist._internals.modules import child_ids, weights_in
+from liger_dist._internals.modules import outline_of_modules, weights_in
 from liger_dist._shadow import shadowed
 
 _SET_ONLY_THE_MODE = "torch.nn.modules.module", "transformers.modeling_utils"
@@ -22,14 +22,14 @@ _SET_ONLY_THE_MODE = "torch.nn.modules.module", "transformers.modeling_utils"
 class _Tree:
     def __init__(self, model: nn.Module) -> None:
         self._modules = [*map(weakref.ref, model.modules())]
-        self._children = [*child_ids(map(vars, model.modules()))]
+        self._children = [*outline_of_modules(map(vars, model.modules()))]
         self.models = [weakref.ref(it) for it in model.modules() if hasattr(type(it), "use_kernels")]
         self.count: tuple[list[object], int] = [], 0  # after what it rests on
 
     def modules(self) -> list[Any] | None:
         """None if they are no longer all, and only, the model's."""
         modules = [*map(call, self._modules)]
-        return modules if None not in modules and [*child_ids(map(vars, modules))] == self._children else None
+        return modules if None not in modules and [*outline_of_modules(map(vars, modules))] == self._children else None
 
 
 _trees = weakref.WeakKeyDictionary[nn.Module, _Tree]()

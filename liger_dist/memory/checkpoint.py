@@ -1,4 +1,4 @@
-"""The `layer` and `offload` levels: one checkpoint round a layer, whose recompute is given what is expensive to compute."""
+"""The `layer` and `offload` levels: one checkpoint round a layer, whose recompute is given what is expensive."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from liger_dist._internals import autograd
+from liger_dist._types import Args, Kwargs
 from liger_dist.memory.lean import Lean
 from liger_dist.memory.offload import Offloader, Saved, SavedTensors
 from liger_dist.memory.pending import expect_recompute
 from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.ops._linear import native_linear
+from liger_dist.state.guard import Guard
 from liger_dist.state.saved import as_in_first_run
 
 
@@ -147,7 +149,7 @@ class Recompute(CheckpointPolicy):
             self._pending.append(_Result((self._private(result), result.requires_grad), None, generator.get_state()))
         return result
 
-    def attend(self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def attend(self, operator: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         generator = _generator(args[0].device)
         if self._results is None:
             result = operator(*args, **kwargs)
@@ -159,7 +161,7 @@ class Recompute(CheckpointPolicy):
         generator.set_state(kept.random_state)
         return tuple(self._take(value) if isinstance(value, Saved) else value for value in kept.values)
 
-    def route(self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def route(self, operator: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """A router's top-k. A recompute picks what the first run picked, even if a near tie has turned."""
         if (known := self.replayed()) is not None:
             return args[0].gather(args[2] if len(args) > 2 else kwargs.get("dim", -1), known[0]), known[0]
@@ -221,10 +223,30 @@ class _Attention(_Mode):
         return operator(*args, **(kwargs or {}))
 
 
-def compiled_recompute(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def compiled_recompute(forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """The same level in the form that torch.compile traces."""
     return checkpoint(lambda *inner: forward(*inner, **kwargs), *args, use_reentrant=False, context_fn=_keep_attention)
 
 
 def _keep_attention() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
     return create_selective_checkpoint_contexts([operator.value for operator in autograd.SDPA_OPS if operator])
+
+
+def recomputed_in_tiles(
+    guard: Guard, function: Callable[[Tensor], Tensor], x: Tensor, tile_tokens: int | None
+) -> Tensor:
+    """`function(x)` for one that treats each token alone, with one checkpoint a tile, or one in all without a size."""
+
+    def tile(rows: Tensor) -> Tensor:
+        expect_recompute()
+        with native_linear():
+            return function(rows.clone() if guard.raw else rows)  # or a change to its memory would be made twice
+
+    def checkpointed(rows: Tensor) -> Tensor:
+        return checkpoint(as_in_first_run(guard, tile), rows, use_reentrant=False)
+
+    rows = x.reshape(-1, x.shape[-1])
+    if tile_tokens is None:
+        return checkpointed(x)
+    tiles = [*map(checkpointed, rows.split(tile_tokens))]
+    return torch.cat(tiles).unflatten(0, x.shape[:-1])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.attention import flash_backward, flash_forward, has_flash
+from liger_dist._internals.autograd import Context
 from liger_dist._internals.tracing import is_traced, outside_compiler
 from liger_dist.ops._dispatch import autocast_dtype, math_dtype, plain_numbers, without_autocast
 from liger_dist.ops._layer import Node, check_device, check_input, differentiate
@@ -127,7 +128,9 @@ class _Attention(Node):
     """A sink is folded into the result and the log-sum-exp. From those two, backward is that of plain attention."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern, known: Any) -> Any:
+    def forward(
+        ctx: Context, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern, known: Any
+    ) -> Any:
         out, lse = known or attention_forward(q, k, v, sinks, pattern)
         ctx.pattern = pattern
         ctx.save_for_backward(q, k, v, sinks, out, lse)
@@ -136,7 +139,7 @@ class _Attention(Node):
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
         pattern = ctx.pattern
         if grad is None:

@@ -9,16 +9,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from liger_dist._internals.autograd import saved_tensor_hooks
+from liger_dist._internals.autograd import Context, saved_tensor_hooks
 from liger_dist._internals.engines import is_flat_view
 from liger_dist._internals.tracing import is_traced, keeps_graph
-from liger_dist.ops._accumulation import delivered
 from liger_dist.ops._dispatch import math_dtype, without_autocast
 from liger_dist.ops._head import Head
 from liger_dist.ops._head_gradients import HeadGradients, Summing, pack_rows
 from liger_dist.ops._layer import Node, differentiate
 from liger_dist.ops._linear import linear_order
-from liger_dist.ops._order import set_gradient_order
+from liger_dist.ops._sink import delivered, set_gradient_order
 from liger_dist.ops._tokens import Tokens
 from liger_dist.ops._unseen import unseen_saves
 
@@ -169,7 +168,7 @@ class _Summed(Node):
     """Backward only scales what forward has computed, and so reads no weight."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Context, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         weights, ctx.dtype, frozen, loop, needs = rest
         seeds = weights[None] if any(needs) else None
         values, ctx.gradients = loop.run(Head(hidden, weight, bias, ctx.dtype, frozen), seeds, needs)
@@ -187,7 +186,7 @@ class _Summed(Node):
         return (values[0] * weights).sum(), values
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 8
         if ctx.flat_weight is not None and not ctx.flat_weight.untyped_storage().nbytes():  # the next node would crash
@@ -199,7 +198,7 @@ class _Summed(Node):
         return of_hidden, delivered(ctx.next_functions[1][0], of_weight), of_bias, of_weights, None, None, None, None
 
     @staticmethod
-    def _by_formula(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    def _by_formula(ctx: Context, grad: Tensor) -> list[Tensor | None]:
         if ctx.loop is None:
             raise RuntimeError(
                 "a fused loss keeps no inputs for a second derivative inside a checkpoint or other saved-tensor "
@@ -215,7 +214,7 @@ class _Summed(Node):
 
 class _PerToken(Node):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    def forward(ctx: Context, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
         ctx.dtype, frozen, ctx.loop, needs = rest
         ctx.save_for_backward(hidden, weight, bias, frozen)
         seeds = None
@@ -227,7 +226,7 @@ class _PerToken(Node):
         return values
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (*tensors, frozen), needs = ctx.saved_tensors, ctx.needs_input_grad[:3]
 
         def head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.tracing import outside_compiler
+from liger_dist._types import Kwargs
 from liger_dist.config import nearest
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy_rows import CORRECT, LOSS, Z_LOSS, CrossEntropyRows, RowOptions
@@ -204,7 +205,7 @@ def _in_one_node(logits: Tensor, target: Tensor, options: Options, in_place: boo
     return CrossEntropyOutput(loss, z_loss, accuracy)
 
 
-def _options(keywords: dict[str, Any]) -> Options:
+def _options(keywords: Kwargs) -> Options:
     for key in keywords:
         if key not in Options.__dataclass_fields__:
             known = list(Options.__dataclass_fields__)

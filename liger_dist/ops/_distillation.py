@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist._internals.tracing import is_traced, outside_compiler
 from liger_dist.ops._chunks import Loop
 from liger_dist.ops._cross_entropy import divided
@@ -101,7 +102,7 @@ class _OfLogits(Node):
     """Keeps the gradient of the counted rows in place of the logits, so that the teacher need not outlive forward."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, rows: DistillationRows, weights: Tensor, *rest: Any) -> Tensor:
+    def forward(ctx: Context, logits: Tensor, rows: DistillationRows, weights: Tensor, *rest: Any) -> Tensor:
         scratch_mib, differentiate = rest
         flat, tokens = logits.reshape(-1, logits.shape[-1]), rows.tokens
         step = max(int(scratch_mib * 2**20 / (rows.bytes_a_row + flat.shape[1] * flat.itemsize)), 1)
@@ -119,7 +120,7 @@ class _OfLogits(Node):
         return (values * weights).sum()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("distillation through a head that is not fused has no second derivative; use `ops.jsd`")
         grads, units, index = ctx.saved_tensors

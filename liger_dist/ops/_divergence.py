@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist._internals.tracing import is_traced, outside_compiler
 from liger_dist.ops._dispatch import kernels, math_dtype, on_triton, plain_numbers, without_autocast
 from liger_dist.ops._layer import Node, differentiate
@@ -138,7 +139,7 @@ def _formula(
 
 class _Divergence(Node):
     @staticmethod
-    def forward(ctx: Any, student: Tensor, teacher: Tensor, kind: str, beta: float, *rest: Any) -> Tensor:
+    def forward(ctx: Context, student: Tensor, teacher: Tensor, kind: str, beta: float, *rest: Any) -> Tensor:
         each, ctx.divisor, ctx.counted = rest
         # The student's slope in a forward KL depends on the teacher alone, so then the student is let go.
         alone = kind in ("probabilities", "forward") and not ctx.needs_input_grad[1]
@@ -160,7 +161,7 @@ class _Divergence(Node):
         return out.view(student.shape if each else student.shape[:-1]).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         sides = ctx.saved_tensors
         if torch.is_grad_enabled():
             student = torch.zeros_like(sides[1], dtype=ctx.dtypes[0], requires_grad=True) if ctx.alone else sides[0]

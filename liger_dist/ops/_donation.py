@@ -4,15 +4,14 @@ A node saves an alias, which shares only the memory. So whoever else holds the t
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from liger_dist._internals.autograd import last_holders, saved_tensor_hooks
+from liger_dist._internals.autograd import Context, last_holders, saved_tensor_hooks
 from liger_dist._internals.compiled_autograd import Replay
 
 
-def aliases(ctx: Any, *tensors: Tensor) -> list[Tensor]:
+def aliases(ctx: Context, *tensors: Tensor) -> list[Tensor]:
     """In a forward: what to save in place of these inputs.
 
     The node returns them too, after its result, for the graph of a second derivative: see `with_those_of_aliases`.
@@ -22,7 +21,7 @@ def aliases(ctx: Any, *tensors: Tensor) -> list[Tensor]:
     return [tensor.detach() for tensor in tensors]
 
 
-def donated(ctx: Any, saved: Tensor) -> Tensor | None:
+def donated(ctx: Context, saved: Tensor) -> Tensor | None:
     """In a backward: one of `aliases`, as it came from `saved_tensors`, if it may be overwritten."""
     if not ctx.unhooked or type(ctx) is Replay:
         return None

@@ -1,10 +1,9 @@
 """Dynamic tanh, an element-wise stand-in for a norm."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._layer import (
     Node,
@@ -16,7 +15,7 @@ from liger_dist.ops._layer import (
     evaluate,
     fusable,
 )
-from liger_dist.ops._order import set_gradient_order
+from liger_dist.ops._sink import set_gradient_order
 
 
 def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -44,12 +43,12 @@ def _formula(x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | Non
 
 class _DyT(Node):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Context, x: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, alpha, weight, bias)
         return kernels("dyt").forward(x, alpha, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             return tuple(differentiate(_formula, ctx.saved_tensors, ctx.needs_input_grad, grad))
         return kernels("dyt").backward(grad, *ctx.saved_tensors, ctx.needs_input_grad)

@@ -1,11 +1,12 @@
 """Collectives under autograd, for a result that every rank of a group computes alike from the parts of all."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist._internals.tracing import is_traced
 
 # "share" is the identity, for a tensor that all ranks have and each uses for its own part; its gradient must be
@@ -34,18 +35,18 @@ class _Exchange(torch.autograd.Function):
         return parts
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Kind, dist.ProcessGroup], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Tensor, Kind, dist.ProcessGroup], output: Tensor) -> None:
         _, ctx.kind, ctx.group = inputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, None]:
         if ctx.kind == "share" and not torch.is_grad_enabled() and not is_traced():  # in place, which spares a copy
             dist.all_reduce(grad := grad.contiguous(), group=ctx.group)
             return grad, None, None
         return exchange(_TRANSPOSE[ctx.kind], grad, ctx.group), None, None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+    def jvp(ctx: Context, tangent: Tensor, *_: None) -> Tensor:
         return exchange(ctx.kind, tangent, ctx.group)
 
     @staticmethod

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist._internals.tracing import is_traced, outside_compiler
 from liger_dist.ops._dispatch import autocast_dtype, math_dtype, plain_numbers, without_autocast
 from liger_dist.ops._glu import Activation
 from liger_dist.ops._layer import Node, check_device, check_input, differentiate
-from liger_dist.ops._order import set_gradient_order
 from liger_dist.ops._routing import Gate, Routing
+from liger_dist.ops._sink import delivered, set_gradient_order
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ class _Experts(Node):
     """The scores' gradient comes from the gated product, so the result of `down` is never kept."""
 
     @staticmethod
-    def forward(ctx: Any, form: Form, recording: bool, waiting: list[Any], chosen: Tensor, *tensors: Any) -> Tensor:
+    def forward(ctx: Context, form: Form, recording: bool, waiting: list[Any], chosen: Tensor, *tensors: Any) -> Tensor:
         x, scores, _, down, gate_up_bias, down_bias = tensors[:6]
         routing = Routing.of(chosen, len(down))
 
@@ -192,14 +193,17 @@ class _Experts(Node):
         return x.new_empty(x.shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (projected, *saved), form, needs = ctx.saved_tensors, ctx.form, ctx.needs_input_grad[4:]
         routing, tensors = ctx.routing or Routing(*saved[:4]), saved[4:]
         if torch.is_grad_enabled():
             chosen = routing.ids[routing.places].long()
             return None, None, None, None, *differentiate(partial(formula, form, chosen), tensors, needs, grad)
         with without_autocast(grad):
-            return None, None, None, None, *_backward(form, routing, tensors, projected, grad, needs)
+            found = _backward(form, routing, tensors, projected, grad, needs)
+        for index in (2, 3):  # the two stacks of weights. The node has `chosen` as an input before these.
+            found[index] = delivered(ctx.next_functions[index + 1][0], found[index])
+        return None, None, None, None, *found
 
 
 def _backward(

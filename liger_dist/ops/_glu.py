@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._layer import Node, check_device, check_input, differentiate, evaluate, fusable
 from liger_dist.ops._low_rank import Dropout
@@ -164,7 +165,7 @@ def new_like(x: Tensor) -> Tensor:
 
 class _Glu(Node):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    def forward(ctx: Context, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
         ctx.activation = activation
         ctx.save_for_backward(gate, up)
         if up is None:
@@ -175,7 +176,7 @@ class _Glu(Node):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         need_gate, need_up, _ = ctx.needs_input_grad
         if torch.is_grad_enabled():

@@ -1,12 +1,12 @@
 """GroupNorm."""
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._layer import Node, affine, check_input, check_parameter, differentiate, evaluate, fusable
 
@@ -36,14 +36,14 @@ def _formula(groups: int, eps: float, x: Tensor, weight: Tensor | None, bias: Te
 
 class _GroupNorm(Node):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Tensor:
+    def forward(ctx: Context, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Tensor:
         out, moments = kernels("group_norm").forward(x, weight, bias, groups, eps)
         ctx.settings = groups, eps
         ctx.save_for_backward(x, weight, bias, moments)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, moments = ctx.saved_tensors
         needs = ctx.needs_input_grad[:3]
         if torch.is_grad_enabled():

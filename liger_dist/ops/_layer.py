@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist._internals.tracing import is_traced
 from liger_dist.ops._dispatch import on_triton
 from liger_dist.ops._node import Node as Node
@@ -92,12 +93,12 @@ def _alias(tensor: Tensor | None, need: bool, graph: bool) -> Tensor | None:
 
 class _Recomputed(Node):
     @staticmethod
-    def forward(ctx: Any, formula: Formula, *inputs: Tensor | None) -> Tensor:
+    def forward(ctx: Context, formula: Formula, *inputs: Tensor | None) -> Tensor:
         ctx.formula = formula
         ctx.save_for_backward(*inputs)
         # Autograd forbids in-place changes to a result that it takes for a view.
         return formula(*inputs).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *differentiate(ctx.formula, ctx.saved_tensors, ctx.needs_input_grad[1:], grad)

@@ -27,14 +27,18 @@ def linear_is_plain() -> bool:
     return known and home(nn.Linear.forward) == "torch.nn.modules.linear"
 
 
-def linear_order(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Iterator[Tensor | None]:
-    """The two in the order in which their gradients arrive, from a product in `dtype`.
+def weight_comes_first(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
+    """Whether its gradient arrives before the bias's, from a product in `dtype`.
 
     PyTorch's reaches the weight through a transpose, which holds it up. A cast by autocast holds up the bias too.
     """
     cast = bias is not None and bias.dtype != dtype
-    weight_first = not _is_torchs() or (cast and (weight.dtype == dtype or _weight_is_cast_last()))
-    yield from (weight, bias) if weight_first else (bias, weight)
+    return not _is_torchs() or (cast and (weight.dtype == dtype or _weight_is_cast_last()))
+
+
+def linear_order(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Iterator[Tensor | None]:
+    """The two in the order in which their gradients arrive."""
+    yield from (weight, bias) if weight_comes_first(weight, bias, dtype) else (bias, weight)
 
 
 @contextmanager

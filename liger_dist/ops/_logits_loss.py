@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist._internals.compiled_autograd import Replay
 from liger_dist._internals.tracing import is_traced, keeps_graph
 from liger_dist.ops._cross_entropy_rows import CrossEntropyRows, RowOptions
@@ -31,7 +32,7 @@ def logits_loss(
     return loss, values, labels.count()
 
 
-def _given_up(ctx: Any, logits: Tensor) -> bool:
+def _given_up(ctx: Context, logits: Tensor) -> bool:
     """Whether `ctx.in_place` lets this backward overwrite them. Another node that has saved them then raises."""
     if not ctx.in_place or keeps_graph() or type(ctx) is Replay:
         return False
@@ -52,7 +53,7 @@ class _Loss(Node):
     """The kernel passes over a label that is out of range, so it can start before the labels have been checked."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, labels: Labels, *rest: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Context, logits: Tensor, target: Tensor, labels: Labels, *rest: Any) -> tuple[Tensor, ...]:
         reduction, options, in_place = rest
         ctx.keywords, classes = options.keywords() | {"ignored": labels.ignore_index}, logits.shape[-1]
         ctx.target = target.reshape(-1)
@@ -66,13 +67,13 @@ class _Loss(Node):
         return loss if ctx.factor == 1 else loss.mul_(ctx.factor), values, alias
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None, of_alias: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor | None, _: None, of_alias: Tensor | None) -> tuple[Tensor | None, ...]:
         compute = _Loss._by_formula if torch.is_grad_enabled() else _Loss._by_kernel
         found = None if grad is None else compute(ctx, grad)
         return *with_those_of_aliases([found], [of_alias]), None, None, None, None, None
 
     @staticmethod
-    def _by_formula(ctx: Any, grad: Tensor) -> Tensor | None:
+    def _by_formula(ctx: Context, grad: Tensor) -> Tensor | None:
         counted = ctx.target != ctx.keywords["ignored"]
         tokens = Tokens(counted.shape, None, ctx.target.where(counted, 0), counted)
         formula = partial(_formula, tokens, CrossEntropyRows(tokens.target, ctx.options))
@@ -80,7 +81,7 @@ class _Loss(Node):
         return differentiate(lambda logits: formula(logits)[0], ctx.saved_tensors, (True,), seeds)[0]
 
     @staticmethod
-    def _by_kernel(ctx: Any, grad: Tensor) -> Tensor:
+    def _by_kernel(ctx: Context, grad: Tensor) -> Tensor:
         (logits,) = ctx.saved_tensors
         over = _given_up(ctx, logits) or donated(ctx, logits) is not None
         flat = logits.reshape(-1, logits.shape[-1])
@@ -108,14 +109,16 @@ class _OfLogits(Node):
     """Ignored rows run with class 0, since packing would copy the logits."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tokens, rows: CrossEntropyRows | ShardRows, in_place: bool) -> Tensor:
+    def forward(
+        ctx: Context, logits: Tensor, tokens: Tokens, rows: CrossEntropyRows | ShardRows, in_place: bool
+    ) -> Tensor:
         ctx.tokens, ctx.rows, ctx.in_place = tokens, rows, in_place and logits.is_contiguous()
         ctx.save_for_backward(logits)
         values, _ = ctx.rows.of_logits(logits.reshape(-1, logits.shape[-1]), slice(None), None, None)
         return values.clone() if tokens.index is None else values[:, tokens.index]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (logits,), tokens = ctx.saved_tensors, ctx.tokens
         if torch.is_grad_enabled():
             return *differentiate(partial(_formula, tokens, ctx.rows), (logits,), (True,), grad), None, None, None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionMeta
 
-from liger_dist._internals.autograd import TRANSFORMED
+from liger_dist._internals.autograd import TRANSFORMED, Context
 from liger_dist._internals.compiled_autograd import Replay, install_backward
 from liger_dist._internals.tracing import is_traced_backward, keeps_graph
 
@@ -40,7 +40,7 @@ class Node(torch.autograd.Function, metaclass=_Managed):
 
 def _managed(backward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(backward)
-    def managed(ctx: Any, *grads: Tensor | None) -> Any:
+    def managed(ctx: Context, *grads: Tensor | None) -> Any:
         state = vars(ctx.real if type(ctx) is Replay else ctx)
         if "freed" in state:
             raise RuntimeError(

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
 from liger_dist.ops._layer import (
     Node,
@@ -129,7 +130,12 @@ def norm_formula(settings: NormSettings, x: Tensor, weight: Tensor | None, bias:
 class _Norm(Node):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, settings: NormSettings
+        ctx: Context,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        settings: NormSettings,
     ) -> Tensor | tuple[Tensor, Tensor]:
         out, total = kernels("norm").forward(x, weight, bias, residual, settings)
         ctx.settings = settings
@@ -142,7 +148,7 @@ class _Norm(Node):
         return out, total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor | None, grad_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
         need_x, need_weight, need_bias, need_residual, _ = ctx.needs_input_grad
         needs = (need_x or need_residual, need_weight, need_bias)
         if grad is None:

@@ -1,10 +1,9 @@
 """The squared ReLU, on the kernels of the gated activations."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._glu import new_like
 from liger_dist.ops._layer import Node, check_input, evaluate, fusable
@@ -44,11 +43,11 @@ def relu_squared_backward(grad: Tensor, x: Tensor, grad_x: Tensor, result: Tenso
 
 class _ReluSquared(Node):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Context, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
         return relu_squared_forward(x, new_like(x))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Context, grad: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
         return 2 * x.relu() * grad if torch.is_grad_enabled() else relu_squared_backward(grad, x, new_like(x))

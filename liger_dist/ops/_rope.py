@@ -6,6 +6,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.config import plain
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._layer import Node, check_device, check_input, fusable, needs_formula
@@ -164,7 +165,7 @@ def _rotate(
 class _Rope(Node):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: RopeSettings
+        ctx: Context, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor | None, settings: RopeSettings
     ) -> tuple[Tensor, Tensor | None]:
         q_out, k_out = _rotate(q, k, cos, sin, settings, False, None)
         # Gradients get the layout of the inputs, whatever attention hands back: the projections then need no copy.
@@ -176,7 +177,7 @@ class _Rope(Node):
         return q_out, k_out
 
     @staticmethod
-    def backward(ctx: Any, grad_q: Tensor | None, grad_k: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad_q: Tensor | None, grad_k: Tensor | None) -> tuple[Tensor | None, ...]:
         (settings, strides), (cos, sin) = ctx.state, ctx.saved_tensors
 
         def back(first: Tensor, second: Tensor | None, strides: Any) -> Sequence[Any]:

@@ -1,7 +1,7 @@
 """A fused forward that steps aside when its module is no longer the one that was probed."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import nn
@@ -16,17 +16,25 @@ from liger_dist.memory.pending import expect_recompute
 from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Fusion, Patch, is_stock, own_forward, patch_of, patches
 from liger_dist.report import Declined
-from liger_dist.state.guard import Guard
+from liger_dist.state.guard import Guard, outcome_of
 
 _Fused = TypeVar("_Fused", bound="FusedModule")
 
 
 class FusedModule(Patch):
-    """`bypassed` names the children that the fused form never calls."""
+    """The patch of one kind of block. `apply` tries each subclass that has an `of` on each module.
 
-    _wraps_anything = False
-    _guard: Guard | None = None
+    `bypassed` names the children that the fused form never calls.
+    """
+
+    kinds: ClassVar[list[type["FusedModule"]]] = []
+    wraps_anything = False
+    _probe_guard: Guard | None = None
     _is_as_probed = True
+
+    def __init_subclass__(cls) -> None:
+        if "of" in vars(cls):
+            FusedModule.kinds.append(cls)
 
     def __init__(self, module: nn.Module, bypassed: Sequence[str] = ()) -> None:
         super().__init__(module)
@@ -34,21 +42,35 @@ class FusedModule(Patch):
             raise Declined(self.unreached)
         inside = (pair for name in bypassed for pair in module.get_submodule(name).named_modules(prefix=name))
         self.bypassed = dict(inside)
-        self._guard = self._new_guard()
+        self._probe_guard = self._new_probe_guard()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_guard": None}
+        return super().__getstate__() | {"_probe_guard": None}
 
     @classmethod
     def of(cls, module: nn.Module) -> Self | None:
         """It changes nothing. None for a module of another kind; `Declined` for one that cannot be fused."""
         raise NotImplementedError
 
+    @classmethod
+    def fuse(cls, module: nn.Module, name: str, fusion: Fusion) -> None:
+        """Install a patch on `module` if it is of this kind, and tell the report."""
+        option = cls.part or "enabled"
+        patch = outcome_of(cls.of, module) if getattr(fusion.config, option) else None
+        if isinstance(patch, Declined):
+            fusion.skip(name, option, str(patch), patch.remedy)
+        elif patch is not None:
+            fusion.report.fused[name] = option
+            # It stays installed, and takes over if the other's code goes, as a hub kernel may at `train()`.
+            installed = patch.install(fusion, name).ensure_installed()
+            if obstacle := patch.others_code(fusion) if installed else own_forward(module, fusion):
+                patch.set_aside(obstacle, aloud=False)
+
     def recognised(self) -> object:
         """What the probe has found the module to compute."""
         raise NotImplementedError
 
-    def _new_guard(self, *more: object) -> Guard | None:
+    def _new_probe_guard(self, *more: object) -> Guard | None:
         """The probes cover both modes."""
         return Guard([self.module, *self.bypassed.values()], *more, calls=False, ignored=["training"])
 
@@ -63,14 +85,12 @@ class FusedModule(Patch):
 
     def is_as_probed(self) -> bool:
         """After any change to what its code may read, the module is probed again."""
-        if self._guard is None or not self._guard.holds():
-            try:
-                now = self.of(self.module)
-            except Declined:
-                now = None
+        if self._probe_guard is None or not self._probe_guard.holds():
+            now = outcome_of(self.of, self.module)
+            now = None if isinstance(now, Declined) else now
             self._is_as_probed = now is not None and now.recognised() == self.recognised()
             self.bypassed = self.bypassed if now is None else now.bypassed
-            self._guard = self._new_guard()
+            self._probe_guard = self._new_probe_guard()
         return self._is_as_probed
 
     def obstacle(self) -> Declined | None:
@@ -79,6 +99,9 @@ class FusedModule(Patch):
             return Declined("it has changed since `apply`", "call `apply` again")
         reason = self.others_code(self.fusion)
         return None if reason is None else Declined(reason, "undo that, if it should be fused")
+
+    def is_in_effect(self) -> bool:
+        return super().is_in_effect() and self.obstacle() is None
 
     def applies(self) -> bool:
         """The compiler gets the stock code, which it fuses by itself."""
@@ -108,13 +131,13 @@ class FusedModule(Patch):
         return None
 
 
-def check_bypass(module: nn.Module, forward: object = None) -> None:
-    """Raises `Declined` if a call of `module` runs anything but `forward`, or by default its class's."""
+def check_bypass(module: nn.Module) -> None:
+    """Raises `Declined` unless a call of `module` runs its class's forward, or a patch that equals it, and no more."""
     if hook := any_hook(module):
         raise _hooked(module, hook)
-    kind = type(module)
+    kind, forward = type(module), module.__dict__.get("forward")
     patched = kind in (nn.Dropout, nn.Identity) and home(kind.forward) != kind.__module__  # no probe looks at these
-    if patched or module.__dict__.get("forward") != forward:
+    if patched or forward not in (None, *(patch.entry for patch in patches(module) if not patch.wraps_anything)):
         raise _replaced(module)
 
 
@@ -142,27 +165,16 @@ def _replaced(module: nn.Module) -> Declined:
     return Declined(f"something has replaced the forward of a {type(module).__name__}", "undo that")
 
 
-class NotFused(Declined):
-    """`apply` has put no fused form on a module. Only the config tells whether the user can change that."""
-
-    def __init__(self, module: nn.Module, kind: type[FusedModule]) -> None:
-        super().__init__(f"its {type(module).__name__} is not fused")
-        self.part = kind.part
-
-    def under(self, config: Config) -> Declined:
-        if getattr(config, self.part or "enabled"):
-            return Declined(f"{self}, since it was of no form that we know when `apply` ran")
-        return Declined(str(self), f'set "{self.part}": true')
-
-
-def fused_patch(module: nn.Module, kind: type[_Fused]) -> _Fused:
+def fused_patch(module: nn.Module, kind: type[_Fused], config: Config) -> _Fused:
     """The patch of `module`. Raises `Declined` unless calling `module` would run that one's fused form and no more."""
     patch = patch_of(module, kind)
     if patch is None:
-        raise NotFused(module, kind)
+        if not getattr(config, kind.part or "enabled"):
+            raise Declined(f"its {type(module).__name__} is not fused", f'set "{kind.part}": true')
+        raise Declined(f"its {type(module).__name__} was of no form that we know when `apply` ran")
     if not patch.ensure_installed():
         raise Declined(f"its {type(module).__name__} is not fused: {own_forward(module, patch.fusion)}", "undo that")
-    check_bypass(module, patch.entry)
+    check_bypass(module)
     if obstacle := patch.obstacle():
         raise Declined(f"its {type(module).__name__} is not fused: {obstacle}", obstacle.remedy)
     return patch

@@ -5,6 +5,7 @@ A patch holds nothing of a call, and its module only weakly: threads share it, a
 
 import copy
 import inspect
+import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,16 +18,17 @@ from typing import Any, ClassVar, TypeVar, cast
 import torch
 from torch import nn
 
-from liger_dist._internals.modules import PARKED, REPLICATE, forward_slot
+from liger_dist._internals.modules import PARKED, READ_BY_PLANS, REPLICATE, forward_slot
 from liger_dist._internals.transformers import runs_default_kernel
 from liger_dist.config import Config
 from liger_dist.patches.strict import Failure, is_enforced, refusal
 from liger_dist.probe.stacks import outside_layers
-from liger_dist.report import Report, note, starred, withdraw
+from liger_dist.report import Report, explain, note, starred, withdraw
 from liger_dist.state.guard import Guard, Watch
 
 _Patch = TypeVar("_Patch", bound="Patch")
 _UNDO = "undo that, if it should be"
+installing = threading.RLock()  # for the patches that a call installs
 _LIST, _REDUCE = "_liger_dist_patches", "__reduce_ex__"
 
 
@@ -39,17 +41,22 @@ class Fusion:
     named_kernels: frozenset[str] = frozenset()  # the kinds of layer for which the user has chosen a hub kernel
     patches: "list[weakref.ref[Patch]]" = field(default_factory=list)
     failures: dict[str, list[Failure]] | None = None  # by module, while `apply` runs, which raises them all at once
-    _seen: set[Any] = field(default_factory=set)
+    warmed_up: set[object] = field(default_factory=set)  # the parts whose kernels have been compiled ahead
     key: str = field(default_factory=lambda: uuid.uuid4().hex)  # for the compiler, which passes on only constants
     by_key: ClassVar[weakref.WeakValueDictionary[str, Any]] = weakref.WeakValueDictionary()
 
     def __post_init__(self) -> None:
         self.by_key[self.key] = self
 
-    def first_time(self, key: object) -> bool:
-        first = key not in self._seen
-        self._seen.add(key)
-        return first
+    def displaced(self) -> "list[Patch]":
+        """The patches that are not what their module's slot holds. This runs in each call, so it calls nothing."""
+        found = []
+        for reference in self.patches:
+            if (patch := reference()) is not None and not patch.removed and (module := patch.reference()) is not None:
+                entry = module.__dict__.get(patch.slot)
+                if entry is not patch and getattr(entry, "__self__", None) is not patch:
+                    found.append(patch)
+        return found
 
     def fail(self, failure: Failure, module: str = "", with_gradients: bool | None = None) -> None:
         """An option cannot be carried out. Under `strict` that is an error, unless the model only evaluates.
@@ -62,6 +69,10 @@ class Fusion:
             self.failures.setdefault(module, []).append(failure)
         elif (torch.is_grad_enabled() if with_gradients is None else with_gradients) and self._is_training():
             raise refusal([failure])
+
+    def skip(self, name: str, option: str, reason: str, remedy: str = "") -> None:
+        self.report.skipped[name] = reason
+        self.fail(Failure(option, f"{starred(name)} is skipped", reason, remedy), name)
 
     def _is_training(self) -> bool:
         """A script may leave only some modules in training mode, to be rid of dropout."""
@@ -79,36 +90,37 @@ class Patch:
     """
 
     slot = "forward"
-    part: ClassVar[str | None] = None  # what the report calls it
+    part: ClassVar[str | None] = None  # the option that it carries out
+    label: ClassVar[str | None] = None  # what the report's line for a layer calls it
     of_model: ClassVar[bool] = False
     unreached: ClassVar[str] = "something else has replaced its forward"
     fusion: Fusion
     name = ""
     previous: Any = None  # what stood in the slot before
     removed = reached = False
-    _wraps_anything = True  # what it finds when it is installed
-    _watch: Watch | None = None
+    wraps_anything = True  # what it finds when it is installed
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._token = weakref.ref(module), uuid.uuid4()
+        self.reference, self._token = weakref.ref(module), uuid.uuid4()
+        self._watch, self._recompute_watch = Watch(), Watch()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_module": self.module, "_watch": None}
+        return vars(self) | {"reference": self.module}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _module=weakref.ref(state["_module"]))
+        vars(self).update(state, reference=weakref.ref(state["reference"]))
         self.fusion.patches.append(weakref.ref(self))
         vars(self.module).setdefault(_REDUCE, self._reduce_module)
 
     @property
     def module(self) -> nn.Module:
-        module = self._module()
+        module = self.reference()
         if module is None:
             raise ReferenceError("the module of this fused forward is gone; keep the module, and not only its forward")
         return module
 
     def has_module(self) -> bool:
-        return self._module() is not None
+        return self.reference() is not None
 
     @property
     def entry(self) -> Callable[..., Any]:
@@ -141,16 +153,19 @@ class Patch:
         module = self.module
         return type(module).forward(module, *args, **kwargs)
 
-    def guard(self, exact: bool = True) -> Guard:
-        """Of all that a call of the module may read, as that is now. See `Watch.current`."""
-        self._watch = self._watch or Watch()
-        return self._watch.current(self._guard_of_call, exact)
+    def guard(self) -> Guard:
+        """Of all that the module's code may read, and of which hooks there are. Its plans last while this holds."""
+        return self._watch.current(self._new_guard)
 
-    def _guard_of_call(self) -> Guard:
-        """A whole model's leaves out the layers, which have their own, and the hooks, which no rehearsal runs."""
-        if not self.of_model:
-            return Guard(self.module.modules())
-        return Guard(outside_layers(self.module), calls=False)
+    def recompute_guard(self) -> Guard:
+        """Of all that a call may read or change, in its hooks too, for a recompute to put back."""
+        return self._recompute_watch.current(lambda: Guard(self.module.modules()), exact=False)
+
+    def _new_guard(self) -> Guard:
+        """A whole model's leaves out the layers, which have their own, and the hooks, which no dry run has."""
+        if self.of_model:
+            return Guard(outside_layers(self.module), calls=False)
+        return Guard(self.module.modules(), *READ_BY_PLANS, follows_hooks=False)
 
     def install(self: _Patch, fusion: Fusion | None = None, name: str = "") -> _Patch:
         self.fusion, self.name = fusion or Fusion(), name
@@ -159,7 +174,7 @@ class Patch:
         state.setdefault(_LIST, []).append(self)
         state.setdefault(REPLICATE, self._stock_replica)
         state.setdefault(_REDUCE, self._reduce_module)
-        if self._wraps_anything:
+        if self.wraps_anything:
             self._take(self._place())
         self.ensure_installed()
         return self
@@ -181,6 +196,9 @@ class Patch:
         self._take(place)
         return True
 
+    def is_in_effect(self) -> bool:
+        return not self.removed and vars(self.module).get(self._place()) in [it.entry for it in patches(self.module)]
+
     def _replaces(self, found: Any) -> bool:
         return found is None or (self.slot == "forward" and is_stock(self.module, found, self.fusion))
 
@@ -194,7 +212,7 @@ class Patch:
 
     def note(self, what: str, reason: str, remedy: str, *, aloud: bool = True) -> None:
         """It is withdrawn when a training call does not make it again."""
-        note(self.fusion.report, f"{starred(self.name)} {what}: {reason}; {remedy}.", aloud=aloud, topic=self.name)
+        note(self.fusion.report, explain(f"{starred(self.name)} {what}", reason, remedy), aloud=aloud, topic=self.name)
 
     def fall_short(self, option: str | None, what: str, reason: str, remedy: str) -> None:
         """A `note` that `option` is not carried out in this module, or under `strict` an error."""
@@ -251,14 +269,14 @@ def _fill_copy(module: nn.Module, state: dict[str, Any]) -> None:
     del vars(module)["__setstate__"]
     module.__setstate__(state)
     shared, own = (
-        [patch for patch in patches(module) if vars(patch).get("_module", lambda: module)() is not module],
+        [patch for patch in patches(module) if vars(patch).get("reference", lambda: module)() is not module],
         vars(module),
     )
     if not shared:
         return
     copies = [copy.copy(patch) for patch in shared]
     for patch in copies:
-        patch._module = weakref.ref(module)
+        patch.reference = weakref.ref(module)
 
     def rebound(entry: object) -> object:
         return next((new.entry for old, new in zip(shared, copies, strict=True) if entry == old.entry), entry)
@@ -273,12 +291,14 @@ class _Unbound:
     """A patch as the function of a method. Accelerate wraps that and binds it anew, to a copy of the model too."""
 
     def __init__(self, patch: Patch) -> None:
-        self._swap, self._class = patch, type(patch.module)
+        self._patch, self._class = patch, type(patch.module)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        patch = self._swap
+        patch = self._patch
         own = (
-            patch if module is patch._module() else next((s for s in patches(module) if s._token == patch._token), None)
+            patch
+            if module is patch.reference()
+            else next((s for s in patches(module) if s._token == patch._token), None)
         )
         return type(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
 

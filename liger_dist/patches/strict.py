@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from liger_dist.config import Config
-from liger_dist.report import NO_REMEDY
+from liger_dist.report import explain
 
 _NEEDS = {"unpad": ("attention", "loss"), "experts": ("mlp",)}  # an option is off if one that it needs is
 _TO_TURN_OFF = {"activations": 'set "activations": "lean"', "mlp_tile_tokens": 'raise "mlp_tile_tokens"'}
@@ -24,12 +24,11 @@ class Failure(NamedTuple):
     option: str
     what: str
     reason: str
-    remedy: str = NO_REMEDY
+    remedy: str = ""
 
     def __str__(self) -> str:
-        remedy = "" if self.remedy == NO_REMEDY else f"; {self.remedy}"
         turn_off = _TO_TURN_OFF.get(self.option, f'set "{self.option}": false')
-        return f"{self.what}: {self.reason}{remedy}. To run without it, {turn_off}."
+        return f"{explain(self.what, self.reason, self.remedy)} To run without it, {turn_off}."
 
 
 def is_enforced(config: Config, option: str) -> bool:

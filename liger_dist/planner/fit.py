@@ -3,7 +3,7 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -18,6 +18,7 @@ from liger_dist.config import parse_bytes
 from liger_dist.engines.engine import Engine, Optimizer
 from liger_dist.engines.live import LiveEngine, watch_engines, weights_of
 from liger_dist.head.call import thread
+from liger_dist.layers.call import LayerCall
 from liger_dist.memory.cost import BatchShape, Precision
 from liger_dist.memory.host import host_memory_available, local_ranks
 from liger_dist.ops._dispatch import autocast_dtype, on_triton
@@ -29,7 +30,6 @@ from liger_dist.planner.foreign import ModuleReader
 from liger_dist.planner.outline import outline_of
 from liger_dist.probe.stacks import can_recompute, stacks_of
 from liger_dist.report import note, say, withdraw
-from liger_dist.tokens.masks import Mask
 
 # On a GPU, and not there yet in the first forward: cuBLAS's workspaces for this thread and for backward's. Later it is
 # room for blocks that the allocator hands out larger than they were asked for.
@@ -80,8 +80,8 @@ class Fit:
         if self.model() is None:
             self.model, self._survey = weakref.ref(model), None
 
-    def level(self, layer: nn.Module, hidden: Tensor, others: Iterable[Any], may_recompute: bool) -> str:
-        """`others` are the layer's other arguments."""
+    def level(self, layer: nn.Module, hidden: Tensor, call: LayerCall, with_rows: bool, may_recompute: bool) -> str:
+        """`with_rows` says whether attention has the padding put back."""
         with self._planning:
             if self._survey is None and self.model() is not None:
                 self._survey = _Survey(self.model(), self.fusion, hidden)
@@ -90,7 +90,7 @@ class Fit:
             stack, position = self._survey.places[layer]
             running = vars(self._thread).setdefault("running", {})
             if (run := running.get(stack)) is None or position <= run.position:
-                run = running[stack] = self._plan(stack, hidden, others, may_recompute)
+                run = running[stack] = self._plan(stack, hidden, call, with_rows, may_recompute)
                 position = self._survey.places[layer][1]  # by a new survey, if layers have been taken out
         run.position, self._thread.latest = position, run
         if position in self._agreements[stack].unwatched:  # it may hold a collective, so all ranks do the same with it
@@ -113,7 +113,7 @@ class Fit:
             run.levels = agreement.agreed(run.levels, device)
         return output
 
-    def _plan(self, stack: int, hidden: Tensor, others: Iterable[Any], may_recompute: bool) -> _Run:
+    def _plan(self, stack: int, hidden: Tensor, given: LayerCall, with_rows: bool, may_recompute: bool) -> _Run:
         held = [run for run in self._runs if run.waiting()]
         assert self._survey is not None
         if not held and any(run.call.stack == self._survey.outline.main for run in self._runs):
@@ -122,14 +122,14 @@ class Fit:
         if not held and self.model() is not None and self._survey.outdated(hidden):
             self._survey = _Survey(self.model(), self.fusion, hidden)
         survey = self._survey
-        masked = any(isinstance(value, Tensor) and value.ndim == 4 and value.shape[-1] > 1 for value in others)
+        masked = any(isinstance(value, Tensor) and value.ndim == 4 and value.shape[-1] > 1 for value in given.values)
         rows = len(hidden) if hidden.ndim > 2 else 1
-        mask = next((value for value in others if type(value) is Mask), None)
+        mask = given.mask
         documents = survey.config.attention and not masked
         batch = BatchShape(
             rows, hidden.shape[:-1].numel() // max(rows, 1), masked or mask is not None, documents, survey.split
         )
-        if mask is not None and mask.documents is None:
+        if mask is not None and with_rows:
             batch = BatchShape(*mask.shape, padded=True, share=batch.tokens / (mask.shape[0] * mask.shape[1]))
         repeated = any(run.call.stack == stack for run in held)
         call = StackCall(stack, batch, survey.live.accumulating(), repeated, constant=not hidden.requires_grad)
@@ -138,7 +138,7 @@ class Fit:
         if hidden.is_cuda:  # whatever else is there: another model, a cache, gradients that wait to be reduced
             allocated = torch.cuda.memory_stats_as_nested_dict(hidden.device)["allocated_bytes"]["all"]["current"]
             beside = max(beside, allocated - survey.start(call)) + _WORKSPACES
-        if mask is not None and mask.batch.index is not None:  # the head is given padded states, and returns such
+        if mask is not None and mask.layout.index is not None:  # the head is given padded states, and returns such
             beside += 2 * mask.shape[0] * mask.shape[1] * hidden.shape[-1] * hidden.element_size()
         levels = self._choose(call, allowed, beside)
         if levels is None and not survey.live.knows_optimizer and survey.forget_optimizer():

@@ -11,21 +11,22 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from liger_dist._internals.modules import children, unwrapped
 from liger_dist._internals.transformers import chosen_experts
+from liger_dist._types import ModelConfig
 from liger_dist.config import plain
 from liger_dist.engines.live import Weight, Weights
+from liger_dist.layers.attention.cost import HeadsShape, attention_cost
+from liger_dist.layers.attention.patch import FusedRope
+from liger_dist.layers.experts import FusedExperts
+from liger_dist.layers.gate import FusedGate
+from liger_dist.layers.linear.modules import linear_costs
+from liger_dist.layers.mlp import FusedMlp, glu_temporaries
+from liger_dist.layers.norm import FusedNorm, may_be_norm
 from liger_dist.memory.cost import Part, Precision
-from liger_dist.modules.attention import Shape, attention_cost
-from liger_dist.modules.experts import FusedExperts
-from liger_dist.modules.gate import FusedGate
-from liger_dist.modules.mlp import FusedMlp, glu_temporaries
-from liger_dist.modules.norm import FusedNorm
-from liger_dist.modules.projection import linear_costs
 from liger_dist.ops._linear import native_linear
 from liger_dist.patches.fused import FusedModule
-from liger_dist.patches.patch import patch_of, patches
+from liger_dist.patches.patch import patch_of
 from liger_dist.probe.clone import weightless_clone
 from liger_dist.probe.code import class_names
-from liger_dist.probe.norm import may_be_norm
 from liger_dist.probe.samples import isolated, probing
 from liger_dist.state.guard import Guard
 
@@ -52,7 +53,7 @@ class ModuleReader:
         ]
         return widths[0] if widths else 0
 
-    def layer(self, layer: nn.Module, config: Any) -> list[Part]:
+    def layer(self, layer: nn.Module, config: ModelConfig) -> list[Part]:
         """Of one that has no description. Norms run between the others, and with two for each, one of them after it."""
         width = self.width(layer)
         found = [part for child in layer.children() for part in self.parts(child, config, width)]
@@ -61,7 +62,7 @@ class ModuleReader:
         groups = zip_longest(norms[: len(norms) - len(after)], bodies, (replace(norm, rebuilt=0) for norm in after))
         return [part for group in groups for part in group if part is not None]
 
-    def parts(self, module: nn.Module, config: Any, width: int) -> Iterator[Part]:
+    def parts(self, module: nn.Module, config: ModelConfig, width: int) -> Iterator[Part]:
         module = unwrapped(module)
         config, inside = vars(module).get("config", config), [unwrapped(child) for child in module.children()]
         part = None if (patch := patch_of(module, FusedModule)) is None else patch.cost(width, self.precision)
@@ -90,7 +91,7 @@ class ModuleReader:
     def _is_experts(self, module: nn.Module) -> bool:
         return sum(len(w.shape) == 3 and min(w.shape) > 1 for w in self.weights[module].values()) > 1
 
-    def _experts(self, module: nn.Module, config: Any, width: int) -> Part:
+    def _experts(self, module: nn.Module, config: ModelConfig, width: int) -> Part:
         """For each expert of a token: its input, the projections, the activation's result, and its output."""
         matrices = [w.shape for w in self.weights[module].values() if len(w.shape) == 3]
         *in_proj, inner = sorted((shape[1] * shape[2] // width for shape in matrices), reverse=True)
@@ -104,19 +105,21 @@ class ModuleReader:
         multiplied = count * (sum(in_proj) + inner) * width
         return Part(count * kept, 0, count * working, multiplied=multiplied, tiles="whole" if fused else None)
 
-    def _attention(self, module: nn.Module, config: Any, width: int) -> Part:
+    def _attention(self, module: nn.Module, config: ModelConfig, width: int) -> Part:
         projections, size = linear_costs(module, self.precision), self.precision.compute
         out = next((p for p in reversed(projections) if p.outputs == width), projections[-1])
         in_proj = list(projections)
         in_proj.remove(out)
         queries, projected = out.inputs, sum(p.outputs for p in in_proj)
         heads = _setting(("num_heads", "num_attention_heads"), module, config) or 1
-        part = attention_cost(module, config, Shape(queries, projected, heads), self.precision)
+        part = attention_cost(module, config, HeadsShape(queries, projected, heads), self.precision)
         kept = part.kept + out.copy + sum(p.kept for p in projections)
         normed = [queries, (projected - queries) // 2, (projected - queries) // 2]
         for norm, elements in zip(filter(may_be_norm, module.children()), normed, strict=False):
             kept += elements * (size if patch_of(norm, FusedNorm) else 4 + size)
-        if len(in_proj) == 1 and patches(module):  # the values are a view, which keeps the unrotated queries and keys
+        if len(in_proj) == 1 and patch_of(
+            module, FusedRope
+        ):  # the values are a view, which keeps the unrotated queries and keys
             kept += (projected + queries) // 2 * size
         # Under autocast each projection has a cast copy of the norm's output.
         rebuilt = sum(p.copy or p.inputs * size * (size != self.precision.stream) for p in in_proj)
@@ -163,7 +166,7 @@ class ModuleReader:
         return torch.empty(weight.shape, dtype=dtype, device="meta", requires_grad=weight.trained)
 
 
-def _experts_a_token(config: Any) -> int:
+def _experts_a_token(config: ModelConfig) -> int:
     return _setting(("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts"), config)
 
 

@@ -8,18 +8,20 @@ from torch import nn
 
 from liger_dist._internals.modules import unwrapped
 from liger_dist._internals.peft import LORA, TOKENS, kind_name
+from liger_dist._types import ModelConfig
 from liger_dist.engines.engine import Parameters
 from liger_dist.engines.live import Weight
 from liger_dist.engines.zero3 import children_muted
 from liger_dist.head.call import modules_along, path_to_head
 from liger_dist.head.fused import FusedLoss
-from liger_dist.memory.cost import Layer, Part
-from liger_dist.modules.halves import Blocks, half_cost
-from liger_dist.modules.layer import FusedLayer
-from liger_dist.patches.patch import patch_of
+from liger_dist.layers.attention.block import AttentionBlock
+from liger_dist.layers.description import SublayerForm
+from liger_dist.layers.norm import norm_cost
+from liger_dist.layers.plan import Blocks, expected_blocks
+from liger_dist.memory.cost import Layer, Part, Precision
+from liger_dist.patches.patch import patch_of, patches
 from liger_dist.planner.estimate import Outline, OutputLayer
 from liger_dist.planner.foreign import ModuleReader
-from liger_dist.probe.layer import SublayerForm
 from liger_dist.probe.stacks import can_recompute, stacks_of
 from liger_dist.report import Declined
 
@@ -49,27 +51,42 @@ def outline_of(model: nn.Module, reader: ModuleReader) -> Outline:
     return Outline(stacks, main, head, embedding, table, parameters, reader.precision.kernels)
 
 
-def _parts(layer: nn.Module, config: Any, reader: ModuleReader) -> Iterator[Part]:
-    """A fused half says what it costs. The modules of any other are read one by one."""
-    patch, width = patch_of(layer, FusedLayer), reader.width(layer)
-    try:
-        halves = [] if patch is None else patch.expected(reader.precision.dtype)
-    except Declined:
-        halves = []
-    if not halves:
+def _parts(layer: nn.Module, config: ModelConfig, reader: ModuleReader) -> Iterator[Part]:
+    """A fused sublayer says what it costs. The modules of any other are read one by one."""
+    patch, width = next((it for it in patches(layer) if it.slot == "forward"), None), reader.width(layer)
+    if patch is None or isinstance(sublayers := expected_blocks(patch, reader.precision.dtype), Declined):
         yield from reader.layer(layer, config)
-    for form, blocks in halves:
-        parts = _half_parts(form, blocks, config, width, reader)
+        return
+    for form, blocks in sublayers:
+        parts = _sublayer_parts(form, blocks, config, width, reader)
         yield from (replace(part, attends=form.attention is not None) for part in parts)
 
 
-def _half_parts(
-    form: SublayerForm, blocks: Blocks | Declined, config: Any, width: int, reader: ModuleReader
+def _fused_parts(blocks: Blocks, precision: Precision) -> list[Part]:
+    """Of what comes before the body, the body, and the norm after it if there is one."""
+    (sublayer,), size = (blocks.rest if isinstance(blocks, AttentionBlock) else blocks).sublayers, precision.compute
+    width, pre = (
+        sublayer.body.out_proj.outputs[0],
+        blocks.qkv.pre if isinstance(blocks, AttentionBlock) else sublayer.pre,
+    )
+    before = Part(width * precision.stream)
+    if pre is not None:
+        before = norm_cost(width, precision.stream, width * size, precision, pre.settings[2])
+    if isinstance(blocks, AttentionBlock):  # autograd holds the gradients of q, k and v
+        before, body = replace(before, working=before.working + sum(blocks.qkv.widths) * size), blocks.cost(precision)
+    else:
+        body = replace(sublayer.body.cost(precision), replayed=width * size * (sublayer.post is not None))
+    after = [] if sublayer.post is None else [norm_cost(width, size, 0, precision, sublayer.post.settings[2])]
+    return [replace(part, fused=True) for part in (before, body, *after)]
+
+
+def _sublayer_parts(
+    form: SublayerForm, blocks: Blocks | Declined, config: ModelConfig, width: int, reader: ModuleReader
 ) -> Iterator[Part]:
     modules = [call.module for call in form.calls]
     groups = modules[: form.body], modules[form.body : form.body + 1], modules[form.body + 1 :]
-    if isinstance(blocks, Blocks):
-        for part, group in zip(half_cost(form, blocks, reader.precision), groups, strict=False):
+    if not isinstance(blocks, Declined):
+        for part, group in zip(_fused_parts(blocks, reader.precision), groups, strict=False):
             yield replace(part, trained=reader.trained(*group))
         return
     before, body, after = ([p for m in group for p in reader.parts(m, config, width) if p.kept] for group in groups)

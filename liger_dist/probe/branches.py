@@ -41,12 +41,19 @@ for _name in ("floordiv", "mod", "divmod", "truediv", "float"):
 
 
 class NoBranches(TorchFunctionMode):
-    """The libraries' code is passed over: it chooses only among ways to the same result."""
+    """The libraries' code is passed over: it chooses only among ways to the same result.
+
+    With `in_models` that of transformers' models is not, since their attention may scale by the length of a row.
+    """
+
+    def __init__(self, in_models: bool = False) -> None:
+        super().__init__()
+        self._in_models = in_models
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         result, tensor = func(*args, **(kwargs or {})), args[0] if args else None
-        if not isinstance(tensor, Tensor) or isinstance(tensor, nn.Parameter) or not _called_by_user():
+        if not isinstance(tensor, Tensor) or isinstance(tensor, nn.Parameter) or not self._watches(_caller()):
             return result
         if name in _READS or (name == "tolist" and tensor.is_floating_point()):
             _refuse()
@@ -59,6 +66,9 @@ class NoBranches(TorchFunctionMode):
             return result if result == width else _Size(result)
         return torch.Size([size if size == width else _Size(size) for size in result])
 
+    def _watches(self, module: str) -> bool:
+        return not is_library(module) or (self._in_models and module.startswith("transformers.models."))
+
 
 def _has_far_bound(tensor: Tensor, index: object) -> bool:
     """`x[:, 512:]` is empty in a small sample."""
@@ -69,9 +79,9 @@ def _has_far_bound(tensor: Tensor, index: object) -> bool:
     return any(type(bound) is int and abs(bound) > 1 for bound in bounds)
 
 
-def _called_by_user() -> bool:
+def _caller() -> str:
     frame: Any = inspect.currentframe()
     frame = frame.f_back
     while frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__", "").startswith("torch."):
         frame = frame.f_back
-    return not is_library(frame.f_globals.get("__name__", ""))
+    return frame.f_globals.get("__name__", "")

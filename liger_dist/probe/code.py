@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from copy import copy
 from functools import lru_cache
-from numbers import Number
+from numbers import Integral, Number
 from types import CodeType
 from typing import Any, cast
 
@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from liger_dist._internals.modules import parameters
+from liger_dist._internals.modules import own_tensor, parameters
+from liger_dist._internals.parallel import is_tensor_parallel, local_shape
 
 _PLAIN = (Number, np.generic, str, tuple, list, dict, torch.dtype, type(None))
 _TENSOR_NAMES = frozenset(dir(Tensor))
@@ -71,3 +72,14 @@ def settings_key(*modules: nn.Module) -> tuple[Any, ...]:
         (type(each), type(each).forward, repr([item for item in settings(each).items() if isinstance(item[1], _PLAIN)]))
         for each in modules
     )
+
+
+def features(child: nn.Module | None) -> tuple[int, int] | None:
+    """The features in and out of a Linear, of an adapter or quantised layer that stands for one, or of a Conv1D."""
+    if child is not None and is_tensor_parallel(child) and isinstance(own_tensor(child, "weight"), Tensor):
+        return local_shape(own_tensor(child, "weight"))[::-1][:2]  # type: ignore[return-value]
+    for names in (("in_features", "out_features"), ("nx", "nf")):
+        inner, outer = (getattr(child, name, None) for name in names)
+        if isinstance(inner, Integral) and isinstance(outer, Integral):
+            return int(inner), int(outer)
+    return None

@@ -1,22 +1,22 @@
 """Run a module's forward on symbols, to learn exactly which calls it makes.
 
 The code gets no tensors, no builtins but `getattr`, and of its globals only RoPE, the attention registry and a dropout
-that is off. So it can branch on nothing but its module's plain settings, which are recorded, and on which arguments are
-None. Whatever else it tries ends the trace.
+that is off. So it can branch on nothing but its module's plain settings, and on which arguments are None.
+ Whatever else it tries ends the trace.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from liger_dist._types import Args, Kwargs
 from liger_dist.config import plain
-from liger_dist.probe.rope import rope_calls
 from liger_dist.report import Declined
 
-ABSENT = object()
 _PLAIN = (bool, int, float, str, type(None))
 # Decorators that do nothing to a call that is traced here: no checkpoint is due, and no old keyword is passed.
 _TRANSPARENT = ("transformers/modeling_layers.py", "transformers/utils/deprecation.py", "/layer/layer.py")
@@ -65,22 +65,20 @@ class Symbol:
 
 
 class Dataflow:
-    """`calls` are all that a forward did. `reads` holds each (owner, attribute, value) that it looked at."""
+    """`calls` are all that a forward did."""
 
     def __init__(self) -> None:
         self.calls: list[Symbol] = []
-        self.reads: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.measured: list[Symbol] = []
 
     def record(self, kind: str, target: Any, args: Any, kwargs: Any = None) -> Symbol:
         self.calls.append(Symbol(self, kind, target, args, kwargs))
         return self.calls[-1]
 
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Follow the forward of the module's class. The modules that it calls are recorded, and not followed."""
+    def run(self, module: nn.Module, args: Args, kwargs: Kwargs, ropes: Mapping[str, object]) -> Any:
+        """Follow the forward of the module's class. Its calls of modules and of the `ropes` are only recorded."""
         function: Any = type(module).forward
-        self.calls, self.measured, ropes = [], [], rope_calls(function)
-        self.reads[id(type(module)), "forward"] = type(module), "forward", function
+        self.calls, self.measured = [], []
         while hasattr(function, "__wrapped__"):
             renamed = inspect.getclosurevars(function).nonlocals.get("old_name")
             if not function.__code__.co_filename.endswith(_TRANSPARENT) or renamed in kwargs:
@@ -98,7 +96,7 @@ class Dataflow:
             elif value is nn or value is nn.functional:
                 scope[name] = SimpleNamespace(functional=_FUNCTIONAL) if value is nn else _FUNCTIONAL
             elif isinstance(value, FunctionType):
-                scope[name] = Symbol(self, "global", Global(function.__globals__, name))
+                scope[name] = Symbol(self, "global", value)
         copy = FunctionType(function.__code__, scope, argdefs=function.__defaults__)
         copy.__kwdefaults__ = function.__kwdefaults__
         try:
@@ -129,12 +127,9 @@ class Watched:
         self.__dict__.update(_flow=flow, _owner=owner)
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._owner, name, ABSENT)
+        value = getattr(self._owner, name)
         if isinstance(value, Tensor):  # attention's sinks, say, which it may only pass on
-            return Symbol(self._flow, "tensor", Attribute(self._owner, name))
-        self._flow.reads[id(self._owner), name] = self._owner, name, value
-        if value is ABSENT:
-            raise AttributeError(name)
+            return Symbol(self._flow, "tensor", Attribute(weakref.ref(self._owner), name))
         if isinstance(value, nn.Module) or name == "config":
             return Watched(self._flow, value)
         if type(value := plain(value)) not in _PLAIN:
@@ -163,13 +158,8 @@ class Argument(NamedTuple):
     item: int | None = None
 
 
-class Global(NamedTuple):
-    scope: dict[str, Any]
-    name: str
-
-
 class Attribute(NamedTuple):
-    owner: Any
+    owner: "weakref.ref[object]"
     name: str
 
 
@@ -181,20 +171,9 @@ def template(value: Any, made: Symbol | None = None) -> Any:
         return {key: template(item, made) for key, item in value.items()}
     if made is not None and value is made:
         return Argument(-1)
-    if type(value) is Watched or (type(value) is Symbol and value.kind not in ("input", "global", "tensor")):
+    computed = type(value) is Symbol and (
+        value.kind not in ("input", "global", "tensor") or value.target == Argument(0)
+    )
+    if computed or type(value) is Watched:
         raise Declined("it passes on something that it has computed beside the hidden states")
     return value.target if type(value) is Symbol else value
-
-
-def fill(value: Any, values: tuple[Any, ...]) -> Any:
-    """A template, with one call's values."""
-    kind = type(value)
-    if kind is Argument:
-        return values[value.position] if value.item is None else values[value.position][value.item]
-    if kind is tuple or kind is list:
-        return kind([fill(item, values) for item in value])
-    if kind is dict:
-        return {key: fill(item, values) for key, item in value.items()}
-    if kind is Global:
-        return value.scope[value.name]
-    return getattr(*value) if kind is Attribute else value

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from liger_dist._internals.autograd import DISPATCH_MODE
-from liger_dist._internals.modules import Snapshot
+from liger_dist._internals.modules import contents
 from liger_dist.probe.branches import NoBranches
 from liger_dist.probe.samples import sample
 from liger_dist.report import Declined
@@ -38,14 +38,15 @@ class Followed(TorchFunctionMode):
 
     expects_loss = False
 
-    def __init__(self, copy: nn.Module, foreign: bool) -> None:
-        """`foreign` says whether any of the code is a user's."""
+    def __init__(self, copy: nn.Module, foreign: bool, attends: bool = False) -> None:
+        """`foreign` says whether any of the code is a user's. If it `attends`, no model's code may branch either."""
         super().__init__()
-        self._copy, self._foreign, self._others = copy, foreign, ExitStack()
+        self._copy, self._others = copy, ExitStack()
+        self._branches = NoBranches(attends) if foreign or attends else nullcontext()
 
     def __enter__(self) -> Self:
         self._others.enter_context(_Alone() if DISPATCH_MODE else nullcontext())
-        self._others.enter_context(NoBranches() if self._foreign else nullcontext())
+        self._others.enter_context(self._branches)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -60,7 +61,7 @@ class Followed(TorchFunctionMode):
 
     def start(self, x: Tensor) -> Tensor:
         """What the twin goes on with in place of `x`."""
-        self._state, self._buffers = Snapshot([self._copy]), [it.clone() for it in self._copy.buffers()]
+        self._state, self._buffers = contents(self._copy), [it.clone() for it in self._copy.buffers()]
         self._leaf = x.detach().requires_grad_()
         with torch.enable_grad():
             given: Any = self._leaf.clone()
@@ -75,6 +76,8 @@ class Followed(TorchFunctionMode):
 
     def check(self) -> None:
         """Raises `Declined` if the twin has kept anything. The caller has let go of all that has a history."""
-        same = self._state.holds() and all(map(torch.equal, self._buffers, self._copy.buffers()))
+        same = [*map(id, contents(self._copy))] == [*map(id, self._state)] and all(
+            map(torch.equal, self._buffers, self._copy.buffers())
+        )
         if not same or self._graph() is not None:
             raise Declined(_KEEPS)

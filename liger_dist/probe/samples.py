@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from liger_dist._internals.modules import children
 from liger_dist.probe.trace import Trace
 from liger_dist.report import Declined
-from liger_dist.state.guard import Guard
+from liger_dist.state.guard import Guard, outcome_of
 from liger_dist.state.saved import KEEPS_STATE, leaving_no_trace
 
 T = TypeVar("T")
@@ -30,7 +30,6 @@ _ROW_SCALES = {True: (1e-7, 1e-5, 1e-3, 1.0, 30.0, 1e4), False: (3e-2, 0.1, 0.3,
 _LEADING = {2: (6,), 3: (2, 3), 4: (2, 3, 5), 5: (3, 2, 1, 2)}
 RANKS = frozenset(_LEADING)
 
-_MOST_VERDICTS = 64
 _verdicts: dict[Hashable, Any] = {}
 
 
@@ -62,11 +61,13 @@ def isolated(function: Callable[..., T], *args: Any) -> T:
     That is `no_grad`, autocast, a checkpoint's hooks, a dispatch mode that counts or replays, and hub kernels.
     """
     with ThreadPoolExecutor(1) as thread:
-        future = thread.submit(_caught, function, args)
-    result, error = future.result()
-    if error is not None:
-        raise Declined(*error)
-    return result
+        return _unless_declined(thread.submit(outcome_of, function, *args).result())
+
+
+def _unless_declined(outcome: T | Declined) -> T:
+    if isinstance(outcome, Declined):
+        raise outcome.within()
+    return outcome
 
 
 @contextmanager
@@ -82,14 +83,6 @@ def probing(guard: Guard) -> Iterator[None]:
         yield
         if happened := effect():
             raise Declined(happened, "do that outside the forward")
-
-
-def _caught(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[str, str] | None]:
-    """Without the traceback, which holds the module."""
-    try:
-        return function(*args), None
-    except Declined as reason:
-        return None, (str(reason), reason.remedy)
 
 
 @lru_cache(maxsize=64)
@@ -110,8 +103,8 @@ def sample(shape: Sequence[int], seed: int, dtype: torch.dtype = torch.float32, 
     return values.to(dtype, copy=True).requires_grad_()
 
 
-def call(trace: Trace, copy: nn.Module, method: str, *args: Any) -> Any:
-    """Run a method of a twin's class under `trace`."""
+def call_traced(trace: Trace, copy: nn.Module, method: str, *args: Any) -> Any:
+    """Run a method of a clone's class under `trace`."""
     before = _state(copy)
     result = trace.run(getattr(type(copy), method), copy, *args)
     if _state(copy) != before:
@@ -124,7 +117,7 @@ def _state(module: nn.Module) -> list[Any]:
     return state + [_state(child) for child in children(module).values() if child is not None]
 
 
-class Run(NamedTuple):
+class Comparison(NamedTuple):
     """What a module made of some stand-ins."""
 
     inputs: Sequence[Tensor]
@@ -171,27 +164,14 @@ def judge(guard: Guard, key: Callable[[], Hashable], decide: Callable[[], T]) ->
     changes the formula, while the layers of one model share a verdict.
     """
 
-    def verdict() -> tuple[Any, Any]:
+    def verdict() -> tuple[T | Declined]:
         if (name := key()) not in _verdicts:
-            _verdicts[name] = _caught(decide, ())
-        return _verdicts[name]
+            _verdicts[name] = outcome_of(decide)
+        return (_verdicts[name],)
 
     with probing(guard):
-        result, error = isolated(verdict)
-    if error is not None:
-        raise Declined(*error)
-    return result
-
-
-def remembered(guard: Guard, key: Hashable, decide: Callable[[], T]) -> T:
-    """`decide()`, or its `Declined`, for as long as `guard` holds."""
-    if (verdict := guard.verdicts.get(key)) is None:
-        if len(guard.verdicts) > _MOST_VERDICTS:  # an argument of the call changes at each step
-            guard.verdicts.clear()
-        verdict = guard.verdicts[key] = _caught(decide, ())
-    if verdict[1] is not None:
-        raise Declined(*verdict[1])
-    return verdict[0]
+        (outcome,) = isolated(verdict)
+    return _unless_declined(outcome)
 
 
 @lru_cache(maxsize=1024)

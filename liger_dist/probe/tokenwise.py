@@ -1,6 +1,6 @@
 """Establish that a module treats each token alone, so that it may be given the real tokens of all rows as one row."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -13,44 +13,60 @@ from liger_dist._home import home, is_library
 from liger_dist._internals.modules import parameters
 from liger_dist._internals.peft import DORA, LORA_ON_PARAMETER, kind_name, special_kind
 from liger_dist._internals.transformers import behind_experts_interface
+from liger_dist._types import Args, Kwargs
 from liger_dist.engines.live import Weights
-from liger_dist.probe.attention import AttentionForm
 from liger_dist.probe.clone import Stub, overlapping, weightless_clone
-from liger_dist.probe.code import settings, settings_key
-from liger_dist.probe.dataflow import Argument
+from liger_dist.probe.code import features, settings, settings_key
 from liger_dist.probe.followed import Followed
-from liger_dist.probe.layer import ChildCall, SublayerForm
-from liger_dist.probe.mlp import features
 from liger_dist.probe.samples import isolated, judge, probing, sample
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
 
 _MIXES = "it mixes tokens outside attention, or depends on their places"
 # What counts or places tokens may have a threshold, such as an expert's capacity, that no small sample reaches.
-_COUNTING = frozenset(("cumsum", "cummax", "cumprod", "arange", "bincount", "histc", "conv1d", "roll", "unfold"))
+_COUNTING = frozenset(("cumsum", "cummax", "cumprod", "bincount", "histc"))
+_PLACING = frozenset(("arange", "conv1d", "roll", "unfold"))
+SAMPLE_SHAPE = 3, 19  # primes, so that no grouping of tokens comes out even by accident
+PICKED = torch.arange(57, device="cpu").view(SAMPLE_SHAPE) % 5 % 3 == 1
 
 
-def check_tokenwise(half: SublayerForm, width: int, weights: Callable[[], Weights]) -> None:
-    """Raises `Declined` unless each module of a half takes one tensor and mixes no tokens. Attention's children do."""
-    calls = [(call, width) for call in half.calls]
-    if isinstance(form := half.attention, AttentionForm):
-        sizes = {module: features(module) or (width, width) for module in (*form.in_proj, form.out_proj)}
-        widths = (form.cuts[0], form.cuts[1] - form.cuts[0]) if form.cuts else [sizes[it][1] for it in form.in_proj]
-        shapes = [(module, size[0]) for module, size in sizes.items()]
-        shapes += [
-            (it, form.size if form.norms_per_head else size) for it, size in zip(form.norms, widths, strict=False)
-        ]
-        calls[half.body : half.body + 1] = [(ChildCall(it, (Argument(-1),), {}, None), shape) for it, shape in shapes]
-    for call, size in calls:
-        if (*call.args, *call.kwargs.values()) != (Argument(-1),):
-            raise Declined(f"its {type(call.module).__name__} takes more than the hidden states")
-        _check_call(call, size, weights)
+class Trial:
+    """How a module is called on sample tokens. As it stands, it is given the hidden states alone."""
+
+    key: Hashable = ()  # all that the call depends on
+    attends = False
+
+    def prepare(self, clone: nn.Module) -> None:
+        """Change the weightless clone, before it first runs."""
+
+    def run(self, clone: nn.Module, x: Tensor, arrange: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """The results, each as (rows, length, ...). `arrange` lays out any tensor of `SAMPLE_SHAPE` as `x` is."""
+        return [clone(x)]
+
+    def check(self) -> None:
+        """Raises `Declined` for anything else that the runs have shown."""
 
 
-def check_projection(module: nn.Module, weights: Callable[[], Weights]) -> None:
-    """Raises `Declined` unless what stands for a Linear mixes no tokens, as a scale over its whole input would."""
-    check_weights(module.modules())
-    _check_call(ChildCall(module, (Argument(-1),), {}, None), (features(module) or (0, 0))[0], weights)
+def check_tokenwise(module: nn.Module, width: int, weights: Callable[[], Weights], trial: Trial | None = None) -> None:
+    """Raises `Declined` unless `module` mixes no tokens, but in an attention function that the `trial` stands in for.
+
+    The libraries' modules share a verdict where their settings are equal. A user's code may read much else.
+    """
+    guard, trial = Guard(module.modules(), calls=False), trial or Trial()
+    key, probe = ("tokenwise", width, trial.key, module.training), partial(_probe, module, width, weights, trial, guard)
+    try:
+        if guard.foreign:
+            with probing(guard):
+                isolated(probe)
+        else:
+            judge(guard, lambda: (*key, settings_key(*module.modules()), *_functions(module)), probe)
+    except Declined as reason:
+        cause = str(reason)
+        if cause == _MIXES and any(
+            isinstance(it, nn.Linear) and not is_library(home(type(it).forward)) for it in module.modules()
+        ):
+            cause = "a token's result depends on the others, as where a projection has one scale for all its input"
+        raise Declined(f"of its {type(module).__name__}, {cause}", reason.remedy) from None
 
 
 def check_weights(modules: Iterable[nn.Module]) -> None:
@@ -83,60 +99,38 @@ def _multiplies_alone(module: nn.Module, weight: Tensor) -> bool:
     return torch.equal(*results)
 
 
-def _check_call(call: ChildCall, width: int, weights: Callable[[], Weights]) -> None:
-    """The libraries' modules share a verdict where their settings are equal. A user's code may read much else."""
-    guard, module = Guard(call.module.modules(), calls=False), call.module
-    key, probe = ("tokenwise", width, call.part, module.training), partial(_probe, call, width, weights, guard.foreign)
-    try:
-        if guard.foreign:
-            with probing(guard):
-                isolated(probe)
-        else:
-            judge(guard, lambda: (*key, settings_key(*module.modules()), *_functions(module)), probe)
-    except Declined as reason:
-        cause = str(reason)
-        if cause == _MIXES and any(
-            isinstance(it, nn.Linear) and not is_library(home(type(it).forward)) for it in module.modules()
-        ):
-            cause = "a token's result depends on the others, as where a projection has one scale for all its input"
-        raise Declined(f"of its {type(module).__name__}, {cause}", reason.remedy) from None
-
-
 def _functions(module: nn.Module) -> list[int]:
     return [id(value) for each in module.modules() for value in settings(each).values() if callable(value)]
 
 
-def _probe(call: ChildCall, width: int, weights: Callable[[], Weights], foreign: bool) -> None:
-    def forward(x: Tensor) -> Tensor:
-        result = copy(*[x] * len(call.args), **dict.fromkeys(call.kwargs, x))
-        return result if call.part is None else result[call.part]
+def _probe(module: nn.Module, width: int, weights: Callable[[], Weights], trial: Trial, guard: Guard) -> None:
+    def run(x: Tensor, arrange: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        followed = Followed(clone, guard.foreign, trial.attends)
+        with _Without(_COUNTING | _PLACING, noise=True):
+            return _run(followed, partial(trial.run, clone, arrange=arrange), arrange(x), arrange(PICKED))
 
-    # The counts are primes, so that no grouping of tokens comes out even by accident.
-    copy = _clone(weights(), call.module)
-    x, picked = sample((3, 19, width), 0).detach(), torch.arange(57).view(3, 19) % 5 % 3 == 1
-    with _NoCounting():
-        whole = _run(Followed(copy, foreign), forward, x, picked)
-        part = _run(Followed(copy, foreign), forward, x[picked][None], picked[picked][None])
-        # A weak dependence would pass for rounding above. With the same shapes there is none to hide behind.
-        other = (
-            _run(Followed(copy, foreign), forward, x.where(picked[..., None], 100 * x), picked) if foreign else whole
-        )
-    close = (torch.allclose(a, b, 1e-3, 1e-4 * a.abs().max().item()) for a, b in zip(whole, part, strict=True))
-    if not all(close) or not all(
-        torch.allclose(a, b, 0, 2e-6 * a.abs().max().item()) for a, b in zip(whole, other, strict=True)
-    ):
-        raise Declined(_MIXES)
+    clone, x = _clone(weights(), module), sample((*SAMPLE_SHAPE, width), 0).detach()
+    trial.prepare(clone)
+    whole, joined = run(x, lambda it: it), run(x, lambda it: it[PICKED][None])
+    # A weak dependence would pass for rounding above. With the same shapes there is none to hide behind.
+    other = run(x.where(PICKED[..., None], 100 * x), lambda it: it) if guard.foreign else whole
+    for found, tolerance, floor in ((joined, 1e-3, 1e-4), (other, 0, 2e-6)):
+        pairs = zip(whole, found, strict=False)
+        if len(found) != len(whole) or not all(
+            a.allclose(b, tolerance, floor * a.abs().max().item()) for a, b in pairs
+        ):
+            raise Declined(_MIXES)
+    trial.check()
 
 
-def check_causal(layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, args: Any, kwargs: Any) -> None:
+def check_causal(layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, args: Args, kwargs: Kwargs) -> None:
     """Raises `Declined` unless nothing in this call depends on what follows the last `real` position of a row."""
 
-    def forward(x: Tensor) -> Tensor:
-        with torch.random.fork_rng(devices=[]):  # the same dropout each time
-            return copy(x, *args, **kwargs)
+    def forward(x: Tensor) -> list[Tensor]:
+        with torch.random.fork_rng(devices=[]), _Without(_COUNTING, noise=False):  # the same dropout each time
+            return [copy(x, *args, **kwargs)]
 
     copy, counts = _clone(weights, layer), real.flip(1).cumsum(1).flip(1) > 0
-    vars(copy)["gradient_checkpointing"] = False
     first, second = (sample(x.shape, seed).detach() for seed in range(2))
     with probing(guard := Guard(layer.modules(), calls=False)):
         inputs = (first.where(counts[..., None], rest) for rest in (first, second))
@@ -145,11 +139,11 @@ def check_causal(layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, ar
         raise Declined(_MIXES)
 
 
-def _run(followed: Followed, forward: Callable[[Tensor], Tensor], x: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
-    """The result at the `picked` positions, and the gradient that it gives `x` there. It must give none elsewhere."""
+def _run(followed: Followed, forward: Callable[[Tensor], list[Tensor]], x: Tensor, picked: Tensor) -> list[Tensor]:
+    """The results at the `picked` positions, and the gradient that they give `x` there, and nowhere else."""
     try:
         with followed:
-            out, gradient = followed.finish([forward(followed.start(x))[picked]])
+            *results, gradient = followed.finish([it[picked] for it in forward(followed.start(x))])
     except Declined:
         raise
     except Exception as error:
@@ -157,11 +151,13 @@ def _run(followed: Followed, forward: Callable[[Tensor], Tensor], x: Tensor, pic
     followed.check()
     if gradient[~picked].any():
         raise Declined(_MIXES)
-    return out, gradient[picked]
+    return [*results, gradient[picked]]
 
 
 def _clone(weights: Weights, module: nn.Module) -> nn.Module:
-    return weightless_clone(module, weights, overlapping, "cpu", partial(_stub, weights))
+    clone = weightless_clone(module, weights, overlapping, "cpu", partial(_stub, weights))
+    vars(clone)["gradient_checkpointing"] = False
+    return clone
 
 
 def _stub(weights: Weights, module: Any) -> nn.Module | None:
@@ -185,14 +181,21 @@ def _stub(weights: Weights, module: Any) -> nn.Module | None:
     return None
 
 
-class _NoCounting(TorchFunctionMode):
+class _Without(TorchFunctionMode):
+    """Refuses the functions of these `names` and, with `noise`, all that draw random numbers."""
+
+    def __init__(self, names: frozenset[str], noise: bool) -> None:
+        super().__init__()
+        self._names, self._noise = names, noise
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _COUNTING:
+        if name in self._names:
             raise Declined(_MIXES)
+        if not self._noise:
+            return func(*args, **(kwargs or {}))
         if "rand" in name or name in ("uniform_", "normal_", "exponential_", "bernoulli", "multinomial"):
             raise Declined("it draws random numbers", "turn its noise off")
         if name == "dropout" and (kwargs or {}).get("p", (*args, 0.5)[1]) and (kwargs or {}).get("training", True):
             raise Declined("it has dropout", "set that to 0")
-        result: Tensor = func(*args, **(kwargs or {}))
-        return result
+        return func(*args, **(kwargs or {}))

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
+from liger_dist._types import Args, Kwargs
 from liger_dist.config import plain
 from liger_dist.report import Declined
 
@@ -106,7 +107,7 @@ class Trace(TorchFunctionMode):
                 self._seen.setdefault(id(tensor), (len(self._seen), tensor))
         return result
 
-    def _admit(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _admit(self, name: str, args: Args, kwargs: Kwargs) -> None:
         if torch.is_grad_enabled() != self.recording or name == "set_grad_enabled":
             raise Declined("it has a backward of its own")
         if name == "dropout":

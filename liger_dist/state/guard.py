@@ -6,72 +6,109 @@ A guard keeps no module and no tensor alive, and the loops of its check run in C
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, repeat
-from operator import call, itemgetter
+from itertools import chain, compress
+from operator import call, getitem, is_, itemgetter
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import version
-from liger_dist._internals.modules import buffers, child_ids, hook_ids, parameter_classes, parameters, weights_in
+from liger_dist._internals.modules import buffers, outline_of_modules, parameters, weights_in
+from liger_dist.report import Declined
 from liger_dist.state.reach import CONSTANTS, CONTAINERS, LONGEST, MUTABLE, Reach
 
 _LASTING = (*CONSTANTS, FunctionType, BuiltinFunctionType, type, ModuleType, property)
 _DATA = (*CONSTANTS, *MUTABLE)
 _DEEPEST = 4  # of containers inside each other
 _SMALL = 64  # elements of a tensor that may well be a setting
-_REMEMBERED = 4  # such as training and evaluation, each with the adapters on and off
+_REMEMBERED = 8  # such as training and evaluation, with the adapters on and off, and the weights sharded and gathered
+_MOST_VERDICTS = 64
+_T = TypeVar("_T")
 
 
 class Guard:
     """Of `modules` alone, not of their other children. See `Reach` for the arguments.
 
-    With `calls` it also watches which hooks they have and the classes of their weights. `verdicts` is for its user.
+    With `calls` it also watches which hooks they have and the classes of their weights.
     """
 
     def __init__(
-        self, modules: Iterable[nn.Module], *more: object, calls: bool = True, ignored: Collection[str] = ()
+        self,
+        modules: Iterable[nn.Module],
+        *more: object,
+        calls: bool = True,
+        follows_hooks: bool = True,
+        ignored: Collection[str] = (),
     ) -> None:
-        reach = Reach(modules, *more, calls=calls, ignored=ignored)
+        reach = Reach(modules, *more, calls=calls, follows_hooks=follows_hooks, ignored=ignored)
         self.foreign, self.opaque, self.raw = reach.foreign, reach.opaque, reach.raw
         self.cells, self.generators, self.tables = reach.cells, reach.generators, list(reach.tables.values())
         self.module_names = reach.names - reach.ignored  # that matter in the modules' own `__dict__`
-        self.verdicts: dict[Hashable, tuple[Any, tuple[str, str] | None]] = {}
+        self.verdicts: dict[Hashable, Any] = {}
         # Those with no forward, such as PEFT's many ModuleDicts, come last: only their children matter.
         found = sorted(reach.modules.values(), key=_only_holds)
-        self._modules, self._called = [*map(weakref.ref, found)], sum(not _only_holds(it) for it in found)
+        self.references, self._called = [*map(weakref.ref, found)], sum(not _only_holds(it) for it in found)
         self._weighted = [weakref.ref(it) for it in found if parameters(it)]
         self._users_names, self._outside = reach.users_names, [table.entries for table in self.tables]
-        self._outliners = (child_ids, hook_ids, parameter_classes) if calls else (child_ids,)
+        self._calls = calls
         self._buffered = [
             index for index, it in enumerate(found[: self._called]) if buffers(it).keys() & reach.users_names
         ]
         self._names: list[Collection[str]] = [self.module_names] * self._called
         self._names += [reach.users_names] * len(self._buffered)
         self._names += [table.names for table in self.tables]
-        tables = self._tables(found)
-        self._outline, self._sizes = self._read_outline(found), [*map(len, tables)]
-        self._keys = [*map(self._watched, tables, self._names)]
-        self._getters = [itemgetter(*keys) if keys else _nothing for keys in self._keys]
+        tables, self._outline = self._read()
+        self._sizes, self._keys = [*map(len, tables)], [*map(self._watched, tables, self._names)]
         self._owners, self._attributes = [it[0] for it in self.cells], [it[1] for it in self.cells]
-        self._values = [
-            *map(self._frozen_entries, tables, self._keys),
-            *(_frozen(getattr(*it), True) for it in self.cells),
-        ]
+        self._freeze(tables)
         self.entries = [] if self.foreign else self.read_entries()
         self._code = self._read_code(tables) if self.foreign else []
         places = ((index, key) for index, keys in enumerate(self._keys) for key in keys)
         self._mutable = [(at, key) for at, key in places if isinstance(tables[at][key], MUTABLE)]
 
+    def _freeze(self, tables: Sequence[Mapping[str, object]]) -> None:
+        """Data is compared by value. Other objects are compared by identity, and are held weakly."""
+        self._has_data, self._getters, self._values = list[bool](), list[Callable[..., object]](), list[object]()
+        self._objects_at, self._object_keys, self._objects = list[int](), list[str](), list[object]()
+        for at, (table, keys) in enumerate(zip(tables, self._keys, strict=True)):
+            data = {key: _frozen(table[key], key in self._users_names) for key in keys}
+            for key in [key for key, it in data.items() if type(it) is _Weak]:
+                self._objects_at.append(at)
+                self._object_keys.append(key)
+                self._objects.append(data.pop(key))
+            self._has_data.append(bool(data))
+            if data:
+                self._getters.append(itemgetter(*data))
+                self._values.append(self._getters[-1](data))
+        self._values += [_frozen(getattr(*it), True) for it in self.cells]
+        self._identities: list[object] = [None] * len(self._objects)
+
     def holds(self) -> bool:
         try:
             if (tables := self._unchanged_tables()) is None:
                 return False
-            return self._values == [*map(call, self._getters, tables), *map(getattr, self._owners, self._attributes)]
+            objects = [*map(getitem, map(tables.__getitem__, self._objects_at), self._object_keys)]
+            # An object has one plain weak reference. A method that is bound anew has another, and is equal.
+            if not all(map(is_, map(weakref.ref, objects), self._identities)):
+                if self._objects != objects:
+                    return False
+                self._identities = [*map(weakref.ref, objects)]
+            data = map(call, self._getters, compress(tables, self._has_data))
+            return self._values == [*data, *map(getattr, self._owners, self._attributes)]
         except (KeyError, TypeError, ValueError, RuntimeError):  # something is gone, or has become a tensor
             return False
+
+    def remember(self, key: Hashable, decide: Callable[..., _T], *args: object) -> _T:
+        """`decide(*args)`, or its `Declined`, for as long as this guard holds."""
+        if (verdict := self.verdicts.get(key, self)) is self:
+            if len(self.verdicts) > _MOST_VERDICTS:  # an argument of the call changes at each step
+                self.verdicts.clear()
+            verdict = self.verdicts[key] = outcome_of(decide, *args)
+        if type(verdict) is Declined:
+            raise verdict.within()
+        return verdict
 
     def still_reaches(self) -> bool:
         """Whether it watches the right places, though the data there may have changed, as a logger's does."""
@@ -84,9 +121,8 @@ class Guard:
 
     def _unchanged_tables(self) -> list[Mapping[str, object]] | None:
         """None unless the modules, their hooks and the names in the tables are as they were."""
-        modules = self.modules()
-        tables = self._tables(modules)
-        if self._read_outline(modules) != self._outline:
+        tables, now = self._read()
+        if now != self._outline:
             return None
         if (sizes := [*map(len, tables)]) != self._sizes:  # engines add attributes, which the model never reads
             if [*map(self._watched, tables, self._names)] != self._keys:
@@ -101,7 +137,7 @@ class Guard:
 
     def modules(self) -> list[nn.Module]:
         """While the guard holds, they all live."""
-        return cast("list[nn.Module]", [*map(call, self._modules)])
+        return cast("list[nn.Module]", [*map(call, self.references)])
 
     def weighted(self) -> list[nn.Module]:
         """The modules that have parameters."""
@@ -116,15 +152,16 @@ class Guard:
 
     def mutable(self) -> list[object]:
         """The containers, tensors and arrays among what it watches."""
-        tables = self._tables(self.modules())
+        tables, _ = self._read()
         return [*(tables[at].get(key) for at, key in self._mutable), *map(getattr, self._owners, self._attributes)]
 
-    def _tables(self, modules: Sequence[nn.Module]) -> list[Mapping[str, object]]:
-        return [*map(vars, modules[: self._called]), *(buffers(modules[it]) for it in self._buffered), *self._outside]
-
-    def _read_outline(self, modules: Sequence[nn.Module]) -> list[object]:
-        states, (structure, *others) = [*map(vars, modules)], self._outliners
-        return [*map(type, modules), *structure(states), *chain(*map(call, others, repeat(states[: self._called])))]
+    def _read(self) -> tuple[list[Mapping[str, object]], list[object]]:
+        """The namespaces that it watches, and the outline of the modules."""
+        modules = cast("list[nn.Module]", [*map(call, self.references)])
+        states = [*map(vars, modules)]
+        buffered = map(buffers, map(modules.__getitem__, self._buffered))
+        outline = outline_of_modules(states, states[: self._called * self._calls])
+        return [*states[: self._called], *buffered, *self._outside], [*map(type, modules), *outline]
 
     def _watched(self, table: Mapping[str, object], names: Collection[str]) -> list[str]:
         """A tensor counts only where a user's code names it, and never a weight, which FSDP1 keeps as an attribute."""
@@ -134,9 +171,12 @@ class Guard:
     def _is_setting(self, name: str, tensor: Tensor) -> bool:
         return name in self._users_names and name not in ("weight", "bias") and not tensor.requires_grad
 
-    def _frozen_entries(self, table: Mapping[str, object], keys: Sequence[str]) -> object:
-        values = tuple(_frozen(table[key], key in self._users_names) for key in keys)
-        return values[0] if len(values) == 1 else values  # as `itemgetter` gives them
+
+def outcome_of(function: Callable[..., _T], *args: object) -> _T | Declined:
+    try:
+        return function(*args)
+    except Declined as reason:
+        return reason.within()
 
 
 class Watch:
@@ -164,10 +204,6 @@ class Watch:
 
 def _only_holds(module: nn.Module) -> bool:
     return type(module) in (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-
-
-def _nothing(_: object) -> tuple[()]:
-    return ()
 
 
 class _Like:

@@ -74,13 +74,16 @@ def _names(code: CodeType) -> _Names:
 class Reach:
     """`more` are other functions and objects to start from, or the names of other methods than `forward`.
 
-    With `calls` it also covers the hooks and instance-level forwards, which a call runs and a weightless clone lacks.
+    With `calls` it also covers instance-level forwards, which a call runs and a weightless clone lacks; and if it
+    `follows_hooks`, the code of those.
 
     `foreign` says whether any of the code is a user's. `opaque` names something that this code uses, whose state can
     be neither read nor put back. `raw` says whether it may change a tensor in a way that autograd cannot see.
     """
 
-    def __init__(self, modules: Iterable[nn.Module], *more: object, calls: bool, ignored: Collection[str] = ()) -> None:
+    def __init__(
+        self, modules: Iterable[nn.Module], *more: object, calls: bool, follows_hooks: bool, ignored: Collection[str]
+    ) -> None:
         self.modules = {id(module): module for module in modules}
         self._given = set(self.modules)  # whose other children are left out
         self.tables: dict[int, Table] = {}
@@ -93,7 +96,11 @@ class Reach:
         self._seen: dict[tuple[int, bool], object] = {}
         self._budget = _MOST_FUNCTIONS
         self.names.update(it for it in more if isinstance(it, str))
-        for value in (Tensor, *more, *(hook for it in self.modules.values() if calls for hook in hooks(it))):
+        for value in (
+            Tensor,
+            *more,
+            *(hook for it in self.modules.values() if calls and follows_hooks for hook in hooks(it)),
+        ):
             self._visit(value, "", False)
         size = None
         while size != (size := (len(self.names), len(self.users_names), len(self.tables), len(self.modules))):
@@ -175,6 +182,10 @@ class Reach:
             self._visit(kind, name, by_user)
         elif isinstance(value, ModuleType):
             self._check_harmless(package, name, by_user)
+        elif hasattr(kind, "get_interface"):  # a registry of transformers', whose functions are judged when chosen
+            self.cells += [
+                (value, key) for key, it in (vars(kind) | vars(value)).items() if type(it) is dict and "__" not in key
+            ]
         elif (inner := getattr(value, "__dict__", {}).get("__wrapped__")) is not None:
             self._visit(inner, name, by_user)
         elif hasattr(kind, "__next__") or package.partition(".")[0] == "os":

@@ -6,16 +6,47 @@ its keys and values are `Uncomputed`. A later call whose mask hides the padding 
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from liger_dist.tokens.uncomputed import Uncomputed, known
 
+KeyValueCache: TypeAlias = Any  # of any class of transformers', or of a model's own
 _FILL = "_liger_dist_fill"
 
 
-def fill_on_first_use(key_values: Any, fill: Callable[[Any], None]) -> None:
+class Update(NamedTuple):
+    """A call of `cache.update(k, v, *args, **kwargs)`."""
+
+    cache: KeyValueCache
+    k: Tensor
+    v: Tensor
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+
+class DeferredCache:
+    """Stands for an empty cache, to which attention gives its keys and values, and from which it gets them back."""
+
+    def __init__(self, cache: KeyValueCache, updates: list[Update]) -> None:
+        self._cache, self._updates = cache, updates
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._cache)
+
+    def update(self, k: Tensor, v: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
+        self._updates.append(Update(self._cache, k, v, args, kwargs))
+        return k, v
+
+
+def is_cache(kind: type) -> bool:
+    """Not every model's cache derives from transformers' class."""
+    return hasattr(kind, "get_seq_length") or "Cache" in kind.__name__
+
+
+def fill_on_first_use(key_values: KeyValueCache, fill: Callable[[KeyValueCache], None]) -> None:
     vars(key_values)[_FILL] = fill
     key_values.__class__ = _unfilled(key_values.__class__)
 
@@ -43,7 +74,7 @@ def continue_with(key_values: object, mask: object) -> None:
 def _unfilled(kind: type) -> type:
     """A subclass whose instances become a `kind` again, filled, as soon as anything of theirs is read."""
 
-    def fill_and_get(key_values: Any, name: str) -> Any:
+    def fill_and_get(key_values: KeyValueCache, name: str) -> Any:
         state = object.__getattribute__(key_values, "__dict__")
         if name not in state and not hasattr(kind, name):  # as when an engine probes an output
             raise AttributeError(name)

@@ -1,78 +1,80 @@
-"""One call's batch: its documents, and the positions that are dropped before the layers."""
+"""The token layout of one call of a trunk: its documents, and the positions that are dropped before the layers."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._attention import Documents
-from liger_dist.report import Declined
+from liger_dist.report import Declined, looked_at
+from liger_dist.tokens.cache import DeferredCache, Update, is_cache
 from liger_dist.tokens.masks import Mask
 
+Flags = NDArray[np.bool_]  # (rows, length), on the host
 
-class Rules:
+
+class Rules(Protocol):
     """What the model and the call allow."""
 
     def needed(self) -> Tensor | None:
         """The positions on which something that the call returns depends, if that is known."""
-        raise NotImplementedError
 
-    def check(self, drop: bool, *call: Any) -> None:
-        """Raises `Declined` unless the layers can take the masks as they are settled, and `drop` the padding."""
-        raise NotImplementedError
-
-    def meet(self, padded: bool) -> None:
-        """The masks are about to be settled."""
-        raise NotImplementedError
+    def check(self, layout: "TokenLayout") -> None:
+        """Raises `Declined` unless the layers can take the masks and the tokens as they are resolved."""
 
     def decline(self, padded: bool, reason: Declined) -> None:
-        raise NotImplementedError
+        """Report that the padding is not dropped, or else that attention takes a dense mask."""
 
 
 class TokenLayout:
     def __init__(self, rules: Rules) -> None:
-        self._rules: Rules | None = rules  # until the masks are settled
+        self.rules: Rules | None = rules  # until the trunk returns
+        self.is_resolved = self.has_padding = False
         self.masks: list[Mask] = []
-        self.shape: Any = None  # (rows, length)
+        self.shape = (0, 0)  # (rows, length)
         self.index: Tensor | None = None  # of the positions that are kept, if any are dropped
-        self.updates: list[tuple[Any, ...]] = []  # of a key-value cache, which are put off
-        self._tables: dict[int, tuple[Tensor, Tensor]] = {}
+        self.is_padded_on_the_right = False  # and nowhere else, and nothing is predicted from that padding
+        self.with_rows: dict[str, tuple[bool, ...]] = {}  # by layer: which of its sublayers get the padding back
+        self.updates: list[Update] = []  # of a key-value cache, which are deferred
+        self._joined: dict[tuple[int, ...], tuple[Sequence[object], tuple[object, ...]]] = {}
 
     def add(self, mask: Mask) -> Mask:
-        """Take a mask, to be settled when the first layer runs."""
-        if self._rules is None or self.shape not in (None, mask.shape):
+        """Take a mask, to be resolved when the first layer runs."""
+        if self.is_resolved or (self.masks and self.shape != mask.shape):
             raise Declined("its masks differ in shape, or are made between its layers")
-        mask.batch, self.shape = self, mask.shape
+        mask.layout, self.shape = self, mask.shape
         self.masks.append(mask)
         return mask
 
     def close(self) -> None:
         """The masks live until backward, and must not keep the model or each other alive."""
-        self._rules, self.masks, self.updates = None, [], []
+        self.rules, self.is_resolved, self.masks, self.updates = None, True, [], []
+        self._joined.clear()
 
-    def resolve(self, *call: Any) -> None:
-        """Decide what each mask becomes. `call` is that of the first layer, for the rules."""
-        rules, self._rules = self._rules, None
-        if rules is None:
-            return
+    def resolve(self) -> None:
+        """Decide what each mask becomes."""
+        rules, self.is_resolved = self.rules, True
+        assert rules is not None
         padded = any(mask.padding is not None for mask in self.masks)
         reals, needed, starts = self._read(rules.needed() if padded else None)
         padded = not all(real.all() for real in reals)
-        rules.meet(padded)
+        for option in ("attention", "unpad")[: 1 + padded]:
+            looked_at(option)
         try:
-            if any(each is None for each in starts):
+            if len(starts) < len(self.masks):
                 raise Declined("the mask is more than causal, windows and documents")
             if padded:
                 self._resolve_padded(starts, reals, needed)
             else:
                 self._resolve_unpadded(starts)
-            if self.index is not None:
-                self._check_dropping(rules, reals[0], needed, call)
-            elif padded or any(mask.documents is not None for mask in self.masks):
-                rules.check(padded, *call)
-            if padded and self.index is None:
-                raise Declined("the labels have another shape than the batch")
+            self.has_padding = padded
+            if padded or any(mask.documents is not None for mask in self.masks):
+                rules.check(self)
         except Declined as reason:
             self.index = None
             for mask in self.masks:
@@ -80,24 +82,9 @@ class TokenLayout:
             if padded or any(mask.dense is not None for mask in self.masks):  # else stock builds none either
                 rules.decline(padded, reason)
 
-    def _check_dropping(self, rules: Rules, real: Any, needed: Any, call: tuple[Any, ...]) -> None:
-        """Attention that cannot take documents gets the rows back, with stock's mask. What stands in their padding is
-        not stock's, so that must come after all that counts."""
-        try:
-            rules.check(True, *call)
-        except Declined as reason:
-            if any(mask.backend == "flash" for mask in self.masks):  # which cannot be rehearsed on a CPU
-                raise
-            for mask in self.masks:
-                mask.documents = None
-            rules.check(True, *call)
-            if (real[:, 1:] > real[:, :-1]).any() or (needed > real).any():
-                raise Declined(str(reason), "pad on the right") from None
-            rules.decline(False, reason)
-
-    def _read(self, needed: Tensor | None) -> tuple[list[Any], Any, list[Any]]:
+    def _read(self, needed: Tensor | None) -> tuple[list[Flags], Flags | None, list[Flags]]:
         """With one wait for the device: the real tokens by each padding, `needed`, and where the documents of each mask
-        start, or None for a mask that is of another kind."""
+        start. A mask of another kind is left out."""
         paddings = list({id(mask.padding): mask.padding for mask in self.masks if mask.padding is not None}.values())
         tried = [mask.starts() for mask in self.masks if not mask.is_causal]
         known = needed is not None and needed.shape == self.shape
@@ -109,9 +96,9 @@ class TokenLayout:
         host = (part.reshape(tensor.shape) for part, tensor in zip(parts, wanted, strict=True))
         reals, on_host = [next(host) for _ in paddings], next(host) if known else None
         pairs = [(np.zeros(self.shape, bool), True) if it.is_causal else (next(host), next(host)) for it in self.masks]
-        return reals, on_host, [starts if same else None for starts, same in pairs]
+        return reals, on_host, [starts for starts, same in pairs if same]
 
-    def _resolve_unpadded(self, starts: list[Any]) -> None:
+    def _resolve_unpadded(self, starts: list[Flags]) -> None:
         """Full rectangles stay with SDPA, which is faster on them, and a FlashAttention finds documents by itself."""
         for mask, firsts in zip(self.masks, starts, strict=True):
             plain = not (firsts[:, 1:].any() or mask.cuts_rows)
@@ -121,7 +108,7 @@ class TokenLayout:
                 firsts[:, 0] = True
                 mask.documents = _documents(firsts.ravel(), mask.device)
 
-    def _resolve_padded(self, starts: list[Any], reals: list[Any], needed: Any) -> None:
+    def _resolve_padded(self, starts: list[Flags], reals: list[Flags], needed: Flags | None) -> None:
         real, device = reals[0], self.masks[0].device
         if any(mask.padding is None for mask in self.masks) or any((other != real).any() for other in reals):
             raise Declined("its masks differ in their padding")
@@ -133,6 +120,7 @@ class TokenLayout:
             raise Declined("a label counts that is predicted from padding", "set the labels of padding to -100")
         if (~real & (seen > 0) & (seen < seen[:, -1:])).any() and any(mask.cuts_rows for mask in self.masks):
             raise Declined("a window would span padding inside a row", "pad at either end")
+        self.is_padded_on_the_right = not ((real[:, 1:] > real[:, :-1]).any() or blind.any())
         blind[0, 0] |= not (real.any() or blind.any())  # every layer is still called, as on the other ranks
         kept = np.flatnonzero(real | blind)
         self.index, alone = _on_device(kept, device), blind.ravel()[kept]
@@ -159,11 +147,25 @@ class TokenLayout:
         copies = x[0, :1].detach().expand(self.shape[0] * self.shape[1], -1)
         return copies.index_put((self.index.to(x.device),), x[0]).unflatten(0, self.shape)
 
-    def table(self, table: Tensor) -> Tensor:
-        """One of RoPE's, at the original positions of the kept tokens. All layers share it."""
-        if id(table) not in self._tables:
-            self._tables[id(table)] = table, self.unpadded(table)
-        return self._tables[id(table)][1]
+    def joined(self, values: Sequence[object]) -> tuple[object, ...]:
+        """A layer's arguments for the kept tokens. Layers that are given the same ones share the result."""
+        if (known := self._joined.get(key := (*map(id, values),))) is not None:
+            return known[1]
+        joined = (*map(self._join, values),)
+        if self.rules is not None and not any(getattr(it, "requires_grad", False) for it in tree_leaves(values)):
+            self._joined[key] = values, joined  # which keeps their ids from being given out again
+        return joined
+
+    def _join(self, value: object) -> object:
+        if type(value) is tuple:
+            return (*map(self._join, value),)
+        if type(value) is Tensor and value.shape[:2] in (self.shape, (1, self.shape[1])):
+            return self.unpadded(value)
+        return self.deferred(value)
+
+    def deferred(self, value: object) -> object:
+        """What a layer gets in place of `value`, if that is a key-value cache."""
+        return DeferredCache(value, self.updates) if is_cache(type(value)) else value
 
     def kept(self) -> Tensor:
         """(rows, length): which positions have run."""
@@ -175,13 +177,13 @@ class _Gather(torch.autograd.Function):
     """`index_select` for rows that are each picked once, so that backward is a copy and no atomic sum."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+    def forward(ctx: Context, x: Tensor, index: Tensor) -> Tensor:
         ctx.rows = len(x)
         ctx.save_for_backward(index)
         return x.index_select(0, index)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
         return _spread(grad, ctx.saved_tensors[0], ctx.rows), None
 
 
@@ -189,9 +191,9 @@ def _spread(x: Tensor, index: Tensor, rows: int) -> Tensor:
     return x.new_zeros(rows, *x.shape[1:]).index_put_((index,), x)
 
 
-def _documents(firsts: Any, device: torch.device) -> Documents:
+def _documents(firsts: Flags, device: torch.device) -> Documents:
     return Documents.of([*np.flatnonzero(firsts).tolist(), len(firsts)], device)
 
 
-def _on_device(positions: Any, device: torch.device) -> Tensor:
+def _on_device(positions: NDArray[np.intp], device: torch.device) -> Tensor:
     return torch.from_numpy(positions).to(device, non_blocking=True)

@@ -1,16 +1,21 @@
-"""Put off the masks that transformers would build, and learn by behaviour which tokens each lets a token see."""
+"""Defer the masks that transformers would build, and learn by behaviour which tokens each lets a token see."""
 
 import inspect
 import threading
 from collections.abc import Callable
 from functools import cache, cached_property, partial, wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from liger_dist._home import home
+from liger_dist._types import Kwargs
+from liger_dist.ops._attention import Documents
 from liger_dist.report import Declined
+
+if TYPE_CHECKING:
+    from liger_dist.tokens.layout import TokenLayout
 
 _PROBES = (3, 7, 31, 127, 509, 2039, 8191)  # multipliers that scatter some keys over each row
 
@@ -54,12 +59,12 @@ def asking_module() -> nn.Module | None:
 class Mask:
     """What transformers has asked its mask interface for. It stands in the arguments of the layers."""
 
-    batch: Any = None  # that it belongs to
+    layout: "TokenLayout"  # that it belongs to
     has_choice = True  # whether the model could attend in another way, so that this one is the user's choice
-    documents: Any = None  # once it is settled: what attention takes in its place, or None for `dense`
+    documents: Documents | None = None  # once it is resolved: what attention takes in its place, or None for `dense`
     silent: Tensor | None = None  # the kept positions that see nothing
 
-    def __init__(self, build: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    def __init__(self, build: Callable[..., Any], arguments: Kwargs) -> None:
         self._build, self._arguments = build, arguments
         get: Any = arguments.get
         self.shape, self.device = (get("batch_size"), get("q_length")), get("device")
@@ -116,10 +121,3 @@ class Mask:
             0, length - 1
         )
         return starts[..., 0], (sees(keys) == ((first <= keys) & (keys <= query))).all()
-
-
-def with_dense(args: Any, kwargs: dict[str, Any], mask: Mask) -> tuple[Any, dict[str, Any]]:
-    """A layer's arguments as stock would have passed them."""
-    dense = mask.dense
-    args = args and tuple(dense if value is mask else value for value in args)
-    return args, {key: dense if value is mask else value for key, value in kwargs.items()}

@@ -16,11 +16,12 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import liger_dist
-from liger_dist.blocks.mlp import Mlp
-from liger_dist.blocks.norm import Norm
 from liger_dist.config import PARTS
-from liger_dist.modules import documents, experts
-from liger_dist.probe.rope_call import RopeLayout
+from liger_dist.layers import experts
+from liger_dist.layers.attention import documents, qkv
+from liger_dist.layers.mlp import Mlp
+from liger_dist.layers.norm import Norm
+from liger_dist.report import fused_layers
 from liger_dist.tokens.layout import TokenLayout
 from scripts.sweep.meter import Meter
 from scripts.sweep.shrink import UNEVEN, evaluation, step, switch_dropout_off, tiny_model
@@ -33,7 +34,7 @@ OPTIONS += ({"activations": "offload"},)
 
 _OPS = dict.fromkeys(("rms_norm", "layer_norm", "group_norm", "dyt"), "norm")
 _OPS |= {"swiglu": "mlp", "geglu": "mlp", "rope": "rope"}
-_BLOCKS: tuple[Any, ...] = ((Norm, "forward", "norm"), (Mlp, "start", "mlp"), (RopeLayout, "tables", "rope"))
+_BLOCKS: tuple[Any, ...] = ((Norm, "forward", "norm"), (Mlp, "start", "mlp"), (qkv, "rotate_into", "rope"))
 _BLOCKS += ((TokenLayout, "unpadded", "unpad"), (documents, "attend", "attention"), (experts, "begin", "experts"))
 
 
@@ -44,7 +45,7 @@ class Result:
     detail: str = ""
     fused: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # reason by class
-    whole: tuple[int, int] = (0, 0)  # the layers that took the whole-layer path, and all
+    whole: tuple[int, int] = (0, 0)  # the layers that ran none of their own code, and all
     uneven: list[str] = field(default_factory=list)  # the kinds whose padding was dropped, or that had no dense mask
     dense: str = ""  # why not
 
@@ -133,7 +134,9 @@ def _check_uneven(model: Any, level: str, kind: str, wanted: Any, result: Result
     report, option = liger_dist.apply(model, activations=level), "attention" if kind == "packed" else "unpad"
     with reached() as ran, as_one_of_two_ranks():
         fault = difference(step(model, kind), wanted)
-    notes = [text.split(": ", 1)[1].split(";")[0] for text in report.notes if f'"{option}" has no effect' in text]
+    notes = [
+        text.split(": ", 1)[1].split(";")[0].rstrip(".") for text in report.notes if f'"{option}" has no effect' in text
+    ]
     if level == "lean":
         result.uneven += [kind] * (option in ran)
         result.dense = result.dense or (notes or [""])[0]
@@ -201,7 +204,7 @@ def check(model_type: str) -> Result:
                 result.fused += ["experts"] * ("experts" in ran)
                 classes = {name: type(module).__name__ for name, module in model.named_modules()}
                 result.skipped = {classes.get(name, name): reason for name, reason in report.skipped.items()}
-                result.whole = sum(report._whole.values()), len(report._whole)
+                result.whole = fused_layers(report)
         for level, kind in product(("layer", "lean"), uneven):
             if fault := _check_uneven(model, level, kind, uneven[kind], result):
                 return Result(model_type, "differs", f"{fault}, on a {kind} batch at {level}")

@@ -76,7 +76,7 @@ CASES = [
 
 def build(case):
     if case.variant == "qlora":
-        from tests.blocks.test_four_bit import quantised
+        from tests.layers.test_four_bit import quantised
 
         return with_lora(quantised(bnb_4bit_quant_storage=torch.float32), r=2)
     model = tiny(case.kind, **{"attention_dropout": 0.2} if "dropout" in case.variant else {})

@@ -165,7 +165,11 @@ def test_a_model_that_a_release_pickled_opens_and_trains(release, tmp_path, capf
         for inputs in (batch(), padded([11, 4])):
             assert_same_step(tiny("mixtral"), model, **inputs)
         report = report_of(model)
-        assert report.activations == level and "2 take it for attention" in str(report) and not noted(report, "unfused")
+        assert (
+            report.activations == level
+            and "runs MixtralAttention fused" in str(report)
+            and not noted(report, "unfused")
+        )
         assert bool(noted(report, '"unpad" has no effect')) == (level != "lean")
         liger_dist.remove(model)
         assert not any("forward" in vars(module) for module in model.modules())

@@ -12,6 +12,7 @@ from transformers import LlamaForSequenceClassification
 import liger_dist
 from liger_dist import Config, ops
 from liger_dist.config import LEVELS
+from liger_dist.report import fused_layers
 from scripts.sweep.meter import Meter
 from tests import families
 from tests.compare import assert_close
@@ -24,7 +25,7 @@ ALL_LEVELS = (*LEVELS, "fit")
 def test_the_usual_job_has_no_note(level):
     _, fused, report = pair(options={"activations": level, "strict": True})
     step(fused, **batch())
-    assert report.notes == [] and "2 of 2 layers take the whole-layer path" in str(report)
+    assert report.notes == [] and fused_layers(report) == (2, 2)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_a_note_is_withdrawn_with_its_cause_and_said_once(case, lora, capsys):
         sentence = noted(report, words)[0]
         undo()
         step(wrapped, **padded([11, 4]))
-        assert not report.notes and not report.skipped and "2 of 2 layers" in str(report)
+        assert not report.notes and not report.skipped and fused_layers(report) == (2, 2)
     assert capsys.readouterr().err.count(sentence) == 1
 
 
@@ -160,10 +161,10 @@ def test_the_count_of_whole_layers_follows_the_last_step():
     _, fused, report = pair()
     hook = fused.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
     step(fused, **batch())
-    assert "1 of 2 layers" in str(report)
+    assert fused_layers(report) == (1, 2)
     hook.remove()
     step(fused, **batch())
-    assert "2 of 2 layers" in str(report)
+    assert fused_layers(report) == (2, 2)
 
 
 def test_torch_compile_is_noted():
@@ -172,7 +173,7 @@ def test_torch_compile_is_noted():
     for layer in fused.model.layers:
         layer.compile(backend="eager", fullgraph=True)
     step(fused, **batch(), use_cache=False)
-    assert noted(report, "torch.compile") and "0 of 2 layers" in str(report)
+    assert noted(report, "torch.compile") and fused_layers(report) == (0, 2)
 
 
 def kept(model, context=torch.enable_grad):
@@ -196,7 +197,7 @@ def test_transformers_checkpointing_keeps_what_stock_keeps_and_skips_the_last_ge
         with Meter() as meter:
             step(model, **batch())
         flops.append(meter.flops)
-    assert flops[0] <= flops[1] and "4 of 4 layers" in str(report)
+    assert flops[0] <= flops[1] and fused_layers(report) == (4, 4)
     assert_same_step(stock, fused, **batch())
 
 

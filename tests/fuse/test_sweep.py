@@ -58,7 +58,7 @@ def test_a_gradient_that_is_a_little_off_is_a_difference(monkeypatch):
 
 
 def test_gradients_in_another_order_are_a_difference(monkeypatch):
-    monkeypatch.setattr("liger_dist.modules.steps.set_gradient_order", lambda *_: None)
+    monkeypatch.setattr("liger_dist.layers.sublayers.set_gradient_order", lambda *_: None)
     result = check("llama")
     assert result.status == "differs"
     assert "arrives in the turn of" in result.detail

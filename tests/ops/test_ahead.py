@@ -17,8 +17,6 @@ import torch
 import liger_dist
 from liger_dist import ops
 from liger_dist.head import warm_up as head_warm_up
-from liger_dist.modules import layer
-from liger_dist.modules import warm_up as layer_warm_up
 from liger_dist_kernels import ahead, runtime
 from tests.support import batch, step, tiny, with_lora
 
@@ -199,16 +197,13 @@ def test_apply_starts_tritons_hash_where_a_gpu_is_in_use_and_builds_no_driver(ev
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "olmo2"])
 def test_going_through_the_blocks_and_the_head_beforehand_leaves_no_gradient(triton_device, kind, lora, monkeypatch):
     model = (with_lora(tiny(kind)) if lora else tiny(kind)).to(triton_device)
-    inputs, seen, run_steps = batch(1, 5, device=triton_device), [], layer.run_steps
-    for module in (layer_warm_up, head_warm_up):
-        monkeypatch.setattr(module, "compile_ahead", lambda run, _: run())
-    monkeypatch.setattr(layer, "run_steps", lambda *call: (seen.append(call), run_steps(*call))[1])
+    inputs, runs = batch(1, 5, device=triton_device), []
+    for module in ("layers.plan", "head.warm_up"):
+        monkeypatch.setattr(f"liger_dist.{module}.compile_ahead", lambda run, _: runs.append(run()))
     liger_dist.apply(model)
     model(**inputs)
-    _, steps, *_, scope, x = seen[0]
-    layer_warm_up.warm_up(scope, [(it.blocks, it.tables) for it in steps], x)
     head_warm_up.warm_up(model.get_output_embeddings(), inputs["labels"])
-    assert all(parameter.grad is None for parameter in model.parameters())
+    assert len(runs) >= 2 and all(parameter.grad is None for parameter in model.parameters())
 
 
 @pytest.mark.gpu

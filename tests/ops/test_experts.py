@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_dist import ops
-from liger_dist.probe.mlp import ACTIVATIONS
+from liger_dist.layers.mlp import ACTIVATIONS
 from scripts.sweep.meter import Meter
 from tests.compare import assert_close
 from tests.conftest import GPU

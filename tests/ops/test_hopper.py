@@ -8,10 +8,10 @@ import torch
 
 import liger_dist
 from liger_dist import ops
+from liger_dist.layers.mlp import ACTIVATIONS
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._glu import carried_through_glu, glu_forward, may_project, projected_glu
 from liger_dist.ops._low_rank import Dropout, draw_seed, dropped
-from liger_dist.probe.mlp import ACTIVATIONS
 from liger_dist_kernels import hopper
 from tests.compare import assert_close, error
 from tests.conftest import GPU

@@ -12,7 +12,6 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import liger_dist
 from liger_dist.config import LEVELS
-from liger_dist.modules import warm_up
 from tests.compare import assert_close
 from tests.support import assert_same_step, noted, padded, pair, shapes_in, step, tiny, with_lora
 from tests.tokens.test_padding import BALANCING, LEFT_FOR_THE_SCRIPT, Balanced
@@ -67,7 +66,7 @@ def test_mlps_see_only_real_tokens_and_the_dense_mask_is_noted(name, level, devi
 @pytest.mark.parametrize("level", ["lean", "layer"])
 def test_the_run_that_a_gpu_compiles_ahead_by_has_the_shape_of_ropes_tables(level, device, monkeypatch):
     runs = []
-    monkeypatch.setattr(warm_up, "compile_ahead", lambda run, _: runs.append(run()))
+    monkeypatch.setattr("liger_dist.layers.plan.compile_ahead", lambda run, _: runs.append(run()))
     stock, fused, _ = twins("softcap", {"activations": level}, device)
     assert_same_step(stock, fused, 2e-5, **padded([11, 3, 6], device=device))
     assert len(runs) == 1

@@ -14,7 +14,7 @@ from liger_dist.commands.check.step import batch_for, cost, gradients
 from liger_dist.commands.check.subject import ROWS, Subject
 from liger_dist.config import PARTS, Config
 from liger_dist.fuse.apply import apply
-from liger_dist.report import whole_layers
+from liger_dist.report import describe_layers
 
 MULTIPLE = 4  # of stock's rounding error, which ours may reach
 _NOISE = 0.02  # an error that no rounding in fp32 explains
@@ -61,7 +61,8 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
         _print_table(each, rows, judged)
         wrong += [error for error in judged if error.excess > 1]
         del model
-    print(f"\nAs it ran, {whole_layers(report)}.", *(f"  note: {text}" for text in report.notes), sep="\n")
+    lines = *describe_layers(report), *(f"note: {text}" for text in report.notes)
+    print("\nAs it ran:", *lines, sep="\n  ")
     if config.loss and "loss" not in report.fused.values() and not (subject.scores_rows or subject.scores_tokens):
         print("\nThe loss is not fused, so the logits are built.")
     for error in sorted(wrong, key=lambda error: -error.excess)[:5]:

@@ -27,7 +27,7 @@ from liger_dist.commands.train.outcome import BEGUN, TRAINED, TrainingError
 from liger_dist.commands.train.peers import Peers
 from liger_dist.commands.train.trackers import tracking
 from liger_dist.fuse.apply import report_of
-from liger_dist.report import say, whole_layers
+from liger_dist.report import describe_layers, say
 
 
 def run(job: Job, peers: Peers) -> int:
@@ -86,7 +86,7 @@ def _begin(job: Job, folder: Folder, engine: Engine, peers: Peers) -> None:
     if peers.rank == 0:
         folder.begin(job)
     if (report := report_of(engine.module)) and report.fused:
-        say(f"liger-dist: in the first step, {whole_layers(report)}")
+        say("\n".join(f"liger-dist: in the first step, {line}" for line in describe_layers(report)))
 
 
 def _agreed(job: Job, folder: Folder, peers: Peers) -> Job:

@@ -1,7 +1,6 @@
 """The losses of `liger_kernel.transformers`, in the dtypes that it returns."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch.distributed import ProcessGroup
 
 from liger_dist import ops
 from liger_dist._internals.tracing import outside_compiler
+from liger_dist._types import Kwargs
 from liger_dist.compat._arguments import Fields, one_of, summing
 from liger_dist.compat._losses import (
     LigerCrossEntropyLoss,
@@ -118,7 +118,7 @@ class LigerVocabParallelCrossEntropy(Fields):
         partition = self.label_smoothing_mode == "partition"
         if self.label_smoothing_formula == "megatron":
             smoothing *= (spread := own if partition else classes) / max(spread - 1, 1)
-        options: dict[str, Any] = {"ignore_index": ignored, "label_smoothing": smoothing, "reduction": "none"}
+        options: Kwargs = {"ignore_index": ignored, "label_smoothing": smoothing, "reduction": "none"}
         loss = ops.cross_entropy(rows, labels, group=group, **options)
         if partition and group is not None and smoothing:  # the mean of this rank's logits replaces that of all
             part = rows.sum(1, dtype=loss.dtype).where(labels != ignored, 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from liger_dist._types import Kwargs
 from liger_dist.compat._flags import FLAGS
 from liger_dist.compat._models import fuse, fuse_when_built
 
@@ -84,7 +85,7 @@ def _apply_liger_kernel_to_instance(model: nn.Module, **kwargs: Any) -> None:
         fuse(model, {name: value for name, value in kwargs.items() if name in FLAGS})
 
 
-def _taken_by(patch: Callable[..., None], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _taken_by(patch: Callable[..., None], kwargs: Kwargs) -> dict[str, Any]:
     """Users put functions of their own into the table."""
     named = signature(patch).parameters
     others = FLAGS if any(it.kind is it.VAR_KEYWORD for it in named.values()) else ()

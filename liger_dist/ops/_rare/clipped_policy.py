@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._layer import Node, differentiate
 from liger_dist.ops._lent import Lent
@@ -20,7 +21,7 @@ class ClippedCosts(Node):
 
     @staticmethod
     def forward(
-        ctx: Any, nll: Tensor, advantages: Tensor, others: Any, formula: Callable[..., Tensor], *rest: Any
+        ctx: Context, nll: Tensor, advantages: Tensor, others: Any, formula: Callable[..., Tensor], *rest: Any
     ) -> Any:
         settings, weighted = rest
         ctx.save_for_backward(nll)
@@ -34,7 +35,7 @@ class ClippedCosts(Node):
         return values[0].clone(), values
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         (nll,), found = ctx.saved_tensors, None
         if grad is not None and torch.is_grad_enabled():
             constants = [None if it is None else it() for it in ctx.constants]

@@ -1,11 +1,10 @@
 """An embedding whose backward needs no memory beside the table's gradient."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._layer import Node, fusable
 
@@ -26,13 +25,13 @@ def _formula(weight: Tensor, ids: Tensor, padding: int | None) -> Tensor:
 
 class _Embedding(Node):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int | None) -> Tensor:
+    def forward(ctx: Context, weight: Tensor, ids: Tensor, padding: int | None) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.rows, ctx.padding = len(weight), padding
         return _formula(weight, ids, padding).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, None]:
         (ids,) = ctx.saved_tensors
         if torch.is_grad_enabled():
             padding = -1 if ctx.padding is None else ctx.padding

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import kernels, without_autocast
 from liger_dist.ops._donation import aliases, donated, with_those_of_aliases
 from liger_dist.ops._layer import Formula, Node, check_device, differentiate, evaluate, fusable
@@ -43,7 +44,7 @@ def _bound(formula: Formula, options: tuple[Any, ...], *inputs: Any) -> Tensor:
 
 class _Fused(Node):
     @staticmethod
-    def forward(ctx: Any, name: str, formula: Formula, options: tuple[Any, ...], donates: int, *inputs: Any) -> Any:
+    def forward(ctx: Context, name: str, formula: Formula, options: tuple[Any, ...], donates: int, *inputs: Any) -> Any:
         ctx.kernels, ctx.formula, ctx.options = kernels(f"rare.{name}"), formula, options
         out, *more = ctx.kernels.forward(*inputs, *options)
         own = aliases(ctx, *inputs[:donates])
@@ -51,7 +52,7 @@ class _Fused(Node):
         return out, *own
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *of_aliases: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor | None, *of_aliases: Tensor | None) -> tuple[Tensor | None, ...]:
         needs, saved = ctx.needs_input_grad[4:], ctx.saved_tensors
         if grad is None:
             grads: Any = [None] * len(needs)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import autocast_dtype, kernels, math_dtype, without_autocast
 from liger_dist.ops._donation import aliases, donated, with_those_of_aliases
 from liger_dist.ops._glu import Activation, check_gate, glu_formula, may_project, new_like, projected_glu
@@ -45,7 +46,7 @@ def _gate_and_up(parts: Sequence[Any]) -> Sequence[Any]:
 
 class _ScaledGlu(Node):
     @staticmethod
-    def forward(ctx: Any, activation: Activation, scales: Scales, owns_grad: bool, *inputs: Tensor) -> Any:
+    def forward(ctx: Context, activation: Activation, scales: Scales, owns_grad: bool, *inputs: Tensor) -> Any:
         ctx.form, ctx.owns_grad = (activation, scales), owns_grad
         own = aliases(ctx, *inputs)
         gate, up = _gate_and_up(inputs)
@@ -54,7 +55,7 @@ class _ScaledGlu(Node):
         return out, *own
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *of_aliases: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor | None, *of_aliases: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[3:]
         if grad is None:
             return None, None, None, *of_aliases
@@ -91,7 +92,7 @@ def _mlp(scales: Scales, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> T
 
 class _Mlp(Node):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, scales: Scales) -> Tensor:
+    def forward(ctx: Context, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, scales: Scales) -> Tensor:
         ctx.save_for_backward(x, gate, up, down)
         ctx.scales, rows, product = scales, x.reshape(-1, x.shape[-1]), None
         if scales == (1, 1) and may_project(rows, len(gate)):
@@ -104,7 +105,7 @@ class _Mlp(Node):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, up, down = inputs = ctx.saved_tensors
         needs = ctx.needs_input_grad[:4]
         with without_autocast(x):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._donation import aliases, donated
 from liger_dist.ops._layer import Node, check_input, check_parameter, fusable
@@ -21,13 +22,13 @@ def spending_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, setting
 
 class _DonatingNorm(Node):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, settings: NormSettings) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Context, x: Tensor, weight: Any, bias: Any, settings: NormSettings) -> tuple[Tensor, Tensor]:
         (alias,), ctx.settings = aliases(ctx, x), settings
         ctx.save_for_backward(alias, weight, bias)
         return kernels("norm").forward(x, weight, bias, None, settings)[0], alias
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, of_alias: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor | None, of_alias: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return of_alias, None, None, None
         arguments: Any = grad, of_alias, *ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.settings

@@ -1,11 +1,10 @@
 """Softmax, sparsemax, and multi-token attention over either."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._layer import Node, check_input, fusable
 
@@ -71,13 +70,13 @@ def _project(x: Tensor, sparse: bool, causal: bool) -> Tensor:
 
 class _Simplex(Node):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sparse: bool, causal: bool) -> Tensor:
+    def forward(ctx: Context, x: Tensor, sparse: bool, causal: bool) -> Tensor:
         out, ctx.sparse = kernels("rare.simplex").forward(x, sparse, causal), sparse
         ctx.save_for_backward(out)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, None]:
         (out,) = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return kernels("rare.simplex").backward(grad.contiguous(), out, ctx.sparse), None, None

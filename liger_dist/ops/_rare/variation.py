@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist._internals.tracing import outside_compiler
 from liger_dist.ops._dispatch import kernels, math_dtype
 from liger_dist.ops._divergence import check_distributions, divergence
@@ -38,13 +39,13 @@ class _InOnePass(Node):
     """Forward writes the gradient too. The first backward hands that over, and a later one computes it again."""
 
     @staticmethod
-    def forward(ctx: Any, p: Tensor, q: Tensor, weights: Tensor) -> Tensor:
+    def forward(ctx: Context, p: Tensor, q: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(p, q, weights)
         ctx.early, seeds = [grad := p.new_empty(p.shape)], weights[:, None].expand(p.shape)
         return _total(kernels("divergence").forward(p, q, "variation", 0.0, None, seeds, grad).sum(1), weights)
 
     @staticmethod
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Context, factor: Tensor) -> tuple[Tensor, None, None]:
         p, q, weights = ctx.saved_tensors
         if torch.is_grad_enabled():
             signs = (p.detach().float() - q).sign().where(weights[:, None] != 0, 0)
@@ -75,14 +76,14 @@ def cross_entropy_and_variation(student: Tensor, teacher: Tensor, target: Tensor
 
 class _Both(Node):
     @staticmethod
-    def forward(ctx: Any, student: Tensor, teacher: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Context, student: Tensor, teacher: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
         loss, distance, statistics = kernels("rare.variation").forward(student, teacher, labels, ignored)
         ctx.ignored = ignored
         ctx.save_for_backward(student, teacher, labels, statistics)
         return loss, distance
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         student, teacher, labels, _ = saved = ctx.saved_tensors
         if torch.is_grad_enabled():
             inputs = student, teacher, labels.masked_fill(labels == ctx.ignored, -1)

@@ -1,1 +1,0 @@
-"""Projections, and the halves of a layer: arithmetic outside autograd, and the nodes that run it."""

@@ -1,0 +1,1 @@
+"""Attention: the fused block, its own code within documents, and RoPE."""

@@ -1,0 +1,129 @@
+"""One call of a layer, and its form, which is all of it that a plan may depend on."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from liger_dist._internals.autograd import needs_order
+from liger_dist.layers.weights import WeightList
+from liger_dist.memory.policy import CheckpointPolicy
+from liger_dist.ops._dispatch import autocast_dtype
+from liger_dist.probe.dataflow import Argument, Attribute
+from liger_dist.tokens.masks import Mask
+
+ArgumentKind = (
+    Hashable  # of an argument: a `PerToken`, a `MaskKind`, None, a bool, a string, a tuple of kinds, or else a type
+)
+Values = tuple[Any, ...]  # a call's arguments, the positional ones first. None stands for the hidden states.
+Template: TypeAlias = Any  # an `Argument`, an `Attribute`, a constant, or a container of templates
+
+
+class PerToken(NamedTuple):
+    """A tensor with an entry for each position, such as a table of RoPE's."""
+
+    shape: tuple[int, ...]  # of an entry
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    rows_share_it: bool
+
+
+class MaskKind(NamedTuple):
+    backend: str
+    has_choice: bool
+    has_blind_tokens: bool
+
+
+class CallForm(NamedTuple):
+    keywords: tuple[str, ...]  # of the last values
+    kinds: tuple[ArgumentKind, ...]
+    dtype: torch.dtype  # this and the next two are of the hidden states
+    device: torch.device
+    width: int | None  # None unless they are (batch, length, width), and not empty
+    autocast: torch.dtype | None
+    drops_padding: bool = False
+    # What no guard of a layer sees: the SDPA that is in place, whether it may use FlashAttention, and other ranks.
+    surroundings: Hashable = ()
+
+    @property
+    def mask(self) -> MaskKind | None:
+        return next((kind for kind in self.kinds if type(kind) is MaskKind), None)
+
+
+def kinds_of(values: Iterable[object], shape: Sequence[int]) -> tuple[ArgumentKind, ...]:
+    """`shape` is (rows, length)."""
+    kinds: list[ArgumentKind] = []
+    for value in values:
+        if type(value) is Tensor and (size := value.shape)[:2] in (shape, (1, *shape[1:])):
+            kinds.append(PerToken(size[2:], value.dtype, value.device, value.requires_grad, size[0] == 1))
+        elif type(value) is Mask:
+            kinds.append(MaskKind(value.backend, value.has_choice, value.silent is not None))
+        elif type(value) is tuple:
+            kinds.append(kinds_of(value, shape))
+        else:
+            kinds.append(value if value is None or type(value) in (bool, str) else type(value))
+    return tuple(kinds)
+
+
+class LayerCall:
+    """It holds all that a recompute needs but the hidden states, or offloading those would free nothing."""
+
+    weights: WeightList
+    modules: list[nn.Module | None]  # a plan holds them weakly
+    with_rows: "LayerCall"  # the same call with stock's arguments, if a step has its padding put back
+
+    def __init__(self, forward: Callable[..., Any], values: Values, keywords: tuple[str, ...]) -> None:
+        self.forward, self.values, self.keywords, self.mask = forward, values, keywords, cast("Mask | None", None)
+        for value in values:
+            if type(value) is Mask:
+                self.mask = value
+
+    def form(self, x: Tensor) -> CallForm:
+        layout = self.mask and self.mask.layout
+        kinds = kinds_of(self.values, layout.shape if layout else x.shape[:2])
+        width, drops = x.shape[2] if x.ndim == 3 and x.numel() else None, bool(layout and layout.index is not None)
+        surroundings = F.scaled_dot_product_attention, torch.backends.cuda.flash_sdp_enabled(), needs_order()
+        return CallForm(self.keywords, kinds, x.dtype, x.device, width, autocast_dtype(x), drops, surroundings)
+
+    def with_dense_mask(self) -> "LayerCall":
+        """With the arguments that stock would have passed."""
+        values = (value.dense if type(value) is Mask else value for value in self.values)
+        return LayerCall(self.forward, tuple(values), self.keywords)
+
+    def run_own_code(self, x: Tensor) -> Any:
+        values, positional = (x, *self.values[1:]), len(self.values) - len(self.keywords)
+        return self.forward(*values[:positional], **dict(zip(self.keywords, values[positional:], strict=True)))
+
+
+def fill(template: Template, values: Values) -> Any:
+    """A tuple, a list or a dict of templates, with one call's values."""
+    items = [*template.values()] if type(template) is dict else [*template]
+    for index, item in enumerate(items):
+        if (kind := type(item)) is Argument:
+            items[index] = values[item.position] if item.item is None else values[item.position][item.item]
+        elif kind is Attribute:
+            items[index] = getattr(item.owner(), item.name)
+        elif kind in (tuple, list, dict) and item:
+            items[index] = fill(item, values)
+    return dict(zip(template, items, strict=True)) if type(template) is dict else type(template)(items)
+
+
+class Step:
+    """A stretch of a layer, from hidden states to hidden states."""
+
+    # Whether it calls no module, and its attention keeps no more than its inputs and results.
+    needs_no_checkpoint = False
+
+    def run(self, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def followed_by(self, step: "Step") -> "Step | None":
+        """One step in place of both, if they can share an autograd node."""
+        return None
+
+    def for_warm_up(self) -> "Step | None":
+        """A step that launches the same kernels of ours and has no other effect, if there is one."""
+        return None

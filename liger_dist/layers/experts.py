@@ -1,0 +1,229 @@
+"""MoE experts as `ops.experts`, with PEFT's adapters on their weights at low rank. The router runs its own code."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from liger_dist._internals.autograd import keeps_order
+from liger_dist._internals.modes import unseen_by_selective_checkpoint
+from liger_dist._internals.modules import children, clone_with, own_tensor
+from liger_dist._internals.peft import LORA_ON_PARAMETER, acts_on_columns, kind_name
+from liger_dist._internals.transformers import GATE, behind_experts_interface, chosen_experts, default_experts
+from liger_dist._types import Args, Kwargs
+from liger_dist.layers.gate import FusedGate, GatedExperts
+from liger_dist.layers.linear.lora import Adapter, LoraLayer, adapters_of
+from liger_dist.layers.mlp import ACTIVATIONS
+from liger_dist.memory.cost import Part, Precision
+from liger_dist.memory.policy import CheckpointPolicy, current_policy
+from liger_dist.ops._dispatch import KERNEL_DTYPES
+from liger_dist.ops._experts import Form, begin, check, compute_dtype, formula
+from liger_dist.ops._layer import ORDINARY
+from liger_dist.ops._routing import Gate
+from liger_dist.patches.fused import check_bypass
+from liger_dist.patches.patch import Fusion, Patch, own_forward, patch_of, uninstall
+from liger_dist.patches.strict import Failure
+from liger_dist.probe.code import settings_key
+from liger_dist.probe.samples import Comparison, call_traced, judge, sample
+from liger_dist.probe.trace import Trace
+from liger_dist.report import Declined, explain, note, starred
+from liger_dist.state.guard import Guard
+
+WEIGHTS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
+
+
+_ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
+
+
+class FusedExperts(GatedExperts):
+    part = label = "experts"
+
+    def __init__(self, module: nn.Module, form: Form) -> None:
+        super().__init__(module, list(children(module)))
+        self.form = form
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "FusedExperts | None":
+        form = recognise_experts(module)
+        return None if form is None else cls(module, form)
+
+    @classmethod
+    def fuse(cls, module: nn.Module, name: str, fusion: Fusion) -> None:
+        """On top of their fused gate, which stays for the calls that the op does not take."""
+        report = fusion.report
+        try:
+            if not (fusion.config.mlp and fusion.config.experts):
+                return
+            if (patch := cls.of(module)) is None:
+                if patch_of(module, FusedGate) is not None:
+                    raise Declined("they are not behind transformers' experts interface")
+                return
+            if (obstacle := patch.install(fusion, name).others_code(fusion)) or not patch.ensure_installed():
+                uninstall(patch)
+                raise Declined(obstacle or own_forward(module, fusion) or patch.unreached, "undo that")
+            patch.check_choice()
+            report.fused[name], _ = patch.part, report.skipped.pop(name, None)
+            (fusion.failures or {}).pop(name, None)  # the op needs no fused gate
+        except Declined as reason:
+            what = f'{starred(name)} runs its own code, so "experts" has no effect'
+            fusion.fail(Failure("experts", what, str(reason), reason.remedy), name)
+            topic = name if patch_of(module, cls) else None  # they are asked again in each call
+            note(report, explain(what, reason, reason.remedy), aloud=False, topic=topic)
+
+    def recognised(self) -> object:
+        return self.form
+
+    def is_in_effect(self) -> bool:
+        return super().is_in_effect() and chosen_experts(self.module) is None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if self.applies():
+                return self.run(args, kwargs)
+        except Declined as reason:
+            self.decline(reason)
+        return self.stock(*args, **kwargs)
+
+    def decline(self, reason: Declined) -> None:
+        if torch.is_grad_enabled():
+            self.fall_short("experts", 'runs its own code, so "experts" has no effect', str(reason), reason.remedy)
+
+    def check_choice(self) -> None:
+        if (name := chosen_experts(self.module)) is not None:
+            raise Declined(f'you chose the implementation "{name}", which stays', "drop experts_implementation")
+
+    def run(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer] = ()) -> Tensor:
+        """Raises `Declined` before anything has run. `wrappers` are PEFT's, from the outermost."""
+        module, given = self.module, [*args, *(kwargs[name] for name in _ARGUMENTS[len(args) :] if name in kwargs)]
+        self.check_choice()
+        if is_parametrized(module) or GATE in vars(module) or not keeps_order():
+            raise Declined("their weights are parametrized, or their gate has been replaced")
+        weights: list[Any] = [
+            own_tensor(module, name) if index < 2 or module.has_bias else None for index, name in enumerate(WEIGHTS)
+        ]
+        plain = all(it is None or type(it) in ORDINARY for it in (*given, *weights))
+        if not plain or not len(given) == len(args) + len(kwargs) == 3 or weights[0].dtype not in KERNEL_DTYPES:
+            raise Declined("they have other inputs than usual, or tensors of a class or type that the op does not take")
+        (x, chosen, scores), policy = given, current_policy() or CheckpointPolicy("keep", 0)
+        keeps = policy.level in ("keep", "lean")
+        form = replace(self.form, dtype=compute_dtype(x, weights[0]), keeps=keeps)
+        try:
+            check(form, chosen, x, scores, *weights)
+        except (TypeError, ValueError) as error:
+            raise Declined(str(error).split(";")[0]) from None
+        adapters = [(it, adapter) for it in wrappers for adapter in adapters_of(it)]
+        for _, adapter in adapters:
+            adapter.check_bypass()
+        factors = [factor for it, adapter in adapters for factor in _factors(it, adapter, form, len(weights[0]))]
+        form = replace(form, adapted=tuple(WEIGHTS.index(it.parameter_name) for it, _ in adapters))
+        if not keeps:
+            policy.reach("mlp")
+        with policy.no_attention(), unseen_by_selective_checkpoint():
+            policy.before_save()
+            out, finish = begin(form, chosen, x, scores, *weights, *factors)
+            policy.after_save()
+            if not policy.restore(out):
+                finish()
+                policy.record(out)
+        return out
+
+    def cost_of(self, width: int, inner: int, choices: int, precision: Precision) -> Part:
+        """Beside the input, which the router keeps too."""
+        size = precision.compute
+        # In backward: the gradient's rows, and the gradients of the product and of its two factors.
+        working = choices * (width + 3 * inner) * size + (0 if precision.kernels else 8 * width)
+        kept = choices * (2 * inner * size + 18 + precision.stream)
+        return Part(kept, 0, working, multiplied=choices * 2 * inner * width, tiles="experts")
+
+
+def _factors(wrapper: nn.Module, adapter: Adapter, form: Form, experts: int) -> tuple[Tensor, Tensor]:
+    """(experts, inputs, rank) and (experts, rank, outputs), with a rank that grouped GEMMs take."""
+    a, b = adapter.matrices(needs_input_grad=False)
+    spare = -(len(a) // experts) % 8 * a.is_cuda
+    a = F.pad(a.view(experts, -1, a.shape[1]).to(form.dtype), (0, 0, 0, spare))
+    b = F.pad(
+        (b * adapter.scale).view(len(b), -1, experts).permute(2, 1, 0).to(form.dtype), (0, 0, 0, spare)
+    ).contiguous()
+    return (a.mT, b) if acts_on_columns(wrapper) != form.transposed else (b.mT, a)
+
+
+class AdaptedExperts(Patch):
+    """The outermost of PEFT's wrappers round experts, which would add a whole stack of deltas to their weights."""
+
+    wraps_anything = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        wrappers, inner = list[Any](), self.module
+        while kind_name(inner) == LORA_ON_PARAMETER:
+            wrappers.append(inner)
+            inner = children(inner)["base_layer"]
+        patch = patch_of(inner, FusedExperts)
+        if patch is not None and not self.removed and patch.applies():
+            try:
+                for module in wrappers[1:]:
+                    check_bypass(module)
+                patch.ensure_installed()
+                check_bypass(inner)
+                if any(wrapper.parameter_name not in WEIGHTS[:2] for wrapper in wrappers):
+                    raise Declined("an adapter is on another of their parameters than the two weights")
+                return patch.run(args, kwargs, wrappers)
+            except Declined as reason:
+                patch.decline(reason)
+        return self.stock(*args, **kwargs)
+
+
+def recognise_experts(module: nn.Module) -> Form | None:
+    """None for a module of another kind. The type in the result means nothing."""
+    if not behind_experts_interface(module):
+        return None
+    names = WEIGHTS[: 4 if getattr(module, "has_bias", False) else 2]
+    if GATE in vars(module) or any(own_tensor(module, name) is None for name in names):
+        raise Declined("they have no gate, or one of their own")
+    children = [child for child in module.children() if next(child.parameters(), None) is None]
+    return judge(
+        Guard(module.modules(), GATE, calls=False),
+        lambda: ("experts", settings_key(module, *children), *_gate_run(module, 1).trace.steps),
+        partial(_probe, module, names),
+    )
+
+
+def _gate_run(module: nn.Module, size: float) -> Comparison:
+    x = (sample((24, 48), 0) * size).detach().requires_grad_()
+    trace = Trace((x,), clamps=True)
+    return Comparison((x,), (call_traced(trace, clone_with(module, {}, True), GATE, x),), trace)
+
+
+def _gate(module: nn.Module) -> Gate:
+    """A clamp is vouched for by samples round each constant of the code, and far beyond the largest."""
+    constants = sorted(it for it in _gate_run(module, 1).trace.constants | {1.0} if 0 < it < 1e15)
+    runs = [_gate_run(module, size) for size in (*constants, 30 * constants[-1])]
+    for options in product(ACTIVATIONS, (False, True), (None, *constants), constants, (0.0, 1.0)):
+        if all(run.equals(Gate(*options)) for run in runs):
+            return Gate(*options)
+    raise Declined("their gate is none that the op has")
+
+
+def _probe(module: nn.Module, names: tuple[str, ...]) -> Form:
+    """The module's default implementation runs, on three small experts."""
+    form = Form(_gate(module), torch.float64, bool(getattr(module, "is_transposed", False)))
+    shapes = [(3, *shape[:: -1 if form.transposed else 1]) for shape in ((48, 16), (16, 24))] + [(3, 48), (3, 16)]
+    weights = [sample(shape, seed) for seed, shape in enumerate(shapes[: len(names)])]
+    x, scores, chosen = sample((40, 16), 5), sample((40, 2), 6), torch.arange(80).view(40, 2) % 7 % 3
+    copy = clone_with(module, {**dict(zip(names, weights, strict=True)), "num_experts": 3}, True)
+    try:
+        out = default_experts()(copy, x, chosen, scores)
+    except Exception as error:
+        raise Declined(f"they fail on a sample input ({type(error).__name__})") from None
+
+    def ours(*tensors: Tensor) -> Tensor:
+        return formula(form, chosen, *tensors, *[None] * (4 - len(names)))
+
+    if not Comparison((x, scores, *weights), (out,), Trace(())).equals(ours):
+        raise Declined("they do more than project, gate and project")
+    return replace(form, dtype=torch.float32)

@@ -1,0 +1,1 @@
+"""Projections: dense, in 4 bits, and with LoRA."""
