@@ -78,7 +78,7 @@ def test_lora_on_experts_builds_no_stack_of_deltas(kind, level, early):
 
     with Stacks():
         fused(**padded([11, 4])).loss.backward()
-    assert not any(made) and "2 take it for attention" in str(report) and not noted(report, "has no effect")
+    assert not any(made) and "with fused norms and experts" in str(report) and not noted(report, "has no effect")
     with stock.disable_adapter(), fused.disable_adapter():
         assert_close(fused(**batch()).loss, stock(**batch()).loss)
 

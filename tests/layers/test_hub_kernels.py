@@ -85,7 +85,7 @@ def test_fusion_holds_through_eval_and_train(level):
         with torch.no_grad():
             loaded.eval()(**batch())
         assert kept_bytes(loaded.train()) == kept_bytes(built)
-    assert reports[0] == reports[1] and not reports[1].notes and "2 of 2 layers" in str(reports[1])
+    assert reports[0] == reports[1] and not reports[1].notes and fused_layers(reports[1]) == (2, 2)
     assert_same_step(tiny(), loaded, **batch())
 
 

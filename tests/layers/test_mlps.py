@@ -74,7 +74,7 @@ def test_a_fused_mlp_equals_stock(name):
     stock = make().to(DEVICE)
     fused = install(FusedMlp, deepcopy(stock))
     form = fused.forward.__self__.form
-    gate, up, *_ = *form.inward[:: 1 if form.gate_first else -1], None
+    gate, up, *_ = *form.in_proj[:: 1 if form.gate_first else -1], None
     assert (gate, up, form.activation, form.gate_first, form.down) == (*expected, "c")
     for shape in ((5, 16), (2, 3, 16)):
         assert_same_module(fused, stock, 3 * torch.randn(shape, device=DEVICE))

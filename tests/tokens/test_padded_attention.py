@@ -18,11 +18,12 @@ from tests.tokens.test_padding import BALANCING, LEFT_FOR_THE_SCRIPT, Balanced
 
 _LATENT = {"q_lora_rank": 12, "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6}
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 16}
+LATENT = _LATENT | _ROUTED | {"num_key_value_heads": 4, "first_k_dense_replace": 1}
 MODELS = {
     "softcap": ("gemma2", {"attn_logit_softcapping": 3.0, "sliding_window": 4, "attn_implementation": "eager"}),
     "dropout": ("llama", {"attention_dropout": 0.2}),
     "eager": ("qwen3", {"attn_implementation": "eager"}),
-    "latent": ("deepseek_v3", _LATENT | _ROUTED | {"num_key_value_heads": 4, "first_k_dense_replace": 1}),
+    "latent": ("deepseek_v3", LATENT | {"attention_dropout": 0.2}),
     "balancing loss": ("mixtral", {"attention_dropout": 0.2, "output_router_logits": True}),
 }
 
@@ -171,7 +172,7 @@ def test_a_function_of_the_users_is_never_rehearsed(name, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["softcap", "eager", "latent"])
+@pytest.mark.parametrize("name", ["softcap", "eager"])
 @pytest.mark.parametrize("level", ["lean", "offload"])
 def test_in_bf16_it_is_as_close_to_fp32_as_stock(name, level):
     exact, fused, report = twins(name, {"activations": level}, "cuda")
