@@ -5,7 +5,6 @@ from types import ModuleType
 
 from liger_dist import _beside_apply, ops
 from liger_dist.config import Config
-from liger_dist.fuse import pickles
 from liger_dist.fuse.apply import apply, remove
 from liger_dist.fuse.apply import before_apply as _before_apply
 from liger_dist.head.distill import distill
@@ -14,7 +13,6 @@ from liger_dist.report import Report
 
 __all__ = ["Config", "Report", "apply", "distill", "logprobs", "ops", "remove"]
 
-pickles.register()
 _before_apply.append(_beside_apply.prepare)
 
 

@@ -55,8 +55,8 @@ def is_batched(tensor: torch.Tensor) -> bool:
 
 def selective_checkpoint() -> type | None:
     """The class of its dispatch mode, inside either run of a checkpoint that has a policy for what it saves."""
-    modes = dispatch_modes() if DISPATCH_MODES.value() else ()
-    return next((type(it) for it in modes[-1:] if type(it).__module__ == "torch.utils.checkpoint"), None)
+    kind = type(dispatch_modes()[-1]) if DISPATCH_MODES.value() else object
+    return kind if kind.__module__ == "torch.utils.checkpoint" else None
 
 
 def unseen_by_selective_checkpoint() -> AbstractContextManager[object]:

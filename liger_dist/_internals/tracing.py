@@ -23,7 +23,7 @@ def is_traced(*tensors: Tensor | None) -> bool:
         return modes.is_exporting() or _transformed()
     if _transformed() or modes.in_forward_ad() or _jit_tracing():
         return True
-    return has_no_values(*tensors)
+    return bool(tensors or modes.DISPATCH_MODES.value()) and has_no_values(*tensors)
 
 
 def has_no_values(*tensors: Tensor | None) -> bool:

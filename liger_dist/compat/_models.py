@@ -20,7 +20,7 @@ from liger_dist.integrations.builds import when_built
 from liger_dist.integrations.trl import has_trl_head
 from liger_dist.ops._cross_entropy import divided
 from liger_dist.patches.patch import patches_in
-from liger_dist.report import announce
+from liger_dist.report import Report, announce
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -29,21 +29,20 @@ _wanted: dict[str, Flags] = {}  # Liger's flags, by the model types to fuse when
 
 
 def fuse(model: nn.Module, flags: Flags, base: Config | None = None) -> None:
-    # TRL turns Liger's loss off for the sake of its own head. Ours takes the place of that, and drops the padding.
-    if not flags.get("cross_entropy") and any(map(has_trl_head, model.modules())):
-        flags = {name: value for name, value in flags.items() if name != "fused_linear_cross_entropy"}
-    options, left = options_for(model, flags)
-    report = apply_except(model, Config.parse(base, **options), left)
-    _honour_keywords(model)
-    if flags.get("cross_entropy"):
-        report.fused |= _install_cross_entropy(model)
+    report = apply_flags(model, flags, base)
     if any(map(path_to_head, model.modules())):
         announce(report)
 
 
-def _honour_keywords(model: nn.Module) -> None:
-    for patch in patches_in(model, FusedLoss):
-        patch.as_liger = True
+def apply_flags(model: nn.Module, flags: Flags, base: Config | None) -> Report:
+    # TRL turns Liger's loss off for the sake of its own head. Ours takes the place of that, and drops the padding.
+    if not flags.get("cross_entropy") and any(map(has_trl_head, model.modules())):
+        flags = {name: value for name, value in flags.items() if name != "fused_linear_cross_entropy"}
+    options, left = options_for(model, flags)
+    report = apply_except(model, Config.parse(base, **options), left, flags)
+    if flags.get("cross_entropy"):
+        report.fused |= _install_cross_entropy(model)
+    return report
 
 
 class _LossOfLogits(LossFunction):
@@ -123,4 +122,5 @@ def serve_flag(model: nn.Module, kernel_config: Flags | None, default: Config | 
     if kernel_config or not report_of(model):
         fuse(model, kernel_config or {}, next((it.fusion.config for it in patches_in(model, FusedLoss)), default))
     else:
-        _honour_keywords(model)
+        for patch in patches_in(model, FusedLoss):  # which then honours Liger's keywords
+            patch.fusion.liger_flags = patch.fusion.liger_flags or {}

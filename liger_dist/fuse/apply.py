@@ -41,8 +41,13 @@ from liger_dist.report import Report, announce, note, record_layer
 for _kind in pkgutil.walk_packages(blocks.__path__, f"{blocks.__name__}."):  # each registers itself
     import_module(_kind.name)
 
-_REPORT = "_liger_dist_report"
 before_apply: list[Callable[[nn.Module], None]] = []  # what the integrations do to each model
+
+
+class _Applied(Patch):
+    """Marks the module that `apply` was given."""
+
+    slot, of_model = "_liger_dist_applied", True
 
 
 def apply(model: nn.Module, config: Config | Mapping[str, Any] | bool | None = None, **options: Any) -> Report:
@@ -54,18 +59,21 @@ def apply(model: nn.Module, config: Config | Mapping[str, Any] | bool | None = N
     return apply_except(model, Config.parse(config, **options), ())
 
 
-def apply_except(model: nn.Module, config: Config, left: Container[nn.Module]) -> Report:
+def apply_except(
+    model: nn.Module, config: Config, left: Container[nn.Module], liger_flags: Mapping[str, object] | None = None
+) -> Report:
     """The norms, MLPs and experts in `left` keep their own code."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"apply takes a torch.nn.Module, not {type(model).__name__}; load the model first")
     fusion = Fusion(config, named_kernels=frozenset(kind for part in model.modules() for kind in named_kernels(part)))
+    fusion.is_applied, fusion.liger_flags = True, liger_flags
     with all_or_nothing(model), _removing(model):
         if config.enabled:
             for prepare in before_apply:
                 prepare(model)
             prepare_compiler()
             _fuse(model, fusion, left)
-    model.__dict__[_REPORT] = fusion.report
+    _Applied(model).install(fusion)
     return fusion.report
 
 
@@ -82,7 +90,6 @@ def _removing(model: nn.Module) -> Iterator[None]:
     for module in model.modules():
         for patch in patches(module)[::-1]:
             uninstall(patch)
-        module.__dict__.pop(_REPORT, None)
     yield
     if reinstated is not None:
         around_recomputes(reinstated)
@@ -90,7 +97,7 @@ def _removing(model: nn.Module) -> Iterator[None]:
 
 def report_of(model: nn.Module) -> Report | None:
     """The report of the `apply` that was called on `model` or on a part of it."""
-    return next((found for module in model.modules() if (found := module.__dict__.get(_REPORT))), None)
+    return next((patch.fusion.report for patch in patches_in(model, _Applied)), None)
 
 
 def apply_once(model: nn.Module, config: Config | None = None) -> None:

@@ -42,13 +42,8 @@ class ModelPatch(Patch):
         if is_hf_model(model):
             watch_packed_rows()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"layers": list(filter(Patch.has_module, self.layers))}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"readers": Readers()})
-        if is_hf_model(self.module):
-            watch_packed_rows()
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"readers": Readers(), "layers": list(filter(Patch.has_module, self.layers))}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.removed or is_exporting():

@@ -54,7 +54,6 @@ class FusedLoss(Patch):
     part = "loss"
     of_model = True
     unreached = "the forward never calls the head; a trainer may have put a fused loss of its own there"
-    as_liger = False  # whether it was patched under Liger's names, so that a call's `Keywords` are honoured
 
     def __init__(self, model: nn.Module, path: tuple[str, ...]) -> None:
         super().__init__(model)
@@ -126,6 +125,11 @@ class FusedLoss(Patch):
         wanted = self.skips_logits() and torch.is_grad_enabled() and "labels" in self.names[len(args) :] and as_dict
         flat = any(not isinstance(it, nn.Parameter) or "Flat" in type(it).__name__ for it in _head_weights(self))
         return bool(wanted and LOSS_FUNCTION and has_stock_loss(self.module) and not flat)
+
+    @property
+    def as_liger(self) -> bool:
+        """Whether it was patched under Liger's names, so that a call's `Keywords` are honoured."""
+        return self.fusion.liger_flags is not None
 
     def _acts(self) -> bool:
         """One that is only lent to a request leaves the calls of other threads alone."""

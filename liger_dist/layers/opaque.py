@@ -11,7 +11,6 @@ from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from liger_dist._internals.modules import descendants, parameters
 from liger_dist._internals.peft import LORA, LORA_ON_PARAMETER, kind_name
@@ -93,8 +92,11 @@ def check_own_call(child: ChildCall, form: CallForm, fusion: Fusion, weights: Ca
 
 
 def takes_mask(child: ChildCall, form: CallForm) -> bool:
-    given = tree_leaves(fill((child.args, child.kwargs), (*form.kinds, None)), lambda it: type(it) is MaskKind)
-    return MaskKind in map(type, given)
+    def has_mask(value: object) -> bool:
+        items = value.values() if type(value) is dict else value if type(value) in (tuple, list) else ()
+        return type(value) is MaskKind or any(map(has_mask, items))  # type: ignore[arg-type]
+
+    return has_mask(fill((child.args, child.kwargs), (*form.kinds, None)))
 
 
 class _CallTrial(Trial):

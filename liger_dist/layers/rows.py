@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from liger_dist._home import home, is_library
 from liger_dist._internals.autograd import needs_order
 from liger_dist._internals.modules import descendants
 from liger_dist._internals.parallel import is_tensor_parallel
@@ -18,8 +19,9 @@ from liger_dist.layers.opaque import check_own_call, takes_mask
 from liger_dist.layers.plan import blocks_in_any, sublayers_of
 from liger_dist.patches.fused import check_own_code
 from liger_dist.patches.patch import Fusion, Patch
+from liger_dist.probe.code import features
 from liger_dist.probe.dataflow import Argument
-from liger_dist.probe.tokenwise import check_weights
+from liger_dist.probe.tokenwise import check_tokenwise, check_weights
 from liger_dist.report import Declined, starred
 from liger_dist.state.guard import outcome_of
 
@@ -38,6 +40,8 @@ def rows_needed(patch: Patch, form: CallForm, weights: Callable[[], Weights]) ->
 
     def need(calls: Sequence[ChildCall], check: Callable[[], None]) -> NeedsRows | None:
         reason = outcome_of(check)
+        if reason and form.drops_padding and (refusal := outcome_of(_check_projections, calls, weights)):
+            raise refusal.within(place)
         return NeedsRows(reason.within(place), any(takes_mask(it, form) for it in calls)) if reason else None
 
     with children_muted(layer):
@@ -60,6 +64,13 @@ def _check_unobserved(patch: Patch) -> None:
         raise Declined("its weights are split among ranks, which would all have to drop it", "pack the rows")
     check_own_code(inside, patch.fusion)
     check_weights(inside)
+
+
+def _check_projections(calls: Sequence[ChildCall], weights: Callable[[], Weights]) -> None:
+    """One of a user's own may have a scale for its whole input, which would then see what stands at the padding."""
+    for module in (module for child in calls for module in descendants(child.module)):
+        if (sizes := features(module)) and not is_library(home(type(module).forward)):
+            check_tokenwise(module, sizes[0], weights)
 
 
 def _check_sublayer(sublayer: SublayerForm, form: CallForm, fusion: Fusion, weights: Callable[[], Weights]) -> None:

@@ -21,7 +21,7 @@ _NOTHING = nullcontext()
 
 def on_triton(x: Tensor) -> bool:
     """Whether `x` goes to the Triton kernels. They compute in fp32, so float64 always takes the PyTorch path."""
-    return x.dtype in KERNEL_DTYPES and (x.is_cuda or runs_kernels(x))
+    return x.dtype in KERNEL_DTYPES and (x.is_cuda or (x.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"))
 
 
 def runs_kernels(x: Tensor) -> bool:

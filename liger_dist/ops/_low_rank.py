@@ -57,19 +57,24 @@ def multiply(kind: Literal["shrink", "collect", "expand", "sum"], jobs: Sequence
     for wide, low, matrix, _, _, form in jobs if fits else ():
         dense = wide.is_contiguous() and low.is_contiguous() and matrix.is_contiguous()
         fits = fits and dense and (form.rank <= _MOST_RANK or form.threshold > 0)
-    if not fits:
-        for index, job in enumerate(jobs):
-            _multiply(kind, job, first, add=kind == "sum" and index > 0)
+    if fits:
+        module = kernels("low_rank")
+        for start in range(0, len(jobs), module.SLOTS):
+            module.run(kind, jobs[start : start + module.SLOTS], first, kind == "sum" and start > 0)
         return
-    module = kernels("low_rank")
-    for start in range(0, len(jobs), module.SLOTS):
-        module.run(kind, jobs[start : start + module.SLOTS], first, kind == "sum" and start > 0)
+    for index, (wide, low, matrix, seed, factor, (_, rank, offset, tall, threshold)) in enumerate(jobs):
+        low, matrix, add = low[:, offset : offset + rank], matrix if tall else matrix.T, kind == "sum" and index > 0
+        matrix = matrix if kind == "collect" else matrix.to(wide.dtype)
+        if threshold or kind == "collect":
+            _in_steps(kind, wide, low, matrix, factor, Dropout(first, seed, threshold), add)
+        elif kind == "shrink":
+            low.addmm_(wide, matrix, beta=0, alpha=factor)
+        else:
+            wide.addmm_(low, matrix.T, beta=int(add), alpha=factor)
 
 
-def _multiply(kind: str, job: LowRankJob, first: int, add: bool) -> None:
-    wide, low, matrix, seed, factor, (width, rank, offset, tall, threshold) = job
-    low, matrix = low[:, offset : offset + rank], matrix if tall else matrix.T
-    matrix = matrix if kind == "collect" else matrix.to(wide.dtype)
+def _in_steps(kind: str, wide: Tensor, low: Tensor, matrix: Tensor, factor: float, dropout: Dropout, add: bool) -> None:
+    (first, seed, threshold), width = dropout, len(matrix)
     # So few rows at a time that the hash's integers stay small beside the wide matrix.
     step = max(min(2**20 // width, len(wide) // 16), 2**10 // width, 1) if threshold else max(len(wide), 1)
     total = (
@@ -83,10 +88,8 @@ def _multiply(kind: str, job: LowRankJob, first: int, add: bool) -> None:
             add_product(low[rows], dropped(wide[rows], *mask), matrix, True, factor)
         elif kind == "collect":
             add_product(total, dropped(wide[rows], *mask).T, low[rows], start == 0, factor)
-        elif threshold:
-            (wide[rows] if add else wide[rows].zero_()).add_(dropped(low[rows] @ matrix.T, *mask), alpha=factor)
         else:
-            add_product(wide, low, matrix.T, not add, factor)
+            (wide[rows] if add else wide[rows].zero_()).add_(dropped(low[rows] @ matrix.T, *mask), alpha=factor)
     if total is not matrix:
         matrix.copy_(total)
 

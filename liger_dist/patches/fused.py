@@ -44,8 +44,8 @@ class FusedModule(Patch):
         self.bypassed = dict(inside)
         self._probe_guard = self._new_probe_guard()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_probe_guard": None}
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"_probe_guard": None}
 
     @classmethod
     def of(cls, module: nn.Module) -> Self | None:

@@ -1,26 +1,28 @@
 """Stand in for the forward of one module instance, stay there, and go again.
 
-A patch holds nothing of a call, and its module only weakly: threads share it, and `del model` frees the weights at once.
+A patch holds nothing of a call, and its module only weakly: threads share it, and `del model` frees the weights.
 """
 
 import copy
 import inspect
+import sys
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from types import CodeType
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Self, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import nn
 
 from liger_dist._internals.modules import PARKED, READ_BY_PLANS, REPLICATE, forward_slot
 from liger_dist._internals.transformers import runs_default_kernel
-from liger_dist.config import Config
+from liger_dist.config import Config, entry_for
 from liger_dist.patches.strict import Failure, is_enforced, refusal
 from liger_dist.probe.stacks import outside_layers
 from liger_dist.report import Report, explain, note, starred, withdraw
@@ -39,6 +41,8 @@ class Fusion:
     config: Config = field(default_factory=Config)
     report: Report = field(default_factory=Report)
     named_kernels: frozenset[str] = frozenset()  # the kinds of layer for which the user has chosen a hub kernel
+    is_applied: bool = False  # or else a patch is only lent, or waits for a first step
+    liger_flags: Mapping[str, object] | None = None  # if it was applied under Liger's names
     patches: "list[weakref.ref[Patch]]" = field(default_factory=list)
     failures: dict[str, list[Failure]] | None = None  # by module, while `apply` runs, which raises them all at once
     warmed_up: set[object] = field(default_factory=set)  # the parts whose kernels have been compiled ahead
@@ -47,6 +51,11 @@ class Fusion:
 
     def __post_init__(self) -> None:
         self.by_key[self.key] = self
+
+    def options(self) -> dict[str, object]:
+        """All that a pickle holds of it, as plain data. `_pickles.reopen` reads that."""
+        flags = None if self.liger_flags is None else dict(self.liger_flags)
+        return {"format": 1, "options": entry_for(self.config), "liger_flags": flags}
 
     def displaced(self) -> "list[Patch]":
         """The patches that are not what their module's slot holds. This runs in each call, so it calls nothing."""
@@ -80,13 +89,14 @@ class Fusion:
         return any(patch is not None and patch.has_module() and patch.module.training for patch in patches)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fusion, (self.config, self.report, self.named_kernels)  # the copies of the patches enlist themselves
+        # For `deepcopy`. The copies of the patches enlist themselves.
+        return Fusion, (self.config, self.report, self.named_kernels, self.is_applied, self.liger_flags)
 
 
 class Patch:
     """A function that lives in one module's `__dict__`, under the name `slot`, where it shadows the class's.
 
-    It is an object and no closure, so that `deepcopy` and pickle bind the copy's forward to the copy.
+    It is an object and no closure, so that `deepcopy` binds the copy's forward to the copy.
     """
 
     slot = "forward"
@@ -104,13 +114,30 @@ class Patch:
         self.reference, self._token = weakref.ref(module), uuid.uuid4()
         self._watch, self._recompute_watch = Watch(), Watch()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"reference": self.module}
+    def _state(self) -> dict[str, Any]:
+        """What a copy takes over."""
+        return vars(self) | {"reference": self.module, "_watch": None, "_recompute_watch": None}
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        memo[id(self)] = other = object.__new__(type(self))
+        return other._restore(copy.deepcopy(self._state(), memo))
+
+    def _restore(self, state: dict[str, Any]) -> Self:
+        vars(self).update(state, reference=weakref.ref(state["reference"]), _watch=Watch(), _recompute_watch=Watch())
+        self.fusion.patches.append(weakref.ref(self))
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """A pickle meets a patch only inside somebody's wrapper round it, which then gets what the patch covered."""
+        return (
+            (partial, (self.previous,))
+            if self.previous
+            else (partial, (getattr(type(self.module), self.slot), self.module))
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, reference=weakref.ref(state["reference"]))
-        self.fusion.patches.append(weakref.ref(self))
-        vars(self.module).setdefault(_REDUCE, self._reduce_module)
+        """Only the pickles of older releases hold patches."""
+        import_module("liger_dist._old_pickles").migrate(self, state)
 
     @property
     def module(self) -> nn.Module:
@@ -242,16 +269,20 @@ class Patch:
     def _stock_replica(self) -> nn.Module:
         """`nn.DataParallel` copies a module's `__dict__`, and a patch in it would use the original's weights."""
         replica = getattr(type(self.module), REPLICATE)(self.module)
-        state = vars(replica)
-        del state[REPLICATE], state[_REDUCE]
-        for patch in state.pop(_LIST, [])[::-1]:
-            _vacate(replica, patch, None if patch.slot == "forward" else patch.previous)
+        _make_stock(replica, vars(replica), keeps_forward=False)
         return replica
 
     def _reduce_module(self, protocol: int) -> tuple[Any, ...]:
-        """`copy.copy` shares the entries of a module's `__dict__`, and a patch among them would run the original."""
-        make, arguments, *rest = cast(tuple[Any, ...], type(self.module).__reduce_ex__(self.module, protocol))
-        return _blank_copy, (make, arguments), *rest
+        """A copy gets patches of its own. A pickle gets the stock module and, of a whole model, its options."""
+        module = self.module
+        make, arguments, state, *rest = cast(tuple[Any, ...], type(module).__reduce_ex__(module, protocol))
+        if sys._getframe(1).f_globals.get("__name__") == "copy":  # `copy.copy` has no other way to an instance
+            return _blank_copy, (make, arguments), state, *rest
+        options = [it.fusion.options() for it in patches(module) if it.of_model and it.fusion.is_applied]
+        _make_stock(module, state := dict(state), keeps_forward=True)
+        if not options:
+            return make, arguments, state, *rest
+        return make, arguments, (state, options[0]), None, None, import_module("liger_dist._pickles").reopen
 
 
 def _not_fused(name: str, reason: str) -> str:
@@ -274,9 +305,7 @@ def _fill_copy(module: nn.Module, state: dict[str, Any]) -> None:
     )
     if not shared:
         return
-    copies = [copy.copy(patch) for patch in shared]
-    for patch in copies:
-        patch.reference = weakref.ref(module)
+    copies = [object.__new__(type(patch))._restore(patch._state() | {"reference": module}) for patch in shared]
 
     def rebound(entry: object) -> object:
         return next((new.entry for old, new in zip(shared, copies, strict=True) if entry == old.entry), entry)
@@ -358,11 +387,17 @@ def uninstall(patch: Patch) -> None:
         del state[_LIST]
         state.pop(REPLICATE, None)
         state.pop(_REDUCE, None)
-    _vacate(module, patch, patch.previous)
+    _vacate(module, state, patch, patch.previous)
 
 
-def _vacate(module: nn.Module, patch: Patch, previous: Any) -> None:
-    state = vars(module)
+def _make_stock(module: nn.Module, state: dict[str, Any], keeps_forward: bool) -> None:
+    """Take the patches out of a copy of a module's `__dict__`. A forward that they cover is bound to the original."""
+    del state[REPLICATE], state[_REDUCE]
+    for patch in state.pop(_LIST)[::-1]:
+        _vacate(module, state, patch, patch.previous if keeps_forward or patch.slot != "forward" else None)
+
+
+def _vacate(module: nn.Module, state: dict[str, Any], patch: Patch, previous: object) -> None:
     for place in (patch.slot, *PARKED):
         if state.get(place) != patch.entry:
             continue

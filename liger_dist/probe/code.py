@@ -55,7 +55,8 @@ def _settings(owner: Any, names: frozenset[str], depth: int) -> Iterator[tuple[s
     for name in sorted(names & state.keys()):
         value = state[name]
         if isinstance(value, _PLAIN):
-            yield name, copy(getattr(owner, name))  # a config may map the name to another
+            is_alias = name in getattr(type(owner), "attribute_map", ())  # in a config
+            yield name, copy(getattr(owner, name) if is_alias else value)
         elif isinstance(value, Tensor) or name not in vars(owner):
             continue
         elif callable(value):

@@ -130,13 +130,15 @@ def check_causal(layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, ar
         with torch.random.fork_rng(devices=[]), _Without(_COUNTING, noise=False):  # the same dropout each time
             return [copy(x, *args, **kwargs)]
 
-    copy, counts = _clone(weights, layer), real.flip(1).cumsum(1).flip(1) > 0
-    first, second = (sample(x.shape, seed).detach() for seed in range(2))
+    # A maximum over all tokens may lie among those that count. So one run has few of them, and spikes in the others.
+    copy, to_the_last, few = _clone(weights, layer), real.flip(1).cumsum(1).flip(1) > 0, torch.zeros_like(real)
+    few[0, :2], (first, second) = True, (sample(x.shape, seed).detach() for seed in range(2))
     with probing(guard := Guard(layer.modules(), calls=False)):
-        inputs = (first.where(counts[..., None], rest) for rest in (first, second))
-        runs = [_run(Followed(copy, guard.foreign), forward, each, counts) for each in inputs]
-    if not all(map(torch.equal, *runs)):
-        raise Declined(_MIXES)
+        for counts, rest in ((to_the_last, second), (few, second**5)):
+            inputs = first, first.where(counts[..., None], rest)
+            runs = [_run(Followed(copy, guard.foreign), forward, each, counts) for each in inputs]
+            if not all(map(torch.equal, *runs)):
+                raise Declined(_MIXES)
 
 
 def _run(followed: Followed, forward: Callable[[Tensor], list[Tensor]], x: Tensor, picked: Tensor) -> list[Tensor]:

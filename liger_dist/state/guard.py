@@ -185,9 +185,6 @@ class Watch:
     def __init__(self) -> None:
         self._guards: list[Guard] = []
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Watch, ()  # a copy of the model has modules of its own
-
     def current(self, build: Callable[[], Guard], exact: bool = True) -> Guard:
         """One that holds or, unless it must be `exact`, one that `still_reaches`."""
         guards = self._guards

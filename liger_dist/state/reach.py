@@ -223,6 +223,8 @@ class Reach:
             if users and not _is_empty(cell):
                 self.cells.append((cell, "cell_contents"))
                 self._visit(cell.cell_contents, variable, True)
+            elif not _is_empty(cell) and isinstance(cell.cell_contents, FunctionType):  # as hub kernels wrap RoPE
+                self._visit(cell.cell_contents, variable, by_user)
 
     def _visit_globals(
         self, scope: dict[str, object], names: Collection[str], attributes: Collection[str], users: bool, met: set[int]

@@ -1,15 +1,16 @@
 """The token layout of one call of a trunk: its documents, and the positions that are dropped before the layers."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from liger_dist._internals.autograd import Context
+from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist.ops._attention import Documents
 from liger_dist.report import Declined, looked_at
 from liger_dist.tokens.cache import DeferredCache, Update, is_cache
@@ -151,8 +152,10 @@ class TokenLayout:
         """A layer's arguments for the kept tokens. Layers that are given the same ones share the result."""
         if (known := self._joined.get(key := (*map(id, values),))) is not None:
             return known[1]
-        joined = (*map(self._join, values),)
-        if self.rules is not None and not any(getattr(it, "requires_grad", False) for it in tree_leaves(values)):
+        with unseen_by_selective_checkpoint():  # which expects the same ops in both of its runs
+            joined = (*map(self._join, values),)
+        items = chain.from_iterable(it if type(it) is tuple else (it,) for it in values)
+        if self.rules is not None and not any(type(it) is Tensor and it.requires_grad for it in items):
             self._joined[key] = values, joined  # which keeps their ids from being given out again
         return joined
 

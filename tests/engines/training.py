@@ -178,8 +178,8 @@ def our_update(engine_name, case, device):
     if case.variant == "rank 0 repeats" and dist.get_rank() == 0:  # as `fit` may choose
         options["activations"] = "layer"
     options |= {"norm": "no norm" not in case.variant, "loss_scratch_mib": 0.005}
-    # In these two something is meant to run unfused. In the others `strict` shows that nothing does.
-    strict = case.variant not in ("rank 0 watches", "rank 0 pads")
+    # A hook, and attention with a softcap, are meant to cost a fast path. In the other cases `strict` shows that nothing does.
+    strict = case.variant != "rank 0 watches" and case.kind != "gemma2"
     engine = Engine(engine_name, model, device, options | {"strict": strict}, ACCUMULATION)
     if case.variant == "rank 0 watches" and dist.get_rank() == 0:  # as a logger does
         for module in model.model.layers[0].modules():
@@ -190,7 +190,9 @@ def our_update(engine_name, case, device):
             engine.backward_and_step(loss * dist.get_world_size())
     assert case.variant != "own projection" or "not in tiles" not in str(report_of(model)), report_of(model)
     if "lora" in case.variant:
-        assert re.search("2 of 2 layers take|2 take it for attention", str(report_of(model))), report_of(model)
+        assert re.search(r"2 x \w+ runs \w+( and \w+ fused$| fused, .* experts$)", str(report_of(model)), re.M), (
+            report_of(model)
+        )
     assert not noted(report_of(model), "lm_head"), report_of(model)
     assert case.variant != "rank 0 pads" or not noted(report_of(model), "unpad"), report_of(model)
     # ZeRO-3 ties a weight that is read outside its module to the caller, and then holds it whole for all of that call.

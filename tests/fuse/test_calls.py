@@ -1,6 +1,7 @@
 """Nothing of a call lives on the model: threads, nested calls, `del`, `remove` at any moment, and old pickles."""
 
 import gc
+import io
 import pickle
 import shutil
 import subprocess
@@ -14,11 +15,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import liger_dist
+from liger_dist import compat
+from liger_dist._pickles import reopen
 from liger_dist.config import LEVELS
 from liger_dist.fuse.apply import report_of
+from tests.checks import fused_nodes
 from tests.compare import assert_close
 from tests.engines.support import ROOT, environment
-from tests.support import assert_same_step, batch, noted, padded, pair, step, tiny
+from tests.support import assert_same_step, batch, noted, padded, pair, step, tiny, with_lora
 
 ALL_LEVELS = (*LEVELS, "fit")
 
@@ -138,38 +142,94 @@ def test_remove_during_forward(level, where):
 
 
 PICKLE = """
-import pickle, sys, torch, transformers, liger_dist
+import pickle, sys, peft, torch, transformers, liger_dist
+from liger_dist import compat
 assert liger_dist.__file__.startswith(sys.argv[1])
 models, ids = [], torch.arange(8).view(2, 4)
-for options in ({}, {"activations": "fit", "loss": False}, {"activations": "keep", "loss": False}):
-    models.append(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], use_kernels=False).train())
-    liger_dist.apply(models[-1], options)
-    models[-1](ids, (ids < 7).long(), labels=ids)
+for options in ({}, {"activations": "fit", "loss": False}, {"activations": "keep", "loss": False}, "liger", "lora"):
+    model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], use_kernels=False).train()
+    if options == "liger":
+        compat.apply_liger_kernel_to_mixtral(model=model, cross_entropy=True, fused_linear_cross_entropy=False)
+    elif options == "lora":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+        model.get_base_model()._set_gradient_checkpointing()
+        liger_dist.apply(model, activations="layer")
+    else:
+        liger_dist.apply(model, options)
+    model(input_ids=ids, attention_mask=(ids < 7).long(), labels=ids)
+    models.append(model)
 pickle.dump(models, open(sys.argv[1] + "/models", "wb"))
 """
 
 
 @pytest.mark.parametrize("release", ["97021d2", "d87a00b"])
-def test_a_model_that_a_release_pickled_opens_and_trains(release, tmp_path, capfd):
+def test_a_model_that_a_release_pickled_opens_and_trains(release, tmp_path):
     archive = shutil.which("git") and subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
     if not archive or archive.returncode:
         pytest.skip("needs the history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
     tiny("mixtral").save_pretrained(tmp_path)
     subprocess.run([sys.executable, "-c", PICKLE, tmp_path], cwd=tmp_path, env=environment(), check=True)
-    for model, level in zip(pickle.loads((tmp_path / "models").read_bytes()), ("lean", "fit", "keep"), strict=True):
-        if (release, level) == ("97021d2", "keep"):  # it left nothing on the model itself that could fuse it anew
-            assert_same_step(tiny("mixtral"), model, **batch())
-            assert "call `liger_dist.apply` on it" in capfd.readouterr().err
-            liger_dist.apply(model, activations=level, loss=False)
-        for inputs in (batch(), padded([11, 4])):
-            assert_same_step(tiny("mixtral"), model, **inputs)
-        report = report_of(model)
-        assert (
-            report.activations == level
-            and "runs MixtralAttention fused" in str(report)
-            and not noted(report, "unfused")
+    models = pickle.loads((tmp_path / "models").read_bytes())
+    for model, level in zip(models, ("lean", "fit", "keep", "lean", "layer"), strict=True):
+        stock = (
+            tiny("mixtral")
+            if level != "layer"
+            else with_lora(tiny("mixtral"), r=8, lora_alpha=8, target_modules=["q_proj"])
         )
-        assert bool(noted(report, '"unpad" has no effect')) == (level != "lean")
+        stock.load_state_dict(model.state_dict()) if level == "layer" else None
+        for inputs in (batch(), padded([11, 4])):
+            assert_same_step(stock, model, **inputs)
+        assert fused_nodes(model(**batch()).loss)
+        if (release, level) != ("97021d2", "keep"):  # of which it stored no options
+            report = report_of(model)
+            assert report.activations == level and "runs MixtralAttention fused" in str(report)
+            assert ("loss_function" in report.fused) == (model is models[3]) and not noted(report, "unfused")
+        assert names_in(pickle.dumps(model)) <= {"liger_dist._pickles reopen", "liger_dist.report Report"}
         liger_dist.remove(model)
         assert not any("forward" in vars(module) for module in model.modules())
+
+
+def names_in(stored):
+    """Those of ours that a pickle needs."""
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.update([f"{module} {name}"] * module.startswith("liger_dist"))
+            return super().find_class(module, name)
+
+    found = set()
+    Noting(io.BytesIO(stored)).load()
+    return found
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "cohere"])
+@pytest.mark.parametrize("how", ["apply", "lora", "liger", "wrapped"])
+def test_a_pickle_holds_the_model_and_its_options_and_none_of_our_classes(kind, how):
+    stock, model = (with_lora(tiny(kind)) if how == "lora" else tiny(kind) for _ in range(2))
+    if how == "liger":
+        compat.apply_liger_kernel_to_llama(model=model, rms_norm=False, layer_norm=False)
+    else:
+        liger_dist.apply(model, activations="mlp", rope=False)
+    if how == "wrapped":
+        model.model.norm.forward = partial(model.model.norm.forward)
+    step(model, **padded([11, 4]))
+    stored = pickle.dumps(model)
+    assert names_in(stored) == {"liger_dist._pickles reopen"}
+    opened = pickle.loads(stored)
+    assert_same_step(stock, opened, **padded([11, 4]))
+    assert report_of(opened) == report_of(model) or (how == "wrapped" and "model.norm" in report_of(opened).skipped)
+    assert_same_step(stock, model, **padded([11, 4]))
+
+
+def test_a_part_of_a_model_pickles_as_stock_and_a_later_format_is_refused():
+    model = pair()[1]
+    assert not names_in(pickle.dumps(model.model.layers[0]))
+    assert report_of(pickle.loads(pickle.dumps(model.model))).fused
+    with pytest.raises(ValueError, match="format 2, by a later liger-dist; upgrade"):
+        reopen(tiny(), ({}, {"format": 2}))
+
+
+def test_the_migration_is_loaded_only_for_an_older_pickle():
+    script = "import sys, liger_dist; assert not {'liger_dist._old_pickles', 'liger_dist._pickles'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], env=environment(), check=True)

@@ -242,4 +242,4 @@ def test_going_back_and_forth_between_modes_and_adapters_builds_no_guard(kind, l
     as_dpo_with_an_evaluation(5), as_dpo_with_an_evaluation(6)
     monkeypatch.setattr(guard, "Reach", None)
     as_dpo_with_an_evaluation(7)
-    assert bool(noted(report, '"unpad" has no effect')) == (kind == "phi")
+    assert not noted(report, '"unpad" has no effect')

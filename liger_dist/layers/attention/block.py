@@ -48,7 +48,7 @@ class AttentionBlock(Step):
             fused_patch(form.module, FusedRope, planning.config)
         check_bypass(form.module)
         self.qkv, self.rest = QkvProjection(form, pre, in_proj, planning), rest
-        self._module, self._update = weakref.ref(form.module), form.update and tuple(form.update)
+        self._module, self._update = weakref.ref(form.module), tuple(form.update or ())
         (registry, choice), args, kwargs = form.attend
         self._function, self._arguments = registry.get_interface(*choice), (args, kwargs)
 
@@ -92,15 +92,15 @@ class AttentionBlock(Step):
         if self.qkv.weights.gathers or self.rest.weights.gathers:
             return None
         step = copy(self)
-        step._update, step._has_documents, step._arguments = None, False, ((), {})
+        step._update, step._has_documents, step._arguments = (), False, ((), {})
         step._function = lambda module, q, k, v: (q.transpose(1, 2), None)
         return step
 
     def run(self, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> Tensor:
-        tables, update, (args, options) = fill((self._tables, self._update, self._arguments), call.values)
+        tables, args, options, *update = fill((self._tables, *self._arguments, *self._update), call.values)
         with policy.no_attention():
             x, q, k, v = self.qkv.apply(call.weights, policy, x, *(self._widen(tables) if self._widen else tables))
-        if update is not None:
+        if update:
             k, v = update[0].update(k, v, *update[1], **update[2])
         function: AttentionFunction = (
             partial(within_documents, policy, self._function) if self._has_documents else self._function
@@ -116,7 +116,7 @@ class AttentionBlock(Step):
             cast(nn.Module, self._module()),
             HeadsShape(qkv.widths[0], sum(qkv.widths), qkv.widths[0] // qkv.size),
         )
-        part = attention_cost(module, getattr(module, "config", None), shape, precision, described=True)
+        part = attention_cost(module, getattr(module, "config", None), shape, precision)
         return replace(
             part,
             kept=part.kept + in_proj.kept + out_proj.kept + sum(qkv.widths[: len(qkv.norms)]) * precision.compute,

@@ -7,6 +7,7 @@ from torch import nn
 
 from liger_dist._internals.transformers import attention_implementation
 from liger_dist._types import ModelConfig
+from liger_dist.layers.attention.form import calls_attention
 from liger_dist.memory.cost import Part, Precision, Scores
 
 
@@ -18,9 +19,7 @@ class HeadsShape(NamedTuple):
     heads: int
 
 
-def attention_cost(
-    module: nn.Module, config: ModelConfig, shape: HeadsShape, precision: Precision, described: bool = False
-) -> Part:
+def attention_cost(module: nn.Module, config: ModelConfig, shape: HeadsShape, precision: Precision) -> Part:
     """Of what attends, from q, k and v to the output, in whichever implementation `config` names."""
     (queries, projected, heads), size = shape, precision.compute
     repeated = max(3 * queries - projected, 0)
@@ -42,7 +41,7 @@ def attention_cost(
         scores = Scores(heads * 4 * (1 + 2 * dropout), heads * 8, 0, 0, window, 12 * queries - projected * size)
     else:
         scores = Scores(0, 0, size, repeated * size, window)
-    exact = described and not dropout and not getattr(config, "attn_logit_softcapping", None)
+    exact = calls_attention(module) and not dropout and not getattr(config, "attn_logit_softcapping", None)
     within = exact and (implementation == "sdpa" or (implementation == "eager" and hasattr(module, "sinks")))
     blocks = (
         0 if precision.cuda and size < 4 else 8 * heads + 10

@@ -150,15 +150,18 @@ class Adapted(Projection):
                 weights[it.a], weights[it.b] = it.adapter.matrices(needs_input_grad)
 
     def _with_a(self, run: Run, wide: Tensor, lora: Tensor) -> list[LowRankJob]:
-        weights, seed = run.weights, run.seed
-        return [
-            LowRankJob(wide, lora, weights[it.a], seed and seed ^ it.salt, 1 / it.kept_share, it.with_a)
-            for it in self.terms
-        ]
+        jobs, seed = [], run.seed
+        for it in self.terms:
+            jobs.append(
+                LowRankJob(wide, lora, run.weights[it.a], seed and seed ^ it.salt, 1 / it.kept_share, it.with_a)
+            )
+        return jobs
 
     def _with_b(self, run: Run, wides: Sequence[Tensor], lora: Tensor) -> list[LowRankJob]:
-        weights = run.weights
-        return [LowRankJob(wides[it.output], lora, weights[it.b], 0, it.adapter.scale, it.with_b) for it in self.terms]
+        jobs = []
+        for it in self.terms:
+            jobs.append(LowRankJob(wides[it.output], lora, run.weights[it.b], 0, it.adapter.scale, it.with_b))
+        return jobs
 
     def prepare(self, run: Run, rows: Tensor, first: int = 0) -> Tensor:
         lora = rows.new_empty(rows.shape[0], self.rank)
