@@ -2,4 +2,4 @@
 
 from liger_dist_kernels import cache
 
-cache.settle()
+cache.choose_folder()

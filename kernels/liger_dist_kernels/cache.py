@@ -17,7 +17,7 @@ from triton import knobs
 _NETWORKED = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "glusterfs", "fuse.")
 
 
-def settle() -> None:
+def choose_folder() -> None:
     """Leave the folder as it is, unless it is shared between hosts or can't be used."""
     given = folder = Path(knobs.cache.dir)
     if _networked(given) and given.name != socket.gethostname():

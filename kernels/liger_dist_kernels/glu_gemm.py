@@ -103,7 +103,7 @@ def _drop(data: gl.tuple, product: gl.tensor, top: gl.tensor, n: gl.tensor) -> g
 
 
 @gluon.jit(do_not_specialize=["down", "across", "steps", "low_steps", "first", "seed"])
-def _carry_back(
+def _input_gradient(
     drawn: gl.tensor,
     grad: gl.tensor,
     weight: gl.tensor,
@@ -167,7 +167,7 @@ def project(
     _launch(_project, tokens, (*operands, *results, *_walk(tokens, more, out.shape[1], _WIDTH.value)), activation)
 
 
-def carry_back(
+def input_gradient(
     grad: Tensor,
     weight: Tensor,
     factor: float,
@@ -186,7 +186,7 @@ def carry_back(
     operands = map(described, (grad, weight, *(more or (None, None))), (SIDE.value,) * 4, widths)
     squares, walk = map(described, (*projected, *results)), _walk(grad, more, weight.shape[1], COLUMNS.value)
     *mask, threshold = dropout or (0, 0, 0)
-    _launch(_carry_back, grad, (*operands, *squares, *walk, float(factor), *mask), activation, THRESHOLD=threshold)
+    _launch(_input_gradient, grad, (*operands, *squares, *walk, float(factor), *mask), activation, THRESHOLD=threshold)
 
 
 def _walk(left: Tensor, more: Sequence[Tensor], width: int, across: int) -> tuple[int, ...]:

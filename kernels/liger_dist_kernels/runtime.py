@@ -76,7 +76,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
 
 
 class Launch:
-    """A call of `launch` in which all is settled but the tensors, which come first in the kernel's signature.
+    """A call of `launch` in which all is fixed but the tensors, which come first in the kernel's signature.
 
     Only their types and addresses are looked at again, which halves the host's time. A call's `own` numbers follow
     them. The kernel must annotate those as `tl.int64`, and not be specialised on them.

@@ -12,7 +12,7 @@ from liger_dist.nn import GeGLU, SwiGLU
 from liger_dist.ops._glu import Activation
 from liger_dist.ops._norm import Cast, layer_settings, rms_settings
 from liger_dist.ops._rare.mlp import Scales, scaled_glu
-from liger_dist.ops._rare.norms import spending_norm
+from liger_dist.ops._rare.norms import donating_norm
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -40,11 +40,11 @@ def liger_rms_norm(
     """`in_place` allows backward to overwrite the incoming gradient, which ours never does."""
     if W is not None and hasattr(X, "full_tensor") and not hasattr(W, "full_tensor"):
         X = X.full_tensor()  # a DTensor beside a plain weight
-    return spending_norm(X, W, None, rms_settings(X, W, eps, offset, cast_of(casting_mode))).to(X.dtype)
+    return donating_norm(X, W, None, rms_settings(X, W, eps, offset, cast_of(casting_mode))).to(X.dtype)
 
 
 def liger_layer_norm(X: Tensor, W: Tensor, B: Tensor | None, eps: float) -> Tensor:
-    return spending_norm(X, W, B, layer_settings(X, W, B, eps))
+    return donating_norm(X, W, B, layer_settings(X, W, B, eps))
 
 
 def liger_fused_add_rms_norm(

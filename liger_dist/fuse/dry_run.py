@@ -1,4 +1,4 @@
-"""Run a weightless clone of a model on a tiny batch, with stubs for its layers and its head, to learn what its own code allows.
+"""Run a weightless clone of a model on a tiny batch, with stubs for its layers and head, to learn what its code allows.
 
 Its layers may be given a stand-in for a mask only if the code round them just passes masks on. Padding may be dropped
 only if the call then has the results and the gradients that it has with the padding, and keeps nothing on the side.
@@ -44,7 +44,7 @@ _COUNTS = ("num_items_in_batch", "max_length_q", "max_length_k")
 
 
 def form_of(arguments: Kwargs) -> tuple[Hashable, ...]:
-    """All of a call that a rehearsal depends on."""
+    """All of a call that a dry run depends on."""
 
     def kind(name: str, value: object) -> object:
         if isinstance(value, Tensor):
@@ -144,7 +144,7 @@ class _DryRun:
                     module.register_forward_hook(partial(self._returns, name))
             copy.get_submodule(self.place).register_forward_hook(self._after_trunk)
             with torch.random.fork_rng(devices=[]), Followed(copy, self._guard.foreign) as followed:
-                self._followed: Any = weakref.proxy(followed)  # it holds the twin, which holds this
+                self._followed: Any = weakref.proxy(followed)  # it holds the clone, which holds this
                 returned = self._results(copy(**_tiny(arguments) | _no_cache(copy)))
         except Declined:
             raise

@@ -223,7 +223,7 @@ class Trunk(Layers):
             raise Declined("the experts run in a function that you chose", "drop experts_implementation")
         model, arguments, guard = call.patch.module, call.arguments(), call.guard
         self._check_readers(arguments)
-        if not guard.holds():  # a rehearsal would start from another state than this call has
+        if not guard.holds():  # a dry run would start from another state than this call has
             raise Declined(f"of the model's own forward, {KEEPS_STATE}", "do that outside the forward")
 
         def dry_run() -> tuple[str, list[str]]:
@@ -282,7 +282,7 @@ class Trunk(Layers):
             )
 
     def _pad_again(self, output: Any, forward: "partial[Any]") -> None:
-        """The model's own forward gets zeros at the padding: its rehearsal has shown that it reads none of them."""
+        """The model's own forward gets zeros at the padding: its dry run has shown that it reads none of them."""
         layout, self._call.dropped = self._layout, True
         output["last_hidden_state"] = layout.padded(output["last_hidden_state"])
         if not (routed := output.get(ROUTER_LOGITS)) and not layout.updates:
@@ -348,7 +348,7 @@ def _check_uncompiled(module: nn.Module) -> None:
 
 
 def _check_unobserved(module: nn.Module, fusion: Fusion) -> None:
-    """Raises `Declined` unless a call of it runs only what its weightless clone has run in the rehearsal."""
+    """Raises `Declined` unless a call of it runs only what its weightless clone has run in the dry run."""
     _check_uncompiled(module)
     if not hasattr(type(module), "config_class"):
         return check_own_code([module], fusion)
@@ -359,7 +359,7 @@ def _check_unobserved(module: nn.Module, fusion: Fusion) -> None:
 
 
 def _check_forward(model: nn.Module) -> None:
-    """Beneath our patches it must run the forward of its class, which is the one that is rehearsed."""
+    """Beneath our patches it must run the forward of its class, which is the one that the dry run has."""
     ours = [patch for patch in patches(model) if patch.slot == "forward"]
     found = ours[0].previous if ours else None
     if found is not None and not (getattr(found, "calls_stock", False) or only_autocasts(model, found)):

@@ -111,7 +111,7 @@ def _has_other_forward(module: nn.Module) -> bool:
 
 
 def intercept(head: nn.Module, fusion: Fusion) -> None:
-    """From now on, a call of `head` is put off wherever this thread's `ModelCall` says so."""
+    """From now on, a call of `head` is deferred wherever this thread's `ModelCall` says so."""
     with installing:
         for module, kind in ((unwrapped(route(head)[-1]), _HeadForward), (head, _HeadCall))[
             : 1 + inside.call_can_be_replaced()
@@ -136,7 +136,7 @@ class _HeadCall(Patch):
 
 
 class _HeadForward(_HeadCall):
-    """Comes inside the hooks. It puts a call off too, since torch.compile goes straight here where there are none."""
+    """Comes inside the hooks. It defers a call too, since torch.compile goes straight here where there are none."""
 
     slot = "forward"
     stock = Patch.stock
@@ -219,7 +219,7 @@ class DeferredHead(Source):
         # Once on every rank, even with no labels: ZeRO-3 gathers the weight in this call, and the others wait for it.
         result = self._call(logits.recipe.hidden, forward)
         if not results:
-            if kinds:  # or else `remove` has come since the head was put off
+            if kinds:  # or else `remove` has come since the head was deferred
                 self._on_build(f"the head's weight is a {kinds[0]}, with a matrix product of its own")
             self.realise("", self._call(self._hidden))
             return None

@@ -154,7 +154,7 @@ def _head_weights(patch: FusedLoss) -> list[Any]:
 
 
 class ModelCall:
-    """One forward in which `head` is put off. With a `reason`, none is. `alone`: `shift_labels` came without labels."""
+    """One forward that defers `head`, unless there is a `reason`. `alone` says that `shift_labels` has no labels."""
 
     @never_compiled
     def __init__(

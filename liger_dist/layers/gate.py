@@ -91,7 +91,7 @@ class FusedGate(GatedExperts):
 
 
 class _Activated:
-    """`activation(gate)`, put off until it is multiplied."""
+    """`activation(gate)`, deferred until it is multiplied."""
 
     def __init__(self, activation: Activation, gate: Tensor) -> None:
         self.activation, self.gate = activation, gate

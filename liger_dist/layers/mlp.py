@@ -28,10 +28,10 @@ from liger_dist.memory.policy import CheckpointPolicy, current_policy
 from liger_dist.ops._dispatch import KERNEL_DTYPES
 from liger_dist.ops._glu import (
     Activation,
-    carried_through_glu,
     glu_backward,
     glu_formula,
     glu_forward,
+    glu_input_gradient,
     may_project,
     projected_glu,
 )
@@ -185,14 +185,14 @@ class Mlp(Body):
         product: Tensor | None,
         first: int,
     ) -> bool:
-        """With the activation's backward in the epilogue of the GEMM for `out_proj`'s input, if there is such a GEMM."""
+        """With the activation's backward in the epilogue of the GEMM for `out_proj`'s input, if there is one."""
         out_proj, activation = self.out_proj, self.activation
         if activation is None or (out_proj.is_random and activation != "silu"):  # GELU leaves dropout no room
             return False
         if not may_project(grad, out_proj.inputs, True) or not (back := out_proj.matrices_back(run, grad, first)):
             return False
         projected, results = self._gate_and_up(projected), (*self._gate_and_up(grads), product)
-        return carried_through_glu(grad, *back[:3], projected, results, activation, back.dropout)
+        return glu_input_gradient(grad, *back[:3], projected, results, activation, back.dropout)
 
     def formula(self, run: Run, rows: Tensor) -> Tensor:
         projected = self.in_proj.formula(run, rows)

@@ -176,7 +176,7 @@ def _forward(
 
 
 class _Given(CheckpointPolicy):
-    """The second run of a node that `rebuilds`. It is given the outputs that are expensive and have a norm after them."""
+    """The second run of a node that `rebuilds`. It is given the expensive outputs that a norm follows."""
 
     def __init__(self, tile_tokens: int, outputs: Sequence[Tensor | None]) -> None:
         super().__init__("layer", tile_tokens)

@@ -69,7 +69,7 @@ class WeightSlots:
 
 
 class Planning:
-    """What the making of one plan knows. Without an input `x` it is for a report or an estimate, and checks no weight."""
+    """What the making of one plan knows. With no input `x` it is for a report or an estimate, and checks no weight."""
 
     def __init__(self, config: Config, dtype: torch.dtype, x: Tensor | None = None) -> None:
         self.config, self.x, self.slots = config, x, WeightSlots()

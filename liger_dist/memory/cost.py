@@ -40,7 +40,7 @@ class BatchShape(NamedTuple):
     padded: bool = False
     documents: bool = False  # whether attention that can do so takes documents in place of a mask
     split: int = 1  # ranks that share each sequence through Ulysses; `length` is one rank's
-    share: float = 1.0  # of the positions that run, where padding is dropped but for the halves that attend
+    share: float = 1.0  # of the positions that run, where padding is dropped but for the sublayers that attend
 
     @property
     def tokens(self) -> int:
@@ -83,7 +83,7 @@ class Part:
     temporary: int = 0  # bytes of such a copy that lives for one GEMM
     multiplied: float = 0  # weights that a token meets in a recompute
     fused: bool = False  # whether it is part of a node of ours
-    attends: bool = False  # whether its half does
+    attends: bool = False  # whether its sublayer does
     tiles: Literal["node", "children", "whole", "experts"] | None = None  # how `mlp` recomputes it
     scores: Scores | None = None
     heads: tuple[int, int, int] = (0, 0, 1)  # of attention: bytes a token of q and of k with v, and the key-value heads

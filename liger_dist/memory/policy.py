@@ -16,7 +16,7 @@ _NOTHING = nullcontext()
 class CheckpointPolicy:
     """One run of one layer. A subclass is the layer's pack hook, and so is current while it decides what is saved.
 
-    Under any checkpoint or hooks that somebody opens further in, no scope is current, in forward and in the recompute
+    Under any checkpoint or hooks that somebody opens further in, no policy is current, in forward and in the recompute
     alike, and the fused modules take their plain form both times.
     """
 

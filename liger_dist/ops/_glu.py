@@ -47,7 +47,7 @@ def glu_forward(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | 
 
 
 def may_project(tokens: Tensor, width: int, backward: bool = False) -> bool:
-    """Whether `projected_glu`, or `carried_through_glu`, is worth trying for a product of this width."""
+    """Whether `projected_glu`, or `glu_input_gradient`, is worth trying for a product of this width."""
     usable = tokens.is_cuda and fusable(tokens) and kernels("hopper").WARPS_APART
     return usable and kernels("glu_gemm").pays(tokens, width, backward)
 
@@ -67,7 +67,7 @@ def projected_glu(
     return out
 
 
-def carried_through_glu(
+def glu_input_gradient(
     grad: Tensor,
     weight: Tensor,
     factor: float,
@@ -84,7 +84,7 @@ def carried_through_glu(
     """
     fits = kernels("hopper").fits(grad, weight, *more, *projected, *(it for it in results if it is not None))
     if fits:
-        kernels("glu_gemm").input_grad(grad, weight, factor, more, projected, results, activation, dropout)
+        kernels("glu_gemm").input_gradient(grad, weight, factor, more, projected, results, activation, dropout)
     return fits
 
 

@@ -26,14 +26,14 @@ class Agreement:
         self._count = len(stack)
 
     def agreed(self, levels: Sequence[str] | None, device: torch.device) -> tuple[str, ...] | None:
-        """For each layer the dearest level that any rank needs. None on all ranks if one has found none."""
+        """For each layer the highest level that any rank needs. None on all ranks if one has found none."""
         if not self.groups:
             return None if levels is None else tuple(levels)
         own = [len(CHOICES)] * self._count if levels is None else list(map(CHOICES.index, levels))
-        dearest = torch.tensor(own, device=device)
+        highest = torch.tensor(own, device=device)
         for group in self.groups:
-            dist.all_reduce(dearest, dist.ReduceOp.MAX, group)
-        found = dearest.tolist()
+            dist.all_reduce(highest, dist.ReduceOp.MAX, group)
+        found = highest.tolist()
         return None if len(CHOICES) in found else tuple(CHOICES[index] for index in found)
 
     @contextmanager

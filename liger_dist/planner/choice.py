@@ -37,7 +37,7 @@ def fastest(calls: Sequence[Estimate], allowed: Sequence[str], budget: int) -> l
             if not len(before):
                 return None
             kept, time = kept[before] + keeps[chosen], time[before] + takes[chosen]
-            # Among equals the dearer levels go first, where they relieve every later moment.
+            # Among equals the more expensive levels go first, where they relieve every later moment.
             order = np.lexsort((chosen, kept, time))
             least = np.minimum.accumulate(kept[order])
             best = order[np.concatenate(([True], least[1:] < least[:-1]))]

@@ -52,7 +52,7 @@ class _Run:
     levels: Sequence[str]
     kept: int
     position: int = -1  # of the layer that ran last
-    policy: Any = None  # a weak reference to that layer's scope, which lives until its backward
+    policy: Any = None  # a weak reference to that layer's checkpoint policy, which lives until its backward
 
     def waiting(self) -> bool:
         return self.policy is not None and self.policy() is not None

@@ -1,4 +1,4 @@
-"""A twin of a module with whole stand-in weights, outside any engine's wrappers. The real ones are never read."""
+"""A weightless clone of a module: whole stand-in weights, and no engine's wrappers. The real ones are never read."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Follow tokens through a twin further than its results show: into backward, and into whatever it keeps of them.
+"""Follow tokens through a clone further than its results show: into backward, and into whatever it keeps of them.
 
 A router's balancing loss may be added in backward, or be left somewhere for the script to add. It counts the padding.
 """
@@ -23,7 +23,7 @@ _Mode: Any = DISPATCH_MODE.value
 
 
 class _Alone(_Mode):
-    """A twin must start no collective: the other ranks would take it for one of the real step."""
+    """A clone must start no collective: the other ranks would take it for one of the real step."""
 
     supports_higher_order_operators = True
 
@@ -34,7 +34,7 @@ class _Alone(_Mode):
 
 
 class Followed(TorchFunctionMode):
-    """Round one call of `copy`. It stops at a loss, before the twin can put that among those of the real step."""
+    """Round one call of `copy`. It stops at a loss, before the clone can put that among those of the real step."""
 
     expects_loss = False
 
@@ -60,7 +60,7 @@ class Followed(TorchFunctionMode):
         return result
 
     def start(self, x: Tensor) -> Tensor:
-        """What the twin goes on with in place of `x`."""
+        """What the clone goes on with in place of `x`."""
         self._state, self._buffers = contents(self._copy), [it.clone() for it in self._copy.buffers()]
         self._leaf = x.detach().requires_grad_()
         with torch.enable_grad():
@@ -75,7 +75,7 @@ class Followed(TorchFunctionMode):
         return [*(it.detach() for it in results), gradient]
 
     def check(self) -> None:
-        """Raises `Declined` if the twin has kept anything. The caller has let go of all that has a history."""
+        """Raises `Declined` if the clone has kept anything. The caller has let go of all that has a history."""
         same = [*map(id, contents(self._copy))] == [*map(id, self._state)] and all(
             map(torch.equal, self._buffers, self._copy.buffers())
         )

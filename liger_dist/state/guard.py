@@ -19,7 +19,7 @@ from liger_dist._internals.modules import buffers, outline_of_modules, parameter
 from liger_dist.report import Declined
 from liger_dist.state.reach import CONSTANTS, CONTAINERS, LONGEST, MUTABLE, Reach
 
-_LASTING = (*CONSTANTS, FunctionType, BuiltinFunctionType, type, ModuleType, property)
+_IMMUTABLE = (*CONSTANTS, FunctionType, BuiltinFunctionType, type, ModuleType, property)
 _DATA = (*CONSTANTS, *MUTABLE)
 _DEEPEST = 4  # of containers inside each other
 _SMALL = 64  # elements of a tensor that may well be a setting
@@ -236,7 +236,7 @@ def _contents(value: object) -> object:
 
 def _frozen(value: object, by_user: bool, depth: int = 0) -> object:
     """What compares equal to `value` for as long as that stays as it is now."""
-    if isinstance(value, _LASTING):
+    if isinstance(value, _IMMUTABLE):
         return value
     if isinstance(value, Tensor | np.ndarray):
         return _Like(_contents if by_user else type, value)

@@ -63,7 +63,7 @@ Each model is saved and loaded with `from_pretrained`. With {versions}, {tested}
 shrink. All of those have stock's loss, stock's `state_dict` keys, and each gradient within {tolerance:g} of its length
 and in stock's order.
 
-| Types with a fused loss | a norm | an MLP | RoPE | experts | all layers whole | right padding | left | packed rows |
+| Types with a fused loss | a norm | an MLP | RoPE | experts | no code of their own in any layer | right padding | left | packed rows |
 |---|---|---|---|---|---|---|---|---|
 | {loss} | {norm} | {mlp} | {rope} | {experts} | {whole} | {right} | {left} | {packed} |
 
@@ -72,9 +72,9 @@ On an 80-layer Llama on `meta`, `apply` took {seconds:.1f} s of one CPU core.
 ## By model type
 
 "yes" means that the fused op ran. An empty cell with no reason beside it means that the model, in its default
-configuration, has no such part or none that we recognise. "Whole" counts the layers on the whole-layer path; one with
-experts takes it for attention alone, and does not count. "Uneven
-rows" names the sides on which padding is dropped, and packed rows if they need no dense mask; then why not the rest.
+configuration, has no such part or none that we recognise. "Whole" counts the layers that run none of their own code.
+A router always does, so a layer with experts does not count. "Uneven rows" names the sides on which padding is dropped,
+and packed rows if they need no dense mask; then why not the rest.
 
 | Type | Loss | Norm | MLP | RoPE | Experts | Whole | Uneven rows | Left alone |
 |---|---|---|---|---|---|---|---|---|

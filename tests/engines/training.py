@@ -178,7 +178,7 @@ def our_update(engine_name, case, device):
     if case.variant == "rank 0 repeats" and dist.get_rank() == 0:  # as `fit` may choose
         options["activations"] = "layer"
     options |= {"norm": "no norm" not in case.variant, "loss_scratch_mib": 0.005}
-    # A hook, and attention with a softcap, are meant to cost a fast path. In the other cases `strict` shows that nothing does.
+    # A hook and a softcap are meant to cost a fast path. In the other cases `strict` shows that nothing does.
     strict = case.variant != "rank 0 watches" and case.kind != "gemma2"
     engine = Engine(engine_name, model, device, options | {"strict": strict}, ACCUMULATION)
     if case.variant == "rank 0 watches" and dist.get_rank() == 0:  # as a logger does

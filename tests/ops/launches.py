@@ -130,10 +130,10 @@ def hoppers_gemms(new):
     if hopper.WARPS_APART:
         _glu.projected_glu(x, (x, x), (x, x), "silu")
         _glu.projected_glu(x, (x, x), (), "silu", (x, x, x))
-        _glu.carried_through_glu(x, x, 1.0, (), (x, x), (x, x, x), "silu")
-        _glu.carried_through_glu(x, x, 1.0, (), (x, x), (x, x, x), "gelu_tanh")
-        _glu.carried_through_glu(x, x, 0.5, (x, x), (x, x), (x, x, None), "gelu_tanh")
-        _glu.carried_through_glu(x, x, 1.0, (x, x), (x, x), (x, x, x), "silu", _low_rank.Dropout(8, 2**62, 2**30))
+        _glu.glu_input_gradient(x, x, 1.0, (), (x, x), (x, x, x), "silu")
+        _glu.glu_input_gradient(x, x, 1.0, (), (x, x), (x, x, x), "gelu_tanh")
+        _glu.glu_input_gradient(x, x, 0.5, (x, x), (x, x), (x, x, None), "gelu_tanh")
+        _glu.glu_input_gradient(x, x, 1.0, (x, x), (x, x), (x, x, x), "silu", _low_rank.Dropout(8, 2**62, 2**30))
     operands = new(ROWS, WIDTH), new(1000, WIDTH), new(1000), ids(ROWS), floats(ROWS), new(ROWS, 1024)
     for apart in {False, hopper.WARPS_APART} if hopper.fits(*operands[:2]) else ():
         with mock.patch.object(hopper, "WARPS_APART", apart):

@@ -89,36 +89,36 @@ def test_an_unwritable_home_falls_back_and_says_so_once(script, tmp_path):
 
 
 @pytest.fixture
-def settled(monkeypatch, tmp_path):
-    def settled(folder, temporary=tmp_path):
+def chosen_folder(monkeypatch, tmp_path):
+    def chosen_folder(folder, temporary=tmp_path):
         monkeypatch.setattr(tempfile, "tempdir", str(temporary))
         monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
-        cache.settle()
+        cache.choose_folder()
         return Path(knobs.cache.dir)
 
-    return settled
+    return chosen_folder
 
 
-def test_hosts_keep_apart_on_a_network_file_system(settled, monkeypatch, tmp_path):
+def test_hosts_keep_apart_on_a_network_file_system(chosen_folder, monkeypatch, tmp_path):
     kinds = [("/", "ext4"), (tmp_path / "home", "autofs"), (tmp_path / "home", "nfs4"), (tmp_path / "home/ssd", "xfs")]
     mounts = [SimpleNamespace(mountpoint=str(place), fstype=kind) for place, kind in kinds]
     monkeypatch.setattr(cache.psutil, "disk_partitions", lambda all: mounts)
     own = tmp_path / "home/cache" / socket.gethostname()
-    assert settled(tmp_path / "home/cache") == settled(own) == own
+    assert chosen_folder(tmp_path / "home/cache") == chosen_folder(own) == own
     for local in (tmp_path / "home/ssd/cache", tmp_path / "homely"):
-        assert settled(local) == local
+        assert chosen_folder(local) == local
 
 
 @pytest.mark.parametrize("kind", ["open", "link", "file"])
-def test_a_fallback_that_others_could_write_to_is_not_used(kind, settled, tmp_path):
+def test_a_fallback_that_others_could_write_to_is_not_used(kind, chosen_folder, tmp_path):
     usual = tmp_path / f"liger-dist-triton-{os.getuid()}"
     {"open": usual.mkdir, "link": lambda: usual.symlink_to(tmp_path), "file": usual.touch}[kind]()
     if kind == "open":
         usual.chmod(0o777)
-    folder = settled(unwritable(tmp_path))
+    folder = chosen_folder(unwritable(tmp_path))
     assert folder != usual and folder.is_dir() and folder.stat().st_mode & 0o077 == 0
 
 
-def test_nowhere_to_write_names_the_remedy(settled, tmp_path):
+def test_nowhere_to_write_names_the_remedy(chosen_folder, tmp_path):
     with pytest.raises(OSError, match=r"file/home cannot be used.*set TRITON_CACHE_DIR"):
-        settled(unwritable(tmp_path), temporary=unwritable(tmp_path))
+        chosen_folder(unwritable(tmp_path), temporary=unwritable(tmp_path))

@@ -25,7 +25,7 @@ from tests.engines.support import ROOT, environment
 from tests.ops import test_adapted_experts, test_low_rank
 from tests.ops.offline import SHARED_KIB
 
-GLUON = {"exp_warps.gemm", "glu_gemm._project", "glu_gemm._carry_back"}
+GLUON = {"exp_warps.gemm", "glu_gemm._project", "glu_gemm._input_gradient"}
 HOPPERS = GLUON | {"exp_tiles.gemm", "exp_gemm._targets", "exp_gemm._finish"}
 MOST_INSTRUCTIONS = 8192  # 128 KiB; with 10,300 the GEMM back through the gate takes over twice as long
 TAKES_GLUON = triton.__version__.startswith(hopper.RELEASES)

@@ -10,7 +10,7 @@ import liger_dist
 from liger_dist import ops
 from liger_dist.layers.mlp import ACTIVATIONS
 from liger_dist.ops._dispatch import kernels
-from liger_dist.ops._glu import carried_through_glu, glu_forward, may_project, projected_glu
+from liger_dist.ops._glu import glu_forward, glu_input_gradient, may_project, projected_glu
 from liger_dist.ops._low_rank import Dropout, draw_seed, dropped
 from liger_dist_kernels import hopper
 from tests.compare import assert_close, error
@@ -70,7 +70,7 @@ def test_the_gemm_back_through_the_gate_equals_float64_and_keeps_within_its_matr
     dropout = Dropout(8193 * (seed > 11), draw_seed(grad.device), 2**29) if rank and seed % 6 < 2 else None
     adapted = adapted if dropout is None else dropped(adapted, *dropout)
     incoming = factor * (grad.double() @ weight.double() + adapted)
-    assert carried_through_glu(grad, weight, factor, more, projected, (*results, None)[:3], activation, dropout)
+    assert glu_input_gradient(grad, weight, factor, more, projected, (*results, None)[:3], activation, dropout)
     for found, right in zip(results, (*torch.autograd.grad(product, (gate, up), incoming), product), strict=False):
         assert_close(found, right.detach())
     assert all(test() for test in untouched)
@@ -128,9 +128,9 @@ def test_many_runs_beside_other_work_give_the_same_bits():
         product = projected_glu(hidden.detach(), weight.detach().chunk(2), kept, "silu")
         back = [torch.empty_like(product) for _ in range(3)]
         grad, down = hidden.detach(), weight.detach().view(656, -1)[:328]
-        assert carried_through_glu(grad, down, 1, (), kept, back, "silu")
+        assert glu_input_gradient(grad, down, 1, (), kept, back, "silu")
         more, adapted = (grad[:, :16], down[:16]), [torch.empty_like(product) for _ in range(3)]
-        assert carried_through_glu(grad, down, 1, more, kept, adapted, "silu", Dropout(0, 2**62 + 12345, 2**30))
+        assert glu_input_gradient(grad, down, 1, more, kept, adapted, "silu", Dropout(0, 2**62 + 12345, 2**30))
         return loss, *torch.autograd.grad(loss, (hidden, weight)), product, *kept, *back, *adapted
 
     first = results()

@@ -162,7 +162,7 @@ def _check_function(function: AttentionFunction, backend: str, has_choice: bool)
 
 
 def check_stock_attention(config: ModelConfig) -> None:
-    """Raises `Declined` unless a weightless clone may attend on a CPU. Another function may call a kernel, or other ranks."""
+    """Raises `Declined` unless a clone may attend on a CPU. Another function may call a kernel, or other ranks."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     if (name := attention_implementation(config)) != "eager" or name in ALL_ATTENTION_FUNCTIONS:

@@ -53,7 +53,7 @@ class QkvProjection:
     def apply(
         self, weights: WeightList, policy: CheckpointPolicy, x: Tensor, cos: RopeTable, sin: RopeTable
     ) -> Sequence[Tensor]:
-        """x again, and q, k and v as (batch, heads, length, size). The residual's gradient comes back through that x."""
+        """x again, through which the residual's gradient returns, and q, k and v as (batch, heads, length, size)."""
         run = Run(self.weights, weights, x)
         if self.pre is not None:
             policy.reach("lean")

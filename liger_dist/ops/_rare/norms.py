@@ -13,7 +13,7 @@ from liger_dist.ops._norm import NormSettings, norm, norm_backward
 from liger_dist.ops._rare.fused import WIDEST_ROW, fused
 
 
-def spending_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: NormSettings) -> Tensor:
+def donating_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: NormSettings) -> Tensor:
     """Backward writes over x if nobody else holds it. That costs the host more than the norms of `ops`."""
     if not fusable(x, weight, bias) or x.grad_fn is None:
         return norm(x, weight, bias, settings)
