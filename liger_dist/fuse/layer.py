@@ -86,7 +86,7 @@ class LayerPatch(Patch):
     @never_compiled
     def _eager(self, args: Args, kwargs: Kwargs) -> Any:
         self.reached, layer, config = True, self.module, self.fusion.config
-        others = kwargs if args else {"hidden_states": None} | kwargs
+        others: Kwargs = kwargs if args else {"hidden_states": None} | kwargs
         hidden, *values = (*args, *others.values())
         call = LayerCall(self.stock, (None, *values), tuple(others))
         if obstacle := _obstacle_to_levels(hidden):

@@ -18,7 +18,7 @@ from liger_dist.engines.live import Weights
 from liger_dist.layers.attention.documents import SINKS, AttentionFunction, MaskStandIn, check_within_documents
 from liger_dist.layers.attention.form import calls_attention
 from liger_dist.layers.attention.patch import check_takes_documents, own_forward_within_documents
-from liger_dist.layers.call import ArgumentKind, CallForm, LayerCall, MaskKind, PerToken, Step, fill
+from liger_dist.layers.call import ArgumentKind, CallForm, LayerCall, MaskKind, PerToken, Step, Template, fill
 from liger_dist.layers.description import ChildCall, SublayerForm
 from liger_dist.layers.experts import AdaptedExperts, FusedExperts
 from liger_dist.layers.linear.modules import FusedLora
@@ -92,9 +92,9 @@ def check_own_call(child: ChildCall, form: CallForm, fusion: Fusion, weights: Ca
 
 
 def takes_mask(child: ChildCall, form: CallForm) -> bool:
-    def has_mask(value: object) -> bool:
+    def has_mask(value: Template) -> bool:
         items = value.values() if type(value) is dict else value if type(value) in (tuple, list) else ()
-        return type(value) is MaskKind or any(map(has_mask, items))  # type: ignore[arg-type]
+        return type(value) is MaskKind or any(map(has_mask, items))
 
     return has_mask(fill((child.args, child.kwargs), (*form.kinds, None)))
 

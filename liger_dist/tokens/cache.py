@@ -47,7 +47,7 @@ def is_cache(kind: type) -> bool:
 
 
 def fill_on_first_use(key_values: KeyValueCache, fill: Callable[[KeyValueCache], None]) -> None:
-    vars(key_values)[_FILL] = fill
+    object.__setattr__(key_values, _FILL, fill)
     key_values.__class__ = _unfilled(key_values.__class__)
 
 

@@ -46,8 +46,8 @@ def adapters(new):
     """The matrices are in fp32, as PEFT keeps them. Without dropout the kernel takes ranks up to 64."""
     wide, low = new(ROWS, WIDTH), new(ROWS, 3 * 256)
     for kind in ("shrink", "collect", "expand", "sum"):
-        form = _low_rank.Form(WIDTH, 256, 256, kind == "expand", 2**27)
-        _low_rank.multiply(kind, [_low_rank.Job(wide, low, floats(256, WIDTH), 2**62, 0.5, form)])
+        form = _low_rank.LowRankForm(WIDTH, 256, 256, kind == "expand", 2**27)
+        _low_rank.multiply(kind, [_low_rank.LowRankJob(wide, low, floats(256, WIDTH), 2**62, 0.5, form)])
 
 
 @case(FP16, FP32)

@@ -208,7 +208,7 @@ class Adapted(Projection):
     ) -> None:
         trained = [run.trained[it.a] for it in self.terms] + [run.trained[it.b] for it in self.terms]
         given = [*compress(self._with_a(run, rows, of_lora) + self._with_b(run, grads, lora), trained)]
-        jobs = [LowRankJob(*job[:2], torch.empty_like(job.matrix), *job[3:]) for job in given]
+        jobs = [LowRankJob(it.wide, it.low, torch.empty_like(it.matrix), it.seed, it.factor, it.form) for it in given]
         multiply("collect", jobs, first)
         for of_weight, of_gradient in zip(given, jobs, strict=True):
             run.sink.add(of_weight.matrix, of_gradient.matrix)
