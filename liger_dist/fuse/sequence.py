@@ -18,7 +18,8 @@ from liger_dist._internals.parallel import context_parallel_group, ulysses
 from liger_dist._shadow import shadowed
 from liger_dist.layers.attention.documents import check_options
 from liger_dist.memory.policy import current_policy
-from liger_dist.ops._attention import Documents, Pattern, attend
+from liger_dist.ops._attention import Pattern, attend
+from liger_dist.ops._documents import Documents
 from liger_dist.patches.patch import Patch, patch_of
 from liger_dist.report import Declined, explain
 from liger_dist.tokens import masks

@@ -1,11 +1,11 @@
-"""Attention within documents, on torch's variable-length FlashAttention."""
+"""Attention within documents: on torch's variable-length FlashAttention, or on our kernel where that falls short."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,25 +13,14 @@ from torch import Tensor
 from liger_dist._internals.attention import flash_backward, flash_forward, has_flash
 from liger_dist._internals.autograd import Context
 from liger_dist._internals.tracing import is_traced, outside_compiler
-from liger_dist.ops._dispatch import autocast_dtype, math_dtype, plain_numbers, without_autocast
+from liger_dist.ops._dispatch import autocast_dtype, kernels, math_dtype, on_triton, plain_numbers, without_autocast
+from liger_dist.ops._documents import Documents, KeyRanges
 from liger_dist.ops._layer import Node, check_device, check_input, differentiate
+from liger_dist.ops._low_rank import is_dropped
 
 # The PyTorch path's scores: so many queries at a time, or eight times that on a GPU, and at most so many elements.
 BLOCK_QUERIES, _SCORES = 128, 2**24
-
-
-@dataclass(frozen=True)
-class Documents:
-    """Where each starts, and where the last ends: on the host, and as int32 on the device."""
-
-    bounds: Sequence[int]
-    cu_seqlens: Tensor
-    longest: int
-
-    @classmethod
-    def of(cls, bounds: Sequence[int], device: torch.device) -> "Documents":
-        on_device = torch.tensor(bounds, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
-        return cls(bounds, on_device, max((end - start for start, end in pairwise(bounds)), default=0))
+LARGEST_FLASH_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -40,6 +29,22 @@ class Pattern:
     scale: float
     causal: bool = True
     window: int | None = None
+    softcap: float | None = None
+    dropout: float = 0  # of the weights, below 1
+    seed: int = 0  # of that dropout
+    own_ranges: KeyRanges | None = None  # in place of `causal` and `window`
+
+    @property
+    def ranges(self) -> KeyRanges:
+        return self.own_ranges or self.documents.ranges(self.causal, self.window)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.softcap is None and not self.dropout and self.own_ranges is None
+
+    @property
+    def threshold(self) -> int:
+        return int(self.dropout * 2**31)
 
 
 @outside_compiler
@@ -88,9 +93,12 @@ def attend(
 
 def attention_forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern) -> tuple[Tensor, Tensor]:
     """The same two outside autograd, for a caller under `no_grad`."""
-    if not _on_flash(q):
+    if _on_flash(q, pattern):
+        out, lse = flash_forward(q, k, v, *_for_flash(pattern, q.device))
+    elif _on_our_kernel(q, pattern):
+        out, lse = kernels("attention").forward(q, k, v, _for_our_kernel(pattern, q.device))
+    else:
         return _blockwise(q, k, v, sinks, pattern)
-    out, lse = flash_forward(q, k, v, *_for_flash(pattern, q.device))
     if sinks is None:
         return out, lse
     total = torch.logaddexp(lse, sinks.float()[:, None])
@@ -147,8 +155,10 @@ class _Attention(Node):
         if torch.is_grad_enabled():
             formula = partial(_formula, pattern)
             return *differentiate(formula, (q, k, v, sinks), ctx.needs_input_grad[:4], grad), None, None
-        if _on_flash(q):
+        if _on_flash(q, pattern):
             grads = flash_backward(grad.contiguous(), q, k, v, out, lse, *_for_flash(pattern, q.device))
+        elif _on_our_kernel(q, pattern):
+            grads = kernels("attention").backward(grad, q, k, v, out, lse, _for_our_kernel(pattern, q.device))
         else:
             grads = _blockwise_backward(grad, q, k, v, out, lse, pattern)
         of_sinks = None
@@ -158,8 +168,16 @@ class _Attention(Node):
         return *grads, of_sinks, None, None
 
 
-def _on_flash(q: Tensor) -> bool:
-    return q.numel() > 0 and has_flash(q.device, q.dtype, q.shape[2])
+def _on_flash(q: Tensor, pattern: Pattern) -> bool:
+    return q.numel() > 0 and pattern.is_plain and has_flash(q.device, q.dtype, q.shape[2])
+
+
+def _on_our_kernel(q: Tensor, pattern: Pattern) -> bool:
+    return q.numel() > 0 and on_triton(q) and (not pattern.is_plain or q.shape[2] > LARGEST_FLASH_HEAD)
+
+
+def _for_our_kernel(pattern: Pattern, device: torch.device) -> tuple[Tensor, float, float | None, int, int]:
+    return pattern.ranges.table.to(device), pattern.scale, pattern.softcap, pattern.threshold, pattern.seed
 
 
 def _for_flash(pattern: Pattern, device: torch.device) -> tuple[Any, ...]:
@@ -168,25 +186,37 @@ def _for_flash(pattern: Pattern, device: torch.device) -> tuple[Any, ...]:
     return documents.cu_seqlens.to(device), documents.longest, pattern.scale, pattern.causal, reach
 
 
-def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
-    """Some queries, the keys that they may see, and those queries and their scores, as `_grouped` shapes them."""
-    dtype, reach = math_dtype(q), pattern.window or len(q)
+class _Block(NamedTuple):
+    """Some queries and the keys that they may see. The tensors are as `_grouped` shapes them."""
+
+    rows: slice
+    keys: slice
+    queries: Tensor
+    scores: Tensor
+    dropped: Tensor | None
+
+
+def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[_Block]:
+    dtype, reach, ranges, heads = math_dtype(q), pattern.window or len(q), pattern.ranges, q.shape[1]
+    table, index = ranges.table.to(q.device), partial(torch.arange, device=q.device)
     for start, end in pairwise(pattern.documents.bounds):
-        step = max(
-            min(BLOCK_QUERIES * (8 if q.is_cuda else 1), _SCORES // (q.shape[1] * min(end - start, 2 * reach))), 1
-        )
+        step = max(min(BLOCK_QUERIES * (8 if q.is_cuda else 1), _SCORES // (heads * min(end - start, 2 * reach))), 1)
         for first in range(start, end, step):
-            last = min(first + step, end)
-            rows, keys = (
-                slice(first, last),
-                slice(max(start, first - reach + 1), min(end, last + (0 if pattern.causal else reach - 1))),
-            )
-            queries = _grouped(q[rows], k, dtype)
+            rows = slice(first, last := min(first + step, end))
+            keys = slice(int(ranges.firsts[first]), int(ranges.ends[last - 1]))
+            queries, places, dropped = _grouped(q[rows], k, dtype), index(keys.start, keys.stop), None
             scores = (queries @ _grouped(k[keys], k, dtype).mT).mul_(pattern.scale)
-            places = [torch.arange(span.start, span.stop, device=q.device) for span in (rows, keys)]
-            behind = places[0][:, None] - places[1]
-            hidden = (behind >= reach) | (behind < 0 if pattern.causal else behind <= -reach)
-            yield rows, keys, queries, scores.masked_fill_(hidden, -math.inf)
+            if pattern.softcap is not None:
+                scores = scores.div_(pattern.softcap).tanh_() * pattern.softcap
+            if pattern.dropout:
+                numbers = (index(first, last) * heads + index(heads)[:, None]).flatten()
+                dropped = is_dropped(numbers, places, pattern.seed, pattern.threshold).view(scores.shape)
+            hidden = (places < table[0, rows, None]) | (places >= table[1, rows, None])
+            yield _Block(rows, keys, queries, scores.masked_fill_(hidden, -math.inf), dropped)
+
+
+def _after_dropout(x: Tensor, dropped: Tensor | None, pattern: Pattern) -> Tensor:
+    return x if dropped is None else x.masked_fill(dropped, 0).div_(1 - pattern.dropout)
 
 
 def _grouped(x: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
@@ -197,8 +227,8 @@ def _formula(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | 
     """The same under autograd, for second derivatives."""
     outs = []
     with without_autocast(q):
-        for _, keys, _, scores in _blocks(q, k, pattern):
-            weights = (scores - _log_sums(scores, sinks)).exp()
+        for _, keys, _, scores, dropped in _blocks(q, k, pattern):
+            weights = _after_dropout((scores - _log_sums(scores, sinks)).exp(), dropped, pattern)
             outs.append((weights @ _grouped(v[keys], k, scores.dtype)).flatten(0, 1).transpose(0, 1))
     return torch.cat(outs).to(q.dtype) if outs else q + 0
 
@@ -229,9 +259,10 @@ def _log_sums(scores: Tensor, sinks: Tensor | None) -> Tensor:
 def _blockwise(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern) -> tuple[Tensor, Tensor]:
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[1::-1], dtype=math_dtype(q))
     with without_autocast(q):
-        for rows, keys, _, scores in _blocks(q, k, pattern):
+        for rows, keys, _, scores, dropped in _blocks(q, k, pattern):
             total = _log_sums(scores, sinks)
-            out[rows] = (scores.sub_(total).exp_() @ _grouped(v[keys], k, total.dtype)).flatten(0, 1).transpose(0, 1)
+            scores = _after_dropout(scores.sub_(total).exp_(), dropped, pattern)
+            out[rows] = (scores @ _grouped(v[keys], k, total.dtype)).flatten(0, 1).transpose(0, 1)
             lse[:, rows] = total.flatten(0, 1)[..., 0]
     return out, lse
 
@@ -242,12 +273,15 @@ def _blockwise_backward(
     dtype = lse.dtype
     of_q, of_k, of_v = q.new_empty(q.shape), k.new_zeros(k.shape, dtype=dtype), v.new_zeros(v.shape, dtype=dtype)
     with without_autocast(q):
-        for rows, keys, queries, scores in _blocks(q, k, pattern):
-            incoming = _grouped(grad[rows], k, dtype)
+        for rows, keys, queries, scores, dropped in _blocks(q, k, pattern):
+            incoming, slope = _grouped(grad[rows], k, dtype), cast("Tensor | float", pattern.scale)
+            if pattern.softcap is not None:
+                slope = (1 - (scores / pattern.softcap).square_()).clamp_(min=0).mul_(pattern.scale)
             weights = scores.sub_(lse[:, rows].unflatten(0, (k.shape[1], -1))[..., None]).exp_()
-            of_v[keys] += (weights.mT @ incoming).sum(1).transpose(0, 1)
+            of_v[keys] += (_after_dropout(weights, dropped, pattern).mT @ incoming).sum(1).transpose(0, 1)
             along = (incoming * _grouped(out[rows], k, dtype)).sum(-1, keepdim=True)
-            of_scores = (incoming @ _grouped(v[keys], k, dtype).mT).sub_(along).mul_(weights).mul_(pattern.scale)
+            of_scores = _after_dropout(incoming @ _grouped(v[keys], k, dtype).mT, dropped, pattern)
+            of_scores.sub_(along).mul_(weights).mul_(slope)
             of_q[rows] = (of_scores @ _grouped(k[keys], k, dtype)).flatten(0, 1).transpose(0, 1)
             of_k[keys] += (of_scores.mT @ queries).sum(1).transpose(0, 1)
     return of_q, of_k.to(k.dtype), of_v.to(v.dtype)

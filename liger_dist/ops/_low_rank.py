@@ -95,13 +95,18 @@ def _in_steps(kind: str, wide: Tensor, low: Tensor, matrix: Tensor, factor: floa
 
 
 def dropped(x: Tensor, first: int, seed: int, threshold: int) -> Tensor:
-    """With zeros where the hash of the seed, the row's number and the column falls below the threshold."""
+    """With zeros where `is_dropped`. `first` is the number of the first row."""
     if not threshold:
         return x
-    rows = _key(torch.arange(first, first + len(x), device=x.device), seed & _BITS)[:, None]
-    columns = _key(torch.arange(x.shape[1], device=x.device), seed >> 31 & _BITS)
+    rows, columns = torch.arange(first, first + len(x), device=x.device), torch.arange(x.shape[1], device=x.device)
+    return x.masked_fill(is_dropped(rows, columns, seed, threshold), 0)
+
+
+def is_dropped(rows: Tensor, columns: Tensor, seed: int, threshold: int) -> Tensor:
+    """Where the hash of the seed, the row's number and the column's falls below the threshold."""
+    rows, columns = _key(rows, seed & _BITS)[:, None], _key(columns, seed >> 31 & _BITS)
     mixed = ((rows | 1) * columns).addcmul_(rows << 16 | rows >> 16, columns << 16 | columns >> 16 | 1)
-    return x.masked_fill(mixed.bitwise_and_(_BITS) < 2 * threshold, 0)
+    return mixed.bitwise_and_(_BITS) < 2 * threshold
 
 
 def _key(place: Tensor, seed: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from liger_dist._internals.autograd import Context
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
-from liger_dist.ops._attention import Documents
+from liger_dist.ops._documents import Documents
 from liger_dist.report import Declined, looked_at
 from liger_dist.tokens.cache import DeferredCache, Update, is_cache
 from liger_dist.tokens.masks import Mask

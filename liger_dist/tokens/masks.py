@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from liger_dist._home import home
 from liger_dist._types import Kwargs
-from liger_dist.ops._attention import Documents
+from liger_dist.ops._documents import Documents
 from liger_dist.report import Declined
 
 if TYPE_CHECKING:

@@ -20,7 +20,8 @@ from liger_dist._internals.transformers import attention_implementation
 from liger_dist._types import Args, Kwargs, ModelConfig
 from liger_dist.layers.call import CallForm, MaskKind
 from liger_dist.memory.policy import CheckpointPolicy, current_policy
-from liger_dist.ops._attention import Documents, Pattern, attend, attention_forward
+from liger_dist.ops._attention import Pattern, attend, attention_forward
+from liger_dist.ops._documents import Documents
 from liger_dist.ops._dispatch import autocast_dtype
 from liger_dist.probe.code import settings_key
 from liger_dist.probe.samples import Comparison, judge, sample

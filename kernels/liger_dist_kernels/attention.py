@@ -1,0 +1,249 @@
+"""Attention where torch's FlashAttention falls short: any range of keys, a softcap, our dropout, and large heads.
+
+The scores are summed over pieces of the head, and each program computes one part of the result's features. So a head
+of any size fits. Backward has one kernel for the queries and one for the keys and values, and needs no atomics.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from liger_dist_kernels.dropout import dropped
+from liger_dist_kernels.numerics import dot, lowest, narrow, store, tanh
+from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+
+# The table of `KeyRanges`, the scale, the softcap, and the dropout's threshold and seed.
+Settings = tuple[Tensor, float, float | None, int, int]
+
+_BLOCK = 64  # tokens of a program. These settings have not been tuned.
+
+
+@triton.jit
+def _tile(
+    head: tl.tensor, stride: tl.tensor, token: tl.tensor, feature: tl.tensor, live: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    return tl.load(head + token.to(tl.int64)[:, None] * stride + feature, live[:, None] & (feature < SIZE), 0.0)
+
+
+@triton.jit
+def _products(left: tl.tuple, right: tl.tuple, SIZE: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
+    """Of each token of one side with each of the other. A side is its head, its stride, its tokens and which are live."""
+    total = tl.zeros((left[2].shape[0], right[2].shape[0]), tl.float32)
+    for start in tl.static_range(0, SIZE, PIECE):
+        feature = start + tl.arange(0, PIECE)
+        a = _tile(left[0], left[1], left[2], feature, left[3], SIZE)
+        total = dot(a, tl.trans(_tile(right[0], right[1], right[2], feature, right[3], SIZE)), total)
+    return total
+
+
+@triton.jit
+def _scores(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """And their derivative by the products."""
+    if softcap is None:
+        return products * scale, scale
+    else:
+        capped = tanh(products * (scale / softcap))
+        return capped * softcap, (1 - capped * capped) * scale
+
+
+@triton.jit
+def _dropout_factors(
+    query: tl.tensor, key: tl.tensor, head: tl.tensor, seed: tl.tensor, HEADS: tl.constexpr, THRESHOLD: tl.constexpr
+) -> tl.tensor:
+    kept = tl.full((query.shape[0], key.shape[0]), 2**31 / (2**31 - THRESHOLD), tl.float32)
+    return dropped(kept, query * HEADS + head, key, seed, THRESHOLD)
+
+
+@triton.jit
+def _own_tokens(ranges: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's tokens, which of them exist, the range of each, and the range of them all."""
+    first = tl.program_id(0) * BLOCK
+    token = first + tl.arange(0, BLOCK)
+    live = token < count
+    starts, ends = tl.load(ranges + token, live, 0), tl.load(ranges + count + token, live, 0)
+    end = tl.load(ranges + count + tl.minimum(first + BLOCK, count) - 1)
+    return token, live, starts[:, None], ends[:, None], tl.load(ranges + first), end
+
+
+@triton.jit(do_not_specialize=["count", "seed"])
+def _forward(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    ranges: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    seed: tl.int64,
+    HEADS: tl.constexpr,
+    SHARED: tl.constexpr,
+    SIZE: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    PIECE: tl.constexpr,
+    PART: tl.constexpr,
+) -> None:
+    query, live, starts, ends, start, end = _own_tokens(ranges, count, BLOCK)
+    head, feature = tl.program_id(1), tl.program_id(2) * PART + tl.arange(0, PART)
+    shared, stride = head // (HEADS // SHARED) * SIZE, SHARED * SIZE
+    queries = q + head * SIZE, HEADS * SIZE, query, live
+    top, total = tl.zeros((BLOCK,), tl.float32) + lowest(), tl.zeros((BLOCK,), tl.float32)
+    result = tl.zeros((BLOCK, PART), tl.float32)
+    for first in range(start, end, STEP):
+        key = first + tl.arange(0, STEP)
+        scores, _ = _scores(_products(queries, (k + shared, stride, key, key < end), SIZE, PIECE), scale, softcap)
+        scores = tl.where((key >= starts) & (key < ends), scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        top, total = new_top, total * shrink + tl.sum(weights, 1)
+        if THRESHOLD > 0:
+            weights *= _dropout_factors(query, key, head, seed, HEADS, THRESHOLD)
+        values = _tile(v + shared, stride, key, feature, key < end, SIZE)
+        result = dot(narrow(weights, values.dtype), values, result * shrink[:, None])
+    total = tl.where(live, total, 1.0)
+    at = (query.to(tl.int64)[:, None] * HEADS + head) * SIZE + feature
+    store(out + at, result / total[:, None], live[:, None] & (feature < SIZE))
+    tl.store(lse + head.to(tl.int64) * count + query, top + tl.log(total), live & (tl.program_id(2) == 0))
+
+
+@triton.jit(do_not_specialize=["count", "seed"])
+def _backward_queries(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    grad: tl.tensor,
+    lse: tl.tensor,
+    out: tl.tensor,
+    along: tl.tensor,
+    of_q: tl.tensor,
+    ranges: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    seed: tl.int64,
+    HEADS: tl.constexpr,
+    SHARED: tl.constexpr,
+    SIZE: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    PIECE: tl.constexpr,
+    PART: tl.constexpr,
+) -> None:
+    """It also writes `along`: the product of each result with its gradient."""
+    query, live, starts, ends, start, end = _own_tokens(ranges, count, BLOCK)
+    head, feature = tl.program_id(1), tl.program_id(2) * PART + tl.arange(0, PART)
+    shared, stride = head // (HEADS // SHARED) * SIZE, SHARED * SIZE
+    queries, grads = (q + head * SIZE, HEADS * SIZE, query, live), (grad + head * SIZE, HEADS * SIZE, query, live)
+    own = tl.zeros((BLOCK,), tl.float32)
+    for offset in tl.static_range(0, SIZE, PIECE):
+        piece = offset + tl.arange(0, PIECE)
+        outs = _tile(out + head * SIZE, HEADS * SIZE, query, piece, live, SIZE).to(tl.float32)
+        own += tl.sum(outs * _tile(grads[0], grads[1], query, piece, live, SIZE).to(tl.float32), 1)
+    place = head.to(tl.int64) * count + query
+    tl.store(along + place, own, live & (tl.program_id(2) == 0))
+    log_total, result = tl.load(lse + place, live, 0.0), tl.zeros((BLOCK, PART), tl.float32)
+    for first in range(start, end, STEP):
+        key = first + tl.arange(0, STEP)
+        scores, slope = _scores(_products(queries, (k + shared, stride, key, key < end), SIZE, PIECE), scale, softcap)
+        weights = tl.exp(tl.where((key >= starts) & (key < ends), scores - log_total[:, None], -float("inf")))
+        of_weights = _products(grads, (v + shared, stride, key, key < end), SIZE, PIECE)
+        if THRESHOLD > 0:
+            of_weights *= _dropout_factors(query, key, head, seed, HEADS, THRESHOLD)
+        keys = _tile(k + shared, stride, key, feature, key < end, SIZE)
+        result = dot(narrow(weights * (of_weights - own[:, None]) * slope, keys.dtype), keys, result)
+    store(
+        of_q + (query.to(tl.int64)[:, None] * HEADS + head) * SIZE + feature, result, live[:, None] & (feature < SIZE)
+    )
+
+
+@triton.jit(do_not_specialize=["count", "seed"])
+def _backward_keys(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    grad: tl.tensor,
+    lse: tl.tensor,
+    along: tl.tensor,
+    of_k: tl.tensor,
+    of_v: tl.tensor,
+    ranges: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    seed: tl.int64,
+    HEADS: tl.constexpr,
+    SHARED: tl.constexpr,
+    SIZE: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    PIECE: tl.constexpr,
+    PART: tl.constexpr,
+) -> None:
+    """Here the keys are the rows of each tile."""
+    key, live, starts, ends, start, end = _own_tokens(ranges + 2 * count.to(tl.int64), count, BLOCK)
+    shared, feature, stride = tl.program_id(1), tl.program_id(2) * PART + tl.arange(0, PART), HEADS * SIZE
+    keys, values = (k + shared * SIZE, SHARED * SIZE, key, live), (v + shared * SIZE, SHARED * SIZE, key, live)
+    sum_k, sum_v = tl.zeros((BLOCK, PART), tl.float32), tl.zeros((BLOCK, PART), tl.float32)
+    for member in range(HEADS // SHARED):
+        head = shared * (HEADS // SHARED) + member
+        for first in range(start, end, STEP):
+            query = first + tl.arange(0, STEP)
+            inside, place = query < end, head.to(tl.int64) * count + query
+            products = _products(keys, (q + head * SIZE, stride, query, inside), SIZE, PIECE)
+            scores, slope = _scores(products, scale, softcap)
+            scores -= tl.load(lse + place, inside, 0.0)
+            weights = tl.exp(tl.where((query >= starts) & (query < ends), scores, -float("inf")))
+            of_weights, used = _products(values, (grad + head * SIZE, stride, query, inside), SIZE, PIECE), weights
+            if THRESHOLD > 0:
+                factors = tl.trans(_dropout_factors(query, key, head, seed, HEADS, THRESHOLD))
+                of_weights, used = of_weights * factors, weights * factors
+            grads = _tile(grad + head * SIZE, stride, query, feature, inside, SIZE)
+            sum_v = dot(narrow(used, grads.dtype), grads, sum_v)
+            of_products = weights * (of_weights - tl.load(along + place, inside, 0.0)) * slope
+            queries = _tile(q + head * SIZE, stride, query, feature, inside, SIZE)
+            sum_k = dot(narrow(of_products, queries.dtype), queries, sum_k)
+    at, mask = (key.to(tl.int64)[:, None] * SHARED + shared) * SIZE + feature, live[:, None] & (feature < SIZE)
+    store(of_k + at, sum_k, mask)
+    store(of_v + at, sum_v, mask)
+
+
+def _run(kernel: Any, heads: int, settings: Settings, q: Tensor, k: Tensor, *tensors: Tensor) -> None:
+    (ranges, scale, softcap, threshold, seed), (count, _, size) = settings, q.shape
+    whole, is_narrow = max(next_power_of_2(size), 16), q.element_size() == 2
+    part = min(whole, 256 if is_narrow else 64)
+    launch(
+        kernel,
+        (cdiv(count, _BLOCK), heads, cdiv(size, part)),
+        *(q, k, *tensors, ranges, count, float(scale), None if softcap is None else float(softcap), seed),
+        **{"HEADS": q.shape[1], "SHARED": k.shape[1], "SIZE": size, "THRESHOLD": threshold, "BLOCK": _BLOCK},
+        STEP=64 if is_narrow and size <= 128 else 32,
+        PIECE=min(whole, 128 if is_narrow else 32),
+        PART=part,
+        num_stages=2 if size * q.element_size() <= 512 else 1,
+        num_warps=8 if part > 128 else 4,
+    )
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+    """The result, and the log-sum-exp as (heads, tokens)."""
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[1::-1], dtype=torch.float32)
+    _run(_forward, q.shape[1], settings, *map(Tensor.contiguous, (q, k, v)), out, lse)
+    return out, lse
+
+
+def backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, settings: Settings
+) -> tuple[Tensor, Tensor, Tensor]:
+    inputs, along = [*map(Tensor.contiguous, (q, k, v, grad, lse))], lse.new_empty(lse.shape)
+    of_q, of_k, of_v = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    _run(_backward_queries, q.shape[1], settings, *inputs, out.contiguous(), along, of_q)
+    _run(_backward_keys, k.shape[1], settings, *inputs, along, of_k, of_v)
+    return of_q, of_k, of_v
