@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from decimal import Decimal
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Config:
     memory_budget: str | int | None = None
     strict: bool = False
     attention: bool = True
-    unpad: bool = True
+    unpad: bool | Literal["always"] = True
     experts: bool = True
 
     def __post_init__(self) -> None:
@@ -129,6 +129,9 @@ def _fault(key: str, value: Any) -> str | None:
     elif key == "mlp_tile_tokens":
         if type(value) is not int or value <= 0:
             return f'"{key}" must be a positive integer, not {value!r}'
+    elif key == "unpad":
+        if not isinstance(value, bool) and value != "always":
+            return f'"{key}" must be true, false or "always", not {value!r}'
     elif not isinstance(value, bool):
         return f'"{key}" must be true or false, not {value!r}'
     return None

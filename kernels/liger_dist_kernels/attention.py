@@ -30,7 +30,7 @@ def _tile(
 
 @triton.jit
 def _products(left: tl.tuple, right: tl.tuple, SIZE: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
-    """Of each token of one side with each of the other. A side is its head, its stride, its tokens and which are live."""
+    """Of each token of one side with each of the other. A side is a head, a stride, tokens and which are live."""
     total = tl.zeros((left[2].shape[0], right[2].shape[0]), tl.float32)
     for start in tl.static_range(0, SIZE, PIECE):
         feature = start + tl.arange(0, PIECE)

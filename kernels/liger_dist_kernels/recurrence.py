@@ -1,7 +1,7 @@
 """Linear attention with one decay for each head and token: the gated delta rule, and Mamba-2's scan.
 
-It follows the chunked form of "Gated Delta Networks" (Yang, Kautz and Hatamizadeh, arXiv 2412.06464). In one chunk, with
-S the state before it, G the running sum of the log decays, and D[i, j] = exp(G[i] - G[j]) for j up to i:
+It follows the chunked form of "Gated Delta Networks" (Yang, Kautz and Hatamizadeh, arXiv 2412.06464). In one chunk,
+with S the state before it, G the running sum of the log decays, and D[i, j] = exp(G[i] - G[j]) for j up to i:
 
     T = inverse(I + beta * (K @ K.T) * D, below the diagonal)
     U = T @ (beta * (V - exp(G) * K @ S))           Without the delta rule, U = beta * V.
@@ -274,7 +274,7 @@ def _gradients(
         of_rate += tl.sum(of_write.to(tl.float32) * values.to(tl.float32), 1)
         rows = (token[:, None] * HEADS + head) * VALUE + value
         store(of_v + rows, of_write.to(tl.float32) * rate[:, None], live[:, None] & (value < VALUE))
-    # Each is rounded once, and then serves a token's own term and its counterpart, which cancel in the decay's gradient.
+    # Each is rounded once, and serves both of two terms that cancel in the decay's gradient.
     decays = _decays(total)
     of_products = narrow(of_weights * decays * scale, dtype)
     by_rate = tl.where(place[:, None] > place, -of_below * decays, 0.0)

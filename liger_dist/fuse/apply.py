@@ -19,6 +19,7 @@ from liger_dist.fuse.layer import RECOMPUTING, LayerPatch, note_checkpointing
 from liger_dist.fuse.model import ModelPatch, is_hf_model
 from liger_dist.head.call import path_to_head
 from liger_dist.head.fused import FusedLoss
+from liger_dist.layers.mixers.patch import cover_mixers
 from liger_dist.layers.mlp import unknown_form
 from liger_dist.layers.plan import expected_blocks, summarise
 from liger_dist.memory.pending import around_recomputes
@@ -109,10 +110,18 @@ def _fuse(model: nn.Module, fusion: Fusion, left: Container[nn.Module]) -> None:
     config, report, fusion.failures = fusion.config, fusion.report, {}
     for text in (*map(str, _internals.missing()), *_idle_options(config)):
         note(report, text, aloud=False)
+    if config.unpad == "always":
+        note(
+            report,
+            '"unpad": "always" gives zeros for the hidden states at the padding, where stock has values.',
+            aloud=False,
+        )
     if readable():
         for name, module in model.named_modules():
             if module not in left:
                 _fuse_module(module, name, fusion)
+        if config.attention:
+            cover_mixers(model, fusion)
         _fuse_layers(model, fusion)
         if config.loss:
             _fuse_heads(model, fusion)

@@ -18,7 +18,7 @@ from liger_dist._types import Args, Kwargs
 from liger_dist.config import Config, is_given
 from liger_dist.engines.live import weights_of
 from liger_dist.engines.zero3 import children_muted
-from liger_dist.layers.call import CallForm, LayerCall
+from liger_dist.layers.call import CallForm, LayerCall, MaskKind
 from liger_dist.layers.opaque import cover_adapters
 from liger_dist.layers.plan import Plan, plan_layer, summarise, warm_up_blocks
 from liger_dist.layers.rows import NeedsRows, rows_needed
@@ -37,7 +37,7 @@ from liger_dist.probe.stacks import can_recompute, checkpoints_in_forward
 from liger_dist.report import Declined, LayerSummary, note, record_layer, record_own_code
 from liger_dist.state.guard import Guard
 from liger_dist.tokens.cache import is_cache
-from liger_dist.tokens.masks import Mask
+from liger_dist.tokens.masks import RECURRENT, Mask
 
 _T = TypeVar("_T")
 RECOMPUTING = ("layer", "offload", "fit")
@@ -85,7 +85,7 @@ class LayerPatch(Patch):
 
     @never_compiled
     def _eager(self, args: Args, kwargs: Kwargs) -> Any:
-        self.reached, layer, config = True, self.module, self.fusion.config
+        self.reached, layer = True, self.module
         others: Kwargs = kwargs if args else {"hidden_states": None} | kwargs
         hidden, *values = (*args, *others.values())
         call = LayerCall(self.stock, (None, *values), tuple(others))
@@ -96,7 +96,11 @@ class LayerPatch(Patch):
         if checkpointed and (obstacle := self.checkpoint_obstacle(args, kwargs)):
             self._miss_level(obstacle)
             return self._as_stock(call, hidden, obstacle) if call.mask else self._stock(args, kwargs, obstacle)
-        plan, call, hidden = self._planned(call, hidden, fused=True)
+        output = self._fused(call, hidden, checkpointed)
+        return output if call.mask is None else call.mask.layout.as_returned(output)
+
+    def _fused(self, call: LayerCall, hidden: Tensor, checkpointed: bool) -> Any:
+        (plan, call, hidden), config = self._planned(call, hidden, fused=True), self.fusion.config
         if self.is_first and hidden.grad_fn is not None:
             add_embedding_by_rows(hidden)
         if not torch.is_grad_enabled():
@@ -121,12 +125,14 @@ class LayerPatch(Patch):
         mask, guard, with_rows = call.mask, None, cast("tuple[bool, ...]", ())
         if mask is not None and isinstance(trunk := mask.layout.rules, Layers):
             guard = trunk.enter(self, call, hidden)
+        if mask is not None and not mask.layout.is_uniform:
+            mask = (call := call.changed(mask.layout.resolved)).mask
         guard, form = guard or self.guard(), call.form(hidden)
         if mask is not None and form.drops_padding:
             with_rows = mask.layout.with_rows[self.name]
             if isinstance(trunk, Layers):
                 trunk.check_form(self, guard, form)
-        elif mask is not None and (mask.documents is None or self._needs_dense_mask(guard, form, mask)):
+        elif mask is not None and self._needs_dense_mask(guard, form, mask):
             call, mask = call.with_dense_mask(), None
             form = call.form(hidden)
         key = form, with_rows, fused, self.is_unit, self.fusion.named_kernels
@@ -149,8 +155,11 @@ class LayerPatch(Patch):
     def _needs_dense_mask(self, guard: Guard, form: CallForm, mask: Mask) -> bool:
         """Where no padding is dropped, each layer decides that for itself."""
         needs = [*filter(None, self.rows_needed(guard, form, self.module))]
-        if needs and mask.layout.rules is not None and mask.dense is not None:  # else stock builds none either
-            mask.layout.rules.decline(False, needs[0].reason)
+        if needs and (rules := mask.layout.rules) is not None:
+            if any(type(kind) is MaskKind and kind.backend == RECURRENT for kind in form.kinds):
+                rules.lets_documents_mix(needs[0].reason)
+            elif mask.dense is not None:  # else stock builds none either
+                rules.decline(False, needs[0].reason)
         return bool(needs)
 
     def _run(self, plan: Plan, call: LayerCall, policy: CheckpointPolicy, hidden: Tensor) -> Any:
@@ -190,8 +199,8 @@ class LayerPatch(Patch):
         in_forward = _checkpointed(layer) and torch.is_grad_enabled() and checkpoints_in_forward(layer) and CHECKPOINT
         plan, _, hidden = self._planned(copy(call), hidden, fused=False)
         if in_forward and not plan.calls_forward and not has_cache(*call.values):  # which a recompute would fill again
-            return getattr(layer, CHECKPOINT.uses)(run, hidden, *call.values[1:count])
-        return run(hidden, *call.values[1:count])
+            run = partial(getattr(layer, CHECKPOINT.uses), run)
+        return cast(Mask, call.mask).layout.as_returned(run(hidden, *call.values[1:count]))
 
     def call_muted(self, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Also in a recompute that is not ours, or ranks with and without a mask would differ in their collectives."""

@@ -25,8 +25,9 @@ from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Patch, own_forward, patch_of
 from liger_dist.patches.strict import Failure, is_enforced
 from liger_dist.report import note, record_own_code, reviewing
-from liger_dist.tokens.cache import continue_with
+from liger_dist.tokens.cache import continue_with, is_cache
 from liger_dist.tokens.positions import cutting_at_starts, starts, watch_packed_rows
+from liger_dist.tokens.recurrent import deferring_forward
 
 
 class ModelPatch(Patch):
@@ -56,12 +57,19 @@ class ModelPatch(Patch):
         with reviewing(self.fusion.report) if torch.is_grad_enabled() else nullcontext():
             return self._eager(args, kwargs)
 
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        if self.previous is not None or torch.compiler.is_compiling() or not (copy := deferring_forward(self.module)):
+            return super().stock(*args, **kwargs)
+        return copy(self.module, *args, **kwargs)
+
     def _eager(self, args: Args, kwargs: Kwargs) -> Any:
         self.layers = [layer for layer in self.layers if layer.reference() is not None]  # some may have been taken out
         split, config = self._split() if dist.is_initialized() else None, self.fusion.config
         forward = partial(self._without_cache(args, kwargs, split is not None), *args, **kwargs)
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
-        continue_with(arguments.get("past_key_values"), arguments.get("attention_mask"))
+        continue_with(
+            next((it for it in arguments.values() if is_cache(type(it))), None), arguments.get("attention_mask")
+        )
         covered = self._prepare()
         for layer in self.layers:
             layer.without_gradients = False

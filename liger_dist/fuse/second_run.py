@@ -14,7 +14,7 @@ from liger_dist._internals.engines import is_fsdp_managed, known_to_zero3
 from liger_dist.head.call import thread
 from liger_dist.state.guard import Guard
 from liger_dist.tokens import masks
-from liger_dist.tokens.cache import Update, fill_on_first_use, tensors_in
+from liger_dist.tokens.cache import Update, fill_on_first_use, is_cache, tensors_in
 from liger_dist.tokens.layout import TokenLayout
 from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed
 
@@ -78,6 +78,14 @@ class SecondRun:
         for key_values in {id(update.cache): update.cache for update in updates}.values():
             fill_on_first_use(key_values, partial(self._fill, [it[1:] for it in updates if it.cache is key_values]))
 
+    def compute_on_first_use(self, key_values: Any) -> None:
+        """For a cache that the layers have gone without."""
+
+        def fill(key_values: Any) -> None:
+            vars(key_values).update(vars(next(it for it in self._whole(CACHE).values() if is_cache(type(it)))))
+
+        fill_on_first_use(key_values, fill)
+
     def _fill(self, updates: Sequence[tuple[Any, ...]], key_values: Any) -> None:
         def whole(index: int) -> Tensor:
             return [*tensors_in(self._run(CACHE))][index][2]
@@ -91,6 +99,10 @@ class SecondRun:
             setattr(layer, name, Uncomputed.of(tensor, self._kept, partial(whole, index)))
 
     def _run(self, name: str) -> Any:
+        return self._whole(name)[name]
+
+    def _whole(self, name: str) -> Any:
+        """All the outputs, for a reader of that one."""
         self._read.add(name)
         if self._output is None:
             if reason := self._obstacle():
@@ -100,7 +112,7 @@ class SecondRun:
                     "Later calls keep their padding."
                 )
             self._output = self._as_in_first_run(self._forward)
-        return self._output[name]
+        return self._output
 
     def _obstacle(self) -> str | None:
         if self._sharded:

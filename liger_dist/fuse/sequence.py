@@ -136,7 +136,11 @@ class _Exchange(Patch):
         try:
             if not allowed:
                 raise Declined('"attention" is off', "turn it on")
-            check_options({"is_causal": getattr(module, "is_causal", True)} | options | {"softcap": None})
+            check_options(options)
+            if options.get("dropout"):  # its masks would be alike on ranks that have other heads
+                raise Declined("attention has dropout", "set that to 0")
+            if options.get("is_causal", getattr(module, "is_causal", True)) is False:
+                raise Declined("attention is not causal")
         except Declined as reason:
             what = "Under Ulysses SDPA would ignore windows and documents, and nothing can take its place"
             raise RuntimeError(

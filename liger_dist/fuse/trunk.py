@@ -14,13 +14,17 @@ from liger_dist._internals.modules import CALL, children, foreign_hook, only_aut
 from liger_dist._internals.transformers import has_foreign_experts, supports_sdpa
 from liger_dist._types import Kwargs
 from liger_dist.engines.live import weights_of
-from liger_dist.fuse.dry_run import SampleCall, attends_causally, drops_padding, form_of, passes_masks_on
+from liger_dist.fuse.callers import Anyone, Caller, Classifier, is_classifier, predicting
+from liger_dist.fuse.dry_run import Dropping, SampleCall, SampleMask, attends_causally, drops_padding, passes_masks_on
 from liger_dist.fuse.layer import LayerPatch, Layers
+from liger_dist.fuse.sample_batch import form_of
 from liger_dist.fuse.second_run import CACHE, ROUTER_LOGITS, RandomState, SecondRun, is_sharded
 from liger_dist.head.call import thread
 from liger_dist.layers.attention.documents import check_stock_attention
-from liger_dist.layers.call import CallForm, LayerCall, MaskKind
+from liger_dist.layers.attention.form import calls_attention
+from liger_dist.layers.call import ArgumentKind, CallForm, LayerCall, MaskKind
 from liger_dist.layers.rows import NeedsRows
+from liger_dist.layers.trial import is_shared
 from liger_dist.patches.fused import check_no_hook, check_own_code
 from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Fusion, Patch, patch_of, patches
@@ -31,9 +35,11 @@ from liger_dist.state.saved import KEEPS_STATE
 from liger_dist.tokens import masks
 from liger_dist.tokens.cache import is_cache
 from liger_dist.tokens.layout import TokenLayout
+from liger_dist.tokens.recurrent import deferring_forward
 from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed
 
 LOST = {"attention": "Attention takes a dense mask", "unpad": "Padding is not dropped"}
+_MIX = "The documents of a packed row are not kept apart in the recurrent layers"
 _PUT_BACK = "The padding is put back for one part of a layer"
 _CHANGED = "The padding has been dropped, and a layer that has changed in the meantime needs it"
 
@@ -61,7 +67,7 @@ class Trunk(Layers):
     def __init__(self, patch: Patch, layers: Sequence[Patch], readers: Readers, arguments: Kwargs) -> None:
         self._patch, self.fusion, self._readers, self._arguments = patch, patch.fusion, readers, arguments
         self._layers = cast("list[nn.Module]", [layer.reference() for layer in layers])
-        self._config, self._call, self._layout = patch.fusion.config, thread.call, TokenLayout(self)
+        self._config, self._layout = patch.fusion.config, TokenLayout(self)
         self._route: _Route | None = None  # once it has been checked
         self._guards: dict[LayerPatch, Guard] = {}  # of the layers on the route, which held when that was checked
         self._guards_last = False  # whether no code but the libraries' runs between that check and the layers
@@ -70,13 +76,28 @@ class Trunk(Layers):
         self._exact = self._config.strict and self._trains  # whether to wait for the device, so that no error is false
         self._routed = bool(self._asked_for("output_router_logits"))
         self._random: RandomState | None = None
+        self._outermost: Trunk = self._outer._outermost if isinstance(self._outer, Trunk) else self
+        self._call = thread.call or (self._classifier() if self._outermost is self else self._outermost._call)
         self.asked = False  # whether this model, or one inside it, has asked for a mask
+
+    def _classifier(self) -> Classifier | None:
+        mask = self._arguments.get("attention_mask")
+        may_drop = self._config.unpad is True and isinstance(mask, Tensor) and mask.ndim == 2
+        return Classifier(self._patch, self._arguments) if may_drop and is_classifier(self._patch.module) else None
+
+    def _anyone(self, mask: Tensor) -> Anyone:
+        outermost = self._outermost
+        counted = None if thread.call is None else thread.call.needed()
+        counted = predicting(outermost._patch.module, outermost._arguments) if counted is None else counted
+        return Anyone(self._patch, self._arguments, counted, mask.shape)
 
     def run(self, forward: "partial[Any]") -> Any:
         masks.watch_masks()
         outer, masks.thread.maker, layout = self._outer, self, self._layout
-        if self._call is not None and isinstance(mask := self._arguments.get("attention_mask"), Tensor):
-            self._random = RandomState(mask.device)
+        if isinstance(mask := self._arguments.get("attention_mask"), Tensor):
+            of_text = getattr(self._outermost._arguments.get("attention_mask"), "shape", mask.shape) == mask.shape
+            self._call = self._anyone(mask) if self._config.unpad == "always" and of_text else self._call
+            self._random = None if self._call is None else RandomState(mask.device)
         try:
             output = forward()
             if outer is not None:
@@ -92,6 +113,13 @@ class Trunk(Layers):
             masks.thread.maker = outer
             layout.close()
 
+    @property
+    def positions_without_attention(self) -> Tensor | None:
+        """A model with nothing but recurrent layers has no use for them, and they still say where documents start."""
+        positions = self._arguments.get("position_ids")
+        is_plain = isinstance(positions, Tensor) and positions.ndim == 2
+        return positions if is_plain and not any(map(calls_attention, self._patch.module.modules())) else None
+
     def _asked_for(self, name: str) -> object:
         return (
             self._arguments.get(name)
@@ -101,24 +129,31 @@ class Trunk(Layers):
 
     def defer(self, mask: masks.Mask) -> Any:
         """What the model gets for a mask that it has asked for."""
+        layout = self._layout
         if masks.asking_module() is not self._patch.module:
             return mask.dense
         self.asked, mask.has_choice = True, supports_sdpa(self._patch.module)
         plain = mask.padding is None and not mask.cuts_rows and (mask.is_causal or not self._exact)
-        if mask.backend == "eager" and mask.has_choice and plain:
-            return mask.dense  # as the user has chosen
-        if mask.padding is None and mask.is_causal and mask.backend != "eager":
-            return mask.dense  # which is None
+        is_chosen = mask.backend == "eager" and mask.has_choice and plain  # by the user
+        if is_chosen or (mask.padding is None and mask.is_causal and mask.backend != "eager"):  # then `dense` is None
+            layout.obstacle = Declined("its masks differ in their padding")
+            return mask.dense
         try:
             if not self._config.attention:
                 raise Declined('"attention" is off', "turn it on")
             mask.check()
             self._check_route()
-            return self._layout.add(mask)
+            return layout.add(mask)
         except Declined as reason:
+            layout.obstacle = reason.within()
             if mask.dense is not None:  # else stock builds none either, as for a mask of all ones
                 self.decline(may_have_padding(mask.padding, self._exact), reason)
+            elif mask.backend == masks.RECURRENT and mask.padding is None:
+                self.lets_documents_mix(reason)
             return mask.dense
+
+    def lets_documents_mix(self, reason: Declined) -> None:
+        self._report("attention", _MIX, reason)
 
     def decline(self, padded: bool, reason: Declined) -> None:
         if not (padded and self._is_on_trial()):
@@ -128,7 +163,7 @@ class Trunk(Layers):
     def _report(self, option: str, what: str, reason: Declined) -> None:
         if getattr(self._config, option) and self._trains:
             self.fusion.fail(Failure(option, what, str(reason), reason.remedy), with_gradients=True)
-            what += "" if what is _PUT_BACK else f', so "{option}" has no effect'
+            what += "" if what in (_PUT_BACK, _MIX) else f', so "{option}" has no effect'
             note(self.fusion.report, explain(what, reason, reason.remedy), topic=f'"{option}"')
 
     def needed(self) -> Tensor | None:
@@ -142,37 +177,56 @@ class Trunk(Layers):
         return self._guards.get(layer) if self._guards_last else None
 
     def check(self, layout: TokenLayout) -> None:
-        for name in ("output_attentions", "output_hidden_states")[: 1 + layout.has_padding]:
+        for name in ("output_attentions", "output_hidden_states")[
+            : 1 + (layout.has_padding and self._config.unpad != "always")
+        ]:
             if (asked := self._asked_for(name)) is not None and asked is not False:
                 raise Declined(f"the call has {name}, which shows every position", "leave that out")
         if not torch.backends.cuda.flash_sdp_enabled():
             raise Declined("you have chosen other kernels for SDPA than FlashAttention", "allow that one too")
         if layout.has_padding:
-            self._check_call()
+            layout.pads_between_layers = self._check_call().pads_between_layers
             if layout.index is None:
                 raise Declined("the labels have another shape than the batch")
             self._check_layers(layout)
 
     def _check_layers(self, layout: TokenLayout) -> None:
+        """Only the model's config can have asked for a cache here, so the layers go without one if that helps."""
+        has_cache = any(isinstance(kind, type) and is_cache(kind) for kind in self._first_form().kinds)
+        layout.without_cache = has_cache and any(mask.backend == masks.RECURRENT for mask in layout.masks)
+        needs = self._needs(layout)
+        if needs and has_cache and not layout.without_cache:
+            layout.without_cache = True
+            if len(fewer := self._needs(layout)) == len(needs):
+                layout.without_cache = False
+            needs = fewer if layout.without_cache else self._needs(layout)
+        if needs:
+            self._check_putting_back(layout, needs)
+
+    def _needs(self, layout: TokenLayout) -> dict[LayerPatch, list[NeedsRows]]:
         route, trunk, first = cast(_Route, self._route), self._patch.module, self._first_form()
+        if layout.without_cache:
+            first = first._replace(
+                kinds=tuple(None if isinstance(it, type) and is_cache(it) else it for it in first.kinds)
+            )
         needs: dict[LayerPatch, list[NeedsRows]] = {}
         for layer, sample_call in zip(route.layers, route.calls, strict=True):
-            form = self._forms[layer] = (
-                first if sample_call is None else _form_like(first, route.first_call, sample_call)
-            )
+            form = first if sample_call is None else _form_like(first, route.first_call, sample_call, layout)
             guard = self._guards[layer] if self._guards_last else layer.guard()
-            found, self._guards[layer] = layer.rows_needed(guard, form, trunk), guard
+            found, self._guards[layer], self._forms[layer] = layer.rows_needed(guard, form, trunk), guard, form
             layout.with_rows[layer.name] = (*map(bool, found),)
             if any(found):
                 needs[layer] = [*filter(None, found)]
-        if needs:
-            self._check_putting_back(layout, needs)
+        return needs
 
     def _check_putting_back(self, layout: TokenLayout, needs: dict[LayerPatch, list[NeedsRows]]) -> None:
         """What will stand at the padding is not stock's, so that must come after all that counts, and not be read."""
         every = [need for found in needs.values() for need in found]
         nothing_gained = all(chain(*layout.with_rows.values()))
-        if nothing_gained or any(mask.backend == "flash" for mask in layout.masks):  # which no CPU can probe
+        has_no_mask = any(MaskKind not in map(type, self._forms[layer].kinds) for layer in needs)
+        shares_keys = any(map(is_shared, chain(*(form.kinds for form in self._forms.values()))))
+        # No CPU can probe a FlashAttention.
+        if nothing_gained or has_no_mask or shares_keys or any(mask.backend == "flash" for mask in layout.masks):
             raise every[0].reason.within()
         check_stock_attention(self._patch.module.config)
         own, layers, form = self._own_guard, [layer.module for layer in needs], self._forms[next(iter(needs))]
@@ -201,6 +255,8 @@ class Trunk(Layers):
         if not self._layers:
             raise Declined("no layers were found", "keep them in an nn.ModuleList")
         _check_forward(self._patch.module)
+        if self._patch.previous is not None and deferring_forward(self._patch.module):
+            raise Declined("something had wrapped the forward of the trunk before `apply`", "call `apply` first")
         check_no_hook(self._layers[-1])  # first, or a hook on all modules would see the dry run
         self._own_guard = own = self._patch.guard()
         route = own.remember(form_of(self._arguments), _find_route, own, self._layers, self._arguments)
@@ -213,38 +269,45 @@ class Trunk(Layers):
             self._guards_last &= guard.remember("mask", _check_takes_masks, layer, guard)
         self._route = route
 
-    def _check_call(self) -> None:
+    def _check_call(self) -> Dropping:
         trunk, call = self._patch.module, self._call
         if not self._config.unpad:
             raise Declined('"unpad" is off')
-        if call is None or call.head is None or call.needed() is None or call.guard is None or self._random is None:
+        has_logits = call is None or (call.head is None and not isinstance(call, Caller))
+        if has_logits or call.guard is None or self._random is None or (call.head and call.needed() is None):
             raise Declined("the call returns logits or hidden states, which show the padding", *self._way_to_a_loss())
         if has_foreign_experts(trunk.config):  # it may have a capacity, or talk to other ranks
             raise Declined("the experts run in a function that you chose", "drop experts_implementation")
         model, arguments, guard = call.patch.module, call.arguments(), call.guard
         self._check_readers(arguments)
         if not guard.holds():  # a dry run would start from another state than this call has
-            raise Declined(f"of the model's own forward, {KEEPS_STATE}", "do that outside the forward")
+            if guard.foreign:
+                raise Declined(f"of the model's own forward, {KEEPS_STATE}", "do that outside the forward")
+            guard = call.patch.guard()  # transformers keeps what it will need to generate after an image
 
-        def dry_run() -> tuple[str, list[str]]:
+        def dry_run() -> Dropping:
             stacks = (w.shape[0] for own in weights_of(trunk).values() for w in own.values() if len(w.shape) == 3)
-            experts = next(stacks, 0) if self._routed else 0
-            return drops_padding(guard, trunk, self._layers, call.head, arguments, experts)
+            return drops_padding(guard, trunk, self._layers, call, next(stacks, 0) if self._routed else 0, must_pad)
 
-        place, after = guard.remember((id(trunk), self._routed, *form_of(arguments)), dry_run)
+        must_pad = bool(self._asked_for("output_hidden_states"))
+        key = id(trunk), type(call), self._routed, must_pad, *form_of(arguments)
+        place, after, _ = dropping = guard.remember(key, dry_run)
         around = [*_along(model, place)]
         if (around or [model])[-1] is not trunk or self._is_inside_itself():
             raise Declined("the model is called from inside another")
         _check_forward(model)
         for module in {*around, *(module for path in after for module in _along(model, path))}:
             _check_unobserved(module, self.fusion)
+        return dropping
 
     def _way_to_a_loss(self) -> tuple[str, ...]:
-        """The remedy for a call that builds logits, if the model has a language-model head."""
+        """The remedy for a call that shows the padding."""
         if not self._config.loss:
             return ('set "loss": true',)
         has_head = any(patch is not None and patch.part == "loss" for patch in (it() for it in self.fusion.patches))
-        return ("train with labels and the fused loss, or use `liger_dist.logprobs`",) * has_head
+        if has_head:
+            return ("train with labels and the fused loss, or use `liger_dist.logprobs`",)
+        return ('set "unpad": "always", if zeros there will do',)
 
     def _is_inside_itself(self) -> bool:
         outer = self._outer
@@ -284,12 +347,20 @@ class Trunk(Layers):
     def _pad_again(self, output: Any, forward: "partial[Any]") -> None:
         """The model's own forward gets zeros at the padding: its dry run has shown that it reads none of them."""
         layout, self._call.dropped = self._layout, True
-        output["last_hidden_state"] = layout.padded(output["last_hidden_state"])
-        if not (routed := output.get(ROUTER_LOGITS)) and not layout.updates:
+
+        def with_zeros(states: Tensor) -> Tensor:
+            return layout.padded(layout.unpadded(states) if layout.pads_between_layers else states)
+
+        output["last_hidden_state"] = with_zeros(output["last_hidden_state"])
+        if self._asked_for("output_hidden_states") and output.get("hidden_states"):
+            output["hidden_states"] = tuple(it if it is None else with_zeros(it) for it in output["hidden_states"])
+        if not (routed := output.get(ROUTER_LOGITS)) and not layout.updates and not layout.without_cache:
             return
         assert self._random is not None
         again = SecondRun(forward, layout, self._random, [self._own_guard, *self._guards.values()], self._readers.read)
         again.fill_on_first_use(layout.updates)
+        for key_values in [it for it in output.values() if layout.without_cache and is_cache(type(it))]:
+            again.compute_on_first_use(key_values)
         if routed:
             output[ROUTER_LOGITS] = tuple(layout.padded(it.reshape(1, -1, it.shape[-1])).flatten(0, 1) for it in routed)
             self._call.wrap_router_logits(output[ROUTER_LOGITS], again.router_logits)
@@ -320,18 +391,19 @@ def _by_name(form: CallForm) -> SampleCall:
     return dict(zip((*range(len(form.kinds) - len(form.keywords)), *form.keywords), form.kinds, strict=True))
 
 
-def _form_like(first: CallForm, first_sample: SampleCall, sample_call: SampleCall) -> CallForm:
+def _form_like(first: CallForm, first_sample: SampleCall, sample_call: SampleCall, layout: TokenLayout) -> CallForm:
     """That of a layer whose call in the dry run differs from the first layer's."""
+
+    def real_kind(name: int | str, kind: ArgumentKind) -> ArgumentKind:
+        if type(kind) is SampleMask:
+            return MaskKind.of(layout.masks[kind.number])
+        return real[name] if name in real and first_sample.get(name) == kind else kind
+
     real = _by_name(first)
-    kinds = {
-        name: first.mask
-        if kind is MaskKind
-        else real[name]
-        if name in real and first_sample.get(name) == kind
-        else kind
-        for name, kind in sample_call.items()
-    }
-    return first._replace(keywords=tuple(name for name in kinds if type(name) is str), kinds=tuple(kinds.values()))
+    kinds = tuple(real_kind(name, kind) for name, kind in sample_call.items())
+    if MaskKind not in map(type, kinds):  # then it gets the joined tokens, and its other arguments as they are
+        kinds = tuple(it if it is None or type(it) in (bool, str) else object for it in kinds)
+    return first._replace(keywords=tuple(name for name in sample_call if type(name) is str), kinds=kinds)
 
 
 def _along(module: nn.Module, path: str) -> Iterator[nn.Module]:

@@ -1,6 +1,8 @@
 """Which loss a model computes, and the targets of transformers' causal one."""
 
+import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch.nn.functional as F
@@ -111,3 +113,17 @@ def _loss_utils() -> Any:
     from transformers.loss import loss_utils
 
     return loss_utils
+
+
+def counted(model: nn.Module, labels: Tensor, shift_labels: Tensor | None = None) -> Tensor:
+    """The positions whose logits may count. A model that computes its loss by itself may not shift the labels."""
+    shifted = targets(labels, shift_labels) != -100
+    if _calls_loss_function(type(model).forward) or labels.shape != shifted.shape:
+        return shifted
+    return shifted | (labels != -100).to(shifted.device)
+
+
+@cache
+def _calls_loss_function(forward: Callable[..., object]) -> bool:
+    inner = inspect.unwrap(forward)
+    return not home(inner).startswith("transformers.") or "loss_function" in inner.__code__.co_names

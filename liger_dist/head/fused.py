@@ -15,7 +15,7 @@ from liger_dist._internals.modules import own_tensor, unwrapped
 from liger_dist._internals.transformers import LOSS_FUNCTION
 from liger_dist._types import Args, Kwargs
 from liger_dist.head.call import DeferredHead, intercept, modules_along, obstacle, thread
-from liger_dist.head.causal_loss import LossFunction, has_stock_loss, own_loss, targets
+from liger_dist.head.causal_loss import LossFunction, counted, has_stock_loss, own_loss, targets
 from liger_dist.head.keywords import Keywords
 from liger_dist.head.lazy_logits import LazyLogits, SkippedLogits
 from liger_dist.head.split import all_fuse
@@ -219,7 +219,7 @@ class ModelCall:
     def needed(self) -> Tensor | None:
         """The positions whose logits count."""
         if self._needed is None and self.consumer is None and not self._alone and isinstance(self._labels[0], Tensor):
-            self._needed = targets(*self._labels) != -100
+            self._needed = counted(self.patch.module, *self._labels)
         return self._needed
 
     @never_compiled
@@ -279,22 +279,24 @@ def _fused_loss(logits: LazyLogits, vocab_size: int, labels: tuple[Any, ...], di
     if source.closed:
         return _returned_loss(logits, labels, divisor, *source.returned[0]) if source.returned else None
     early, keywords = (None, None) if thread.call is None else (thread.call.early, thread.call.keywords)
-    counted = early[1] if early is not None and early[0] == _identity(*labels) else _shifted(*labels)
+    labelled = early[1] if early is not None and early[0] == _identity(*labels) else _shifted(*labels)
     rows = logits.reshape(-1, logits.source.vocabulary)
-    if not (isinstance(rows, LazyLogits) and isinstance(rows.source, DeferredHead) and counted.shape == rows.shape[:1]):
+    if not (
+        isinstance(rows, LazyLogits) and isinstance(rows.source, DeferredHead) and labelled.shape == rows.shape[:1]
+    ):
         return None
-    loss = rows.source.loss(rows, counted, {"reduction": "mean" if divisor is None else "sum"}, divisor, keywords)
+    loss = rows.source.loss(rows, labelled, {"reduction": "mean" if divisor is None else "sum"}, divisor, keywords)
     # No view: Trainer multiplies it in place, which takes FSDP's backward hook off a view.
     return None if loss is None else loss.reshape(getattr(divisor, "shape", ())).clone()
 
 
 def _returned_loss(logits: LazyLogits, labels: Any, divisor: Any, output: Any, recipe: Any, *then: Any) -> Any:
     """The loss that the forward has computed, if this is the same question, but for the divisor."""
-    identity, divided_by, (_, counted) = then
+    identity, divided_by, (_, labelled) = then
     same = logits.recipe.hidden is recipe.hidden and logits.recipe.transform == recipe.transform
     if not same or labels[1] is None or _identity(*labels) != identity:
         return None
-    count = max(counted.count(), 1)
+    count = max(labelled.count(), 1)
     factor = (count if divided_by is None else divided_by) / (count if divisor is None else divisor)
     return output["loss"] * (factor.to(output["loss"].device) if isinstance(factor, Tensor) else factor)
 

@@ -12,7 +12,7 @@ from liger_dist.layers.weights import WeightList
 from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.ops._dispatch import autocast_dtype
 from liger_dist.probe.dataflow import Argument, Attribute
-from liger_dist.tokens.masks import Mask
+from liger_dist.tokens.masks import RECURRENT, Mask
 
 ArgumentKind = (
     Hashable  # of an argument: a `PerToken`, a `MaskKind`, None, a bool, a string, a tuple of kinds, or else a type
@@ -35,6 +35,13 @@ class MaskKind(NamedTuple):
     backend: str
     has_choice: bool
     has_blind_tokens: bool
+    after_padding: bool = False  # of a recurrent mask: whether any row has padding before its tokens
+
+    @classmethod
+    def of(cls, mask: Mask) -> "MaskKind":
+        layout = mask.layout
+        after_padding = mask.backend == RECURRENT and layout.has_padding and not layout.is_padded_on_the_right
+        return cls(mask.backend, mask.has_choice, mask.silent is not None, after_padding)
 
 
 class CallForm(NamedTuple):
@@ -50,7 +57,8 @@ class CallForm(NamedTuple):
 
     @property
     def mask(self) -> MaskKind | None:
-        return next((kind for kind in self.kinds if type(kind) is MaskKind), None)
+        """That of attention."""
+        return next((kind for kind in self.kinds if type(kind) is MaskKind and kind.backend != RECURRENT), None)
 
 
 def kinds_of(values: Iterable[object], shape: Sequence[int]) -> tuple[ArgumentKind, ...]:
@@ -60,7 +68,7 @@ def kinds_of(values: Iterable[object], shape: Sequence[int]) -> tuple[ArgumentKi
         if type(value) is Tensor and (size := value.shape)[:2] in (shape, (1, *shape[1:])):
             kinds.append(PerToken(size[2:], value.dtype, value.device, value.requires_grad, size[0] == 1))
         elif type(value) is Mask:
-            kinds.append(MaskKind(value.backend, value.has_choice, value.silent is not None))
+            kinds.append(MaskKind.of(value))
         elif type(value) is tuple:
             kinds.append(kinds_of(value, shape))
         else:
@@ -90,8 +98,10 @@ class LayerCall:
 
     def with_dense_mask(self) -> "LayerCall":
         """With the arguments that stock would have passed."""
-        values = (value.dense if type(value) is Mask else value for value in self.values)
-        return LayerCall(self.forward, tuple(values), self.keywords)
+        return self.changed(lambda value: value.dense if type(value) is Mask else value)
+
+    def changed(self, change: Callable[[Any], object]) -> "LayerCall":
+        return LayerCall(self.forward, (*map(change, self.values),), self.keywords)
 
     def run_own_code(self, x: Tensor) -> Any:
         values, positional = (x, *self.values[1:]), len(self.values) - len(self.keywords)

@@ -1,5 +1,6 @@
 """Norms: RMSNorm and LayerNorm as a block, and those, GroupNorm and DyT as a patch of their own."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -199,8 +200,15 @@ def may_be_norm(module: nn.Module) -> bool:
     return not children(module) and bool(_TELLTALES & class_names(type(module)))
 
 
+def takes_gate(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(getattr(type(module), "forward", takes_gate)), "__code__", None)
+    return code is not None and code.co_varnames[: code.co_argcount][2:] == ("gate",)
+
+
 def recognise_norm(module: nn.Module) -> tuple[NormFormula, tuple[str, ...], int | None] | None:
     """Its formula, the attributes that hold its parameters, and its only width. None for a module of another kind."""
+    if takes_gate(module):
+        return None
     # The name decides only whether a refusal is worth a line in the report.
     named = not children(module) and _NAMED_A_NORM.search(type(module).__name__)
     try:

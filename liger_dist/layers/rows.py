@@ -15,8 +15,8 @@ from liger_dist.layers.attention.form import AttentionForm
 from liger_dist.layers.attention.patch import check_takes_documents
 from liger_dist.layers.call import CallForm, PerToken, fill
 from liger_dist.layers.description import ChildCall, SublayerForm
-from liger_dist.layers.opaque import check_own_call, takes_mask
 from liger_dist.layers.plan import blocks_in_any, sublayers_of
+from liger_dist.layers.trial import check_own_call, masks_of
 from liger_dist.patches.fused import check_own_code
 from liger_dist.patches.patch import Fusion, Patch
 from liger_dist.probe.code import features
@@ -28,7 +28,7 @@ from liger_dist.state.guard import outcome_of
 
 class NeedsRows(NamedTuple):
     reason: Declined
-    takes_mask: bool
+    takes_mask: bool  # that of attention
 
 
 def rows_needed(patch: Patch, form: CallForm, weights: Callable[[], Weights]) -> tuple[NeedsRows | None, ...]:
@@ -42,7 +42,7 @@ def rows_needed(patch: Patch, form: CallForm, weights: Callable[[], Weights]) ->
         reason = outcome_of(check)
         if reason and form.drops_padding and (refusal := outcome_of(_check_projections, calls, weights)):
             raise refusal.within(place)
-        return NeedsRows(reason.within(place), any(takes_mask(it, form) for it in calls)) if reason else None
+        return NeedsRows(reason.within(place), any(form.mask in masks_of(it, form) for it in calls)) if reason else None
 
     with children_muted(layer):
         if form.drops_padding and (reason := outcome_of(_check_unobserved, patch)):
@@ -78,10 +78,12 @@ def _check_sublayer(sublayer: SublayerForm, form: CallForm, fusion: Fusion, weig
     must_probe = form.drops_padding and isinstance(blocks_in_any(sublayer, fusion.config), Declined)
     for index, child in enumerate(sublayer.calls):
         if index == sublayer.body and isinstance(attention := sublayer.attention, AttentionForm):
+            if form.mask is None:
+                raise Declined("its attention gets no mask of transformers' own making")
             check_takes_documents(attention.module, fusion)
             check_described_call(attention, form)
             tables = () if attention.rope is None else fill(attention.rope.args, form.kinds)
             if must_probe or (form.drops_padding and not all(type(table) is PerToken for table in tables)):
                 check_own_call(child, form, fusion, weights)
-        elif must_probe or takes_mask(child, form):
+        elif must_probe or masks_of(child, form):
             check_own_call(child, form, fusion, weights)

@@ -35,9 +35,9 @@ def linear_attention(
         S = S + beta[t] * outer(k[t], v[t] - k[t] @ S)      # with no delta rule, outer(k[t], v[t])
         out[t] = scale * q[t] @ S
 
-    q, k: (tokens, fewer or as many heads, key), each shared by consecutive heads. v: (tokens, heads, value), of their type.
-    decay, which is not positive, and beta: (tokens, heads). `initial`, and the final states that come second if they are
-    asked for: (documents, heads, key, value). S is summed in fp32. It keeps only its inputs.
+    q, k: (tokens, fewer or as many heads, key), each shared by consecutive heads. v: (tokens, heads, value), of their
+    type. decay, which is not positive, and beta: (tokens, heads). `initial`, and the final states that come second if
+    they are asked for: (documents, heads, key, value). S is summed in fp32. It keeps only its inputs.
     """
     return _Recurrence.apply(q, k, v, decay, beta, initial, form)
 
@@ -130,8 +130,8 @@ def _compiles_right(
         error = thread.submit(kernel_error, device, types, keys, values, delta).result()
     if not (is_right := error < 0.05):
         warnings.warn(
-            f"liger-dist: this Triton compiles the kernels of linear attention wrongly for this card (error {error:.2g}),"
-            " so it runs in plain PyTorch, which is slow; install another release of Triton",
+            f"liger-dist: this Triton compiles linear attention wrongly for this card (error {error:.2g}), "
+            "so it runs in plain PyTorch, which is slow; install another release of Triton",
             stacklevel=2,
         )
     return is_right

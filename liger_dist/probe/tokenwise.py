@@ -1,8 +1,8 @@
 """Establish that a module treats each token alone, so that it may be given the real tokens of all rows as one row."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from liger_dist._home import home, is_library
-from liger_dist._internals.modules import parameters
+from liger_dist._internals.modules import own_tensor, parameters
 from liger_dist._internals.peft import DORA, LORA_ON_PARAMETER, kind_name, special_kind
 from liger_dist._internals.transformers import behind_experts_interface
 from liger_dist._types import Args, Kwargs
@@ -22,7 +22,8 @@ from liger_dist.probe.samples import isolated, judge, probing, sample
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
 
-_MIXES = "it mixes tokens outside attention, or depends on their places"
+_T = TypeVar("_T")
+MIXES = "it mixes tokens outside attention, or depends on their places"
 # What counts or places tokens may have a threshold, such as an expert's capacity, that no small sample reaches.
 _COUNTING = frozenset(("cumsum", "cummax", "cumprod", "bincount", "histc"))
 _PLACING = frozenset(("arange", "conv1d", "roll", "unfold"))
@@ -48,21 +49,22 @@ class Trial:
 
 
 def check_tokenwise(module: nn.Module, width: int, weights: Callable[[], Weights], trial: Trial | None = None) -> None:
-    """Raises `Declined` unless `module` mixes no tokens, but in an attention function that the `trial` stands in for.
+    """Raises `Declined` unless `module` mixes no tokens, but in the functions that the `trial` stands in for."""
+    trial = trial or Trial()
+    probed(module, ("tokenwise", width, trial.key), partial(_probe, module, width, weights, trial))
 
-    The libraries' modules share a verdict where their settings are equal. A user's code may read much else.
-    """
-    guard, trial = Guard(module.modules(), calls=False), trial or Trial()
-    key, probe = ("tokenwise", width, trial.key, module.training), partial(_probe, module, width, weights, trial, guard)
+
+def probed(module: nn.Module, key: tuple[Hashable, ...], probe: Callable[[Guard], _T]) -> _T:
+    """The libraries' modules share a verdict where their settings are equal. A user's code may read much else."""
+    guard = Guard(module.modules(), calls=False)
     try:
         if guard.foreign:
             with probing(guard):
-                isolated(probe)
-        else:
-            judge(guard, lambda: (*key, settings_key(*module.modules()), *_functions(module)), probe)
+                return isolated(probe, guard)
+        return judge(guard, lambda: (*key, *_form_of(module)), partial(probe, guard))
     except Declined as reason:
         cause = str(reason)
-        if cause == _MIXES and any(
+        if cause == MIXES and any(
             isinstance(it, nn.Linear) and not is_library(home(type(it).forward)) for it in module.modules()
         ):
             cause = "a token's result depends on the others, as where a projection has one scale for all its input"
@@ -99,17 +101,24 @@ def _multiplies_alone(module: nn.Module, weight: Tensor) -> bool:
     return torch.equal(*results)
 
 
-def _functions(module: nn.Module) -> list[int]:
-    return [id(value) for each in module.modules() for value in settings(each).values() if callable(value)]
+def _form_of(module: nn.Module) -> tuple[Hashable, ...]:
+    """All that a library's code in it may read, but for the values of its weights."""
+    inside = [*module.modules()]
+    functions = [id(value) for each in inside for value in settings(each).values() if callable(value)]
+    return module.training, settings_key(*inside), *functions, *map(_has_bias, inside)
+
+
+def _has_bias(module: nn.Module) -> bool:
+    return own_tensor(module, "bias") is not None
 
 
 def _probe(module: nn.Module, width: int, weights: Callable[[], Weights], trial: Trial, guard: Guard) -> None:
     def run(x: Tensor, arrange: Callable[[Tensor], Tensor]) -> list[Tensor]:
         followed = Followed(clone, guard.foreign, trial.attends)
         with _Without(_COUNTING | _PLACING, noise=True):
-            return _run(followed, partial(trial.run, clone, arrange=arrange), arrange(x), arrange(PICKED))
+            return results_at(followed, partial(trial.run, clone, arrange=arrange), arrange(x), arrange(PICKED))
 
-    clone, x = _clone(weights(), module), sample((*SAMPLE_SHAPE, width), 0).detach()
+    clone, x = tokenwise_clone(weights(), module), sample((*SAMPLE_SHAPE, width), 0).detach()
     trial.prepare(clone)
     whole, joined = run(x, lambda it: it), run(x, lambda it: it[PICKED][None])
     # A weak dependence would pass for rounding above. With the same shapes there is none to hide behind.
@@ -119,29 +128,39 @@ def _probe(module: nn.Module, width: int, weights: Callable[[], Weights], trial:
         if len(found) != len(whole) or not all(
             a.allclose(b, tolerance, floor * a.abs().max().item()) for a, b in pairs
         ):
-            raise Declined(_MIXES)
+            raise Declined(MIXES)
     trial.check()
+
+
+def hidden_states_in(result: Any) -> Tensor:
+    """Of what a layer returns."""
+    return result[0] if type(result) is tuple else result
 
 
 def check_causal(layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, args: Args, kwargs: Kwargs) -> None:
     """Raises `Declined` unless nothing in this call depends on what follows the last `real` position of a row."""
 
     def forward(x: Tensor) -> list[Tensor]:
-        with torch.random.fork_rng(devices=[]), _Without(_COUNTING, noise=False):  # the same dropout each time
-            return [copy(x, *args, **kwargs)]
+        with (
+            torch.random.fork_rng(devices=[]),
+            _Without(_COUNTING, noise=False, along=real.shape),
+        ):  # the same dropout each time
+            return [hidden_states_in(copy(x, *args, **kwargs))]
 
     # A maximum over all tokens may lie among those that count. So one run has few of them, and spikes in the others.
-    copy, to_the_last, few = _clone(weights, layer), real.flip(1).cumsum(1).flip(1) > 0, torch.zeros_like(real)
+    copy, to_the_last, few = tokenwise_clone(weights, layer), real.flip(1).cumsum(1).flip(1) > 0, torch.zeros_like(real)
     few[0, :2], (first, second) = True, (sample(x.shape, seed).detach() for seed in range(2))
     with probing(guard := Guard(layer.modules(), calls=False)):
         for counts, rest in ((to_the_last, second), (few, second**5)):
             inputs = first, first.where(counts[..., None], rest)
-            runs = [_run(Followed(copy, guard.foreign), forward, each, counts) for each in inputs]
+            runs = [results_at(Followed(copy, guard.foreign), forward, each, counts) for each in inputs]
             if not all(map(torch.equal, *runs)):
-                raise Declined(_MIXES)
+                raise Declined(MIXES)
 
 
-def _run(followed: Followed, forward: Callable[[Tensor], list[Tensor]], x: Tensor, picked: Tensor) -> list[Tensor]:
+def results_at(
+    followed: Followed, forward: Callable[[Tensor], list[Tensor]], x: Tensor, picked: Tensor
+) -> list[Tensor]:
     """The results at the `picked` positions, and the gradient that they give `x` there, and nowhere else."""
     try:
         with followed:
@@ -152,11 +171,11 @@ def _run(followed: Followed, forward: Callable[[Tensor], list[Tensor]], x: Tenso
         raise Declined(f"it fails on a sample input ({type(error).__name__})") from None
     followed.check()
     if gradient[~picked].any():
-        raise Declined(_MIXES)
+        raise Declined(MIXES)
     return [*results, gradient[picked]]
 
 
-def _clone(weights: Weights, module: nn.Module) -> nn.Module:
+def tokenwise_clone(weights: Weights, module: nn.Module) -> nn.Module:
     clone = weightless_clone(module, weights, overlapping, "cpu", partial(_stub, weights))
     vars(clone)["gradient_checkpointing"] = False
     return clone
@@ -172,11 +191,12 @@ def _stub(weights: Weights, module: Any) -> nn.Module | None:
         if (name := type(variant).__name__) != DORA:
             raise Declined(f"its adapter is a {name}, which may not treat each token alone", "plain LoRA and DoRA do")
     if sizes and home(forward) == "peft.tuners.lora.layer" and inner is module:  # it wraps any subclass of Linear
-        return _clone(weights, module.get_base_layer())
+        return tokenwise_clone(weights, module.get_base_layer())
     known = forward is nn.Linear.forward or home(forward).startswith(("peft.tuners.lora.", "bitsandbytes."))
     if sizes and known and inner is module:
         columns = torch.arange(sizes[1]) % sizes[0]  # as an index, its gradient's sum would vary from run to run
-        stub = Stub(module, lambda x: x.index_select(-1, columns) + x.mean(-1, keepdim=True))
+        bias = any(map(_has_bias, module.modules()))
+        stub = Stub(module, lambda x: x.index_select(-1, columns) + x.mean(-1, keepdim=True) + int(bias))
         own = {name: overlapping(weight) for name, weight in weights[module].items()}
         vars(stub).update(dict.fromkeys(parameters(module)) | own)  # for an adapter that reads them
         return stub
@@ -184,20 +204,27 @@ def _stub(weights: Weights, module: Any) -> nn.Module | None:
 
 
 class _Without(TorchFunctionMode):
-    """Refuses the functions of these `names` and, with `noise`, all that draw random numbers."""
+    """Refuses the functions of these `names` and, with `noise`, all that draw random numbers.
 
-    def __init__(self, names: frozenset[str], noise: bool) -> None:
+    A running sum may go `along` each row of a batch of that shape, where it sees only what has come before.
+    """
+
+    def __init__(self, names: frozenset[str], noise: bool, along: Sequence[int] = ()) -> None:
         super().__init__()
-        self._names, self._noise = names, noise
+        self._names, self._noise, self._along = names, noise, tuple(along)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in self._names:
-            raise Declined(_MIXES)
+        dim = (kwargs or {}).get("dim", args[1] if len(args) > 1 else None) if name.startswith("cum") else None
+        in_rows = type(dim) is int and dim % args[0].ndim > 0 and (len(args[0]), args[0].shape[dim]) == self._along
+        if name in self._names and not in_rows:
+            raise Declined(MIXES)
         if not self._noise:
             return func(*args, **(kwargs or {}))
         if "rand" in name or name in ("uniform_", "normal_", "exponential_", "bernoulli", "multinomial"):
             raise Declined("it draws random numbers", "turn its noise off")
         if name == "dropout" and (kwargs or {}).get("p", (*args, 0.5)[1]) and (kwargs or {}).get("training", True):
-            raise Declined("it has dropout", "set that to 0")
+            if not args[0].requires_grad:
+                raise Declined("it has dropout of something that its tokens share", "set that to 0")
+            return args[0]  # it treats each element alone
         return func(*args, **(kwargs or {}))

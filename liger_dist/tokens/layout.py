@@ -1,6 +1,6 @@
 """The token layout of one call of a trunk: its documents, and the positions that are dropped before the layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, Protocol
 
@@ -14,9 +14,8 @@ from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist.ops._documents import Documents
 from liger_dist.report import Declined, looked_at
 from liger_dist.tokens.cache import DeferredCache, Update, is_cache
-from liger_dist.tokens.masks import Mask
-
-Flags = NDArray[np.bool_]  # (rows, length), on the host
+from liger_dist.tokens.masks import RECURRENT, Mask
+from liger_dist.tokens.ranges import Flags, resolve_by_ranges
 
 
 class Rules(Protocol):
@@ -31,6 +30,9 @@ class Rules(Protocol):
     def decline(self, padded: bool, reason: Declined) -> None:
         """Report that the padding is not dropped, or else that attention takes a dense mask."""
 
+    def lets_documents_mix(self, reason: Declined) -> None:
+        """Report that a recurrent layer gets a packed row whole, as in stock."""
+
 
 class TokenLayout:
     def __init__(self, rules: Rules) -> None:
@@ -41,6 +43,10 @@ class TokenLayout:
         self.index: Tensor | None = None  # of the positions that are kept, if any are dropped
         self.is_padded_on_the_right = False  # and nowhere else, and nothing is predicted from that padding
         self.with_rows: dict[str, tuple[bool, ...]] = {}  # by layer: which of its sublayers get the padding back
+        self.obstacle: Declined | None = None  # why a mask of this call is not among `masks`
+        self.pads_between_layers = False  # whether each layer returns padded rows, for the trunk's own code
+        self.without_cache = False  # whether the layers get none, so that only a second run can fill it
+        self.is_uniform = True  # whether the layers' arguments need no `resolved`
         self.updates: list[Update] = []  # of a key-value cache, which are deferred
         self._joined: dict[tuple[int, ...], tuple[Sequence[object], tuple[object, ...]]] = {}
 
@@ -67,41 +73,55 @@ class TokenLayout:
         for option in ("attention", "unpad")[: 1 + padded]:
             looked_at(option)
         try:
-            if len(starts) < len(self.masks):
-                raise Declined("the mask is more than causal, windows and documents")
             if padded:
                 self._resolve_padded(starts, reals, needed)
             else:
                 self._resolve_unpadded(starts)
             self.has_padding = padded
-            if padded or any(mask.documents is not None for mask in self.masks):
+            if padded or any(mask.documents is not None and mask.backend != RECURRENT for mask in self.masks):
                 rules.check(self)
         except Declined as reason:
-            self.index = None
+            self.index, self.pads_between_layers, self.without_cache = None, False, False
             for mask in self.masks:
-                mask.documents = None
+                mask.documents = mask.documents if mask.backend == RECURRENT and not padded else None
             if padded or any(mask.dense is not None for mask in self.masks):  # else stock builds none either
                 rules.decline(padded, reason)
+        self.is_uniform = not self.without_cache and all(mask.documents is not None for mask in self.masks)
 
-    def _read(self, needed: Tensor | None) -> tuple[list[Flags], Flags | None, list[Flags]]:
+    def resolved(self, value: object) -> object:
+        """What a layer gets in place of this argument, before any padding is dropped."""
+        if isinstance(value, Mask) and value.documents is None:
+            return value.dense
+        return None if self.without_cache and is_cache(type(value)) else value
+
+    def _read(self, needed: Tensor | None) -> tuple[list[Flags], Flags | None, list[Flags | None]]:
         """With one wait for the device: the real tokens by each padding, `needed`, and where the documents of each mask
-        start. A mask of another kind is left out."""
+        start. That is None for a mask that is more than causal, a window and documents."""
         paddings = list({id(mask.padding): mask.padding for mask in self.masks if mask.padding is not None}.values())
-        tried = [mask.starts() for mask in self.masks if not mask.is_causal]
+        tried = [mask.starts() for mask in self.masks if not (mask.is_causal or mask.has_own_pattern)]
         known = needed is not None and needed.shape == self.shape
         wanted: list[Any] = [*paddings, *[needed] * known, *(part for pair in tried for part in pair)]
         if not wanted:
-            return [], None, [np.zeros(self.shape, bool) for _ in self.masks]
+            return [], None, [np.zeros(self.shape, bool) if mask.is_causal else None for mask in self.masks]
         flags = torch.cat([tensor.to(wanted[0].device).flatten() for tensor in wanted]).cpu().numpy().astype(bool)
         parts = np.split(flags, np.cumsum([tensor.numel() for tensor in wanted])[:-1])
         host = (part.reshape(tensor.shape) for part, tensor in zip(parts, wanted, strict=True))
         reals, on_host = [next(host) for _ in paddings], next(host) if known else None
-        pairs = [(np.zeros(self.shape, bool), True) if it.is_causal else (next(host), next(host)) for it in self.masks]
-        return reals, on_host, [starts for starts, same in pairs if same]
+        known_pairs = {True: (np.zeros(self.shape, bool), True), False: (None, False)}
+        pairs = [
+            known_pairs[it.is_causal] if it.is_causal or it.has_own_pattern else (next(host), next(host))
+            for it in self.masks
+        ]
+        return reals, on_host, [starts.copy() if same and starts is not None else None for starts, same in pairs]
 
-    def _resolve_unpadded(self, starts: list[Flags]) -> None:
+    def _resolve_unpadded(self, starts: list[Flags | None]) -> None:
         """Full rectangles stay with SDPA, which is faster on them, and a FlashAttention finds documents by itself."""
-        for mask, firsts in zip(self.masks, starts, strict=True):
+        everything = np.ones(self.shape, bool)
+        for mask, firsts in sorted(zip(self.masks, starts, strict=True), key=lambda pair: pair[1] is None):
+            if firsts is None:
+                if not mask.is_bidirectional:
+                    resolve_by_ranges(mask, everything, ~everything)
+                continue
             plain = not (firsts[:, 1:].any() or mask.cuts_rows)
             if plain and mask.backend != "eager":
                 mask.is_plain()
@@ -109,8 +129,10 @@ class TokenLayout:
                 firsts[:, 0] = True
                 mask.documents = _documents(firsts.ravel(), mask.device)
 
-    def _resolve_padded(self, starts: list[Flags], reals: list[Flags], needed: Flags | None) -> None:
+    def _resolve_padded(self, starts: list[Flags | None], reals: list[Flags], needed: Flags | None) -> None:
         real, device = reals[0], self.masks[0].device
+        if self.obstacle is not None:
+            raise self.obstacle.within()
         if any(mask.padding is None for mask in self.masks) or any((other != real).any() for other in reals):
             raise Declined("its masks differ in their padding")
         if needed is None:
@@ -119,17 +141,24 @@ class TokenLayout:
         seen, blind = real.cumsum(1), needed & ~real
         if (blind & (seen > 0)).any():
             raise Declined("a label counts that is predicted from padding", "set the labels of padding to -100")
-        if (~real & (seen > 0) & (seen < seen[:, -1:])).any() and any(mask.cuts_rows for mask in self.masks):
-            raise Declined("a window would span padding inside a row", "pad at either end")
+        if (~real & (seen > 0) & (seen < seen[:, -1:])).any():
+            if any(mask.cuts_rows for mask in self.masks):
+                raise Declined("a window would span padding inside a row", "pad at either end")
+            if any(mask.backend == RECURRENT for mask in self.masks):
+                raise Declined("a recurrent state would pass through padding inside a row", "pad at either end")
         self.is_padded_on_the_right = not ((real[:, 1:] > real[:, :-1]).any() or blind.any())
         blind[0, 0] |= not (real.any() or blind.any())  # every layer is still called, as on the other ranks
         kept = np.flatnonzero(real | blind)
         self.index, alone = _on_device(kept, device), blind.ravel()[kept]
         silent = _on_device(np.flatnonzero(alone), device) if alone.any() else None
         for mask, firsts in zip(self.masks, starts, strict=True):
+            mask.silent = silent
+            if firsts is None:
+                resolve_by_ranges(mask, real, blind)
+                continue
             firsts[:, 0] = True
             apart = (np.diff(firsts.cumsum()[kept]) > 0) | alone[1:] | alone[:-1]
-            mask.documents, mask.silent = _documents(np.concatenate(([True], apart)), device), silent
+            mask.documents = _documents(np.concatenate(([True], apart)), device)
 
     def unpadded(self, x: Tensor) -> Tensor:
         """(rows, length, ...) to (1, kept, ...). A single row stands for all."""
@@ -169,6 +198,15 @@ class TokenLayout:
     def deferred(self, value: object) -> object:
         """What a layer gets in place of `value`, if that is a key-value cache."""
         return DeferredCache(value, self.updates) if is_cache(type(value)) else value
+
+    def as_returned(self, result: Any) -> Any:
+        """What a layer has returned, as the trunk's own code needs it."""
+        return self.returned(result, self.refilled) if self.pads_between_layers else result
+
+    @staticmethod
+    def returned(result: Any, arrange: Callable[[Tensor], Tensor]) -> Any:
+        """What a layer has returned, with its hidden states arranged in another way."""
+        return (arrange(result[0]), *result[1:]) if type(result) is tuple else arrange(result)
 
     def kept(self) -> Tensor:
         """(rows, length): which positions have run."""

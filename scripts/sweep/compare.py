@@ -1,7 +1,7 @@
 """Hold one type, fused, against stock."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,12 +19,13 @@ import liger_dist
 from liger_dist.config import PARTS
 from liger_dist.layers import experts
 from liger_dist.layers.attention import documents, qkv
+from liger_dist.layers.mixers import patch as mixers
 from liger_dist.layers.mlp import Mlp
 from liger_dist.layers.norm import Norm
 from liger_dist.report import fused_layers
 from liger_dist.tokens.layout import TokenLayout
 from scripts.sweep.meter import Meter
-from scripts.sweep.shrink import UNEVEN, evaluation, step, switch_dropout_off, tiny_model
+from scripts.sweep.shrink import AFTER_A_PROMPT, APART, UNEVEN, evaluation, step, switch_dropout_off, tiny_model
 
 TOLERANCE = 2e-4  # of each gradient's length, in fp32
 
@@ -36,6 +37,7 @@ _OPS = dict.fromkeys(("rms_norm", "layer_norm", "group_norm", "dyt"), "norm")
 _OPS |= {"swiglu": "mlp", "geglu": "mlp", "rope": "rope"}
 _BLOCKS: tuple[Any, ...] = ((Norm, "forward", "norm"), (Mlp, "start", "mlp"), (qkv, "rotate_into", "rope"))
 _BLOCKS += ((TokenLayout, "unpadded", "unpad"), (documents, "attend", "attention"), (experts, "begin", "experts"))
+_BLOCKS += ((mixers, "on_documents", "documents"),)
 
 
 @dataclass
@@ -130,15 +132,33 @@ def _stock_step(model: Any, kind: str | None) -> tuple[Tensor, dict[str, Tensor]
     return (loss, gradients) if all(tensor.isfinite().all() for tensor in (loss, *gradients.values())) else None
 
 
+def _wanted(model: Any, kinds: Iterable[str | None]) -> dict[Any, Any]:
+    """Stock's steps. Where stock lets documents mix in recurrent layers and we do not, each is a row of its own."""
+    liger_dist.remove(model)
+    wanted = {kind: found for kind in kinds if (found := _stock_step(model, kind))}
+    if "packed" in wanted:
+        liger_dist.apply(model)
+        with reached() as ran:
+            step(model, "packed")
+        liger_dist.remove(model)
+        wanted["packed"] = step(model, APART) if "documents" in ran else wanted["packed"]
+    return wanted
+
+
 def _check_uneven(model: Any, level: str, kind: str, wanted: Any, result: Result) -> str | None:
     report, option = liger_dist.apply(model, activations=level), "attention" if kind == "packed" else "unpad"
     with reached() as ran, as_one_of_two_ranks():
         fault = difference(step(model, kind), wanted)
     notes = [
-        text.split(": ", 1)[1].split(";")[0].rstrip(".") for text in report.notes if f'"{option}" has no effect' in text
+        text.split(": ", 1)[1].split(";")[0].rstrip(".")
+        for text in report.notes
+        if f'"{option}" has no effect' in text or "not kept apart" in text
     ]
+    if kind == "left" and not fault and any("predicted from padding" in text for text in notes):
+        liger_dist.remove(model)  # eager attention gives such a position the mean of all values
+        return _check_uneven(model, level, AFTER_A_PROMPT, step(model, AFTER_A_PROMPT), result)
     if level == "lean":
-        result.uneven += [kind] * (option in ran)
+        result.uneven += [kind.partition(",")[0]] * (option in ran or (kind == "packed" and "documents" in ran))
         result.dense = result.dense or (notes or [""])[0]
     return fault or ("its padding ran, with no note" if option == "unpad" and not (option in ran or notes) else None)
 
@@ -147,21 +167,15 @@ def _check_after_evaluation(model: Any, wanted: dict[Any, Any]) -> str | None:
     """What the first call has shown, with no logits and no gradients, must not decide for a training call."""
     liger_dist.remove(model)
     losses = {kind: evaluation(model, kind) for kind in wanted}
-    report = liger_dist.apply(model)
+    apart, report = evaluation(model, APART), liger_dist.apply(model)
     for kind, right in losses.items():
-        found = right and evaluation(model, kind, **{"skip_logits": True} if "loss" in report.fused.values() else {})
+        with reached() as ran:
+            found = right and evaluation(
+                model, kind, **{"skip_logits": True} if "loss" in report.fused.values() else {}
+            )
+        right = apart if kind == "packed" and "documents" in ran else right
         if right is not None and (found is None or not math.isclose(found, right, rel_tol=1e-5)):
             return f"the loss of an evaluation is {found}, and stock's is {right}, on a {kind or 'full'} batch"
-    return _check_steps(model, wanted)
-
-
-def _check_without_dropout(model: Any) -> str | None:
-    """Dropout keeps the padding in many types, and so would hide what goes wrong where it is dropped."""
-    liger_dist.remove(model)
-    if not switch_dropout_off(model):
-        return None
-    wanted = {kind: found for kind in (None, *UNEVEN) if (found := _stock_step(model, kind))}
-    liger_dist.apply(model)
     return _check_steps(model, wanted)
 
 
@@ -181,7 +195,6 @@ def check(model_type: str) -> Result:
         return Result(model_type, "untested", _describe(error))
     wanted, keys, before = step(model), list(model.state_dict()), None
     result = Result(model_type, "same")
-    uneven = {kind: found for kind in UNEVEN if (found := _stock_step(model, kind))}
     try:
         for options in OPTIONS:
             report = liger_dist.apply(model, options)
@@ -205,13 +218,13 @@ def check(model_type: str) -> Result:
                 classes = {name: type(module).__name__ for name, module in model.named_modules()}
                 result.skipped = {classes.get(name, name): reason for name, reason in report.skipped.items()}
                 result.whole = fused_layers(report)
-        for level, kind in product(("layer", "lean"), uneven):
-            if fault := _check_uneven(model, level, kind, uneven[kind], result):
+        switch_dropout_off(model)  # on the real tokens alone it draws other masks
+        wanted = _wanted(model, (None, *UNEVEN))
+        for level, kind in product(("layer", "lean"), filter(None, wanted)):
+            if fault := _check_uneven(model, level, kind, wanted[kind], result):
                 return Result(model_type, "differs", f"{fault}, on a {kind} batch at {level}")
-        if fault := _check_after_evaluation(model, {None: wanted} | uneven):
+        if fault := _check_after_evaluation(model, wanted):
             return Result(model_type, "differs", f"{fault}, after a first call in eval mode")
-        if fault := _check_without_dropout(model):
-            return Result(model_type, "differs", f"{fault}, with dropout off")
     except Exception as error:
         return Result(model_type, "differs", _describe(error))
     return result

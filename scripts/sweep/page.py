@@ -63,7 +63,7 @@ Each model is saved and loaded with `from_pretrained`. With {versions}, {tested}
 shrink. All of those have stock's loss, stock's `state_dict` keys, and each gradient within {tolerance:g} of its length
 and in stock's order.
 
-| Types with a fused loss | a norm | an MLP | RoPE | experts | no code of their own in any layer | right padding | left | packed rows |
+| Types with a fused loss | a norm | an MLP | RoPE | experts | all layers whole | right padding | left | packed rows |
 |---|---|---|---|---|---|---|---|---|
 | {loss} | {norm} | {mlp} | {rope} | {experts} | {whole} | {right} | {left} | {packed} |
 

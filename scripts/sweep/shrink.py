@@ -12,11 +12,15 @@ from unittest import mock
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 
 transformers.logging.disable_progress_bar()
 
 UNEVEN = ("right", "left", "packed")
+AFTER_A_PROMPT = "left, with no label on a row's first token"
+APART = "the documents of the packed rows, each as a row"
+_DOCUMENTS = (9, 1, 14, 20, 4)
 MAX_PARAMETERS = 40_000_000
 VOCABULARY = 160
 LAYERS = 4
@@ -44,6 +48,7 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "gemma3n_text": {"num_kv_shared_layers": 1},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 16},
     "mamba2": {"num_heads": 8},
@@ -143,14 +148,24 @@ def tiny_model(model_type: str, **overrides: Any) -> nn.Module:
 def uneven(kind: str, labels: Tensor) -> dict[str, Tensor]:
     """What makes two rows of 24 tokens one of `UNEVEN`. The last pad on the left predicts a label."""
     if kind == "packed":
-        positions = torch.cat([torch.arange(length) for length in (9, 1, 14, 20, 4)]).view(2, 24)
+        positions = torch.cat([torch.arange(length) for length in _DOCUMENTS]).view(2, 24)
         return {"position_ids": positions, "labels": labels.masked_fill(positions == 0, -100)}
     real = torch.arange(24) < torch.tensor([[21], [10]])
     real = real if kind == "right" else real.flip(1)
-    return {"attention_mask": real.long(), "labels": labels.masked_fill(~real, -100)}
+    counts = real & (real.cumsum(1) > 1) if kind == AFTER_A_PROMPT else real
+    return {"attention_mask": real.long(), "labels": labels.masked_fill(~counts, -100)}
+
+
+def _apart(inputs: dict[str, Any]) -> dict[str, Any]:
+    """A packed batch with each document in a row of its own."""
+    ids, labels = (inputs[name].flatten().split(_DOCUMENTS) for name in ("input_ids", "labels"))
+    rows = {"input_ids": pad_sequence(ids, True, 4), "labels": pad_sequence(labels, True, -100)}
+    return rows | {"attention_mask": pad_sequence([*map(torch.ones_like, ids)], True), "use_cache": False}
 
 
 def _inputs(kind: str | None) -> dict[str, Any]:
+    if kind == APART:
+        return _apart(_inputs("packed"))
     torch.manual_seed(1)
     ids = torch.randint(4, VOCABULARY - 32, (2, 24))
     labels = ids.masked_fill(torch.rand(ids.shape) < 0.2, -100)

@@ -41,8 +41,8 @@ def attention_cost(module: nn.Module, config: ModelConfig, shape: HeadsShape, pr
         scores = Scores(heads * 4 * (1 + 2 * dropout), heads * 8, 0, 0, window, 12 * queries - projected * size)
     else:
         scores = Scores(0, 0, size, repeated * size, window)
-    exact = calls_attention(module) and not dropout and not getattr(config, "attn_logit_softcapping", None)
-    within = exact and (implementation == "sdpa" or (implementation == "eager" and hasattr(module, "sinks")))
+    has_no_choice = hasattr(module, "sinks") or bool(getattr(config, "attn_logit_softcapping", None))
+    within = calls_attention(module) and (implementation == "sdpa" or (implementation == "eager" and has_no_choice))
     blocks = (
         0 if precision.cuda and size < 4 else 8 * heads + 10
     )  # the weights and their gradient, and the mask's making

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from liger_dist import ops
 from liger_dist._home import home
 from liger_dist._internals.attention import has_flash
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
@@ -20,9 +19,10 @@ from liger_dist._internals.transformers import attention_implementation
 from liger_dist._types import Args, Kwargs, ModelConfig
 from liger_dist.layers.call import CallForm, MaskKind
 from liger_dist.memory.policy import CheckpointPolicy, current_policy
-from liger_dist.ops._attention import Pattern, attend, attention_forward
-from liger_dist.ops._documents import Documents
+from liger_dist.ops._attention import LARGEST_FLASH_HEAD, Pattern, attend, attention_forward
 from liger_dist.ops._dispatch import autocast_dtype
+from liger_dist.ops._documents import Documents
+from liger_dist.ops._low_rank import draw_seed
 from liger_dist.probe.code import settings_key
 from liger_dist.probe.samples import Comparison, judge, sample
 from liger_dist.probe.trace import Trace
@@ -35,7 +35,7 @@ SINKS = "s_aux"  # transformers' keyword for them
 # No clamp, tanh, top-k or position is among these, so a few samples can vouch for a function that uses no others.
 _SMOOTH = frozenset(
     """matmul mul add sub softmax max cat to float reshape view expand transpose contiguous getitem get
-    dropout""".split()  # noqa: SIM905
+    dropout div truediv logsumexp sigmoid unsqueeze""".split()  # noqa: SIM905
 )
 
 
@@ -62,10 +62,12 @@ def within_documents(
     if value_size < size:  # as in latent attention. FlashAttention takes one size for all three.
         v = F.pad(v, (0, size - value_size))
     q, k, v = [x.to(dtype).transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
-    sinks = options.get(SINKS) if mask.backend == "eager" else None  # transformers' SDPA ignores them
-    scale = options.get("scaling")
-    pattern = Pattern(documents, size**-0.5 if scale is None else float(scale), window=mask.window)
+    sinks = options.get(SINKS) if mask.backend == "eager" else None  # transformers' SDPA ignores them, and a softcap
+    softcap, dropout = options.get("softcap") if mask.backend == "eager" else None, float(options.get("dropout") or 0)
+    scale = size**-0.5 if options.get("scaling") is None else float(options["scaling"])
     with policy.no_attention(), unseen_by_selective_checkpoint():
+        seed = draw_seed(q.device) if dropout else 0
+        pattern = Pattern(documents, scale, mask.causal, mask.window, softcap, dropout, seed, mask.ranges)
         known = _rebuildable(policy, pattern, q, k, v, sinks) if policy.rebuilds_all else policy.replayed()
         out, lse = attend(q, k, v, sinks, pattern, known)
         policy.record(out, lse)
@@ -148,8 +150,18 @@ def check_within_documents(
         check_eager(function, module, options, sinks)
         if options.get(SINKS) is None and mask.has_blind_tokens:
             raise Declined("a label counts that is predicted from padding", "set each row's first label to -100")
-    elif form.device.type == "cuda" and dtype.itemsize == 2 and not has_flash(form.device, dtype, size):
+    elif options.get("softcap") is not None and "softcap" in getattr(
+        getattr(function, "__code__", None), "co_consts", ()
+    ):
+        raise Declined(
+            "attention has a softcap, which transformers' SDPA refuses", 'load with attn_implementation="eager"'
+        )
+    elif _needs_flash(form.device, dtype, size) and not has_flash(form.device, dtype, size):
         raise Declined("torch has no FlashAttention for this card and this size of head")
+
+
+def _needs_flash(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    return device.type == "cuda" and dtype.itemsize == 2 and size <= LARGEST_FLASH_HEAD
 
 
 def _check_function(function: AttentionFunction, backend: str, has_choice: bool) -> None:
@@ -180,12 +192,12 @@ def is_plain_sdpa(function: AttentionFunction, args: Args, options: Kwargs) -> b
 
 def check_options(options: Kwargs) -> None:
     """Raises `Declined` for a keyword of the call that `ops.attention` has no equal of."""
-    if options.get("dropout"):
-        raise Declined("attention has dropout", "set that to 0")
-    if options.get("softcap") is not None:
-        raise Declined("attention has a softcap")
-    if options.get("position_bias") is not None or options.get("is_causal") is False:
-        raise Declined("attention has a bias, or is not causal")
+    if not all(isinstance(options.get(name) or 0, Real) for name in ("dropout", "softcap", "scaling")):
+        raise Declined("attention has a dropout, a softcap or a scale that is no plain number")
+    if (options.get("dropout") or 0) >= 1:
+        raise Declined("attention's dropout drops everything")
+    if options.get("position_bias") is not None:
+        raise Declined("attention has a bias")
     if options.get("output_attentions"):
         raise Declined("the attention weights are returned", "pass output_attentions=False")
 
@@ -193,16 +205,17 @@ def check_options(options: Kwargs) -> None:
 def check_eager(function: AttentionFunction, module: nn.Module, options: Kwargs, sinks: str | None) -> None:
     """`sinks` names the attribute that holds them. Raises `Declined` unless the function is `ops.attention`."""
     plain: Kwargs = {key: value for key, value in options.items() if isinstance(value, Real | str | None)}
+    softcap, dropout = plain.get("softcap"), plain.get("dropout")
 
     def decide() -> None:
         groups = getattr(module, "num_key_value_groups", 1)
-        for size in (0.3, 3.0):
+        for size in (0.3, 3.0, *([softcap] if softcap else ())):
             q, k, v = (sample((1, heads, 9, 8), seed) for seed, heads in enumerate((2 * groups, 2, 2)))
             inputs = (q, k, v, sample((2 * groups,), 4))[: 4 if sinks else 3]
             copy = clone_with(module, dict.fromkeys(parameters(module)) | {sinks or "": inputs[-1]}, module.training)
             mask = torch.full((1, 1, 9, 9), torch.finfo(torch.float32).min).triu(1)
             try:
-                with _Smooth():
+                with _Smooth(softcap is not None) as smooth:
                     out = function(copy, q * size, k, v, mask, **plain | ({SINKS: inputs[-1]} if sinks else {}))[0]
             except Declined:
                 raise
@@ -211,16 +224,32 @@ def check_eager(function: AttentionFunction, module: nn.Module, options: Kwargs,
 
             def formula(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, size: float = size) -> Tensor:
                 heads = (x[0].transpose(0, 1) for x in (q * size, k, v))
-                return ops.attention(*heads, sinks=sinks, scale=plain.get("scaling"))[None]
+                pattern = Pattern(Documents.of([0, 9], q.device), plain.get("scaling") or 8**-0.5, softcap=softcap)
+                return attend(*heads, sinks, pattern)[0][None]  # type: ignore[call-arg]
 
+            if smooth.dropouts != ([(dropout, (2 * groups, 9, 9))] if dropout else []):
+                raise Declined("its attention has another dropout than that of its weights")
             if not Comparison(inputs, (out,), Trace(())).equals(formula):
                 raise Declined("its attention is not the plain formula")
 
-    judge(Guard((), function), lambda: ("eager", function, settings_key(module), sinks, *plain.items()), decide)
+    judge(
+        Guard((), function),
+        lambda: ("eager", function, settings_key(module), module.training, sinks, *plain.items()),
+        decide,
+    )
 
 
 class _Smooth(TorchFunctionMode):
+    """Dropout is only noted, with its probability and the shape that it is given."""
+
+    def __init__(self, has_softcap: bool) -> None:
+        super().__init__()
+        self._allowed, self.dropouts = _SMOOTH | ({"tanh"} if has_softcap else set()), list[tuple[float, object]]()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := func.__name__.strip("_")) not in _SMOOTH:
+        if (name := func.__name__.strip("_")) not in self._allowed:
             raise Declined(f"its attention uses `{name}`")
+        if name == "dropout":
+            self.dropouts += [(kwargs["p"], args[0].shape[1:])] * bool(kwargs["p"] and kwargs["training"])
+            return args[0]
         return func(*args, **(kwargs or {}))

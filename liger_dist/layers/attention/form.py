@@ -38,7 +38,8 @@ class AttentionForm(NamedTuple):
 
 
 def calls_attention(module: nn.Module) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in class_names(type(module))
+    """A whole model names the interface only to check its config."""
+    return "ALL_ATTENTION_FUNCTIONS" in class_names(type(module)) and not hasattr(type(module), "config_class")
 
 
 def describe_attention(flow: Dataflow, call: Symbol, x: Symbol, part: int | None) -> AttentionForm:

@@ -1,0 +1,1 @@
+"""Mixers: the convolutions, linear attention and state-space layers that carry state from token to token."""

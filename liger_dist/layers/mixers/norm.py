@@ -1,0 +1,123 @@
+"""The gated RMSNorm at the end of a mixer, on the kernels of the norm and of SwiGLU."""
+
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from liger_dist import ops
+from liger_dist._internals.modules import clone_with, own_tensor, parameters, whole_shape
+from liger_dist.layers.norm import may_be_norm, takes_gate
+from liger_dist.memory.policy import current_policy
+from liger_dist.ops._dispatch import KERNEL_DTYPES
+from liger_dist.ops._layer import ORDINARY
+from liger_dist.patches.fused import FusedModule
+from liger_dist.probe.code import settings, settings_key
+from liger_dist.probe.samples import CASES, RANKS, Case, Comparison, call_traced, judge, sample
+from liger_dist.probe.trace import Trace
+from liger_dist.report import Declined
+from liger_dist.state.guard import Guard
+
+
+class GatedNorm(NamedTuple):
+    """`weight * rms_norm(x) * silu(gate)`, or with `gate_first`, `weight * rms_norm(x * silu(gate))`."""
+
+    eps: float
+    gate_first: bool
+    width: int
+    group: int  # the features that share one mean
+    promotes: bool = False  # whether the result has the weight's type, where that is wider than that of x
+
+    def __call__(self, x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+        dtype = torch.promote_types(x.dtype, weight.dtype) if self.promotes else x.dtype
+        x, gate, policy = x.to(dtype), gate.to(dtype), current_policy()
+        inner = self._first(x, gate, weight)
+        if policy is not None:  # an engine may free the weight before the rebuild
+            policy.rebuildable(inner, self._first, x, gate, own := weight.detach().clone())
+        out = self._norm(inner, weight) if self.gate_first else ops.swiglu(gate, inner)
+        if policy is not None:
+            policy.rebuildable(out, self, x, gate, own)
+        return out
+
+    def _first(self, x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+        return ops.swiglu(gate, x) if self.gate_first else self._norm(x, weight)
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self.group == self.width:
+            return ops.rms_norm(x, weight, self.eps, cast="after")
+        return (ops.rms_norm(x.unflatten(-1, (-1, self.group)), None, self.eps).flatten(-2) * weight).to(x.dtype)
+
+    def exact(self, x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+        groups = (x * F.silu(gate) if self.gate_first else x).unflatten(-1, (-1, self.group))
+        out = (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + self.eps)).flatten(-2) * weight
+        return out if self.gate_first else out * F.silu(gate)
+
+
+class FusedGatedNorm(FusedModule):
+    part, label = "norm", "norms"
+
+    def __init__(self, module: nn.Module, formula: GatedNorm) -> None:
+        super().__init__(module)
+        self.formula = formula
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "FusedGatedNorm | None":
+        if not (takes_gate(module) and may_be_norm(module)):
+            return None
+        if (weight := own_tensor(module, "weight")) is None or len(shape := whole_shape(weight)) != 1:
+            raise Declined("its weights are not one value for each feature")
+        key, decide = partial(_key, module, shape[0]), partial(_probe, module, shape[0])
+        return cls(module, judge(Guard([module], calls=False), key, decide))
+
+    def recognised(self) -> object:
+        return self.formula
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.applies():
+            return self.stock(*args, **kwargs)
+        given = [*args, *(kwargs[name] for name in kwargs if name == "gate"), getattr(self.module, "weight", None)]
+        if len(given) != 3 or len(args) + len(kwargs) != 2 or not _are_usual(self.formula.width, *given):
+            return self.unusual(*args, **kwargs)
+        return self.formula(*given)
+
+
+def _are_usual(width: int, x: Tensor, gate: Tensor, weight: Tensor) -> bool:
+    plain = all(
+        type(it) in ORDINARY and it.dtype in KERNEL_DTYPES and it.device == x.device for it in (x, gate, weight)
+    )
+    shaped = plain and x.shape == gate.shape and x.ndim in RANKS and x.shape[-1:] == weight.shape == (width,)
+    return shaped and (x.is_cuda or x.is_cpu) and x.numel() > 0
+
+
+def _sizes(module: nn.Module, width: int) -> list[int]:
+    """The sizes that a group may have."""
+    numbers = [it for it in settings(module).values() if type(it) is int and it > 0 and width % it == 0]
+    return sorted({width, *numbers, *(width // it for it in numbers)})
+
+
+def _run(module: nn.Module, width: int, case: Case, weight_dtype: torch.dtype | None = None) -> Comparison:
+    x, gate = sample(case.shape(width), 0, case.dtype, spread=True), sample(case.shape(width), 1, case.dtype)
+    inputs = x, gate, sample((width,), 2, weight_dtype or case.dtype)
+    with torch.set_grad_enabled(case.grad):
+        clone = clone_with(module, dict.fromkeys(parameters(module)) | {"weight": inputs[2]}, case.training)
+        trace = Trace(inputs, [size for size in _sizes(module, width) if size not in case.shape(0)])
+        return Comparison(inputs, (call_traced(trace, clone, "forward", x, gate),), trace)
+
+
+def _key(module: nn.Module, width: int) -> tuple[object, ...]:
+    return "gated norm", settings_key(module), width, *_run(module, width, Case()).trace.steps
+
+
+def _probe(module: nn.Module, width: int) -> GatedNorm:
+    first = _run(module, width, Case())
+    constants = sorted((it for it in first.trace.constants if 0 <= it < 1), reverse=True)
+    for eps, gate_first, group in product(constants, (False, True), _sizes(module, width)):
+        if first.equals((formula := GatedNorm(eps, gate_first, width, group)).exact):
+            if not all(_run(module, width, case).equals(formula.exact, case.dtype) for case in CASES):
+                raise Declined("its formula changes with the mode, or with the rank or type of its input")
+            mixed = _run(module, width, Case(dtype=torch.bfloat16), torch.float32)
+            return formula._replace(promotes=mixed.outputs[0].dtype == torch.float32)
+    raise Declined("it is no RMSNorm with SiLU as its gate")

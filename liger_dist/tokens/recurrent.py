@@ -1,0 +1,56 @@
+"""Defer the mask that a model makes for its recurrent layers, which does not come from transformers' mask interface."""
+
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from liger_dist._home import home
+from liger_dist._internals.transformers import PACKED_ROWS
+from liger_dist._types import Kwargs
+from liger_dist.patches.rebind import Rebinding
+from liger_dist.report import Declined
+from liger_dist.state.guard import outcome_of
+from liger_dist.tokens.cache import is_cache
+from liger_dist.tokens.masks import RECURRENT, Mask, thread
+
+_MAKER = "create_recurrent_attention_mask"
+
+
+class _Deferring(Rebinding):
+    def __init__(self, stock: FunctionType) -> None:
+        super().__init__(stock)
+        self.forward: Callable[..., Any] | None = None
+        if _MAKER in self.names and home(make := self.scope[_MAKER]) == "transformers.masking_utils" and PACKED_ROWS:
+            copy = outcome_of(self.copy, {_MAKER: partial(_make_or_defer, make)})
+            self.forward = None if isinstance(copy, Declined) else copy
+
+
+def deferring_forward(model: nn.Module) -> Callable[..., Any] | None:
+    """A copy of its class's forward that defers such a mask. None if it makes none."""
+    return _Deferring.of(forward).forward if isinstance(forward := type(model).forward, FunctionType) else None
+
+
+def _make_or_defer(make: Callable[..., Any], *args: Any, **arguments: Any) -> Any:
+    if args or thread.maker is None or not isinstance(arguments.get("attention_mask"), Tensor | None):
+        return make(*args, **arguments)
+    positions = arguments.get("position_ids", getattr(thread.maker, "positions_without_attention", None))
+    return thread.maker.defer(_recurrent_mask(make, arguments, positions))
+
+
+def _recurrent_mask(make: Callable[..., Any], given: Kwargs, positions: Tensor | None) -> Mask:
+    """In stock it only hides the padding. Here it also has the documents, wherever attention's mask would have them."""
+    from transformers import masking_utils as masks
+
+    embeddings, padding = given["inputs_embeds"], given.get("attention_mask")
+    (rows, length), function = embeddings.shape[:2], masks.causal_mask_function
+    if positions is not None and padding is None and not any(is_cache(type(it)) for it in given.values()):
+        documents = masks.find_packed_sequence_indices(positions.expand(rows, -1))
+        if documents is not None:
+            function = masks.and_masks(function, masks.packed_sequence_mask_function(documents))
+    sizes = {"batch_size": rows, "q_length": length, "kv_length": length, "device": embeddings.device}
+    mask = Mask(lambda **_: make(**given), sizes | {"mask_function": function, "attention_mask": padding})
+    mask.backend = RECURRENT
+    return mask
