@@ -210,7 +210,7 @@ class _DryRun:
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs if args else {"hidden_states": None} | kwargs
         x, *others = given.values()
         numbers = {id(mask): number for number, mask in enumerate(self._made)}
-        pairs = zip(others, kinds_of(others, REAL.shape), strict=True)
+        pairs = zip(others, kinds_of(others, REAL.shape, len(kwargs) - (not args)), strict=True)
         kinds = [SampleMask(numbers[id(value)]) if id(value) in numbers else kind for value, kind in pairs]
         has_mask, first, drop = any(id(it) in numbers for it in others), not self.calls, self._filler is not None
         if has_mask or not first:

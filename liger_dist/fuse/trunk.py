@@ -190,6 +190,11 @@ class Trunk(Layers):
                 raise Declined("the labels have another shape than the batch")
             self._check_layers(layout)
 
+    def check_recurrent(self, layout: TokenLayout) -> None:
+        for layer, needs in self._needs(layout).items():
+            if any(type(it) is MaskKind and it.backend == masks.RECURRENT for it in self._forms[layer].kinds):
+                raise needs[0].reason.within()
+
     def _check_layers(self, layout: TokenLayout) -> None:
         """Only the model's config can have asked for a cache here, so the layers go without one if that helps."""
         has_cache = any(isinstance(kind, type) and is_cache(kind) for kind in self._first_form().kinds)
@@ -220,7 +225,7 @@ class Trunk(Layers):
         return needs
 
     def _check_putting_back(self, layout: TokenLayout, needs: dict[LayerPatch, list[NeedsRows]]) -> None:
-        """What will stand at the padding is not stock's, so that must come after all that counts, and not be read."""
+        """What will stand at the padding is not stock's. Code that may read it must be causal, with it on the right."""
         every = [need for found in needs.values() for need in found]
         nothing_gained = all(chain(*layout.with_rows.values()))
         has_no_mask = any(MaskKind not in map(type, self._forms[layer].kinds) for layer in needs)
@@ -229,13 +234,14 @@ class Trunk(Layers):
         if nothing_gained or has_no_mask or shares_keys or any(mask.backend == "flash" for mask in layout.masks):
             raise every[0].reason.within()
         check_stock_attention(self._patch.module.config)
-        own, layers, form = self._own_guard, [layer.module for layer in needs], self._forms[next(iter(needs))]
-        caches = {name: kind for name, kind in _by_name(form).items() if isinstance(kind, type) and is_cache(kind)}
-        key = "causal", *map(self._guards.get, needs), *caches.items(), *form_of(self._arguments)
-        own.remember(key, attends_causally, own, self._layers, layers, caches, self._arguments)
-        if not layout.is_padded_on_the_right:
-            raise Declined(str(every[0].reason), "pad on the right")
-        for reason, takes_mask in {need.takes_mask: need for need in reversed(every)}.values():
+        if reading := {layer: it for layer, found in needs.items() for it in found if it.may_read_padding}:
+            own, layers, form = self._own_guard, [layer.module for layer in reading], self._forms[next(iter(reading))]
+            caches = {name: kind for name, kind in _by_name(form).items() if isinstance(kind, type) and is_cache(kind)}
+            key = "causal", *map(self._guards.get, reading), *caches.items(), *form_of(self._arguments)
+            own.remember(key, attends_causally, own, self._layers, layers, caches, self._arguments)
+            if not layout.is_padded_on_the_right:
+                raise Declined(str(next(iter(reading.values())).reason), "pad on the right")
+        for reason, takes_mask, _ in {need.takes_mask: need for need in reversed(every)}.values():
             self._report("attention" if takes_mask else "unpad", LOST["attention"] if takes_mask else _PUT_BACK, reason)
 
     def check_form(self, layer: LayerPatch, guard: Guard, form: CallForm) -> None:
@@ -402,7 +408,7 @@ def _form_like(first: CallForm, first_sample: SampleCall, sample_call: SampleCal
     real = _by_name(first)
     kinds = tuple(real_kind(name, kind) for name, kind in sample_call.items())
     if MaskKind not in map(type, kinds):  # then it gets the joined tokens, and its other arguments as they are
-        kinds = tuple(it if it is None or type(it) in (bool, str) else object for it in kinds)
+        kinds = tuple(it if it is None or type(it) in (bool, int, str) else object for it in kinds)
     return first._replace(keywords=tuple(name for name in sample_call if type(name) is str), kinds=kinds)
 
 

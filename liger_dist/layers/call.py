@@ -1,6 +1,6 @@
 """One call of a layer, and its form, which is all of it that a plan may depend on."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
@@ -15,7 +15,7 @@ from liger_dist.probe.dataflow import Argument, Attribute
 from liger_dist.tokens.masks import RECURRENT, Mask
 
 ArgumentKind = (
-    Hashable  # of an argument: a `PerToken`, a `MaskKind`, None, a bool, a string, a tuple of kinds, or else a type
+    Hashable  # of an argument: a `PerToken`, a `MaskKind`, None, a plain constant, a tuple of kinds, or else a type
 )
 Values = tuple[Any, ...]  # a call's arguments, the positional ones first. None stands for the hidden states.
 Template: TypeAlias = Any  # an `Argument`, an `Attribute`, a constant, or a container of templates
@@ -61,8 +61,8 @@ class CallForm(NamedTuple):
         return next((kind for kind in self.kinds if type(kind) is MaskKind and kind.backend != RECURRENT), None)
 
 
-def kinds_of(values: Iterable[object], shape: Sequence[int]) -> tuple[ArgumentKind, ...]:
-    """`shape` is (rows, length)."""
+def kinds_of(values: Sequence[object], shape: Sequence[int], keywords: int = 0) -> tuple[ArgumentKind, ...]:
+    """`shape` is (rows, length). The last few values are `keywords`, where an integer may count tokens."""
     kinds: list[ArgumentKind] = []
     for value in values:
         if type(value) is Tensor and (size := value.shape)[:2] in (shape, (1, *shape[1:])):
@@ -70,7 +70,9 @@ def kinds_of(values: Iterable[object], shape: Sequence[int]) -> tuple[ArgumentKi
         elif type(value) is Mask:
             kinds.append(MaskKind.of(value))
         elif type(value) is tuple:
-            kinds.append(kinds_of(value, shape))
+            kinds.append(kinds_of(value, shape, len(value)))
+        elif type(value) is int and len(kinds) < len(values) - keywords:
+            kinds.append(value)
         else:
             kinds.append(value if value is None or type(value) in (bool, str) else type(value))
     return tuple(kinds)
@@ -91,7 +93,7 @@ class LayerCall:
 
     def form(self, x: Tensor) -> CallForm:
         layout = self.mask and self.mask.layout
-        kinds = kinds_of(self.values, layout.shape if layout else x.shape[:2])
+        kinds = kinds_of(self.values, layout.shape if layout else x.shape[:2], len(self.keywords))
         width, drops = x.shape[2] if x.ndim == 3 and x.numel() else None, bool(layout and layout.index is not None)
         surroundings = F.scaled_dot_product_attention, torch.backends.cuda.flash_sdp_enabled(), needs_order()
         return CallForm(self.keywords, kinds, x.dtype, x.device, width, autocast_dtype(x), drops, surroundings)

@@ -46,7 +46,7 @@ def describe(layer: nn.Module, keywords: tuple[str, ...], kinds: Sequence[Argume
 def _symbol(flow: Dataflow, kind: ArgumentKind, position: int) -> Any:
     if type(kind) is tuple and all(item is Tensor or type(item) is PerToken for item in kind):
         return tuple(Symbol(flow, "input", Argument(position, item)) for item in range(len(kind)))
-    return kind if kind is None or type(kind) in (bool, str) else Symbol(flow, "input", Argument(position))
+    return kind if kind is None or type(kind) in (bool, int, str) else Symbol(flow, "input", Argument(position))
 
 
 def _sublayers(flow: Dataflow, out: Any, x: Symbol) -> tuple[SublayerForm, ...]:

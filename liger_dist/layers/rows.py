@@ -29,6 +29,7 @@ from liger_dist.state.guard import outcome_of
 class NeedsRows(NamedTuple):
     reason: Declined
     takes_mask: bool  # that of attention
+    may_read_padding: bool
 
 
 def rows_needed(patch: Patch, form: CallForm, weights: Callable[[], Weights]) -> tuple[NeedsRows | None, ...]:
@@ -42,7 +43,15 @@ def rows_needed(patch: Patch, form: CallForm, weights: Callable[[], Weights]) ->
         reason = outcome_of(check)
         if reason and form.drops_padding and (refusal := outcome_of(_check_projections, calls, weights)):
             raise refusal.within(place)
-        return NeedsRows(reason.within(place), any(form.mask in masks_of(it, form) for it in calls)) if reason else None
+        if not reason:
+            return None
+        takes_mask, in_rows = any(form.mask in masks_of(it, form) for it in calls), partial(outcome_of, check_own_call)
+        # Eager attention gives a position that sees nothing the mean of all values.
+        averages = takes_mask and form.mask is not None and form.mask.backend != "sdpa" and form.mask.has_blind_tokens
+        reads = (
+            averages or not form.drops_padding or any(in_rows(it, form, patch.fusion, weights, True) for it in calls)
+        )
+        return NeedsRows(reason.within(place), takes_mask, reads)
 
     with children_muted(layer):
         if form.drops_padding and (reason := outcome_of(_check_unobserved, patch)):

@@ -27,8 +27,13 @@ from liger_dist.tokens.cache import is_cache
 from liger_dist.tokens.masks import RECURRENT
 
 
-def check_own_call(child: ChildCall, form: CallForm, fusion: Fusion, weights: Callable[[], Weights]) -> None:
-    """Raises `Declined` unless the module's own code can take the call's mask, and the joined tokens."""
+def check_own_call(
+    child: ChildCall, form: CallForm, fusion: Fusion, weights: Callable[[], Weights], in_rows: bool = False
+) -> None:
+    """Raises `Declined` unless the module's own code can take the call's masks, and the joined tokens.
+
+    `in_rows` asks less: that on stock's rows it mixes tokens only where stock's masks hide the padding.
+    """
     kinds, mixers = masks_of(child, form), list[MixerForm]()
     recurrent = next((kind for kind in kinds if kind.backend == RECURRENT), None)
     for module in child.module.modules() if kinds else ():
@@ -40,7 +45,8 @@ def check_own_call(child: ChildCall, form: CallForm, fusion: Fusion, weights: Ca
                 raise Declined(f"in its {type(module).__name__}, padding leaves a trace in the tokens after it")
         elif any(calls_attention(it) or (recurrent and may_be_mixer(it)) for it in descendants(module)):
             check_own_code([module], fusion)  # it passes the mask on
-    check_tokenwise(child.module, form.width or 0, weights, _CallTrial(child, form, mixers))
+    (trial := _CallTrial(child, form, mixers)).in_rows = in_rows
+    check_tokenwise(child.module, form.width or 0, weights, trial)
 
 
 def masks_of(child: ChildCall, form: CallForm) -> list[MaskKind]:

@@ -36,6 +36,7 @@ class Trial:
 
     key: Hashable = ()  # all that the call depends on
     attends = False
+    in_rows = False  # whether the tokens will stay at their places, on which a library's code may then depend
 
     def prepare(self, clone: nn.Module) -> None:
         """Change the weightless clone, before it first runs."""
@@ -51,7 +52,7 @@ class Trial:
 def check_tokenwise(module: nn.Module, width: int, weights: Callable[[], Weights], trial: Trial | None = None) -> None:
     """Raises `Declined` unless `module` mixes no tokens, but in the functions that the `trial` stands in for."""
     trial = trial or Trial()
-    probed(module, ("tokenwise", width, trial.key), partial(_probe, module, width, weights, trial))
+    probed(module, ("tokenwise", width, trial.key, trial.in_rows), partial(_probe, module, width, weights, trial))
 
 
 def probed(module: nn.Module, key: tuple[Hashable, ...], probe: Callable[[Guard], _T]) -> _T:
@@ -115,21 +116,25 @@ def _has_bias(module: nn.Module) -> bool:
 def _probe(module: nn.Module, width: int, weights: Callable[[], Weights], trial: Trial, guard: Guard) -> None:
     def run(x: Tensor, arrange: Callable[[Tensor], Tensor]) -> list[Tensor]:
         followed = Followed(clone, guard.foreign, trial.attends)
-        with _Without(_COUNTING | _PLACING, noise=True):
+        refused = _COUNTING | _PLACING - ({"arange"} if is_lenient else set())
+        with torch.random.fork_rng(devices=[]), _Without(refused, noise=not is_lenient):
             return results_at(followed, partial(trial.run, clone, arrange=arrange), arrange(x), arrange(PICKED))
 
     clone, x = tokenwise_clone(weights(), module), sample((*SAMPLE_SHAPE, width), 0).detach()
+    is_lenient = trial.in_rows and not guard.foreign
     trial.prepare(clone)
-    whole, joined = run(x, lambda it: it), run(x, lambda it: it[PICKED][None])
+    whole = run(x, lambda it: it)
+    joined = whole if is_lenient else run(x, lambda it: it[PICKED][None])
     # A weak dependence would pass for rounding above. With the same shapes there is none to hide behind.
-    other = run(x.where(PICKED[..., None], 100 * x), lambda it: it) if guard.foreign else whole
+    other = run(x.where(PICKED[..., None], 100 * x), lambda it: it) if guard.foreign or is_lenient else whole
     for found, tolerance, floor in ((joined, 1e-3, 1e-4), (other, 0, 2e-6)):
         pairs = zip(whole, found, strict=False)
         if len(found) != len(whole) or not all(
             a.allclose(b, tolerance, floor * a.abs().max().item()) for a, b in pairs
         ):
             raise Declined(MIXES)
-    trial.check()
+    if not trial.in_rows:
+        trial.check()
 
 
 def hidden_states_in(result: Any) -> Tensor:

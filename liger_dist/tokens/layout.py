@@ -13,6 +13,7 @@ from liger_dist._internals.autograd import Context
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist.ops._documents import Documents
 from liger_dist.report import Declined, looked_at
+from liger_dist.state.guard import outcome_of
 from liger_dist.tokens.cache import DeferredCache, Update, is_cache
 from liger_dist.tokens.masks import RECURRENT, Mask
 from liger_dist.tokens.ranges import Flags, resolve_by_ranges
@@ -29,6 +30,9 @@ class Rules(Protocol):
 
     def decline(self, padded: bool, reason: Declined) -> None:
         """Report that the padding is not dropped, or else that attention takes a dense mask."""
+
+    def check_recurrent(self, layout: "TokenLayout") -> None:
+        """Raises `Declined` unless every recurrent layer can keep the documents of a packed row apart."""
 
     def lets_documents_mix(self, reason: Declined) -> None:
         """Report that a recurrent layer gets a packed row whole, as in stock."""
@@ -86,6 +90,11 @@ class TokenLayout:
                 mask.documents = mask.documents if mask.backend == RECURRENT and not padded else None
             if padded or any(mask.dense is not None for mask in self.masks):  # else stock builds none either
                 rules.decline(padded, reason)
+        recurrent = [mask for mask in self.masks if mask.backend == RECURRENT and mask.documents is not None]
+        if recurrent and not padded and (reason_to_mix := outcome_of(rules.check_recurrent, self)):
+            rules.lets_documents_mix(reason_to_mix)
+            for mask in recurrent:
+                mask.documents = None
         self.is_uniform = not self.without_cache and all(mask.documents is not None for mask in self.masks)
 
     def resolved(self, value: object) -> object:

@@ -1,5 +1,6 @@
 """Defer the mask that a model makes for its recurrent layers, which does not come from transformers' mask interface."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
@@ -26,11 +27,31 @@ class _Deferring(Rebinding):
         if _MAKER in self.names and home(make := self.scope[_MAKER]) == "transformers.masking_utils" and PACKED_ROWS:
             copy = outcome_of(self.copy, {_MAKER: partial(_make_or_defer, make)})
             self.forward = None if isinstance(copy, Declined) else copy
+        elif self._only_has_recurrent_layers() and PACKED_ROWS:
+            self.forward = partial(_with_deferred_argument, forward=stock)
+
+    def _only_has_recurrent_layers(self) -> bool:
+        """Such a trunk makes no mask at all, and hands its layers the one that it is given."""
+        names = inspect.signature(self.chain[-1]).parameters
+        is_trunk = (
+            "attention_mask" in names and "labels" not in names and home(self.chain[-1]).startswith("transformers.")
+        )
+        return is_trunk and "causal_conv1d_fn" in self.scope and "ALL_ATTENTION_FUNCTIONS" not in self.scope
 
 
 def deferring_forward(model: nn.Module) -> Callable[..., Any] | None:
     """A copy of its class's forward that defers such a mask. None if it makes none."""
     return _Deferring.of(forward).forward if isinstance(forward := type(model).forward, FunctionType) else None
+
+
+def _with_deferred_argument(self: nn.Module, /, *args: Any, forward: Callable[..., Any], **kwargs: Any) -> Any:
+    tokens = next(
+        (it for it in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if it is not None), None
+    )
+    if len(args) < 2 and isinstance(tokens, Tensor) and tokens.ndim > 1:
+        given = kwargs | {"inputs_embeds": tokens}
+        kwargs["attention_mask"] = _make_or_defer(lambda **given: given.get("attention_mask"), **given)
+    return forward(self, *args, **kwargs)
 
 
 def _make_or_defer(make: Callable[..., Any], *args: Any, **arguments: Any) -> Any:
