@@ -73,6 +73,46 @@ _VISION_LANGUAGE_MODELS = {
 }
 FAMILIES = [name for name in (*_LANGUAGE_MODELS, *_VISION_LANGUAGE_MODELS) if not name.endswith("_text")]
 
+# Those that only the tests of mixers and images use.
+_HYBRID = {**_HEADS, "layer_types": ["linear_attention", "full_attention"]}
+_HYBRID |= {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_GEMMA_4 = {**_HEADS, "global_head_dim": 32, "sliding_window": 5, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+_GEMMA_4 |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
+_GEMMA_4["layer_types"] = ["sliding_attention", "full_attention"] * 2
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
+_QWEN_TOKENS = {key: it for key, it in _VISION_LANGUAGE_MODELS["qwen2_vl"].items() if key.endswith("token_id")}
+_QWEN_VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4}
+_QWEN_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 16}
+_LANGUAGE_MODELS |= {"qwen3_5_text": _HYBRID, "gemma4_text": _GEMMA_4}
+_VISION_LANGUAGE_MODELS |= {
+    "qwen3_vl": _QWEN_TOKENS
+    | {"text_config": _HEADS | {"rope_parameters": _SECTIONS}}
+    | {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]}},
+    "qwen3_5": _QWEN_TOKENS | {"text_config": _HYBRID | {"rope_parameters": _SECTIONS}, "vision_config": _QWEN_VISION},
+    "llava": {
+        "text_config": _TEXT | {"model_type": "llama"},
+        "vision_config": _VISION | {"model_type": "clip_vision_model", "num_attention_heads": 2, "patch_size": 8},
+        "image_token_index": IMAGE,
+    },
+    "mistral3": {
+        "text_config": _HEADS | {"model_type": "mistral"},
+        "vision_config": _VISION | {"model_type": "pixtral", "num_attention_heads": 2},
+        "image_token_index": IMAGE,
+    },
+    "gemma4": {
+        "text_config": _GEMMA_4 | {"use_bidirectional_attention": "vision"},
+        "vision_config": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "patch_size": 4}
+        | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 2}
+        | {"position_embedding_size": 8},
+        "image_token_id": IMAGE,
+    },
+}
+
 
 def build(model_type, **config_overrides):
     """Saved and loaded back, in fp32 and in training mode, the same at each call. Any causal LM's type works."""
@@ -96,11 +136,17 @@ def batch(model, seed=0, rows=2, length=12):
     kind = model.config.model_type
     if kind in _VISION_LANGUAGE_MODELS:
         ids[:, 1], ids[:, 2 : 3 if kind == "mllama" else 6], ids[:, 6] = IMAGE_START, IMAGE, IMAGE_END
-        shape = {"mllama": (rows, 1, 4, 3, 16, 16), "qwen2_vl": (rows * 16, 96)}.get(kind, (rows, 3, 16, 16))
+        shape = {"mllama": (rows, 1, 4, 3, 16, 16), "gemma4": (rows, 16, 48)}.get(kind, (rows, 3, 16, 16))
+        shape = (rows * 16, 96) if kind.startswith("qwen") else shape
         inputs["pixel_values"] = torch.randn(shape, generator=generator).to(model.dtype)
     if kind == "gemma3":
         inputs["token_type_ids"] = (ids == IMAGE).long()
-    elif kind == "qwen2_vl":
+    elif kind == "gemma4":
+        inputs["image_position_ids"] = torch.cartesian_prod(*[torch.arange(4)] * 2).repeat(rows, 1, 1)
+        inputs["mm_token_type_ids"] = (ids == IMAGE).long()
+    elif kind == "mistral3":
+        inputs["image_sizes"] = torch.tensor([[16, 16]] * rows)
+    elif kind.startswith("qwen") and "pixel_values" in inputs:
         inputs |= {"image_grid_thw": torch.tensor([[1, 4, 4]] * rows), "mm_token_type_ids": (ids == IMAGE).int()}
     elif kind == "mllama":
         inputs["aspect_ratio_ids"] = torch.full((rows, 1), 6)

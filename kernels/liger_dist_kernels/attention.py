@@ -109,7 +109,8 @@ def _forward(
     total = tl.where(live, total, 1.0)
     at = (query.to(tl.int64)[:, None] * HEADS + head) * SIZE + feature
     store(out + at, result / total[:, None], live[:, None] & (feature < SIZE))
-    tl.store(lse + head.to(tl.int64) * count + query, top + tl.log(total), live & (tl.program_id(2) == 0))
+    if tl.program_id(2) == 0:
+        tl.store(lse + head.to(tl.int64) * count + query, top + tl.log(total), live)
 
 
 @triton.jit(do_not_specialize=["count", "seed"])
@@ -147,7 +148,8 @@ def _backward_queries(
         outs = _tile(out + head * SIZE, HEADS * SIZE, query, piece, live, SIZE).to(tl.float32)
         own += tl.sum(outs * _tile(grads[0], grads[1], query, piece, live, SIZE).to(tl.float32), 1)
     place = head.to(tl.int64) * count + query
-    tl.store(along + place, own, live & (tl.program_id(2) == 0))
+    if tl.program_id(2) == 0:
+        tl.store(along + place, own, live)
     log_total, result = tl.load(lse + place, live, 0.0), tl.zeros((BLOCK, PART), tl.float32)
     for first in range(start, end, STEP):
         key = first + tl.arange(0, STEP)

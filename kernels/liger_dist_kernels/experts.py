@@ -66,6 +66,7 @@ def _pair(
     INNER: tl.constexpr,
     BLOCK: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """BLOCK columns of the gate and of up, from the rows that start `at`."""
     if INTERLEAVED:
@@ -75,7 +76,7 @@ def _pair(
     else:
         column = start + tl.arange(0, BLOCK)
         gate = tl.load(at + column, here & (column < INNER), 0.0).to(tl.float32)
-        up = tl.load(at + INNER + column, here & (column < INNER), 0.0).to(tl.float32)
+        up = gate if PARTS == 1 else tl.load(at + INNER + column, here & (column < INNER), 0.0).to(tl.float32)
     return gate, up
 
 
@@ -102,6 +103,7 @@ def _gate(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    PARTS: tl.constexpr = 1 if ACTIVATION == "relu_squared" else 2  # which is the ReLU of a value, times that value
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     expert = tl.load(ids + row, row < count, EXPERTS).to(tl.int64)
     here, along = expert < EXPERTS, tl.zeros((ROWS, BLOCK), tl.float32)
@@ -112,9 +114,9 @@ def _gate(
     for start in range(0, INNER, BLOCK):
         column = start + tl.arange(0, BLOCK)
         inside = here & (column < INNER)
-        gate, up = _pair(projected + row * (2 * INNER), start, here, INNER, BLOCK, INTERLEAVED)
+        gate, up = _pair(projected + row * (PARTS * INNER), start, here, INNER, BLOCK, INTERLEAVED, PARTS)
         if bias is not None:
-            gate_bias, up_bias = _pair(bias + expert * (2 * INNER), start, here, INNER, BLOCK, INTERLEAVED)
+            gate_bias, up_bias = _pair(bias + expert * (PARTS * INNER), start, here, INNER, BLOCK, INTERLEAVED, PARTS)
             gate, up = gate + gate_bias, up + up_bias
         gate_passes, up_passes = 1.0, 1.0
         if CLAMPED:  # in a way that keeps a NaN
@@ -123,14 +125,19 @@ def _gate(
                 tl.where(gate > limit, limit, gate),
                 tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)),
             )
-        activated, slope = activate(gate * alpha, ACTIVATION)
+        if PARTS == 1:
+            activated, slope = tl.where(gate < 0, 0.0, gate), tl.where(gate < 0, 0.0, 1.0)
+        else:
+            activated, slope = activate(gate * alpha, ACTIVATION)
         activated, up = activated * (1 / alpha), up + offset
         if of_projected is not None:
             grad = tl.load(inner + row * INNER + column, inside, 0.0).to(tl.float32)
             along += grad * activated * up
             of_gate, of_up = grad * score * up * slope * gate_passes, grad * score * activated * up_passes
             tl.debug_barrier()  # the results may replace the inputs, and other threads may have loaded those
-            if INTERLEAVED:
+            if PARTS == 1:
+                store(of_projected + row * INNER + column, of_gate + of_up, inside)
+            elif INTERLEAVED:
                 both = 2 * start + tl.arange(0, 2 * BLOCK)
                 store(of_projected + row * (2 * INNER) + both, tl.interleave(of_gate, of_up), here & (both < 2 * INNER))
             else:

@@ -123,9 +123,11 @@ class _DryRun:
         self.calls: list[SampleCall] = []  # of each of those
         self.others: list[str] = []  # the paths of what else runs from the first of them on
 
-    def defer(self, _: masks.Mask) -> object:
+    def defer(self, mask: masks.Mask) -> object:
         """A mask that the model's own code can do nothing with."""
-        self._made.append(object())
+        if (asking := masks.asking_module()) is None or vars(asking) is not vars(self._trunk):
+            return mask.dense
+        self._made.append(masks.Whole())
         return self._made[-1]
 
     def run(self, arguments: Kwargs, filler: float | None = None) -> list[Tensor]:
@@ -175,7 +177,8 @@ class _DryRun:
             for module in copy.modules():
                 if hasattr(type(module), "config_class") and (forward := deferring_forward(module)):
                     vars(module)["forward"] = partial(forward, weakref.proxy(module))
-            copy.get_submodule(self.place).register_forward_hook(self._after_trunk)
+            self._trunk = weakref.proxy(copy.get_submodule(self.place))
+            self._trunk.register_forward_hook(self._after_trunk)
             with torch.random.fork_rng(devices=[]), Followed(copy, self._guard.foreign) as followed:
                 self._followed: Any = weakref.proxy(followed)  # it holds the clone, which holds this
                 returned = self._results(copy(**batch | _no_cache(copy)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -35,10 +35,12 @@ from liger_dist.probe.trace import Trace
 from liger_dist.report import Declined, explain, note, starred
 from liger_dist.state.guard import Guard
 
-WEIGHTS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
-
-
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
+
+
+def weight_names(module: nn.Module) -> tuple[str, ...]:
+    first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+    return first, "down_proj", f"{first}_bias", "down_proj_bias"
 
 
 class FusedExperts(GatedExperts):
@@ -105,7 +107,8 @@ class FusedExperts(GatedExperts):
         if is_parametrized(module) or GATE in vars(module) or not keeps_order():
             raise Declined("their weights are parametrized, or their gate has been replaced")
         weights: list[Any] = [
-            own_tensor(module, name) if index < 2 or module.has_bias else None for index, name in enumerate(WEIGHTS)
+            own_tensor(module, name) if index < 2 or module.has_bias else None
+            for index, name in enumerate(weight_names(module))
         ]
         plain = all(it is None or type(it) in ORDINARY for it in (*given, *weights))
         if not plain or not len(given) == len(args) + len(kwargs) == 3 or weights[0].dtype not in KERNEL_DTYPES:
@@ -121,7 +124,7 @@ class FusedExperts(GatedExperts):
         for _, adapter in adapters:
             adapter.check_bypass()
         factors = [factor for it, adapter in adapters for factor in _factors(it, adapter, form, len(weights[0]))]
-        form = replace(form, adapted=tuple(WEIGHTS.index(it.parameter_name) for it, _ in adapters))
+        form = replace(form, adapted=tuple(weight_names(module).index(it.parameter_name) for it, _ in adapters))
         if not keeps:
             policy.reach("mlp")
         with policy.no_attention(), unseen_by_selective_checkpoint():
@@ -135,11 +138,11 @@ class FusedExperts(GatedExperts):
 
     def cost_of(self, width: int, inner: int, choices: int, precision: Precision) -> Part:
         """Beside the input, which the router keeps too."""
-        size = precision.compute
+        size, parts = precision.compute, self.form.gate.parts
         # In backward: the gradient's rows, and the gradients of the product and of its two factors.
-        working = choices * (width + 3 * inner) * size + (0 if precision.kernels else 8 * width)
-        kept = choices * (2 * inner * size + 18 + precision.stream)
-        return Part(kept, 0, working, multiplied=choices * 2 * inner * width, tiles="experts")
+        working = choices * (width + (1 + parts) * inner) * size + (0 if precision.kernels else 8 * width)
+        kept = choices * (parts * inner * size + 18 + precision.stream)
+        return Part(kept, 0, working, multiplied=choices * parts * inner * width, tiles="experts")
 
 
 def _factors(wrapper: nn.Module, adapter: Adapter, form: Form, experts: int) -> tuple[Tensor, Tensor]:
@@ -170,7 +173,7 @@ class AdaptedExperts(Patch):
                     check_bypass(module)
                 patch.ensure_installed()
                 check_bypass(inner)
-                if any(wrapper.parameter_name not in WEIGHTS[:2] for wrapper in wrappers):
+                if any(wrapper.parameter_name not in weight_names(inner)[:2] for wrapper in wrappers):
                     raise Declined("an adapter is on another of their parameters than the two weights")
                 return patch.run(args, kwargs, wrappers)
             except Declined as reason:
@@ -182,9 +185,9 @@ def recognise_experts(module: nn.Module) -> Form | None:
     """None for a module of another kind. The type in the result means nothing."""
     if not behind_experts_interface(module):
         return None
-    names = WEIGHTS[: 4 if getattr(module, "has_bias", False) else 2]
+    names = weight_names(module)[: 4 if getattr(module, "has_bias", False) else 2]
     if GATE in vars(module) or any(own_tensor(module, name) is None for name in names):
-        raise Declined("they have no gate, or one of their own")
+        raise Declined("they have weights or a gate of their own")
     children = [child for child in module.children() if next(child.parameters(), None) is None]
     return judge(
         Guard(module.modules(), GATE, calls=False),
@@ -195,15 +198,17 @@ def recognise_experts(module: nn.Module) -> Form | None:
 
 def _gate_run(module: nn.Module, size: float) -> Comparison:
     x = (sample((24, 48), 0) * size).detach().requires_grad_()
-    trace = Trace((x,), clamps=True)
-    return Comparison((x,), (call_traced(trace, clone_with(module, {}, True), GATE, x),), trace)
+    is_gated, clone = getattr(module, "has_gate", True), clone_with(module, {}, True)
+    trace = Trace((x,), clamps=is_gated, relu=not is_gated)
+    return Comparison((x,), (call_traced(trace, clone, GATE, x) if is_gated else trace.run(clone.act_fn, x),), trace)
 
 
 def _gate(module: nn.Module) -> Gate:
     """A clamp is vouched for by samples round each constant of the code, and far beyond the largest."""
     constants = sorted(it for it in _gate_run(module, 1).trace.constants | {1.0} if 0 < it < 1e15)
     runs = [_gate_run(module, size) for size in (*constants, 30 * constants[-1])]
-    for options in product(ACTIVATIONS, (False, True), (None, *constants), constants, (0.0, 1.0)):
+    gated = product(ACTIVATIONS, (False, True), (None, *constants), constants, (0.0, 1.0))
+    for options in cast(Any, gated if getattr(module, "has_gate", True) else [("relu_squared",)]):
         if all(run.equals(Gate(*options)) for run in runs):
             return Gate(*options)
     raise Declined("their gate is none that the op has")
@@ -212,7 +217,8 @@ def _gate(module: nn.Module) -> Gate:
 def _probe(module: nn.Module, names: tuple[str, ...]) -> Form:
     """The module's default implementation runs, on three small experts."""
     form = Form(_gate(module), torch.float64, bool(getattr(module, "is_transposed", False)))
-    shapes = [(3, *shape[:: -1 if form.transposed else 1]) for shape in ((48, 16), (16, 24))] + [(3, 48), (3, 16)]
+    wide = 24 * form.gate.parts
+    shapes = [(3, *shape[:: -1 if form.transposed else 1]) for shape in ((wide, 16), (16, 24))] + [(3, wide), (3, 16)]
     weights = [sample(shape, seed) for seed, shape in enumerate(shapes[: len(names)])]
     x, scores, chosen = sample((40, 16), 5), sample((40, 2), 6), torch.arange(80).view(40, 2) % 7 % 3
     copy = clone_with(module, {**dict(zip(names, weights, strict=True)), "num_experts": 3}, True)

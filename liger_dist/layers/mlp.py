@@ -1,4 +1,4 @@
-"""MLPs: SwiGLU and GeGLU, with two projections going in or a joint one, and the ungated squared ReLU."""
+"""MLPs: SwiGLU and GeGLU, with two projections going in or a joint one, and those with no gate."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -36,7 +36,8 @@ from liger_dist.ops._glu import (
     projected_glu,
 )
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS
-from liger_dist.ops._relu_squared import relu_squared, relu_squared_backward, relu_squared_forward
+from liger_dist.ops._ungated import Ungated, activated, activated_backward, activated_forward
+from liger_dist.ops._ungated import formula as ungated_formula
 from liger_dist.patches.fused import check_own_code
 from liger_dist.probe.code import class_names, features, settings_key
 from liger_dist.probe.samples import CASES, Case, Comparison, call_traced, judge, sample, takes_one_tensor
@@ -60,17 +61,18 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class MlpForm(NamedTuple):
-    """`down(activation(gate(x)) * up(x))`, or with no activation `down(relu(up(x))²)`, by the children's names."""
+    """`down(activation(gate(x)) * up(x))`, or with no activation `down(ungated(up(x)))`, by the children's names."""
 
     in_proj: tuple[str, ...]  # gate and up in the order of their calls, or the one whose halves they are
     down: str
     activation: Activation | None
     gate_first: bool
+    ungated: Ungated
     bypassed: tuple[str, ...]
 
 
 class Mlp(Body):
-    """`out_proj` of `activation(gate) * up`, or with no activation of `relu(up)²`, from the results of `in_proj`.
+    """`out_proj` of `activation(gate) * up`, or with no activation of `ungated(up)`, from the results of `in_proj`.
 
     Up to `lean` those are kept. From `mlp` on they are computed a tile at a time, and again in backward.
     """
@@ -78,10 +80,15 @@ class Mlp(Body):
     is_expensive = True
 
     def __init__(
-        self, in_proj: Projection, out_proj: Projection, activation: Activation | None, gate_first: bool
+        self,
+        in_proj: Projection,
+        out_proj: Projection,
+        activation: Activation | None,
+        gate_first: bool,
+        ungated: Ungated = "relu_squared",
     ) -> None:
         super().__init__(out_proj, in_proj)
-        self.in_proj, self.activation, self.gate_first = in_proj, activation, gate_first
+        self.in_proj, self.activation, self.gate_first, self.ungated = in_proj, activation, gate_first, ungated
 
     def start(
         self, run: Run, policy: CheckpointPolicy, rows: Tensor, needs_input_grad: bool
@@ -110,7 +117,7 @@ class Mlp(Body):
         """What goes into `out_proj`. `kept`, unless it is empty, receives the results of `in_proj`."""
         if self.activation is None:
             (up,) = self.in_proj.forward(run, rows, lora, kept)
-            return relu_squared_forward(up, torch.empty_like(up) if kept else up)
+            return activated_forward(self.ungated, up, torch.empty_like(up) if kept else up)
         if may_project(rows, self.out_proj.inputs) and (matrices := self.in_proj.matrices(run)):
             halves = self._gate_and_up(matrices.weights, 0), kept and self._gate_and_up(kept)
             more: Any = matrices.low_rank and [lora, *self._gate_and_up(matrices.low_rank, 0)]
@@ -169,7 +176,7 @@ class Mlp(Body):
         else:
             out_proj.backward(run, (grad,), product, last, inner, first)
             if activation is None:
-                relu_squared_backward(inner, projected[0], grads[0], rebuilt)
+                activated_backward(self.ungated, inner, projected[0], grads[0], rebuilt)
             else:
                 (gate, up), (of_gate, of_up) = self._gate_and_up(projected), self._gate_and_up(grads)
                 glu_backward(inner, gate, up, activation, grad_gate=of_gate, grad_up=of_up, product=rebuilt)
@@ -197,7 +204,7 @@ class Mlp(Body):
     def formula(self, run: Run, rows: Tensor) -> Tensor:
         projected = self.in_proj.formula(run, rows)
         if self.activation is None:
-            return self.out_proj.formula(run, projected[0].relu().square())[0]
+            return self.out_proj.formula(run, ungated_formula(self.ungated, projected[0]))[0]
         return self.out_proj.formula(run, glu_formula(self.activation, *self._gate_and_up(projected)))[0]
 
     def cost(self, precision: Precision) -> Part:
@@ -240,7 +247,9 @@ class FusedMlp(FusedBody):
     def body(self, planning: Planning) -> Mlp:
         form, inside = self.form, children(self.module)
         in_proj = projection_of([inside[name] for name in form.in_proj], planning)
-        return Mlp(in_proj, projection_of([inside[form.down]], planning), form.activation, form.gate_first)
+        return Mlp(
+            in_proj, projection_of([inside[form.down]], planning), form.activation, form.gate_first, form.ungated
+        )
 
     def by_children(self, x: Tensor) -> Tensor:
         if (policy := current_policy()) is None or policy.level != "mlp":
@@ -315,7 +324,7 @@ def glu_temporaries(inner: int, precision: Precision) -> int:
 
 def _product(form: MlpForm, *projected: Tensor) -> Tensor:
     if form.activation is None:
-        return relu_squared(projected[0]) if _is_plain(projected[0]) else projected[0].relu().square()
+        return (activated if _is_plain(projected[0]) else ungated_formula)(form.ungated, projected[0])
     if len(projected) == 1 and not form.gate_first:
         projected = projected[0].chunk(2, dim=-1)
     return gated_product(form.activation, *(projected if form.gate_first else projected[::-1]))
@@ -332,7 +341,7 @@ def recognise_mlp(module: nn.Module) -> MlpForm | None:
     widths = {name: found for name, child in children(module).items() if (found := features(child))}
     gated = _could_be_gated(list(widths.values()))
     try:
-        probe = _Probe(module, widths, gated) if gated or _could_be_squared_relu(module, widths) else None
+        probe = _Probe(module, widths, gated) if gated or _could_be_ungated(module, widths) else None
         if probe is None:
             return None
         guard = Guard([module, *(it for child in probe.others.values() for it in child.modules())], calls=False)
@@ -363,12 +372,14 @@ def _could_be_gated(widths: list[tuple[int, int]]) -> bool:
     )
 
 
-def _could_be_squared_relu(module: nn.Module, widths: dict[str, tuple[int, int]]) -> bool:
+def _could_be_ungated(module: nn.Module, widths: dict[str, tuple[int, int]]) -> bool:
     pairs = list(widths.values())
     if len(pairs) != 2 or pairs[0] != pairs[1][::-1]:
         return False
     others = [child for name, child in children(module).items() if name not in widths and child is not None]
-    return any("relu" in class_names(type(part)) for part in (module, *others))
+    return any(
+        class_names(type(part)) & {"relu", "gelu", "silu", "tanh"} or "act" in vars(part) for part in (module, *others)
+    )
 
 
 class _Probe:
@@ -428,8 +439,9 @@ class _Probe:
         *ins, down = self.order
         fits = len({self.widths[name] for name in ins}) == 1 and self.widths[ins[0]][1] * len(ins) % 2 == 0
         forms: Iterable[tuple[Activation | None, bool]] = product(ACTIVATIONS, (True, False)) if fits else ()
-        for activation, gate_first in forms if self.gated else [(None, True)]:
-            formula = partial(_exact, activation, gate_first)
+        plain: list[Any] = ["relu_squared"] if self.gated else ["relu_squared", *ACTIVATIONS]
+        for (activation, gate_first), ungated in product(forms if self.gated else [(None, True)], plain):
+            formula = partial(_exact, activation, gate_first, ungated)
             if not first.equals(formula):
                 continue
             if not all(self.run(case).equals(formula, case.dtype) for case in CASES):
@@ -438,14 +450,16 @@ class _Probe:
             mixed = self.run(Case(dtype=torch.bfloat16), torch.float32)
             if [y.dtype for y in mixed.outputs] != [torch.float32] * len(ins) + [torch.bfloat16] * 2:
                 raise Declined("it casts what goes into or comes out of a projection")
-            return MlpForm(tuple(ins), down, activation, gate_first, ())
+            return MlpForm(tuple(ins), down, activation, gate_first, ungated, ())
         raise Declined("it computes neither SwiGLU nor GeGLU")
 
 
-def _exact(activation: Activation | None, gate_first: bool, x: Tensor, *results: Tensor) -> tuple[Tensor, ...]:
+def _exact(
+    activation: Activation | None, gate_first: bool, ungated: Ungated, x: Tensor, *results: Tensor
+) -> tuple[Tensor, ...]:
     *ins, y = results
     if activation is None:
-        return x, ins[0].relu().square(), y
+        return x, ungated_formula(ungated, ins[0]), y
     halves = ins if len(ins) == 2 else ins[0].chunk(2, dim=-1)
     gate, up = halves if gate_first else reversed(halves)
     return (*(x for _ in ins), ACTIVATIONS[activation](gate) * up, y)

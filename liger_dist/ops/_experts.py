@@ -89,8 +89,8 @@ def check(form: Form, chosen: Tensor, x: Tensor, scores: Tensor, *weights: Any) 
     if weights[1].ndim != 3 or not weights[1].numel():
         raise ValueError(f"down must be (experts, width, inner), not {tuple(weights[1].shape)}; is it sharded?")
     count, width, inner = len(weights[1]), x.shape[1], weights[1].shape[1 if form.transposed else 2]
-    shapes: list[Any] = [(2 * inner, width), (width, inner)]
-    shapes = [shape[:: -1 if form.transposed else 1] for shape in shapes] + [(2 * inner,), (width,)]
+    shapes: list[Any] = [(form.gate.parts * inner, width), (width, inner)]
+    shapes = [shape[:: -1 if form.transposed else 1] for shape in shapes] + [(form.gate.parts * inner,), (width,)]
     for name, tensor, shape in zip(("gate_up", "down", "gate_up_bias", "down_bias"), weights, shapes, strict=True):
         if tensor is not None:
             check_input(name, tensor)
@@ -214,8 +214,8 @@ def _backward(
     found: list[Any] = [None] * len(tensors)
     first, second = (_Stack(form, routing, tensors, index) for index in range(2))
     scores, projected = scores.contiguous(), first.forward(routing.rows(x, form.dtype)) if kept is None else kept
-    incoming, through = routing.rows(grad, form.dtype), needs[0] or needs[1] or needs[4] or first.trained(needs)
-    if through:
+    incoming, passes_gate = routing.rows(grad, form.dtype), needs[0] or needs[1] or needs[4] or first.trained(needs)
+    if passes_gate:
         inner, of_projected = second.input_grad(incoming), projected if kept is None else torch.empty_like(projected)
         found[1] = routing.gated_backward(
             form.gate, projected, gate_up_bias, scores, inner, of_projected, second.trained(needs)

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
-from liger_dist.ops._glu import Activation, glu_formula
+from liger_dist.ops._glu import glu_formula
 from liger_dist.ops._head import has_bf16
+from liger_dist.ops._ungated import Ungated
 from liger_dist.ops._unseen import unseen_saves
 
 _MOST_GROUPS = 1023  # that `grouped_mm` takes
@@ -18,15 +19,25 @@ _MOST_GROUPS = 1023  # that `grouped_mm` takes
 
 @dataclass(frozen=True)
 class Gate:
-    """`activation(alpha * gate) / alpha * (up + up_offset)`, after `limit` has cut off `gate` above, and `up`."""
+    """`activation(alpha * gate) / alpha * (up + up_offset)`, after `limit` has cut off `gate` above, and `up`.
 
-    activation: Activation = "silu"
+    The squared ReLU has no `up`.
+    """
+
+    activation: Ungated = "silu"
     interleaved: bool = False
     limit: float | None = None
     alpha: float = 1.0
     up_offset: float = 0.0
 
+    @property
+    def parts(self) -> int:
+        """The results of the first projection for each of the second's inputs."""
+        return 1 if self.activation == "relu_squared" else 2
+
     def __call__(self, projected: Tensor) -> Tensor:
+        if self.activation == "relu_squared":
+            return projected.relu().square()
         gate, up = projected.unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else projected.chunk(2, -1)
         if self.limit is not None:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
@@ -137,7 +148,7 @@ class Routing(NamedTuple):
         return [(expert, slice(start, end)) for expert, (start, end) in bounds if start < end]
 
     def gated(self, gate: Gate, projected: Tensor, bias: Tensor | None, scores: Tensor | None = None) -> Tensor:
-        inner = projected.new_empty(len(projected), projected.shape[1] // 2)
+        inner = projected.new_empty(len(projected), projected.shape[1] // gate.parts)
         self._gate(gate, projected, bias, scores, inner, None, None, product=True)
         return inner
 

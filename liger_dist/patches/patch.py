@@ -5,7 +5,6 @@ A patch holds nothing of a call, and its module only weakly: threads share it, a
 
 import copy
 import inspect
-import sys
 import threading
 import uuid
 import weakref
@@ -276,7 +275,8 @@ class Patch:
         """A copy gets patches of its own. A pickle gets the stock module and, of a whole model, its options."""
         module = self.module
         make, arguments, state, *rest = cast(tuple[Any, ...], type(module).__reduce_ex__(module, protocol))
-        if sys._getframe(1).f_globals.get("__name__") == "copy":  # `copy.copy` has no other way to an instance
+        caller = cast(Any, inspect.currentframe()).f_back
+        if caller.f_globals.get("__name__") == "copy":  # `copy.copy` has no other way to an instance
             return _blank_copy, (make, arguments), state, *rest
         options = [it.fusion.options() for it in patches(module) if it.of_model and it.fusion.is_applied]
         _make_stock(module, state := dict(state), keeps_forward=True)

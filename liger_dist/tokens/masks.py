@@ -4,7 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property, partial, wraps
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,17 @@ def asking_module() -> nn.Module | None:
     return None
 
 
-class Mask:
+class Whole:
+    """It allows only the slices that take all of it, as a model makes where it may want some of the logits alone."""
+
+    def __getitem__(self, index: object) -> Self:
+        parts = index if type(index) is tuple else (index,)
+        if not all(type(it) is slice and not it.start and it.stop is it.step is None for it in parts):
+            raise TypeError("this stands for a mask, and has no parts")
+        return self
+
+
+class Mask(Whole):
     """What transformers has asked its mask interface for. It stands in the arguments of the layers."""
 
     layout: "TokenLayout"  # that it belongs to

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import liger_dist
 from liger_dist.fuse.apply import report_of
+from liger_dist.report import fused_layers
 from tests import families
 from tests.compare import assert_close
 from tests.engines.support import LEARNING_RATE, Engine, start
@@ -77,7 +78,7 @@ def check_adapters_sharded_apart():
         model(**padded([11, 4], seed=rank)).loss.backward()
         for key, parameter in model.named_parameters():
             assert not parameter.requires_grad or not assert_close(parameter.grad.full_tensor(), wanted[key], 1e-4, key)
-        assert f"{2 - (rank == hooked)} of 2 layers" in str(report)
+        assert fused_layers(report) == (2 - (rank == hooked), 2)
 
 
 def check_router_logits(name):

@@ -43,7 +43,8 @@ class Products(Shapes):
     """Also of those that add to their result, as under LoRA."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.rows.update([len(args[0])] * (function is torch.ops.aten.addmm_.default))
+        if function is torch.ops.aten.addmm_.default:
+            self.rows.add(len(args[0]))
         return super().__torch_dispatch__(function, types, args, kwargs)
 
 

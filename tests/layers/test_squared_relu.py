@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from liger_dist.layers.mlp import FusedMlp
-from liger_dist.ops._relu_squared import relu_squared
+from liger_dist.ops._ungated import relu_squared
 from liger_dist.patches.patch import patches_in
 from scripts.sweep.compare import reached
 from tests.ops.layers import DTYPES, LAYOUTS, check, randn

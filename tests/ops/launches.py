@@ -192,3 +192,28 @@ def rare_losses(new):
     kernels("rare.score_centering").centre(logits, rows, 0.5, 1e-6, -1, 1, 2, centred=True, form="ppo clamp")
     values = new(2, ROWS)
     kernels("rare.clipped_policy").costs(floats(2, ROWS), values, (values,) * 3, 0.8, 1.2, 4.0, 0.1, weighted=True)
+
+
+@case(BF16, FP32)
+def attention(new):
+    """Heads of 256 take the most with two stages, and those of 512 with one."""
+    for size in (256, 512):
+        q, k, settings = new(ROWS, 8, size), new(ROWS, 1, size), (ids(4, ROWS).int(), 1.0, 30.0, 2**27, 2**62)
+        out, lse = kernels("attention").forward(q, k, k, settings)
+        kernels("attention").backward(out, q, k, k, out, lse, settings)
+
+
+@case(BF16, FP32)
+def recurrence(new):
+    module, chunks = kernels("recurrence"), (ids(2).int(), ids(2).int())
+    key = module.LARGEST_KEY_BYTES // new(0).element_size()
+    k, v, state = new(ROWS, 2, key), new(ROWS, 4, 256), floats(1, 4, key, 256)
+    inputs = module.Inputs(k, k, v, floats(ROWS, 4), new(ROWS, 4), state)
+    module.forward(inputs, chunks, 1.0, True, True)
+    module.backward(v, state, inputs, chunks, 1.0, True)
+
+
+@case(BF16, smallest=FP32)
+def convolution(new):
+    inputs = new(ROWS, WIDTH), new(WIDTH, 8), new(WIDTH), ids(ROWS).int(), True
+    kernels("convolution").backward(kernels("convolution").forward(*inputs), *inputs, (True, True, True))

@@ -1,11 +1,16 @@
 """`ops.attention` against the formula with a dense mask, in float64."""
 
+import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 
 from liger_dist import ops
+from liger_dist.ops._attention import Pattern, attend
+from liger_dist.ops._documents import Documents, KeyRanges
+from liger_dist.ops._low_rank import draw_seed, is_dropped
 from scripts.sweep.meter import Meter
 from tests.compare import assert_close
 
@@ -96,3 +101,68 @@ def test_autocast_chooses_the_type():
 def test_bad_input_is_named(change, words):
     with pytest.raises((ValueError, TypeError), match=words):
         ops.attention(**{"q": torch.zeros(6, 4, 8), "k": torch.zeros(6, 2, 8), "v": torch.zeros(6, 2, 8)} | change)
+
+
+def dense_reference(q, k, v, sinks, pattern):
+    """With the pattern's own dropout mask, and each token's range of keys as a dense mask."""
+    (tokens, heads, _), places = q.shape, torch.arange(len(q), device=q.device)
+    firsts, ends = (
+        torch.as_tensor(it, device=q.device)[:, None] for it in (pattern.ranges.firsts, pattern.ranges.ends)
+    )
+    k, v = (x.repeat_interleave(heads // k.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * pattern.scale
+    scores = scores if pattern.softcap is None else (scores / pattern.softcap).tanh() * pattern.softcap
+    scores = scores.masked_fill((places < firsts) | (places >= ends), -torch.inf)
+    weights = torch.cat((scores, sinks[:, None, None].expand(-1, tokens, 1)), -1).softmax(-1)[..., :tokens]
+    dropped = is_dropped(torch.arange(tokens * heads, device=q.device), places, pattern.seed, pattern.threshold)
+    weights = weights * ~dropped.view(tokens, heads, tokens).transpose(0, 1) / (1 - pattern.dropout)
+    return torch.einsum("hqk,khd->qhd", weights, v)
+
+
+def check_pattern(seed, device, dtype, sizes, tolerance):
+    draw = random.Random(seed)
+    bounds = [0, *itertools.accumulate(draw.choice((1, 2, 17, 70)) for _ in range(draw.randint(1, 2))), 150]
+    documents, causal, window = Documents.of(bounds, device), draw.random() < 0.7, draw.choice((None, 5, 66))
+    usual, ranges = documents.ranges(True, window), None
+    if seed % 2:  # the last nine tokens are an image
+        is_image = np.arange(150) >= 141
+        firsts, ends = np.minimum(usual.firsts, np.where(is_image, 141, 150)), np.where(is_image, 150, usual.ends)
+        ranges = KeyRanges(firsts, ends, device)
+    softcap, dropout = draw.choice(((2.0, 0), (None, 0.3), (3.0, 0.1), (None, 0) if ranges else (1.0, 0)))
+    heads, groups, size = draw.choice((1, 2)), draw.choice((1, 2)), draw.choice(sizes)
+    pattern = Pattern(documents, size**-0.5, causal, window, softcap, dropout, draw_seed(device), ranges)
+    joint = torch.randn(150, heads * (groups + 2), size + 3, device=device).to(dtype)[..., :size]
+    tensors = *joint.split((heads * groups, heads, heads), 1), torch.randn(heads * groups, device=device)
+    ours, exact = [x.detach().requires_grad_() for x in tensors], [x.double().requires_grad_() for x in tensors]
+    out, right = attend(*ours, pattern)[0], dense_reference(*exact, pattern)
+    grad = torch.randn_like(out) + out.detach()
+    out.backward(grad), right.backward(grad.double())
+    assert_close(out, right, tolerance)
+    for name, found, wanted in zip(("q", "k", "v", "sinks"), ours, exact, strict=True):
+        assert_close(found.grad, wanted.grad, tolerance * (1 + (name == "sinks")), name)
+
+
+PRECISIONS = (torch.bfloat16, 1e-2), (torch.float16, 2e-3), (torch.float32, 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_softcap_dropout_and_an_images_block(seed, device):
+    dtype, tolerance = PRECISIONS[seed % 3]
+    check_pattern(seed, device, dtype, (6, 16, 72, 272), tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(18))
+def test_the_same_and_plain_attention_at_the_sizes_of_real_heads(seed):
+    dtype, tolerance = PRECISIONS[seed % 3]
+    check_pattern(seed, torch.device("cuda"), dtype, (64, 128, 256, 512), tolerance)
+    check(seed, "cuda", dtype, (512,), tolerance)
+
+
+def test_dropout_keeps_the_mean_and_differs_between_heads_and_calls():
+    q, v = torch.zeros(256, 2, 4), torch.ones(256, 1, 4)
+    documents = Documents.of([0, 256], q.device)
+    patterns = (Pattern(documents, 1.0, False, dropout=0.25, seed=draw_seed(q.device)) for _ in range(2))
+    first, second = (attend(q, v, v, None, pattern)[0][..., 0] for pattern in patterns)
+    assert first.mean() == pytest.approx(1, abs=0.01) and first.std() == pytest.approx((1 / 3 / 256) ** 0.5, rel=0.15)
+    assert torch.stack((*first.T, *second.T)).corrcoef().triu(1).abs().max() < 0.2

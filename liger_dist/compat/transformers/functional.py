@@ -33,8 +33,8 @@ from liger_dist.ops._rare.mlp import scaled_glu
 from liger_dist.ops._rare.norms import modulated_rms_norm, poly_norm
 from liger_dist.ops._rare.score_centering import ISCorrection
 from liger_dist.ops._rare.simplex import multi_token_attention, softmax, sparsemax
-from liger_dist.ops._relu_squared import relu_squared
 from liger_dist.ops._tokens import Labels
+from liger_dist.ops._ungated import relu_squared
 from liger_dist.ops._vocabulary_parallel import shard_in, split_head_values
 
 __all__ = [
