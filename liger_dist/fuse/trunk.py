@@ -39,7 +39,7 @@ from liger_dist.tokens.recurrent import deferring_forward
 from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed
 
 LOST = {"attention": "Attention takes a dense mask", "unpad": "Padding is not dropped"}
-_MIX = "The documents of a packed row are not kept apart in the recurrent layers"
+DOCUMENTS_MIX = "The documents of a packed row are not kept apart in the recurrent layers"
 _PUT_BACK = "The padding is put back for one part of a layer"
 _CHANGED = "The padding has been dropped, and a layer that has changed in the meantime needs it"
 
@@ -153,7 +153,7 @@ class Trunk(Layers):
             return mask.dense
 
     def lets_documents_mix(self, reason: Declined) -> None:
-        self._report("attention", _MIX, reason)
+        self._report("attention", DOCUMENTS_MIX, reason)
 
     def decline(self, padded: bool, reason: Declined) -> None:
         if not (padded and self._is_on_trial()):
@@ -163,7 +163,7 @@ class Trunk(Layers):
     def _report(self, option: str, what: str, reason: Declined) -> None:
         if getattr(self._config, option) and self._trains:
             self.fusion.fail(Failure(option, what, str(reason), reason.remedy), with_gradients=True)
-            what += "" if what in (_PUT_BACK, _MIX) else f', so "{option}" has no effect'
+            what += "" if what in (_PUT_BACK, DOCUMENTS_MIX) else f', so "{option}" has no effect'
             note(self.fusion.report, explain(what, reason, reason.remedy), topic=f'"{option}"')
 
     def needed(self) -> Tensor | None:

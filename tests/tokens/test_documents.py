@@ -45,14 +45,33 @@ def test_full_rectangles_stay_with_sdpa_unless_they_have_windows_or_sinks(kind, 
     assert not shapes_in(fused, **inputs).masks and not noted(report, "has no effect")
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings", "words"),
-    [("gemma2", {"attn_logit_softcapping": 3.0}, "softcap"), ("llama", {"attention_dropout": 0.2}, "dropout")],
-)
-def test_what_the_op_cannot_do_stays_stocks(kind, settings, words):
-    stock, fused, report = pair(kind, **settings)
-    assert_same_step(stock, fused, **packed([5, 6]))
-    assert noted(report, '"attention" has no effect', words)
+@pytest.mark.parametrize("inputs", [packed([5, 6]), padded([11, 3, 6]), batch()])
+def test_a_softcap_needs_no_dense_mask(inputs, device):
+    stock, fused, report = pair("gemma2", None, device, attn_logit_softcapping=0.5, attn_implementation="eager")
+    inputs = {name: it.to(device) if torch.is_tensor(it) else it for name, it in inputs.items()}
+    assert_same_step(stock, fused, **inputs)
+    assert not noted(report, "has no effect") or stock._supports_sdpa  # and then eager attention is the user's choice
+
+
+@pytest.mark.parametrize("level", ["lean", "mlp", "layer", "checkpointing"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_dropout_needs_no_dense_mask_and_a_recompute_draws_the_same(kind, level):
+    settings = {"attention_dropout": 0.3} if kind == "llama" else {}
+    _, kept, _ = pair(kind, {"activations": "keep"}, **settings)
+    _, other, report = pair(kind, {} if level == "checkpointing" else {"activations": level}, **settings)
+    other.gradient_checkpointing_enable() if level == "checkpointing" else None
+    for inputs in (packed([5, 6]), padded([11, 3, 6], side="left")):
+        assert_same_step(kept, other, **inputs)
+        assert not shapes_in(other, **inputs).masks and not noted(report, "has no effect")
+        assert other(**inputs).loss != other(**inputs).loss
+
+
+def test_dropout_has_stocks_mean_and_spread():
+    (stock, fused, _), inputs = pair(attention_dropout=0.4, num_hidden_layers=1), packed([5, 6] * 400, 400)
+    inputs["input_ids"][:] = inputs["input_ids"][0]
+    theirs, ours = (model.model(**inputs).last_hidden_state.detach() for model in (stock, fused))
+    assert (ours.mean(0) - theirs.mean(0)).norm() < 1.3 * (2 * theirs.var(0).sum() / 400).sqrt()
+    assert ours.var(0).sum() == pytest.approx(theirs.var(0).sum(), rel=0.05)
 
 
 def test_a_users_own_mask_stays():

@@ -20,20 +20,18 @@ _LATENT = {"q_lora_rank": 12, "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 16}
 LATENT = _LATENT | _ROUTED | {"num_key_value_heads": 4, "first_k_dense_replace": 1}
 MODELS = {
-    "softcap": ("gemma2", {"attn_logit_softcapping": 3.0, "sliding_window": 4, "attn_implementation": "eager"}),
+    "window": ("mistral", {"sliding_window": 4, "head_dim": 8}),
     "dropout": ("llama", {"attention_dropout": 0.2}),
-    "eager": ("qwen3", {"attn_implementation": "eager"}),
+    "eager": ("qwen3", {}),
     "latent": ("deepseek_v3", LATENT | {"attention_dropout": 0.2}),
     "balancing loss": ("mixtral", {"attention_dropout": 0.2, "output_router_logits": True}),
 }
 
 
-def twins(name, options=None, device="cpu"):
+def twins(name, options=None, device="cpu", **more):
+    """With eager attention, which stays because the user has chosen it."""
     kind, settings = MODELS[name]
-    stock, fused, report = pair(kind, options, device, **settings)
-    for model in (stock, fused):
-        model.set_attn_implementation(settings.get("attn_implementation", "sdpa"))
-    return stock, fused, report
+    return pair(kind, options, device, **settings | more, attn_implementation="eager")
 
 
 @pytest.mark.parametrize("seed", range(4 * len(MODELS)))
@@ -53,7 +51,7 @@ def test_any_padding_and_any_labels_give_stocks_step(seed):
 
 
 @pytest.mark.parametrize("level", [*LEVELS, "fit", "checkpointing", "reentrant"])
-@pytest.mark.parametrize("name", ["softcap", "latent"])
+@pytest.mark.parametrize("name", ["window", "latent"])
 def test_mlps_see_only_real_tokens_and_the_dense_mask_is_noted(name, level, device):
     stock, fused, report = twins(name, {"activations": level} if level in (*LEVELS, "fit") else {}, device)
     for model in (stock, fused) if level not in (*LEVELS, "fit") else ():
@@ -68,38 +66,41 @@ def test_mlps_see_only_real_tokens_and_the_dense_mask_is_noted(name, level, devi
 def test_the_run_that_a_gpu_compiles_ahead_by_has_the_shape_of_ropes_tables(level, device, monkeypatch):
     runs = []
     monkeypatch.setattr("liger_dist.layers.plan.compile_ahead", lambda run, _: runs.append(run()))
-    stock, fused, _ = twins("softcap", {"activations": level}, device)
+    stock, fused, _ = twins("window", {"activations": level}, device)
     assert_same_step(stock, fused, 2e-5, **padded([11, 3, 6], device=device))
     assert len(runs) == 1
 
 
 def test_with_lora_in_logprobs_and_in_evaluation():
-    stock, fused = (with_lora(tiny("gemma2")) for _ in range(2))
+    stock, fused = (with_lora(tiny(attn_implementation="eager")) for _ in range(2))
     report, inputs = liger_dist.apply(fused), padded([11, 3, 6])
     assert_same_step(stock, fused, **inputs)
     assert_close(liger_dist.logprobs(fused, **inputs), liger_dist.logprobs(stock, **inputs))
     with torch.no_grad():
         assert_close(fused.eval()(**inputs, skip_logits=True).loss, stock.eval()(**inputs).loss)
-    assert noted(report, "softcap") and not noted(report, "unpad")
+    assert noted(report, "function that you chose") and not noted(report, "unpad")
 
 
 def test_wide_layers_drop_padding_on_a_host_with_many_threads(request):
     """The probe compares two runs bit for bit, and some of torch's sums go in the order in which threads arrive."""
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(16)
-    stock, fused, report = pair("gemma2", intermediate_size=2**15)
+    stock, fused, report = twins("window", intermediate_size=2**15)
     assert_same_step(stock, fused, 2e-5, **padded([11, 3, 6]))
-    assert noted(report, "softcap") and not noted(report, "unpad")
+    assert noted(report, "function that you chose") and not noted(report, "unpad")
 
 
-def test_padding_on_the_left_stays_and_the_note_says_where_to_put_it():
-    stock, fused, report = twins("latent")
-    assert_same_step(stock, fused, 2e-5, **padded([11, 3], side="left"))
+def test_padding_on_the_left_goes_unless_a_label_is_predicted_from_it():
+    (stock, fused, report), inputs = twins("latent"), padded([11, 3], side="left")
+    assert_same_step(stock, fused, 2e-5, **inputs)
     assert noted(report, '"unpad" has no effect', "pad on the right")
+    inputs["labels"][1, 8] = -100
+    assert_same_step(stock, fused, 2e-5, **inputs)
+    assert shapes_in(fused, **inputs).rows == {14} and not noted(report, "unpad")
 
 
 def test_a_batch_of_nothing_but_padding_still_calls_every_layer():
-    fused = twins("softcap")[1]
+    fused = twins("window")[1]
     output, grads = step(fused, **padded([0, 0]), num_items_in_batch=torch.tensor(3))
     assert output.loss == 0 and len(grads) == len(list(fused.parameters()))
     assert not any(grad.any() for grad in grads.values())
@@ -127,7 +128,7 @@ MIXING = {
 @pytest.mark.parametrize("how", MIXING)
 @pytest.mark.parametrize("late", [False, True])
 def test_attention_that_reads_ahead_keeps_the_padding(how, late):
-    (stock, fused, report), (change, drops), inputs = twins("softcap"), MIXING[how], padded([11, 3, 6])
+    (stock, fused, report), (change, drops), inputs = twins("window"), MIXING[how], padded([11, 3, 6])
     if late:
         step(fused, **inputs)
     for attention in (model.model.layers[1].self_attn for model in (stock, fused)):
@@ -140,7 +141,7 @@ def test_attention_that_reads_ahead_keeps_the_padding(how, late):
 @pytest.mark.parametrize("how", BALANCING)
 def test_a_balancing_loss_inside_attention_keeps_the_padding(how):
     found = []
-    for model in (tiny("gemma2"), tiny("gemma2")):
+    for model in (tiny(attn_implementation="eager"), tiny(attn_implementation="eager")):
         torch.manual_seed(0)
         attention = model.model.layers[1].self_attn
         attention.v_proj = Balanced(attention.v_proj, how)
@@ -154,7 +155,7 @@ def test_a_balancing_loss_inside_attention_keeps_the_padding(how):
 
 
 @pytest.mark.parametrize("name", ["sdpa", "eager"])
-def test_a_function_of_the_users_is_never_rehearsed(name, monkeypatch):
+def test_a_function_of_the_users_never_runs_in_a_probe(name, monkeypatch):
     """It may wait for other ranks, as that of Ulysses does."""
     shapes = set()
 
@@ -172,7 +173,7 @@ def test_a_function_of_the_users_is_never_rehearsed(name, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["softcap", "eager"])
+@pytest.mark.parametrize("name", ["window", "eager"])
 @pytest.mark.parametrize("level", ["lean", "offload"])
 def test_in_bf16_it_is_as_close_to_fp32_as_stock(name, level):
     exact, fused, report = twins(name, {"activations": level}, "cuda")

@@ -21,7 +21,9 @@ from liger_dist._internals.transformers import supports_sdpa
 from liger_dist.commands.train import models, noise
 from liger_dist.commands.train.job import Origin, TrainingRecipe
 from liger_dist.commands.train.options import Options
+from liger_dist.config import JsonObject
 from liger_dist.fuse.apply import report_of
+from liger_dist.fuse.trunk import DOCUMENTS_MIX
 from liger_dist.report import say
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ _CARRIES = "it carries state from one document into the next"
 _WIDTHS = re.compile(r"intermediate_size|ffn_dim|n_inner")
 _TOWERS = re.compile(r"(out_)?hidden_size|intermediate_size")
 _EXPERTS = re.compile(r"(num|n)_(local_|routed_)?experts")
+_RECURRENT_HEADS = re.compile(r"linear_num_(key_|value_)?heads|mamba_num_heads|n_groups")
 # What sets in only some way into a sequence is brought within the sample's reach.
 _REACHES = re.compile(r"sliding_window|window_size|attention_chunk_size|floor_scale|index_topk")
 
@@ -70,15 +73,32 @@ def why_dense(model: nn.Module) -> str:
     return next((it.partition("; ")[0] for it in reasons if it), "attention would need a mask of all tokens squared")
 
 
+def is_recurrent(model: nn.Module) -> bool:
+    """Whether its language model has a convolution along the tokens, as each recurrent layer has."""
+    outermost: Any = next(it for it in model.modules() if hasattr(type(it), "config_class"))
+    return any(isinstance(module, nn.Conv1d) for module in outermost.get_decoder().modules())
+
+
+def why_mixed(model: nn.Module) -> str | None:
+    """Why the documents of its last call have not been kept apart, if they have not."""
+    notes = report.notes if (report := report_of(model)) else []
+    return next((note.partition(": ")[2].partition("; ")[0] for note in notes if note.startswith(DOCUMENTS_MIX)), None)
+
+
+def _fusion_of(recipe: TrainingRecipe) -> JsonObject:
+    return {key: it for key, it in recipe.fusion.items() if key not in ("activations", "memory_budget", "strict")}
+
+
 def examine(options: Options, origin: Origin, config: "PreTrainedConfig", recipe: TrainingRecipe) -> Verdict:
     try:
         with torch.random.fork_rng([]), redirect_stderr(io.StringIO()):  # the copy's notes are not the run's
             torch.manual_seed(0)
-            # Spared the trial, since the plain forms of state-space layers take minutes at any width.
-            decoder = models.outline(origin, config, torch.float32).get_decoder()
-            if any(isinstance(module, nn.Conv1d) for module in decoder.modules()):
-                return Verdict(*[_CARRIES] * 3)
-            return _examine(_narrow(origin, config), options, recipe)
+            if not is_recurrent(models.outline(origin, config, torch.float32)):
+                return _examine(_narrow(origin, config), options, recipe)
+            # Only our own code keeps its documents apart, and then in one sequence. No rank can take a part of that.
+            liger_dist.apply(model := _narrow(origin, config), _fusion_of(recipe))
+            verdict = _examine(model, options, recipe)
+            return Verdict(verdict.fast, verdict.fast, "it carries state along the sequence")
     except Exception as error:  # an unusual model may fail in any way, and can still be trained on padded rows
         return Verdict(
             *[f"a small copy of it fails on them ({type(error).__name__}: {' '.join(str(error).split())[:80]})"] * 3
@@ -107,8 +127,7 @@ def _examine(model: "PreTrainedModel", options: Options, recipe: TrainingRecipe)
     elif not supports_sdpa(model):
         shifted = "it does not attend through SDPA"
 
-    fast = None
-    fusion = {key: it for key, it in recipe.fusion.items() if key not in ("activations", "memory_budget", "strict")}
+    fast, fusion = None, _fusion_of(recipe)
     if not all(fusion.get(key, True) for key in ("enabled", "attention", "unpad")):
         fast = 'fusing, "attention" or "unpad" is off'
     else:
@@ -124,11 +143,13 @@ def _narrow(origin: Origin, config: "PreTrainedConfig") -> "PreTrainedModel":
     """Build a narrow copy of the model, which keeps all its layers and the size of its heads."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
-    heads = text.num_attention_heads
+    heads, full_width = text.num_attention_heads, text.hidden_size
     width = 2 * (getattr(text, "head_dim", None) or text.hidden_size // heads)
     if getattr(text, "num_key_value_heads", None):
         text.num_key_value_heads = 2 if text.num_key_value_heads == heads else 1
     text.num_attention_heads, text.hidden_size, text.initializer_range = 2, width, width**-0.5
+    if getattr(text, "mamba_n_heads", None) and not getattr(text, "mamba_d_ssm", None):  # they make up its width
+        text.mamba_n_heads = text.mamba_n_heads * width // full_width
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         for key, value in list(vars(part or config).items()):
             if (smaller := _smaller(key, value, part is text)) is not None:
@@ -157,6 +178,8 @@ def _smaller(key: str, value: Any, of_text: bool) -> Any:
             if _TOWERS.fullmatch(key) and value > 512
             else None
         )
+    if _RECURRENT_HEADS.fullmatch(key):
+        return min(value, 2)
     if _EXPERTS.fullmatch(key):
         return min(value, 32)
     return 16 if _WIDTHS.search(key) else 4 if _REACHES.fullmatch(key) else None

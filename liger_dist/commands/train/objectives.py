@@ -24,8 +24,8 @@ Terms = Callable[[MicroBatch], dict[str, Tensor]]
 class Objective:
     """A subclass may need to see a step's batches before the first of them runs."""
 
-    def __init__(self, terms: Terms) -> None:
-        self.terms = terms
+    def __init__(self, terms: Terms, frozen: nn.Module | None = None) -> None:
+        self.terms, self.frozen = terms, frozen  # the teacher or the reference
 
     def begin(self, batches: list[MicroBatch]) -> None:
         pass
@@ -33,7 +33,7 @@ class Objective:
 
 def build_objective(job: Job, engine: Engine) -> Objective:
     if job.options.teacher or job.options.pairs:
-        return Objective((_distillation if job.options.teacher else _preference)(job, engine))
+        return (_distillation if job.options.teacher else _preference)(job, engine)
     return CrossEntropy(job, engine)
 
 
@@ -65,7 +65,7 @@ class CrossEntropy(Objective):
         return {"loss": self.balance.loss(batch, output) if self.balance else output.loss * batch.token_share}
 
 
-def _preference(job: Job, engine: Engine) -> Terms:
+def _preference(job: Job, engine: Engine) -> Objective:
     name, options = job.options.loss, _given(job, "beta")
     reference = engine.frozen(teacher=False) if name == "dpo" else None
     score = scorer(engine)
@@ -86,7 +86,7 @@ def _preference(job: Job, engine: Engine) -> Terms:
         terms = {"loss": loss} | metrics
         return {key: it * (batch.token_share if key == "nll_loss" else batch.row_share) for key, it in terms.items()}
 
-    return objective
+    return Objective(objective, reference)
 
 
 def scorer(engine: Engine) -> Callable[..., Tensor]:
@@ -94,7 +94,7 @@ def scorer(engine: Engine) -> Callable[..., Tensor]:
     return logprobs if _fused(engine) else _stock_logprobs
 
 
-def _distillation(job: Job, engine: Engine) -> Terms:
+def _distillation(job: Job, engine: Engine) -> Objective:
     teacher, options = engine.frozen(teacher=True), _given(job, "beta", "temperature", "hard_weight")
     loss: Callable[..., Tensor] = distill if _fused(engine) else _stock_distill
 
@@ -102,7 +102,7 @@ def _distillation(job: Job, engine: Engine) -> Terms:
         mean = loss(engine.model, teacher, batch.input_ids, batch.labels, **options, **batch.inputs)
         return {"loss": mean * batch.token_share}
 
-    return objective
+    return Objective(objective, teacher)
 
 
 # `logprobs` and `distill` fuse the head of any model. With fusing off, these two build its logits instead.

@@ -43,9 +43,12 @@ def run(job: Job, engine: Engine, objective: Objective, peers: Peers) -> Finding
             batch = _batch(job, peers, as_documents=True)
             objective.begin([batch])
             # Ranks may have different cards, and must lay out their rows alike.
-            if any(peers.gather(documents.squares(lambda: objective.terms(batch), sum(batch.lengths)))):
-                as_documents, joined = job.options.pack, False
-                documents.tell(name, documents.why_dense(engine.module), as_documents)
+            is_dense = documents.squares(lambda: objective.terms(batch), sum(batch.lengths))
+            models = [it for it in (engine.module, objective.frozen) if it is not None and documents.is_recurrent(it)]
+            mixed = next(filter(None, peers.gather(next(filter(None, map(documents.why_mixed, models)), None))), None)
+            if any(peers.gather(is_dense)) or mixed:
+                as_documents, joined = job.options.pack and not models, False
+                documents.tell(name, mixed or documents.why_dense(engine.module), as_documents)
     if isinstance(objective, CrossEntropy) and objective.routed and not objective.balance:
         as_documents = joined  # its loss would count the padding of a pack
     return Findings(training, as_documents, joined)

@@ -227,15 +227,17 @@ def test_a_config_means_what_it_means_to_deepspeed(job):
     [
         ("qwen3", {"num_key_value_heads": 1}, None),
         ("bloom", {}, "it carries state from one document into the next"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 1}, "it carries state"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 1}, None),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 1}, None),
+        ("nemotron_h", {"layers_block_type": ["mamba", "attention"], "num_key_value_heads": 1}, None),
         (
             "llama4_text",
             {"num_key_value_heads": 1, "num_local_experts": 2, "num_hidden_layers": 4},
             "it treats a document differently",
         ),
-        ("gemma2", {"num_key_value_heads": 1}, "attention has a softcap"),
-        ("llama", {"attention_dropout": 0.1}, "dropout"),
-        ("deepseek_v3", LATENT, ""),
+        ("gemma2", {"num_key_value_heads": 1}, None),
+        ("llama", {"attention_dropout": 0.1}, None),
+        ("deepseek_v3", LATENT, None),
     ],
 )
 def test_a_model_that_cannot_take_documents_gets_padded_rows_and_no_sequence_parallelism(
