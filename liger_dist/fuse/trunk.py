@@ -76,9 +76,12 @@ class Trunk(Layers):
         self._exact = self._config.strict and self._trains  # whether to wait for the device, so that no error is false
         self._routed = bool(self._asked_for("output_router_logits"))
         self._random: RandomState | None = None
-        self._outermost: Trunk = self._outer._outermost if isinstance(self._outer, Trunk) else self
-        self._call = thread.call or (self._classifier() if self._outermost is self else self._outermost._call)
+        self._call: Any = thread.call or (self._outer._call if isinstance(self._outer, Trunk) else self._classifier())
         self.asked = False  # whether this model, or one inside it, has asked for a mask
+
+    @property
+    def _outermost(self) -> "Trunk":
+        return self._outer._outermost if isinstance(self._outer, Trunk) else self
 
     def _classifier(self) -> Classifier | None:
         mask = self._arguments.get("attention_mask")

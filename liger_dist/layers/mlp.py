@@ -47,7 +47,7 @@ from liger_dist.report import Declined
 from liger_dist.state.guard import Guard, outcome_of
 
 # Without kernels: the fp32 tensors that the PyTorch path's backward holds at once, and its copies of 16-bit inputs.
-_TEMPORARIES, _WIDENED = 4, 3
+_TEMPORARIES, _WIDENED, _UNGATED_TEMPORARIES = 4, 3, 3
 
 _NAMED_AN_MLP = re.compile(r"mlp|feedforward|ffn|glu|gated|expert", re.IGNORECASE)
 _NAMED_GATED = re.compile(r"(moe|glu|gatedact)$", re.IGNORECASE)
@@ -212,6 +212,7 @@ class Mlp(Body):
         inner, projected = out_proj.inputs * precision.compute, sum(in_proj.outputs) * precision.compute
         # The gradients of the product and of its factors.
         temporaries = 0 if precision.kernels else _TEMPORARIES + _WIDENED * (precision.compute < 4)
+        temporaries = min(temporaries, _UNGATED_TEMPORARIES) if self.activation is None else temporaries
         working = inner + projected + 4 * temporaries * out_proj.inputs
         return Part(
             kept=projected + in_proj.kept + out_proj.kept,
@@ -459,7 +460,7 @@ def _exact(
 ) -> tuple[Tensor, ...]:
     *ins, y = results
     if activation is None:
-        return x, ungated_formula(ungated, ins[0]), y
+        return x, ins[0].relu().square() if ungated == "relu_squared" else ACTIVATIONS[ungated](ins[0]), y
     halves = ins if len(ins) == 2 else ins[0].chunk(2, dim=-1)
     gate, up = halves if gate_first else reversed(halves)
     return (*(x for _ in ins), ACTIVATIONS[activation](gate) * up, y)

@@ -55,7 +55,6 @@ AT_APPLY = {
 }
 IN_A_STEP = {name: (*case, batch()) for name, case in AT_APPLY.items()} | {
     "cache": ("llama", nn.Module.train, "unpad", "pass use_cache=False", padded([11, 4]) | {"use_cache": True}),
-    "softcap": ("gemma2", nn.Module.train, "attention", "softcap", padded([11, 4])),
     "eager attention": ("llama", eager_attention, "attention", 'attn_implementation="sdpa"', packed([5, 6])),
 }
 

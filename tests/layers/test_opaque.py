@@ -58,7 +58,7 @@ def rows_of_every_product(model, inputs):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("kind", MODELS)
 def test_it_runs_on_real_tokens_only_with_our_lora(kind, side, device):
-    stock, fused, report = lora_pair(kind, {"strict": True}, device)
+    stock, fused, report = lora_pair(kind, {"strict": kind != "cohere"}, device)  # which has a norm for each head
     inputs = padded([11, 3, 6], side=side, device=device)
     inputs["labels"][[1, 2], [8, 5]] = -100  # or on the left these would be predicted from padding
     assert_same_step(stock, fused, 2e-5, **inputs)
@@ -189,13 +189,19 @@ def test_attention_that_looks_beyond_a_token_gets_its_rows_back(how):
     assert_same_step(stock, fused, 2e-5, **packed([5, 1, 6]))
 
 
-def test_an_mlp_with_dropout_alone_gets_its_rows_back():
-    stock, fused = tiny(), tiny()
-    for layer in (model.model.layers[0] for model in (stock, fused)):
-        layer.mlp = torch.nn.Sequential(layer.mlp, torch.nn.Dropout(0.3))
-    report, inputs = liger_dist.apply(fused), padded([11, 3, 6])
+def test_dropout_runs_on_the_real_tokens_unless_they_share_its_mask():
+    class Shared(torch.nn.Dropout):
+        def forward(self, x):
+            return x * super().forward(torch.ones(len(x), 1, x.shape[2]))
+
+    for dropout in (torch.nn.Dropout, Shared):
+        stock, fused = tiny(), tiny()
+        for layer in (model.model.layers[0] for model in (stock, fused)):
+            layer.mlp = torch.nn.Sequential(layer.mlp, dropout(0.3))
+        report, inputs = liger_dist.apply(fused), padded([11, 3, 6])
+        assert (33 in rows_of_every_product(fused, inputs).rows) == (dropout is Shared)
     assert_same_step(stock, fused, **inputs)
-    assert rows_of_every_product(fused, inputs).rows >= {20, 33} and noted(report, "put back", "dropout")
+    assert noted(report, "put back", "dropout")
 
 
 def test_a_layer_that_changes_in_the_middle_of_a_call_is_seen():

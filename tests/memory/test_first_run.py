@@ -104,7 +104,8 @@ BETWEEN = {
 )
 def test_a_change_between_forward_and_backward(kind, level, options, change):
     def script(prepare):
-        model = with_lora(tiny(kind, attention_dropout=0.3 * (kind == "phi")), **options)
+        noisy = {"attention_dropout": 0.3, "attn_implementation": "eager"}  # which draws the masks that stock does
+        model = with_lora(tiny(kind, **noisy if kind == "phi" else {}), **options)
         model.add_adapter("second", peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **options))
         prepare(model).train()
         if level is None and "forward" in vars(model.get_base_model()):

@@ -21,7 +21,6 @@ from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
 
 from liger_dist.ops import _dispatch
-from liger_dist.ops._rare import ternary
 from tests.ops.launches import CASES, FOR_THE_SMALLEST
 
 # The shared memory that one block may take, from NVIDIA's and AMD's tables.
@@ -36,7 +35,7 @@ def pretend(card, whole=False):
     target = GPUTarget("hip", card, 64) if amd else GPUTarget("cuda", int(card[2:]), 32)
     torch.version.hip = "7.0" if amd else None  # which the kernels read as they are imported
     torch.cuda.get_device_capability = lambda device: (9, 4) if amd else divmod(target.arch, 10)
-    _dispatch.runs_kernels = ternary.runs_kernels = lambda x: True
+    _dispatch.os = mock.Mock(environ={"TRITON_INTERPRET": "1"})  # for the ops alone, which then take their kernels
     driver = mock.Mock(get_current_device=lambda: card, get_current_target=lambda: target)
     driver.utils.get_device_properties.return_value = {"max_shared_mem": SHARED_KIB[card] * 1024}
     triton.runtime.driver.set_active(driver)

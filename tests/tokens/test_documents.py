@@ -82,19 +82,20 @@ def test_a_users_own_mask_stays():
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "is_one_range"),
     [
-        lambda b, h, q, k: (k <= q) | (k < 3),
-        lambda b, h, q, k: (k <= q) & ((q - k < 4) | (k == 0)),
-        lambda b, h, q, k: (k <= q) & (q - k < 4),
-        lambda b, h, q, k: (k <= q) & (q - k != 3),
+        (lambda b, h, q, k: (k <= q) | (k < 3), True),
+        (lambda b, h, q, k: (k <= q) & ((q - k < 4) | (k == 0)), False),
+        (lambda b, h, q, k: (k <= q) & (q - k < 4), True),
+        (lambda b, h, q, k: (k <= q) & (q - k != 3), False),
+        (lambda b, h, q, k: (k <= q) & (q - k < 1 + 3 * (q % 2)), False),
     ],
 )
-def test_another_pattern_is_told_by_its_behaviour(function, monkeypatch):
+def test_another_pattern_is_told_by_its_behaviour(function, is_one_range, monkeypatch):
     stock, fused, report = pair()
     monkeypatch.setattr(masking_utils, "causal_mask_function", function)
     assert_same_step(stock, fused, **packed([11]) | {"position_ids": torch.tensor([[*range(9), 0, 1]])})
-    assert noted(report, '"attention" has no effect', "more than causal")
+    assert bool(noted(report, '"attention" has no effect', "more than causal")) != is_one_range
 
 
 def test_a_function_that_the_user_chose_stays_and_is_given_stocks_mask():
