@@ -43,6 +43,9 @@ class _Inert:
         vars(self := super().__new__(cls)).update(config=next(iter(arguments), None))  # as `Fusion` was made
         return self
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # 97021d2 left its report on modules that have no patch
+
 
 def migrate(patch: Patch, old: dict[str, Any]) -> None:
     module, kind = old["_module"] if "_module" in old else old["module"], type(patch).__name__

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from liger_dist_kernels.dropout import dropped
 from liger_dist_kernels.numerics import dot, lowest, narrow, store, tanh
-from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+from liger_dist_kernels.runtime import cdiv, has_wide_tiles, launch, next_power_of_2
 
 # The table of `KeyRanges`, the scale, the softcap, and the dropout's threshold and seed.
 Settings = tuple[Tensor, float, float | None, int, int]
@@ -32,7 +32,7 @@ def _tile(
 def _products(left: tl.tuple, right: tl.tuple, SIZE: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
     """Of each token of one side with each of the other. A side is a head, a stride, tokens and which are live."""
     total = tl.zeros((left[2].shape[0], right[2].shape[0]), tl.float32)
-    for start in tl.static_range(0, SIZE, PIECE):
+    for start in range(0, SIZE, PIECE):  # unrolled, it would keep whole heads in the shared memory
         feature = start + tl.arange(0, PIECE)
         a = _tile(left[0], left[1], left[2], feature, left[3], SIZE)
         total = dot(a, tl.trans(_tile(right[0], right[1], right[2], feature, right[3], SIZE)), total)
@@ -143,7 +143,7 @@ def _backward_queries(
     shared, stride = head // (HEADS // SHARED) * SIZE, SHARED * SIZE
     queries, grads = (q + head * SIZE, HEADS * SIZE, query, live), (grad + head * SIZE, HEADS * SIZE, query, live)
     own = tl.zeros((BLOCK,), tl.float32)
-    for offset in tl.static_range(0, SIZE, PIECE):
+    for offset in range(0, SIZE, PIECE):
         piece = offset + tl.arange(0, PIECE)
         outs = _tile(out + head * SIZE, HEADS * SIZE, query, piece, live, SIZE).to(tl.float32)
         own += tl.sum(outs * _tile(grads[0], grads[1], query, piece, live, SIZE).to(tl.float32), 1)
@@ -219,15 +219,15 @@ def _backward_keys(
 
 def _run(kernel: Any, heads: int, settings: Settings, q: Tensor, k: Tensor, *tensors: Tensor) -> None:
     (ranges, scale, softcap, threshold, seed), (count, _, size) = settings, q.shape
-    whole, is_narrow = max(next_power_of_2(size), 16), q.element_size() == 2
-    part = min(whole, 256 if is_narrow else 64)
+    whole, is_wide = max(next_power_of_2(size), 16), has_wide_tiles(q)
+    part = min(whole, 256 if is_wide else 64)
     launch(
         kernel,
         (cdiv(count, _BLOCK), heads, cdiv(size, part)),
         *(q, k, *tensors, ranges, count, float(scale), None if softcap is None else float(softcap), seed),
         **{"HEADS": q.shape[1], "SHARED": k.shape[1], "SIZE": size, "THRESHOLD": threshold, "BLOCK": _BLOCK},
-        STEP=64 if is_narrow and size <= 128 else 32,
-        PIECE=min(whole, 128 if is_narrow else 32),
+        STEP=64 if is_wide and size <= 128 else 32,
+        PIECE=min(whole, 128 if is_wide else 32),
         PART=part,
         num_stages=2 if size * q.element_size() <= 512 else 1,
         num_warps=8 if part > 128 else 4,

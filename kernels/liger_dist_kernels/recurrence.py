@@ -19,11 +19,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from liger_dist_kernels.card import generation
 from liger_dist_kernels.numerics import PTX, dot, narrow, store
-from liger_dist_kernels.runtime import cdiv, launch, next_power_of_2
+from liger_dist_kernels.runtime import INTERPRETED, cdiv, has_wide_tiles, launch, next_power_of_2
 
 CHUNK = tl.constexpr(64)
-LARGEST_KEY_BYTES = 512  # of one head: a scan holds all rows of its state
+LARGEST_KEY_BYTES = 512  # of one head
 
 
 @triton.jit
@@ -87,7 +88,8 @@ def _prepare(
     STEP: tl.constexpr,
 ) -> None:
     """G, P and T."""
-    head, (token, live) = tl.program_id(1), _tokens(bounds, tl.program_id(0))
+    head = tl.program_id(1)
+    token, live = _tokens(bounds, tl.program_id(0))
     number, shared, place = tl.program_id(0).to(tl.int64) * HEADS + head, head // GROUP * KEY, tl.arange(0, CHUNK)
     total = tl.cumsum(tl.load(decay + token * HEADS + head, live, 0.0).to(tl.float32), 0)
     tl.store(totals + number * CHUNK + place, total)
@@ -145,7 +147,8 @@ def _scan(
     PART: tl.constexpr,
 ) -> None:
     """Through one document. For forward it writes `out`, and for backward the `states` and the `updates`, U."""
-    document, head, dtype = tl.program_id(0), tl.program_id(1), k.dtype.element_ty
+    document, head = tl.program_id(0), tl.program_id(1)
+    dtype: tl.constexpr = k.dtype.element_ty
     key, value, at, mask = _state_places(KEY, VALUE, KEYS, PART)
     own, shared = (document.to(tl.int64) * HEADS + head) * (KEY * VALUE) + at, head // GROUP * KEY
     state = tl.zeros((KEYS, PART), tl.float32)
@@ -153,7 +156,8 @@ def _scan(
         state += tl.load(initial + own, mask, 0.0).to(tl.float32)
     zeros = tl.zeros((CHUNK, PART), tl.float32)
     for chunk in range(tl.load(first_chunks + document), tl.load(first_chunks + document + 1)):
-        (token, live), number = _tokens(bounds, chunk), tl.cast(chunk, tl.int64) * HEADS + head
+        token, live = _tokens(bounds, chunk)
+        number = tl.cast(chunk, tl.int64) * HEADS + head
         total, last = _totals(totals, number)
         keys, rounded = _tile(k + shared, k_stride, token, live, key, KEY), narrow(state, dtype)
         update = _tile(v + head * VALUE, v_stride, token, live, value, VALUE).to(tl.float32)
@@ -200,7 +204,8 @@ def _scan_back(
     PART: tl.constexpr,
 ) -> None:
     """It writes the gradient of the state after each chunk, and `of_writes`: that of what T multiplies."""
-    document, head, dtype = tl.program_id(0), tl.program_id(1), k.dtype.element_ty
+    document, head = tl.program_id(0), tl.program_id(1)
+    dtype: tl.constexpr = k.dtype.element_ty
     key, value, at, mask = _state_places(KEY, VALUE, KEYS, PART)
     own, shared = (document.to(tl.int64) * HEADS + head) * (KEY * VALUE) + at, head // GROUP * KEY
     of_state = tl.zeros((KEYS, PART), tl.float32)
@@ -208,7 +213,8 @@ def _scan_back(
         of_state += tl.load(of_final + own, mask, 0.0).to(tl.float32)
     zeros, end = tl.zeros((CHUNK, PART), tl.float32), tl.load(first_chunks + document + 1)
     for step in range(end - tl.load(first_chunks + document)):
-        (token, live), number = _tokens(bounds, end - 1 - step), (end - 1 - step).to(tl.int64) * HEADS + head
+        token, live = _tokens(bounds, end - 1 - step)
+        number = (end - 1 - step).to(tl.int64) * HEADS + head
         total, last = _totals(totals, number)
         keys, rounded = _tile(k + shared, k_stride, token, live, key, KEY), narrow(of_state, dtype)
         tl.store(of_states + number * (KEY * VALUE) + at, rounded, mask)
@@ -257,7 +263,9 @@ def _gradients(
     STEP: tl.constexpr,
 ) -> None:
     """Of one chunk. `of_q` and `of_k` have one head for each of v's."""
-    head, (token, live), dtype = tl.program_id(1), _tokens(bounds, tl.program_id(0)), k.dtype.element_ty
+    head = tl.program_id(1)
+    token, live = _tokens(bounds, tl.program_id(0))
+    dtype: tl.constexpr = k.dtype.element_ty
     number, shared, place = tl.program_id(0).to(tl.int64) * HEADS + head, head // GROUP * KEY, tl.arange(0, CHUNK)
     total, last = _totals(totals, number)
     rate, stride = tl.load(beta + token * HEADS + head, live, 0.0).to(tl.float32), HEADS * VALUE
@@ -317,6 +325,11 @@ def _gradients(
     store(of_beta + token * HEADS + head, of_rate, live)
 
 
+def takes(k: Tensor) -> bool:
+    """A scan holds all rows of its state, and Turing has too little shared memory for any."""
+    return k.shape[2] * k.element_size() <= LARGEST_KEY_BYTES and (INTERPRETED or generation(k.device) != 7)
+
+
 class Inputs(NamedTuple):
     """q, k: (tokens, fewer or as many heads, key). v: (tokens, heads, value). decay, beta: (tokens, heads)."""
 
@@ -340,13 +353,13 @@ class _Chunks:
             None if inputs.initial is None else inputs.initial.contiguous(),
         )
         self.chunks, self.scale, self.strides = chunks, float(scale), (q.stride(0), k.stride(0), v.stride(0))
-        (_, heads, value), key, is_narrow = v.shape, k.shape[2], v.element_size() == 2
+        (_, heads, value), key, is_wide = v.shape, k.shape[2], has_wide_tiles(v)
         self.grid, self.state = (len(chunks[0]) - 1, heads), (key, value)
         self.sizes: dict[str, Any] = {"HEADS": heads, "GROUP": heads // k.shape[1], "KEY": key}
-        self.step, part = 64 if is_narrow else 16, 32 if is_narrow else 16
+        self.step, part = 64 if is_wide else 16, 32 if is_wide else 16
         self.scan_grid = len(chunks[1]) - 1, heads, cdiv(value, part)
         self.scan_sizes = self.sizes | {"VALUE": value, "KEYS": max(next_power_of_2(key), 16), "PART": part}
-        self.scan_sizes["num_stages"] = 2 if is_narrow and key <= 128 else 1
+        self.scan_sizes["num_stages"] = 2 if is_wide and key <= 128 else 1
         squares = *self.grid, CHUNK.value, CHUNK.value
         totals = v.new_empty(squares[:3], dtype=torch.float32)
         self.prepared = totals, v.new_empty(squares), v.new_empty(squares) if delta else None
@@ -382,10 +395,10 @@ def backward(
     launch(_scan_back, run.scan_grid, *tensors, run.scale, *run.strides[:2], **run.scan_sizes)
     of_q, of_k = (new(*grad.shape[:2], run.state[0]) for _ in range(2))
     of_decay, of_beta = (it.new_empty(it.shape) for it in (inputs.decay, inputs.beta))
-    tensors = run.q, run.k, run.v, grad, run.beta, run.prepared[0], states, updates, of_states, of_writes
+    known = run.q, run.k, run.v, grad, run.beta, run.prepared[0], states, updates, of_states, of_writes
     sizes = run.sizes | {"VALUE": run.state[1], "DELTA": delta, "STEP": run.step, "num_stages": 1, "num_warps": 8}
     results = of_q, of_k, of_v, of_decay, of_beta
-    launch(_gradients, run.grid, *tensors, *results, chunks[0], run.scale, *run.strides, **sizes)
+    launch(_gradients, run.grid, *known, *results, chunks[0], run.scale, *run.strides, **sizes)
     if (group := run.sizes["GROUP"]) > 1:
         of_q, of_k = (it.unflatten(1, (-1, group)).sum(2) for it in (of_q, of_k))
     return of_q, of_k, of_v, of_decay, of_beta, of_initial

@@ -108,6 +108,11 @@ class Launch:
             self._aligned[tuple(form)] = known[0], known[1], self._numbers + known[2]
 
 
+def has_wide_tiles(x: Tensor) -> bool:
+    """Whether tiles of its type may be large: it has 16 bits, and its card has Ampere's shared memory or more."""
+    return x.element_size() == 2 and (INTERPRETED or card.shared_memory(x.get_device()) >= 96 * 1024)
+
+
 @cache
 def multiprocessors(device: torch.device) -> int:
     """How many programs run side by side: the size of a persistent grid."""

@@ -135,7 +135,7 @@ def report(name: str, lora_rank: int, job: PlannedJob, length: int, padded: bool
     held, budget, parameters = job.engine.footprint(outline.parameters), usable(memory), outline.parameters
 
     def at(length: int) -> Estimate:
-        documents = running.attention and (running.unpad or not padded)
+        documents = running.attention and bool(running.unpad or not padded)
         batch = BatchShape(job.rows, -(-length // job.sequence), padded, documents, job.sequence)
         call = StackCall(outline.main, batch, job.accumulating, constant=bool(lora_rank))
         return Estimate(outline, held, running, call)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,7 @@ class Classifier(Caller):
         return self.needed_in(self._arguments)
 
     def needed_in(self, arguments: Kwargs) -> Tensor:
-        mask, ids = arguments["attention_mask"], arguments.get("input_ids")
+        mask, ids = arguments["attention_mask"], cast(Any, arguments.get("input_ids"))
         places = torch.arange(mask.shape[1], device=mask.device)
         has_pads = ids is not None and self.pad_token is not None
         last = (places * (ids != self.pad_token).to(mask.device)).amax(1, keepdim=True) if has_pads else places[-1]

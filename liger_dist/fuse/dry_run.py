@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from liger_dist._home import home
 from liger_dist._internals.modules import is_wrapper_name, unwrapped
 from liger_dist._types import Kwargs
 from liger_dist.engines.live import weights_of
@@ -96,7 +97,7 @@ def drops_padding(
         return check(True)
     joined = outcome_of(check, False)
     if isinstance(joined, Declined) and (guard.foreign or isinstance(joined := outcome_of(check, True), Declined)):
-        raise joined
+        raise joined.within()
     return joined
 
 
@@ -144,7 +145,7 @@ class _DryRun:
                     second = outcome_of(isolated, self._run, arguments)
                     outcome = outcome if isinstance(second, Declined) and len(self.layers) <= reached else second
                 if isinstance(outcome, Declined):
-                    raise outcome
+                    raise outcome.within()
                 return outcome
         except Declined as reason:
             if str(reason).startswith("it"):
@@ -154,7 +155,9 @@ class _DryRun:
     def _batch(self, arguments: Kwargs) -> dict[str, Any]:
         """transformers' own code only embeds images, and takes a classifier's loss of the logits that it returns."""
         classifier = self._caller if isinstance(self._caller, Classifier) else None
-        left_out = [] if self._guard.foreign else [*media_in(arguments), *["labels"] * bool(classifier)]
+        forwards = (type(it).forward for it in self._model.modules() if hasattr(type(it), "config_class"))
+        is_known = all(home(inspect.unwrap(forward)).startswith("transformers.") for forward in forwards)
+        left_out = [*media_in(arguments), *["labels"] * bool(classifier)] if is_known else []
         given = {name: it for name, it in arguments.items() if name not in (*left_out, "output_hidden_states")}
         batch = sample_batch(given, classifier and classifier.pad_token)  # type: ignore[arg-type]
         self._needed = classifier.needed_in(batch) if classifier else counted(self._model, LABELS)

@@ -299,7 +299,7 @@ class Trunk(Layers):
             return drops_padding(guard, trunk, self._layers, call, next(stacks, 0) if self._routed else 0, must_pad)
 
         must_pad = bool(self._asked_for("output_hidden_states"))
-        key = id(trunk), type(call), self._routed, must_pad, *form_of(arguments)
+        key = id(trunk), type(call).__name__, self._routed, must_pad, *form_of(arguments)
         place, after, _ = dropping = guard.remember(key, dry_run)
         around = [*_along(model, place)]
         if (around or [model])[-1] is not trunk or self._is_inside_itself():

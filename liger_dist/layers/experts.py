@@ -198,7 +198,7 @@ def recognise_experts(module: nn.Module) -> Form | None:
 
 def _gate_run(module: nn.Module, size: float) -> Comparison:
     x = (sample((24, 48), 0) * size).detach().requires_grad_()
-    is_gated, clone = getattr(module, "has_gate", True), clone_with(module, {}, True)
+    is_gated, clone = getattr(module, "has_gate", True), cast(Any, clone_with(module, {}, True))
     trace = Trace((x,), clamps=is_gated, relu=not is_gated)
     return Comparison((x,), (call_traced(trace, clone, GATE, x) if is_gated else trace.run(clone.act_fn, x),), trace)
 

@@ -193,7 +193,7 @@ class _Block(NamedTuple):
     keys: slice
     queries: Tensor
     scores: Tensor
-    dropped: Tensor | None
+    dropped: Tensor | None  # as the scores with their first three dimensions flattened
 
 
 def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[_Block]:
@@ -210,13 +210,13 @@ def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[_Block]:
                 scores = scores.div_(pattern.softcap).tanh_() * pattern.softcap
             if pattern.dropout:
                 numbers = (index(first, last) * heads + index(heads)[:, None]).flatten()
-                dropped = is_dropped(numbers, places, pattern.seed, pattern.threshold).view(scores.shape)
+                dropped = is_dropped(numbers, places, pattern.seed, pattern.threshold)
             hidden = (places < table[0, rows, None]) | (places >= table[1, rows, None])
             yield _Block(rows, keys, queries, scores.masked_fill_(hidden, -math.inf), dropped)
 
 
 def _after_dropout(x: Tensor, dropped: Tensor | None, pattern: Pattern) -> Tensor:
-    return x if dropped is None else x.masked_fill(dropped, 0).div_(1 - pattern.dropout)
+    return x if dropped is None else x.flatten(0, 2).masked_fill(dropped, 0).div_(1 - pattern.dropout).view(x.shape)
 
 
 def _grouped(x: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:

@@ -148,8 +148,11 @@ def _glu(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
     return evaluate(partial(glu_formula, activation), gate, up)
 
 
+_silu, _gelu = F.silu, F.gelu  # as the kernels compute them, whatever somebody puts in their place later
+
+
 def _activate(activation: Activation, gate: Tensor) -> Tensor:
-    return F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=_APPROXIMATE[activation])
+    return _silu(gate) if activation == "silu" else _gelu(gate, approximate=_APPROXIMATE[activation])
 
 
 def glu_formula(activation: Activation, gate: Tensor, up: Tensor | None) -> Tensor:

@@ -115,7 +115,7 @@ def _formula_backward(
 
 def _takes_kernels(inputs: Sequence[Tensor], delta: bool) -> bool:
     k, v = inputs[1:3]
-    if not fusable(*inputs) or k.shape[2] * k.element_size() > kernels("recurrence").LARGEST_KEY_BYTES:
+    if not fusable(*inputs) or not kernels("recurrence").takes(k):
         return False
     types = tuple(it.dtype for it in inputs[2:5])
     return not v.is_cuda or _compiles_right(v.device, types, k.shape[1:], v.shape[1:], delta)

@@ -1,6 +1,7 @@
 """The cost of modules that run their own code, and so say nothing of it: from their weights, or a run on `meta`."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -19,6 +20,8 @@ from liger_dist.layers.attention.patch import FusedRope
 from liger_dist.layers.experts import FusedExperts
 from liger_dist.layers.gate import FusedGate
 from liger_dist.layers.linear.modules import linear_costs
+from liger_dist.layers.mixers.cost import mixer_cost
+from liger_dist.layers.mixers.patch import MixerPatch
 from liger_dist.layers.mlp import FusedMlp, glu_temporaries
 from liger_dist.layers.norm import FusedNorm, may_be_norm
 from liger_dist.memory.cost import Part, Precision
@@ -38,6 +41,7 @@ class ModuleReader:
     def __init__(self, weights: Weights, precision: Precision) -> None:
         self.weights, self.precision = weights, precision
         self._traces: dict[Any, tuple[float, float] | None] = {}
+        self._mixers: dict[object, Part | None] = {}
 
     def within(self, module: nn.Module) -> list[Weight]:
         return list({w.key: w for each in module.modules() for w in self.weights[each].values()}.values())
@@ -66,6 +70,7 @@ class ModuleReader:
         module = unwrapped(module)
         config, inside = vars(module).get("config", config), [unwrapped(child) for child in module.children()]
         part = None if (patch := patch_of(module, FusedModule)) is None else patch.cost(width, self.precision)
+        part = part or self._mixer(module, width)
         if part is None and self._is_experts(module):
             part = self._experts(module, config, width)
         elif part is None and any(self._is_known(inner) for child in inside for inner in child.modules()):
@@ -80,6 +85,15 @@ class ModuleReader:
         cast = [w for w in self.within(module) if self.precision.autocast not in (None, w.used) and len(w.shape) > 1]
         casts = sum(w.elements for w in cast) * self.precision.compute * (part.tiles not in ("node", "experts"))
         yield replace(part, trained=self.trained(module), casts=casts)
+
+    def _mixer(self, module: nn.Module, width: int) -> Part | None:
+        if (patch := patch_of(module, MixerPatch)) is None or not patch.is_in_effect():
+            return None
+        if (key := (type(module), repr(module), self.trained(module))) not in self._mixers:
+            self._mixers[key] = None
+            with suppress(Exception), probing(Guard(module.modules(), calls=False)):  # then it is traced as any other
+                self._mixers[key] = isolated(mixer_cost, module, width, self.weights, self.precision)
+        return self._mixers[key]
 
     def _is_known(self, module: nn.Module) -> bool:
         return self._attends(module) or self._is_experts(module) or patch_of(module, FusedMlp) is not None
@@ -117,6 +131,8 @@ class ModuleReader:
         normed = [queries, (projected - queries) // 2, (projected - queries) // 2]
         for norm, elements in zip(filter(may_be_norm, module.children()), normed, strict=False):
             kept += elements * (size if patch_of(norm, FusedNorm) else 4 + size)
+        if "sigmoid" in class_names(type(module)):  # a gate on its result: the sigmoid, and the product
+            kept += 2 * queries * size
         if len(in_proj) == 1 and patch_of(
             module, FusedRope
         ):  # the values are a view, which keeps the unrotated queries and keys

@@ -27,7 +27,7 @@ LAYERS_ONLY = {"loss": False, "activations": "keep"}
 def assert_fused_and_same(model, stock, parts=("norm", "mlp", "rope")):
     with reached() as ran:
         found = step(model)
-    assert {"mlp" if part == "experts" else part for part in ran} == set(parts)
+    assert {"mlp" if part == "experts" else part for part in ran - {"attention"}} == set(parts)
     assert_same_step(found, step(stock))
 
 

@@ -192,7 +192,7 @@ def test_attention_that_looks_beyond_a_token_gets_its_rows_back(how):
 def test_dropout_runs_on_the_real_tokens_unless_they_share_its_mask():
     class Shared(torch.nn.Dropout):
         def forward(self, x):
-            return x * super().forward(torch.ones(len(x), 1, x.shape[2]))
+            return x * super().forward(torch.ones(x.shape[2]))
 
     for dropout in (torch.nn.Dropout, Shared):
         stock, fused = tiny(), tiny()

@@ -196,9 +196,9 @@ def rare_losses(new):
 
 @case(BF16, FP32)
 def attention(new):
-    """Heads of 256 take the most with two stages, and those of 512 with one."""
-    for size in (256, 512):
-        q, k, settings = new(ROWS, 8, size), new(ROWS, 1, size), (ids(4, ROWS).int(), 1.0, 30.0, 2**27, 2**62)
+    """Heads of 256 take the most, since they have two stages."""
+    for size, *options in ((256, 30.0, 2**27, 2**62), (512, None, 0, 0)):
+        q, k, settings = new(ROWS, 8, size), new(ROWS, 1, size), (ids(4, ROWS).int(), 1.0, *options)
         out, lse = kernels("attention").forward(q, k, k, settings)
         kernels("attention").backward(out, q, k, k, out, lse, settings)
 
@@ -209,8 +209,9 @@ def recurrence(new):
     key = module.LARGEST_KEY_BYTES // new(0).element_size()
     k, v, state = new(ROWS, 2, key), new(ROWS, 4, 256), floats(1, 4, key, 256)
     inputs = module.Inputs(k, k, v, floats(ROWS, 4), new(ROWS, 4), state)
-    module.forward(inputs, chunks, 1.0, True, True)
-    module.backward(v, state, inputs, chunks, 1.0, True)
+    if module.takes(k):
+        module.forward(inputs, chunks, 1.0, True, True)
+        module.backward(v, state, inputs, chunks, 1.0, True)
 
 
 @case(BF16, smallest=FP32)

@@ -99,7 +99,13 @@ class Job:
         return fit._survey.estimate(fit._runs[-1].call)
 
 
+LINEAR = {f"linear_{name}": size for name, size in (("key_head_dim", 16), ("value_head_dim", 16), ("num_key_heads", 4))}
+LINEAR |= {"linear_num_value_heads": 4, "head_dim": 16, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
 CASES = {
+    "delta rule": {"kind": "qwen3_5_text", "lora": 0.0, **LINEAR},
+    "convolution": {"kind": "lfm2", "layer_types": ["conv", "conv", "full_attention"]},
+    "scan": {"kind": "nemotron_h", "layers_block_type": ["mamba", "mlp", "attention"], "head_dim": 16, **MAMBA},
     "llama": {},
     "wide vocabulary": {"vocab_size": 4000, "tie_word_embeddings": True},
     "padded": {},

@@ -71,7 +71,7 @@ def test_dropout_has_stocks_mean_and_spread():
     inputs["input_ids"][:] = inputs["input_ids"][0]
     theirs, ours = (model.model(**inputs).last_hidden_state.detach() for model in (stock, fused))
     assert (ours.mean(0) - theirs.mean(0)).norm() < 1.3 * (2 * theirs.var(0).sum() / 400).sqrt()
-    assert ours.var(0).sum() == pytest.approx(theirs.var(0).sum(), rel=0.05)
+    assert ours.var(0).sum().item() == pytest.approx(theirs.var(0).sum().item(), rel=0.05)
 
 
 def test_a_users_own_mask_stays():

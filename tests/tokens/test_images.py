@@ -44,7 +44,7 @@ def test_full_rows_need_no_dense_mask_for_an_images_block(kind, device):
     assert_same_step(step(fused, inputs), step(stock, inputs))
     with Shapes() as shapes:
         fused(**inputs)
-    assert not shapes.masks and not noted(report, "dense mask")
+    assert not noted(report, "dense mask") and not shapes.masks
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma4", "llava"])

@@ -92,6 +92,7 @@ def test_wide_layers_drop_padding_on_a_host_with_many_threads(request):
 
 def test_padding_on_the_left_goes_unless_a_label_is_predicted_from_it():
     (stock, fused, report), inputs = twins("latent"), padded([11, 3], side="left")
+    inputs["labels"][1, 8] = 5
     assert_same_step(stock, fused, 2e-5, **inputs)
     assert noted(report, '"unpad" has no effect', "pad on the right")
     inputs["labels"][1, 8] = -100

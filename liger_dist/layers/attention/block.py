@@ -120,6 +120,7 @@ class AttentionBlock(Step):
         return replace(
             part,
             kept=part.kept + in_proj.kept + out_proj.kept + sum(qkv.widths[: len(qkv.norms)]) * precision.compute,
+            working=part.working - 8 * shape.queries * (not precision.kernels),  # RoPE has two temporaries less here
             temporary=max(in_proj.temporary, out_proj.temporary),
             multiplied=in_proj.inputs * (shape.projected + out_proj.inputs),
         )

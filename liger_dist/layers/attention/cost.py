@@ -45,7 +45,7 @@ def attention_cost(module: nn.Module, config: ModelConfig, shape: HeadsShape, pr
     within = calls_attention(module) and (implementation == "sdpa" or (implementation == "eager" and has_no_choice))
     # The weights and their gradient, the softcap's slope, the dropout's hash, and the mask's making.
     pair = 8 + 8 * bool(getattr(config, "attn_logit_softcapping", None)) + 12 * dropout
-    blocks = 0 if precision.cuda and size < 4 else pair * heads + 10
+    blocks = 0 if precision.cuda and size < 4 else pair * heads + 3
     exchanged = queries * size, (projected - queries) * size, max((projected - queries) * heads // (2 * queries), 1)
     scores = replace(scores, within=within, block_working=blocks)
     return Part(kept, 0, working, replayed, scores=scores, heads=exchanged)

@@ -223,9 +223,9 @@ def check_eager(function: AttentionFunction, module: nn.Module, options: Kwargs,
                 raise Declined(f"its attention fails on a sample input ({type(error).__name__})") from None
 
             def formula(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, size: float = size) -> Tensor:
-                heads = (x[0].transpose(0, 1) for x in (q * size, k, v))
+                q, k, v = (x[0].transpose(0, 1) for x in (q * size, k, v))
                 pattern = Pattern(Documents.of([0, 9], q.device), plain.get("scaling") or 8**-0.5, softcap=softcap)
-                return attend(*heads, sinks, pattern)[0][None]  # type: ignore[call-arg]
+                return attend(q, k, v, sinks, pattern)[0][None]
 
             if smooth.dropouts != ([(dropout, (2 * groups, 9, 9))] if dropout else []):
                 raise Declined("its attention has another dropout than that of its weights")

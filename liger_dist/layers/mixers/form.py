@@ -62,7 +62,7 @@ def describe_mixer(module: nn.Module, width: int, weights: Callable[[], Weights]
     return probed(module, ("mixer", width, joins), partial(_probe, module, width, weights, joins))
 
 
-def _arguments(module: nn.Module, mask: Tensor | None) -> Kwargs:
+def sample_arguments(module: nn.Module, mask: Tensor | None) -> Kwargs:
     named = [*inspect.signature(type(module).forward).parameters.values()][2:]
     required = [it.name for it in named if it.default is it.empty and it.kind < it.VAR_POSITIONAL]
     return dict.fromkeys(required) | {str(_mask_name(type(module).forward)): mask}
@@ -75,7 +75,7 @@ class _MixerTrial(Trial):
 
     def run(self, clone: nn.Module, x: Tensor, arrange: Callable[[Tensor], Tensor]) -> list[Tensor]:
         with within(None, seen := list[Tensor]()):
-            out = forward_of(clone)(x, **_arguments(clone, None))
+            out = forward_of(clone)(x, **sample_arguments(clone, None))
         if any(type(it) is not Tensor or it.shape[:2] != x.shape[:2] for it in (out, *seen)):
             raise Declined(MIXES)
         return [out, *seen]
@@ -93,9 +93,9 @@ def _probe(module: nn.Module, width: int, weights: Callable[[], Weights], joins:
         kept, x = real | blind, sample((*real.shape, width), 0).detach()
         firsts = ((places == starts) | blind)[kept].nonzero()[:, 0].tolist()
         documents = Documents.of([*firsts, int(kept.sum())], x.device)
-        given = _arguments(clone, real[kept][None] if on_the_left else None)
+        given = sample_arguments(clone, real[kept][None] if on_the_left else None)
         in_rows = results_at(
-            Followed(clone, guard.foreign), lambda x: first(forward(x, **_arguments(clone, real.long()))), x, kept
+            Followed(clone, guard.foreign), lambda x: first(forward(x, **sample_arguments(clone, real.long()))), x, kept
         )
         joined = results_at(
             Followed(clone, guard.foreign),

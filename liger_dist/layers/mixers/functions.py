@@ -22,7 +22,7 @@ from liger_dist._types import Kwargs
 from liger_dist.memory.policy import CheckpointPolicy, current_policy
 from liger_dist.ops._convolution import convolution
 from liger_dist.ops._dispatch import KERNEL_DTYPES
-from liger_dist.ops._documents import Documents, whole_rows
+from liger_dist.ops._documents import CHUNK, Documents, whole_rows
 from liger_dist.ops._layer import ORDINARY
 from liger_dist.ops._recurrence import Recurrence, linear_attention
 from liger_dist.patches.rebind import Rebinding
@@ -38,6 +38,7 @@ _ROWS, _LENGTH, _HEADS, _KEY, _VALUE = 2, 70, 4, 6, 10  # of a sample
 class _Thread(threading.local):
     documents: Documents | None = None  # without them each row is one
     seen: list[Tensor] | None = None  # in a probe that mixes no tokens: each input, as (rows, length, ...)
+    working: list[tuple[float, float]] | None = None  # in an estimate on `meta`: each function's `working`
     refusal: str | None = None  # why a function last ran its own code
 
 
@@ -86,9 +87,13 @@ class MixerFunction:
         """A result of the right form, in which each token depends on itself alone."""
         raise NotImplementedError
 
+    def working(self, given: Arguments) -> tuple[float, float]:
+        """Bytes a token at the height of its backward: on the PyTorch path, and on the kernels."""
+        raise NotImplementedError
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         named = {name: it for name, it in kwargs.items() if name in self._names}
-        values = self._defaults | dict(zip(self._names, args, strict=False)) | named
+        values: Kwargs = self._defaults | dict(zip(self._names, args, strict=False)) | named
         try:
             self._check(values, kwargs)
         except Declined as reason:
@@ -101,6 +106,8 @@ class MixerFunction:
             return self._stock(*args, **kwargs)
         if thread.seen is not None:
             return self._in_a_probe(values, thread.seen)
+        if thread.working is not None:
+            thread.working.append(self.working(Arguments(**values)))
         first, shape = next(iter(self.tensors.items()))
         rows, length = len(values[first]), values[first].shape[shape.index(_LENGTH)]
         with (current_policy() or CheckpointPolicy("keep", 0)).no_attention(), unseen_by_selective_checkpoint():
@@ -113,7 +120,9 @@ class MixerFunction:
         for name, it in given.items():
             if type(it) not in ORDINARY or it.ndim != len(self.tensors[name]) or not it.numel():
                 raise Declined(f"its `{name}` is of an unusual shape or class")
-            if it.dtype not in (*KERNEL_DTYPES, torch.float64) or not (it.is_cuda or it.is_cpu):
+            if it.dtype not in (*KERNEL_DTYPES, torch.float64) or not (
+                it.is_cuda or it.is_cpu or thread.working is not None
+            ):
                 raise Declined(f"its `{name}` is of an unusual type, or on an unusual device")
         if any(values[name] is not self._defaults.get(name, self) for name in self._unknown):
             raise Declined("it has an option that we lack")
@@ -170,6 +179,10 @@ class Convolution(MixerFunction):
     def stand_in(self, given: Arguments) -> Tensor:
         return given.hidden_states.sin().contiguous()
 
+    def working(self, given: Arguments) -> tuple[float, float]:
+        (width, taps), size = given.weight.shape, given.hidden_states.element_size()
+        return width * (size + 4 * (taps + 5)), 3 * width * size
+
 
 class DeltaRule(MixerFunction):
     label = "gated delta rule"
@@ -205,6 +218,18 @@ class DeltaRule(MixerFunction):
 
     def stand_in(self, given: Arguments) -> tuple[Tensor, None]:
         return given.value.sin().contiguous(), None
+
+    def working(self, given: Arguments) -> tuple[float, float]:
+        return _working(given.key, given.value, delta=True)
+
+
+def _working(k: Tensor, v: Tensor, delta: bool) -> tuple[float, float]:
+    """The kernels hold two states for each chunk. Both paths hold matrices of a chunk by a chunk, and gradients."""
+    (heads, value), key = v.shape[2:], k.shape[3]
+    by_formula = (3 + 2.5 * delta) * CHUNK + (3 + 2 * delta) * value + 5 * key + key * value / CHUNK
+    return 4 * heads * by_formula, v.element_size() * heads * (
+        2 * key * value / CHUNK + (1 + delta) * CHUNK + 4 * value + 2 * key
+    )
 
 
 def _to_unit_length(x: Tensor) -> Tensor:
@@ -259,6 +284,9 @@ class Scan(MixerFunction):
 
     def stand_in(self, given: Arguments) -> Tensor:
         return given.hidden_states.sin().contiguous()
+
+    def working(self, given: Arguments) -> tuple[float, float]:
+        return _working(given.B, given.hidden_states, delta=False)
 
 
 def _nothing(*args: object, **kwargs: object) -> None:

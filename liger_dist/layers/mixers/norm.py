@@ -39,7 +39,7 @@ class GatedNorm(NamedTuple):
             policy.rebuildable(inner, self._first, x, gate, own := weight.detach().clone())
         out = self._norm(inner, weight) if self.gate_first else ops.swiglu(gate, inner)
         if policy is not None:
-            policy.rebuildable(out, self, x, gate, own)
+            policy.rebuildable(out, self.__call__, x, gate, own)
         return out
 
     def _first(self, x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
@@ -78,7 +78,11 @@ class FusedGatedNorm(FusedModule):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.applies():
             return self.stock(*args, **kwargs)
-        given = [*args, *(kwargs[name] for name in kwargs if name == "gate"), getattr(self.module, "weight", None)]
+        given: list[Any] = [
+            *args,
+            *(kwargs[name] for name in kwargs if name == "gate"),
+            getattr(self.module, "weight", None),
+        ]
         if len(given) != 3 or len(args) + len(kwargs) != 2 or not _are_usual(self.formula.width, *given):
             return self.unusual(*args, **kwargs)
         return self.formula(*given)
