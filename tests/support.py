@@ -27,6 +27,11 @@ _QUIRKS = {
     "granite": {"logits_scaling": 3.0},
     "mixtral": {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "qwen3": {"head_dim": 16},
+    "qwen3_5_text": {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
+    "gemma4_text": {"head_dim": 8, "global_head_dim": 8, "layer_types": ["full_attention"] * 2}
+    | {"num_kv_shared_layers": 1, "vocab_size_per_layer_input": 100, "hidden_size_per_layer_input": 8},
 }
 
 

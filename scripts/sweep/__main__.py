@@ -1,7 +1,8 @@
-"""Hold `liger_dist.apply` against stock on a tiny version of every causal LM of the installed transformers.
+"""Hold `liger_dist.apply` against stock on a tiny version of each model of the installed transformers.
 
     python -m scripts.sweep --jobs 4     # all types: checks the counts, and writes docs/models.md
-    python -m scripts.sweep llama phi3   # these types alone
+    python -m scripts.sweep llama phi3   # these causal LMs alone
+    python -m scripts.sweep llava/image-text bert/classifier
 
 Exits with 1 if a model differs from stock, or if the whole sweep fuses fewer types than `FLOORS`.
 """
@@ -25,11 +26,11 @@ import psutil
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import liger_dist
 from scripts.sweep.compare import Result, check
 from scripts.sweep.page import page
+from scripts.sweep.shrink import NAMES
 
 FLOORS = {
     "loss": 189,
@@ -98,8 +99,8 @@ def main() -> int:
     parser.add_argument("types", nargs="*", help="model types; default: all")
     parser.add_argument("--jobs", type=int, default=1, help="processes at a time")
     arguments = parser.parse_args()
-    if unknown := set(arguments.types) - set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        parser.error(f"transformers {transformers.__version__} has no causal LM of type {', '.join(sorted(unknown))}")
+    if unknown := set(arguments.types) - set(NAMES):
+        parser.error(f"transformers {transformers.__version__} has no model of type {', '.join(sorted(unknown))}")
     if arguments.jobs < 1:
         parser.error("--jobs must be at least 1")
     torch.set_num_threads(1)  # a thread pool does not survive a fork
@@ -109,7 +110,7 @@ def main() -> int:
     print(f"apply on 80 layers on meta: {seconds:.2f} s", flush=True)
 
     results = []
-    for result in sweep(arguments.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), arguments.jobs):
+    for result in sweep(arguments.types or NAMES, arguments.jobs):
         print(
             f"{result.model_type:<28}{result.status:<10}{result.detail or ' '.join(result.fused + result.uneven)}",
             result.whole,
@@ -118,7 +119,8 @@ def main() -> int:
         )
         results.append(result)
     results.sort(key=lambda result: result.model_type)
-    counts = Counter(part for result in results for part in result.fused + result.uneven)
+    parts = ((result.model_type.partition("/")[2], part) for result in results for part in result.fused + result.uneven)
+    counts = Counter(f"{end} {part}".strip() for end, part in parts)
     print(dict(Counter(result.status for result in results)), dict(counts))
 
     faults = [f"{result.model_type}: {result.detail}" for result in results if result.status == "differs"]

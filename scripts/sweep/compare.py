@@ -187,6 +187,17 @@ def _check_steps(model: Any, wanted: dict[Any, Any]) -> str | None:
     return None
 
 
+def _check_other_class(name: str, model: Any) -> Result:
+    """Its layers are those of a causal LM, or of an encoder, so the levels are left out. It is given no images."""
+    switch_dropout_off(model)
+    result, wanted = Result(name, "same"), _wanted(model, (None, "right", "left"))
+    for kind, right in wanted.items():
+        liger_dist.apply(model)
+        if fault := _check_uneven(model, "lean", kind, right, result) if kind else _check_steps(model, {None: right}):
+            return Result(name, "differs", f"{fault}, on a {kind or 'full'} batch")
+    return result
+
+
 def check(model_type: str) -> Result:
     """One type against stock, at each level. A level must keep less than the one before, or say why it does not."""
     try:
@@ -196,6 +207,8 @@ def check(model_type: str) -> Result:
     wanted, keys, before = step(model), list(model.state_dict()), None
     result = Result(model_type, "same")
     try:
+        if "/" in model_type:
+            return _check_other_class(model_type, model)
         for options in OPTIONS:
             report = liger_dist.apply(model, options)
             model.eval().train()

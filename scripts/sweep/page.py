@@ -7,12 +7,20 @@ import transformers
 
 from liger_dist.config import PARTS
 from scripts.sweep.compare import TOLERANCE, Result
-from scripts.sweep.shrink import UNEVEN
+from scripts.sweep.shrink import CLASSES, UNEVEN
 
 _PARTS = (*PARTS, "experts")
 
 
+def _row_of(end: str, results: list[Result]) -> str:
+    tested = [result for result in results if result.status == "same"]
+    sides = [sum(side in result.uneven for result in tested) for side in ("right", "left")]
+    return f"| {end} | {len(results)} | {len(tested)} | {sides[0]} | {sides[1]} |"
+
+
 def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
+    others = {end: [it for it in results if it.model_type.endswith(f"/{end}")] for end in CLASSES if end}
+    results = [result for result in results if "/" not in result.model_type]
     tested = [result for result in results if result.status == "same"]
     untested = ", ".join(f"`{result.model_type}`" for result in results if result.status == "untested")
     rows = [
@@ -28,6 +36,7 @@ def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
         tolerance=TOLERANCE,
         seconds=seconds,
         rows="\n".join(rows),
+        others="\n".join(_row_of(end, found) for end, found in others.items()),
         untested=untested or "None.",
         **{part: counts[part] for part in (*_PARTS, *UNEVEN)},
         whole=sum(0 < result.whole[0] == result.whole[1] for result in tested),
@@ -45,9 +54,9 @@ if it computes a formula that we have. A model that is missing below, or one wit
 | Part | Fused | Left alone |
 |---|---|---|
 | `loss` | The head and its cross-entropy | A head that is no plain `nn.Linear`; logits that are needed whole |
-| `norm` | RMSNorm, LayerNorm, GroupNorm, DyT | A norm with a gate, groups, or a weight for each head |
-| `mlp` | SwiGLU, GeGLU and squared ReLU, with LoRA too | Clamps, multipliers, dropout, other MLPs with no gate |
-| `experts` | Gated ones behind transformers' experts interface | Any others, but for their gate |
+| `norm` | RMSNorm, also with SiLU as a gate; LayerNorm, GroupNorm, DyT | Other gates, or a weight for each head |
+| `mlp` | SwiGLU and GeGLU; GELU, SiLU and squared ReLU with no gate | Clamps, multipliers, dropout, other activations |
+| `experts` | Those behind transformers' experts interface | Any others, but for their gate |
 | `rope` | Half-split, interleaved, partial, complex, multimodal | RoPE outside a function that attention calls |
 
 A fused module runs its stock code when it no longer computes what it did at `apply` (call `apply` again), for
@@ -57,8 +66,10 @@ them by itself.
 ## The sweep
 
 `python -m scripts.sweep` shrinks every causal LM to four layers, randomises its weights, and takes one training
-step in fp32 on the CPU, without liger-dist and at five levels, and then on right-padded, left-padded and packed rows at
-two. It takes those steps again after a first call in eval mode, and with dropout off.
+step in fp32 on the CPU, without liger-dist and at five levels. Then, with dropout off, it does so on right-padded,
+left-padded and packed rows at two levels, and again after a first call in eval mode. Where recurrent layers keep the
+documents of a packed row apart, the reference is stock with each document as a row. Where a label that is predicted
+from the left padding keeps that padding, the row is tried again without that label.
 Each model is saved and loaded with `from_pretrained`. With {versions}, {tested} of {total} types
 shrink. All of those have stock's loss, stock's `state_dict` keys, and each gradient within {tolerance:g} of its length
 and in stock's order.
@@ -66,6 +77,12 @@ and in stock's order.
 | Types with a fused loss | a norm | an MLP | RoPE | experts | all layers whole | right padding | left | packed rows |
 |---|---|---|---|---|---|---|---|---|
 | {loss} | {norm} | {mlp} | {rope} | {experts} | {whole} | {right} | {left} | {packed} |
+
+The other classes take steps on full and padded rows of text, and all that shrink equal stock. The tests add images.
+
+| Class | Types | That shrink | Right padding dropped | Left |
+|---|---|---|---|---|
+{others}
 
 On an 80-layer Llama on `meta`, `apply` took {seconds:.1f} s of one CPU core.
 

@@ -13,7 +13,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
+from transformers import AutoConfig, PretrainedConfig
+from transformers.models.auto import modeling_auto as auto
 
 transformers.logging.disable_progress_bar()
 
@@ -21,6 +22,13 @@ UNEVEN = ("right", "left", "packed")
 AFTER_A_PROMPT = "left, with no label on a row's first token"
 APART = "the documents of the packed rows, each as a row"
 _DOCUMENTS = (9, 1, 14, 20, 4)
+# By the end of a name in the sweep: the class that builds it, and the types that this class has.
+CLASSES = {
+    "": (auto.AutoModelForCausalLM, auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "image-text": (auto.AutoModelForImageTextToText, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+    "classifier": (auto.AutoModelForSequenceClassification, auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES),
+}
+NAMES = [f"{kind}/{end}".rstrip("/") for end, (_, kinds) in CLASSES.items() for kind in sorted(kinds)]
 MAX_PARAMETERS = 40_000_000
 VOCABULARY = 160
 LAYERS = 4
@@ -124,17 +132,20 @@ def loaded_back(model: Any) -> Any:
         return type(model).from_pretrained(scratch, **options, dtype=model.dtype).eval().train()
 
 
-def tiny_model(model_type: str, **overrides: Any) -> nn.Module:
-    """A tiny causal LM, in training mode, on which stock takes a step. Raises if there is none."""
-    errors = []
+def tiny_model(name: str, **overrides: Any) -> nn.Module:
+    """A tiny model of one of the `NAMES`, in training mode, on which stock takes a step. Raises if there is none."""
+    (model_type, _, end), errors = name.partition("/"), []
+    from_config = CLASSES[end][0].from_config
     for make_config in tiny_configs(model_type, **overrides):
         try:
             with torch.device("meta"):
-                size = sum(p.numel() for p in AutoModelForCausalLM.from_config(make_config()).parameters())
+                size = sum(p.numel() for p in from_config(make_config()).parameters())
             if size > MAX_PARAMETERS:
                 raise ValueError(f"{size:,} parameters remain")
             torch.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(make_config(), dtype=torch.float32).train()
+            model = from_config(make_config(), dtype=torch.float32).train()
+            if end == "classifier" and getattr(text := model.config.get_text_config(), "pad_token_id", None) is None:
+                text.pad_token_id = 0
             randomise(model)
             model = loaded_back(model)
             loss, gradients = step(model)
@@ -173,6 +184,15 @@ def _inputs(kind: str | None) -> dict[str, Any]:
     return {"input_ids": ids, "use_cache": False, **(uneven(kind, labels) if kind else {"labels": labels})}
 
 
+def _inputs_for(model: Any, kind: str | None) -> dict[str, Any]:
+    inputs = _inputs(kind)
+    if "SequenceClassification" not in type(model).__name__:
+        return inputs
+    if "attention_mask" in inputs:
+        inputs["input_ids"].masked_fill_(inputs["attention_mask"] == 0, model.config.get_text_config().pad_token_id)
+    return inputs | {"labels": torch.arange(len(inputs["input_ids"])) % 2}
+
+
 def switch_dropout_off(model: nn.Module) -> bool:
     """In the modules and their configs. Returns whether any was on."""
     owners = [it for module in model.modules() for it in (module, vars(module).get("config")) if it is not None]
@@ -191,7 +211,7 @@ def evaluation(model: nn.Module, kind: str | None, **options: Any) -> float | No
     """The loss of `step` in eval mode, or None if there is no finite one. The model is left in training mode."""
     try:
         with torch.no_grad():
-            loss = model.eval()(**_inputs(kind), **options).loss
+            loss = model.eval()(**_inputs_for(model, kind), **options).loss
     except Exception:
         return None
     finally:
@@ -201,7 +221,7 @@ def evaluation(model: nn.Module, kind: str | None, **options: Any) -> float | No
 
 def step(model: nn.Module, kind: str | None = None) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss on one fixed batch, with the same dropout each time, and the gradients in the order of their arrival."""
-    inputs = _inputs(kind)
+    inputs = _inputs_for(model, kind)
     # Some models keep statistics from step to step.
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     gradients: dict[str, Any] = {}

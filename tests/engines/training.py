@@ -23,6 +23,7 @@ from tests.memory.test_tiles import ScaledByToken
 from tests.support import batch, noted, tiny, with_lora
 
 STEPS, ACCUMULATION = 2, 2
+RECURRENT = ("qwen3_5_text", "jamba")
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,11 @@ CASES = [
     Case("qwen3", variant="uneven+lora"),
     Case("qwen3", variant="uneven, no norm"),
     Case("mixtral", "layer", "uneven"),
-    *(Case("gemma2", level, "rank 0 pads") for level in ("lean", "layer")),
+    Case("qwen3_5_text", variant="uneven, with the config's cache"),
+    Case("qwen3_5_text", "layer", "uneven+lora"),
+    Case("jamba", variant="uneven"),
+    Case("gemma4_text", "layer", "uneven"),
+    *(Case("llama", level, "rank 0 pads") for level in ("lean", "layer")),
     *(Case("mixtral", level, "lora, experts") for level in ("lean", "layer")),
     Case("mixtral", variant="rank 0 routes to two"),
     *(Case(level=level, variant=variant) for level in LEVELS for variant in VARIANTS),
@@ -79,7 +84,8 @@ def build(case):
         from tests.layers.test_four_bit import quantised
 
         return with_lora(quantised(bnb_4bit_quant_storage=torch.float32), r=2)
-    model = tiny(case.kind, **{"attention_dropout": 0.2} if "dropout" in case.variant else {})
+    settings = {"attention_dropout": 0.2} if "dropout" in case.variant else {}
+    model = tiny(case.kind, **{"attn_implementation": "eager"} if case.variant == "rank 0 pads" else settings)
     if "lora" in case.variant:
         form = LORA_FORMS.get(case.variant.removeprefix("lora, "), {})
         return with_lora(model, r=2, lora_alpha=2, lora_dropout=0.2 * ("dropout" in case.variant), **form)
@@ -129,6 +135,8 @@ def loss_of(model, case, step, micro, rank, device):
     if case.variant == "rank 0 pads" and rank == 0:  # only its attention gets the padding, and takes a node more
         inputs["attention_mask"] = torch.ones_like(inputs["labels"]).tril(12)
         inputs["labels"].masked_fill_(inputs["attention_mask"] == 0, -100)
+    if "config's cache" in case.variant:  # which no engine may read, since that would run the layers again
+        del inputs["use_cache"]
     if case.variant == "rank 0 reads logits" and rank == 0:
         inputs["skip_logits"] = False
     torch.manual_seed(100 * step + 10 * micro + rank)
@@ -138,7 +146,8 @@ def loss_of(model, case, step, micro, rank, device):
 
 def stock_update(case, device):
     model = build(case).to(device)
-    if case.variant == "lora+dropout":  # our masks are not PEFT's
+    # Our masks are not PEFT's, and stock lets documents mix in recurrent layers.
+    if case.variant == "lora+dropout" or case.kind in RECURRENT:
         liger_dist.apply(model, activations="keep")
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
     for step in range(STEPS):
@@ -178,8 +187,8 @@ def our_update(engine_name, case, device):
     if case.variant == "rank 0 repeats" and dist.get_rank() == 0:  # as `fit` may choose
         options["activations"] = "layer"
     options |= {"norm": "no norm" not in case.variant, "loss_scratch_mib": 0.005}
-    # A hook and a softcap are meant to cost a fast path. In the other cases `strict` shows that nothing does.
-    strict = case.variant != "rank 0 watches" and case.kind != "gemma2"
+    # A hook and eager attention are meant to cost a fast path. In the other cases `strict` shows that nothing does.
+    strict = case.variant not in ("rank 0 watches", "rank 0 pads")
     engine = Engine(engine_name, model, device, options | {"strict": strict}, ACCUMULATION)
     if case.variant == "rank 0 watches" and dist.get_rank() == 0:  # as a logger does
         for module in model.model.layers[0].modules():
@@ -189,7 +198,7 @@ def our_update(engine_name, case, device):
             loss = loss_of(engine.model, case, step, micro, dist.get_rank(), device)
             engine.backward_and_step(loss * dist.get_world_size())
     assert case.variant != "own projection" or "not in tiles" not in str(report_of(model)), report_of(model)
-    if "lora" in case.variant:
+    if "lora" in case.variant and case.kind not in RECURRENT:
         assert re.search(r"2 x \w+ runs \w+( and \w+ fused$| fused, .* experts$)", str(report_of(model)), re.M), (
             report_of(model)
         )

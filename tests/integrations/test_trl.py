@@ -7,7 +7,7 @@ from importlib import import_module
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 import liger_dist
 from liger_dist.ops._chunks import Loop
@@ -140,3 +140,20 @@ def test_what_our_head_lacks_stays_trls_and_after_remove_all_does():
     assert scored.score_log_probs is not None and noted(report, "TRL's own head", "score_ids")
     liger_dist.remove(model)
     assert_close(ours.log_probs, model(**inputs, fused_lm_head=True).log_probs)
+
+
+def test_a_reward_model_drops_its_padding_and_logs_what_it_logs_without_us(tmp_path, monkeypatch):
+    dropped, logs, unpadded = [], [], TokenLayout.unpadded
+    monkeypatch.setattr(TokenLayout, "unpadded", lambda *args: dropped.append(1) or unpadded(*args))
+    for fused in (False, True):
+        torch.manual_seed(0)
+        model = AutoModelForSequenceClassification.from_config(tiny(num_labels=1, pad_token_id=0).config)
+        report = liger_dist.apply(model, enabled=fused)
+        settings = {"max_steps": 3, "logging_steps": 1, "per_device_train_batch_size": 4, "learning_rate": 1e-2}
+        config = trl.RewardConfig(tmp_path, **settings, bf16=False, use_cpu=True, report_to="none", save_strategy="no")
+        data = rows("prompt", "chosen", "rejected")
+        trainer = trl.RewardTrainer(model, config, train_dataset=data, processing_class=tokenizer())
+        trainer.train()
+        logs.append([[step[key] for key in ("loss", "grad_norm", "margin")] for step in trainer.state.log_history[:3]])
+        assert bool(dropped) == fused and not noted(report, "has no effect")
+    assert_close(torch.tensor(logs[1]), torch.tensor(logs[0]), 1e-4)
