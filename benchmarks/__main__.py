@@ -18,6 +18,7 @@ PARTS = (
     "step",
     "uneven",
     "lora",
+    "today",
     "trainers",
     "train",
     "experts",

@@ -18,6 +18,9 @@ from liger_dist.config import LEVELS
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _KEYS += ("head_dim", "vocab_size", "tie_word_embeddings")  # type: ignore[assignment]
+_GEMMA_4 = {"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0}
+_GEMMA_4_LAYERS = {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7}
+_NEMOTRON_H = {"layers_block_type": ["mamba", "mlp", "mamba", "moe", "attention", "mlp"]}
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Llama 3.2 1B": ("llama", (2048, 8192, 16, 32, 8, 64, 128256, True), {}),
     "Llama 3 8B": ("llama", (4096, 14336, 32, 32, 8, 128, 128256, False), {}),
@@ -30,6 +33,12 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Granite 3 2B, 16 layers": ("granite", (2048, 8192, 16, 32, 8, 64, 49152, True), {"residual_multiplier": 0.22}),
     "gpt-oss 20B, 4 layers": ("gpt_oss", (2880, 2880, 4, 64, 8, 64, 201088, False), {"num_local_experts": 32}),
     "Qwen3 30B-A3B, 4 layers": ("qwen3_moe", (2048, 6144, 4, 32, 4, 128, 151936, False), {}),
+    "Qwen3.5 2B": ("qwen3_5_text", (2048, 6144, 24, 8, 2, 256, 248320, True), {"linear_num_value_heads": 16}),
+    "Gemma 4 E2B": ("gemma4_text", (1536, 6144, 35, 8, 1, 256, 262144, True), _GEMMA_4 | _GEMMA_4_LAYERS),
+    "Ministral 3 3B": ("ministral3", (3072, 9216, 26, 32, 8, 128, 131072, True), {}),
+    "A Llama of Ministral 3 3B's sizes": ("llama", (3072, 9216, 26, 32, 8, 128, 131072, True), {}),
+    "GLM-4.7-Flash, 4 layers": ("glm4_moe_lite", (2048, 10240, 4, 20, 20, 64, 154880, False), {}),
+    "Nemotron-H, 6 layers": ("nemotron_h", (4096, 21504, 6, 32, 8, 128, 131072, False), _NEMOTRON_H),
 }
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
@@ -145,7 +154,7 @@ def _liger(model: Any, tiled: bool) -> list[Callable[[], object]]:
     spaces, kind = (vars(import_module(type(model).__module__)), vars(nn.functional)), model.config.model_type
     before, patches = [dict(space) for space in spaces], list[Callable[[], object]]()
     apart = kind == "granite"  # for which it has a cross-entropy kernel, and no fused head
-    fuse = getattr(liger, f"apply_liger_kernel_to_{kind}")
+    fuse = getattr(liger, name := f"apply_liger_kernel_to_{kind}", None) or getattr(liger, name.removesuffix("_text"))
     fuse(model=model, fused_linear_cross_entropy=not apart, cross_entropy=apart)
     for space, old in zip(spaces, before, strict=True):
         patches.append(partial(patch.dict, space, {key: it for key, it in space.items() if old.get(key) is not it}))

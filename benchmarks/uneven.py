@@ -26,7 +26,6 @@ WORKS = [
     ),
     Work("Gemma 3 1B", 2, 4096, ("lean", DENSE), (("lean", DENSE, 1.35, None),)),
     Work("gpt-oss 20B, 4 layers", 2, 2048, ("lean", DENSE), (("lean", DENSE, 1.7, None),)),
-    # Its attention has a softcap, and so gets the padding back.
     Work("Gemma 2 2B, 8 layers", 4, 2048, (PADDED, "lean + no unpad + padded"), ()),
     Work("Qwen3 0.6B", 4, 2048, ("lean", PADDED, PACKED, "Liger + varlen + padded"), ()),
 ]
