@@ -1,15 +1,13 @@
 """Who reads a trunk's hidden states, where no fused head does: a classifier, or anyone under `"unpad": "always"`."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from liger_dist._types import Kwargs
-from liger_dist.head.call import path_to_head
+from liger_dist.head.call import is_task_model, path_to_head
 from liger_dist.head.causal_loss import counted
 from liger_dist.patches.patch import Patch
 from liger_dist.state.guard import Guard
@@ -74,9 +72,4 @@ def predicting(model: nn.Module, arguments: Kwargs) -> Tensor | None:
 
 
 def is_classifier(model: nn.Module) -> bool:
-    return _takes_labels(type(model).forward) and path_to_head(model) is None
-
-
-@cache
-def _takes_labels(forward: Callable[..., object]) -> bool:
-    return "labels" in inspect.signature(forward).parameters
+    return is_task_model(model) and path_to_head(model) is None

@@ -18,7 +18,7 @@ from liger_dist._types import Args, Kwargs
 from liger_dist.config import Config, is_given
 from liger_dist.engines.live import weights_of
 from liger_dist.engines.zero3 import children_muted
-from liger_dist.layers.call import CallForm, LayerCall, MaskKind
+from liger_dist.layers.call import CallForm, LayerCall
 from liger_dist.layers.opaque import cover_adapters
 from liger_dist.layers.plan import Plan, plan_layer, summarise, warm_up_blocks
 from liger_dist.layers.rows import NeedsRows, rows_needed
@@ -37,7 +37,7 @@ from liger_dist.probe.stacks import can_recompute, checkpoints_in_forward
 from liger_dist.report import Declined, LayerSummary, note, record_layer, record_own_code
 from liger_dist.state.guard import Guard
 from liger_dist.tokens.cache import is_cache
-from liger_dist.tokens.masks import RECURRENT, Mask
+from liger_dist.tokens.masks import Mask
 
 _T = TypeVar("_T")
 RECOMPUTING = ("layer", "offload", "fit")
@@ -156,7 +156,7 @@ class LayerPatch(Patch):
         """Where no padding is dropped, each layer decides that for itself."""
         needs = [*filter(None, self.rows_needed(guard, form, self.module))]
         if needs and (rules := mask.layout.rules) is not None:
-            if any(type(kind) is MaskKind and kind.backend == RECURRENT for kind in form.kinds):
+            if form.has_recurrent_mask:
                 rules.lets_documents_mix(needs[0].reason)
             elif mask.dense is not None:  # else stock builds none either
                 rules.decline(False, needs[0].reason)

@@ -17,6 +17,7 @@ from liger_dist._internals.modes import has_no_values, is_batched, is_exporting
 from liger_dist._internals.transformers import CHECKPOINT, named_kernels
 from liger_dist._types import Args, Kwargs, ModelConfig
 from liger_dist.engines.zero3 import make_unit, under_zero3
+from liger_dist.fuse.callers import is_classifier
 from liger_dist.fuse.layer import RECOMPUTING, CheckpointPatch, LayerPatch, has_cache
 from liger_dist.fuse.sequence import SplitCall
 from liger_dist.fuse.trunk import LOST, Readers, Trunk, may_have_padding
@@ -37,7 +38,7 @@ class ModelPatch(Patch):
 
     def __init__(self, model: nn.Module, layers: list[LayerPatch]) -> None:
         super().__init__(model)
-        self.layers, self.readers = layers, Readers()
+        self.layers, self.readers, self.is_classifier = layers, Readers(), is_classifier(model)
         self._names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._takes_cache = "use_cache" in self._names or ("kwargs" in self._names and is_hf_model(model))
         if is_hf_model(model):

@@ -14,7 +14,7 @@ from liger_dist._internals.modules import CALL, children, foreign_hook, only_aut
 from liger_dist._internals.transformers import has_foreign_experts, supports_sdpa
 from liger_dist._types import Kwargs
 from liger_dist.engines.live import weights_of
-from liger_dist.fuse.callers import Anyone, Caller, Classifier, is_classifier, predicting
+from liger_dist.fuse.callers import Anyone, Caller, Classifier, predicting
 from liger_dist.fuse.dry_run import Dropping, SampleCall, SampleMask, attends_causally, drops_padding, passes_masks_on
 from liger_dist.fuse.layer import LayerPatch, Layers
 from liger_dist.fuse.sample_batch import form_of
@@ -76,6 +76,7 @@ class Trunk(Layers):
         self._exact = self._config.strict and self._trains  # whether to wait for the device, so that no error is false
         self._routed = bool(self._asked_for("output_router_logits"))
         self._random: RandomState | None = None
+        self._masks: list[masks.Mask] = []  # all that it has asked for, deferred or not
         self._call: Any = thread.call or (self._outer._call if isinstance(self._outer, Trunk) else self._classifier())
         self.asked = False  # whether this model, or one inside it, has asked for a mask
 
@@ -86,7 +87,7 @@ class Trunk(Layers):
     def _classifier(self) -> Classifier | None:
         mask = self._arguments.get("attention_mask")
         may_drop = self._config.unpad is True and isinstance(mask, Tensor) and mask.ndim == 2
-        return Classifier(self._patch, self._arguments) if may_drop and is_classifier(self._patch.module) else None
+        return Classifier(self._patch, self._arguments) if may_drop and cast(Any, self._patch).is_classifier else None
 
     def _anyone(self, mask: Tensor) -> Anyone:
         outermost = self._outermost
@@ -136,6 +137,7 @@ class Trunk(Layers):
         if masks.asking_module() is not self._patch.module:
             return mask.dense
         self.asked, mask.has_choice = True, supports_sdpa(self._patch.module)
+        self._masks.append(mask)
         plain = mask.padding is None and not mask.cuts_rows and (mask.is_causal or not self._exact)
         is_chosen = mask.backend == "eager" and mask.has_choice and plain  # by the user
         if is_chosen or (mask.padding is None and mask.is_causal and mask.backend != "eager"):  # then `dense` is None
@@ -194,9 +196,13 @@ class Trunk(Layers):
             self._check_layers(layout)
 
     def check_recurrent(self, layout: TokenLayout) -> None:
-        for layer, needs in self._needs(layout).items():
-            if any(type(it) is MaskKind and it.backend == masks.RECURRENT for it in self._forms[layer].kinds):
-                raise needs[0].reason.within()
+        route, first = cast(_Route, self._route), self._first_form()
+        for layer, sample_call in zip(route.layers, route.calls, strict=True):
+            form = _form_like(first, route.first_call, sample_call or route.first_call, self._masks)
+            if form.has_recurrent_mask:
+                guard = self._guards[layer] if self._guards_last else layer.guard()
+                for need in filter(None, layer.rows_needed(guard, form, self._patch.module)):
+                    raise need.reason.within()
 
     def _check_layers(self, layout: TokenLayout) -> None:
         """Only the model's config can have asked for a cache here, so the layers go without one if that helps."""
@@ -219,7 +225,7 @@ class Trunk(Layers):
             )
         needs: dict[LayerPatch, list[NeedsRows]] = {}
         for layer, sample_call in zip(route.layers, route.calls, strict=True):
-            form = first if sample_call is None else _form_like(first, route.first_call, sample_call, layout)
+            form = first if sample_call is None else _form_like(first, route.first_call, sample_call, self._masks)
             guard = self._guards[layer] if self._guards_last else layer.guard()
             found, self._guards[layer], self._forms[layer] = layer.rows_needed(guard, form, trunk), guard, form
             layout.with_rows[layer.name] = (*map(bool, found),)
@@ -400,12 +406,14 @@ def _by_name(form: CallForm) -> SampleCall:
     return dict(zip((*range(len(form.kinds) - len(form.keywords)), *form.keywords), form.kinds, strict=True))
 
 
-def _form_like(first: CallForm, first_sample: SampleCall, sample_call: SampleCall, layout: TokenLayout) -> CallForm:
+def _form_like(first: CallForm, first_sample: SampleCall, sample_call: SampleCall, asked: list[masks.Mask]) -> CallForm:
     """That of a layer whose call in the dry run differs from the first layer's."""
 
     def real_kind(name: int | str, kind: ArgumentKind) -> ArgumentKind:
         if type(kind) is SampleMask:
-            return MaskKind.of(layout.masks[kind.number])
+            if kind.number >= len(asked):
+                raise Declined("the model makes other masks than in a dry run")
+            return Tensor if asked[kind.number].documents is None else MaskKind.of(asked[kind.number])
         return real[name] if name in real and first_sample.get(name) == kind else kind
 
     real = _by_name(first)

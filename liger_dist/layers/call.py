@@ -60,6 +60,10 @@ class CallForm(NamedTuple):
         """That of attention."""
         return next((kind for kind in self.kinds if type(kind) is MaskKind and kind.backend != RECURRENT), None)
 
+    @property
+    def has_recurrent_mask(self) -> bool:
+        return any(type(kind) is MaskKind and kind.backend == RECURRENT for kind in self.kinds)
+
 
 def kinds_of(values: Sequence[object], shape: Sequence[int], keywords: int = 0) -> tuple[ArgumentKind, ...]:
     """`shape` is (rows, length). The last few values are `keywords`, where an integer may count tokens."""

@@ -21,6 +21,7 @@ from liger_dist.layers.call import ArgumentKind, CallForm, LayerCall, Step
 from liger_dist.layers.description import ChildCall, SublayerForm, describe
 from liger_dist.layers.experts import FusedExperts
 from liger_dist.layers.linear.modules import projection_of
+from liger_dist.layers.mixers.patch import MixerPatch
 from liger_dist.layers.norm import Norm, norm_of
 from liger_dist.layers.opaque import OwnLayer, OwnSublayer, WithRows
 from liger_dist.layers.sublayers import Body, Sublayer, Sublayers
@@ -100,7 +101,7 @@ def blocks_of(form: SublayerForm, planning: Planning, width: int | None = None) 
     if attention is not None:
         in_proj, body = projection_of(attention.in_proj, planning), Body(projection_of([attention.out_proj], planning))
     elif child.kwargs or len(child.args) != 1 or child.part is not None:
-        raise Declined("it is neither attention nor a gated MLP")
+        raise Declined("it is neither attention nor an MLP")
     else:
         body = fused_patch(child.module, FusedBody, planning.config).body(planning)
     inputs = body.inputs if attention is None else in_proj.inputs
@@ -165,7 +166,8 @@ def summarise(patch: Patch, outcomes: Sequence[tuple[SublayerForm, Blocks | Decl
             fused.append(type(body).__name__)
             continue
         own.append(body)
-        if not any(it.is_in_effect() for it in patches_in(body, FusedExperts)):  # a router has no fused form to lose
+        # Neither a router nor a mixer has a fused form to lose.
+        if not any(it.is_in_effect() for kind in (FusedExperts, MixerPatch) for it in patches_in(body, kind)):
             notes.append(explain(f"In {name}, {type(body).__name__} runs its own code", outcome, outcome.remedy))
     inside = [call.module for it, outcome in outcomes if isinstance(outcome, Declined) for call in it.calls]
     parts = [f"{_listed(fused)} fused"] * bool(fused)

@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
@@ -133,6 +134,17 @@ def test_generation_is_stocks(kind):
     (stock, fused, _), inputs = pair(kind), padded([11, 3, 6], side="left")
     given = {name: inputs[name] for name in ("input_ids", "attention_mask")}
     assert torch.equal(*(it.eval().generate(**given, max_new_tokens=4, do_sample=False) for it in (stock, fused)))
+
+
+@pytest.mark.parametrize("types", [["linear_attention", "full_attention"], ["full_attention", "linear_attention"]])
+@pytest.mark.parametrize("how", ["eager", "flex_attention", "no flash"])
+def test_documents_stay_apart_whatever_attention_runs_in(how, types):
+    stock, fused = (build_anew("qwen3_5_text", layer_types=types) for _ in range(2))
+    fused.set_attn_implementation("sdpa" if how == "no flash" else how)
+    report, (together, apart) = liger_dist.apply(fused), packed_and_apart([5, 1, 6])
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), torch.compiler.set_stance("force_eager"):
+        assert_close(fused(**together, use_cache=False).loss, stock(**apart).loss)
+    assert not noted(report, "apart")
 
 
 def test_padding_inside_a_row_stays():

@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -36,7 +37,9 @@ class GatedNorm(NamedTuple):
         x, gate, policy = x.to(dtype), gate.to(dtype), current_policy()
         inner = self._first(x, gate, weight)
         if policy is not None:  # an engine may free the weight before the rebuild
-            policy.rebuildable(inner, self._first, x, gate, own := weight.detach().clone())
+            policy.rebuildable(
+                inner, self._first, x, gate, own := weight.detach().clone() if dist.is_initialized() else weight
+            )
         out = self._norm(inner, weight) if self.gate_first else ops.swiglu(gate, inner)
         if policy is not None:
             policy.rebuildable(out, self.__call__, x, gate, own)
