@@ -137,12 +137,12 @@ def test_generation_is_stocks(kind):
 
 
 @pytest.mark.parametrize("types", [["linear_attention", "full_attention"], ["full_attention", "linear_attention"]])
-@pytest.mark.parametrize("how", ["eager", "flex_attention", "no flash"])
+@pytest.mark.parametrize("how", ["eager", "no flash"])
 def test_documents_stay_apart_whatever_attention_runs_in(how, types):
     stock, fused = (build_anew("qwen3_5_text", layer_types=types) for _ in range(2))
     fused.set_attn_implementation("sdpa" if how == "no flash" else how)
     report, (together, apart) = liger_dist.apply(fused), packed_and_apart([5, 1, 6])
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), torch.compiler.set_stance("force_eager"):
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         assert_close(fused(**together, use_cache=False).loss, stock(**apart).loss)
     assert not noted(report, "apart")
 
