@@ -336,17 +336,26 @@ def _gathered_apart(child: nn.Module) -> bool:
 
 
 def recognise_mlp(module: nn.Module) -> MlpForm | None:
-    """None for a module of another kind."""
+    return None if clamps(module) else probe_mlp(module, MlpProbe)
+
+
+def clamps(module: nn.Module) -> bool:
+    """Whether it may be of the kind in `clamped.py`."""
+    return "clamp" in class_names(type(module))
+
+
+def probe_mlp(module: nn.Module, kind: "type[MlpProbe]") -> Any:
+    """What the probe decides. None for a module of another kind."""
     if not 2 <= len(children(module)) <= 8:
         return None
     widths = {name: found for name, child in children(module).items() if (found := features(child))}
     gated = _could_be_gated(list(widths.values()))
     try:
-        probe = _Probe(module, widths, gated) if gated or _could_be_ungated(module, widths) else None
+        probe = kind(module, widths, gated) if gated or _could_be_ungated(module, widths) else None
         if probe is None:
             return None
         guard = Guard([module, *(it for child in probe.others.values() for it in child.modules())], calls=False)
-        return judge(guard, probe.key, probe.decide)._replace(bypassed=tuple(probe.others))
+        return judge(guard, probe.key, probe.decide)
     except Declined:
         # The name decides only whether a refusal is worth a line in the report.
         if gated and _NAMED_AN_MLP.search(type(module).__name__):
@@ -383,8 +392,10 @@ def _could_be_ungated(module: nn.Module, widths: dict[str, tuple[int, int]]) -> 
     )
 
 
-class _Probe:
+class MlpProbe:
     """Each projection is replaced by a function that notes its input and returns a random tensor."""
+
+    clamps = False
 
     def __init__(self, module: nn.Module, widths: dict[str, tuple[int, int]], gated: bool) -> None:
         if not takes_one_tensor(type(module).forward):
@@ -415,7 +426,7 @@ class _Probe:
         copy = clone_with(self.module, {name: partial(project, name) for name in results}, case.training)
         with torch.set_grad_enabled(case.grad):
             visible = {width for pair in self.widths.values() for width in pair}
-            trace = Trace((x, *results.values()), visible, relu=not self.gated)
+            trace = Trace((x, *results.values()), visible, self.clamps, relu=not self.gated)
             y = call_traced(trace, copy, "forward", x)
         order = [name for name, _ in calls]
         if sorted(order) != sorted(results) or order != (self.order or order):
@@ -433,7 +444,13 @@ class _Probe:
 
     def key(self) -> tuple[object, ...]:
         steps = [tuple(self.run(Case(training=mode), rows=False).trace.steps) for mode in (True, False)]
-        return "mlp", settings_key(self.module, *self.others.values()), tuple(self.widths.items()), *steps
+        return "mlp", settings_key(self.module, *self.others.values()), tuple(self.widths.items()), *self.others, *steps
+
+    def check_types(self) -> None:
+        """As under autocast, where the projections return a narrower type than they were given."""
+        mixed = self.run(Case(dtype=torch.bfloat16), torch.float32)
+        if [y.dtype for y in mixed.outputs] != [torch.float32] * (len(self.order) - 1) + [torch.bfloat16] * 2:
+            raise Declined("it casts what goes into or comes out of a projection")
 
     def decide(self) -> MlpForm:
         first = self.run(Case())
@@ -447,11 +464,8 @@ class _Probe:
                 continue
             if not all(self.run(case).equals(formula, case.dtype) for case in CASES):
                 raise Declined("its formula changes with the mode, or with the rank or type of its input")
-            # As under autocast: the projections return a narrower type than they were given.
-            mixed = self.run(Case(dtype=torch.bfloat16), torch.float32)
-            if [y.dtype for y in mixed.outputs] != [torch.float32] * len(ins) + [torch.bfloat16] * 2:
-                raise Declined("it casts what goes into or comes out of a projection")
-            return MlpForm(tuple(ins), down, activation, gate_first, ungated, ())
+            self.check_types()
+            return MlpForm(tuple(ins), down, activation, gate_first, ungated, tuple(self.others))
         raise Declined("it computes neither SwiGLU nor GeGLU")
 
 

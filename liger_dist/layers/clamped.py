@@ -1,0 +1,111 @@
+"""Gated MLPs that clamp their gate and up, on the kernel that does so for experts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product as combinations
+
+import torch
+from torch import Tensor, nn
+
+from liger_dist._internals.modules import children
+from liger_dist.layers.body import FusedBody
+from liger_dist.layers.linear.modules import projection_of
+from liger_dist.layers.linear.projection import Projection
+from liger_dist.layers.mlp import ACTIVATIONS, Mlp, MlpForm, MlpProbe, clamps, probe_mlp
+from liger_dist.layers.weights import BackwardRun, Planning, Run
+from liger_dist.memory.cost import Part, Precision
+from liger_dist.ops._routing import Gate, Routing
+from liger_dist.probe.samples import CASES, Case
+from liger_dist.report import Declined
+
+_LARGEST_LIMIT = 100  # the samples must reach well beyond it
+
+
+class ClampedMlp(Mlp):
+    def __init__(self, in_proj: Projection, out_proj: Projection, gate: Gate, gate_first: bool) -> None:
+        super().__init__(in_proj, out_proj, None, gate_first)
+        self.gate = gate
+
+    def _joint(self, projected: Sequence[Tensor]) -> Tensor:
+        return (
+            projected[0] if len(projected) == 1 and self.gate_first else torch.cat([*self._gate_and_up(projected)], -1)
+        )
+
+    def _product(self, run: Run, rows: Tensor, lora: Tensor | None, kept: Sequence[Tensor]) -> Tensor:
+        return _one_expert(rows).gated(self.gate, self._joint(self.in_proj.forward(run, rows, lora, kept)), None)
+
+    def _back_to_projected(
+        self,
+        run: BackwardRun,
+        grad: Tensor,
+        projected: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        last: Tensor | None,
+        product: Tensor | None,
+        first: int = 0,
+    ) -> None:
+        inner, joint = grad.new_empty(len(grad), self.out_proj.inputs), self._joint(projected)
+        rebuilds, of_joint = product is None and run.trains(self.out_proj.slots), torch.empty_like(joint)
+        self.out_proj.backward(run, (grad,), product, last, inner, first)
+        _one_expert(grad).gated_backward(self.gate, joint, None, grad.new_ones(len(grad), 1), inner, of_joint, rebuilds)
+        for target, found in zip(self._gate_and_up(grads), of_joint.chunk(2, -1), strict=True):
+            target.copy_(found)
+        if rebuilds:
+            self.out_proj.backward(run, (grad,), inner, last, None, first)
+
+    def formula(self, run: Run, rows: Tensor) -> Tensor:
+        return self.out_proj.formula(run, self.gate(self._joint(self.in_proj.formula(run, rows))))[0]
+
+    def cost(self, precision: Precision) -> Part:
+        inner = self.out_proj.inputs * precision.compute
+        return replace(super().cost(precision), working=7 * inner)  # the gradients, and a joint copy of two of them
+
+
+def _one_expert(rows: Tensor) -> Routing:
+    order, ends = torch.arange(len(rows), device=rows.device), rows.new_full((1,), len(rows), dtype=torch.int32)
+    return Routing(order[:, None], order, torch.zeros_like(order), ends)
+
+
+class FusedClampedMlp(FusedBody):
+    def __init__(self, module: nn.Module, form: MlpForm, gate: Gate) -> None:
+        super().__init__(module, form.bypassed)
+        self.form, self.gate = form, gate
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "FusedClampedMlp | None":
+        found = probe_mlp(module, _Probe) if clamps(module) else None
+        return None if found is None else cls(module, *found)
+
+    def recognised(self) -> object:
+        return self.form[:-1], self.gate
+
+    def body(self, planning: Planning) -> ClampedMlp:
+        form, inside = self.form, children(self.module)
+        in_proj = projection_of([inside[name] for name in form.in_proj], planning)
+        return ClampedMlp(in_proj, projection_of([inside[form.down]], planning), self.gate, form.gate_first)
+
+
+class _Probe(MlpProbe):
+    clamps = True
+
+    def decide(self) -> tuple[MlpForm, Gate]:  # type: ignore[override]
+        first = self.run(Case())
+        *ins, down = self.order
+        constants = sorted(it for it in first.trace.constants | {1.0} if it > 0)
+        if not self.gated or constants[-1] > _LARGEST_LIMIT:
+            raise Declined("it clamps where no sample could show it")
+        for activation, limit, alpha, offset, gate_first in combinations(
+            ACTIVATIONS, constants, constants, (0.0, 1.0), (True, False)
+        ):
+            formula = partial(_exact, gate := Gate(activation, False, limit, alpha, offset), gate_first)
+            if first.equals(formula) and all(self.run(case).equals(formula, case.dtype) for case in CASES):
+                self.check_types()
+                return MlpForm(tuple(ins), down, activation, gate_first, "relu_squared", tuple(self.others)), gate
+        raise Declined("it clamps in another way than gpt-oss does")
+
+
+def _exact(gate: Gate, gate_first: bool, x: Tensor, *results: Tensor) -> tuple[Tensor, ...]:
+    *ins, y = results
+    parts = ins if len(ins) == 2 else ins[0].chunk(2, -1)
+    return (*(x for _ in ins), gate(torch.cat([*parts[:: 1 if gate_first else -1]], -1)), y)
