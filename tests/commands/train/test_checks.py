@@ -251,8 +251,8 @@ def test_a_model_that_cannot_take_documents_gets_padded_rows_and_no_sequence_par
             job(model=model, sequence_parallel=2, nproc_per_node=2)
 
 
-def test_packs_that_attention_takes_only_by_a_mask_get_a_row_each(job, tmp_path, tokenizer):
-    data = job(model=support.save_model(tmp_path / "model", tokenizer, attention_dropout=0.1), pack=True).data
+def test_packs_that_attention_takes_only_by_a_mask_get_a_row_each(job):
+    data = job({"liger_dist": {"attention": False}}, pack=True).data
     assert data.as_documents and not data.joined
     packs = [[[np.arange(length, dtype=np.int32)] for length in lengths] for lengths in ((2, 3), (4,))]
     batch = collate(packs, packs[0], Size.of(packs), torch.device("cpu"), data.as_documents, data.joined)

@@ -257,7 +257,7 @@ def test_the_update_is_that_of_one_stock_process_on_the_whole_batch(runs, name):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("zero3", True), ("moe", True), ("pack-stock", True), ("zero3-stock", False), ("pack-convolution", False)],
+    [("zero3", True), ("moe", True), ("pack-stock", True), ("zero3-stock", False), ("pack-convolution", True)],
 )
 def test_rows_are_documents_where_the_model_allows_it(runs, name, expected):
     assert Job.read(runs(name) / ".node-0" / "job.json").data.as_documents == expected
@@ -268,7 +268,7 @@ def test_rows_are_documents_where_the_model_allows_it(runs, name, expected):
     [
         *((name, None) for name in ("zero3", "fsdp2-lora", "zero3-dpo", "fsdp2-teacher", "pack", "balanced")),
         *((name, None) for name in ("zero3-bf16", "fsdp2-bf16", "fsdp2-qlora", "dpo-from-an-adapter")),
-        ("dropout", "rows are padded"),
+        *((name, None) for name in ("dropout", "pack-convolution")),
         ("other-card", "rows are padded"),
         ("other-card-pack", "each pack is a row"),
         ("pack-stock", "each pack is a row"),
