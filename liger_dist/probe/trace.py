@@ -56,7 +56,7 @@ class Trace(TorchFunctionMode):
         self._seen = {id(tensor): (index, tensor) for index, tensor in enumerate(inputs)}
         self._rectifiable = set(self._seen) if relu else set()
         self.recording = torch.is_grad_enabled()
-        self._refusal: Declined | None = None
+        self._refusal = ""  # not the exception, whose traceback would hold this trace and the caller's model in a cycle
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call `function`. Raises `Declined`, also in place of the function's own errors."""
@@ -67,13 +67,13 @@ class Trace(TorchFunctionMode):
         except Declined:
             raise
         except Exception as error:
-            raise self._refusal or Declined(f"it fails on a sample input ({type(error).__name__})") from error
+            raise Declined(self._refusal or f"it fails on a sample input ({type(error).__name__})") from error
         finally:
             drew = random.getstate() != state
             if drew:
                 random.setstate(state)
-        if self._refusal is not None:  # the function caught it
-            raise self._refusal
+        if self._refusal:  # the function caught it
+            raise Declined(self._refusal)
         if drew:
             raise Declined("it draws random numbers")
         self.steps.append(("return", self._describe(result)))
@@ -95,7 +95,7 @@ class Trace(TorchFunctionMode):
             self._admit(name, args, kwargs)
             self.steps.append((name, self._describe(args), *((key, self._describe(kwargs[key])) for key in kwargs)))
         except Declined as refusal:
-            self._refusal = refusal
+            self._refusal = str(refusal)
             raise
         result = func(*args, **kwargs)
         if name in ("shape", "size"):
