@@ -52,6 +52,8 @@ def default_experts() -> Any:
 
 def chosen_experts(module: nn.Module) -> str | None:
     """The implementation, unless it is the default, as transformers wrote that."""
+    if not behind_experts_interface(module):
+        return None
     name, known = experts_implementation(vars(module).get("config")), sys.modules[_MOE].ALL_EXPERTS_FUNCTIONS
     return None if name == ("auto" if "auto" in known else "grouped_mm") and home(known[name]) == _MOE else name
 

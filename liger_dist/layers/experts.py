@@ -30,7 +30,7 @@ from liger_dist.patches.fused import check_bypass
 from liger_dist.patches.patch import Fusion, Patch, own_forward, patch_of, uninstall
 from liger_dist.patches.strict import Failure
 from liger_dist.probe.code import settings_key
-from liger_dist.probe.samples import Comparison, call_traced, judge, sample
+from liger_dist.probe.samples import Comparison, call_traced, judge, sample, takes_one_tensor
 from liger_dist.probe.trace import Trace
 from liger_dist.report import Declined, explain, note, starred
 from liger_dist.state.guard import Guard
@@ -43,8 +43,15 @@ def weight_names(module: nn.Module) -> tuple[str, ...]:
     return first, "down_proj", f"{first}_bias", "down_proj_bias"
 
 
+def may_be_dense(module: nn.Module) -> bool:
+    """Whether it has stacks of weights and takes no routing, as those of `dense_experts` do."""
+    holds_stacks = all(own_tensor(module, name) is not None for name in weight_names(module)[:2])
+    return holds_stacks and not behind_experts_interface(module) and takes_one_tensor(type(module).forward)
+
+
 class FusedExperts(GatedExperts):
     part = label = "experts"
+    dense = False
 
     def __init__(self, module: nn.Module, form: Form) -> None:
         super().__init__(module, list(children(module)))
@@ -60,7 +67,7 @@ class FusedExperts(GatedExperts):
         """On top of their fused gate, which stays for the calls that the op does not take."""
         report = fusion.report
         try:
-            if not (fusion.config.mlp and fusion.config.experts):
+            if not (fusion.config.mlp and fusion.config.experts) or may_be_dense(module) != cls.dense:
                 return
             if (patch := cls.of(module)) is None:
                 if patch_of(module, FusedGate) is not None:
@@ -107,7 +114,7 @@ class FusedExperts(GatedExperts):
         if is_parametrized(module) or GATE in vars(module) or not keeps_order():
             raise Declined("their weights are parametrized, or their gate has been replaced")
         weights: list[Any] = [
-            own_tensor(module, name) if index < 2 or module.has_bias else None
+            own_tensor(module, name) if index < 2 or getattr(module, "has_bias", False) else None
             for index, name in enumerate(weight_names(module))
         ]
         plain = all(it is None or type(it) in ORDINARY for it in (*given, *weights))

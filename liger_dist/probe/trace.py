@@ -43,16 +43,22 @@ class Trace(TorchFunctionMode):
 
     `visible` says which sizes the code may look at; the caller then vouches for those sizes alone. With `clamps` it
     vouches for those, whose thresholds are among the `constants`. With `relu` the code may apply that to one
-    of the `inputs` itself, so that its kink lies at 0, where the samples show it.
+    of the `inputs` itself, so that its kink lies at 0, where the samples show it. `products` admits matrix products.
     """
 
     def __init__(
-        self, inputs: Iterable[Tensor], visible: Iterable[int] = (), clamps: bool = False, relu: bool = False
+        self,
+        inputs: Iterable[Tensor],
+        visible: Iterable[int] = (),
+        clamps: bool = False,
+        relu: bool = False,
+        products: bool = False,
     ) -> None:
         super().__init__()
         self.steps: list[tuple[Any, ...]] = []
         self.constants: set[float] = set()
         self._visible, self._clamps = set(visible), clamps
+        self._admitted = _SMOOTH | {"bmm", "matmul"} if products else _SMOOTH
         self._seen = {id(tensor): (index, tensor) for index, tensor in enumerate(inputs)}
         self._rectifiable = set(self._seen) if relu else set()
         self.recording = torch.is_grad_enabled()
@@ -119,7 +125,7 @@ class Trace(TorchFunctionMode):
             self.constants.update(abs(float(it)) for it in (*args[1:], *kwargs.values()) if type(it) in (int, float))
         elif name == "relu" and args and id(args[0]) in self._rectifiable and not kwargs.get("inplace"):
             return
-        elif name not in _SMOOTH or kwargs.get("rounding_mode"):
+        elif name not in self._admitted or kwargs.get("rounding_mode"):
             raise Declined(f"it uses `{name}`, which no fused formula has")
 
     def _hide(self, size: int) -> int:

@@ -56,7 +56,7 @@ if it computes a formula that we have. A model that is missing below, or one wit
 | `loss` | The head and its cross-entropy | A head that is no plain `nn.Linear`; logits that are needed whole |
 | `norm` | RMSNorm, also with SiLU as a gate; LayerNorm, GroupNorm, DyT | Other gates, or a weight for each head |
 | `mlp` | SwiGLU and GeGLU, also clamped; GELU, SiLU and squared ReLU with no gate | Multipliers, dropout, other kinds |
-| `experts` | Those behind transformers' experts interface | Any others, but for their gate |
+| `experts` | Those behind transformers' experts interface, and Llama 4's | Any others, but for their gate |
 | `rope` | Half-split, interleaved, partial, complex, multimodal | RoPE outside a function that attention calls |
 
 A fused module runs its stock code when it no longer computes what it did at `apply` (call `apply` again), for

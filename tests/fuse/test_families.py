@@ -44,8 +44,7 @@ def without_routing_ties(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_norm_mlp_and_rope_is_fused(family):
     model = build(family).to(DEVICE)
-    # Llama 4's experts are not behind transformers' interface, so only their gate is fused.
-    report = liger_dist.apply(model, activations="keep", strict=True, attention=False, experts=family != "llama4")
+    report = liger_dist.apply(model, activations="keep", strict=True, attention=False)
     with reached() as ran:
         step(model)
     assert {"mlp" if part == "experts" else part for part in ran} - {"attention"} == {"norm", "mlp", "rope"}
@@ -56,7 +55,7 @@ def test_every_norm_mlp_and_rope_is_fused(family):
         if kind.endswith("Norm"):
             assert report.fused[name] == "norm"
         elif kind.endswith("Experts") or hasattr(module, "gate_proj") or hasattr(module, "gate_up_proj"):
-            assert report.fused[name] == ("experts" if hasattr(module, "_apply_gate") else "mlp")
+            assert report.fused[name] == ("experts" if kind.endswith("Experts") else "mlp")
         elif name.endswith(("self_attn", ".attn")) and not kind.startswith(("Siglip", "MllamaVision")):
             assert report.fused[name] == "rope"
 
