@@ -47,11 +47,13 @@ class MixerPatch(Patch):
         if mask is None:
             result = forward_of(module)(*args, **kwargs)
         else:
-            form = self.form(next(iter((*args, *kwargs.values()))).shape[-1], partial(weights_of, module))
+            hidden = next(iter((*args, *kwargs.values())))
+            form = self.form(hidden.shape[-1], partial(weights_of, module))
             # Ranks differ in their documents, and must not differ in their calls of a module that is gathered apart.
             at_once = not form.joins and any(map(is_sharding_unit, descendants(module)[1:]))
-            args = tuple(mask.real if it is mask else it for it in args)
-            kwargs = {name: mask.real if it is mask else it for name, it in kwargs.items()}
+            real = None if mask.real is None else mask.real.to(hidden.device)  # a `device_map` does not move the mask
+            args = tuple(real if it is mask else it for it in args)
+            kwargs = {name: real if it is mask else it for name, it in kwargs.items()}
             result = on_documents(
                 forward_of(module), form.joins, cast(Documents, mask.documents), args, kwargs, at_once
             )
