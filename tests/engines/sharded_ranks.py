@@ -73,7 +73,7 @@ def check_zero3():
     assert not liger_dist.apply(model, **OPTIONS).skipped  # again, now that every module has the engine's hooks
     with reached() as ran:
         engine.backward(engine(**batch(stock)).loss)
-    assert ran == {"norm", "mlp", "rope"}
+    assert ran == {"norm", "mlp", "rope", "attention"}, ran  # ours takes the softcap
     for parameter, wanted in zip(model.parameters(), stock.parameters(), strict=True):
         assert_close(safe_get_full_grad(parameter), wanted.grad, 1e-4)
 
