@@ -52,7 +52,8 @@ _EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok":
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": _EXPERTS,
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "n_recurrent_loops": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "n_recurrent_loops": 1}
+    | {"initializer_range": 1.0},  # its scales are in this unit, and `randomise` would make scores too large for fp32
     "dots1": _EXPERTS,
     "gemma3n_text": {"num_kv_shared_layers": 1},
     "hunyuan_v1_dense": {"head_dim": 16},
