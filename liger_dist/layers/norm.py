@@ -23,6 +23,7 @@ from liger_dist.memory.policy import current_policy
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._layer import ORDINARY
 from liger_dist.ops._norm import NormSettings, norm_backward, norm_formula, norm_forward
+from liger_dist.ops._sink import set_gradient_order
 from liger_dist.patches.fused import FusedModule, fused_patch
 from liger_dist.probe.code import class_names, settings_key
 from liger_dist.probe.samples import (
@@ -62,6 +63,7 @@ class NormFormula:
     cast: Literal["before", "after"] = "after"
     groups: int = 1
     dtype: torch.dtype | None = None  # of the result
+    bias_first: bool = False  # whether in stock the bias gets its gradient before the weight
 
     def __call__(
         self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, alpha: Tensor | None = None
@@ -77,14 +79,17 @@ class NormFormula:
         else:
             assert alpha is not None and weight is not None
             y = ops.dyt(x, alpha, weight, bias)
+        if self.bias_first:
+            set_gradient_order((bias, weight), y)
         return y if self.dtype in (None, y.dtype) else y.to(self.dtype)
 
 
 class Norm(Block):
     """RMSNorm or LayerNorm on rows, outside autograd."""
 
-    def __init__(self, weight: Slot, bias: Slot, settings: NormSettings) -> None:
-        self.weight, self.bias, self.settings, self.slots = weight, bias, settings, (weight, bias)
+    def __init__(self, weight: Slot, bias: Slot, settings: NormSettings, bias_first: bool = False) -> None:
+        self.weight, self.bias, self.settings = weight, bias, settings
+        self.slots = (bias, weight) if bias_first else (weight, bias)
 
     def forward(self, run: Run, x: Tensor, dtype: torch.dtype, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual` in `dtype`, and that sum."""
@@ -172,7 +177,20 @@ class FusedNorm(FusedModule):
             return None
         # Autocast's rules differ by device and by release, so stock is asked, on the device and on two rows.
         with torch.no_grad(), torch.autocast(x.device.type, autocast, enabled=autocast is not None):
-            return replace(self.formula, dtype=type(self.module).forward(self.module, x.new_ones(2, width)).dtype)
+            dtype = type(self.module).forward(self.module, x.new_ones(2, width)).dtype
+        return replace(self.formula, dtype=dtype, bias_first=self.bias_first(parameters, width))
+
+    def bias_first(self, parameters: list[Tensor], width: int) -> bool:
+        """Stock is asked on the CPU, since a GPU's one thread for backward may be waiting for the answer."""
+        if len(parameters) != 2:
+            return False
+        ones = partial(torch.ones, dtype=parameters[0].dtype, device="cpu", requires_grad=True)
+        weight, bias = ones(width), ones(width)
+        bias_is_done: list[bool] = []
+        weight.register_post_accumulate_grad_hook(lambda _: bias_is_done.append(bias.grad is not None))
+        copy = clone_with(self.module, dict(zip(self.names, (weight, bias), strict=True)), True)
+        type(copy).forward(copy, ones(2, width)).sum().backward()
+        return bias_is_done[0]
 
     def cost(self, width: int, precision: Precision) -> Part:
         return norm_cost(width, precision.stream, width * precision.stream, precision, self.formula.kind == "layer")
@@ -189,11 +207,13 @@ def norm_of(module: nn.Module, planning: Planning, width: int, keeps_type: bool 
         raise Declined("a norm has lost its weight since `apply`", "call `apply` again")
     if patch.width not in (None, width):
         raise Declined("a norm is made for another width")
+    present = [tensor for tensor in tensors if tensor is not None]
     if keeps_type and x is not None and x.dtype != torch.float32:
-        found = patch.formula_for(x, [tensor for tensor in tensors if tensor is not None])
+        found = patch.formula_for(x, present)
         if found is None or found.dtype != x.dtype:
             raise Declined("its last norm widens the stream's type")
-    return Norm(weight, bias, (formula.eps, formula.offset, formula.kind == "layer", formula.cast == "before"))
+    settings = formula.eps, formula.offset, formula.kind == "layer", formula.cast == "before"
+    return Norm(weight, bias, settings, x is not None and isolated(patch.bias_first, present, width))
 
 
 def may_be_norm(module: nn.Module) -> bool:

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import liger_dist
+from liger_dist.report import fused_layers
 from scripts.sweep.compare import as_one_of_two_ranks
-from tests.support import batch, pair
+from tests.support import batch, pair, tiny
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +56,32 @@ def test_log_probabilities_of_a_head_with_a_bias(linear):
     stock, fused, _ = pair("phi")
     right = arrivals(stock.named_parameters(), lambda: stock(**batch()).loss)
     assert arrivals(fused.named_parameters(), lambda: liger_dist.logprobs(fused, **batch()).sum()) == right
+
+
+def spelt_out(self, x):
+    centred = x - x.mean(-1, keepdim=True)
+    return self.weight * centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + self.eps) + self.bias
+
+
+def widened(self, x):
+    return F.layer_norm(x.float(), self.normalized_shape, self.weight.float(), self.bias.float(), self.eps).to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("forward", [spelt_out, widened])
+def test_layer_norms_that_are_written_by_hand(forward, dtype, device):
+    stock, fused = (tiny("jais2").to(device, dtype) for _ in range(2))
+    kind = type("OtherNorm", (torch.nn.LayerNorm,), {"forward": forward})
+    for module in (*stock.modules(), *fused.modules()):
+        if isinstance(module, torch.nn.LayerNorm):
+            module.__class__ = kind
+    report = liger_dist.apply(fused)
+
+    def order(model):
+        return arrivals(model.named_parameters(), lambda: model(**batch(device=device), use_cache=False).loss)
+
+    assert order(fused) == order(stock)
+    assert report.fused["model.norm"] == "norm" and fused_layers(report) == (2, 2)
 
 
 def test_dyt(device):
