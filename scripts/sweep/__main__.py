@@ -35,12 +35,12 @@ from scripts.sweep.shrink import NAMES
 FLOORS = {
     "loss": 189,
     "norm": 189,
-    "mlp": 127,
-    "experts": 57,
+    "mlp": 135,
+    "experts": 60,
     "rope": 134,
-    "right": 82,
-    "left": 56,
-    "packed": 57,
+    "right": 157,
+    "left": 149,
+    "packed": 147,
 }  # with the newest transformers
 APPLY_SECONDS = 2.0
 WORKER_SECONDS = 300
@@ -112,7 +112,7 @@ def main() -> int:
     results = []
     for result in sweep(arguments.types or NAMES, arguments.jobs):
         print(
-            f"{result.model_type:<28}{result.status:<10}{result.detail or ' '.join(result.fused + result.uneven)}",
+            f"{result.model_type:<39} {result.status:<10}{result.detail or ' '.join(result.fused + result.uneven)}",
             result.whole,
             result.dense,
             flush=True,

@@ -194,7 +194,7 @@ def _check_other_class(name: str, model: Any) -> Result:
     for kind, right in wanted.items():
         liger_dist.apply(model)
         if fault := _check_uneven(model, "lean", kind, right, result) if kind else _check_steps(model, {None: right}):
-            return Result(name, "differs", f"{fault}, on a {kind or 'full'} batch")
+            return Result(name, "differs", f"{fault}, on a {kind} batch" if kind else fault)
     return result
 
 

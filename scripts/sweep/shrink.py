@@ -52,6 +52,7 @@ _EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok":
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": _EXPERTS,
+    "distilbert": {"dim": 64, "hidden_dim": 96},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "n_recurrent_loops": 1}
     | {"initializer_range": 1.0},  # its scales are in this unit, and `randomise` would make scores too large for fp32
     "dots1": _EXPERTS,
@@ -63,6 +64,7 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "longcat_flash": {"head_dim": 16},
     "mamba2": {"num_heads": 8},
     "ministral": {"head_dim": 16},
+    "mobilebert": {"intra_bottleneck_size": 32},  # it has no norms, so wide layers make its states too large for fp32
     "nemotron": {"num_key_value_heads": 2},
     "reformer": {"axial_pos_embds_dim": (32, 32), "axial_pos_shape": (4, 6), "attn_layers": ["local"] * 2}
     | {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},  # it seeds its dropout from the clock
@@ -137,6 +139,8 @@ def tiny_model(name: str, **overrides: Any) -> nn.Module:
     """A tiny model of one of the `NAMES`, in training mode, on which stock takes a step. Raises if there is none."""
     (model_type, _, end), errors = name.partition("/"), []
     from_config = CLASSES[end][0].from_config
+    if end == "classifier" and vars(AutoConfig.for_model(model_type)).get("is_decoder") is False:
+        overrides = {"is_decoder": False} | overrides  # or the first token, which is pooled, would see only itself
     for make_config in tiny_configs(model_type, **overrides):
         try:
             with torch.device("meta"):
