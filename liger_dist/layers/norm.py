@@ -181,10 +181,11 @@ class FusedNorm(FusedModule):
         return replace(self.formula, dtype=dtype, bias_first=self.bias_first(parameters, width))
 
     def bias_first(self, parameters: list[Tensor], width: int) -> bool:
+        return len(parameters) == 2 and isolated(self._try_order, parameters[0].dtype, width)
+
+    def _try_order(self, dtype: torch.dtype, width: int) -> bool:
         """Stock is asked on the CPU, since a GPU's one thread for backward may be waiting for the answer."""
-        if len(parameters) != 2:
-            return False
-        ones = partial(torch.ones, dtype=parameters[0].dtype, device="cpu", requires_grad=True)
+        ones = partial(torch.ones, dtype=dtype, device="cpu", requires_grad=True)
         weight, bias = ones(width), ones(width)
         bias_is_done: list[bool] = []
         weight.register_post_accumulate_grad_hook(lambda _: bias_is_done.append(bias.grad is not None))
@@ -213,7 +214,7 @@ def norm_of(module: nn.Module, planning: Planning, width: int, keeps_type: bool 
         if found is None or found.dtype != x.dtype:
             raise Declined("its last norm widens the stream's type")
     settings = formula.eps, formula.offset, formula.kind == "layer", formula.cast == "before"
-    return Norm(weight, bias, settings, x is not None and isolated(patch.bias_first, present, width))
+    return Norm(weight, bias, settings, x is not None and patch.bias_first(present, width))
 
 
 def may_be_norm(module: nn.Module) -> bool:

@@ -1,7 +1,5 @@
 """Experts that each get a copy of every token, as Llama 4's do."""
 
-import copy
-
 import pytest
 import torch
 
@@ -35,8 +33,8 @@ def test_lora_on_their_weights(level):
 
 @pytest.mark.parametrize("share", [0.0, 0.3, 1.0])
 def test_rows_of_zeros_have_stocks_value_and_gradient(share, device):
-    _, fused, _ = pair("llama4_text", None, device, **LLAMA4)
-    exact = copy.deepcopy(tiny("llama4_text", **LLAMA4).get_submodule(PLACE)).double().to(device)
+    stock, fused, _ = pair("llama4_text", None, device, **LLAMA4)
+    exact = stock.get_submodule(PLACE).double()
     torch.manual_seed(0)
     x, cotangent = (torch.randn(28, 32) * (torch.rand(28, 1) < share)).to(device), torch.randn(28, 32).to(device)
 
