@@ -6,6 +6,7 @@ from itertools import chain
 from operator import attrgetter, is_not, itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from liger_dist._internals import Private
@@ -128,9 +129,30 @@ def forward_slot(module: nn.Module) -> str:
     return PARKED[0] if getattr(outer, "__module__", None) == "accelerate.hooks" else "forward"
 
 
+def execution_device(module: nn.Module) -> torch.device | None:
+    """Where a `device_map` runs this module. None if it has no hook that says so."""
+    device = getattr(vars(module).get("_hf_hook"), "execution_device", None)
+    return None if device is None else torch.device(device)
+
+
+def modules_on(device: torch.device | None, root: nn.Module, outer: torch.device | None = None) -> Iterator[nn.Module]:
+    """Those that run on `device`, or all for None. One with no hook, such as an adapter, runs where its parent does."""
+    own = execution_device(root) or outer
+    if device in (None, own):
+        yield root
+    for child in root.children():
+        yield from modules_on(device, child, own)
+
+
 def only_moved(module: nn.Module) -> bool:
     """Whether Accelerate's hook, if there is one, does no more than move tensors."""
-    return type(vars(module).get("_hf_hook")).__name__ in ("NoneType", "AlignDevicesHook")
+    hook = vars(module).get("_hf_hook")
+    return hook is None or (type(hook).__name__ == "AlignDevicesHook" and not hook.no_grad)
+
+
+def only_moves_inputs(module: nn.Module) -> bool:
+    """Whether it also leaves the weights where they are. Then it does nothing to inputs that are on their device."""
+    return only_moved(module) and not getattr(vars(module).get("_hf_hook"), "offload", False)
 
 
 def only_autocasts(module: nn.Module, forward: Any) -> bool:

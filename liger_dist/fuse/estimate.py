@@ -27,13 +27,13 @@ def planned_outline(
     """
     copy = clone_with(model, {}, training=True)
     apply(copy, config, activations="keep", strict=False)
-    if not stacks_of(copy):
+    if not (stacks := stacks_of(copy)):
         raise ValueError(f"no layers were found in {type(model).__name__}, so there is nothing to plan")
     weights = weights_of(copy)
     for own in weights.values() if mixed else ():
         own.update({name: weight._replace(used=dtype) for name, weight in own.items()})
     _pack(copy, weights)
-    return outline_of(copy, ModuleReader(weights, Precision(dtype, None, gpu, gpu)))
+    return outline_of(copy, stacks.values(), ModuleReader(weights, Precision(dtype, None, gpu, gpu)))
 
 
 def four_bit_settings(config: ModelConfig) -> dict[str, Any] | None:

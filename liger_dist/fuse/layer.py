@@ -32,7 +32,7 @@ from liger_dist.ops._sink import add_embedding_by_rows
 from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Fusion, Patch, patch_of
 from liger_dist.patches.strict import is_enforced
-from liger_dist.planner.fit import Fit
+from liger_dist.planner.devices import FitByDevice
 from liger_dist.probe.stacks import can_recompute, checkpoints_in_forward
 from liger_dist.report import Declined, LayerSummary, note, record_layer, record_own_code
 from liger_dist.state.guard import Guard
@@ -50,7 +50,7 @@ class LayerPatch(Patch):
     is_first = False  # of its stack
     is_unit = False  # of ZeRO-3
 
-    def __init__(self, layer: nn.Module, alike: int, fit: Fit | None) -> None:
+    def __init__(self, layer: nn.Module, alike: int, fit: FitByDevice | None) -> None:
         super().__init__(layer)
         self.alike, self.fit, self.recomputable = alike, fit, can_recompute(layer)
 
@@ -126,21 +126,21 @@ class LayerPatch(Patch):
         if mask is not None and isinstance(trunk := mask.layout.rules, Layers):
             guard = trunk.enter(self, call, hidden)
         if mask is not None and not mask.layout.is_uniform:
-            mask = (call := call.changed(mask.layout.resolved)).mask
+            mask = (call := call.changed(partial(mask.layout.resolved, hidden.device))).mask
         guard, form = guard or self.guard(), call.form(hidden)
         if mask is not None and form.drops_padding:
             with_rows = mask.layout.with_rows[self.name]
             if isinstance(trunk, Layers):
                 trunk.check_form(self, guard, form)
         elif mask is not None and self._needs_dense_mask(guard, form, mask):
-            call, mask = call.with_dense_mask(), None
+            call, mask = call.with_dense_mask(hidden.device), None
             form = call.form(hidden)
         key = form, with_rows, fused, self.is_unit, self.fusion.named_kernels
         plan, call.weights = current_plan(guard, key, self._plan, form, hidden, with_rows, fused)
         call.modules = [*map(operator.call, guard.references)]
         if mask is not None and form.drops_padding:
             if plan.needs_rows:
-                call.with_rows = call.with_dense_mask()
+                call.with_rows = call.with_dense_mask(hidden.device)
                 call.with_rows.weights, call.with_rows.values = (
                     call.weights,
                     (*map(mask.layout.deferred, call.with_rows.values),),
@@ -208,7 +208,7 @@ class LayerPatch(Patch):
             return function(*args, **kwargs)
 
     def _at_level(self, plan: Plan, call: LayerCall, hidden: Tensor) -> Any:
-        config, fit = self.fusion.config, self.fit
+        config, fit = self.fusion.config, None if self.fit is None else self.fit.of(self.module)
         level = config.activations
         if level in RECOMPUTING and (obstacle := self._recompute_obstacle(call)):
             level = self._lower(level, *obstacle)

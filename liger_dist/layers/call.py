@@ -102,9 +102,9 @@ class LayerCall:
         surroundings = F.scaled_dot_product_attention, torch.backends.cuda.flash_sdp_enabled(), needs_order()
         return CallForm(self.keywords, kinds, x.dtype, x.device, width, autocast_dtype(x), drops, surroundings)
 
-    def with_dense_mask(self) -> "LayerCall":
+    def with_dense_mask(self, device: torch.device) -> "LayerCall":
         """With the arguments that stock would have passed."""
-        return self.changed(lambda value: value.dense if type(value) is Mask else value)
+        return self.changed(lambda value: value.dense_on(device) if type(value) is Mask else value)
 
     def changed(self, change: Callable[[Any], object]) -> "LayerCall":
         return LayerCall(self.forward, (*map(change, self.values),), self.keywords)

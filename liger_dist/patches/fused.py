@@ -8,13 +8,13 @@ from torch import nn
 
 from liger_dist._home import home
 from liger_dist._internals.engines import known_to_zero3
-from liger_dist._internals.modules import any_hook, foreign_hook, only_moved
+from liger_dist._internals.modules import any_hook, foreign_hook, forward_slot, only_moved, only_moves_inputs
 from liger_dist.config import Config
 from liger_dist.engines.zero3 import children_muted
 from liger_dist.memory.cost import Part, Precision
 from liger_dist.memory.pending import expect_recompute
 from liger_dist.patches.modes import mode_obstacle
-from liger_dist.patches.patch import Fusion, Patch, is_stock, own_forward, patch_of, patches
+from liger_dist.patches.patch import Fusion, Patch, is_bound_stock, is_stock, own_forward, patch_of, patches
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard, outcome_of
 
@@ -132,12 +132,18 @@ class FusedModule(Patch):
 
 
 def check_bypass(module: nn.Module) -> None:
-    """Raises `Declined` unless a call of `module` runs its class's forward, or a patch that equals it, and no more."""
+    """Raises `Declined` unless a call of `module` runs its class's forward, or a patch that equals it, and no more.
+
+    The hook of a `device_map` does not count: a block runs only on an input that is on the device of its weights.
+    """
     if hook := any_hook(module):
         raise _hooked(module, hook)
-    kind, forward = type(module), module.__dict__.get("forward")
+    if not only_moves_inputs(module):
+        raise Declined(f"Accelerate offloads a {type(module).__name__}, or has another hook on it", "undo that")
+    kind, forward = type(module), module.__dict__.get(forward_slot(module))
     patched = kind in (nn.Dropout, nn.Identity) and home(kind.forward) != kind.__module__  # no probe looks at these
-    if patched or forward not in (None, *(patch.entry for patch in patches(module) if not patch.wraps_anything)):
+    ours = (patch.entry for patch in patches(module) if not patch.wraps_anything)
+    if patched or not (forward in (None, *ours) or is_bound_stock(module, forward)):
         raise _replaced(module)
 
 

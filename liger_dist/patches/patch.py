@@ -234,7 +234,7 @@ class Patch:
     def _take(self, place: str) -> None:
         state = vars(self.module)
         if (found := state.get(place)) != self.entry:  # which another thread may have put there just now
-            self.previous, state[place] = None if _is_bound_stock(self.module, found) else found, self.entry
+            self.previous, state[place] = None if is_bound_stock(self.module, found) else found, self.entry
 
     def note(self, what: str, reason: str, remedy: str, *, aloud: bool = True) -> None:
         """It is withdrawn when a training call does not make it again."""
@@ -336,14 +336,14 @@ class _Unbound:
         return inspect.signature(self._class.forward)
 
 
-def _is_bound_stock(module: nn.Module, forward: Any) -> bool:
+def is_bound_stock(module: nn.Module, forward: Any) -> bool:
     """Whether `forward` is the class's own, bound to `module`."""
     return inspect.ismethod(forward) and forward.__func__ is type(module).forward and forward.__self__ is module
 
 
 def is_stock(module: nn.Module, forward: Any, fusion: Fusion) -> bool:
     """Whether nobody chose `forward`: it is the class's, or a hub kernel that transformers has put there unasked."""
-    if forward is None or _is_bound_stock(module, forward):
+    if forward is None or is_bound_stock(module, forward):
         return True
     return _is_borrowed(forward) and runs_default_kernel(module, fusion.named_kernels)
 

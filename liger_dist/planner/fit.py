@@ -3,6 +3,7 @@
 import math
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -13,10 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from liger_dist._internals.modules import modules_on
 from liger_dist._internals.parallel import ulysses
 from liger_dist.config import parse_bytes
 from liger_dist.engines.engine import Engine, Optimizer
-from liger_dist.engines.live import LiveEngine, watch_engines, weights_of
+from liger_dist.engines.live import LiveEngine, weights_of
 from liger_dist.head.call import thread
 from liger_dist.layers.call import LayerCall
 from liger_dist.memory.cost import BatchShape, Precision
@@ -59,12 +61,14 @@ class _Run:
 
 
 class Fit:
-    """The calls of all threads share the device, and so the budget."""
+    """For the part of a model that runs on one `device` of a `device_map`, or with None for the whole of it.
 
-    def __init__(self, model: nn.Module | None, fusion: Fusion) -> None:
-        watch_engines()
-        self.model: Any = weakref.ref(model) if model is not None else lambda: None
-        self.fusion, self._planning = fusion, threading.RLock()
+    The calls of all threads share the device, and so the budget.
+    """
+
+    def __init__(self, model: Callable[[], nn.Module | None], fusion: Fusion, device: torch.device | None) -> None:
+        self.model, self.fusion, self._planning = model, fusion, threading.RLock()
+        self._device, self._where = device, "" if device is None else f" on {device}"
         self._survey: _Survey | None = None
         self._runs: list[_Run] = []  # that wait for their backward
         self._thread = threading.local()  # its `running` calls by stack, and its `latest`
@@ -72,19 +76,11 @@ class Fit:
         self._slowest: dict[int, tuple[int, ...]] = {}
         self._agreements: dict[int, Agreement] = {}  # by stack. They outlast a survey, which one rank may renew alone.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fit, (None, self.fusion)  # a copy of the model has its own surroundings
-
-    def enter(self, model: nn.Module) -> None:
-        """`model` is called. It is the one to plan for if this is a copy, or if what was round it is gone."""
-        if self.model() is None:
-            self.model, self._survey = weakref.ref(model), None
-
     def level(self, layer: nn.Module, hidden: Tensor, call: LayerCall, with_rows: bool, may_recompute: bool) -> str:
         """`with_rows` says whether attention has the padding put back."""
         with self._planning:
-            if self._survey is None and self.model() is not None:
-                self._survey = _Survey(self.model(), self.fusion, hidden)
+            if self._survey is None:
+                self._renew_survey(hidden)
             if self._survey is None or layer not in self._survey.places:  # a wrapper passes for the layer, say
                 return "mlp"
             stack, position = self._survey.places[layer]
@@ -113,14 +109,18 @@ class Fit:
             run.levels = agreement.agreed(run.levels, device)
         return output
 
+    def _renew_survey(self, hidden: Tensor) -> None:
+        if (model := self.model()) is not None:
+            self._survey = _Survey(model, self.fusion, hidden, self._device)
+
     def _plan(self, stack: int, hidden: Tensor, given: LayerCall, with_rows: bool, may_recompute: bool) -> _Run:
         held = [run for run in self._runs if run.waiting()]
         assert self._survey is not None
         if not held and any(run.call.stack == self._survey.outline.main for run in self._runs):
             self._expected = [run.call for run in self._runs]
         self._runs = held
-        if not held and self.model() is not None and self._survey.outdated(hidden):
-            self._survey = _Survey(self.model(), self.fusion, hidden)
+        if not held and self._survey.outdated(hidden):
+            self._renew_survey(hidden)
         survey = self._survey
         masked = any(isinstance(value, Tensor) and value.ndim == 4 and value.shape[-1] > 1 for value in given.values)
         rows = len(hidden) if hidden.ndim > 2 else 1
@@ -145,7 +145,8 @@ class Fit:
             if levels := self._choose(call, allowed, beside):
                 note(self.fusion.report, _NO_OPTIMIZER)
             else:
-                survey = self._survey = _Survey(self.model(), self.fusion, hidden)
+                self._renew_survey(hidden)
+                survey = self._survey
         if stack not in self._agreements:
             self._agreements[stack] = Agreement([layer for layer, place in survey.places.items() if place[0] == stack])
         levels = self._agreements[stack].agreed(levels, hidden.device)
@@ -190,7 +191,7 @@ class Fit:
             self._slowest[call.stack] = tuple(map(max, reach, said or reach))
             name, (rows, length, *_) = self._survey.names[call.stack], call.batch
             say(
-                f"liger-dist: fit runs {name} at {summary(levels)} for {rows} x {length} tokens, "
+                f"liger-dist: fit runs {name}{self._where} at {summary(levels)} for {rows} x {length} tokens, "
                 f"and expects a peak of {size(peak)} with a budget of {size(self._survey.budget)}"
             )
 
@@ -215,8 +216,8 @@ class Fit:
             else "but no shorter batch: shard over more ranks, offload the optimizer, or train adapters"
         )
         return (
-            f'activations="fit" is {size(needed - survey.budget)} short for {rows} x {length} tokens: the least is '
-            f"{size(needed)}, in the {worst.name} phase (weights {size(worst.weights)}, "
+            f'activations="fit" is {size(needed - survey.budget)} short{self._where} for {rows} x {length} tokens: '
+            f"the least is {size(needed)}, in the {worst.name} phase (weights {size(worst.weights)}, "
             f"optimizer {size(worst.optimizer)}, gradients {size(worst.gradients)}, already held {size(beside)}), "
             f'and the budget is {size(survey.budget)}. A "memory_budget" of {needed} bytes would do, {remedy}'
         )
@@ -225,12 +226,18 @@ class Fit:
 class _Survey:
     """The model and its engine as they are now, and the plans that have been made for them."""
 
-    def __init__(self, model: nn.Module, fusion: Fusion, hidden: Tensor) -> None:
+    def __init__(self, model: nn.Module, fusion: Fusion, hidden: Tensor, device: torch.device | None) -> None:
         self.config, self._report, self.live = fusion.config, fusion.report, LiveEngine(model, hidden.device)
+        self._device = device
         self._state = self._read_state(hidden)
         self.refused = False  # the remedy may be another optimizer or engine, which the next call must look for
         precision = Precision(hidden.dtype, autocast_dtype(hidden), hidden.is_cuda, on_triton(hidden))
-        self.outline = outline_of(model, ModuleReader(weights_of(self.live.root() or model), precision))
+        weights, stacks = weights_of(self.live.root() or model), stacks_of(model)
+        if device is not None:
+            here = set(modules_on(device, model))
+            weights = defaultdict(dict, {module: own for module, own in weights.items() if module in here})
+            stacks = {name: own for name, stack in stacks.items() if (own := [it for it in stack if it in here])}
+        self.outline = outline_of(model, stacks.values(), ModuleReader(weights, precision))
         if self.outline.head is not None and _builds_logits():
             self.outline = replace(self.outline, head=replace(self.outline.head, fused=False))
         self.footprint = self.live.engine.footprint(self.outline.parameters)
@@ -240,7 +247,6 @@ class _Survey:
             withdraw(fusion.report, _NO_ENGINE)
         if self.live.knows_optimizer:
             withdraw(fusion.report, _NO_OPTIMIZER)
-        stacks = stacks_of(model)
         self.names = list(stacks)
         self.places = weakref.WeakKeyDictionary(
             {layer: (i, j) for i, stack in enumerate(stacks.values()) for j, layer in enumerate(stack)}
@@ -272,7 +278,9 @@ class _Survey:
 
     def _read_state(self, hidden: Tensor) -> tuple[Any, ...]:
         losses = [name for name, part in self._report.fused.items() if part == "loss"], _builds_logits()
-        return hidden.dtype, hidden.device, autocast_dtype(hidden), losses, self.live.fingerprint()
+        root = self.live.root()
+        here = None if self._device is None or root is None else [*map(id, modules_on(self._device, root))]
+        return hidden.dtype, hidden.device, autocast_dtype(hidden), losses, here, self.live.fingerprint()
 
     def _plan(
         self, call: StackCall, later: tuple[StackCall, ...], allowed: tuple[str, ...], room: int

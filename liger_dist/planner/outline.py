@@ -1,6 +1,6 @@
 """Read a model, live or on `meta`, into the outline that the memory arithmetic takes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,11 +22,12 @@ from liger_dist.memory.cost import Layer, Part, Precision
 from liger_dist.patches.patch import patch_of, patches
 from liger_dist.planner.estimate import Outline, OutputLayer
 from liger_dist.planner.foreign import ModuleReader
-from liger_dist.probe.stacks import can_recompute, stacks_of
+from liger_dist.probe.stacks import can_recompute
 from liger_dist.report import Declined
 
 
-def outline_of(model: nn.Module, reader: ModuleReader) -> Outline:
+def outline_of(model: nn.Module, layers: Iterable[list[nn.Module]], reader: ModuleReader) -> Outline:
+    """Of these stacks of `layers`, and of whatever else in `model` has weights that `reader` knows."""
     configs: dict[nn.Module, Any] = {}
     for module in model.modules():
         if hasattr(type(module), "config_class"):  # an inner model comes later, and has the last word
@@ -40,7 +41,7 @@ def outline_of(model: nn.Module, reader: ModuleReader) -> Outline:
         layer = Layer(parts, stream, *_counts(reader.within(module)), can_recompute(module))
         return distinct.setdefault(layer, layer)
 
-    modules = list(stacks_of(model).values())
+    modules = list(layers)
     stacks = tuple(tuple(map(read, stack)) for stack in modules)
     main = max(range(len(stacks)), key=lambda index: (sum(layer.elements for layer in stacks[index]), index))
     tables = [w for module in model.modules() if isinstance(module, nn.Embedding) for w in reader.within(module)]

@@ -97,10 +97,10 @@ class TokenLayout:
                 mask.documents = None
         self.is_uniform = not self.without_cache and all(mask.documents is not None for mask in self.masks)
 
-    def resolved(self, value: object) -> object:
-        """What a layer gets in place of this argument, before any padding is dropped."""
+    def resolved(self, device: torch.device, value: object) -> object:
+        """What a layer on `device` gets in place of this argument, before any padding is dropped."""
         if isinstance(value, Mask) and value.documents is None:
-            return value.dense
+            return value.dense_on(device)
         return None if self.without_cache and is_cache(type(value)) else value
 
     def _read(self, needed: Tensor | None) -> tuple[list[Flags], Flags | None, list[Flags | None]]:

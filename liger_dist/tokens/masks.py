@@ -91,6 +91,10 @@ class Mask(Whole):
         """Stock's own, built once for all layers."""
         return self._build(**self._arguments)
 
+    def dense_on(self, device: torch.device) -> Any:
+        """The hook of a `device_map` would have moved that, and has found no tensor here."""
+        return self.dense.to(device) if isinstance(self.dense, Tensor) else self.dense
+
     @cached_property
     def real(self) -> Tensor | None:
         """(1, kept): false at the `silent` positions. None if there are none."""

@@ -37,7 +37,8 @@ LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers"
 
 
 def fit_of(model):
-    return next(s for module in model.modules() for s in patches(module) if isinstance(s, LayerPatch)).fit
+    patch = next(s for module in model.modules() for s in patches(module) if isinstance(s, LayerPatch))
+    return patch.fit.of(patch.module)
 
 
 def llama_config(sizes):

@@ -1,0 +1,33 @@
+"""Under a `device_map` each device has a budget of its own, which `fit` plans for the modules that run there."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from liger_dist._internals.modules import execution_device
+from liger_dist.engines.live import watch_engines
+from liger_dist.patches.patch import Fusion
+from liger_dist.planner.fit import Fit
+
+
+class FitByDevice:
+    """A `Fit` for each device that has layers. A model without a `device_map` has one, whose device is None."""
+
+    def __init__(self, model: nn.Module | None, fusion: Fusion) -> None:
+        watch_engines()
+        self._model: Callable[[], nn.Module | None] = (lambda: None) if model is None else weakref.ref(model)
+        self._fusion, self._fits = fusion, dict[torch.device | None, Fit]()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FitByDevice, (None, self._fusion)  # a copy of the model has its own surroundings
+
+    def enter(self, model: nn.Module) -> None:
+        """`model` is called. It is the one to plan for if this is a copy, or if what was round it is gone."""
+        if self._model() is None:
+            self._model, self._fits = weakref.ref(model), {}
+
+    def of(self, layer: nn.Module) -> Fit:
+        device = execution_device(layer)
+        return self._fits.get(device) or self._fits.setdefault(device, Fit(self._model, self._fusion, device))
