@@ -10,7 +10,13 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 import liger_dist
 from benchmarks.batches import Batch
@@ -21,6 +27,9 @@ _KEYS += ("head_dim", "vocab_size", "tie_word_embeddings")  # type: ignore[assig
 _GEMMA_4 = {"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0}
 _GEMMA_4_LAYERS = {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7}
 _NEMOTRON_H = {"layers_block_type": ["mamba", "mlp", "mamba", "moe", "attention", "mlp"]}
+_SECTIONS = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
+_TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}
+_QWEN3_VL = {"rope_parameters": _SECTIONS, "vision_config": _TOWER | {"deepstack_visual_indexes": [5, 11, 17]}}
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Llama 3.2 1B": ("llama", (2048, 8192, 16, 32, 8, 64, 128256, True), {}),
     "Llama 3 8B": ("llama", (4096, 14336, 32, 32, 8, 128, 128256, False), {}),
@@ -39,6 +48,8 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "A Llama of Ministral 3 3B's sizes": ("llama", (3072, 9216, 26, 32, 8, 128, 131072, True), {}),
     "GLM-4.7-Flash, 4 layers": ("glm4_moe_lite", (2048, 10240, 4, 20, 20, 64, 154880, False), {}),
     "Nemotron-H, 6 layers": ("nemotron_h", (4096, 21504, 6, 32, 8, 128, 131072, False), _NEMOTRON_H),
+    "A 1B reward model": ("llama", (2048, 8192, 16, 32, 8, 64, 128256, False), {"num_labels": 1, "pad_token_id": 0}),
+    "Qwen3-VL 2B": ("qwen3_vl", (2048, 6144, 28, 16, 8, 128, 151936, True), _QWEN3_VL),
 }
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
@@ -46,13 +57,17 @@ LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 def build(name: str, weights_of: Any = None, dtype: torch.dtype = torch.bfloat16, loaded: bool = False) -> Any:
     """On the GPU. Variants share the parameters of `weights_of`, so that they can take turns on one card."""
     kind, sizes, others = SHAPES[name]
-    settings = dict(zip(_KEYS, sizes, strict=True)) | others
-    config = AutoConfig.for_model(kind, **settings, use_cache=False, max_position_embeddings=2**17)
+    settings = dict(zip(_KEYS, sizes, strict=True)) | others | {"use_cache": False, "max_position_embeddings": 2**17}
+    auto: Any = AutoModelForSequenceClassification if "num_labels" in settings else AutoModelForCausalLM
+    if tower := settings.pop("vision_config", None):
+        auto, tied = AutoModelForImageTextToText, settings["tie_word_embeddings"]
+        settings = {"text_config": settings, "vision_config": tower, "tie_word_embeddings": tied}
+    config = AutoConfig.for_model(kind, **settings)
     if loaded:
-        model = AutoModelForCausalLM.from_pretrained(weights_of.saved.name, dtype=dtype).eval()
+        model = auto.from_pretrained(weights_of.saved.name, dtype=dtype).eval()
     else:
         with torch.device("cuda" if weights_of is None else "meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+            model = auto.from_config(config, dtype=dtype)
     if weights_of is not None:
         for own, shared in zip(model.modules(), weights_of.modules(), strict=True):
             own._parameters.update(shared._parameters)

@@ -1,4 +1,4 @@
-"""The models that people tune today: hybrids, shared keys and latent attention, on padded rows and with LoRA.
+"""The models that people tune today: hybrids, shared keys, latent attention, rewards and images, padded and with LoRA.
 
 Liger's figures for Qwen3.5 count only with flash-linear-attention installed.
 
@@ -27,6 +27,8 @@ WORKS = [
     Work("A Llama of Ministral 3 3B's sizes", 4, 2048, (FULL,), (), kind="LoRA"),  # which may be 5% faster
     Work("GLM-4.7-Flash, 4 layers", 4, 2048, *_AS_FAST_WHEN_PADDED),
     Work("Nemotron-H, 6 layers", 4, 2048, *_AS_FAST_WHEN_PADDED),
+    Work("A 1B reward model", 4, 2048, *_AS_FAST_WHEN_PADDED, kind="LoRA"),
+    Work("Qwen3-VL 2B", 4, 2048, (OURS, LIGER), ((OURS, LIGER, 3.0, None),), repeats=5, kind="LoRA"),
     Work("Llama 3.2 1B", 1, 1024, (FULL, "Liger"), (), repeats=15, kind="LoRA"),
 ]
 run = partial(run_works, WORKS)

@@ -14,7 +14,7 @@ import torch
 from benchmarks.batches import Batch, batches
 from benchmarks.models import adapted, build, prepare, save
 from benchmarks.timing import peak_bytes, rounds, show
-from liger_dist.config import LEVELS
+from liger_dist.config import LEVELS, Config
 from liger_dist.fuse.estimate import predicted_peak
 
 GIB = 2**30
@@ -46,7 +46,7 @@ class Step:
         if work.kind == "LoRA" and "floor" not in words:
             self.model = adapted(self.model, words)
         self._run, self._optimizer = prepare(variant, self.model), optimizer or _optimizer(self.model)
-        made = batches(words, work.rows, work.length, base.config.vocab_size)
+        made = batches(words, work.rows, work.length, base)
         self.batches: list[tuple[Batch, int]] = list(islice(made, work.repeats + 2))
         self._next: Iterator[tuple[Batch, int]] = iter(self.batches)
 
@@ -89,7 +89,10 @@ def measure(work: Work, quick: bool) -> list[dict[str, Any]]:
         row = {"work": str(work), "variant": variant, "tokens": tokens, "ms": tokens / speed}
         row["GiB"] = peak_bytes(lambda: step(batch)) / GIB  # noqa: B023
         row["GiB in all"] = torch.cuda.max_memory_allocated() / GIB
-        if (level := variant.removesuffix(" + from_pretrained")) in LEVELS and not work.kind:
+        level = variant.removesuffix(" + from_pretrained").replace("default", Config().activations)
+        if level in LEVELS and work.kind in ("", "LoRA"):
+            held = sum(it.nbytes * (1 + 2 * it.requires_grad) for it in step.model.parameters())
+            row["GiB alone"] = row["GiB"] + held / GIB  # without the other variants' adapters and batches
             row["planned"] = predicted_peak(step.model, work.rows, work.length, level) / GIB
         rows.append(row)
     return rows
