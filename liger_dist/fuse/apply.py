@@ -35,7 +35,7 @@ from liger_dist.patches.patch import (
     uninstall,
 )
 from liger_dist.patches.strict import refusal
-from liger_dist.planner.devices import FitByDevice
+from liger_dist.planner.fit import Fit
 from liger_dist.probe.stacks import layers
 from liger_dist.report import Report, announce, note, record_layer
 
@@ -166,7 +166,7 @@ def _fuse_layers(model: nn.Module, fusion: Fusion) -> None:
         note(report, f"In this model {reason}; {remedy}.", aloud=False)
         if level != "lean":
             fusion.skip("", "activations", reason, remedy)
-    fit, classes = FitByDevice(model, fusion) if level == "fit" else None, Counter(map(type, found))
+    fit, classes = Fit(model, fusion) if level == "fit" else None, Counter(map(type, found))
     installed = [LayerPatch(layer, classes[type(layer)], fit).install(fusion, name) for layer, name in found.items()]
     for patch in installed:
         patch.is_first = patch.name.rpartition(".")[2] == "0"

@@ -32,7 +32,7 @@ from liger_dist.ops._sink import add_embedding_by_rows
 from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Fusion, Patch, patch_of
 from liger_dist.patches.strict import is_enforced
-from liger_dist.planner.devices import FitByDevice
+from liger_dist.planner.fit import Fit
 from liger_dist.probe.stacks import can_recompute, checkpoints_in_forward
 from liger_dist.report import Declined, LayerSummary, note, record_layer, record_own_code
 from liger_dist.state.guard import Guard
@@ -50,7 +50,7 @@ class LayerPatch(Patch):
     is_first = False  # of its stack
     is_unit = False  # of ZeRO-3
 
-    def __init__(self, layer: nn.Module, alike: int, fit: FitByDevice | None) -> None:
+    def __init__(self, layer: nn.Module, alike: int, fit: Fit | None) -> None:
         super().__init__(layer)
         self.alike, self.fit, self.recomputable = alike, fit, can_recompute(layer)
 
