@@ -135,10 +135,10 @@ def execution_device(module: nn.Module) -> torch.device | None:
     return None if device is None else torch.device(device)
 
 
-def modules_on(device: torch.device | None, root: nn.Module, outer: torch.device | None = None) -> Iterator[nn.Module]:
-    """Those that run on `device`, or all for None. One with no hook, such as an adapter, runs where its parent does."""
+def modules_on(device: torch.device, root: nn.Module, outer: torch.device | None = None) -> Iterator[nn.Module]:
+    """Those that run on `device`. One with no hook, such as an adapter, runs where its parent does."""
     own = execution_device(root) or outer
-    if device in (None, own):
+    if own == device:
         yield root
     for child in root.children():
         yield from modules_on(device, child, own)
