@@ -4,21 +4,38 @@ The scores are summed over pieces of the head, and each program computes one par
 of any size fits. Backward has one kernel for the queries and one for the keys and values, and needs no atomics.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from liger_dist_kernels.dropout import dropped
+from liger_dist_kernels.card import generation
+from liger_dist_kernels.dropout import Seed, dropped, parts, whole_seed
 from liger_dist_kernels.numerics import dot, lowest, narrow, store, tanh
-from liger_dist_kernels.runtime import cdiv, has_wide_tiles, launch, next_power_of_2
+from liger_dist_kernels.runtime import INTERPRETED, cdiv, has_wide_tiles, launch, next_power_of_2
 
 # The table of `KeyRanges`, the scale, the softcap, and the dropout's threshold and seed.
-Settings = tuple[Tensor, float, float | None, int, int]
+Settings = tuple[Tensor, float, float | None, int, Seed]
 
-_BLOCK = 64  # tokens of a program. These settings have not been tuned.
+
+class _Tiles(NamedTuple):
+    BLOCK: int  # tokens of a program
+    STEP: int  # tokens of the other side
+    PIECE: int
+    PART: int
+    num_warps: int
+    num_stages: int
+
+
+# By the largest head: for forward, the queries' gradient and the keys'. They won on an H100, in bf16, with 4 documents
+# of 2048 tokens.
+_ON_HOPPER = {
+    128: (_Tiles(128, 64, 128, 128, 8, 3), _Tiles(128, 64, 128, 128, 8, 3), _Tiles(64, 64, 128, 128, 4, 2)),
+    256: (_Tiles(128, 64, 256, 256, 8, 2), _Tiles(64, 32, 256, 256, 4, 2), _Tiles(64, 32, 256, 256, 4, 2)),
+    512: (_Tiles(128, 64, 512, 256, 8, 1), _Tiles(64, 128, 64, 512, 8, 3), _Tiles(64, 128, 64, 512, 8, 3)),
+}
 
 
 @triton.jit
@@ -80,6 +97,7 @@ def _forward(
     scale: tl.tensor,
     softcap: tl.tensor,
     seed: tl.int64,
+    device_seed: tl.tensor,
     HEADS: tl.constexpr,
     SHARED: tl.constexpr,
     SIZE: tl.constexpr,
@@ -103,7 +121,7 @@ def _forward(
         weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
         top, total = new_top, total * shrink + tl.sum(weights, 1)
         if THRESHOLD > 0:
-            weights *= _dropout_factors(query, key, head, seed, HEADS, THRESHOLD)
+            weights *= _dropout_factors(query, key, head, whole_seed(seed, device_seed), HEADS, THRESHOLD)
         values = _tile(v + shared, stride, key, feature, key < end, SIZE)
         result = dot(narrow(weights, values.dtype), values, result * shrink[:, None])
     total = tl.where(live, total, 1.0)
@@ -128,6 +146,7 @@ def _backward_queries(
     scale: tl.tensor,
     softcap: tl.tensor,
     seed: tl.int64,
+    device_seed: tl.tensor,
     HEADS: tl.constexpr,
     SHARED: tl.constexpr,
     SIZE: tl.constexpr,
@@ -157,7 +176,7 @@ def _backward_queries(
         weights = tl.exp(tl.where((key >= starts) & (key < ends), scores - log_total[:, None], -float("inf")))
         of_weights = _products(grads, (v + shared, stride, key, key < end), SIZE, PIECE)
         if THRESHOLD > 0:
-            of_weights *= _dropout_factors(query, key, head, seed, HEADS, THRESHOLD)
+            of_weights *= _dropout_factors(query, key, head, whole_seed(seed, device_seed), HEADS, THRESHOLD)
         keys = _tile(k + shared, stride, key, feature, key < end, SIZE)
         result = dot(narrow(weights * (of_weights - own[:, None]) * slope, keys.dtype), keys, result)
     store(
@@ -180,6 +199,7 @@ def _backward_keys(
     scale: tl.tensor,
     softcap: tl.tensor,
     seed: tl.int64,
+    device_seed: tl.tensor,
     HEADS: tl.constexpr,
     SHARED: tl.constexpr,
     SIZE: tl.constexpr,
@@ -189,55 +209,60 @@ def _backward_keys(
     PIECE: tl.constexpr,
     PART: tl.constexpr,
 ) -> None:
-    """Here the keys are the rows of each tile."""
+    """Here the keys are the rows of each tile. `of_k` and `of_v` have a head for each of q's, and one may be None."""
     key, live, starts, ends, start, end = _own_tokens(ranges + 2 * count.to(tl.int64), count, BLOCK)
-    shared, feature, stride = tl.program_id(1), tl.program_id(2) * PART + tl.arange(0, PART), HEADS * SIZE
-    keys, values = (k + shared * SIZE, SHARED * SIZE, key, live), (v + shared * SIZE, SHARED * SIZE, key, live)
+    head, feature, stride = tl.program_id(1), tl.program_id(2) * PART + tl.arange(0, PART), HEADS * SIZE
+    shared = head // (HEADS // SHARED) * SIZE
+    keys, values = (k + shared, SHARED * SIZE, key, live), (v + shared, SHARED * SIZE, key, live)
     sum_k, sum_v = tl.zeros((BLOCK, PART), tl.float32), tl.zeros((BLOCK, PART), tl.float32)
-    for member in range(HEADS // SHARED):
-        head = shared * (HEADS // SHARED) + member
-        for first in range(start, end, STEP):
-            query = first + tl.arange(0, STEP)
-            inside, place = query < end, head.to(tl.int64) * count + query
-            products = _products(keys, (q + head * SIZE, stride, query, inside), SIZE, PIECE)
-            scores, slope = _scores(products, scale, softcap)
-            scores -= tl.load(lse + place, inside, 0.0)
-            weights = tl.exp(tl.where((query >= starts) & (query < ends), scores, -float("inf")))
-            of_weights, used = _products(values, (grad + head * SIZE, stride, query, inside), SIZE, PIECE), weights
-            if THRESHOLD > 0:
-                factors = tl.trans(_dropout_factors(query, key, head, seed, HEADS, THRESHOLD))
-                of_weights, used = of_weights * factors, weights * factors
+    for first in range(start, end, STEP):
+        query = first + tl.arange(0, STEP)
+        inside, place = query < end, head.to(tl.int64) * count + query
+        scores, slope = _scores(_products(keys, (q + head * SIZE, stride, query, inside), SIZE, PIECE), scale, softcap)
+        scores -= tl.load(lse + place, inside, 0.0)
+        weights, factors = tl.exp(tl.where((query >= starts) & (query < ends), scores, -float("inf"))), 1.0
+        if THRESHOLD > 0:
+            factors = tl.trans(_dropout_factors(query, key, head, whole_seed(seed, device_seed), HEADS, THRESHOLD))
+        if of_v is not None:
             grads = _tile(grad + head * SIZE, stride, query, feature, inside, SIZE)
-            sum_v = dot(narrow(used, grads.dtype), grads, sum_v)
+            sum_v = dot(narrow(weights * factors, grads.dtype), grads, sum_v)
+        if of_k is not None:
+            of_weights = _products(values, (grad + head * SIZE, stride, query, inside), SIZE, PIECE) * factors
             of_products = weights * (of_weights - tl.load(along + place, inside, 0.0)) * slope
             queries = _tile(q + head * SIZE, stride, query, feature, inside, SIZE)
             sum_k = dot(narrow(of_products, queries.dtype), queries, sum_k)
-    at, mask = (key.to(tl.int64)[:, None] * SHARED + shared) * SIZE + feature, live[:, None] & (feature < SIZE)
-    store(of_k + at, sum_k, mask)
-    store(of_v + at, sum_v, mask)
+    at, mask = (key.to(tl.int64)[:, None] * HEADS + head) * SIZE + feature, live[:, None] & (feature < SIZE)
+    if of_k is not None:
+        store(of_k + at, sum_k, mask)
+    if of_v is not None:
+        store(of_v + at, sum_v, mask)
 
 
-def _run(kernel: Any, heads: int, settings: Settings, q: Tensor, k: Tensor, *tensors: Tensor) -> None:
-    (ranges, scale, softcap, threshold, seed), (count, _, size) = settings, q.shape
-    whole, is_wide = max(next_power_of_2(size), 16), has_wide_tiles(q)
-    part = min(whole, 256 if is_wide else 64)
+def _tiles(q: Tensor) -> tuple[_Tiles, ...]:
+    size, is_wide = q.shape[2], has_wide_tiles(q)
+    if is_wide and size <= max(_ON_HOPPER) and (INTERPRETED or generation(q.device) == 9):
+        return next(tiles for largest, tiles in _ON_HOPPER.items() if size <= largest)
+    stages = 2 if size * q.element_size() <= 512 else 1
+    wide = _Tiles(64, 64, 128, 128, 4, stages) if size <= 128 else _Tiles(64, 32, 128, 256, 8, stages)
+    return (wide if is_wide else _Tiles(64, 32, 32, 64, 4, stages),) * 3
+
+
+def _run(kernel: Any, tiles: _Tiles, settings: Settings, q: Tensor, k: Tensor, *tensors: Tensor | None) -> None:
+    (ranges, scale, softcap, threshold, seed), (count, heads, size) = settings, q.shape
+    whole = max(next_power_of_2(size), 16)
+    tiles = tiles._replace(PIECE=min(tiles.PIECE, whole), PART=min(tiles.PART, whole))
     launch(
         kernel,
-        (cdiv(count, _BLOCK), heads, cdiv(size, part)),
-        *(q, k, *tensors, ranges, count, float(scale), None if softcap is None else float(softcap), seed),
-        **{"HEADS": q.shape[1], "SHARED": k.shape[1], "SIZE": size, "THRESHOLD": threshold, "BLOCK": _BLOCK},
-        STEP=64 if is_wide and size <= 128 else 32,
-        PIECE=min(whole, 128 if is_wide else 32),
-        PART=part,
-        num_stages=2 if size * q.element_size() <= 512 else 1,
-        num_warps=8 if part > 128 else 4,
+        (cdiv(count, tiles.BLOCK), heads, cdiv(size, tiles.PART)),
+        *(q, k, *tensors, ranges, count, float(scale), None if softcap is None else float(softcap), *parts(seed)),
+        **{"HEADS": heads, "SHARED": k.shape[1], "SIZE": size, "THRESHOLD": threshold, **tiles._asdict()},
     )
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
     """The result, and the log-sum-exp as (heads, tokens)."""
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[1::-1], dtype=torch.float32)
-    _run(_forward, q.shape[1], settings, *map(Tensor.contiguous, (q, k, v)), out, lse)
+    _run(_forward, _tiles(q)[0], settings, *map(Tensor.contiguous, (q, k, v)), out, lse)
     return out, lse
 
 
@@ -245,7 +270,11 @@ def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
     inputs, along = [*map(Tensor.contiguous, (q, k, v, grad, lse))], lse.new_empty(lse.shape)
-    of_q, of_k, of_v = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    _run(_backward_queries, q.shape[1], settings, *inputs, out.contiguous(), along, of_q)
-    _run(_backward_keys, k.shape[1], settings, *inputs, along, of_k, of_v)
+    (_, for_queries, for_keys), (of_q, of_k, of_v) = _tiles(q), (q.new_empty(q.shape) for _ in range(3))
+    _run(_backward_queries, for_queries, settings, *inputs, out.contiguous(), along, of_q)
+    # The registers have room for two sums only with small heads.
+    for results in ((of_k, of_v),) if q.shape[2] <= 128 else ((of_k, None), (None, of_v)):
+        _run(_backward_keys, for_keys, settings, *inputs, along, *results)
+    if k.shape != q.shape:
+        of_k, of_v = (it.unflatten(1, (k.shape[1], -1)).sum(2) for it in (of_k, of_v))
     return of_q, of_k, of_v

@@ -2,8 +2,12 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from liger_dist_kernels.numerics import PTX
+
+# A number, or one with a second on the device, with which a kernel mixes it. A CUDA graph draws that anew.
+Seed = int | tuple[int, Tensor]
 
 # Clears each half of a register by itself. The compiler would take the two apart, select, and join them again.
 _KEEP_PAIR = tl.constexpr("""{
@@ -14,6 +18,17 @@ _KEEP_PAIR = tl.constexpr("""{
     @low and.b32 $0, $0, 0xFFFF0000;
     @high and.b32 $0, $0, 0x0000FFFF;
 }""")
+
+
+def parts(seed: Seed) -> tuple[int, Tensor | None]:
+    return (seed, None) if isinstance(seed, int) else seed
+
+
+@triton.jit
+def whole_seed(seed: tl.tensor, on_device: tl.tensor) -> tl.tensor:
+    if on_device is not None:
+        seed ^= tl.load(on_device)
+    return seed
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from liger_dist_kernels import warp_gemm
-from liger_dist_kernels.dropout import by_keys, column_keys, row_keys
+from liger_dist_kernels.dropout import Seed, by_keys, column_keys, parts, row_keys
 from liger_dist_kernels.glu import activate
 from liger_dist_kernels.hopper import COLUMNS, fits
 from liger_dist_kernels.runtime import cdiv, launch, multiprocessors
@@ -121,9 +121,12 @@ def _input_gradient(
     factor: float,
     first: gl.tensor,
     seed: gl.tensor,
+    device_seed: gl.tensor,
     ACTIVATION: gl.constexpr,
     THRESHOLD: gl.constexpr,
 ) -> None:
+    if device_seed is not None:
+        seed ^= gl.load(device_seed)
     warp_gemm.run(
         grad,
         (weight,),
@@ -175,7 +178,7 @@ def input_gradient(
     projected: Sequence[Tensor],
     results: Sequence[Tensor | None],
     activation: str,
-    dropout: tuple[int, int, int] | None = None,
+    dropout: tuple[int, Seed, int] | None = None,
 ) -> None:
     """The gradients of gate and up from `factor * grad @ weight`, which is never written; and their product, if asked.
 
@@ -185,7 +188,8 @@ def input_gradient(
     widths = (SIDE.value, COLUMNS.value) * 2
     operands = map(described, (grad, weight, *(more or (None, None))), (SIDE.value,) * 4, widths)
     squares, walk = map(described, (*projected, *results)), _walk(grad, more, weight.shape[1], COLUMNS.value)
-    *mask, threshold = dropout or (0, 0, 0)
+    first, seed, threshold = dropout or (0, 0, 0)
+    mask = first, *parts(seed)
     _launch(_input_gradient, grad, (*operands, *squares, *walk, float(factor), *mask), activation, THRESHOLD=threshold)
 
 

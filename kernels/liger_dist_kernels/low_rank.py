@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from liger_dist_kernels.dropout import dropped
+from liger_dist_kernels.dropout import dropped, whole_seed
 from liger_dist_kernels.numerics import dot, narrow, store
 from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, next_power_of_2
 
@@ -101,6 +101,7 @@ def _adapters(
     wide2: tl.tensor,
     low2: tl.tensor,
     matrix2: tl.tensor,
+    device_seed: tl.tensor,
     first: tl.int64,
     seed0: tl.int64,
     seed1: tl.int64,
@@ -129,7 +130,8 @@ def _adapters(
     for job in tl.static_range(JOBS):
         if (own == job % APART) & (part * BLOCK < FORMS[5 * job]):
             tile = _job(
-                *(wides[job], lows[job], matrices[job], seeds[job], factors[job], count, first, KIND),
+                *(wides[job], lows[job], matrices[job], whole_seed(seeds[job], device_seed), factors[job]),
+                *(count, first, KIND),
                 *(FORMS[5 * job], FORMS[5 * job + 1], FORMS[5 * job + 2], FORMS[5 * job + 3], FORMS[5 * job + 4]),
                 *(STRIDE, RANKS, ROWS, BLOCK, part, row),
             )
@@ -186,12 +188,15 @@ def _launch(
 
 
 def run(kind: str, jobs: Sequence[Any], first: int, add: bool) -> None:
-    """`jobs` are `ops._low_rank.Job`s, whose narrow matrices are of one width. See there for each `kind`."""
+    """`jobs` are `LowRankJob`s of one node, whose narrow matrices are of one width. `multiply` has each `kind`."""
+    device_seed = None
     tensors, own, factors, forms = list[Any](), [first], tuple[float, ...](), tuple[int, ...]()
     for wide, low, matrix, seed, factor, form in jobs:
         tensors += wide, low, matrix
+        if type(seed) is not int:
+            seed, device_seed = seed
         own.append(seed)
         factors += (factor,)
         forms += form
     absent, launch = SLOTS - len(jobs), _launch(kind, forms, factors, low.shape, add, wide.element_size())
-    launch(*tensors, *[None] * 3 * absent, own=own + [0] * absent)
+    launch(*tensors, *[None] * 3 * absent, device_seed, own=own + [0] * absent)

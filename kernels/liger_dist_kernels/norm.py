@@ -20,6 +20,7 @@ from liger_dist_kernels.rows import (
     new_partials,
     new_rows,
     own_tile,
+    row_stride,
     store_partial,
     sum_partials,
     tile_rows,
@@ -132,6 +133,12 @@ def _measure(
     tl.store(moments + row * 5 + 4, grad_mean)
 
 
+@triton.jit
+def _start(row: tl.tensor, stride: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """`stride` leads from one token to the next, and a token has a row for each of its heads."""
+    return row * stride if HEADS == 1 else row // HEADS * stride + row % HEADS * WIDTH
+
+
 @triton.jit(do_not_specialize=["count"])
 def _forward(
     x_ptr: tl.tensor,
@@ -145,6 +152,7 @@ def _forward(
     x_stride: tl.tensor,
     residual_stride: tl.tensor,
     eps: tl.tensor,
+    HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     OFFSET: tl.constexpr,
     CENTRE: tl.constexpr,
@@ -154,7 +162,7 @@ def _forward(
 ) -> None:
     dtype: tl.constexpr = (x_ptr if total is None else total).dtype.element_ty
     row, column, mask = own_tile(count, WIDTH, ROWS, BLOCK)
-    x = load(x_ptr + row * x_stride + column, mask)
+    x = load(x_ptr + _start(row, x_stride, HEADS, WIDTH) + column, mask)
     # Loaded in the tile's shape, parameters get its layout, and nothing is exchanged through shared memory.
     column = tl.broadcast_to(column, (ROWS, BLOCK))
     multiplier = _multiplier(weight, column, WIDTH, OFFSET)
@@ -189,6 +197,7 @@ def _backward(
     grad_stride: tl.tensor,
     total_stride: tl.tensor,
     eps: tl.tensor,
+    HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     OFFSET: tl.constexpr,
     CENTRE: tl.constexpr,
@@ -205,7 +214,7 @@ def _backward(
     for tile in tl.range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0), num_stages=STAGES):
         row = tile_rows(tile, ROWS)
         mask = (row < count) & (column < WIDTH)
-        x = load(x_ptr + row * x_stride + column, mask)
+        x = load(x_ptr + _start(row, x_stride, HEADS, WIDTH) + column, mask)
         grad = load(grad_ptr + row * grad_stride + column, mask)
         x, scale = _deviations(x, moments, row, count, mask, eps, dtype, WIDTH, CENTRE)
         x *= scale
@@ -240,27 +249,38 @@ def _moments(
     return moments
 
 
-def _constants(width: int, plan: Plan, settings: Settings) -> dict[str, float]:
-    constants = dict(zip(("OFFSET", "CENTRE", "ROUND_FIRST"), settings[1:], strict=True))
+def _as_heads(x: Tensor, like: Tensor, width: int) -> tuple[Tensor, int, int]:
+    """As `as_rows`, with the number of heads. Those that are split off a wider projection are read where they lie."""
+    if x.ndim > 2 and not x.is_contiguous() and x.stride()[-2:] == (width, 1) and like.is_contiguous():
+        is_narrow = min(_forward_plan(width).block, _backward_plan(width).block) >= width
+        if is_narrow and (stride := row_stride(x.flatten(-2))):
+            return x, stride, x.shape[-2]
+    return *as_rows(x, like, width), 1
+
+
+def _constants(width: int, heads: int, plan: Plan, settings: Settings) -> dict[str, float]:
+    constants = dict(zip(("OFFSET", "CENTRE", "ROUND_FIRST"), settings[1:], strict=True), HEADS=heads)
     return constants | {"WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block, "num_warps": plan.warps}
 
 
 @by_sizes
-def _forward_launch(size: int, width: int, strides: tuple[int, int], settings: Settings) -> Launch:
+def _forward_launch(size: int, width: int, heads: int, strides: tuple[int, int], settings: Settings) -> Launch:
     count, plan = size // (width or 1), _forward_plan(width)
     grid = (cdiv(count, plan.rows) * cdiv(width, plan.block),)
-    return Launch(_forward, grid, count, *strides, settings[0], **_constants(width, plan, settings))
+    return Launch(_forward, grid, count, *strides, settings[0], **_constants(width, heads, plan, settings))
 
 
 @by_sizes
 def _backward_launch(
-    size: int, width: int, strides: tuple[int, ...], settings: Settings, fp32: bool, device: torch.device
+    size: int, width: int, heads: int, strides: tuple[int, ...], settings: Settings, fp32: bool, device: torch.device
 ) -> Launch:
     count, plan = size // (width or 1), _backward_plan(width)
     # In fp32 one stage of a wide tile already fills much of the shared memory.
     stages = min(plan.stages, 2) if fp32 else plan.stages
     grid = plan.persistent_grid(count, width, device)
-    return Launch(_backward, grid, count, *strides, settings[0], **_constants(width, plan, settings), STAGES=stages)
+    return Launch(
+        _backward, grid, count, *strides, settings[0], **_constants(width, heads, plan, settings), STAGES=stages
+    )
 
 
 def forward(
@@ -279,7 +299,7 @@ def forward(
     out_dtype = out_dtype or (torch.float32 if promote else dtype)
     # PyTorch's LayerNorm gives a contiguous result, and models count on it when they take a view.
     out = x.new_empty(x.shape, dtype=out_dtype) if centre and not x.is_contiguous() else new_rows(x, out_dtype)
-    x, x_stride = as_rows(x, out, width)
+    x, x_stride, heads = _as_heads(x, out, width)
     total, residual_stride, moments = None, 0, None
     wide = _forward_plan(width).block < width
     if residual is not None:
@@ -289,7 +309,7 @@ def forward(
             x, x_stride, residual = torch.add(x, residual, out=total), width, None
     if wide:
         moments = _moments(x, None, None, (x_stride, 0), settings)
-    run = _forward_launch(x.numel(), width, (x_stride, residual_stride), settings)
+    run = _forward_launch(x.numel(), width, heads, (x_stride, residual_stride), settings)
     run(x, dense(weight), dense(bias), residual, moments, out, total)
     return out, total
 
@@ -311,14 +331,14 @@ def backward(
     width = x.shape[-1]
     grad_x = (x if over_x else new_rows(x)) if needs[0] else None
     order = x.contiguous() if grad_x is None else grad_x
-    x, x_stride = as_rows(order if grad_x is None else x, order, width)
+    x, x_stride, heads = _as_heads(order if grad_x is None else x, order, width)
     grad, grad_stride = as_rows(grad, order, width)
     grad_total, total_stride = (None, 0) if grad_total is None else as_rows(grad_total, order, width)
     weight, moments = dense(weight), None
     if _backward_plan(width).block < width:
         moments = _moments(x, grad, weight, (x_stride, grad_stride), settings)
     fp32 = torch.float32 in (grad.dtype, x.dtype)
-    run = _backward_launch(x.numel(), width, (x_stride, grad_stride, total_stride), settings, fp32, x.device)
+    run = _backward_launch(x.numel(), width, heads, (x_stride, grad_stride, total_stride), settings, fp32, x.device)
     weight_partials = new_partials(needs[1], x, run.grid[0], width)
     bias_partials = new_partials(needs[2], x, run.grid[0], width)
     run(x, grad, grad_total, weight, moments, grad_x, weight_partials, bias_partials)

@@ -19,7 +19,7 @@ from liger_dist._internals.modules import own_tensor, table_with
 from liger_dist.config import Config
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._layer import ORDINARY, differentiate
-from liger_dist.ops._low_rank import draw_seed
+from liger_dist.ops._low_rank import Seed, draw_seed
 from liger_dist.ops._sink import GradientSink
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
@@ -136,7 +136,7 @@ class Run:
     """
 
     def __init__(self, node: NodeWeights, weights: WeightList, x: Tensor) -> None:
-        self.seed = draw_seed(x.device) if node.is_random else 0
+        self.seed: Seed = draw_seed(x.device) if node.is_random else 0
         if node.gathers:  # in a recompute too: another rank may be running PEFT's code
             weights, needs_input_grad = weights[:], x.requires_grad
             for block in node.blocks:

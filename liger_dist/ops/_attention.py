@@ -16,7 +16,7 @@ from liger_dist._internals.tracing import is_traced, outside_compiler
 from liger_dist.ops._dispatch import autocast_dtype, kernels, math_dtype, on_triton, plain_numbers, without_autocast
 from liger_dist.ops._documents import Documents, KeyRanges
 from liger_dist.ops._layer import Node, check_device, check_input, differentiate
-from liger_dist.ops._low_rank import is_dropped
+from liger_dist.ops._low_rank import Seed, is_dropped
 
 # The PyTorch path's scores: so many queries at a time, or eight times that on a GPU, and at most so many elements.
 BLOCK_QUERIES, _SCORES = 128, 2**24
@@ -31,7 +31,7 @@ class Pattern:
     window: int | None = None
     softcap: float | None = None
     dropout: float = 0  # of the weights, below 1
-    seed: int = 0  # of that dropout
+    seed: Seed = 0  # of that dropout
     own_ranges: KeyRanges | None = None  # in place of `causal` and `window`
 
     @property
@@ -176,7 +176,7 @@ def _on_our_kernel(q: Tensor, pattern: Pattern) -> bool:
     return q.numel() > 0 and on_triton(q) and (not pattern.is_plain or q.shape[2] > LARGEST_FLASH_HEAD)
 
 
-def _for_our_kernel(pattern: Pattern, device: torch.device) -> tuple[Tensor, float, float | None, int, int]:
+def _for_our_kernel(pattern: Pattern, device: torch.device) -> tuple[Tensor, float, float | None, int, Seed]:
     return pattern.ranges.table.to(device), pattern.scale, pattern.softcap, pattern.threshold, pattern.seed
 
 

@@ -1,6 +1,8 @@
 """The products of adapters, with a dropout that keeps a seed and no mask."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,6 +13,26 @@ from liger_dist.ops._head import add_product
 
 _BITS = 0xFFFFFFFF
 _MOST_RANK = 64  # beyond it cuBLAS is faster, unless there is dropout
+
+
+class DeviceSeed(NamedTuple):
+    """The seed `number ^ drawn`. A CUDA graph would repeat a plain number, and with it the mask."""
+
+    number: int
+    drawn: Tensor
+
+    def __xor__(self, salt: int) -> "DeviceSeed":
+        return DeviceSeed(self.number ^ salt, self.drawn)
+
+
+Seed = int | DeviceSeed
+
+
+class _Thread(threading.local):
+    draws_on_device = False
+
+
+_thread = _Thread()
 
 
 class LowRankForm(NamedTuple):
@@ -25,7 +47,7 @@ class LowRankJob(NamedTuple):
     wide: Tensor
     low: Tensor
     matrix: Tensor
-    seed: int
+    seed: Seed
     factor: float
     form: LowRankForm
 
@@ -34,15 +56,26 @@ class Dropout(NamedTuple):
     """The arguments of `dropped`."""
 
     first: int
-    seed: int
+    seed: Seed
     threshold: int
 
 
-def draw_seed(device: torch.device) -> int:
+@contextmanager
+def seeds_on_device() -> Iterator[None]:
+    before, _thread.draws_on_device = _thread.draws_on_device, True
+    try:
+        yield
+    finally:
+        _thread.draws_on_device = before
+
+
+def draw_seed(device: torch.device) -> Seed:
     """From the device's generator, which a checkpoint restores, and with no wait for it. It always has 63 bits."""
+    if _thread.draws_on_device:
+        return DeviceSeed(2**62, torch.randint(2**62, (), device=device))
     if device.type != "cuda":
         return int(torch.randint(2**62, (), device="cpu")) | 2**62
-    generator = torch.cuda.default_generators[device.index]
+    generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
     generator.set_offset((offset := generator.get_offset()) + 4)
     return hash((generator.initial_seed(), offset)) % 2**62 | 2**62
 
@@ -94,7 +127,7 @@ def _in_steps(kind: str, wide: Tensor, low: Tensor, matrix: Tensor, factor: floa
         matrix.copy_(total)
 
 
-def dropped(x: Tensor, first: int, seed: int, threshold: int) -> Tensor:
+def dropped(x: Tensor, first: int, seed: Seed, threshold: int) -> Tensor:
     """With zeros where `is_dropped`. `first` is the number of the first row."""
     if not threshold:
         return x
@@ -102,14 +135,15 @@ def dropped(x: Tensor, first: int, seed: int, threshold: int) -> Tensor:
     return x.masked_fill(is_dropped(rows, columns, seed, threshold), 0)
 
 
-def is_dropped(rows: Tensor, columns: Tensor, seed: int, threshold: int) -> Tensor:
+def is_dropped(rows: Tensor, columns: Tensor, seed: Seed, threshold: int) -> Tensor:
     """Where the hash of the seed, the row's number and the column's falls below the threshold."""
-    rows, columns = _key(rows, seed & _BITS)[:, None], _key(columns, seed >> 31 & _BITS)
+    whole = seed.drawn ^ seed.number if isinstance(seed, DeviceSeed) else seed
+    rows, columns = _key(rows, whole & _BITS)[:, None], _key(columns, whole >> 31 & _BITS)
     mixed = ((rows | 1) * columns).addcmul_(rows << 16 | rows >> 16, columns << 16 | columns >> 16 | 1)
     return mixed.bitwise_and_(_BITS) < 2 * threshold
 
 
-def _key(place: Tensor, seed: int) -> Tensor:
+def _key(place: Tensor, seed: int | Tensor) -> Tensor:
     x = (place * 0x61C88647 + seed) & _BITS
     x = (x ^ x >> 16) * 0x85EBCA6B & _BITS
     x = (x ^ x >> 13) * 0xC2B2AE35 & _BITS

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from liger_dist import ops
 from liger_dist.layers.mlp import ACTIVATIONS
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._glu import glu_forward, glu_input_gradient, may_project, projected_glu
-from liger_dist.ops._low_rank import Dropout, draw_seed, dropped
+from liger_dist.ops._low_rank import Dropout, draw_seed, dropped, seeds_on_device
 from liger_dist_kernels import hopper
 from tests.compare import assert_close, error
 from tests.conftest import GPU
@@ -67,7 +68,8 @@ def test_the_gemm_back_through_the_gate_equals_float64_and_keeps_within_its_matr
     gate, up = (it.double().requires_grad_() for it in projected)
     product = ACTIVATIONS[activation](gate) * up
     adapted = more[0].double() @ more[1].double() if more else 0
-    dropout = Dropout(8193 * (seed > 11), draw_seed(grad.device), 2**29) if rank and seed % 6 < 2 else None
+    with seeds_on_device() if seed % 4 > 1 else nullcontext():
+        dropout = Dropout(8193 * (seed > 11), draw_seed(grad.device), 2**29) if rank and seed % 6 < 2 else None
     adapted = adapted if dropout is None else dropped(adapted, *dropout)
     incoming = factor * (grad.double() @ weight.double() + adapted)
     assert glu_input_gradient(grad, weight, factor, more, projected, (*results, None)[:3], activation, dropout)
@@ -83,10 +85,10 @@ def test_a_model_has_the_same_dropout_in_the_gemm_back_through_the_gate(level, m
     fused, module, firsts = copy.deepcopy(stock), kernels("glu_gemm"), set()
     for model in (stock, fused):
         liger_dist.apply(model, {"activations": level, "mlp_tile_tokens": 72})
-    inputs, input_grad = batch(4, 40, device="cuda"), module.input_grad
+    inputs, input_grad = batch(4, 40, device="cuda"), module.input_gradient
     right = step(stock, **inputs)[1]
     monkeypatch.setattr(module, "pays", lambda tokens, width, backward: backward)
-    monkeypatch.setattr(module, "input_grad", lambda *args: (firsts.add(args[-1].first), input_grad(*args)))
+    monkeypatch.setattr(module, "input_gradient", lambda *args: (firsts.add(args[-1].first), input_grad(*args)))
     for name, found in step(fused, **inputs)[1].items():
         assert error(found, right[name]) < 0.03, name  # of two runs in bf16; another mask gives 0.3
     assert firsts == ({0} if level == "lean" else {0, 72, 144})

@@ -39,6 +39,13 @@ def test_any_shape_strides_and_options(device, seed):
     check(op, partial(add_reference, offset=offset), x, residual, weight, grad_layout=pick(LAYOUTS))
 
 
+@pytest.mark.parametrize("shape", [(9, 3, 48), (2, 5, 4, 7), (3, 2, 16400)], ids=str)
+def test_heads_that_are_split_off_a_wider_projection(device, shape):
+    x, weight = randn((*shape[:-2], 3 * shape[-2], shape[-1]), device), randn(shape[-1:], device)
+    part = slice(shape[-2], 2 * shape[-2])
+    check(lambda x, w: rms_norm(x[..., part, :], w, 1e-6), lambda x, w: reference(x[..., part, :], w), x, weight)
+
+
 @pytest.mark.parametrize("width", [8192, 16400])
 def test_very_wide_rows(device, width):
     x, residual, weight = randn((2, width), device), randn((2, width), device), randn((width,), device)
