@@ -19,6 +19,7 @@ PARTS = (
     "uneven",
     "lora",
     "today",
+    "small",
     "trainers",
     "train",
     "experts",

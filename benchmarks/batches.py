@@ -22,10 +22,10 @@ def batches(words: list[str], rows: int, length: int, model: Any) -> Iterator[tu
     """Each with its real tokens. Uneven rows are new in each step, and the same for all variants."""
     vocabulary, has_tower = model.config.get_text_config().vocab_size, hasattr(model.config, "vision_config")
     for seed in count():
-        if "padded" in words:
-            sizes = torch.tensor(lengths(PADDED_ROWS, seed))[:, None]
+        if "padded" in words or "two rows" in words:
+            sizes = torch.tensor(lengths(PADDED_ROWS if "padded" in words else 2, seed))[:, None]
             places = torch.arange(int(sizes.max()))
-            ids, real = torch.randint(vocabulary, (PADDED_ROWS, len(places))), places < sizes
+            ids, real = torch.randint(vocabulary, (len(sizes), len(places))), places < sizes
             batch = {"attention_mask": real.long(), "labels": ids.masked_fill(~real | (places < PROMPT * sizes), -100)}
         elif "packed" in words:
             places = torch.cat([torch.arange(size) for size in lengths(PACKED_TOKENS // 32, seed)])[

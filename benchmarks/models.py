@@ -35,6 +35,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Llama 3 8B": ("llama", (4096, 14336, 32, 32, 8, 128, 128256, False), {}),
     "Llama 3 8B, 4 layers": ("llama", (4096, 14336, 4, 32, 8, 128, 128256, False), {}),
     "Qwen3 0.6B": ("qwen3", (1024, 3072, 28, 16, 8, 128, 151936, True), {}),
+    "Qwen3 4B": ("qwen3", (2560, 9728, 36, 32, 8, 128, 151936, True), {}),
     "Gemma 2 2B, 8 layers": ("gemma2", (2304, 9216, 8, 8, 4, 256, 256000, True), {}),
     "Gemma 3 1B": ("gemma3_text", (1152, 6912, 26, 4, 1, 256, 262144, True), {"sliding_window": 512}),
     "Phi-3 mini, 8 layers": ("phi3", (3072, 8192, 8, 32, 32, 96, 32064, False), {}),

@@ -19,12 +19,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.engines import DATA_PARALLEL, PAIRED, Sharded
 from benchmarks.models import build
-from benchmarks.timing import elapsed, interleaved, peak_bytes, show
+from benchmarks.timing import elapsed, interleaved, kernels_ms, peak_bytes, show
 
 STEPS, TOLERANCE = 4, 1e-3  # the largest error of a loss, as a share of what the steps take off it
 TARGETS = {"zero3": 1.15, "fsdp2, fp32 shards": 1.10}  # on one rank, as a multiple of the kernels' time
@@ -62,12 +61,6 @@ def _check(name: str, right: torch.Tensor) -> dict[str, Any]:
     return {"error": error, "right": "yes" if error <= TOLERANCE else "NO"}
 
 
-def _kernels_ms(step: Any) -> float:
-    with profile(activities=[ProfilerActivity.CUDA]) as seen:
-        elapsed(step)
-    return sum(event.self_device_time_total for event in seen.key_averages()) / 1000
-
-
 def _time(name: str, quick: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     rows = torch.randint(128256, (4 * dist.get_world_size(), 2048), device="cuda")
@@ -77,7 +70,7 @@ def _time(name: str, quick: bool) -> dict[str, Any]:
         step()
     times, ours = interleaved(dict(steps)), steps["lean"]
     in_a_row = elapsed(lambda: [ours() for _ in range(8)]) / 8
-    kernels = _kernels_ms(ours)
+    kernels = kernels_ms(ours)
     row = {"ms from idle": times["lean"], "in a row": in_a_row, "kernels": kernels, "÷ kernels": in_a_row / kernels}
     row |= {"at most": TARGETS.get(name, "") if dist.get_world_size() == 1 else "", "GiB": peak_bytes(ours) / 2**30}
     if "Liger" in steps:

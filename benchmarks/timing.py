@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 _READY = "ready"
 
@@ -57,6 +58,18 @@ def peak_bytes(run: Callable[[], object]) -> int:
     before = torch.cuda.memory_allocated()
     run()
     return torch.cuda.max_memory_allocated() - before
+
+
+def bytes_of_graphs() -> int:
+    """What the pools of all CUDA graphs hold. Torch's peak of allocated memory leaves most of that out."""
+    return sum(it["total_size"] for it in torch.cuda.memory_snapshot() if any(it["segment_pool_id"]))
+
+
+def kernels_ms(run: Callable[[], object]) -> float:
+    """The sum of the kernels' times."""
+    with profile(activities=[ProfilerActivity.CUDA]) as seen:
+        elapsed(run)
+    return sum(event.self_device_time_total for event in seen.key_averages()) / 1000
 
 
 def in_processes(jobs: list[tuple[list[str], dict[str, str]]]) -> Iterator[Any]:

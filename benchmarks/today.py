@@ -29,7 +29,6 @@ WORKS = [
     Work("Nemotron-H, 6 layers", 4, 2048, *_AS_FAST_WHEN_PADDED),
     Work("A 1B reward model", 4, 2048, *_AS_FAST_WHEN_PADDED, kind="LoRA"),
     Work("Qwen3-VL 2B", 4, 2048, (OURS, LIGER), ((OURS, LIGER, 3.0, None),), repeats=5, kind="LoRA"),
-    Work("Llama 3.2 1B", 1, 1024, (FULL, "Liger"), (), repeats=15, kind="LoRA"),
 ]
 run = partial(run_works, WORKS)
 

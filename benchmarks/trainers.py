@@ -1,7 +1,8 @@
 """TRL's trainers as they come, with gradient checkpointing and LoRA, on the 1B model through `from_pretrained`.
 
-SFT takes batches of 16 uneven rows, and DPO of 8 pairs. Each variant has a process of its own, since Liger patches
-classes for good. The first steps don't count.
+SFT takes batches of 16 uneven rows, and DPO of 8 pairs. The small job takes batches of 2, four to a step. Each variant
+has a process of its own, since Liger patches classes for good. The first steps don't count, and ours get more of those,
+in which they capture their CUDA graphs.
 
 python -m benchmarks.trainers
 """
@@ -23,12 +24,13 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerC
 import liger_dist
 from benchmarks.batches import PADDED_ROWS, PROMPT, lengths
 from benchmarks.models import LORA, build, save
-from benchmarks.timing import in_processes, show, waits_its_turn
+from benchmarks.timing import bytes_of_graphs, in_processes, show, waits_its_turn
 
-WARM, TIMED = 3, 10
-TARGETS = {"SFT": 4.0, "DPO": 2.5}  # as a multiple of the faster peer
+WARM, CAPTURING, TIMED = 3, 30, 10
+SMALL = "SFT, batches of 2"
+TARGETS = {"SFT": 4.0, "DPO": 2.5, SMALL: 6.0}  # as a multiple of the faster peer
 SORTED = "Liger + group_by_length"  # which leaves little padding, and is the best that it can do without flash-attn
-VARIANTS = {"SFT": ("stock", "Liger", SORTED, "ours", "lean"), "DPO": ("Liger", "ours")}
+VARIANTS = {"SFT": ("stock", "Liger", SORTED, "ours", "lean"), "DPO": ("Liger", "ours"), SMALL: ("Liger", "ours")}
 
 
 def _tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
@@ -39,9 +41,11 @@ def _tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
 
 
-def _rows(job: str, vocabulary: int) -> list[dict[str, str]]:
-    draw, answers = np.random.default_rng(0), ("completion",) if job == "SFT" else ("chosen", "rejected")
-    sizes = np.reshape(lengths(PADDED_ROWS * (WARM + TIMED), 0), (-1, len(answers)))
+def _rows(job: str, vocabulary: int, more_steps: int) -> list[dict[str, str]]:
+    """The last steps have the same lengths, however many more come before them."""
+    draw, answers = np.random.default_rng(0), ("chosen", "rejected") if job == "DPO" else ("completion",)
+    rows = PADDED_ROWS // (2 if job == SMALL else 1)
+    sizes = np.reshape(lengths(rows * more_steps, 1) + lengths(rows * (WARM + TIMED), 0), (-1, len(answers)))
 
     def text(tokens: float) -> str:
         return "".join(f" w{word}" for word in draw.integers(3, vocabulary, int(tokens)))
@@ -69,26 +73,29 @@ def train(job: str, variant: str, folder: str) -> dict[str, Any]:
 
     model, clock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), _Clock()
     vocabulary, options = model.config.vocab_size, {"max_length": 2048, "logging_steps": 1, "num_train_epochs": 1}
-    options |= {"per_device_train_batch_size": PADDED_ROWS // (1 if job == "SFT" else 2)}
+    options |= {"per_device_train_batch_size": {"SFT": PADDED_ROWS, "DPO": PADDED_ROWS // 2, SMALL: 2}[job]}
+    options |= {"gradient_accumulation_steps": 4 if job == SMALL else 1, "train_sampling_strategy": "sequential"}
+    kind, is_ours = job[:3], variant != "stock" and "Liger" not in variant
     if variant == SORTED:  # all batches are then timed, in a second epoch, since the longest come first
         options |= {"train_sampling_strategy": "group_by_length", "num_train_epochs": 2}
     with tempfile.TemporaryDirectory() as output:
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
-        trainer = getattr(trl, f"{job}Trainer")(
+        trainer = getattr(trl, f"{kind}Trainer")(
             model,
-            args=getattr(trl, f"{job}Config")(output, use_liger_kernel="Liger" in variant, **options, **quiet),
-            train_dataset=datasets.Dataset.from_list(_rows(job, vocabulary)),
+            args=getattr(trl, f"{kind}Config")(output, use_liger_kernel="Liger" in variant, **options, **quiet),
+            train_dataset=datasets.Dataset.from_list(_rows(job, vocabulary, CAPTURING * is_ours)),
             processing_class=_tokenizer(vocabulary),
             peft_config=peft.LoraConfig(**LORA),
             callbacks=[clock],
         )
-        if variant != "stock" and "Liger" not in variant:
+        if is_ours:
             liger_dist.apply(trainer.model, {} if variant == "ours" else {"activations": variant})
         trainer.train()
     logs, last = trainer.state.log_history, len(clock.times) - 1
-    first = last // 2 if variant == SORTED else WARM - 1
+    first = last // 2 if variant == SORTED else last - TIMED
     tokens, seconds = logs[last]["num_tokens"] - logs[first]["num_tokens"], clock.times[last] - clock.times[first]
-    figures = {"tokens a second": tokens / seconds, "GiB in all": torch.cuda.max_memory_allocated() / 2**30}
+    peak = torch.cuda.max_memory_allocated() + bytes_of_graphs()
+    figures = {"tokens a second": tokens / seconds, "GiB in all": peak / 2**30}
     return {"job": job, "variant": variant, **figures, "first loss": f"{logs[0]['loss']:.4f}"}
 
 
@@ -111,7 +118,7 @@ def run(quick: bool) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--train"]:
-        import_module(f"trl.trainer.{sys.argv[2].lower()}_trainer")
+        import_module(f"trl.trainer.{sys.argv[2][:3].lower()}_trainer")
         waits_its_turn()
         print(json.dumps(train(*sys.argv[2:])))
     else:

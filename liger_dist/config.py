@@ -39,6 +39,7 @@ class Config:
     attention: bool = True
     unpad: bool | Literal["always"] = True
     experts: bool = True
+    graphs: bool = True
 
     def __post_init__(self) -> None:
         vars(self).update({key: plain(value) for key, value in vars(self).items()})

@@ -138,6 +138,21 @@ def looked_at(option: str) -> None:
     _call.topics.add(f'"{option}"')
 
 
+@contextmanager
+def notes_made(found: set[str]) -> Iterator[None]:
+    """Collect those that are made inside, for `repeat_notes`."""
+    before, _call.notes = _call.notes, found
+    try:
+        yield
+    finally:
+        _call.notes = before | found
+
+
+def repeat_notes(sentences: set[str]) -> None:
+    """They still hold, though the code that makes them has not run in this call."""
+    _call.notes |= sentences
+
+
 def record_layer(report: Report, name: str, summary: LayerSummary, *, aloud: bool = True) -> None:
     """The layer of that name runs in this call."""
     report._layers[name] = summary

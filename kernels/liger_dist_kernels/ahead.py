@@ -10,9 +10,9 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,12 @@ from liger_dist_kernels import card
 _PATIENCE = 120
 
 
+# Of a kernel, its device, its arguments and its settings. It returns whether the launch is to be left out.
+Interceptor = Callable[[Any, int, tuple[Any, ...], dict[str, Any]], bool]
+
+
 class _Thread(threading.local):
-    collecting = False
+    intercept: Interceptor | None = None
 
 
 def _new_pools() -> tuple[ThreadPoolExecutor, ThreadPoolExecutor]:
@@ -46,13 +50,23 @@ _jobs: dict[tuple[int, tuple[Any, ...]], Future[None]] = {}  # by device and `_k
 
 
 @contextmanager
-def collecting() -> Iterator[None]:
-    """For this thread. Whatever a kernel should have written holds anything."""
-    thread.collecting = True
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Show it each launch of this thread first."""
+    before, thread.intercept = thread.intercept, interceptor
     try:
         yield
     finally:
-        thread.collecting = False
+        thread.intercept = before
+
+
+def collecting() -> AbstractContextManager[None]:
+    """For this thread. Whatever a kernel should have written holds anything."""
+
+    def only_compile(kernel: Any, device: int, args: tuple[Any, ...], settings: dict[str, Any]) -> bool:
+        start(kernel, device, args, settings)
+        return True
+
+    return intercepting(only_compile)
 
 
 def start(kernel: Any, device: int, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:

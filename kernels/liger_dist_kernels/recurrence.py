@@ -105,8 +105,9 @@ def _prepare(
     if inverses is not None:
         rate = tl.load(beta + token * HEADS + head, live, 0.0).to(tl.float32)
         below = tl.where(place[:, None] > place, rate[:, None] * with_keys * decays, 0.0)
-        # TF32 has as many digits as the type in which the result is stored, or more.
-        PRECISION: tl.constexpr = "tf32" if PTX and k.dtype.element_ty.primitive_bitwidth == 16 else "ieee"
+        # TF32 has three bits more than bf16. It has none more than fp16, and cuts them off in each of ten products.
+        SHORT: tl.constexpr = "tf32" if k.dtype.element_ty.is_bf16() else "tf32x3"
+        PRECISION: tl.constexpr = SHORT if PTX and k.dtype.element_ty.primitive_bitwidth == 16 else "ieee"
         store(inverses + _square(number), _inverse(below, PRECISION), None)
 
 

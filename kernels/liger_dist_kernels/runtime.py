@@ -56,10 +56,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, *
             form += arg.base.dtype, *arg.block_shape
         values.append(arg)
     known = _compiled.get(key := (kernel.fn, device, num_warps, *constants.values(), *form))
-    if known is None or ahead.thread.collecting or device != _device():
+    if known is None or ahead.thread.intercept or device != _device():
         settings = constants | {"num_warps": num_warps}
-        if ahead.thread.collecting:
-            ahead.start(kernel, device, args, settings)
+        if ahead.thread.intercept and ahead.thread.intercept(kernel, device, args, settings):
             return None
         ahead.finish(kernel, device, args, settings)
         with torch.cuda.device(device):
@@ -99,7 +98,7 @@ class Launch:
                 addresses.append(address := tensor.data_ptr())
                 low_bits |= address & 15
         known = self._aligned.get(tuple(form))
-        if known is not None and not low_bits and device == _device() and not ahead.thread.collecting:
+        if known is not None and not low_bits and device == _device() and not ahead.thread.intercept:
             run, leading, trailing = known
             run(*self.grid, _stream(device), *leading, *addresses, *own, *trailing)
             return

@@ -1,7 +1,7 @@
 """Torch's autograd engine, checkpoints, dispatch modes and compiler."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
@@ -64,6 +64,11 @@ _CHECKPOINT_FRAME = Private(
     "`remove` must wait for the backward of a checkpointed forward",
     uses="recompute_fn",
 )
+
+_NO_GRAPHS = "no layer is replayed as a CUDA graph"
+_FOR_GRAPHS = [
+    Private(f"torch:{it}", _NO_GRAPHS) for it in ("_foreach_copy_", "_foreach_mul", "ops.aten.mm.default._schema")
+]
 
 # `torch.compiler.disable`, in the form that waits for the first call to import the compiler, and with it Triton.
 never_compiled = Private("torch:_disable_dynamo", "`import liger_dist` is slower", torch.compiler.disable).value
@@ -200,6 +205,33 @@ def is_attention(operator: Any) -> bool:
         return True
     schema = getattr(operator, "_schema", None)
     return schema is not None and schema.name.endswith(_FLASH_ATTN_OPS) and not schema.is_mutable
+
+
+def can_replay() -> bool:
+    return all(_FOR_GRAPHS) and bool(DISPATCH_MODE)
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """In nested tuples, lists and dicts."""
+    if isinstance(value, tuple | list | dict):
+        return [it for item in (value.values() if isinstance(value, dict) else value) for it in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def written_by(operator: Any, args: Sequence[object], kwargs: dict[str, object]) -> list[Tensor]:
+    """The tensors that this call changes."""
+    if not operator._schema.is_mutable:
+        return []
+    formal = operator._schema.arguments
+    given = dict(zip((it.name for it in formal), args, strict=False)) | kwargs
+    return tensors_in([given.get(it.name) for it in formal if it.alias_info and it.alias_info.is_write])
+
+
+def copies_of(tensors: Sequence[Tensor], into: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+    """With one launch for all, where they are of one type. Unless they go `into` others, they are of floats."""
+    if into:
+        torch._foreach_copy_([*into], [*tensors])
+    return into or (tensors and torch._foreach_mul([*tensors], 1))
 
 
 def when_traced(function: Callable[..., None]) -> Callable[..., None]:

@@ -91,6 +91,8 @@ def _removing(model: nn.Module) -> Iterator[None]:
     for module in model.modules():
         for patch in patches(module)[::-1]:
             uninstall(patch)
+            if isinstance(patch, ModelPatch):
+                patch.graphs.release()
     yield
     if reinstated is not None:
         around_recomputes(reinstated)
@@ -141,6 +143,7 @@ def _idle_options(config: Config) -> list[str]:
             '"mlp": true and a level from "mlp" on, or gradient checkpointing in place of a level',
         ),
         "experts": (config.mlp or not config.experts, '"mlp": true'),
+        "graphs": (config.attention or not config.graphs, '"attention": true'),
         "loss_scratch_mib": (config.loss, '"loss": true'),
     }
     idle = {key: need for key, (met, need) in needs.items() if key in named and not met}

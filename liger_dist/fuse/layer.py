@@ -36,6 +36,7 @@ from liger_dist.planner.fit import Fit
 from liger_dist.probe.stacks import can_recompute, checkpoints_in_forward
 from liger_dist.report import Declined, LayerSummary, note, record_layer, record_own_code
 from liger_dist.state.guard import Guard
+from liger_dist.tokens import masks
 from liger_dist.tokens.cache import is_cache
 from liger_dist.tokens.masks import Mask
 
@@ -137,7 +138,7 @@ class LayerPatch(Patch):
             form = call.form(hidden)
         key = form, with_rows, fused, self.is_unit, self.fusion.named_kernels
         plan, call.weights = current_plan(guard, key, self._plan, form, hidden, with_rows, fused)
-        call.modules = [*map(operator.call, guard.references)]
+        call.modules, call.guard, call.kinds = [*map(operator.call, guard.references)], guard, form.kinds
         if mask is not None and form.drops_padding:
             if plan.needs_rows:
                 call.with_rows = call.with_dense_mask(hidden.device)
@@ -167,10 +168,16 @@ class LayerPatch(Patch):
         if has_graph and (key := (type(self.reference()), policy.level)) not in self.fusion.warmed_up:
             self.fusion.warmed_up.add(key)
             warm_up_blocks(plan, call, policy, hidden)
+        graphed = getattr(masks.thread.maker, "graphed", None) if has_graph else None
+        if graphed is not None and (replayed := graphed.run(self, self._eagerly, plan, call, policy, hidden)):
+            return replayed.output
+        return self._eagerly(plan, call, policy, hidden)
+
+    def _eagerly(self, plan: Plan, call: LayerCall, policy: CheckpointPolicy, hidden: Tensor) -> Any:
         if plan.needs_no_checkpoint:
             self._recompute_watch.release()
             return policy.run(partial(plan.run, call), hidden, True)
-        if has_graph and policy.level != "keep":
+        if torch.is_grad_enabled() and policy.level != "keep":
             policy.guard = self.recompute_guard()
         return policy.run(partial(self.call_muted, plan.run, call), hidden, False)
 
@@ -226,6 +233,8 @@ class LayerPatch(Patch):
         else:
             policy = Lean(level, config.mlp_tile_tokens, owner=fit)
         if fit is not None:
+            if (graphed := getattr(masks.thread.maker, "graphed", None)) is not None:
+                graphed.keep_within(fit.spare(), hidden.device)
             return fit.run(policy, partial(self._run, plan, call, policy, hidden), hidden.device)
         output = self._run(plan, call, policy, hidden)
         return self._noted(policy, output, "it has no fused norm or gated MLP that could keep less")

@@ -21,6 +21,8 @@ from liger_dist.fuse.callers import is_classifier
 from liger_dist.fuse.layer import RECOMPUTING, CheckpointPatch, LayerPatch, has_cache
 from liger_dist.fuse.sequence import SplitCall
 from liger_dist.fuse.trunk import LOST, Readers, Trunk, may_have_padding
+from liger_dist.graphs.stack import Graphs
+from liger_dist.ops._attention import LARGEST_FLASH_HEAD
 from liger_dist.patches.fused import FusedModule
 from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Patch, own_forward, patch_of
@@ -39,6 +41,8 @@ class ModelPatch(Patch):
     def __init__(self, model: nn.Module, layers: list[LayerPatch]) -> None:
         super().__init__(model)
         self.layers, self.readers, self.is_classifier = layers, Readers(), is_classifier(model)
+        sizes = (vars(module).get("head_dim") for layer in layers for module in layer.module.modules())
+        self.graphs, self.has_large_heads = Graphs(), any(type(it) is int and it > LARGEST_FLASH_HEAD for it in sizes)
         self._names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._takes_cache = "use_cache" in self._names or ("kwargs" in self._names and is_hf_model(model))
         if is_hf_model(model):
@@ -78,7 +82,7 @@ class ModelPatch(Patch):
             self._keep_padding(arguments.get("attention_mask"), "the sequence is split among ranks", "pack the rows")
             output = split.run(forward, arguments.get("position_ids"))
         elif (config.attention or config.unpad) and is_hf_model(self.module):
-            output = Trunk(self, self.layers, self.readers, arguments).run(forward)
+            output = Trunk(self, self.layers, self.readers, self.graphs, arguments).run(forward)
         else:
             output = forward()
         self._review(covered, [layer for layer in self.layers if layer.without_gradients])

@@ -13,6 +13,7 @@ from liger_dist._internals.autograd import version
 from liger_dist._internals.engines import is_fsdp_managed, known_to_zero3
 from liger_dist.head.call import thread
 from liger_dist.state.guard import Guard
+from liger_dist.state.saved import RandomState
 from liger_dist.tokens import masks
 from liger_dist.tokens.cache import Update, fill_on_first_use, is_cache, tensors_in
 from liger_dist.tokens.layout import TokenLayout
@@ -32,19 +33,6 @@ def _optimizer_steps() -> list[int]:
     count = [0]
     register_optimizer_step_post_hook(lambda *_: count.__setitem__(0, count[0] + 1))
     return count
-
-
-class RandomState:
-    """Torch's, for the CPU and for one device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.devices = [device] if device.type == "cuda" else []
-        self._states = torch.get_rng_state(), [*map(torch.cuda.get_rng_state, self.devices)]
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._states[0])
-        for state, device in zip(self._states[1], self.devices, strict=True):
-            torch.cuda.set_rng_state(state, device)
 
 
 class SecondRun:
@@ -95,7 +83,7 @@ class SecondRun:
                 if (len(k), k.shape[2]) != self._layout.shape:  # or else that attention has had its rows back
                     k, v = (self._layout.padded(x.transpose(1, 2)).transpose(1, 2) for x in (k, v))
                 key_values.update(k, v, *args, **kwargs)
-        for index, (layer, name, tensor) in enumerate(tensors_in(key_values)):
+        for index, (layer, name, tensor) in enumerate(tensors_in(key_values) if self._layout.has_padding else ()):
             setattr(layer, name, Uncomputed.of(tensor, self._kept, partial(whole, index)))
 
     def _run(self, name: str) -> Any:
@@ -125,8 +113,7 @@ class SecondRun:
         outer, thread.call, masks.thread.maker = (thread.call, masks.thread.maker), None, None
         try:
             with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad_mode):  # noqa: SIM117
-                with torch.autocast(*self._autocast), torch.random.fork_rng(self._random.devices):
-                    self._random.restore()
+                with torch.autocast(*self._autocast), self._random.applied():
                     return forward()
         finally:
             thread.call, masks.thread.maker = outer

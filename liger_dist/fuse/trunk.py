@@ -1,7 +1,7 @@
 """Decide for each call of a model whether its layers attend within documents, and whether its padding is dropped."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -18,7 +18,9 @@ from liger_dist.fuse.callers import Anyone, Caller, Classifier, predicting
 from liger_dist.fuse.dry_run import Dropping, SampleCall, SampleMask, attends_causally, drops_padding, passes_masks_on
 from liger_dist.fuse.layer import LayerPatch, Layers
 from liger_dist.fuse.sample_batch import form_of
-from liger_dist.fuse.second_run import CACHE, ROUTER_LOGITS, RandomState, SecondRun, is_sharded
+from liger_dist.fuse.second_run import CACHE, ROUTER_LOGITS, SecondRun, is_sharded
+from liger_dist.graphs.call import GraphedCall
+from liger_dist.graphs.stack import Graphs
 from liger_dist.head.call import thread
 from liger_dist.layers.attention.documents import check_stock_attention
 from liger_dist.layers.attention.form import calls_attention
@@ -31,7 +33,7 @@ from liger_dist.patches.patch import Fusion, Patch, patch_of, patches
 from liger_dist.patches.strict import Failure
 from liger_dist.report import Declined, explain, note
 from liger_dist.state.guard import Guard, outcome_of
-from liger_dist.state.saved import KEEPS_STATE
+from liger_dist.state.saved import KEEPS_STATE, RandomState
 from liger_dist.tokens import masks
 from liger_dist.tokens.cache import is_cache
 from liger_dist.tokens.layout import TokenLayout
@@ -64,7 +66,9 @@ class _Route(NamedTuple):
 class Trunk(Layers):
     """One call of a model whose own forward may make masks."""
 
-    def __init__(self, patch: Patch, layers: Sequence[Patch], readers: Readers, arguments: Kwargs) -> None:
+    def __init__(
+        self, patch: Patch, layers: Sequence[Patch], readers: Readers, graphs: Graphs, arguments: Kwargs
+    ) -> None:
         self._patch, self.fusion, self._readers, self._arguments = patch, patch.fusion, readers, arguments
         self._layers = cast("list[nn.Module]", [layer.reference() for layer in layers])
         self._config, self._layout = patch.fusion.config, TokenLayout(self)
@@ -78,6 +82,10 @@ class Trunk(Layers):
         self._random: RandomState | None = None
         self._masks: list[masks.Mask] = []  # all that it has asked for, deferred or not
         self._call: Any = thread.call or (self._outer._call if isinstance(self._outer, Trunk) else self._classifier())
+        may_replay = self._trains and self._config.graphs and self._config.attention and layers
+        self.graphed = GraphedCall(graphs, layers[-1]) if may_replay else None
+        if self.graphed is not None and self._routed:
+            self.graphed.obstacle = Declined("transformers collects its router logits with a hook")
         self.asked = False  # whether this model, or one inside it, has asked for a mask
 
     @property
@@ -102,8 +110,14 @@ class Trunk(Layers):
             of_text = getattr(self._outermost._arguments.get("attention_mask"), "shape", mask.shape) == mask.shape
             self._call = self._anyone(mask) if self._config.unpad == "always" and of_text else self._call
             self._random = None if self._call is None else RandomState(mask.device)
+        elif self._call is not None and self._replays(1):
+            given = (it for it in self._arguments.values() if isinstance(it, Tensor))
+            self._random = next((RandomState(it.device) for it in given), None)
         try:
             output = forward()
+            if self.graphed is not None:
+                self.graphed.finish()
+                self.fusion.replays |= self.graphed.graphs.pays(1)
             if outer is not None:
                 outer.asked |= self.asked
             elif not self.asked and may_have_padding(self._arguments.get("attention_mask"), self._exact):
@@ -140,7 +154,8 @@ class Trunk(Layers):
         self._masks.append(mask)
         plain = mask.padding is None and not mask.cuts_rows and (mask.is_causal or not self._exact)
         is_chosen = mask.backend == "eager" and mask.has_choice and plain  # by the user
-        if is_chosen or (mask.padding is None and mask.is_causal and mask.backend != "eager"):  # then `dense` is None
+        is_none = mask.padding is None and mask.is_causal and mask.backend != "eager"  # as `dense`
+        if is_chosen or (is_none and not self._replays(mask.shape[0] * mask.shape[1]) and not self.avoids_sdpa(mask)):
             layout.obstacle = Declined("its masks differ in their padding")
             return mask.dense
         try:
@@ -157,10 +172,34 @@ class Trunk(Layers):
                 self.lets_documents_mix(reason)
             return mask.dense
 
+    def avoids_sdpa(self, mask: masks.Mask) -> bool:
+        if not cast(Any, self._patch).has_large_heads or torch.device(mask.device).type != "cuda":
+            return False
+        return torch.is_autocast_enabled("cuda") or mask.dtype in (torch.bfloat16, torch.float16)
+
+    def _replays(self, tokens: int) -> bool:
+        return self.graphed is not None and self.graphed.obstacle is None and self.graphed.graphs.pays(tokens)
+
+    def fills(self, tokens: int, size: Hashable, is_plain: bool) -> bool:
+        if self.graphed is not None:
+            self.graphed.begin(size)
+        is_steady = is_plain and self.graphed is not None and not self.graphed.graphs.varies
+        return self._replays(tokens) and not (is_steady and not self._has_cache())
+
+    def _has_cache(self) -> bool:
+        return any(isinstance(kind, type) and is_cache(kind) for kind in self._first_form().kinds)
+
+    def filled(self, outcome: Declined | None) -> None:
+        graphed = cast(GraphedCall, self.graphed)
+        graphed.obstacle = outcome
+        graphed.make_room(self._layout.masks if outcome is None else ())
+
     def lets_documents_mix(self, reason: Declined) -> None:
         self._report("attention", DOCUMENTS_MIX, reason)
 
     def decline(self, padded: bool, reason: Declined) -> None:
+        if padded and self.graphed is not None:
+            self.graphed.obstacle = self.graphed.obstacle or Declined("its padding is not dropped")
         if not (padded and self._is_on_trial()):
             option = "unpad" if padded else "attention"
             self._report(option, LOST[option], reason)
@@ -183,13 +222,13 @@ class Trunk(Layers):
 
     def check(self, layout: TokenLayout) -> None:
         for name in ("output_attentions", "output_hidden_states")[
-            : 1 + (layout.has_padding and self._config.unpad != "always")
+            : 1 + (layout.joins and self._config.unpad != "always")
         ]:
             if (asked := self._asked_for(name)) is not None and asked is not False:
                 raise Declined(f"the call has {name}, which shows every position", "leave that out")
         if not torch.backends.cuda.flash_sdp_enabled():
             raise Declined("you have chosen other kernels for SDPA than FlashAttention", "allow that one too")
-        if layout.has_padding:
+        if layout.joins:
             layout.pads_between_layers = self._check_call().pads_between_layers
             if layout.index is None:
                 raise Declined("the labels have another shape than the batch")
@@ -206,7 +245,7 @@ class Trunk(Layers):
 
     def _check_layers(self, layout: TokenLayout) -> None:
         """Only the model's config can have asked for a cache here, so the layers go without one if that helps."""
-        has_cache = any(isinstance(kind, type) and is_cache(kind) for kind in self._first_form().kinds)
+        has_cache = self._has_cache()
         layout.without_cache = has_cache and any(mask.backend == masks.RECURRENT for mask in layout.masks)
         needs = self._needs(layout)
         if needs and has_cache and not layout.without_cache:
@@ -214,6 +253,10 @@ class Trunk(Layers):
             if len(fewer := self._needs(layout)) == len(needs):
                 layout.without_cache = False
             needs = fewer if layout.without_cache else self._needs(layout)
+        if needs and not layout.has_padding:
+            raise next(iter(needs.values()))[0].reason.within()
+        if layout.without_cache and not layout.has_padding:
+            raise Declined("it keeps a state in a cache", "pass use_cache=False")
         if needs:
             self._check_putting_back(layout, needs)
 
@@ -361,7 +404,7 @@ class Trunk(Layers):
 
     def _pad_again(self, output: Any, forward: "partial[Any]") -> None:
         """The model's own forward gets zeros at the padding: its dry run has shown that it reads none of them."""
-        layout, self._call.dropped = self._layout, True
+        layout, self._call.dropped = self._layout, self._layout.has_padding
 
         def with_zeros(states: Tensor) -> Tensor:
             return layout.padded(layout.unpadded(states) if layout.pads_between_layers else states)

@@ -170,7 +170,7 @@ class ModelCall:
         shift_labels = kwargs.get("shift_labels")
         self._given, self._labels, self._needed = (args, kwargs), (labels, shift_labels), request and request.needed
         self.dropped = False  # whether the trunk has run without the padding
-        self.guard: Guard | None = None  # of the model's own code as the call began, if it may have padding
+        self.guard: Guard | None = None  # of the model's own code as the call began, if its rows may be joined
         self._routed: _Routed | None = None
         self.patch, self.sources = patch, list[DeferredHead]()
         self.consumer = None if request is None else request.consumer
@@ -194,7 +194,7 @@ class ModelCall:
             patch.set_aside(self.reason)
             return
         intercept(modules[-1], patch.fusion)
-        if patch.fusion.config.unpad and self.arguments().get("attention_mask") is not None:
+        if patch.fusion.config.unpad and (patch.fusion.replays or self.arguments().get("attention_mask") is not None):
             self.guard = patch.guard()
         cold = isinstance(given, Tensor) and given.is_cuda and torch.is_grad_enabled()
         if cold := cold and ModelCall not in patch.fusion.warmed_up:

@@ -12,6 +12,7 @@ from liger_dist.layers.weights import WeightList
 from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.ops._dispatch import autocast_dtype
 from liger_dist.probe.dataflow import Argument, Attribute
+from liger_dist.state.guard import Guard
 from liger_dist.tokens.masks import RECURRENT, Mask
 
 ArgumentKind = (
@@ -85,6 +86,8 @@ def kinds_of(values: Sequence[object], shape: Sequence[int], keywords: int = 0) 
 class LayerCall:
     """It holds all that a recompute needs but the hidden states, or offloading those would free nothing."""
 
+    guard: Guard  # of the layer
+    kinds: tuple[ArgumentKind, ...]  # of its form
     weights: WeightList
     modules: list[nn.Module | None]  # a plan holds them weakly
     with_rows: "LayerCall"  # the same call with stock's arguments, if a step has its padding put back

@@ -93,7 +93,7 @@ class _CallTrial(Trial):
                 return _TrialShared(seen)
             if type(kind) is tuple:
                 return tuple(map(stand_in, kind))
-            return (TrialCache(kind, seen) if is_cache(kind) else _Untouchable()) if isinstance(kind, type) else kind
+            return (TrialCache(kind, seen) if is_cache(kind) else Untouchable()) if isinstance(kind, type) else kind
 
         given, seen = list[Tensor](), list[Tensor]()
         args, kwargs = fill(self._arguments, (*map(stand_in, self._form.kinds), x))
@@ -127,7 +127,7 @@ def _sample_of(kind: PerToken, seed: int) -> Tensor:
     ).long()
 
 
-class _Untouchable:
+class Untouchable:
     def _refuse(self, *_: object) -> NoReturn:
         raise Declined("it reads its mask, or another argument that has no entry for each token")
 
@@ -135,7 +135,7 @@ class _Untouchable:
     __class__ = property(_refuse)  # type: ignore[assignment]
 
 
-class _TrialMask(_Untouchable, MaskStandIn):
+class _TrialMask(Untouchable, MaskStandIn):
     """Its attention treats each token alone. q, k and v count among the results, so that each must be at its place."""
 
     def __init__(
@@ -154,15 +154,13 @@ class _TrialMask(_Untouchable, MaskStandIn):
         if k.shape[:3] != v.shape[:3] or q.shape[1] % k.shape[1] or not v.shape[3] <= q.shape[3] == k.shape[3]:
             raise Declined("its queries, keys and values have shapes that `ops.attention` does not take")
         # An argument that is passed on is a type again, as it is in the form of the call.
-        options = {
-            key: object if issubclass(type(it), _Untouchable | TrialCache) else it for key, it in options.items()
-        }
+        options = {key: object if issubclass(type(it), Untouchable | TrialCache) else it for key, it in options.items()}
         self._checks.append(partial(check_within_documents, function, module, options, q.shape[3], sinks, self._form))
         self._seen += q, k, v
         return v.repeat_interleave(q.shape[1] // k.shape[1], 1).transpose(1, 2).contiguous(), None
 
 
-class _TrialRecurrentMask(_Untouchable):
+class _TrialRecurrentMask(Untouchable):
     def __init__(self, drops_padding: bool, seen: list[Tensor]) -> None:
         self.drops_padding, self.seen = drops_padding, seen
 
@@ -177,7 +175,7 @@ def _mixer_in_a_trial(forward: Callable[..., Any], form: MixerForm, /, *args: An
     if mask.drops_padding and any(kwargs.get(name) is not None for name in BOUNDS):
         raise Declined("it is given documents beside a mask", "pass one of the two")
     if not form.joins:
-        if any(type(it) is _Untouchable and it is kwargs.get(name) for name in _named(forward) for it in others):
+        if any(type(it) is Untouchable and it is kwargs.get(name) for name in _named(forward) for it in others):
             raise Declined("a mixer is given an argument that has no entry for each token")
         return x.sin() if form.results is None else (x.sin(), *[None] * (form.results - 1))
     with within(None, seen := list[Tensor]()):
@@ -192,14 +190,14 @@ def _named(forward: Callable[..., Any]) -> set[str]:
     return inspect.signature(forward).parameters.keys() - BOUNDS
 
 
-class _SharedStates(_Untouchable):
+class _SharedStates(Untouchable):
     """The keys or the values of an earlier layer. They may be moved, and given to attention."""
 
     def to(self, device: torch.device) -> "_SharedStates":
         return self if type(device) is torch.device else self._refuse()
 
 
-class _TrialShared(_Untouchable):
+class _TrialShared(Untouchable):
     def __init__(self, seen: list[Tensor]) -> None:
         self._seen = seen
 

@@ -29,6 +29,10 @@ WeightList = list[Any]  # by slot: a tensor, None for an absent one, or what des
 _LAYOUT, _IS_TRAINED = attrgetter("shape", "dtype", "device"), attrgetter("requires_grad")
 _NOWHERE = nn.Module()
 _MOST_PLANS = 64
+WEIGHT_HAS_CHANGED = (
+    "a weight that is needed for gradient computation has been modified by an inplace operation; "
+    "change it after backward, or clone it first"
+)
 _T = TypeVar("_T")
 
 
@@ -48,6 +52,10 @@ class WeightSlots:
         self._is_tensor.append(isinstance(found, Tensor))
         self._layouts += [_LAYOUT(found)] if isinstance(found, Tensor) else []
         return len(self._names) - 1
+
+    def places(self) -> Iterable[tuple[dict[str, Any], str]]:
+        """Of each slot: the table, and the name there."""
+        return zip(map(call, self._tables, map(call, self._modules)), self._names, strict=True)
 
     def holds_tensor(self, slot: Slot) -> bool:
         return self._is_tensor[slot]
@@ -155,10 +163,7 @@ class Run:
 
     def check_unchanged(self) -> None:
         if [*map(version, self.in_order)] != self._versions:
-            raise RuntimeError(
-                "a weight that is needed for gradient computation has been modified by an inplace operation; "
-                "change it after backward, or clone it first"
-            )
+            raise RuntimeError(WEIGHT_HAS_CHANGED)
 
     def by_formula(
         self, formula: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None], grads: Sequence[Tensor]

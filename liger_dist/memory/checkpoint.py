@@ -34,6 +34,7 @@ class Recompute(CheckpointPolicy):
     ) -> None:
         super().__init__("layer", tile_tokens)
         self._saved, self._replay = SavedTensors(offloader), replay
+        self.offloads = offloader is not None
         self._blocks_suffice = offloader is None and (replay or within_documents)
         self._results: list[Any] | None = None  # one for each expensive call of the first run, in order
         self._pending: deque[Any] = deque()

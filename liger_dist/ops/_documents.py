@@ -15,7 +15,7 @@ CHUNK = 64  # tokens of a recurrence that are computed together
 Indices = NDArray[np.integer[Any]]
 
 
-def _on_device(values: Sequence[int] | Indices, device: torch.device) -> Tensor:
+def on_device(values: Sequence[int] | Indices, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # it may be kept for a later call, with gradients
         return torch.from_numpy(np.array(values, np.int32)).to(device, non_blocking=True)
 
@@ -28,12 +28,21 @@ class KeyRanges:
     ends: Indices
     device: torch.device
 
-    @cached_property
-    def table(self) -> Tensor:
+    @property
+    def stacked(self) -> Indices:
         """(4, tokens): those two, and the same for the queries that see each key."""
         keys = np.arange(len(self.firsts))
         queries = np.searchsorted(self.ends, keys, "right"), np.searchsorted(self.firsts, keys, "right")
-        return _on_device(np.stack((self.firsts, self.ends, *queries)), self.device)
+        return np.stack((self.firsts, self.ends, *queries))
+
+    @cached_property
+    def table(self) -> Tensor:
+        return on_device(self.stacked, self.device)
+
+    def extended(self, tokens: int) -> "KeyRanges":
+        """With more tokens, each of which sees only itself."""
+        own = np.arange(len(self.firsts), tokens)
+        return KeyRanges(np.append(self.firsts, own), np.append(self.ends, own + 1), self.device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +56,7 @@ class Documents:
 
     @classmethod
     def of(cls, bounds: Sequence[int], device: torch.device) -> "Documents":
-        return cls(bounds, _on_device(bounds, device), max((end - start for start, end in pairwise(bounds)), default=0))
+        return cls(bounds, on_device(bounds, device), max((end - start for start, end in pairwise(bounds)), default=0))
 
     def _of_each_token(self, values: Sequence[int]) -> Indices:
         return np.repeat(np.array(values, np.int64), np.diff(self.bounds))
@@ -60,21 +69,29 @@ class Documents:
             self._ranges[causal, window] = KeyRanges(firsts, ends, self.cu_seqlens.device)
         return self._ranges[causal, window]
 
+    @property
+    def offsets(self) -> Indices:
+        """(tokens,): how far each is from the start of its document."""
+        return np.arange(self.bounds[-1]) - self._of_each_token(self.bounds[:-1])
+
     @cached_property
     def places(self) -> Tensor:
-        """(tokens,): how far each is from the start of its document."""
-        return _on_device(np.arange(self.bounds[-1]) - self._of_each_token(self.bounds[:-1]), self.cu_seqlens.device)
+        return on_device(self.offsets, self.cu_seqlens.device)
 
     @cached_property
     def chunk_bounds(self) -> list[int]:
         """As `bounds`, with each document cut into chunks. Only its last may be shorter than `CHUNK`."""
         return [*(first for start, end in pairwise(self.bounds) for first in range(start, end, CHUNK)), self.bounds[-1]]
 
+    @property
+    def first_chunks(self) -> Indices:
+        """The number of each document's first chunk, and then that of all chunks."""
+        return np.searchsorted(self.chunk_bounds, self.bounds)
+
     @cached_property
     def chunks(self) -> tuple[Tensor, Tensor]:
-        """`chunk_bounds` on the device, and the number of each document's first chunk."""
-        firsts, device = np.searchsorted(self.chunk_bounds, self.bounds), self.cu_seqlens.device
-        return _on_device(self.chunk_bounds, device), _on_device(firsts, device)
+        device = self.cu_seqlens.device
+        return on_device(self.chunk_bounds, device), on_device(self.first_chunks, device)
 
 
 @lru_cache(maxsize=16)

@@ -45,6 +45,7 @@ class Fusion:
     patches: "list[weakref.ref[Patch]]" = field(default_factory=list)
     failures: dict[str, list[Failure]] | None = None  # by module, while `apply` runs, which raises them all at once
     warmed_up: set[object] = field(default_factory=set)  # the parts whose kernels have been compiled ahead
+    replays: bool = False  # whether CUDA graphs have been found to pay, for which full rows are joined too
     key: str = field(default_factory=lambda: uuid.uuid4().hex)  # for the compiler, which passes on only constants
     by_key: ClassVar[weakref.WeakValueDictionary[str, Any]] = weakref.WeakValueDictionary()
 

@@ -53,6 +53,7 @@ class _Run:
     call: StackCall
     levels: Sequence[str]
     kept: int
+    spare: int  # what the budget leaves for the pool of CUDA graphs
     position: int = -1  # of the layer that ran last
     policy: Any = None  # a weak reference to that layer's checkpoint policy, which lives until its backward
 
@@ -94,6 +95,10 @@ class DeviceFit:
                 run.levels[position], "layer" if may_recompute and can_recompute(layer) else "mlp", key=CHOICES.index
             )
         return run.levels[position]
+
+    def spare(self) -> int:
+        """Of the call whose level this thread asked for last."""
+        return getattr(vars(self._thread).get("latest"), "spare", 0)
 
     def run(self, policy: Any, call: Callable[[], Any], device: torch.device) -> Any:
         """Run the layer whose level this thread asked for last. `policy` lives until that one's backward."""
@@ -155,7 +160,9 @@ class DeviceFit:
             raise MemoryError(self._shortfall(call, allowed, beside))
         kept, peak = survey.weigh(call, levels)
         self._announce(call, levels, peak + beside)
-        self._runs = [*held, _Run(call, levels, kept)]
+        # A replayed layer also keeps its input, and a capture runs one layer more.
+        spare = survey.budget - peak - beside - kept // 4 - 4 * kept // len(levels)
+        self._runs = [*held, _Run(call, levels, kept, spare if set(levels) == {CHOICES[0]} else 0)]
         return self._runs[-1]
 
     def _choose(self, call: StackCall, allowed: tuple[str, ...], beside: int) -> tuple[str, ...] | None:

@@ -110,6 +110,30 @@ class SavedState:
             put(first)
 
 
+class RandomState:
+    """Torch's, for the CPU and for one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.devices = [device] if device.type == "cuda" else []
+        self._states = torch.get_rng_state(), [*map(torch.cuda.get_rng_state, self.devices)]
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._states[0])
+        for state, device in zip(self._states[1], self.devices, strict=True):
+            torch.cuda.set_rng_state(state, device)
+
+    def is_current(self) -> bool:
+        now = torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.devices)
+        return all(map(torch.equal, now, (self._states[0], *self._states[1])))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Afterwards the generators are as they are now."""
+        with torch.random.fork_rng(self.devices):
+            self.restore()
+            yield
+
+
 @contextmanager
 def leaving_no_trace(guard: Guard) -> Iterator[Callable[[], str | None]]:
     """For a probe of a user's code. The libraries' own changes only the weightless clone that it runs on.

@@ -1,22 +1,25 @@
 """The token layout of one call of a trunk: its documents, and the positions that are dropped before the layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from liger_dist._internals.autograd import Context
+from liger_dist._internals.autograd import Context, base, may_install_hooks, version
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
-from liger_dist.ops._documents import Documents
+from liger_dist.ops._documents import Documents, Indices
 from liger_dist.report import Declined, looked_at
 from liger_dist.state.guard import outcome_of
 from liger_dist.tokens.cache import DeferredCache, Update, is_cache
 from liger_dist.tokens.masks import RECURRENT, Mask
 from liger_dist.tokens.ranges import Flags, resolve_by_ranges
+from liger_dist.tokens.static import bucket
+
+_SLICING = "SelectBackward0", "SliceBackward0", "AliasBackward0"
 
 
 class Rules(Protocol):
@@ -37,14 +40,27 @@ class Rules(Protocol):
     def lets_documents_mix(self, reason: Declined) -> None:
         """Report that a recurrent layer gets a packed row whole, as in stock."""
 
+    def avoids_sdpa(self, mask: Mask) -> bool:
+        """Whether attention within documents is faster even on full rows, as it is with heads beyond 256."""
+
+    def fills(self, tokens: int, size: Hashable, is_plain: bool) -> bool:
+        """Whether so many tokens are to be joined and filled up for CUDA graphs. Plain full rows may do as they are."""
+
+    def filled(self, outcome: Declined | None) -> None:
+        """That has been done, or why it has not."""
+
 
 class TokenLayout:
     def __init__(self, rules: Rules) -> None:
         self.rules: Rules | None = rules  # until the trunk returns
         self.is_resolved = self.has_padding = False
+        self.joins = False  # whether the rows become one: to be rid of padding, or for a CUDA graph
         self.masks: list[Mask] = []
         self.shape = (0, 0)  # (rows, length)
         self.index: Tensor | None = None  # of the positions that are kept, if any are dropped
+        self.silent: Indices = np.zeros(0, int)  # the numbers, among those, of the ones that see nothing
+        self.is_filled = False  # whether copies of the first follow them, up to the size of a bucket
+        self._taken: Tensor | None = None  # `index`, with that filler
         self.is_padded_on_the_right = False  # and nowhere else, and nothing is predicted from that padding
         self.with_rows: dict[str, tuple[bool, ...]] = {}  # by layer: which of its sublayers get the padding back
         self.obstacle: Declined | None = None  # why a mask of this call is not among `masks`
@@ -53,6 +69,7 @@ class TokenLayout:
         self.is_uniform = True  # whether the layers' arguments need no `resolved`
         self.updates: list[Update] = []  # of a key-value cache, which are deferred
         self._joined: dict[tuple[int, ...], tuple[Sequence[object], tuple[object, ...]]] = {}
+        self._of_tensors: dict[Hashable, tuple[Tensor, Any]] = {}
 
     def add(self, mask: Mask) -> Mask:
         """Take a mask, to be resolved when the first layer runs."""
@@ -66,6 +83,7 @@ class TokenLayout:
         """The masks live until backward, and must not keep the model or each other alive."""
         self.rules, self.is_resolved, self.masks, self.updates = None, True, [], []
         self._joined.clear()
+        self._of_tensors.clear()
 
     def resolve(self) -> None:
         """Decide what each mask becomes."""
@@ -80,8 +98,10 @@ class TokenLayout:
             if padded:
                 self._resolve_padded(starts, reals, needed)
             else:
-                self._resolve_unpadded(starts)
-            self.has_padding = padded
+                self._resolve_unpadded(rules, starts)
+                if self._joins_full_rows(rules, starts):
+                    return
+            self.has_padding = self.joins = padded
             if padded or any(mask.documents is not None and mask.backend != RECURRENT for mask in self.masks):
                 rules.check(self)
         except Declined as reason:
@@ -90,6 +110,9 @@ class TokenLayout:
                 mask.documents = mask.documents if mask.backend == RECURRENT and not padded else None
             if padded or any(mask.dense is not None for mask in self.masks):  # else stock builds none either
                 rules.decline(padded, reason)
+        if self.index is not None and rules.fills(len(self.index), bucket(len(self.index)), False):
+            needs_rows = any(chain(*self.with_rows.values()))
+            rules.filled(Declined("a layer needs the padded rows")) if needs_rows else self._fill(rules)
         recurrent = [mask for mask in self.masks if mask.backend == RECURRENT and mask.documents is not None]
         if recurrent and not padded and (reason_to_mix := outcome_of(rules.check_recurrent, self)):
             rules.lets_documents_mix(reason_to_mix)
@@ -123,7 +146,7 @@ class TokenLayout:
         ]
         return reals, on_host, [starts.copy() if same and starts is not None else None for starts, same in pairs]
 
-    def _resolve_unpadded(self, starts: list[Flags | None]) -> None:
+    def _resolve_unpadded(self, rules: Rules, starts: list[Flags | None]) -> None:
         """Full rectangles stay with SDPA, which is faster on them, and a FlashAttention finds documents by itself."""
         everything = np.ones(self.shape, bool)
         for mask, firsts in sorted(zip(self.masks, starts, strict=True), key=lambda pair: pair[1] is None):
@@ -131,15 +154,51 @@ class TokenLayout:
                 if not mask.is_bidirectional:
                     resolve_by_ranges(mask, everything, ~everything)
                 continue
-            plain = not (firsts[:, 1:].any() or mask.cuts_rows)
+            plain = not (firsts[:, 1:].any() or mask.cuts_rows or (mask.backend == "sdpa" and rules.avoids_sdpa(mask)))
             if plain and mask.backend != "eager":
                 mask.is_plain()
             elif mask.backend != "flash" and not (plain and mask.has_choice):  # eager attention that the user chose
                 firsts[:, 0] = True
                 mask.documents = _documents(firsts.ravel(), mask.device)
 
+    def _joins_full_rows(self, rules: Rules, starts: list[Flags | None]) -> bool:
+        """For CUDA graphs, as if there were padding to drop. If the call does not allow that, all stays as it is."""
+        is_plain = all(mask.documents is None for mask in self.masks)
+        if not rules.fills(self.shape[0] * self.shape[1], self.shape, is_plain):
+            return False
+        before = [(it, vars(it).copy()) for it in (self, *self.masks)]
+        try:
+            if self.obstacle is not None:
+                raise self.obstacle.within()
+            self.joins = True
+            self._keep(starts, np.ones(self.shape, bool), np.zeros(self.shape, bool))
+            rules.check(self)
+        except Declined as reason:
+            for owner, state in before:
+                vars(owner).clear()
+                vars(owner).update(state)
+            rules.filled(reason.within("its rows cannot be joined"))
+            return False
+        self._fill(rules)
+        return True
+
+    def _fill(self, rules: Rules) -> None:
+        """The filler is one more document. Nothing reads its results, so its gradients are all zero."""
+        assert self.index is not None
+        count = len(self.index)
+        tokens = bucket(count)
+        # The layers could not tell a padded row from as many joined tokens.
+        tokens = bucket(tokens + 1) if self.shape == (1, tokens) and count < tokens else tokens
+        self.is_filled = True
+        if tokens > count:
+            self._taken = torch.cat((self.index, self.index[:1].expand(tokens - count)))
+            for mask in self.masks:
+                mask.documents = Documents.of([*cast(Documents, mask.documents).bounds, tokens], mask.device)
+                mask.ranges = mask.ranges and mask.ranges.extended(tokens)
+        rules.filled(None)
+
     def _resolve_padded(self, starts: list[Flags | None], reals: list[Flags], needed: Flags | None) -> None:
-        real, device = reals[0], self.masks[0].device
+        real = reals[0]
         if self.obstacle is not None:
             raise self.obstacle.within()
         if any(mask.padding is None for mask in self.masks) or any((other != real).any() for other in reals):
@@ -155,11 +214,16 @@ class TokenLayout:
                 raise Declined("a window would span padding inside a row", "pad at either end")
             if any(mask.backend == RECURRENT for mask in self.masks):
                 raise Declined("a recurrent state would pass through padding inside a row", "pad at either end")
+        self._keep(starts, real, blind)
+
+    def _keep(self, starts: list[Flags | None], real: Flags, blind: Flags) -> None:
+        device = self.masks[0].device
         self.is_padded_on_the_right = not ((real[:, 1:] > real[:, :-1]).any() or blind.any())
         blind[0, 0] |= not (real.any() or blind.any())  # every layer is still called, as on the other ranks
         kept = np.flatnonzero(real | blind)
-        self.index, alone = _on_device(kept, device), blind.ravel()[kept]
-        silent = _on_device(np.flatnonzero(alone), device) if alone.any() else None
+        self.index = self._taken = _on_device(kept, device)
+        self.silent = np.flatnonzero(alone := blind.ravel()[kept])
+        silent = _on_device(self.silent, device) if alone.any() else None
         for mask, firsts in zip(self.masks, starts, strict=True):
             mask.silent = silent
             if firsts is None:
@@ -171,20 +235,28 @@ class TokenLayout:
 
     def unpadded(self, x: Tensor) -> Tensor:
         """(rows, length, ...) to (1, kept, ...). A single row stands for all."""
-        assert self.index is not None
-        index = self.index if len(x) == self.shape[0] else self.index % self.shape[1]
-        return _Gather.apply(x.flatten(0, 1), index.to(x.device))[None]
+        assert self.index is not None and self._taken is not None
+        if self._taken is self.index and x.shape[:2].numel() == len(self.index) and not self.has_padding:
+            return x.flatten(0, 1)[None]
+        index = self._taken if len(x) == self.shape[0] else self._taken % self.shape[1]
+        return _Gather.apply(x.flatten(0, 1), index.to(x.device), len(self.index))[None]
 
     def padded(self, x: Tensor) -> Tensor:
         """The reverse, with zeros."""
         assert self.index is not None
-        return _spread(x[0], self.index.to(x.device), self.shape[0] * self.shape[1]).unflatten(0, self.shape)
+        kept = self._without_filler(x)
+        if self.has_padding:
+            kept = _spread(kept, self.index.to(x.device), self.shape[0] * self.shape[1])
+        return kept.unflatten(0, self.shape)
+
+    def _without_filler(self, x: Tensor) -> Tensor:
+        return x[0] if self._taken is self.index else x[0, : len(cast(Tensor, self.index))]
 
     def refilled(self, x: Tensor) -> Tensor:
         """The same for a module to run on, with copies of a token: zeros may give NaN, as in a norm with no eps."""
         assert self.index is not None
         copies = x[0, :1].detach().expand(self.shape[0] * self.shape[1], -1)
-        return copies.index_put((self.index.to(x.device),), x[0]).unflatten(0, self.shape)
+        return copies.index_put((self.index.to(x.device),), self._without_filler(x)).unflatten(0, self.shape)
 
     def joined(self, values: Sequence[object]) -> tuple[object, ...]:
         """A layer's arguments for the kept tokens. Layers that are given the same ones share the result."""
@@ -201,8 +273,20 @@ class TokenLayout:
         if type(value) is tuple:
             return (*map(self._join, value),)
         if type(value) is Tensor and value.shape[:2] in (self.shape, (1, self.shape[1])):
+            if not value.requires_grad:
+                return self._once(value, self.unpadded)
+            if torch.is_grad_enabled() and (index := _slice_number(value)) is not None:
+                # Each slice's backward would otherwise fill a tensor of the size of them all.
+                return self._once(base(value), lambda whole: self.unpadded(whole).unbind(2))[index]
             return self.unpadded(value)
         return self.deferred(value)
+
+    def _once(self, tensor: Tensor, arrange: Callable[[Tensor], Any]) -> Any:
+        if self.rules is None or not may_install_hooks():  # a checkpoint must save the same in both of its runs
+            return arrange(tensor)
+        if (key := (id(tensor), tensor.is_inference() or version(tensor))) not in self._of_tensors:
+            self._of_tensors[key] = tensor, arrange(tensor)
+        return self._of_tensors[key][1]
 
     def deferred(self, value: object) -> object:
         """What a layer gets in place of `value`, if that is a key-value cache."""
@@ -224,17 +308,30 @@ class TokenLayout:
 
 
 class _Gather(torch.autograd.Function):
-    """`index_select` for rows that are each picked once, so that backward is a copy and no atomic sum."""
+    """`index_select` where only the first `count` get a gradient, and those differ. So backward is no atomic sum."""
 
     @staticmethod
-    def forward(ctx: Context, x: Tensor, index: Tensor) -> Tensor:
-        ctx.rows = len(x)
+    def forward(ctx: Context, x: Tensor, index: Tensor, count: int) -> Tensor:
+        ctx.rows, ctx.count = len(x), count
         ctx.save_for_backward(index)
         return x.index_select(0, index)
 
     @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
-        return _spread(grad, ctx.saved_tensors[0], ctx.rows), None
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _spread(grad[: ctx.count], ctx.saved_tensors[0][: ctx.count], ctx.rows), None, None
+
+
+def _slice_number(x: Tensor) -> int | None:
+    """The `i` for which it is `whole[:, :, i]`, where `whole` is what it is a view of. So are Gemma 4's inputs."""
+    whole, node = base(x), x.grad_fn
+    if whole.ndim != x.ndim + 1 or not whole.is_contiguous() or whole.storage_offset() or not whole.shape[2]:
+        return None
+    while node is not None and node is not whole.grad_fn and node.name() in _SLICING:
+        node = node.next_functions[0][0]
+    index, rest = divmod(int(x.storage_offset()), whole.stride(2))
+    first = whole.detach().select(2, 0)
+    is_slice = not rest and (first.shape, first.stride()) == (x.shape, x.stride())
+    return index if is_slice and node is whole.grad_fn is not None else None
 
 
 def _spread(x: Tensor, index: Tensor, rows: int) -> Tensor:

@@ -82,7 +82,7 @@ class Mask(Whole):
     def __init__(self, build: Callable[..., Any], arguments: Kwargs) -> None:
         self._build, self._arguments = build, arguments
         get: Any = arguments.get
-        self.shape, self.device = (get("batch_size"), get("q_length")), get("device")
+        self.shape, self.device, self.dtype = (get("batch_size"), get("q_length")), get("device"), get("dtype")
         self.function, self.padding, self.window = get("mask_function"), get("attention_mask"), get("local_size")
         self.backend = next((kind for kind in ("flash", "eager") if kind in build.__name__), "sdpa")
 

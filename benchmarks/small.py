@@ -1,0 +1,69 @@
+"""Small batches with LoRA, with and without CUDA graphs, through `from_pretrained`.
+
+Each job has a process of its own, and every step has new rows. "Kernels" are those of the eager step on the same rows.
+The captures are paid for if a run's first 100 steps take no longer with graphs than without.
+
+python -m benchmarks.small [part of a name ...]
+"""
+
+import json
+import statistics
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import liger_dist
+from benchmarks.timing import elapsed, in_processes, kernels_ms, show, waits_its_turn
+from benchmarks.works import Work, steps_of
+
+STEPS, TIMED, MOST_MEMORY = 100, 9, 1.15
+TWO_ROWS, SHARDED = "two rows", "FSDP2"
+# The model, more words of the variant, and the most time as a multiple of the kernels'.
+JOBS = {
+    "Llama 3.2 1B, 1 × 1024": ("Llama 3.2 1B", "", 1.4),
+    "Llama 3 8B, 1 × 1024": ("Llama 3 8B", "", 1.1),
+    "Llama 3.2 1B, 1 × 1024, FSDP2": ("Llama 3.2 1B", SHARDED, None),
+    **{f"{it}, two rows": (it, TWO_ROWS, 1.5) for it in ("Llama 3.2 1B", "Qwen3 0.6B", "Qwen3 4B", "Qwen3.5 2B")},
+}
+
+
+def measure(name: str) -> dict[str, Any]:
+    model, words, most = JOBS[name]
+    variant, work = f"default + from_pretrained + {words}", Work(model, 1, 1024, (), (), STEPS - 2, "LoRA")
+    if words == SHARDED:
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    (step,) = steps_of(work, [variant]).values()
+    runs = [partial(step, batch) for batch, _ in step.batches]
+    liger_dist.apply(step.model, graphs=False)
+    runs[max(range(STEPS), key=lambda index: step.batches[index][1])]()  # which compiles, and reserves the most
+    eager_bytes = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    waits_its_turn()
+    for run in runs[-TIMED:][::2]:
+        run()
+    eager, kernels = [*map(elapsed, runs[-TIMED:])], kernels_ms(lambda: [run() for run in runs[-TIMED:]]) / TIMED
+    liger_dist.apply(step.model)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    first, replayed = [*map(elapsed, runs)], statistics.mean(map(elapsed, runs[-TIMED:]))
+    row = {"job": name, "kernels": kernels, "eager": statistics.mean(eager), "graphs": replayed}
+    row |= {"÷ kernels": replayed / kernels, "at most": most or ""}
+    row |= {"reserved ÷ eager's": torch.cuda.max_memory_reserved() / eager_bytes, "memory at most": MOST_MEMORY}
+    return row | {"steps 2 to 100 ÷ eager's": statistics.mean(first[1:]) / statistics.mean(eager)}
+
+
+def run(quick: bool, words: list[str] | None = None) -> list[dict[str, Any]]:
+    names = [name for name in JOBS if not words or any(word in name for word in words)]
+    rows = list(in_processes([(["benchmarks.small", "--time", name], {}) for name in names]))
+    show("Small batches: ms", rows)
+    return rows
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--time"]:
+        print(json.dumps(measure(sys.argv[2])))
+    else:
+        run(False, sys.argv[1:])

@@ -1,0 +1,196 @@
+"""One layer's forward and backward as two graphs, for one form of call.
+
+A replay copies the inputs into the pool and the results out of it, so no tensor of anybody's ever lies there. What
+forward saves for backward is copied out too, unless the graph is `resident`: then that memory is kept for good, and is
+copied only when a replay is about to overwrite it. A graph that `recomputes` replays its forward again instead.
+"""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import compress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from liger_dist._internals.autograd import copies_of, version
+from liger_dist.graphs.arguments import Results
+from liger_dist.graphs.pool import Pool
+from liger_dist.graphs.watch import Watch
+from liger_dist.graphs.weights import leaf_like
+from liger_dist.ops._low_rank import seeds_on_device
+from liger_dist.report import Declined
+from liger_dist.state.saved import RandomState
+
+# Of the inputs and then the layer's own tensors, or stand-ins for any of them.
+LayerFunction = Callable[..., tuple[Results, list[Tensor]]]
+
+
+class Job(NamedTuple):
+    function: LayerFunction
+    tensors: Sequence[Tensor]
+    copied: int  # how many of them, from the first, may lie elsewhere in each call
+    inputs: int  # how many of them are arguments
+
+    def stand_ins(self, copy: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        made = [leaf_like(it, copy(it.detach())) for it in self.tensors[: self.copied]]
+        return made + [leaf_like(it, it.detach()) if it.requires_grad else it for it in self.tensors[self.copied :]]
+
+
+@contextmanager
+def as_captured() -> Iterator[None]:
+    """A cast that autocast has cached would be stale in a replay."""
+    caches = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with seeds_on_device(), torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches)
+
+
+def differentiable(results: Results, outputs: Sequence[Tensor]) -> list[bool]:
+    """A backward graph leaves out the cache, from which hardly any gradient ever comes."""
+    return [it.requires_grad and index < len(outputs) - results.for_cache for index, it in enumerate(outputs)]
+
+
+class Trial:
+    """An eager run on stand-ins, which leaves no trace. Raises `Declined` for what a replay would not repeat."""
+
+    def __init__(self, job: Job, pool: Pool) -> None:
+        self.order: list[int] = []  # of the tensors that get a gradient, as those arrive
+        state, in_python = RandomState(pool.device), random.getstate()
+        try:
+            with pool.refusing_waits(), as_captured(), Watch(pool.device) as watch:
+                self._run(job, pool.device)
+            self.is_random = not state.is_current()
+        finally:
+            state.restore()
+        if random.getstate() != in_python:
+            raise Declined("it draws random numbers in Python")
+        own = {it.untyped_storage() for it in job.tensors}
+        self._others = [it for it in watch.found if it() not in own]
+        if not self.holds():
+            raise Declined("it makes a tensor from data on the host")
+
+    def _run(self, job: Job, device: torch.device) -> None:
+        tensors = job.stand_ins(Tensor.clone)
+        versions = [*map(version, tensors)]
+        for index, tensor in enumerate(tensors):
+            if tensor.requires_grad:
+                tensor.register_post_accumulate_grad_hook(lambda _, index=index, order=self.order: order.append(index))  # type: ignore[misc]
+        results, outputs = job.function(tensors)
+        if [*map(version, tensors)] != versions:
+            raise Declined("it changes one of its arguments in place")
+        if roots := [*compress(outputs, differentiable(results, outputs))]:
+            with torch.autocast(device.type, enabled=False):
+                torch.autograd.backward(roots, [*map(torch.zeros_like, roots)])
+
+    def holds(self) -> bool:
+        """Whether all lives that it has read beside the layer's tensors: a 4-bit weight's scales, or a cached table."""
+        return all(it() is not None for it in self._others)
+
+
+class LayerGraph:
+    """`host_seconds` is about what an eager call takes to launch."""
+
+    def __init__(self, job: Job, trial: Trial, pool: Pool, recomputes: bool, resident: bool) -> None:
+        self.trial, self.pool, self.recomputes, self.resident = trial, pool, recomputes, resident
+        self.copied, self.inputs = job.copied, job.inputs
+        self.rank, pool.graphs = pool.graphs, pool.graphs + 1
+        self.with_grad = sorted(trial.order)
+        with as_captured():
+            self._forward, (tensors, outputs, watch) = pool.capture(partial(self._run_forward, job))
+            self._inputs = [*map(pool.unowned, tensors[: job.copied])]
+            self._outputs, self.roots = [*map(pool.unowned, outputs)], differentiable(self.results, outputs)
+            self.are_constant = [not it.requires_grad for it in outputs]
+            edges = [*map(get_gradient_edge, compress(outputs, self.roots))]
+            del outputs  # so that only what backward needs is left
+            held = [it for it in watch.made if it.nbytes()]
+            given = {it.untyped_storage() for it in tensors[: job.copied]}
+            self._saved = [pool.words(it) for it in held if it not in given]
+            self._held: list[UntypedStorage] = held if resident else []
+            del held
+            began = time.perf_counter()
+            if edges:
+                self._backward, (incoming, grads) = pool.capture(partial(self._run_backward, edges, tensors))
+                self._incoming, self._grads = [*map(pool.unowned, incoming)], [*map(pool.unowned, grads)]
+        # Forward takes the host about as long as backward, and is slowed here by being watched.
+        self.host_seconds = (time.perf_counter() - began) * (2 + recomputes)
+
+    def _run_forward(self, job: Job) -> tuple[list[Tensor], list[Tensor], Watch]:
+        with Watch(self.pool.device) as watch:
+            tensors = job.stand_ins(torch.empty_like)
+            self.results, outputs = job.function(tensors)
+        return tensors, outputs, watch
+
+    def _run_backward(self, edges: list[GradientEdge], tensors: list[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        incoming = [*map(torch.empty_like, compress(self._outputs, self.roots))]
+        wanted = [tensors[index] for index in self.with_grad]
+        with torch.autocast(self.pool.device.type, enabled=False):
+            return incoming, torch.autograd.grad(edges, wanted, incoming, retain_graph=self.resident)
+
+    def _take(self, tensors: Sequence[Tensor]) -> None:
+        for static, tensor in zip(self._inputs[: self.inputs], tensors, strict=False):
+            static.copy_(tensor)
+        if self.copied > self.inputs:
+            copies_of(tensors[self.inputs : self.copied], self._inputs[self.inputs :])
+
+    def forward(self, tensors: Sequence[Tensor]) -> "tuple[list[Tensor], Activations | None]":
+        """Outside autograd."""
+        with self.pool.lock:
+            self.pool.vacate(self.rank)
+            self._take(tensors)
+            self._forward()
+            keeps = not self.recomputes and bool(self.with_grad)
+            return [*map(Tensor.clone, self._outputs)], Activations(self, self._saved) if keeps else None
+
+    def backward(
+        self, tensors: Sequence[Tensor], activations: "Activations | None", grads: Sequence[Tensor | None]
+    ) -> list[Tensor]:
+        """The gradients of the tensors `with_grad`, from those of the `roots`."""
+        with self.pool.lock:
+            in_place = activations is not None and activations.copy is None
+            self.pool.vacate(self.rank + in_place)
+            if not in_place:
+                self._take(tensors)
+                self._forward() if activations is None else activations.put_back()
+            for static, grad in zip(self._incoming, grads, strict=True):
+                static.zero_() if grad is None else static.copy_(grad)
+            self._backward()
+            of_inputs = sum(index < self.inputs for index in self.with_grad)
+            return [*map(Tensor.clone, self._grads[:of_inputs]), *copies_of(self._grads[of_inputs:])]
+
+    def card_seconds(self, tensors: Sequence[Tensor]) -> float:
+        """Of a forward and a backward, with their copies."""
+
+        def replay() -> None:
+            activations = self.forward(tensors)[1]
+            if self.with_grad:
+                self.backward(tensors, activations, [None] * sum(self.roots))
+
+        state = RandomState(self.pool.device)
+        with torch.no_grad():
+            seconds = self.pool.seconds(replay)
+        state.restore()
+        return seconds
+
+
+class Activations:
+    """What one replay of a forward has saved: in the pool, or else in `copy`."""
+
+    def __init__(self, graph: LayerGraph, places: list[Tensor]) -> None:
+        self.rank, self._places = graph.rank, places
+        self.copy: Tensor | None = None
+        graph.pool.admit(self) if graph.resident else self.move_out()
+
+    def move_out(self) -> None:
+        self.copy = torch.cat(self._places) if self._places else torch.empty(0)
+
+    def put_back(self) -> None:
+        if self.copy is not None and self._places:
+            torch.split_with_sizes_copy(self.copy, [*map(len, self._places)], out=self._places)

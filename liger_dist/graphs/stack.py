@@ -1,0 +1,147 @@
+"""Decide for a stack of layers when a graph pays, and keep its graphs.
+
+Nothing is known beforehand of the host or the card. So eager calls look whether the card has kept up with the host,
+and a capture is kept only if its replay is then faster than the launches were.
+"""
+
+import math
+import statistics
+import threading
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from liger_dist.graphs.capture import Job, LayerGraph, Trial
+from liger_dist.graphs.pool import Pool
+from liger_dist.layers.weights import WeightSlots
+from liger_dist.report import Declined, notes_made
+from liger_dist.tokens.static import Capacity, bucket
+
+MOST_GRAPHS = 32  # of one plan of one layer
+_MOST_SEEN = 256  # forms of call that have come once
+_GAIN = 0.9  # a replay may take at most this share of the time of the launches
+_STEADY = 100  # calls of one size, after which earlier sizes no longer count
+
+
+@dataclass
+class Shelf:
+    """What belongs to one plan of one layer."""
+
+    graphs: dict[Hashable, LayerGraph] = field(default_factory=dict)
+    seen: set[Hashable] = field(default_factory=set)
+    trials: dict[Hashable, Trial] = field(default_factory=dict)
+    refusal: Declined | None = None
+    notes: set[str] = field(default_factory=set)  # that the layer's own code makes, which a replay does not run
+    reached: str = "keep"  # as the layer's `CheckpointPolicy` had it
+
+
+class Graphs:
+    """Of the layers of one model."""
+
+    def __init__(self) -> None:
+        self.lock, self.capacity = threading.RLock(), Capacity()
+        self.varies = False  # whether its calls differ in size
+        self._size: Hashable = None
+        self._streak = 0  # of calls at that size
+        self._kept_up = -1  # in how many eager calls in a row the card has. The first call compiles.
+        self._host_bound, self._too_large = 0, math.inf  # in tokens
+        self._threads: set[int] = set()
+        self.release()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Graphs, ()
+
+    def release(self) -> None:
+        """A backward that is still due keeps the graph that it needs."""
+        self._pools: dict[torch.device, Pool] = {}
+        self._shelves = weakref.WeakKeyDictionary[WeightSlots, Shelf]()
+        self._resident: bool | None = None
+        self._ratios: list[float] = []  # of the card's time to the host's, for the layers that this call has captured
+
+    def bytes_on(self, device: torch.device) -> int:
+        return self._pools[device].bytes if device in self._pools else 0
+
+    def shelf(self, plan: WeightSlots) -> Shelf:
+        """It goes with the plan, and so with any change that the layer's guard sees."""
+        return self._shelves.get(plan) or self._shelves.setdefault(plan, Shelf())
+
+    def pays(self, tokens: int) -> bool:
+        return tokens <= self._host_bound and bucket(tokens) < self._too_large
+
+    def begin(self, size: Hashable) -> None:
+        """A training call of this size starts."""
+        with self.lock:  # which a capture holds while the layer has stand-ins for its weights
+            self._threads.add(threading.get_ident())
+        self._streak = self._streak + 1 if size == self._size else 0
+        varies = self._size is not None and (self._streak == 0 or (self.varies and self._streak < _STEADY))
+        if varies != self.varies and (self._resident or not varies):
+            self.release()
+        self.varies, self._size, self._ratios = varies, size, []
+
+    def note_pace(self, tokens: int, kept_up: bool) -> None:
+        """Of an eager call. One that a pause of the host's has misled is not followed by a second."""
+        self._kept_up = self._kept_up + 1 if kept_up else 0
+        if self._kept_up >= 2:
+            self._host_bound = max(self._host_bound, bucket(tokens))
+
+    def check_surroundings(self, device: torch.device) -> None:
+        if len(self._threads) > 1:
+            raise Declined("several threads train the model")
+        stream, pool = Pool.current_stream(device), self._pools.get(device)
+        if stream is None or (pool is not None and pool.stream != stream):
+            raise Declined("it runs on another stream than before, or inside a graph of yours")
+
+    def capture(
+        self, shelf: Shelf, key: Hashable, form: Hashable, job: Job, recomputes: bool, may_reside: bool
+    ) -> LayerGraph | None:
+        """None if graphs turn out not to pay at this size. All calls of one `form` share a trial."""
+        if len(shelf.graphs) >= MOST_GRAPHS:
+            raise Declined(f"its calls have more than {MOST_GRAPHS} sizes and forms")
+        if self._resident and any(graph.resident for graph in shelf.graphs.values()):  # it would keep a second set
+            self.varies, self._streak = True, 0
+            self.release()
+            return None
+        try:
+            with self.lock:
+                graph = self._captured(shelf, form, job, recomputes, may_reside)
+                self._ratios.append(graph.card_seconds(job.tensors) / max(graph.host_seconds, 1e-9) * any(graph.roots))
+        except Exception as error:  # the layer's code is anybody's, and the memory may run out
+            reason = f"its capture has failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
+            shelf.refusal = error.within() if isinstance(error, Declined) else Declined(reason)
+            raise shelf.refusal.within() from None
+        shelf.graphs[key] = graph
+        if len(self._ratios) >= 3 and not self.judge(job.tensors[0]):
+            return None
+        return graph
+
+    def _captured(self, shelf: Shelf, form: Hashable, job: Job, recomputes: bool, may_reside: bool) -> LayerGraph:
+        device = job.tensors[0].device
+        pool = self._pools.get(device) or self._pools.setdefault(device, Pool(device))
+        if self._resident is None:
+            self._resident = may_reside and not self.varies and pool.take_over_cache()
+        if (trial := shelf.trials.get(form)) is None or not trial.holds():
+            with notes_made(shelf.notes):
+                trial = shelf.trials[form] = Trial(job, pool)
+        return LayerGraph(job, trial, pool, recomputes, self._resident and may_reside)
+
+    def judge(self, hidden: Tensor) -> bool:
+        """Whether the captures of this call pay. If not, none of that size or beyond is made again."""
+        if self._ratios and statistics.median(self._ratios) > _GAIN:
+            self._too_large = bucket(hidden.shape[:-1].numel())
+            if self._resident or not any(len(shelf.graphs) > 1 for shelf in self._shelves.values()):
+                self.release()
+            return False
+        return True
+
+
+def is_second_use(shelf: Shelf, key: Hashable) -> bool:
+    """A size that comes once is not worth a capture. Its eager call also compiles and plans what a capture cannot."""
+    if key in shelf.seen:
+        return True
+    if len(shelf.seen) >= _MOST_SEEN:
+        shelf.seen.clear()
+    shelf.seen.add(key)
+    return False

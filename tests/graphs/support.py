@@ -1,0 +1,77 @@
+"""Models whose layers are replayed from a form's second use on: as CUDA graphs, or with no GPU in the emulator."""
+
+import math
+
+import torch
+
+import liger_dist
+from liger_dist.graphs import stack
+from liger_dist.graphs.capture import LayerGraph
+from tests.compare import assert_close
+from tests.graphs import emulator
+from tests.support import tiny, with_lora
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+# A GPU's FlashAttention needs 16 bits, and there a bucket's GEMMs round otherwise than the batch's own.
+DTYPE, TOLERANCE = (torch.float16, 1e-2) if GPU else (torch.float32, 3e-5)
+
+
+class Counts:
+    captures = replays = 0
+
+
+def replay_everything(patch):
+    """Returns what counts the captures and the forwards that are replayed."""
+    counts, init, forward = Counts(), LayerGraph.__init__, LayerGraph.forward
+
+    def captured(*args):
+        init(*args)
+        counts.captures += 1
+        counts.replays -= 1  # it is timed once
+
+    def replayed(*args):
+        counts.replays += 1
+        return forward(*args)
+
+    if not GPU:
+        emulator.install(patch)
+    patch(stack.Graphs, "pays", lambda graphs, tokens: True)
+    patch(stack, "_GAIN", math.inf)
+    patch(LayerGraph, "__init__", captured)
+    patch(LayerGraph, "forward", replayed)
+    return counts
+
+
+def twins(kind="llama", options=None, lora=None, checkpointing=False, **settings):
+    """One model with `"graphs": false`, one with them, and the report of that."""
+    models = [tiny(kind, **settings).to(DEVICE, DTYPE) for _ in range(2)]
+    models = [model if lora is None else with_lora(model, **lora) for model in models]
+    for model in models if checkpointing else ():
+        model.gradient_checkpointing_enable()
+    liger_dist.apply(models[0], options, graphs=False)
+    return *models, liger_dist.apply(models[1], options)
+
+
+def gradients(model):
+    return {name: it.grad.clone() for name, it in model.named_parameters() if it.grad is not None}
+
+
+def assert_same(models, script, tolerance=TOLERANCE):
+    """`script(model)` runs forwards and backwards, and returns a tensor."""
+    results = []
+    for model in models:
+        model.zero_grad()
+        results.append({"result": script(model).detach()} | gradients(model))
+    assert results[0].keys() == results[1].keys()
+    for name, right in results[0].items():
+        assert_close(results[1][name], right, tolerance, name)
+
+
+def backward_of(inputs):
+    def script(model):
+        loss = model(**inputs).loss
+        (64 * loss).backward()  # or fp16 would lose the small gradients
+        return loss
+
+    return script

@@ -1,0 +1,319 @@
+"""Whatever happens between calls, a replay is never stale, and what cannot be replayed runs eagerly with a note."""
+
+import copy
+import gc
+import random
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import liger_dist
+from liger_dist.fuse.model import ModelPatch
+from liger_dist.graphs import stack
+from liger_dist.graphs.pool import Pool
+from liger_dist.patches.patch import patch_of
+from liger_dist.tokens.static import bucket
+from tests.graphs import emulator
+from tests.graphs.support import DEVICE, GPU, assert_same, backward_of, twins
+from tests.graphs.test_replay import LAYERS, rows
+from tests.support import batch, noted, padded
+
+
+def trunk_of(model):
+    return next(it for it in model.modules() if hasattr(it, "layers"))
+
+
+def graphs_of(model):
+    return patch_of(trunk_of(model), ModelPatch).graphs
+
+
+def scale_in_place(model):
+    for weight in trunk_of(model).layers[0].parameters():
+        weight.data *= 1.05
+
+
+def move_weights(model):
+    for weight in trunk_of(model).layers[1].parameters():
+        weight.data = weight.data * 0.95
+
+
+def replace_a_weight(model):
+    norm = trunk_of(model).layers[0].input_layernorm
+    norm.weight = nn.Parameter(norm.weight.data + 0.1, norm.weight.requires_grad)
+
+
+def freeze_or_thaw(model):
+    weight = trunk_of(model).layers[1].mlp.up_proj.lora_A["default"].weight
+    weight.requires_grad = not weight.requires_grad
+
+
+def rescale_an_adapter(model):
+    trunk_of(model).layers[0].self_attn.v_proj.scaling["default"] *= 1.1
+
+
+def change_a_setting(model):
+    trunk_of(model).layers[1].self_attn.scaling *= 1.2
+
+
+def add_or_remove_a_hook(model):
+    mlp = trunk_of(model).layers[0].mlp
+    if (handle := vars(model).pop("handle", None)) is None:
+        vars(model)["handle"] = mlp.register_forward_hook(lambda _, __, out: out * 1.5)
+    else:
+        handle.remove()
+
+
+def toggle_checkpointing(model):
+    on = trunk_of(model).layers[0].gradient_checkpointing
+    model.gradient_checkpointing_disable() if on else model.gradient_checkpointing_enable()
+
+
+def evaluate_and_generate(model):
+    with torch.no_grad():
+        model.eval()(**rows("right", 1))
+        model.generate(input_ids=batch(1, 4, device=DEVICE)["input_ids"], max_new_tokens=2, do_sample=False)
+    model.train()
+
+
+CHANGES = (scale_in_place, move_weights, replace_a_weight, freeze_or_thaw, rescale_an_adapter, change_a_setting)
+CHANGES += (add_or_remove_a_hook, toggle_checkpointing, evaluate_and_generate)
+
+
+def accumulated(batches, order):
+    """Each number is the forward of that batch, and when it comes again, its backward."""
+
+    def script(model):
+        due, total = {}, 0
+        for index in order:
+            if index in due:
+                (64 * due.pop(index)).backward()
+            else:
+                due[index] = model(**batches[index]).loss
+                total += due[index].detach()
+        return total
+
+    return script
+
+
+@pytest.mark.parametrize("seed", range(16 if GPU else 6))
+def test_any_history_gives_the_gradients_of_eager_calls(counts, seed):
+    draw = random.Random(seed)
+    *models, _ = twins(("llama", "gemma4_text", "cohere")[seed // 2 % 3], lora={})
+
+    def some_rows():
+        if seed % 2:  # one size throughout, at which activations stay in the pool
+            return rows("steady", draw.randrange(99))
+        lengths = [draw.randint(1, 90) for _ in range(draw.randint(1, 3))]
+        return draw.choice(
+            (padded(lengths, 91, draw.choice(("left", "right")), seed, DEVICE), rows("one row", lengths[0]))
+        )
+
+    for _ in range(14):
+        if draw.random() < 0.4:
+            change = draw.choice(CHANGES)
+            for model in models:
+                change(model)
+        order = [*range(draw.randint(1, 3))] * 2
+        draw.shuffle(order)
+        assert_same(models, accumulated([some_rows() for _ in range(3)], order))
+    assert counts.replays > 10
+
+
+@pytest.mark.parametrize("form", ["right", "steady"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_each_change_after_a_capture(counts, change, form):
+    *models, _ = twins("gemma4_text" if form == "right" else "llama", lora={})
+    for seed in range(7):
+        for model in models if seed in (3, 5) else ():
+            change(model)
+        assert_same(models, backward_of(rows(form, seed)))
+    assert counts.replays
+
+
+@pytest.mark.parametrize("form", ["right", "steady"])
+def test_a_backward_may_come_twice_and_after_the_weights_have_moved_or_the_patches_are_gone(counts, form):
+    def script(model):
+        loss = 64 * model(**rows(form, 0)).loss
+        loss.backward(retain_graph=True)
+        if last:
+            for weight in model.parameters():
+                weight.data = weight.data.clone()
+        loss.backward()
+        return loss
+
+    *models, _ = twins()
+    for last in (False, False, False, True):  # noqa: B007
+        assert_same(models, script)
+    assert counts.replays
+
+    def removed(model):
+        loss = 64 * model(**rows(form, 0)).loss
+        liger_dist.remove(model)
+        loss.backward()
+        return loss
+
+    for each in (backward_of(rows(form, 0)), backward_of(rows(form, 0)), removed):
+        assert_same(models, each)
+
+
+def test_a_weight_that_changes_before_backward_is_refused_as_in_stock(counts):
+    model = twins()[1]
+    for _ in range(3):
+        loss = model(**rows("right", 0)).loss
+    with torch.no_grad():
+        trunk_of(model).layers[0].mlp.up_proj.weight += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("form", ["right", "steady"])
+def test_no_result_or_gradient_lies_in_the_pool(counts, form):
+    model, kept = twins()[1], []
+    for seed in range(5):
+        model.zero_grad()
+        backward_of(rows(form, seed))(model)
+        kept += [(it.grad, it.grad.clone()) for it in model.parameters()]
+    assert counts.replays and all(torch.equal(*pair) for pair in kept)
+
+
+def with_forward(module, forward):
+    """Of a class that passes for one of transformers'."""
+    scope = {"__name__": "transformers.models.other", "stock": type(module).forward, "torch": torch, "random": random}
+    exec(f"def forward(self, x):\n    {forward}\n    return stock(self, x)", scope)
+    module.__class__ = type("OtherMLP", (type(module),), {"forward": scope["forward"], "__module__": scope["__name__"]})
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        ("x = x / x.abs().max().item()", "reads a value of a tensor"),
+        ("self.count += 1", "changes a tensor that outlasts the call"),
+        ("random.random()", "draws random numbers in Python"),
+        ("x = x * torch.tensor([2.0], dtype=x.dtype).to(x.device)", "another device" if GPU else "data on the host"),
+        pytest.param("x.nonzero()", "waits for the device", marks=pytest.mark.gpu),
+    ],
+)
+def test_what_a_replay_would_not_repeat_runs_eagerly(counts, forward, words):
+    *models, report = twins()
+    for model in models:
+        trunk_of(model).layers[0].mlp.register_buffer("count", torch.zeros((), device=DEVICE))
+        with_forward(trunk_of(model).layers[0].mlp, forward)
+    liger_dist.apply(models[0], graphs=False)
+    report = liger_dist.apply(models[1])
+    for seed in range(4):
+        assert_same(models, backward_of(rows("steady", seed)))
+    assert noted(report, "is not replayed as a CUDA graph", words) and counts.captures == 1
+    assert len({trunk_of(model).layers[0].mlp.count.item() for model in models}) == 1
+
+
+def test_a_failed_capture_falls_back_with_a_note(counts, monkeypatch):
+    def out_of_memory(pool, function):
+        def failing():
+            function()
+            raise torch.OutOfMemoryError("out of memory")
+
+        return capture(pool, failing)
+
+    capture = Pool.capture
+    monkeypatch.setattr(Pool, "capture", out_of_memory)
+    *models, report = twins(lora={})
+    for seed in range(4):
+        assert_same(models, backward_of(rows("right", seed)))
+    assert noted(report, "its capture has failed (OutOfMemoryError") and not counts.replays
+    assert torch.rand(9, device=DEVICE).isfinite().all()
+
+
+def test_a_hook_is_noted_for_as_long_as_it_is_there(counts):
+    _, model, report = twins()
+    for has_hook in (True, False):
+        add_or_remove_a_hook(model)
+        for seed in range(3):
+            backward_of(rows("steady", seed))(model)
+        assert bool(noted(report, "CUDA graph", "has a hook")) == has_hook
+
+
+def test_calls_from_two_threads_run_eagerly(counts):
+    _, model, report = twins()
+    (thread := threading.Thread(target=backward_of(rows("right", 0)), args=(model,))).start()
+    thread.join()
+    for _ in range(3):
+        backward_of(rows("right", 0))(model)
+    assert noted(report, "several threads") and not counts.captures
+
+
+def test_fit_gives_up_the_graphs_where_it_has_no_room(counts):
+    _, model, report = twins(options={"activations": "fit"})
+    for _ in range(3):
+        backward_of(rows("right", 0))(model)
+    assert counts.replays and graphs_of(model).bytes_on(next(model.parameters()).device)
+    next(iter(patch_of(trunk_of(model), ModelPatch).layers[0].fit._fits.values())).spare = lambda: 1
+    backward_of(rows("right", 0))(model)
+    assert noted(report, "no memory to spare") and not graphs_of(model).bytes_on(next(model.parameters()).device)
+
+
+@pytest.mark.parametrize("form", ["right", "steady"])
+@pytest.mark.parametrize("how", ["remove", "del"])
+def test_the_graphs_go_with_the_patches_and_with_the_model(counts, how, form):
+    model = twins()[1]
+    for seed in range(3):
+        backward_of(rows(form, seed))(model)
+    (pool,), twin = map(weakref.ref, graphs_of(model)._pools.values()), copy.deepcopy(model)
+    assert not graphs_of(twin)._pools
+    liger_dist.remove(model) if how == "remove" else (model := None)
+    gc.collect()
+    assert pool() is None
+
+
+def test_the_graphs_of_a_layer_are_bounded_in_number(counts, monkeypatch):
+    monkeypatch.setattr(stack, "MOST_GRAPHS", 1)
+    *models, report = twins()
+    for length in (9, 200, 9, 200, 200):
+        assert_same(models, backward_of(padded([length, 3], length, device=DEVICE)))
+    assert noted(report, "more than 1 sizes") and counts.captures == LAYERS
+
+
+@pytest.mark.parametrize("tokens", [1, 128, 129, 2048, 2049, 5000, 8192, 8193, 100_000])
+def test_a_bucket_wastes_little(tokens):
+    assert tokens <= bucket(tokens) < max(tokens + 128, tokens * 1.125) and bucket(bucket(tokens)) == bucket(tokens)
+
+
+@pytest.mark.parametrize(("keeps_up", "ratio", "replays"), [(False, 0, False), (True, 0, True), (True, 9, False)])
+def test_graphs_are_kept_only_where_the_host_is_the_limit(monkeypatch, keeps_up, ratio, replays):
+    if not GPU:
+        emulator.install(monkeypatch.setattr)
+    monkeypatch.setattr(Pool, "mark", staticmethod(lambda device: lambda: keeps_up))
+    monkeypatch.setattr(Pool, "seconds", lambda pool, function: ratio)
+    *models, report = twins()
+    for seed in range(7):
+        assert_same(models, backward_of(rows("one row", seed)))
+    assert bool(graphs_of(models[1])._pools) == replays == graphs_of(models[1]).pays(30)
+    assert not noted(report, "CUDA graph")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_300_steps_of_new_lengths_grow_no_memory(checkpointing):
+    model, draw, sizes = twins(lora={"lora_dropout": 0.1}, checkpointing=checkpointing)[1], random.Random(0), []
+    for step in range(300):
+        lengths = [draw.randint(100, 300) for _ in range(2)]
+        backward_of(padded(lengths, max(lengths) + 1, seed=step, device=DEVICE))(model)
+        if step in (199, 299):
+            gc.collect()
+            sizes.append((torch.cuda.memory_allocated(), graphs_of(model).bytes_on(torch.device("cuda", 0))))
+    assert sizes[0] == sizes[1] and sizes[0][1]
+
+
+@pytest.mark.gpu
+def test_4_bit_weights(counts):
+    from benchmarks.models import adapted
+
+    models = [adapted(it.bfloat16(), ["4-bit"]) for it in twins(hidden_size=64)[:2]]
+    models[1].load_state_dict({k: v for k, v in models[0].state_dict().items() if "lora" in k}, strict=False)
+    liger_dist.apply(models[0], graphs=False)
+    report = liger_dist.apply(models[1])
+    for seed in range(5):
+        assert_same(models, backward_of(rows("right", seed)), 0.04)
+    assert counts.replays and not noted(report, "CUDA graph")
