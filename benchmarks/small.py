@@ -48,7 +48,8 @@ def measure(name: str) -> dict[str, Any]:
     liger_dist.apply(step.model)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    first, replayed = [*map(elapsed, runs)], statistics.mean(map(elapsed, runs[-TIMED:]))
+    first = [*map(elapsed, runs + runs[-TIMED:])][:STEPS]  # a rare size is captured when it comes again
+    replayed = statistics.mean(map(elapsed, runs[-TIMED:]))
     row = {"job": name, "kernels": kernels, "eager": statistics.mean(eager), "graphs": replayed}
     row |= {"÷ kernels": replayed / kernels, "at most": most or ""}
     row |= {"reserved ÷ eager's": torch.cuda.max_memory_reserved() / eager_bytes, "memory at most": MOST_MEMORY}

@@ -29,12 +29,12 @@ class _Tiles(NamedTuple):
     num_stages: int
 
 
-# By the largest head: for forward, the queries' gradient and the keys'. They won on an H100, in bf16, with 4 documents
+# By the largest head: for forward, the queries' gradient and the keys'. They won on an H200, in bf16, with 4 documents
 # of 2048 tokens.
 _ON_HOPPER = {
-    128: (_Tiles(128, 64, 128, 128, 8, 3), _Tiles(128, 64, 128, 128, 8, 3), _Tiles(64, 64, 128, 128, 4, 2)),
-    256: (_Tiles(128, 64, 256, 256, 8, 2), _Tiles(64, 32, 256, 256, 4, 2), _Tiles(64, 32, 256, 256, 4, 2)),
-    512: (_Tiles(128, 64, 512, 256, 8, 1), _Tiles(64, 128, 64, 512, 8, 3), _Tiles(64, 128, 64, 512, 8, 3)),
+    128: (_Tiles(128, 64, 128, 128, 8, 3), _Tiles(128, 64, 128, 128, 8, 3), _Tiles(128, 32, 128, 128, 8, 3)),
+    256: (_Tiles(128, 64, 256, 256, 8, 2), _Tiles(128, 32, 256, 256, 8, 2), _Tiles(64, 32, 256, 256, 4, 2)),
+    512: (_Tiles(128, 64, 512, 256, 8, 1), _Tiles(64, 128, 64, 512, 8, 3), _Tiles(64, 64, 64, 512, 8, 4)),
 }
 
 

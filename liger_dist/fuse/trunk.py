@@ -155,7 +155,7 @@ class Trunk(Layers):
         plain = mask.padding is None and not mask.cuts_rows and (mask.is_causal or not self._exact)
         is_chosen = mask.backend == "eager" and mask.has_choice and plain  # by the user
         is_none = mask.padding is None and mask.is_causal and mask.backend != "eager"  # as `dense`
-        if is_chosen or (is_none and not self._replays(mask.shape[0] * mask.shape[1]) and not self.avoids_sdpa(mask)):
+        if is_chosen or (is_none and not self._may_join(mask.shape) and not self.avoids_sdpa(mask)):
             layout.obstacle = Declined("its masks differ in their padding")
             return mask.dense
         try:
@@ -180,11 +180,20 @@ class Trunk(Layers):
     def _replays(self, tokens: int) -> bool:
         return self.graphed is not None and self.graphed.obstacle is None and self.graphed.graphs.pays(tokens)
 
+    def _may_join(self, shape: tuple[int, int]) -> bool:
+        """Plain rows of a steady size are replayed as they are."""
+        if self.graphed is None or not self._replays(shape[0] * shape[1]):
+            return False
+        self.graphed.begin(shape)
+        return self.graphed.graphs.varies or not self.graphed.graphs.is_plain
+
     def fills(self, tokens: int, size: Hashable, is_plain: bool) -> bool:
-        if self.graphed is not None:
-            self.graphed.begin(size)
-        is_steady = is_plain and self.graphed is not None and not self.graphed.graphs.varies
-        return self._replays(tokens) and not (is_steady and not self._has_cache())
+        if self.graphed is None:
+            return False
+        self.graphed.begin(size)
+        graphs = self.graphed.graphs
+        graphs.is_plain = is_plain and not self._has_cache()
+        return self._replays(tokens) and (graphs.varies or not graphs.is_plain)
 
     def _has_cache(self) -> bool:
         return any(isinstance(kind, type) and is_cache(kind) for kind in self._first_form().kinds)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from liger_dist._internals.autograd import can_replay, may_install_hooks
 from liger_dist._internals.modes import DISPATCH_MODES
-from liger_dist.graphs.arguments import Results, Template, flattened, run_flat
+from liger_dist.graphs.arguments import Results, Template, flattened, run_flat, without_sizes
 from liger_dist.graphs.capture import Job
 from liger_dist.graphs.node import placement, replay
 from liger_dist.graphs.pool import Pool
@@ -21,7 +21,6 @@ from liger_dist.layers.call import LayerCall, Values
 from liger_dist.layers.plan import Plan
 from liger_dist.layers.trial import Untouchable, is_shared
 from liger_dist.memory.checkpoint import Recompute
-from liger_dist.memory.lean import Lean
 from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.ops._documents import Documents
 from liger_dist.patches.patch import Patch
@@ -87,6 +86,7 @@ class GraphedCall:
         try:
             return self._replayed(layer, eagerly, plan, call, policy, x)
         except Declined as reason:
+            self.graphs.is_plain = False  # the next call may get round this by joining its rows
             what = f"The card waits for the host, and {starred(layer.name)} is not replayed as a CUDA graph"
             note(layer.fusion.report, explain(what, reason, reason.remedy), topic='"graphs"')
             return None
@@ -105,23 +105,23 @@ class GraphedCall:
         tensors = [x]
         templates = flattened(_without_unread(call), tensors, self._static)
         level = "lean" if recomputes else policy.level, policy.tile_tokens
-        function = partial(_run, partial(eagerly, plan), _bare(call), templates, level, held, own, shelf)
-        job = Job(function, (*tensors, *own), len(tensors) + held.move * len(own), len(tensors))
+        function = partial(_run, partial(eagerly, plan), _bare(call), templates, held, own)
+        job = Job(function, (*tensors, *own), len(tensors) + held.move * len(own), len(tensors), level, recomputes)
         placed = placement(job)
-        form = placed, level, x.requires_grad, self._settings, *map(_IS_TRAINED, own)
-        key = form, recomputes, x.shape, templates
+        form = placed, level, recomputes, x.requires_grad, self._settings, *map(_IS_TRAINED, own)
+        key = form, x.shape, templates
         if (graph := shelf.graphs.get(key)) is None or not graph.trial.holds():
             # Graphs of weights that have moved would never be asked for again.
             shelf.graphs = {old: it for old, it in shelf.graphs.items() if old[0][0] == placed and it.trial.holds()}  # type: ignore[index]
             if not is_second_use(shelf, key):
                 return None
             # Code that has been shown to treat each token alone needs one trial for all lengths.
-            form = (form, *map(_IS_TRAINED, tensors)) if call.mask else key
+            form = (form, without_sizes(templates)) if call.mask else key
             may_reside = not (recomputes or held.move or layer.fusion.config.activations == "fit")
-            if (graph := self.graphs.capture(shelf, key, form, job, recomputes, may_reside)) is None:
+            if (graph := self.graphs.capture(shelf, key, form, job, may_reside)) is None:
                 return None
         repeat_notes(shelf.notes)
-        policy.reached = shelf.reached
+        policy.reached = graph.trial.reached
         return Replayed(graph.results.deliver(replay(graph, job, placed, call.guard, policy), call.values))
 
     def _check(self, shelf: Shelf, plan: Plan, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> None:
@@ -170,11 +170,10 @@ def _run(
     eagerly: Callable[[LayerCall, CheckpointPolicy, Tensor], Any],
     bare: LayerCall,
     templates: Template,
-    level: tuple[str, int],
     held: HeldTensors,
     own: Sequence[Tensor],
-    shelf: Shelf,
     tensors: Sequence[Tensor],
+    policy: CheckpointPolicy,
     is_static: bool = True,
 ) -> tuple[Results, list[Tensor]]:
     """The layer on these inputs, and with the last of the `tensors` in place of its `own`.
@@ -188,9 +187,7 @@ def _run(
         call.weights = [stand_ins.get(id(it), it) for it in bare.weights]
         return eagerly(call, policy, tensors[0])
 
-    count, policy = len(tensors) - len(own), Lean(*level)
+    count = len(tensors) - len(own)
     stand_ins = dict(zip(map(id, own), tensors[count:], strict=True))
     with held.replaced(stand_ins):
-        found = run_flat(run, templates, tensors[1:count])
-    shelf.reached = policy.reached
-    return found
+        return run_flat(run, templates, tensors[1:count])

@@ -2,12 +2,14 @@
 
 A replay copies the inputs into the pool and the results out of it, so no tensor of anybody's ever lies there. What
 forward saves for backward is copied out too, unless the graph is `resident`: then that memory is kept for good, and is
-copied only when a replay is about to overwrite it. A graph that `recomputes` replays its forward again instead.
+copied only when a replay is about to overwrite it. A graph that `recomputes` replays its forward again instead,
+up to the last tensor that is saved.
 """
 
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress
@@ -17,17 +19,36 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from liger_dist._internals.autograd import copies_of, version
+from liger_dist._internals.autograd import copies_of, outside, version
 from liger_dist.graphs.arguments import Results
-from liger_dist.graphs.pool import Pool
+from liger_dist.graphs.pool import Action, Pool
 from liger_dist.graphs.watch import Watch
 from liger_dist.graphs.weights import leaf_like
+from liger_dist.memory.lean import Lean
 from liger_dist.ops._low_rank import seeds_on_device
 from liger_dist.report import Declined
 from liger_dist.state.saved import RandomState
 
-# Of the inputs and then the layer's own tensors, or stand-ins for any of them.
+# Of the inputs and then the layer's own tensors, or stand-ins for any of them; and of a policy.
 LayerFunction = Callable[..., tuple[Results, list[Tensor]]]
+
+
+class _Policy(Lean):
+    """If it `stops_early` it counts the nodes that compute their output after saving, and calls `cut` at one."""
+
+    def __init__(self, level: str, tile_tokens: int, stops_early: bool, at: int, cut: Action | None) -> None:
+        super().__init__(level, tile_tokens, owner=stops_early or None)  # with which it sees all that is saved
+        self.stops_early, self._at, self._cut = stops_early, at, cut
+        self._count = self.last = 0  # `last` is 0 if anything has been saved since
+
+    def __call__(self, tensor: Tensor) -> object:
+        self.last = 0
+        return super().__call__(tensor)
+
+    def after_save(self) -> None:
+        self._count = self.last = self._count + 1
+        if self._cut is not None and self._count == self._at:
+            self._cut()
 
 
 class Job(NamedTuple):
@@ -35,6 +56,11 @@ class Job(NamedTuple):
     tensors: Sequence[Tensor]
     copied: int  # how many of them, from the first, may lie elsewhere in each call
     inputs: int  # how many of them are arguments
+    level: tuple[str, int]  # and the tokens of a tile
+    recomputes: bool
+
+    def policy(self, at: int = 0, cut: Action | None = None) -> _Policy:
+        return _Policy(*self.level, self.recomputes, at, cut)
 
     def stand_ins(self, copy: Callable[[Tensor], Tensor]) -> list[Tensor]:
         made = [leaf_like(it, copy(it.detach())) for it in self.tensors[: self.copied]]
@@ -66,8 +92,8 @@ class Trial:
         state, in_python = RandomState(pool.device), random.getstate()
         try:
             with pool.refusing_waits(), as_captured(), Watch(pool.device) as watch:
-                self._run(job, pool.device)
-            self.is_random = not state.is_current()
+                self._run(job, pool.device, policy := job.policy(), watch)
+            self.is_random, self.last_save, self.reached = not state.is_current(), policy.last, policy.reached
         finally:
             state.restore()
         if random.getstate() != in_python:
@@ -77,18 +103,21 @@ class Trial:
         if not self.holds():
             raise Declined("it makes a tensor from data on the host")
 
-    def _run(self, job: Job, device: torch.device) -> None:
+    def _run(self, job: Job, device: torch.device, policy: _Policy, watch: Watch) -> None:
         tensors = job.stand_ins(Tensor.clone)
+        watch.used.clear()
         versions = [*map(version, tensors)]
         for index, tensor in enumerate(tensors):
             if tensor.requires_grad:
                 tensor.register_post_accumulate_grad_hook(lambda _, index=index, order=self.order: order.append(index))  # type: ignore[misc]
-        results, outputs = job.function(tensors)
+        results, outputs = job.function(tensors, policy)
         if [*map(version, tensors)] != versions:
             raise Declined("it changes one of its arguments in place")
         if roots := [*compress(outputs, differentiable(results, outputs))]:
             with torch.autocast(device.type, enabled=False):
                 torch.autograd.backward(roots, [*map(torch.zeros_like, roots)])
+        watch.used.update(map(Tensor.untyped_storage, outputs))
+        self.reads = [it.untyped_storage() in watch.used for it in tensors[: job.inputs]]  # the rest is not copied
 
     def holds(self) -> bool:
         """Whether all lives that it has read beside the layer's tensors: a 4-bit weight's scales, or a cached table."""
@@ -98,14 +127,17 @@ class Trial:
 class LayerGraph:
     """`host_seconds` is about what an eager call takes to launch."""
 
-    def __init__(self, job: Job, trial: Trial, pool: Pool, recomputes: bool, resident: bool) -> None:
-        self.trial, self.pool, self.recomputes, self.resident = trial, pool, recomputes, resident
+    def __init__(self, job: Job, trial: Trial, pool: Pool, resident: bool) -> None:
+        self.trial, self.pool, self.recomputes, self.resident = trial, pool, job.recomputes, resident
         self.copied, self.inputs = job.copied, job.inputs
         self.rank, pool.graphs = pool.graphs, pool.graphs + 1
         self.with_grad = sorted(trial.order)
         with as_captured():
-            self._forward, (tensors, outputs, watch) = pool.capture(partial(self._run_forward, job))
+            self._forward, (tensors, outputs, watch, early) = pool.capture(partial(self._run_forward, job))
             self._inputs = [*map(pool.unowned, tensors[: job.copied])]
+            self._reads = [
+                was or it.untyped_storage() in watch.used for was, it in zip(trial.reads, tensors, strict=False)
+            ]
             self._outputs, self.roots = [*map(pool.unowned, outputs)], differentiable(self.results, outputs)
             self.are_constant = [not it.requires_grad for it in outputs]
             edges = [*map(get_gradient_edge, compress(outputs, self.roots))]
@@ -113,29 +145,43 @@ class LayerGraph:
             held = [it for it in watch.made if it.nbytes()]
             given = {it.untyped_storage() for it in tensors[: job.copied]}
             self._saved = [pool.words(it) for it in held if it not in given]
+            self._again = self._forward[: 1 if all(it in early for it in held) else None]
             self._held: list[UntypedStorage] = held if resident else []
             del held
             began = time.perf_counter()
             if edges:
-                self._backward, (incoming, grads) = pool.capture(partial(self._run_backward, edges, tensors))
+                (self._backward,), (incoming, grads) = pool.capture(partial(self._run_backward, edges, tensors))
                 self._incoming, self._grads = [*map(pool.unowned, incoming)], [*map(pool.unowned, grads)]
         # Forward takes the host about as long as backward, and is slowed here by being watched.
-        self.host_seconds = (time.perf_counter() - began) * (2 + recomputes)
+        self.host_seconds = (time.perf_counter() - began) * (2 + job.recomputes)
 
-    def _run_forward(self, job: Job) -> tuple[list[Tensor], list[Tensor], Watch]:
+    def _run_forward(
+        self, job: Job, cut: Action
+    ) -> tuple[list[Tensor], list[Tensor], Watch, Container[UntypedStorage]]:
+        """Last comes what has been made before the cut."""
+
+        def cut_here() -> None:
+            early.update(watch.made)
+            with outside(Watch):
+                cut()
+
+        early = weakref.WeakSet[UntypedStorage]()
         with Watch(self.pool.device) as watch:
             tensors = job.stand_ins(torch.empty_like)
-            self.results, outputs = job.function(tensors)
-        return tensors, outputs, watch
+            watch.used.clear()
+            self.results, outputs = job.function(tensors, job.policy(self.trial.last_save, cut_here))
+        return tensors, outputs, watch, early
 
-    def _run_backward(self, edges: list[GradientEdge], tensors: list[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+    def _run_backward(
+        self, edges: list[GradientEdge], tensors: list[Tensor], _: Action
+    ) -> tuple[list[Tensor], Sequence[Tensor]]:
         incoming = [*map(torch.empty_like, compress(self._outputs, self.roots))]
         wanted = [tensors[index] for index in self.with_grad]
         with torch.autocast(self.pool.device.type, enabled=False):
             return incoming, torch.autograd.grad(edges, wanted, incoming, retain_graph=self.resident)
 
     def _take(self, tensors: Sequence[Tensor]) -> None:
-        for static, tensor in zip(self._inputs[: self.inputs], tensors, strict=False):
+        for static, tensor in compress(zip(self._inputs, tensors, strict=False), self._reads):
             static.copy_(tensor)
         if self.copied > self.inputs:
             copies_of(tensors[self.inputs : self.copied], self._inputs[self.inputs :])
@@ -145,7 +191,8 @@ class LayerGraph:
         with self.pool.lock:
             self.pool.vacate(self.rank)
             self._take(tensors)
-            self._forward()
+            for part in self._forward:
+                part()
             keeps = not self.recomputes and bool(self.with_grad)
             return [*map(Tensor.clone, self._outputs)], Activations(self, self._saved) if keeps else None
 
@@ -158,7 +205,8 @@ class LayerGraph:
             self.pool.vacate(self.rank + in_place)
             if not in_place:
                 self._take(tensors)
-                self._forward() if activations is None else activations.put_back()
+                for part in self._again if activations is None else [activations.put_back]:
+                    part()
             for static, grad in zip(self._incoming, grads, strict=True):
                 static.zero_() if grad is None else static.copy_(grad)
             self._backward()

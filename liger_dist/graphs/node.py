@@ -87,7 +87,7 @@ def _eagerly(
         # Views, or the hooks on the caller's tensors would fire twice.
         tensors = [it.view_as(it) if it.requires_grad else it for it in job.tensors]
         with call.with_first_draws(), torch.autocast(kind, autocast, autocast is not None):
-            outputs = job.function(tensors, is_static=False)[1]
+            outputs = job.function(tensors, job.policy(), is_static=False)[1]
         given, wanted = [grad is not None for grad in grads], [tensors[index] for index in call.graph.with_grad]
         roots, incoming = [*compress(outputs, given)], [grad for grad in grads if grad is not None]
         return torch.autograd.grad(roots, wanted, incoming, create_graph=creates_graph, allow_unused=True)

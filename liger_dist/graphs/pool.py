@@ -17,6 +17,7 @@ from torch import Tensor, UntypedStorage
 from liger_dist.report import Declined
 
 _T = TypeVar("_T")
+Action = Callable[[], None]
 BLOCK = 512  # the allocator hands out multiples of so many bytes
 
 
@@ -41,12 +42,11 @@ class Pool:
 
     def _open(self) -> None:
         """torch forgets a pool with its last graph, so one is kept. cuBLAS takes a workspace for each stream."""
-        x, self._first = torch.ones(16, 16, device=self.device), None
-        _stream_for_captures(self.device).wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(_stream_for_captures(self.device)):
+        x = torch.ones(16, 16, device=self.device)
+        with _aside(self.device):
             F.linear(x, x, x[0]) @ x
-        torch.cuda.current_stream(self.device).wait_stream(_stream_for_captures(self.device))
-        self._first = self._capture(x.neg)[0]
+        self._id = torch.cuda.graph_pool_handle()
+        self._first = self.capture(lambda _: x.neg())[0]
 
     @staticmethod
     def current_stream(device: torch.device) -> object:
@@ -58,30 +58,40 @@ class Pool:
         """What tells whether the card has done all that it has been given until now."""
         return torch.cuda.current_stream(device).record_event().query
 
-    def capture(self, function: Callable[[], _T]) -> tuple[Callable[[], None], _T]:
-        """What replays the kernels of `function`, and its result, which has no values yet."""
-        before = torch.cuda.memory_reserved(self.device)
-        graph, result = self._capture(function)
-        self.bytes += max(torch.cuda.memory_reserved(self.device) - before, 0)
-        return graph.replay, result
+    def capture(self, function: Callable[[Action], _T]) -> tuple[list[Action], _T]:
+        """What replays the kernels of `function`, and its result, which has no values yet.
 
-    def _capture(self, function: Callable[[], _T]) -> tuple[torch.cuda.CUDAGraph, _T]:
-        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        The function is given what ends one graph and begins the next.
+        """
+
+        def begin() -> None:
+            graphs.append(torch.cuda.CUDAGraph())
+            graphs[-1].capture_begin(self._id, "relaxed")  # other threads go on, and Triton may have to load a kernel
+
+        def end() -> None:
+            with warnings.catch_warnings(action="ignore"):  # that it is empty
+                graphs[-1].capture_end()
+
+        def cut() -> None:
+            end()
+            begin()
+
+        graphs, collects, before = list[torch.cuda.CUDAGraph](), gc.isenabled(), torch.cuda.memory_reserved(self.device)
         gc.disable()  # which might destroy an old graph in the middle of this one
         try:
-            with torch.cuda.stream(_stream_for_captures(self.device)):
-                # Other threads go on meanwhile, and Triton may have to load a kernel.
-                graph.capture_begin(None if self._first is None else self._first.pool(), "relaxed")
+            with _aside(self.device):
+                begin()
                 try:
-                    result = function()
+                    result = function(cut)
                 except BaseException:
-                    with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
-                        graph.capture_end()
+                    with suppress(RuntimeError):
+                        end()
                     raise
-                graph.capture_end()
-                return graph, result
+                end()
         finally:
             gc.enable() if collects else None
+            self.bytes += max(torch.cuda.memory_reserved(self.device) - before, 0)
+        return [graph.replay for graph in graphs], result
 
     @contextmanager
     def refusing_waits(self) -> Iterator[None]:
@@ -138,3 +148,15 @@ class Pool:
 @cache
 def _stream_for_captures(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _aside(device: torch.device) -> Iterator[None]:
+    """A capture begins by resetting the random offset that all graphs read, so it must not overtake a replay."""
+    own, side = torch.cuda.current_stream(device), _stream_for_captures(device)
+    side.wait_stream(own)
+    try:
+        with torch.cuda.stream(side):
+            yield
+    finally:
+        own.wait_stream(side)

@@ -20,7 +20,7 @@ from liger_dist.layers.weights import WeightSlots
 from liger_dist.report import Declined, notes_made
 from liger_dist.tokens.static import Capacity, bucket
 
-MOST_GRAPHS = 32  # of one plan of one layer
+MOST_GRAPHS = 48  # of one plan of one layer
 _MOST_SEEN = 256  # forms of call that have come once
 _GAIN = 0.9  # a replay may take at most this share of the time of the launches
 _STEADY = 100  # calls of one size, after which earlier sizes no longer count
@@ -35,7 +35,6 @@ class Shelf:
     trials: dict[Hashable, Trial] = field(default_factory=dict)
     refusal: Declined | None = None
     notes: set[str] = field(default_factory=set)  # that the layer's own code makes, which a replay does not run
-    reached: str = "keep"  # as the layer's `CheckpointPolicy` had it
 
 
 class Graphs:
@@ -44,6 +43,7 @@ class Graphs:
     def __init__(self) -> None:
         self.lock, self.capacity = threading.RLock(), Capacity()
         self.varies = False  # whether its calls differ in size
+        self.is_plain = False  # whether the last had full rows, plain masks and no cache
         self._size: Hashable = None
         self._streak = 0  # of calls at that size
         self._kept_up = -1  # in how many eager calls in a row the card has. The first call compiles.
@@ -94,9 +94,7 @@ class Graphs:
         if stream is None or (pool is not None and pool.stream != stream):
             raise Declined("it runs on another stream than before, or inside a graph of yours")
 
-    def capture(
-        self, shelf: Shelf, key: Hashable, form: Hashable, job: Job, recomputes: bool, may_reside: bool
-    ) -> LayerGraph | None:
+    def capture(self, shelf: Shelf, key: Hashable, form: Hashable, job: Job, may_reside: bool) -> LayerGraph | None:
         """None if graphs turn out not to pay at this size. All calls of one `form` share a trial."""
         if len(shelf.graphs) >= MOST_GRAPHS:
             raise Declined(f"its calls have more than {MOST_GRAPHS} sizes and forms")
@@ -106,7 +104,7 @@ class Graphs:
             return None
         try:
             with self.lock:
-                graph = self._captured(shelf, form, job, recomputes, may_reside)
+                graph = self._captured(shelf, form, job, may_reside)
                 self._ratios.append(graph.card_seconds(job.tensors) / max(graph.host_seconds, 1e-9) * any(graph.roots))
         except Exception as error:  # the layer's code is anybody's, and the memory may run out
             reason = f"its capture has failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
@@ -117,7 +115,7 @@ class Graphs:
             return None
         return graph
 
-    def _captured(self, shelf: Shelf, form: Hashable, job: Job, recomputes: bool, may_reside: bool) -> LayerGraph:
+    def _captured(self, shelf: Shelf, form: Hashable, job: Job, may_reside: bool) -> LayerGraph:
         device = job.tensors[0].device
         pool = self._pools.get(device) or self._pools.setdefault(device, Pool(device))
         if self._resident is None:
@@ -125,7 +123,7 @@ class Graphs:
         if (trial := shelf.trials.get(form)) is None or not trial.holds():
             with notes_made(shelf.notes):
                 trial = shelf.trials[form] = Trial(job, pool)
-        return LayerGraph(job, trial, pool, recomputes, self._resident and may_reside)
+        return LayerGraph(job, trial, pool, self._resident and may_reside)
 
     def judge(self, hidden: Tensor) -> bool:
         """Whether the captures of this call pay. If not, none of that size or beyond is made again."""

@@ -22,6 +22,7 @@ class Watch(_Mode):
         super().__init__()
         self._device, self._launches = device, ExitStack()
         self.made, self.found = weakref.WeakSet[UntypedStorage](), set[weakref.ref[UntypedStorage]]()
+        self.used = weakref.WeakSet[UntypedStorage]()  # all that an op or a kernel has been given
 
     def __enter__(self) -> "Watch":
         self._launches.enter_context(kernels("ahead").intercepting(self._launch))
@@ -37,7 +38,7 @@ class Watch(_Mode):
 
     def _read(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            storage = tensor.untyped_storage()
+            self.used.add(storage := tensor.untyped_storage())
             if storage not in self.made and storage.nbytes() and tensor.device == self._device:
                 self.found.add(weakref.ref(storage))
 

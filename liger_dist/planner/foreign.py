@@ -29,7 +29,7 @@ from liger_dist.ops._linear import native_linear
 from liger_dist.patches.fused import FusedModule
 from liger_dist.patches.patch import patch_of
 from liger_dist.probe.clone import weightless_clone
-from liger_dist.probe.code import class_names
+from liger_dist.probe.code import class_names, features
 from liger_dist.probe.samples import isolated, probing
 from liger_dist.state.guard import Guard
 
@@ -60,7 +60,10 @@ class ModuleReader:
     def layer(self, layer: nn.Module, config: ModelConfig) -> list[Part]:
         """Of one that has no description. Norms run between the others, and with two for each, one of them after it."""
         width = self.width(layer)
-        found = [part for child in layer.children() for part in self.parts(child, config, width)]
+        # An activation among the layer's own children stands between two of its own projections.
+        inner = next((sizes[1] for child in layer.children() if (sizes := features(unwrapped(child)))), width)
+        widths = ((it, width if self.within(it) or patch_of(it, FusedNorm) else inner) for it in layer.children())
+        found = [part for child, own in widths for part in self.parts(child, config, own)]
         norms, bodies = [p for p in found if not p.multiplied and p.kept], [p for p in found if p.multiplied]
         after = norms[len(bodies) :] if len(norms) >= 2 * len(bodies) else []
         groups = zip_longest(norms[: len(norms) - len(after)], bodies, (replace(norm, rebuilt=0) for norm in after))
@@ -133,9 +136,8 @@ class ModuleReader:
             kept += elements * (size if patch_of(norm, FusedNorm) else 4 + size)
         if "sigmoid" in class_names(type(module)):  # a gate on its result: the sigmoid, and the product
             kept += 2 * queries * size
-        if len(in_proj) == 1 and patch_of(
-            module, FusedRope
-        ):  # the values are a view, which keeps the unrotated queries and keys
+        # The values are a view, which keeps the unrotated queries and keys.
+        if len(in_proj) == 1 and projected > queries and patch_of(module, FusedRope):
             kept += (projected + queries) // 2 * size
         # Under autocast each projection has a cast copy of the norm's output.
         rebuilt = sum(p.copy or p.inputs * size * (size != self.precision.stream) for p in in_proj)
@@ -145,6 +147,10 @@ class ModuleReader:
     def _other(self, module: nn.Module, width: int) -> Part:
         projections, weights, size = linear_costs(module, self.precision), self.within(module), self.precision.compute
         inputs = projections[0].inputs if projections else width
+        if features(module) and projections[0].kept:  # with an adapter, which a trace would run unfused
+            (own,) = projections
+            kept = own.kept + (own.copy or inputs * size)
+            return Part(kept, 0, own.working + 2 * own.outputs * size, multiplied=inputs * own.outputs)
         key = type(module), inputs, tuple((w.shape, w.trained) for w in weights), repr(module)
         if key not in self._traces:
             self._traces[key] = isolated(self._trace, module, inputs)

@@ -14,8 +14,8 @@ from liger_dist.tokens.masks import RECURRENT, Mask
 
 
 def bucket(tokens: int) -> int:
-    """The count rounded up: to a multiple of 128, and from 2048 on by at most an eighth."""
-    step = max(128, 1 << max((tokens - 1).bit_length() - 4, 0))
+    """The count rounded up: to a multiple of 128, then of 256, and from 4096 on of 512 or a sixteenth of it."""
+    step = 128 if tokens <= 2048 else 256 if tokens <= 4096 else 1 << max((tokens - 1).bit_length() - 5, 9)
     return -(-tokens // step) * step
 
 
@@ -48,7 +48,8 @@ class StaticMask(NamedTuple):
         """And the buffer. Spare documents and chunks are empty, and spare silent positions repeat the last."""
         documents, flags = cast(Documents, mask.documents), (mask.ranges is not None, mask.silent is not None)
         tokens = documents.bounds[-1]
-        sizes = tokens, capacity.documents, min(capacity.longest, tokens)
+        # Room for five times the mean costs little, and spares most of the captures that a longer document would bring.
+        sizes = tokens, capacity.documents, min(max(capacity.longest, 5 * tokens // capacity.documents), tokens)
         static = cls(mask.backend, mask.causal, mask.window, *flags, *sizes)
         tables: list[Any] = [documents.bounds, mask.layout.silent if static.has_silent else [0]]
         if mask.backend == RECURRENT:

@@ -83,7 +83,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-def _replay(steps, arena):
+def _replay(steps):
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for function, args, kwargs, places in steps:
             for place, found in zip(places, tree_leaves(function(*args, **kwargs)), strict=False):
@@ -92,14 +92,19 @@ def _replay(steps, arena):
 
 
 def _capture(pool, function):
-    _recorders.append(recorder := _Recorder(pool.arena))
+    def cut():
+        parts.append(recorder.steps)
+        recorder.steps = []
+
+    parts, recorder = [], _Recorder(pool.arena)
+    _recorders.append(recorder)
     try:
         with torch.random.fork_rng([]), recorder:
-            result = function()
+            result = function(cut)
     finally:
         _recorders.pop()
     pool.bytes = pool.arena.top
-    return partial(_replay, recorder.steps, pool.arena), result
+    return [partial(_replay, steps) for steps in (*parts, recorder.steps)], result
 
 
 def _launch(launch, executor, *args, **kwargs):

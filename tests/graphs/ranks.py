@@ -8,9 +8,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import liger_dist
 from liger_dist.fuse.apply import report_of
+from liger_dist.ops import _attention
 from tests.compare import assert_close
 from tests.engines.support import Engine, start
-from tests.graphs.support import DEVICE, GPU, replay_everything
+from tests.graphs.support import replay_everything
 from tests.graphs.test_replay import rows
 from tests.leaving import leave
 from tests.support import noted, tiny, with_lora
@@ -34,20 +35,19 @@ def trained(name, graphs, kind, lora, checkpointing, form):
     engine = (Ddp if name == "ddp" else Engine)(name, model, device, {"graphs": graphs}, accumulation=2)
     for seed in range(8):
         inputs = rows(form if dist.get_rank() == 0 else "one row", seed + 9 * dist.get_rank())
-        with torch.autocast(DEVICE, torch.float16, enabled=GPU):
-            loss = engine.model(**inputs).loss
-        engine.backward_and_step(loss / 8)
+        engine.backward_and_step(engine.model(**inputs).loss / 8)
     assert not noted(report_of(model), "CUDA graph"), report_of(model).notes
     return {key: it - start_weights[key] for key, it in engine.weights().items() if start_weights[key].ndim}
 
 
 if __name__ == "__main__":
     device, counts = start(), replay_everything(setattr)
+    _attention.LARGEST_FLASH_HEAD = 0  # so that a GPU attends in fp32 on a kernel
     for name in sys.argv[1:]:
         for case in (("llama", False, False, "steady"), ("cohere", name != "fsdp1", True, "right")):
             before, right, found = counts.replays, trained(name, False, *case), trained(name, True, *case)
             assert counts.replays >= before + 8, (name, case)
             for key, change in found.items():
-                assert_close(change, right[key], 0.03 if GPU else 1e-3, f"{name} {case} {key}")
+                assert_close(change, right[key], 1e-3, f"{name} {case} {key}")
         print(f"{name} holds")
     leave()

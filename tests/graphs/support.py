@@ -5,8 +5,10 @@ import math
 import torch
 
 import liger_dist
+from liger_dist.fuse.model import ModelPatch
 from liger_dist.graphs import stack
 from liger_dist.graphs.capture import LayerGraph
+from liger_dist.patches.patch import patch_of
 from tests.compare import assert_close
 from tests.graphs import emulator
 from tests.support import tiny, with_lora
@@ -51,6 +53,14 @@ def twins(kind="llama", options=None, lora=None, checkpointing=False, **settings
         model.gradient_checkpointing_enable()
     liger_dist.apply(models[0], options, graphs=False)
     return *models, liger_dist.apply(models[1], options)
+
+
+def trunk_of(model):
+    return next(it for it in model.modules() if hasattr(it, "layers"))
+
+
+def graphs_of(model):
+    return patch_of(trunk_of(model), ModelPatch).graphs
 
 
 def gradients(model):

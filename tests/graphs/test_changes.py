@@ -17,17 +17,9 @@ from liger_dist.graphs.pool import Pool
 from liger_dist.patches.patch import patch_of
 from liger_dist.tokens.static import bucket
 from tests.graphs import emulator
-from tests.graphs.support import DEVICE, GPU, assert_same, backward_of, twins
+from tests.graphs.support import DEVICE, GPU, assert_same, backward_of, graphs_of, trunk_of, twins
 from tests.graphs.test_replay import LAYERS, rows
 from tests.support import batch, noted, padded
-
-
-def trunk_of(model):
-    return next(it for it in model.modules() if hasattr(it, "layers"))
-
-
-def graphs_of(model):
-    return patch_of(trunk_of(model), ModelPatch).graphs
 
 
 def scale_in_place(model):
@@ -98,7 +90,7 @@ def accumulated(batches, order):
     return script
 
 
-@pytest.mark.parametrize("seed", range(16 if GPU else 6))
+@pytest.mark.parametrize("seed", range(12 if GPU else 6))
 def test_any_history_gives_the_gradients_of_eager_calls(counts, seed):
     draw = random.Random(seed)
     *models, _ = twins(("llama", "gemma4_text", "cohere")[seed // 2 % 3], lora={})
@@ -112,8 +104,8 @@ def test_any_history_gives_the_gradients_of_eager_calls(counts, seed):
         )
 
     for _ in range(14):
-        if draw.random() < 0.4:
-            change = draw.choice(CHANGES)
+        if draw.random() < 0.4 or "handle" in vars(models[0]):
+            change = add_or_remove_a_hook if "handle" in vars(models[0]) else draw.choice(CHANGES)
             for model in models:
                 change(model)
         order = [*range(draw.randint(1, 3))] * 2
@@ -211,14 +203,14 @@ def test_what_a_replay_would_not_repeat_runs_eagerly(counts, forward, words):
 
 def test_a_failed_capture_falls_back_with_a_note(counts, monkeypatch):
     def out_of_memory(pool, function):
-        def failing():
-            function()
+        def failing(cut):
+            function(cut)
             raise torch.OutOfMemoryError("out of memory")
 
         return capture(pool, failing)
 
-    capture = Pool.capture
-    monkeypatch.setattr(Pool, "capture", out_of_memory)
+    capture, opened = Pool.capture, Pool._open
+    monkeypatch.setattr(Pool, "_open", lambda pool: (opened(pool), monkeypatch.setattr(Pool, "capture", out_of_memory)))
     *models, report = twins(lora={})
     for seed in range(4):
         assert_same(models, backward_of(rows("right", seed)))

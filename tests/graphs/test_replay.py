@@ -9,7 +9,7 @@ import liger_dist
 from scripts.sweep.compare import as_one_of_two_ranks
 from tests.compare import assert_close
 from tests.engines.test_order import arrivals
-from tests.graphs.support import DEVICE, GPU, TOLERANCE, assert_same, backward_of, gradients, twins
+from tests.graphs.support import DEVICE, GPU, TOLERANCE, assert_same, backward_of, gradients, graphs_of, twins
 from tests.support import batch, noted, packed, padded
 
 LAYERS = 2
@@ -70,6 +70,13 @@ def test_layers_that_run_their_own_code(counts, kind, form, checkpointing):
 @pytest.mark.parametrize(("form", "checkpointing"), [("left", False), ("packed", True), ("steady", False)])
 def test_a_hybrid_model_on_the_kernels(counts, triton_device, form, checkpointing):
     check(counts, twins("qwen3_5_text", lora={}, checkpointing=checkpointing, use_cache=False), form, 3)
+
+
+@pytest.mark.parametrize(("kind", "parts"), [("llama", (2, 1)), ("gemma4_text", (1, 1))])
+def test_a_recompute_stops_after_the_last_tensor_that_is_saved(counts, kind, parts):
+    check(counts, models := twins(kind, lora={}, checkpointing=True), "right")
+    shelves = graphs_of(models[1])._shelves.values()
+    assert {(len(it._forward), len(it._again)) for shelf in shelves for it in shelf.graphs.values()} == {parts}
 
 
 @pytest.mark.parametrize("form", ["right", "steady"])

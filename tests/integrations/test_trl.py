@@ -60,7 +60,7 @@ JOBS = {
 }
 
 
-def logs_of(job, folder, when=None):
+def logs_of(job, folder, when=None, steps=2):
     name, columns, options = JOBS[job]
     kind, settings = ("mixtral", {"output_router_logits": True}) if "experts" in job else ("granite", {})
     model, others, report = tiny(kind, pad_token_id=0, **settings), {}, None
@@ -71,7 +71,13 @@ def logs_of(job, folder, when=None):
         report = liger_dist.apply(model, strict=True)
     others |= {"ref_model": tiny(pad_token_id=0)} if job.startswith("dpo, full") else {}
     others |= {"reward_funcs": reward} if name == "GRPO" else {}
-    usual = {"max_steps": 2, "logging_steps": 1, "per_device_train_batch_size": 4, "learning_rate": 0.1, "optim": "sgd"}
+    usual = {
+        "max_steps": steps,
+        "logging_steps": 1,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 0.1,
+        "optim": "sgd",
+    }
     usual |= {
         "bf16": False,
         "report_to": [],

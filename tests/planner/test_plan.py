@@ -107,6 +107,7 @@ CASES = {
     "delta rule": {"kind": "qwen3_5_text", "lora": 0.0, **LINEAR},
     "convolution": {"kind": "lfm2", "layer_types": ["conv", "conv", "full_attention"]},
     "scan": {"kind": "nemotron_h", "layers_block_type": ["mamba", "mlp", "attention"], "head_dim": 16, **MAMBA},
+    "shared keys": {"kind": "gemma4_text", "lora": 0.0, "layer_types": ["full_attention"] * 3, "head_dim": 16},
     "llama": {},
     "wide vocabulary": {"vocab_size": 4000, "tie_word_embeddings": True},
     "padded": {},
