@@ -6,7 +6,7 @@ from torch import Tensor
 
 from liger_dist_kernels.numerics import PTX
 
-# A number, or one with a second on the device, with which a kernel mixes it. A CUDA graph draws that anew.
+# A number, or one with a second on the device, with which a kernel mixes it. Each replay of a graph has its own.
 Seed = int | tuple[int, Tensor]
 
 # Clears each half of a register by itself. The compiler would take the two apart, select, and join them again.

@@ -168,7 +168,7 @@ class Trunk(Layers):
             layout.obstacle = reason.within()
             if mask.dense is not None:  # else stock builds none either, as for a mask of all ones
                 self.decline(may_have_padding(mask.padding, self._exact), reason)
-            elif mask.backend == masks.RECURRENT and mask.padding is None:
+            elif mask.backend == masks.RECURRENT and mask.padding is None and not is_none:
                 self.lets_documents_mix(reason)
             return mask.dense
 

@@ -1,5 +1,6 @@
 """One training call of a stack: replay each layer that has a graph for it, and say why another has none."""
 
+import time
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
 from functools import cached_property, partial
@@ -12,7 +13,7 @@ from torch import Tensor
 from liger_dist._internals.autograd import can_replay, may_install_hooks
 from liger_dist._internals.modes import DISPATCH_MODES
 from liger_dist.graphs.arguments import Results, Template, flattened, run_flat, without_sizes
-from liger_dist.graphs.capture import Job
+from liger_dist.graphs.capture import OTHER_DRAWS, Job
 from liger_dist.graphs.node import placement, replay
 from liger_dist.graphs.pool import Pool
 from liger_dist.graphs.stack import Graphs, Shelf, is_second_use
@@ -23,6 +24,7 @@ from liger_dist.layers.trial import Untouchable, is_shared
 from liger_dist.memory.checkpoint import Recompute
 from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.ops._documents import Documents
+from liger_dist.ops._low_rank import other_draws
 from liger_dist.patches.patch import Patch
 from liger_dist.report import Declined, explain, looked_at, note, repeat_notes, starred
 from liger_dist.tokens.cache import is_cache
@@ -43,7 +45,12 @@ class GraphedCall:
     def __init__(self, graphs: Graphs, last: Patch) -> None:
         self.graphs, self._last = graphs, last
         self.obstacle: Declined | None = None  # why no layer of this call can be replayed
-        self._hidden: Tensor | None = None  # of the layer that has run last, on `meta`
+        if graphs.draws_otherwise:
+            self.obstacle = Declined(OTHER_DRAWS)
+        if torch.are_deterministic_algorithms_enabled():
+            self.obstacle = Declined("deterministic algorithms are on, and when graphs begin depends on the clock")
+        self._tokens = self._layers = 0  # the most that a layer has had, and how many have run
+        self._start: tuple[float, torch.device, int] | None = None  # the time and `other_draws` at the first
         self._has_begun, self._masks = False, dict[int, tuple[StaticMask, Tensor]]()
         self._has_caught_up: Callable[[], bool] | None = None
 
@@ -65,21 +72,27 @@ class GraphedCall:
 
     def finish(self) -> None:
         """The card has kept up if it has done all that it was given before the last layer."""
-        if self._hidden is not None:
-            self.graphs.judge(self._hidden)
-            if self._has_caught_up is not None:
-                self.graphs.note_pace(self._hidden.shape[:-1].numel(), self._has_caught_up())
+        if self._start is None:
+            return
+        began, device, draws = self._start
+        self.graphs.draws_otherwise = other_draws(device) != draws
+        self.graphs.judge(self._tokens)
+        if self._has_caught_up is not None:
+            self.graphs.note_pace(self._tokens, self._has_caught_up(), (time.perf_counter() - began) / self._layers)
 
     def run(
         self, layer: Patch, eagerly: RunPlan, plan: Plan, call: LayerCall, policy: CheckpointPolicy, x: Tensor
     ) -> Replayed | None:
         """None if the layer must run eagerly."""
-        if x.device.type != Pool.device_type:
+        if self._start is None:
+            if x.device.type != Pool.device_type or Pool.current_stream(x.device) is None:
+                return None
+            self.begin(x.shape[:-1])
+            self._start = time.perf_counter(), x.device, other_draws(x.device)
+        self._tokens, self._layers = max(self._tokens, tokens := x.shape[:-1].numel()), self._layers + 1
+        if x.device.type != Pool.device_type:  # under a `device_map`
             return None
-        self.begin(x.shape[:-1])
-        if layer is self._last:
-            self._hidden = torch.empty_like(x, device="meta")
-        if not self.graphs.pays(x.shape[:-1].numel()):
+        if not self.graphs.pays(tokens):
             self._has_caught_up = Pool.mark(x.device) if layer is self._last else None
             return None
         looked_at("graphs")
@@ -145,7 +158,7 @@ class GraphedCall:
         return (
             *(cuda.math_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
             *(matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction),
-            *(matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()),
+            matmul.fp32_precision,
         )
 
 

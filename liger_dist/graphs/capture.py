@@ -7,9 +7,8 @@ up to the last tensor that is saved.
 """
 
 import random
-import time
 import weakref
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress
@@ -25,12 +24,15 @@ from liger_dist.graphs.pool import Action, Pool
 from liger_dist.graphs.watch import Watch
 from liger_dist.graphs.weights import leaf_like
 from liger_dist.memory.lean import Lean
-from liger_dist.ops._low_rank import seeds_on_device
+from liger_dist.ops._low_rank import DeviceSeed, Seed, given_seeds
 from liger_dist.report import Declined
 from liger_dist.state.saved import RandomState
 
 # Of the inputs and then the layer's own tensors, or stand-ins for any of them; and of a policy.
 LayerFunction = Callable[..., tuple[Results, list[Tensor]]]
+
+# When graphs begin depends on the clock. The masks that a seed gives must not.
+OTHER_DRAWS = "it draws random numbers beside the adapters' dropout, and those would differ from an eager call's"
 
 
 class _Policy(Lean):
@@ -68,12 +70,12 @@ class Job(NamedTuple):
 
 
 @contextmanager
-def as_captured() -> Iterator[None]:
+def as_captured(seeds: Iterable[Seed]) -> Iterator[None]:
     """A cast that autocast has cached would be stale in a replay."""
     caches = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with seeds_on_device(), torch.autograd.set_multithreading_enabled(False):
+        with given_seeds(iter(seeds)), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         torch.set_autocast_cache_enabled(caches)
@@ -89,19 +91,25 @@ class Trial:
 
     def __init__(self, job: Job, pool: Pool) -> None:
         self.order: list[int] = []  # of the tensors that get a gradient, as those arrive
+        self.seeds = 0  # how many its dropout draws
         state, in_python = RandomState(pool.device), random.getstate()
         try:
-            with pool.refusing_waits(), as_captured(), Watch(pool.device) as watch:
+            with pool.refusing_waits(), as_captured(self._counted_seeds(pool.device)), Watch(pool.device) as watch:
                 self._run(job, pool.device, policy := job.policy(), watch)
-            self.is_random, self.last_save, self.reached = not state.is_current(), policy.last, policy.reached
+            self.last_save, self.reached = policy.last, policy.reached
+            if not state.is_current() or random.getstate() != in_python:
+                raise Declined(OTHER_DRAWS)
         finally:
             state.restore()
-        if random.getstate() != in_python:
-            raise Declined("it draws random numbers in Python")
         own = {it.untyped_storage() for it in job.tensors}
         self._others = [it for it in watch.found if it() not in own]
         if not self.holds():
             raise Declined("it makes a tensor from data on the host")
+
+    def _counted_seeds(self, device: torch.device) -> Iterator[Seed]:
+        while True:
+            self.seeds += 1
+            yield DeviceSeed(0, torch.zeros((), dtype=torch.int64, device=device))
 
     def _run(self, job: Job, device: torch.device, policy: _Policy, watch: Watch) -> None:
         tensors = job.stand_ins(Tensor.clone)
@@ -125,86 +133,85 @@ class Trial:
 
 
 class LayerGraph:
-    """`host_seconds` is about what an eager call takes to launch."""
-
     def __init__(self, job: Job, trial: Trial, pool: Pool, resident: bool) -> None:
         self.trial, self.pool, self.recomputes, self.resident = trial, pool, job.recomputes, resident
-        self.copied, self.inputs = job.copied, job.inputs
+        self.copied, self.inputs, self.with_grad = job.copied, job.inputs, sorted(trial.order)
         self.rank, pool.graphs = pool.graphs, pool.graphs + 1
-        self.with_grad = sorted(trial.order)
-        with as_captured():
-            self._forward, (tensors, outputs, watch, early) = pool.capture(partial(self._run_forward, job))
-            self._inputs = [*map(pool.unowned, tensors[: job.copied])]
-            self._reads = [
-                was or it.untyped_storage() in watch.used for was, it in zip(trial.reads, tensors, strict=False)
-            ]
-            self._outputs, self.roots = [*map(pool.unowned, outputs)], differentiable(self.results, outputs)
-            self.are_constant = [not it.requires_grad for it in outputs]
-            edges = [*map(get_gradient_edge, compress(outputs, self.roots))]
-            del outputs  # so that only what backward needs is left
-            held = [it for it in watch.made if it.nbytes()]
-            given = {it.untyped_storage() for it in tensors[: job.copied]}
-            self._saved = [pool.words(it) for it in held if it not in given]
-            self._again = self._forward[: 1 if all(it in early for it in held) else None]
-            self._held: list[UntypedStorage] = held if resident else []
-            del held
-            began = time.perf_counter()
-            if edges:
-                (self._backward,), (incoming, grads) = pool.capture(partial(self._run_backward, edges, tensors))
-                self._incoming, self._grads = [*map(pool.unowned, incoming)], [*map(pool.unowned, grads)]
-        # Forward takes the host about as long as backward, and is slowed here by being watched.
-        self.host_seconds = (time.perf_counter() - began) * (2 + job.recomputes)
+        watch, early = Watch(pool.device), weakref.WeakSet[UntypedStorage]()
+        self._forward, (tensors, seeds, outputs) = pool.capture(partial(self._run_forward, job, watch, early))
+        self._inputs, self._outputs = [*map(pool.unowned, tensors[: job.copied])], [*map(pool.unowned, outputs)]
+        self._seeds = pool.unowned(seeds) if trial.seeds else None
+        self._reads = [was or it.untyped_storage() in watch.used for was, it in zip(trial.reads, tensors, strict=False)]
+        self.roots, self.are_constant = differentiable(self.results, outputs), [not it.requires_grad for it in outputs]
+        edges = [*map(get_gradient_edge, compress(outputs, self.roots))]
+        del outputs  # so that only what backward needs is left
+        held, given = [*filter(len, watch.made)], {it.untyped_storage() for it in (*tensors[: job.copied], seeds)}
+        self._saved = [pool.words(it) for it in held if it not in given]
+        self._again = self._forward[: 1 if all(it in early for it in held) else None]
+        self._held: list[UntypedStorage] = held if resident else []
+        del held
+        if edges:
+            (self._backward,), (incoming, grads) = pool.capture(partial(self._run_backward, edges, tensors))
+            self._incoming, self._grads = [*map(pool.unowned, incoming)], [*map(pool.unowned, grads)]
 
     def _run_forward(
-        self, job: Job, cut: Action
-    ) -> tuple[list[Tensor], list[Tensor], Watch, Container[UntypedStorage]]:
-        """Last comes what has been made before the cut."""
+        self, job: Job, watch: Watch, early: weakref.WeakSet[UntypedStorage], cut: Action
+    ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+        """`early` gets what has been made before the cut."""
 
         def cut_here() -> None:
             early.update(watch.made)
             with outside(Watch):
                 cut()
 
-        early = weakref.WeakSet[UntypedStorage]()
-        with Watch(self.pool.device) as watch:
+        with watch:
             tensors = job.stand_ins(torch.empty_like)
+            # Each seed starts at a multiple of 16 bytes, as in the trial, or Triton would compile again.
+            seeds = tensors[0].new_empty(self.trial.seeds, 2, dtype=torch.int64)
             watch.used.clear()
-            self.results, outputs = job.function(tensors, job.policy(self.trial.last_save, cut_here))
-        return tensors, outputs, watch, early
+            with as_captured(DeviceSeed(0, it[0]) for it in seeds):
+                self.results, outputs = job.function(tensors, job.policy(self.trial.last_save, cut_here))
+        return tensors, seeds, outputs
 
     def _run_backward(
         self, edges: list[GradientEdge], tensors: list[Tensor], _: Action
     ) -> tuple[list[Tensor], Sequence[Tensor]]:
         incoming = [*map(torch.empty_like, compress(self._outputs, self.roots))]
         wanted = [tensors[index] for index in self.with_grad]
-        with torch.autocast(self.pool.device.type, enabled=False):
+        with as_captured(()), torch.autocast(self.pool.device.type, enabled=False):
             return incoming, torch.autograd.grad(edges, wanted, incoming, retain_graph=self.resident)
 
-    def _take(self, tensors: Sequence[Tensor]) -> None:
+    def _take(self, tensors: Sequence[Tensor], seeds: Sequence[Seed]) -> None:
+        if self._seeds is not None:
+            self._seeds.copy_(torch.tensor([(it, 0) for it in seeds], device="cpu"), non_blocking=True)
         for static, tensor in compress(zip(self._inputs, tensors, strict=False), self._reads):
             static.copy_(tensor)
         if self.copied > self.inputs:
             copies_of(tensors[self.inputs : self.copied], self._inputs[self.inputs :])
 
-    def forward(self, tensors: Sequence[Tensor]) -> "tuple[list[Tensor], Activations | None]":
+    def forward(self, tensors: Sequence[Tensor], seeds: Sequence[Seed]) -> "tuple[list[Tensor], Activations | None]":
         """Outside autograd."""
         with self.pool.lock:
             self.pool.vacate(self.rank)
-            self._take(tensors)
+            self._take(tensors, seeds)
             for part in self._forward:
                 part()
             keeps = not self.recomputes and bool(self.with_grad)
             return [*map(Tensor.clone, self._outputs)], Activations(self, self._saved) if keeps else None
 
     def backward(
-        self, tensors: Sequence[Tensor], activations: "Activations | None", grads: Sequence[Tensor | None]
+        self,
+        tensors: Sequence[Tensor],
+        seeds: Sequence[Seed],
+        activations: "Activations | None",
+        grads: Sequence[Tensor | None],
     ) -> list[Tensor]:
         """The gradients of the tensors `with_grad`, from those of the `roots`."""
         with self.pool.lock:
             in_place = activations is not None and activations.copy is None
             self.pool.vacate(self.rank + in_place)
             if not in_place:
-                self._take(tensors)
+                self._take(tensors, seeds)
                 for part in self._again if activations is None else [activations.put_back]:
                     part()
             for static, grad in zip(self._incoming, grads, strict=True):
@@ -217,15 +224,13 @@ class LayerGraph:
         """Of a forward and a backward, with their copies."""
 
         def replay() -> None:
-            activations = self.forward(tensors)[1]
+            activations = self.forward(tensors, seeds)[1]
             if self.with_grad:
-                self.backward(tensors, activations, [None] * sum(self.roots))
+                self.backward(tensors, seeds, activations, [None] * sum(self.roots))
 
-        state = RandomState(self.pool.device)
+        seeds = [0] * self.trial.seeds
         with torch.no_grad():
-            seconds = self.pool.seconds(replay)
-        state.restore()
-        return seconds
+            return self.pool.seconds(replay)
 
 
 class Activations:

@@ -1,7 +1,6 @@
 """A replayed layer as one autograd node."""
 
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
 
 import torch
@@ -11,10 +10,10 @@ from liger_dist._internals.autograd import Context, version
 from liger_dist.graphs.capture import Job, LayerGraph, as_captured
 from liger_dist.layers.weights import WEIGHT_HAS_CHANGED
 from liger_dist.ops._dispatch import autocast_dtype
+from liger_dist.ops._low_rank import draw_seed
 from liger_dist.ops._node import Node
 from liger_dist.ops._sink import set_gradient_order
 from liger_dist.state.guard import Guard
-from liger_dist.state.saved import RandomState
 
 
 def placement(job: Job) -> Hashable:
@@ -39,17 +38,14 @@ class _Call:
     def __init__(self, graph: LayerGraph, job: Job, placed: Hashable, guard: Guard, owner: object) -> None:
         self.graph, self.job, self.placed, self.guard, self.owner = graph, job, placed, guard, owner
         self.versions = [*map(version, job.tensors)]
-        self.random = RandomState(graph.pool.device) if graph.trial.is_random else None
-
-    def with_first_draws(self) -> AbstractContextManager[object]:
-        return nullcontext() if self.random is None else self.random.applied()
+        self.seeds = [draw_seed(graph.pool.device) for _ in range(graph.trial.seeds)]  # as an eager call would
 
 
 class _Replay(Node):
     @staticmethod
     def forward(ctx: Context, call: _Call, *given: Tensor) -> tuple[Tensor, ...]:
         graph, inputs = call.graph, given[: call.job.inputs]
-        outputs, ctx.activations = graph.forward((*inputs, *call.job.tensors))
+        outputs, ctx.activations = graph.forward((*inputs, *call.job.tensors), call.seeds)
         ctx.call, ctx.autocast = call, autocast_dtype(inputs[0])
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
@@ -67,8 +63,7 @@ class _Replay(Node):
         if torch.is_grad_enabled() or from_cache or placement(job) != call.placed or not graph.trial.holds():
             found = _eagerly(call, job, ctx.autocast, grads)
         else:
-            with call.with_first_draws() if graph.recomputes else nullcontext():
-                found = graph.backward(job.tensors, ctx.activations, [*compress(grads, graph.roots)])
+            found = graph.backward(job.tensors, call.seeds, ctx.activations, [*compress(grads, graph.roots)])
         by_index = dict(zip(graph.with_grad, found, strict=True))
         return None, *(by_index.pop(index, None) for index in range(job.inputs)), *by_index.values()
 
@@ -83,10 +78,10 @@ def _eagerly(
             'have changed since its forward; change them after backward, or set "graphs": false'
         )
     creates_graph, kind = torch.is_grad_enabled(), call.graph.pool.device.type
-    with torch.enable_grad(), as_captured():
+    with torch.enable_grad(), as_captured(call.seeds):
         # Views, or the hooks on the caller's tensors would fire twice.
         tensors = [it.view_as(it) if it.requires_grad else it for it in job.tensors]
-        with call.with_first_draws(), torch.autocast(kind, autocast, autocast is not None):
+        with torch.autocast(kind, autocast, autocast is not None):
             outputs = job.function(tensors, job.policy(), is_static=False)[1]
         given, wanted = [grad is not None for grad in grads], [tensors[index] for index in call.graph.with_grad]
         roots, incoming = [*compress(outputs, given)], [grad for grad in grads if grad is not None]

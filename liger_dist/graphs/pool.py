@@ -152,7 +152,7 @@ def _stream_for_captures(device: torch.device) -> torch.cuda.Stream:
 
 @contextmanager
 def _aside(device: torch.device) -> Iterator[None]:
-    """A capture begins by resetting the random offset that all graphs read, so it must not overtake a replay."""
+    """On the stream for captures, in order with the current one."""
     own, side = torch.cuda.current_stream(device), _stream_for_captures(device)
     side.wait_stream(own)
     try:

@@ -12,7 +12,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from liger_dist.graphs.capture import Job, LayerGraph, Trial
 from liger_dist.graphs.pool import Pool
@@ -48,6 +47,10 @@ class Graphs:
         self._streak = 0  # of calls at that size
         self._kept_up = -1  # in how many eager calls in a row the card has. The first call compiles.
         self._host_bound, self._too_large = 0, math.inf  # in tokens
+        self._launching = math.inf  # the least seconds that the host has taken for an eager forward of a layer
+        self.draws_otherwise = False  # whether the last call has drawn random numbers beside our seeds
+        self._pools: dict[torch.device, Pool] = {}
+        self._has_released = False
         self._threads: set[int] = set()
         self.release()
 
@@ -56,7 +59,7 @@ class Graphs:
 
     def release(self) -> None:
         """A backward that is still due keeps the graph that it needs."""
-        self._pools: dict[torch.device, Pool] = {}
+        self._has_released, self._pools = self._has_released or bool(self._pools), {}
         self._shelves = weakref.WeakKeyDictionary[WeightSlots, Shelf]()
         self._resident: bool | None = None
         self._ratios: list[float] = []  # of the card's time to the host's, for the layers that this call has captured
@@ -75,24 +78,27 @@ class Graphs:
         """A training call of this size starts."""
         with self.lock:  # which a capture holds while the layer has stand-ins for its weights
             self._threads.add(threading.get_ident())
+        if self._has_released:  # the memory of a pool serves nobody else until then
+            self._has_released = False
+            torch.cuda.empty_cache()
         self._streak = self._streak + 1 if size == self._size else 0
         varies = self._size is not None and (self._streak == 0 or (self.varies and self._streak < _STEADY))
         if varies != self.varies and (self._resident or not varies):
             self.release()
         self.varies, self._size, self._ratios = varies, size, []
 
-    def note_pace(self, tokens: int, kept_up: bool) -> None:
+    def note_pace(self, tokens: int, kept_up: bool, seconds_a_layer: float) -> None:
         """Of an eager call. One that a pause of the host's has misled is not followed by a second."""
         self._kept_up = self._kept_up + 1 if kept_up else 0
+        self._launching = min(self._launching, seconds_a_layer)
         if self._kept_up >= 2:
             self._host_bound = max(self._host_bound, bucket(tokens))
 
     def check_surroundings(self, device: torch.device) -> None:
         if len(self._threads) > 1:
             raise Declined("several threads train the model")
-        stream, pool = Pool.current_stream(device), self._pools.get(device)
-        if stream is None or (pool is not None and pool.stream != stream):
-            raise Declined("it runs on another stream than before, or inside a graph of yours")
+        if device in self._pools and self._pools[device].stream != Pool.current_stream(device):
+            raise Declined("it runs on another stream than before")
 
     def capture(self, shelf: Shelf, key: Hashable, form: Hashable, job: Job, may_reside: bool) -> LayerGraph | None:
         """None if graphs turn out not to pay at this size. All calls of one `form` share a trial."""
@@ -105,15 +111,17 @@ class Graphs:
         try:
             with self.lock:
                 graph = self._captured(shelf, form, job, may_reside)
-                self._ratios.append(graph.card_seconds(job.tensors) / max(graph.host_seconds, 1e-9) * any(graph.roots))
+                # Backward takes the host about as long as forward, and so does a recompute.
+                launching = self._launching * (1 + any(graph.roots) * (1 + job.recomputes))
+                self._ratios.append(graph.card_seconds(job.tensors) / launching)
         except Exception as error:  # the layer's code is anybody's, and the memory may run out
             reason = f"its capture has failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
             shelf.refusal = error.within() if isinstance(error, Declined) else Declined(reason)
             raise shelf.refusal.within() from None
         shelf.graphs[key] = graph
-        if len(self._ratios) >= 3 and not self.judge(job.tensors[0]):
-            return None
-        return graph
+        # A layer may be heavier than the rest, so the verdict waits for them all unless it is plain.
+        is_hopeless = len(self._ratios) >= 2 and min(self._ratios) > 1.5 * _GAIN
+        return None if is_hopeless and not self.judge(job.tensors[0].shape[:-1].numel()) else graph
 
     def _captured(self, shelf: Shelf, form: Hashable, job: Job, may_reside: bool) -> LayerGraph:
         device = job.tensors[0].device
@@ -125,10 +133,10 @@ class Graphs:
                 trial = shelf.trials[form] = Trial(job, pool)
         return LayerGraph(job, trial, pool, self._resident and may_reside)
 
-    def judge(self, hidden: Tensor) -> bool:
+    def judge(self, tokens: int) -> bool:
         """Whether the captures of this call pay. If not, none of that size or beyond is made again."""
-        if self._ratios and statistics.median(self._ratios) > _GAIN:
-            self._too_large = bucket(hidden.shape[:-1].numel())
+        if self._ratios and statistics.mean(self._ratios) > _GAIN:
+            self._too_large = bucket(tokens)
             if self._resident or not any(len(shelf.graphs) > 1 for shelf in self._shelves.values()):
                 self.release()
             return False

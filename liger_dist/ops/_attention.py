@@ -173,7 +173,9 @@ def _on_flash(q: Tensor, pattern: Pattern) -> bool:
 
 
 def _on_our_kernel(q: Tensor, pattern: Pattern) -> bool:
-    return q.numel() > 0 and on_triton(q) and (not pattern.is_plain or q.shape[2] > LARGEST_FLASH_HEAD)
+    """The PyTorch path needs the bounds on the host, where the documents of a CUDA graph have none."""
+    is_needed = not pattern.is_plain or q.shape[2] > LARGEST_FLASH_HEAD or type(pattern.documents) is not Documents
+    return q.numel() > 0 and on_triton(q) and is_needed
 
 
 def _for_our_kernel(pattern: Pattern, device: torch.device) -> tuple[Tensor, float, float | None, int, Seed]:

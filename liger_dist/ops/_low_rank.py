@@ -12,6 +12,7 @@ from liger_dist.ops._dispatch import kernels, on_triton
 from liger_dist.ops._head import add_product
 
 _BITS = 0xFFFFFFFF
+_DRAW = 4  # the least by which the offset of a GPU's generator can move
 _MOST_RANK = 64  # beyond it cuBLAS is faster, unless there is dropout
 
 
@@ -29,7 +30,8 @@ Seed = int | DeviceSeed
 
 
 class _Thread(threading.local):
-    draws_on_device = False
+    given: Iterator[Seed] | None = None
+    drawn = 0  # how many seeds it has taken from a GPU's generator
 
 
 _thread = _Thread()
@@ -61,23 +63,34 @@ class Dropout(NamedTuple):
 
 
 @contextmanager
-def seeds_on_device() -> Iterator[None]:
-    before, _thread.draws_on_device = _thread.draws_on_device, True
+def given_seeds(seeds: Iterator[Seed]) -> Iterator[None]:
+    """Inside, `draw_seed` takes the next of these."""
+    before, _thread.given = _thread.given, seeds
     try:
         yield
     finally:
-        _thread.draws_on_device = before
+        _thread.given = before
 
 
 def draw_seed(device: torch.device) -> Seed:
     """From the device's generator, which a checkpoint restores, and with no wait for it. It always has 63 bits."""
-    if _thread.draws_on_device:
-        return DeviceSeed(2**62, torch.randint(2**62, (), device=device))
+    if _thread.given is not None:
+        return next(_thread.given)
     if device.type != "cuda":
         return int(torch.randint(2**62, (), device="cpu")) | 2**62
-    generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-    generator.set_offset((offset := generator.get_offset()) + 4)
+    generator = _generator(device)
+    generator.set_offset((offset := generator.get_offset()) + _DRAW)
+    _thread.drawn += 1
     return hash((generator.initial_seed(), offset)) % 2**62 | 2**62
+
+
+def other_draws(device: torch.device) -> int:
+    """A number that moves when anything but `draw_seed` uses a GPU's generator."""
+    return _generator(device).get_offset() - _DRAW * _thread.drawn if device.type == "cuda" else 0
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
 def multiply(kind: Literal["shrink", "collect", "expand", "sum"], jobs: Sequence[LowRankJob], first: int = 0) -> None:

@@ -36,6 +36,7 @@ class Outline:
     table: int  # bytes a position of RoPE's tables
     parameters: Parameters
     kernels: bool  # False where the ops take their PyTorch paths, which have fp32 temporaries
+    beside: int = 0  # bytes a token that the trunk's own projections keep, as for Gemma 4's inputs of each layer
 
 
 class StackCall(NamedTuple):
@@ -95,6 +96,7 @@ class Estimate:
         )
         # The ids and labels, RoPE's tables, and the mask that the layers share.
         self.shared = 16 * batch.tokens + outline.table * batch.length + masked * batch.rows * batch.length**2
+        self.shared += outline.beside * batch.tokens * (call.stack == outline.main)
 
     def cost(self, position: int, level: str) -> Cost:
         layer = self.layers[position]

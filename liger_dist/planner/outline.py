@@ -16,12 +16,14 @@ from liger_dist.head.call import modules_along, path_to_head
 from liger_dist.head.fused import FusedLoss
 from liger_dist.layers.attention.block import AttentionBlock
 from liger_dist.layers.description import SublayerForm
+from liger_dist.layers.linear.modules import linear_costs
 from liger_dist.layers.norm import norm_cost
 from liger_dist.layers.plan import Blocks, expected_blocks
 from liger_dist.memory.cost import Layer, Part, Precision
 from liger_dist.patches.patch import patch_of, patches
 from liger_dist.planner.estimate import Outline, OutputLayer
 from liger_dist.planner.foreign import ModuleReader
+from liger_dist.probe.code import features
 from liger_dist.probe.stacks import can_recompute
 from liger_dist.report import Declined
 
@@ -49,7 +51,17 @@ def outline_of(model: nn.Module, layers: Iterable[list[nn.Module]], reader: Modu
     head_width = next((vars(m)["head_dim"] for m in modules[main][0].modules() if "head_dim" in vars(m)), 0)
     table = 2 * int(head_width or 0) * reader.precision.stream
     head, parameters = _output_layer(model, reader, tables), _parameters(reader, stacks)
-    return Outline(stacks, main, head, embedding, table, parameters, reader.precision.kernels)
+    beside = _kept_by_trunk(model, modules[main][0], reader)
+    return Outline(stacks, main, head, embedding, table, parameters, reader.precision.kernels, beside)
+
+
+def _kept_by_trunk(model: nn.Module, layer: nn.Module, reader: ModuleReader) -> int:
+    """Of each projection beside the layers: its result, what is made of that, and PEFT's fp32 copy of its input."""
+    holders = (it for it in model.modules() for stack in it.children() if layer in stack.children())
+    if (trunk := next(holders, None)) is None or not hasattr(type(trunk), "config_class") or path_to_head(trunk):
+        return 0
+    costs = (cost for it in filter(features, trunk.children()) for cost in linear_costs(it, reader.precision))
+    return sum(2 * it.outputs * reader.precision.compute + 4 * it.inputs * bool(it.kept) for it in costs)
 
 
 def _parts(layer: nn.Module, config: ModelConfig, reader: ModuleReader) -> Iterator[Part]:

@@ -86,6 +86,9 @@ def build(case):
         return with_lora(quantised(bnb_4bit_quant_storage=torch.float32), r=2)
     settings = {"attention_dropout": 0.2} if "dropout" in case.variant else {}
     model = tiny(case.kind, **{"attn_implementation": "eager"} if case.variant == "rank 0 pads" else settings)
+    for name, weight in model.named_parameters():
+        if name.endswith(("A_log", "dt_bias")):  # at 1.4, their last bit is more than the error that is allowed
+            weight.data /= 100
     if "lora" in case.variant:
         form = LORA_FORMS.get(case.variant.removeprefix("lora, "), {})
         return with_lora(model, r=2, lora_alpha=2, lora_dropout=0.2 * ("dropout" in case.variant), **form)

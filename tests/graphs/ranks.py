@@ -8,7 +8,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import liger_dist
 from liger_dist.fuse.apply import report_of
-from liger_dist.ops import _attention
 from tests.compare import assert_close
 from tests.engines.support import Engine, start
 from tests.graphs.support import replay_everything
@@ -42,7 +41,6 @@ def trained(name, graphs, kind, lora, checkpointing, form):
 
 if __name__ == "__main__":
     device, counts = start(), replay_everything(setattr)
-    _attention.LARGEST_FLASH_HEAD = 0  # so that a GPU attends in fp32 on a kernel
     for name in sys.argv[1:]:
         for case in (("llama", False, False, "steady"), ("cohere", name != "fsdp1", True, "right")):
             before, right, found = counts.replays, trained(name, False, *case), trained(name, True, *case)

@@ -15,8 +15,8 @@ from tests.support import tiny, with_lora
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-# A GPU's FlashAttention needs 16 bits, and there a bucket's GEMMs round otherwise than the batch's own.
-DTYPE, TOLERANCE = (torch.float16, 1e-2) if GPU else (torch.float32, 3e-5)
+# A bucket's GEMMs round otherwise than the batch's own.
+TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 0.03}
 
 
 class Counts:
@@ -45,9 +45,9 @@ def replay_everything(patch):
     return counts
 
 
-def twins(kind="llama", options=None, lora=None, checkpointing=False, **settings):
+def twins(kind="llama", options=None, lora=None, checkpointing=False, dtype=torch.float32, **settings):
     """One model with `"graphs": false`, one with them, and the report of that."""
-    models = [tiny(kind, **settings).to(DEVICE, DTYPE) for _ in range(2)]
+    models = [tiny(kind, **settings).to(DEVICE, dtype) for _ in range(2)]
     models = [model if lora is None else with_lora(model, **lora) for model in models]
     for model in models if checkpointing else ():
         model.gradient_checkpointing_enable()
@@ -67,21 +67,23 @@ def gradients(model):
     return {name: it.grad.clone() for name, it in model.named_parameters() if it.grad is not None}
 
 
-def assert_same(models, script, tolerance=TOLERANCE):
+def assert_same(models, script):
     """`script(model)` runs forwards and backwards, and returns a tensor."""
-    results = []
+    results, states = [], (torch.get_rng_state(), GPU and torch.cuda.get_rng_state())
     for model in models:
         model.zero_grad()
+        torch.set_rng_state(states[0])
+        torch.cuda.set_rng_state(states[1]) if GPU else None
         results.append({"result": script(model).detach()} | gradients(model))
     assert results[0].keys() == results[1].keys()
     for name, right in results[0].items():
-        assert_close(results[1][name], right, tolerance, name)
+        assert_close(results[1][name], right, TOLERANCE[models[0].dtype], name)
 
 
 def backward_of(inputs):
     def script(model):
         loss = model(**inputs).loss
-        (64 * loss).backward()  # or fp16 would lose the small gradients
+        loss.backward()
         return loss
 
     return script

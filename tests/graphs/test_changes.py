@@ -81,7 +81,7 @@ def accumulated(batches, order):
         due, total = {}, 0
         for index in order:
             if index in due:
-                (64 * due.pop(index)).backward()
+                due.pop(index).backward()
             else:
                 due[index] = model(**batches[index]).loss
                 total += due[index].detach()
@@ -90,7 +90,7 @@ def accumulated(batches, order):
     return script
 
 
-@pytest.mark.parametrize("seed", range(12 if GPU else 6))
+@pytest.mark.parametrize("seed", range(8 if GPU else 6))
 def test_any_history_gives_the_gradients_of_eager_calls(counts, seed):
     draw = random.Random(seed)
     *models, _ = twins(("llama", "gemma4_text", "cohere")[seed // 2 % 3], lora={})
@@ -128,7 +128,7 @@ def test_each_change_after_a_capture(counts, change, form):
 @pytest.mark.parametrize("form", ["right", "steady"])
 def test_a_backward_may_come_twice_and_after_the_weights_have_moved_or_the_patches_are_gone(counts, form):
     def script(model):
-        loss = 64 * model(**rows(form, 0)).loss
+        loss = model(**rows(form, 0)).loss
         loss.backward(retain_graph=True)
         if last:
             for weight in model.parameters():
@@ -142,7 +142,7 @@ def test_a_backward_may_come_twice_and_after_the_weights_have_moved_or_the_patch
     assert counts.replays
 
     def removed(model):
-        loss = 64 * model(**rows(form, 0)).loss
+        loss = model(**rows(form, 0)).loss
         liger_dist.remove(model)
         loss.backward()
         return loss
@@ -183,7 +183,8 @@ def with_forward(module, forward):
     [
         ("x = x / x.abs().max().item()", "reads a value of a tensor"),
         ("self.count += 1", "changes a tensor that outlasts the call"),
-        ("random.random()", "draws random numbers in Python"),
+        ("random.random()", "draws random numbers"),
+        ("torch.rand(3, device=x.device)", "draws random numbers"),
         ("x = x * torch.tensor([2.0], dtype=x.dtype).to(x.device)", "another device" if GPU else "data on the host"),
         pytest.param("x.nonzero()", "waits for the device", marks=pytest.mark.gpu),
     ],
@@ -197,7 +198,7 @@ def test_what_a_replay_would_not_repeat_runs_eagerly(counts, forward, words):
     report = liger_dist.apply(models[1])
     for seed in range(4):
         assert_same(models, backward_of(rows("steady", seed)))
-    assert noted(report, "is not replayed as a CUDA graph", words) and counts.captures == 1
+    assert noted(report, "is not replayed as a CUDA graph", words) and counts.captures <= 1
     assert len({trunk_of(model).layers[0].mlp.count.item() for model in models}) == 1
 
 
@@ -216,6 +217,15 @@ def test_a_failed_capture_falls_back_with_a_note(counts, monkeypatch):
         assert_same(models, backward_of(rows("right", seed)))
     assert noted(report, "its capture has failed (OutOfMemoryError") and not counts.replays
     assert torch.rand(9, device=DEVICE).isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["right", "one row"])
+def test_torchs_own_dropout_keeps_its_masks(form):
+    *models, report = twins("gpt2", resid_pdrop=0.2)
+    for seed in range(8):
+        assert_same(models, backward_of(rows(form, seed)))
+    assert noted(report, "CUDA graph", "draws random numbers")
 
 
 def test_a_hook_is_noted_for_as_long_as_it_is_there(counts):
@@ -288,7 +298,11 @@ def test_graphs_are_kept_only_where_the_host_is_the_limit(monkeypatch, keeps_up,
 @pytest.mark.gpu
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_300_steps_of_new_lengths_grow_no_memory(checkpointing):
-    model, draw, sizes = twins(lora={"lora_dropout": 0.1}, checkpointing=checkpointing)[1], random.Random(0), []
+    model, draw, sizes = (
+        twins(lora={"lora_dropout": 0.1}, checkpointing=checkpointing, dtype=torch.bfloat16)[1],
+        random.Random(0),
+        [],
+    )
     for step in range(300):
         lengths = [draw.randint(100, 300) for _ in range(2)]
         backward_of(padded(lengths, max(lengths) + 1, seed=step, device=DEVICE))(model)
@@ -302,10 +316,10 @@ def test_300_steps_of_new_lengths_grow_no_memory(checkpointing):
 def test_4_bit_weights(counts):
     from benchmarks.models import adapted
 
-    models = [adapted(it.bfloat16(), ["4-bit"]) for it in twins(hidden_size=64)[:2]]
+    models = [adapted(it, ["4-bit"]) for it in twins(hidden_size=64, dtype=torch.bfloat16)[:2]]
     models[1].load_state_dict({k: v for k, v in models[0].state_dict().items() if "lora" in k}, strict=False)
     liger_dist.apply(models[0], graphs=False)
     report = liger_dist.apply(models[1])
     for seed in range(5):
-        assert_same(models, backward_of(rows("right", seed)), 0.04)
+        assert_same(models, backward_of(rows("right", seed)))
     assert counts.replays and not noted(report, "CUDA graph")

@@ -9,7 +9,7 @@ import liger_dist
 from scripts.sweep.compare import as_one_of_two_ranks
 from tests.compare import assert_close
 from tests.engines.test_order import arrivals
-from tests.graphs.support import DEVICE, GPU, TOLERANCE, assert_same, backward_of, gradients, graphs_of, twins
+from tests.graphs.support import DEVICE, GPU, assert_same, backward_of, gradients, graphs_of, twins
 from tests.support import batch, noted, packed, padded
 
 LAYERS = 2
@@ -81,8 +81,7 @@ def test_a_recompute_stops_after_the_last_tensor_that_is_saved(counts, kind, par
 
 @pytest.mark.parametrize("form", ["right", "steady"])
 def test_experts(counts, triton_device, form):
-    models = twins("mixtral")
-    check(counts, [it.bfloat16() if GPU else it for it in models[:2]] + [models[2]], form, 3)
+    check(counts, twins("mixtral", dtype=torch.bfloat16 if GPU else torch.float32), form, 3)
 
 
 @pytest.mark.parametrize("form", ["right", "steady"])
@@ -115,17 +114,25 @@ def test_gradients_arrive_in_the_order_of_an_eager_call(counts, kind, form):
 
 
 @pytest.mark.parametrize(("kernels", "checkpointing"), [(False, False), (False, True), (True, True)])
-def test_dropout_differs_from_step_to_step_and_backward_has_its_forwards_masks(counts, kernels, checkpointing, request):
+def test_dropout_has_the_masks_of_an_eager_call_which_differ_from_step_to_step(counts, kernels, checkpointing, request):
+    def script(model):
+        losses.append(backward_of(rows("right", 0))(model).item())
+        return torch.rand(1, device=DEVICE)  # the generator is where it would be
+
     if kernels:
         request.getfixturevalue("triton_device")
-    _, model, _ = twins(lora={"lora_dropout": 0.3}, checkpointing=checkpointing, attention_dropout=0.2 * kernels)
-    inputs, trained = rows("right", 0), [it for it in model.parameters() if it.requires_grad]
-    losses = [backward_of(inputs)(model).item() for _ in range(4)]
-    assert len(set(losses)) == 4 and counts.replays == 3 * LAYERS
-    loss = 64 * model(**inputs).loss
-    replayed = torch.autograd.grad(loss, trained, retain_graph=True)
-    for found, right in zip(replayed, torch.autograd.grad(loss, trained, create_graph=True), strict=True):
-        assert_close(found, right.detach(), TOLERANCE)  # the second runs the layers again, eagerly
+    *models, _ = twins(lora={"lora_dropout": 0.3}, checkpointing=checkpointing, attention_dropout=0.2 * kernels)
+    losses = []
+    for _ in range(3):
+        assert_same(models, script)
+    assert len(set(losses[1::2])) == 3 and counts.replays == 2 * LAYERS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("form", ["right", "left", "packed", "one row", "steady"])
+def test_in_bf16_on_flash_attention(counts, form, checkpointing):
+    check(counts, twins(lora={"lora_dropout": 0.2}, checkpointing=checkpointing, dtype=torch.bfloat16), form)
 
 
 @pytest.mark.parametrize("form", ["right", "packed"])
@@ -136,7 +143,7 @@ def test_second_derivatives(counts, form):
         (penalty := sum(it.float().square().sum() for it in grads)).backward()
         return penalty
 
-    models = twins(lora={})
+    models = twins(lora={"lora_dropout": 0.2})
     for _ in range(3):
         assert_same(models[:2], script)
     assert counts.replays
@@ -148,7 +155,7 @@ def test_a_cache_that_only_the_config_asked_for_is_filled_and_passes_gradients_o
         output = model(**(inputs := rows(form, seed)))
         real = inputs.get("attention_mask", inputs["input_ids"] > 0).bool()
         keys = output.past_key_values.layers[1].keys.transpose(1, 2)[real]
-        (64 * output.loss + keys.square().mean()).backward()
+        (output.loss + keys.square().mean()).backward()
         return keys
 
     models = twins()

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ import torch
 from liger_dist import ops
 from liger_dist.ops._attention import Pattern, attend
 from liger_dist.ops._documents import Documents, KeyRanges
-from liger_dist.ops._low_rank import draw_seed, is_dropped, seeds_on_device
+from liger_dist.ops._low_rank import DeviceSeed, draw_seed, is_dropped
 from scripts.sweep.meter import Meter
 from tests.compare import assert_close
 
@@ -131,8 +130,8 @@ def check_pattern(seed, device, dtype, sizes, tolerance):
         ranges = KeyRanges(firsts, ends, device)
     softcap, dropout = draw.choice(((2.0, 0), (None, 0.3), (3.0, 0.1), (None, 0) if ranges else (1.0, 0)))
     heads, groups, size = draw.choice((1, 2)), draw.choice((1, 2)), draw.choice(sizes)
-    with seeds_on_device() if seed % 4 > 1 else nullcontext():
-        pattern = Pattern(documents, size**-0.5, causal, window, softcap, dropout, draw_seed(device), ranges)
+    drawn = DeviceSeed(5, torch.tensor(draw_seed(device), device=device)) if seed % 4 > 1 else draw_seed(device)
+    pattern = Pattern(documents, size**-0.5, causal, window, softcap, dropout, drawn, ranges)
     joint = torch.randn(150, heads * (groups + 2), size + 3, device=device).to(dtype)[..., :size]
     tensors = *joint.split((heads * groups, heads, heads), 1), torch.randn(heads * groups, device=device)
     ours, exact = [x.detach().requires_grad_() for x in tensors], [x.double().requires_grad_() for x in tensors]

@@ -2,7 +2,6 @@
 
 import copy
 import random
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from liger_dist import ops
 from liger_dist.layers.mlp import ACTIVATIONS
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._glu import glu_forward, glu_input_gradient, may_project, projected_glu
-from liger_dist.ops._low_rank import Dropout, draw_seed, dropped, seeds_on_device
+from liger_dist.ops._low_rank import DeviceSeed, Dropout, draw_seed, dropped
 from liger_dist_kernels import hopper
 from tests.compare import assert_close, error
 from tests.conftest import GPU
@@ -68,8 +67,9 @@ def test_the_gemm_back_through_the_gate_equals_float64_and_keeps_within_its_matr
     gate, up = (it.double().requires_grad_() for it in projected)
     product = ACTIVATIONS[activation](gate) * up
     adapted = more[0].double() @ more[1].double() if more else 0
-    with seeds_on_device() if seed % 4 > 1 else nullcontext():
-        dropout = Dropout(8193 * (seed > 11), draw_seed(grad.device), 2**29) if rank and seed % 6 < 2 else None
+    drawn = draw_seed(grad.device)
+    drawn = DeviceSeed(5, torch.tensor(drawn, device=grad.device)) if seed % 4 > 1 else drawn
+    dropout = Dropout(8193 * (seed > 11), drawn, 2**29) if rank and seed % 6 < 2 else None
     adapted = adapted if dropout is None else dropped(adapted, *dropout)
     incoming = factor * (grad.double() @ weight.double() + adapted)
     assert glu_input_gradient(grad, weight, factor, more, projected, (*results, None)[:3], activation, dropout)

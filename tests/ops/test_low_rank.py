@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from liger_dist.ops._low_rank import LowRankForm, LowRankJob, draw_seed, dropped, multiply, seeds_on_device
+from liger_dist.ops._low_rank import DeviceSeed, LowRankForm, LowRankJob, draw_seed, dropped, multiply
 from tests.compare import assert_close
 
 
@@ -92,8 +92,7 @@ def test_a_repeated_launch_takes_each_calls_own_seed_and_first_row(device):
 
 def test_a_seed_on_the_device_drops_what_the_same_number_does(device):
     low, matrix, wide = (torch.ones(shape, device=device) for shape in ((40, 1), (1, 48), (40, 48)))
-    with seeds_on_device():
-        seed = draw_seed(low.device) ^ 12345
+    seed = DeviceSeed(0, torch.tensor(draw_seed(low.device), device=device)) ^ 12345
     multiply("expand", [LowRankJob(wide, low, matrix, seed, 1.0, LowRankForm(48, 1, 0, False, 2**30))])
     assert torch.equal(wide, dropped(torch.ones_like(wide), 0, seed.number ^ seed.drawn.item(), 2**30))
 

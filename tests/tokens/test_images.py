@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import liger_dist
+from liger_dist.layers.attention import documents
 from liger_dist.report import describe_layers
 from tests.checks import assert_same_step, step
 from tests.families import IMAGE, batch, build
@@ -35,6 +36,19 @@ def test_it_runs_on_real_tokens_only(kind, level):
         with Shapes(width=64) as shapes:
             fused(**inputs)
         assert tokens in shapes.rows and 39 not in shapes.rows
+
+
+@pytest.mark.parametrize("options", [{}, {"rope": False}, {"activations": "layer"}, {"attention": False}], ids=str)
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_a_tower_attends_to_all_its_images_in_one_call(kind, options, monkeypatch):
+    stock, fused, counts, attend = build(kind), build(kind), [], documents.attend
+    monkeypatch.setattr(
+        documents, "attend", lambda *it: counts.append((it[4].causal, len(it[4].documents.bounds))) or attend(*it)
+    )
+    liger_dist.apply(fused, options)
+    inputs = padded_batch(stock, "right")
+    assert_same_step(step(fused, inputs), step(stock, inputs))
+    assert ((False, 4) in counts) == options.get("attention", True)
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "gemma4"])

@@ -9,10 +9,14 @@ import torch
 from torch import nn
 
 from liger_dist._internals.transformers import kernel_functions
+from liger_dist._types import Args, Kwargs
+from liger_dist.layers.attention import images
 from liger_dist.layers.attention.form import calls_attention
-from liger_dist.layers.attention.rebound import rebound
+from liger_dist.layers.attention.rebound import Rebound, rebound
 from liger_dist.layers.attention.rope import last_refusal
+from liger_dist.memory.pending import expect_recompute
 from liger_dist.patches.fused import FusedModule, check_own_code
+from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Fusion, Patch, own_forward, patch_of
 from liger_dist.report import Declined
 from liger_dist.tokens.masks import Mask
@@ -24,7 +28,22 @@ class AttentionPatch(Patch):
     wraps_anything = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.stock(*args, **kwargs)
+        if torch.compiler.is_compiling() or self.removed or not isinstance(type(self.module).forward, FunctionType):
+            return self.stock(*args, **kwargs)
+        result = self._within_images(rebound(type(self.module).forward), False, args, kwargs)
+        return result[0] if result else self.stock(*args, **kwargs)
+
+    def _within_images(self, code: Rebound, with_rope: bool, args: Args, kwargs: Kwargs) -> tuple[Any] | None:
+        """The result, if the module is a tower's and this call can be made so."""
+        if code.for_images is None or not self.fusion.config.attention or self.previous is not None or mode_obstacle():
+            return None
+        if images.takes(self.module, code.parameters, args, kwargs) and (forward := code.forward(with_rope, True)):
+            expect_recompute()
+            try:
+                return (forward(self.module, *args, **kwargs),)
+            except Declined as reason:
+                self.note("attends to each image by itself", str(reason), "")
+        return None
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or Mask not in map(type, (*args, *kwargs.values())):
@@ -71,7 +90,9 @@ class FusedRope(FusedModule, AttentionPatch):
             return self.stock(*args, **kwargs)
         found, last_refusal.reason = rebound(type(self.module).forward), None
         forward = found.forward(with_rope=True) if found.calls else None
-        result = self.stock(*args, **kwargs) if forward is None else forward(self.module, *args, **kwargs)
+        (result,) = self._within_images(found, forward is not None, args, kwargs) or (
+            self.stock(*args, **kwargs) if forward is None else forward(self.module, *args, **kwargs),
+        )
         if reason := last_refusal.reason if forward else "its function has changed since `apply`":
             self.fall_short("rope", "applies RoPE unfused", reason, "")
         return result

@@ -1,11 +1,13 @@
 """Give an attention module's own code our RoPE, and our attention within documents."""
 
 import dis
+import inspect
 import re
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from liger_dist.layers.attention import images
 from liger_dist.layers.attention.documents import Registry
 from liger_dist.layers.attention.rope import OTHER_INPUTS, RopeCall, signature_of
 from liger_dist.patches.rebind import Rebinding
@@ -34,18 +36,21 @@ class Rebound(Rebinding):
                     self.refusal = f"`{name}`: {reason}"
             elif callable(function) and _NAMED_ROPE.search(name):
                 self.refusal = f"`{name}`: {OTHER_INPUTS}"
-        self._copies: dict[bool, Callable[..., Any] | None] = {}
+        self._copies: dict[tuple[bool, bool], Callable[..., Any] | None] = {}
+        self.for_images = images.replacements(self)
+        self.parameters = [*inspect.signature(self.chain[-1]).parameters][1:]
 
-    def forward(self, with_rope: bool) -> Callable[..., Any] | None:
+    def forward(self, with_rope: bool, within_images: bool = False) -> Callable[..., Any] | None:
         """None if there can be no copy."""
-        if with_rope not in self._copies:
+        if (key := (with_rope, within_images)) not in self._copies:
             found = {name: self.scope[name] for name in self.names}
-            registries = {name: Registry(it) for name, it in found.items() if hasattr(type(it), "get_interface")}
+            usual = {name: Registry(it) for name, it in found.items() if hasattr(type(it), "get_interface")}
+            registries = (within_images and self.for_images) or usual
             try:
-                self._copies[with_rope] = self.copy({**registries, **(self.calls if with_rope else {})})
+                self._copies[key] = self.copy({**registries, **(self.calls if with_rope else {})})
             except Declined as reason:
-                self._copies[with_rope], self.refusal = None, str(reason)
-        return self._copies[with_rope]
+                self._copies[key], self.refusal = None, str(reason)
+        return self._copies[key]
 
 
 rebound = Rebound.of
