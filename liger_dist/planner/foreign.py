@@ -67,7 +67,9 @@ class ModuleReader:
         norms, bodies = [p for p in found if not p.multiplied and p.kept], [p for p in found if p.multiplied]
         after = norms[len(bodies) :] if len(norms) >= 2 * len(bodies) else []
         groups = zip_longest(norms[: len(norms) - len(after)], bodies, (replace(norm, rebuilt=0) for norm in after))
-        return [part for group in groups for part in group if part is not None]
+        *parts, last = [part for group in groups for part in group if part is not None] or [Part()]
+        output = width * self.precision.compute  # which a recompute is given, where more follows an MLP's node
+        return [*(replace(part, replayed=output) if part.tiles == "node" else part for part in parts), last]
 
     def parts(self, module: nn.Module, config: ModelConfig, width: int) -> Iterator[Part]:
         module = unwrapped(module)
