@@ -38,11 +38,13 @@ def measure(name: str) -> dict[str, Any]:
     (step,) = steps_of(work, [variant]).values()
     runs = [partial(step, batch) for batch, _ in step.batches]
     liger_dist.apply(step.model, graphs=False)
-    runs[max(range(STEPS), key=lambda index: step.batches[index][1])]()  # which compiles, and reserves the most
+    torch.cuda.empty_cache()
+    for run in runs if words == TWO_ROWS else runs[:3]:
+        run()
     eager_bytes = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
     waits_its_turn()
-    for run in runs[-TIMED:][::2]:
+    for run in runs[-TIMED:][::4]:
         run()
     eager, kernels = [*map(elapsed, runs[-TIMED:])], kernels_ms(lambda: [run() for run in runs[-TIMED:]]) / TIMED
     liger_dist.apply(step.model)

@@ -157,6 +157,8 @@ class Trunk(Layers):
         is_none = mask.padding is None and mask.is_causal and mask.backend != "eager"  # as `dense`
         if is_chosen or (is_none and not self._may_join(mask.shape) and not self.avoids_sdpa(mask)):
             layout.obstacle = Declined("its masks differ in their padding")
+            if self.graphed is not None:
+                self.graphed.has_plain_masks = True
             return mask.dense
         try:
             if not self._config.attention:
@@ -187,12 +189,16 @@ class Trunk(Layers):
         self.graphed.begin(shape)
         return self.graphed.graphs.varies or not self.graphed.graphs.is_plain
 
-    def fills(self, tokens: int, size: Hashable, is_plain: bool) -> bool:
+    def fills(self, tokens: int, size: Hashable, plain: Sequence[bool]) -> bool:
         if self.graphed is None:
             return False
         self.graphed.begin(size)
         graphs = self.graphed.graphs
-        graphs.is_plain = is_plain and not self._has_cache()
+        graphs.is_plain = all(plain) and not self._has_cache()
+        self.graphed.has_plain_masks |= any(plain)
+        # Within documents our dropout would replace SDPA's, so an eager call must have shown that there is none.
+        if any(plain) and True not in graphs.draws_otherwise:
+            return False
         return self._replays(tokens) and (graphs.varies or not graphs.is_plain)
 
     def _has_cache(self) -> bool:
@@ -200,7 +206,7 @@ class Trunk(Layers):
 
     def filled(self, outcome: Declined | None) -> None:
         graphed = cast(GraphedCall, self.graphed)
-        graphed.obstacle = outcome
+        graphed.obstacle, graphed.has_plain_masks = outcome, graphed.has_plain_masks and outcome is not None
         graphed.make_room(self._layout.masks if outcome is None else ())
 
     def lets_documents_mix(self, reason: Declined) -> None:

@@ -45,12 +45,13 @@ class GraphedCall:
     def __init__(self, graphs: Graphs, last: Patch) -> None:
         self.graphs, self._last = graphs, last
         self.obstacle: Declined | None = None  # why no layer of this call can be replayed
-        if graphs.draws_otherwise:
+        if any(graphs.draws_otherwise.values()):
             self.obstacle = Declined(OTHER_DRAWS)
         if torch.are_deterministic_algorithms_enabled():
             self.obstacle = Declined("deterministic algorithms are on, and when graphs begin depends on the clock")
         self._tokens = self._layers = 0  # the most that a layer has had, and how many have run
         self._start: tuple[float, torch.device, int] | None = None  # the time and `other_draws` at the first
+        self.has_plain_masks = False  # whether any has been left to SDPA
         self._has_begun, self._masks = False, dict[int, tuple[StaticMask, Tensor]]()
         self._has_caught_up: Callable[[], bool] | None = None
 
@@ -75,7 +76,7 @@ class GraphedCall:
         if self._start is None:
             return
         began, device, draws = self._start
-        self.graphs.draws_otherwise = other_draws(device) != draws
+        self.graphs.draws_otherwise[self.has_plain_masks] = other_draws(device) != draws
         self.graphs.judge(self._tokens)
         if self._has_caught_up is not None:
             self.graphs.note_pace(self._tokens, self._has_caught_up(), (time.perf_counter() - began) / self._layers)
@@ -90,6 +91,7 @@ class GraphedCall:
             self.begin(x.shape[:-1])
             self._start = time.perf_counter(), x.device, other_draws(x.device)
         self._tokens, self._layers = max(self._tokens, tokens := x.shape[:-1].numel()), self._layers + 1
+        self.has_plain_masks |= call.mask is None
         if x.device.type != Pool.device_type:  # under a `device_map`
             return None
         if not self.graphs.pays(tokens):
@@ -108,7 +110,7 @@ class GraphedCall:
         self, layer: Patch, eagerly: RunPlan, plan: Plan, call: LayerCall, policy: CheckpointPolicy, x: Tensor
     ) -> Replayed | None:
         shelf, recomputes = self.graphs.shelf(plan.slots), isinstance(policy, Recompute)
-        self._check(shelf, plan, call, policy, x)
+        self._check(shelf, call, policy, x)
         held = call.guard.remember("held", HeldTensors, layer.module, call.guard)
         if (own := held.read()) is None:
             del call.guard.verdicts["held"]
@@ -137,11 +139,11 @@ class GraphedCall:
         policy.reached = graph.trial.reached
         return Replayed(graph.results.deliver(replay(graph, job, placed, call.guard, policy), call.values))
 
-    def _check(self, shelf: Shelf, plan: Plan, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> None:
+    def _check(self, shelf: Shelf, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> None:
         if obstacle := shelf.refusal or self.obstacle:
             raise obstacle.within()
-        if plan.needs_rows or (call.mask is not None and not call.mask.layout.is_filled):
-            raise Declined("a part of it needs the padded rows")
+        if call.mask is not None and not call.mask.layout.is_filled:
+            raise Declined("its rows have not been joined")
         if not may_install_hooks() or DISPATCH_MODES.value() or torch.is_anomaly_enabled() or not can_replay():
             raise Declined("a checkpoint, saved-tensor hooks or a mode of torch's is at work round it")
         if isinstance(policy, Recompute) and policy.offloads:

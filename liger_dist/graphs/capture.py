@@ -94,7 +94,11 @@ class Trial:
         self.seeds = 0  # how many its dropout draws
         state, in_python = RandomState(pool.device), random.getstate()
         try:
-            with pool.refusing_waits(), as_captured(self._counted_seeds(pool.device)), Watch(pool.device) as watch:
+            with (
+                pool.refusing_waits(),
+                as_captured(self._counted_seeds(pool.device)),
+                Watch(pool.device, True) as watch,
+            ):
                 self._run(job, pool.device, policy := job.policy(), watch)
             self.last_save, self.reached = policy.last, policy.reached
             if not state.is_current() or random.getstate() != in_python:
@@ -137,7 +141,7 @@ class LayerGraph:
         self.trial, self.pool, self.recomputes, self.resident = trial, pool, job.recomputes, resident
         self.copied, self.inputs, self.with_grad = job.copied, job.inputs, sorted(trial.order)
         self.rank, pool.graphs = pool.graphs, pool.graphs + 1
-        watch, early = Watch(pool.device), weakref.WeakSet[UntypedStorage]()
+        watch, early = Watch(pool.device, False), weakref.WeakSet[UntypedStorage]()
         self._forward, (tensors, seeds, outputs) = pool.capture(partial(self._run_forward, job, watch, early))
         self._inputs, self._outputs = [*map(pool.unowned, tensors[: job.copied])], [*map(pool.unowned, outputs)]
         self._seeds = pool.unowned(seeds) if trial.seeds else None

@@ -76,7 +76,7 @@ class Pool:
             end()
             begin()
 
-        graphs, collects, before = list[torch.cuda.CUDAGraph](), gc.isenabled(), torch.cuda.memory_reserved(self.device)
+        graphs, collects, before = list[torch.cuda.CUDAGraph](), gc.isenabled(), self._reserved()
         gc.disable()  # which might destroy an old graph in the middle of this one
         try:
             with _aside(self.device):
@@ -90,7 +90,7 @@ class Pool:
                 end()
         finally:
             gc.enable() if collects else None
-            self.bytes += max(torch.cuda.memory_reserved(self.device) - before, 0)
+            self.bytes += max(self._reserved() - before, 0)
         return [graph.replay for graph in graphs], result
 
     @contextmanager
@@ -115,11 +115,15 @@ class Pool:
         end.synchronize()
         return start.elapsed_time(end) / 1000
 
+    def _reserved(self) -> int:
+        """Several times faster than `memory_reserved`."""
+        return torch.cuda.memory_stats_as_nested_dict(self.device)["reserved_bytes"]["all"]["current"]
+
     def take_over_cache(self) -> bool:
         """Free what eager steps have left cached. Returns whether twice as much is then still to be had."""
-        before, share = torch.cuda.memory_reserved(self.device), torch.cuda.get_per_process_memory_fraction(self.device)
+        before, share = self._reserved(), torch.cuda.get_per_process_memory_fraction(self.device)
         torch.cuda.empty_cache()
-        (free, total), reserved = torch.cuda.mem_get_info(self.device), torch.cuda.memory_reserved(self.device)
+        (free, total), reserved = torch.cuda.mem_get_info(self.device), self._reserved()
         return min(free, total * share - reserved) >= 2 * (before - reserved)
 
     def words(self, storage: UntypedStorage) -> Tensor:

@@ -48,7 +48,9 @@ class Graphs:
         self._kept_up = -1  # in how many eager calls in a row the card has. The first call compiles.
         self._host_bound, self._too_large = 0, math.inf  # in tokens
         self._launching = math.inf  # the least seconds that the host has taken for an eager forward of a layer
-        self.draws_otherwise = False  # whether the last call has drawn random numbers beside our seeds
+        # Whether the last call has drawn random numbers beside our seeds, by whether it has left a mask to SDPA.
+        self.draws_otherwise: dict[bool, bool] = {}
+        self._known_to_pay = 0  # in tokens
         self._pools: dict[torch.device, Pool] = {}
         self._has_released = False
         self._threads: set[int] = set()
@@ -111,9 +113,10 @@ class Graphs:
         try:
             with self.lock:
                 graph = self._captured(shelf, form, job, may_reside)
-                # Backward takes the host about as long as forward, and so does a recompute.
-                launching = self._launching * (1 + any(graph.roots) * (1 + job.recomputes))
-                self._ratios.append(graph.card_seconds(job.tensors) / launching)
+                if (tokens := job.tensors[0].shape[:-1].numel()) > self._known_to_pay:
+                    # Backward takes the host about as long as forward, and so does a recompute.
+                    launching = self._launching * (1 + any(graph.roots) * (1 + job.recomputes))
+                    self._ratios.append(graph.card_seconds(job.tensors) / launching)
         except Exception as error:  # the layer's code is anybody's, and the memory may run out
             reason = f"its capture has failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
             shelf.refusal = error.within() if isinstance(error, Declined) else Declined(reason)
@@ -121,7 +124,7 @@ class Graphs:
         shelf.graphs[key] = graph
         # A layer may be heavier than the rest, so the verdict waits for them all unless it is plain.
         is_hopeless = len(self._ratios) >= 2 and min(self._ratios) > 1.5 * _GAIN
-        return None if is_hopeless and not self.judge(job.tensors[0].shape[:-1].numel()) else graph
+        return None if is_hopeless and not self.judge(tokens) else graph
 
     def _captured(self, shelf: Shelf, form: Hashable, job: Job, may_reside: bool) -> LayerGraph:
         device = job.tensors[0].device
@@ -140,6 +143,7 @@ class Graphs:
             if self._resident or not any(len(shelf.graphs) > 1 for shelf in self._shelves.values()):
                 self.release()
             return False
+        self._known_to_pay = max(self._known_to_pay, tokens * bool(self._ratios))
         return True
 
 

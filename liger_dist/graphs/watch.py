@@ -16,16 +16,20 @@ _Mode: Any = DISPATCH_MODE.value
 
 
 class Watch(_Mode):
-    """`made` has the storages that were allocated under it and still live, and `found` the others that it has seen."""
+    """`made` has the storages that were allocated under it and still live, and `found` the others that it has seen.
 
-    def __init__(self, device: torch.device) -> None:
+    It takes the host several times longer for each Triton kernel if it `sees_launches`.
+    """
+
+    def __init__(self, device: torch.device, sees_launches: bool) -> None:
         super().__init__()
-        self._device, self._launches = device, ExitStack()
+        self._device, self._sees_launches, self._launches = device, sees_launches, ExitStack()
         self.made, self.found = weakref.WeakSet[UntypedStorage](), set[weakref.ref[UntypedStorage]]()
         self.used = weakref.WeakSet[UntypedStorage]()  # all that an op or a kernel has been given
 
     def __enter__(self) -> "Watch":
-        self._launches.enter_context(kernels("ahead").intercepting(self._launch))
+        if self._sees_launches:
+            self._launches.enter_context(kernels("ahead").intercepting(self._launch))
         return super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
@@ -43,6 +47,8 @@ class Watch(_Mode):
                 self.found.add(weakref.ref(storage))
 
     def __torch_dispatch__(self, op: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if op.is_view and op is not torch.ops.aten.lift_fresh.default:
+            return op(*args, **kwargs or {})
         if "c10d" in op.namespace:
             raise Declined("it talks to other ranks")
         if torch.Tag.data_dependent_output in op.tags:
@@ -61,5 +67,5 @@ class Watch(_Mode):
     def _check_devices(self, op: Any, tensors: list[Tensor]) -> None:
         """An op reads a number on the host as it is launched. Only SDPA, with its seed, knows better in a capture."""
         is_elsewhere = any(it.device != self._device and it.numel() and not it.is_meta for it in tensors)
-        if is_elsewhere and not op.is_view and "attention" not in op.name():
+        if is_elsewhere and "attention" not in op.name():
             raise Declined("it computes with a tensor on another device")

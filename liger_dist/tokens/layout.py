@@ -43,8 +43,8 @@ class Rules(Protocol):
     def avoids_sdpa(self, mask: Mask) -> bool:
         """Whether attention within documents is faster even on full rows, as it is with heads beyond 256."""
 
-    def fills(self, tokens: int, size: Hashable, is_plain: bool) -> bool:
-        """Whether so many tokens are to be joined and filled up for CUDA graphs. Plain full rows may do as they are."""
+    def fills(self, tokens: int, size: Hashable, plain: Sequence[bool]) -> bool:
+        """Whether so many tokens are to be joined and filled up for CUDA graphs. `plain` masks have no documents."""
 
     def filled(self, outcome: Declined | None) -> None:
         """That has been done, or why it has not."""
@@ -110,7 +110,7 @@ class TokenLayout:
                 mask.documents = mask.documents if mask.backend == RECURRENT and not padded else None
             if padded or any(mask.dense is not None for mask in self.masks):  # else stock builds none either
                 rules.decline(padded, reason)
-        if self.index is not None and rules.fills(len(self.index), bucket(len(self.index)), False):
+        if self.index is not None and rules.fills(len(self.index), bucket(len(self.index)), [False]):
             needs_rows = any(chain(*self.with_rows.values()))
             rules.filled(Declined("a layer needs the padded rows")) if needs_rows else self._fill(rules)
         recurrent = [mask for mask in self.masks if mask.backend == RECURRENT and mask.documents is not None]
@@ -163,8 +163,8 @@ class TokenLayout:
 
     def _joins_full_rows(self, rules: Rules, starts: list[Flags | None]) -> bool:
         """For CUDA graphs, as if there were padding to drop. If the call does not allow that, all stays as it is."""
-        is_plain = all(mask.documents is None for mask in self.masks)
-        if not rules.fills(self.shape[0] * self.shape[1], self.shape, is_plain):
+        plain = [mask.documents is None for mask in self.masks]
+        if not rules.fills(self.shape[0] * self.shape[1], self.shape, plain):
             return False
         before = [(it, vars(it).copy()) for it in (self, *self.masks)]
         try:

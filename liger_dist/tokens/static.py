@@ -14,8 +14,8 @@ from liger_dist.tokens.masks import RECURRENT, Mask
 
 
 def bucket(tokens: int) -> int:
-    """The count rounded up: to a multiple of 128, then of 256, and from 4096 on of 512 or a sixteenth of it."""
-    step = 128 if tokens <= 2048 else 256 if tokens <= 4096 else 1 << max((tokens - 1).bit_length() - 5, 9)
+    """The count rounded up: to 128, to a multiple of 256, and from 4096 on of 512 or a sixteenth of it."""
+    step = 128 if tokens <= 128 else 256 if tokens <= 4096 else 1 << max((tokens - 1).bit_length() - 5, 9)
     return -(-tokens // step) * step
 
 

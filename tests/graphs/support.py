@@ -6,8 +6,9 @@ import torch
 
 import liger_dist
 from liger_dist.fuse.model import ModelPatch
-from liger_dist.graphs import stack
+from liger_dist.graphs import call, stack
 from liger_dist.graphs.capture import LayerGraph
+from liger_dist.ops import _attention
 from liger_dist.patches.patch import patch_of
 from tests.compare import assert_close
 from tests.graphs import emulator
@@ -25,23 +26,23 @@ class Counts:
 
 def replay_everything(patch):
     """Returns what counts the captures and the forwards that are replayed."""
-    counts, init, forward = Counts(), LayerGraph.__init__, LayerGraph.forward
+    counts, init, replay = Counts(), LayerGraph.__init__, call.replay
 
     def captured(*args):
         init(*args)
         counts.captures += 1
-        counts.replays -= 1  # it is timed once
 
     def replayed(*args):
         counts.replays += 1
-        return forward(*args)
+        return replay(*args)
 
+    patch(_attention, "LARGEST_FLASH_HEAD", 0)  # in fp32 an eager call then attends on the kernel that a graph takes
     if not GPU:
         emulator.install(patch)
     patch(stack.Graphs, "pays", lambda graphs, tokens: True)
     patch(stack, "_GAIN", math.inf)
     patch(LayerGraph, "__init__", captured)
-    patch(LayerGraph, "forward", replayed)
+    patch(call, "replay", replayed)
     return counts
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import liger_dist
 from liger_dist.fuse.model import ModelPatch
-from liger_dist.graphs import stack
+from liger_dist.graphs import call, stack
 from liger_dist.graphs.pool import Pool
 from liger_dist.patches.patch import patch_of
 from liger_dist.tokens.static import bucket
@@ -219,12 +219,22 @@ def test_a_failed_capture_falls_back_with_a_note(counts, monkeypatch):
     assert torch.rand(9, device=DEVICE).isfinite().all()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("form", ["right", "one row"])
-def test_torchs_own_dropout_keeps_its_masks(form):
-    *models, report = twins("gpt2", resid_pdrop=0.2)
-    for seed in range(8):
-        assert_same(models, backward_of(rows(form, seed)))
+@pytest.mark.parametrize(
+    ("kind", "dropout", "forms"),
+    [
+        ("gpt2", "resid_pdrop", ["right"]),
+        ("gpt2", "resid_pdrop", ["one row"]),
+        ("llama", "attention_dropout", ["packed"] * 5 + ["one row"]),
+    ],
+)
+def test_torchs_own_dropout_keeps_its_masks(monkeypatch, kind, dropout, forms):
+    if not GPU:  # whose generator has no offset.
+        emulator.install(monkeypatch.setattr)
+        monkeypatch.setattr(call, "other_draws", lambda device: hash(torch.get_rng_state().numpy().tobytes()))
+    monkeypatch.setattr(Pool, "mark", staticmethod(lambda device: lambda: True))
+    *models, report = twins(kind, **{dropout: 0.2})
+    for seed in range(12):
+        assert_same(models, backward_of(rows(forms[seed % len(forms)], seed)))
     assert noted(report, "CUDA graph", "draws random numbers")
 
 
@@ -279,7 +289,7 @@ def test_the_graphs_of_a_layer_are_bounded_in_number(counts, monkeypatch):
 
 @pytest.mark.parametrize("tokens", [1, 128, 129, 2048, 2049, 5000, 8192, 8193, 100_000])
 def test_a_bucket_wastes_little(tokens):
-    assert tokens <= bucket(tokens) < max(tokens + 128, tokens * 1.125) and bucket(bucket(tokens)) == bucket(tokens)
+    assert tokens <= bucket(tokens) < max(tokens + 256, tokens * 1.125) and bucket(bucket(tokens)) == bucket(tokens)
 
 
 @pytest.mark.parametrize(("keeps_up", "ratio", "replays"), [(False, 0, False), (True, 0, True), (True, 9, False)])
