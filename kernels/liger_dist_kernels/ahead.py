@@ -8,6 +8,7 @@ import copy
 import fcntl
 import hashlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,14 +16,15 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from triton import knobs
 from triton.compiler import make_backend
+from triton.runtime import build, driver
 from triton.runtime import cache as triton_cache
-from triton.runtime import driver
 
 from liger_dist_kernels import card
 
@@ -88,11 +90,11 @@ def hash_triton() -> Future[Any]:
 def _build_driver(device: int) -> Future[Any]:
     """Likewise, but only for a job. It starts processes, so a fork must wait for it: see `_finish_all`."""
 
-    def build() -> None:
+    def set_up() -> None:
         with torch.cuda.device(device):
             make_backend(driver.active.get_current_target()).hash()
 
-    return _pool.submit(build)
+    return _pool.submit(set_up)
 
 
 def finish(kernel: Any, device: int, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
@@ -163,4 +165,19 @@ def _forget_threads() -> None:
     _build_driver.cache_clear()
 
 
+def _loaded_apart(load: Callable[[str, str], ModuleType]) -> Callable[[str, str], ModuleType]:
+    """Triton 3.6 gives the launchers of all kernels one name. Python fills an extension that it has loaded before into
+    the module of that name, from which another thread may be about to take its own launcher."""
+    lock = threading.Lock()
+
+    def load_apart(name: str, path: str) -> ModuleType:
+        with lock:
+            sys.modules.pop(name, None)
+            return load(name, path)
+
+    return load_apart
+
+
+if hasattr(build, "_load_module_from_path"):  # later releases have one launcher for all
+    build._load_module_from_path = _loaded_apart(build._load_module_from_path)
 os.register_at_fork(before=_finish_all, after_in_child=_forget_threads)

@@ -169,8 +169,8 @@ class LayerPatch(Patch):
             self.fusion.warmed_up.add(key)
             warm_up_blocks(plan, call, policy, hidden)
         graphed = getattr(masks.thread.maker, "graphed", None) if has_graph else None
-        if graphed is not None and (replayed := graphed.run(self, self._eagerly, plan, call, policy, hidden)):
-            return replayed.output
+        if graphed is not None:
+            return graphed.run(self, self._eagerly, plan, call, policy, hidden)
         return self._eagerly(plan, call, policy, hidden)
 
     def _eagerly(self, plan: Plan, call: LayerCall, policy: CheckpointPolicy, hidden: Tensor) -> Any:

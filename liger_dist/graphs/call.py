@@ -1,5 +1,6 @@
 """One training call of a stack: replay each layer that has a graph for it, and say why another has none."""
 
+import statistics
 import time
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
@@ -35,7 +36,7 @@ _IS_TRAINED = attrgetter("requires_grad")
 RunPlan = Callable[[Plan, LayerCall, CheckpointPolicy, Tensor], Any]  # eagerly
 
 
-class Replayed(NamedTuple):
+class _Replayed(NamedTuple):
     output: Any
 
 
@@ -44,13 +45,14 @@ class GraphedCall:
 
     def __init__(self, graphs: Graphs, last: Patch) -> None:
         self.graphs, self._last = graphs, last
-        self.obstacle: Declined | None = None  # why no layer of this call can be replayed
+        self.obstacle = graphs.obstacle  # why no layer of this call can be replayed
         if any(graphs.draws_otherwise.values()):
             self.obstacle = Declined(OTHER_DRAWS)
         if torch.are_deterministic_algorithms_enabled():
             self.obstacle = Declined("deterministic algorithms are on, and when graphs begin depends on the clock")
-        self._tokens = self._layers = 0  # the most that a layer has had, and how many have run
-        self._start: tuple[float, torch.device, int] | None = None  # the time and `other_draws` at the first
+        self._tokens = 0  # the most that a layer has had
+        self._launching: list[float] = []  # the host's seconds for each eager layer
+        self._start: tuple[torch.device, int] | None = None  # that of the first layer, and `other_draws` then
         self.has_plain_masks = False  # whether any has been left to SDPA
         self._has_begun, self._masks = False, dict[int, tuple[StaticMask, Tensor]]()
         self._has_caught_up: Callable[[], bool] | None = None
@@ -75,40 +77,43 @@ class GraphedCall:
         """The card has kept up if it has done all that it was given before the last layer."""
         if self._start is None:
             return
-        began, device, draws = self._start
+        device, draws = self._start
         self.graphs.draws_otherwise[self.has_plain_masks] = other_draws(device) != draws
         self.graphs.judge(self._tokens)
         if self._has_caught_up is not None:
-            self.graphs.note_pace(self._tokens, self._has_caught_up(), (time.perf_counter() - began) / self._layers)
+            self.graphs.note_pace(self._tokens, self._has_caught_up(), statistics.fmean(self._launching))
 
     def run(
         self, layer: Patch, eagerly: RunPlan, plan: Plan, call: LayerCall, policy: CheckpointPolicy, x: Tensor
-    ) -> Replayed | None:
-        """None if the layer must run eagerly."""
+    ) -> Any:
+        """What the layer returns, from a replay or else from `eagerly`."""
+        if x.device.type != Pool.device_type or (self._start is None and Pool.current_stream(x.device) is None):
+            return eagerly(plan, call, policy, x)
+        tokens = x.shape[:-1].numel()
         if self._start is None:
-            if x.device.type != Pool.device_type or Pool.current_stream(x.device) is None:
-                return None
             self.begin(x.shape[:-1])
-            self._start = time.perf_counter(), x.device, other_draws(x.device)
-        self._tokens, self._layers = max(self._tokens, tokens := x.shape[:-1].numel()), self._layers + 1
-        self.has_plain_masks |= call.mask is None
-        if x.device.type != Pool.device_type:  # under a `device_map`
-            return None
+            self.graphs.make_room_for(tokens)
+            self._start = x.device, other_draws(x.device)
+        self._tokens, self.has_plain_masks = max(self._tokens, tokens), self.has_plain_masks or call.mask is None
         if not self.graphs.pays(tokens):
             self._has_caught_up = Pool.mark(x.device) if layer is self._last else None
-            return None
+            # A replay would spare only this, and none of the time that an engine takes round the layer.
+            began, output = time.perf_counter(), eagerly(plan, call, policy, x)
+            self._launching.append(time.perf_counter() - began)
+            return output
         looked_at("graphs")
         try:
-            return self._replayed(layer, eagerly, plan, call, policy, x)
+            if replayed := self._replayed(layer, eagerly, plan, call, policy, x):
+                return replayed.output
         except Declined as reason:
             self.graphs.is_plain = False  # the next call may get round this by joining its rows
             what = f"The card waits for the host, and {starred(layer.name)} is not replayed as a CUDA graph"
             note(layer.fusion.report, explain(what, reason, reason.remedy), topic='"graphs"')
-            return None
+        return eagerly(plan, call, policy, x)
 
     def _replayed(
         self, layer: Patch, eagerly: RunPlan, plan: Plan, call: LayerCall, policy: CheckpointPolicy, x: Tensor
-    ) -> Replayed | None:
+    ) -> _Replayed | None:
         shelf, recomputes = self.graphs.shelf(plan.slots), isinstance(policy, Recompute)
         self._check(shelf, call, policy, x)
         held = call.guard.remember("held", HeldTensors, layer.module, call.guard)
@@ -137,10 +142,10 @@ class GraphedCall:
                 return None
         repeat_notes(shelf.notes)
         policy.reached = graph.trial.reached
-        return Replayed(graph.results.deliver(replay(graph, job, placed, call.guard, policy), call.values))
+        return _Replayed(graph.results.deliver(replay(graph, job, placed, call.guard, policy), call.values))
 
     def _check(self, shelf: Shelf, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> None:
-        if obstacle := shelf.refusal or self.obstacle:
+        if obstacle := shelf.refusal or self.obstacle or self.graphs.obstacle:
             raise obstacle.within()
         if call.mask is not None and not call.mask.layout.is_filled:
             raise Declined("its rows have not been joined")

@@ -119,12 +119,27 @@ class Pool:
         """Several times faster than `memory_reserved`."""
         return torch.cuda.memory_stats_as_nested_dict(self.device)["reserved_bytes"]["all"]["current"]
 
+    def _free(self) -> float:
+        """The bytes that this process can still reserve."""
+        (free, total), share = (
+            torch.cuda.mem_get_info(self.device),
+            torch.cuda.get_per_process_memory_fraction(self.device),
+        )
+        return min(free, total * share - self._reserved())
+
     def take_over_cache(self) -> bool:
         """Free what eager steps have left cached. Returns whether twice as much is then still to be had."""
-        before, share = self._reserved(), torch.cuda.get_per_process_memory_fraction(self.device)
+        before = self._reserved()
         torch.cuda.empty_cache()
-        (free, total), reserved = torch.cuda.mem_get_info(self.device), self._reserved()
-        return min(free, total * share - reserved) >= 2 * (before - reserved)
+        return self._free() >= 2 * (before - self._reserved())
+
+    def has_room(self, growth: float, is_resident: bool) -> bool:
+        """For a job that grows by this factor. `take_over_cache` has left room for an eager call beside residents."""
+        return self._free() >= self._reserved() * (growth - 1) + self.bytes * (growth > 1 if is_resident else 2)
+
+    def share(self) -> float:
+        """Of all else that is reserved."""
+        return self.bytes / max(self._reserved() - self.bytes, 1)
 
     def words(self, storage: UntypedStorage) -> Tensor:
         """Its whole block as 64-bit words, in a tensor that does not keep the block allocated."""

@@ -21,7 +21,9 @@ from liger_dist.tokens.static import Capacity, bucket
 
 MOST_GRAPHS = 48  # of one plan of one layer
 _MOST_SEEN = 256  # forms of call that have come once
-_GAIN = 0.9  # a replay may take at most this share of the time of the launches
+# A replay may take at most the first share of the time of the launches. If the pool adds more than `_SMALL_POOL` to the
+# job's memory, it must make do with the second.
+_GAIN, _LARGE_GAIN, _SMALL_POOL = 0.9, 0.7, 0.15
 _STEADY = 100  # calls of one size, after which earlier sizes no longer count
 
 
@@ -50,9 +52,10 @@ class Graphs:
         self._launching = math.inf  # the least seconds that the host has taken for an eager forward of a layer
         # Whether the last call has drawn random numbers beside our seeds, by whether it has left a mask to SDPA.
         self.draws_otherwise: dict[bool, bool] = {}
-        self._known_to_pay = 0  # in tokens
+        self._known_to_pay = self._largest = 0  # in tokens
+        self.obstacle: Declined | None = None  # to any graph from now on
         self._pools: dict[torch.device, Pool] = {}
-        self._has_released = False
+        self._has_released = self._has_grown = False
         self._threads: set[int] = set()
         self.release()
 
@@ -80,14 +83,31 @@ class Graphs:
         """A training call of this size starts."""
         with self.lock:  # which a capture holds while the layer has stand-ins for its weights
             self._threads.add(threading.get_ident())
-        if self._has_released:  # the memory of a pool serves nobody else until then
-            self._has_released = False
-            torch.cuda.empty_cache()
+        self._free_released()
         self._streak = self._streak + 1 if size == self._size else 0
         varies = self._size is not None and (self._streak == 0 or (self.varies and self._streak < _STEADY))
         if varies != self.varies and (self._resident or not varies):
             self.release()
         self.varies, self._size, self._ratios = varies, size, []
+
+    def make_room_for(self, tokens: int) -> None:
+        """Nothing else can use a pool's memory, so the pools go before a batch that might need it."""
+        if tokens > self._largest > 0:
+            self._check_room(tokens / self._largest)
+        self._largest = max(self._largest, tokens)
+
+    def _check_room(self, growth: float) -> None:
+        if not all(pool.has_room(growth, bool(self._resident)) for pool in self._pools.values()):
+            self.obstacle = Declined("the card has too little memory to spare") if growth == 1 else None
+            self.release()
+            if growth > 1:
+                self._free_released()
+
+    def _free_released(self) -> None:
+        """The memory of a pool serves nobody else until then."""
+        if self._has_released:
+            self._has_released = False
+            torch.cuda.empty_cache()
 
     def note_pace(self, tokens: int, kept_up: bool, seconds_a_layer: float) -> None:
         """Of an eager call. One that a pause of the host's has misled is not followed by a second."""
@@ -121,7 +141,7 @@ class Graphs:
             reason = f"its capture has failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
             shelf.refusal = error.within() if isinstance(error, Declined) else Declined(reason)
             raise shelf.refusal.within() from None
-        shelf.graphs[key] = graph
+        shelf.graphs[key], self._has_grown = graph, True
         # A layer may be heavier than the rest, so the verdict waits for them all unless it is plain.
         is_hopeless = len(self._ratios) >= 2 and min(self._ratios) > 1.5 * _GAIN
         return None if is_hopeless and not self.judge(tokens) else graph
@@ -138,10 +158,13 @@ class Graphs:
 
     def judge(self, tokens: int) -> bool:
         """Whether the captures of this call pay. If not, none of that size or beyond is made again."""
-        if self._ratios and statistics.mean(self._ratios) > _GAIN:
+        if self._has_grown:
+            self._has_grown = False
+            self._check_room(1)
+        is_large = self._ratios and not self._resident and any(it.share() > _SMALL_POOL for it in self._pools.values())
+        if self._ratios and statistics.mean(self._ratios) > (_LARGE_GAIN if is_large else _GAIN):
             self._too_large = bucket(tokens)
-            if self._resident or not any(len(shelf.graphs) > 1 for shelf in self._shelves.values()):
-                self.release()
+            self.release()  # or the pool would stay as large as that size has made it
             return False
         self._known_to_pay = max(self._known_to_pay, tokens * bool(self._ratios))
         return True

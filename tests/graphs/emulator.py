@@ -145,6 +145,8 @@ def install(patch):
         "refusing_waits": lambda pool: nullcontext(),
         "seconds": lambda pool, function: (function(), 0)[1],
         "take_over_cache": lambda pool: True,
+        "_free": lambda pool: 2**40,
+        "_reserved": lambda pool: 2**30,
         "words": lambda pool, it: pool.arena.for_replays(it, -(-it.nbytes() // BLOCK) * BLOCK).view(torch.int64),
     }
     for name, method in methods.items():

@@ -1,13 +1,12 @@
 """Models whose layers are replayed from a form's second use on: as CUDA graphs, or with no GPU in the emulator."""
 
-import math
-
 import torch
 
 import liger_dist
 from liger_dist.fuse.model import ModelPatch
 from liger_dist.graphs import call, stack
 from liger_dist.graphs.capture import LayerGraph
+from liger_dist.graphs.pool import Pool
 from liger_dist.ops import _attention
 from liger_dist.patches.patch import patch_of
 from tests.compare import assert_close
@@ -40,7 +39,7 @@ def replay_everything(patch):
     if not GPU:
         emulator.install(patch)
     patch(stack.Graphs, "pays", lambda graphs, tokens: True)
-    patch(stack, "_GAIN", math.inf)
+    patch(Pool, "seconds", lambda pool, function: (function(), 0)[1])
     patch(LayerGraph, "__init__", captured)
     patch(call, "replay", replayed)
     return counts

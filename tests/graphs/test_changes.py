@@ -2,15 +2,18 @@
 
 import copy
 import gc
+import itertools
 import random
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import liger_dist
+from liger_dist._internals import modules
 from liger_dist.fuse.model import ModelPatch
 from liger_dist.graphs import call, stack
 from liger_dist.graphs.pool import Pool
@@ -232,6 +235,7 @@ def test_torchs_own_dropout_keeps_its_masks(monkeypatch, kind, dropout, forms):
         emulator.install(monkeypatch.setattr)
         monkeypatch.setattr(call, "other_draws", lambda device: hash(torch.get_rng_state().numpy().tobytes()))
     monkeypatch.setattr(Pool, "mark", staticmethod(lambda device: lambda: True))
+    monkeypatch.setattr(Pool, "seconds", lambda pool, function: 0)
     *models, report = twins(kind, **{dropout: 0.2})
     for seed in range(12):
         assert_same(models, backward_of(rows(forms[seed % len(forms)], seed)))
@@ -292,17 +296,48 @@ def test_a_bucket_wastes_little(tokens):
     assert tokens <= bucket(tokens) < max(tokens + 256, tokens * 1.125) and bucket(bucket(tokens)) == bucket(tokens)
 
 
-@pytest.mark.parametrize(("keeps_up", "ratio", "replays"), [(False, 0, False), (True, 0, True), (True, 9, False)])
-def test_graphs_are_kept_only_where_the_host_is_the_limit(monkeypatch, keeps_up, ratio, replays):
+@pytest.mark.parametrize(
+    ("keeps_up", "card", "share", "replays"),
+    [
+        (False, 0, 0, False),
+        (True, 0.8, 0, True),
+        (True, 1.2, 0, False),
+        (True, 0.8, 0.3, False),
+        (True, 0.5, 0.3, True),
+    ],
+)
+def test_graphs_are_kept_only_where_they_save_enough_of_the_layers_own_time(
+    monkeypatch, keeps_up, card, share, replays
+):
+    """On this clock a layer's forward takes a second, and an engine's hook before it ten."""
     if not GPU:
         emulator.install(monkeypatch.setattr)
+    clock = itertools.count()
+    monkeypatch.setattr(call, "time", SimpleNamespace(perf_counter=clock.__next__))
     monkeypatch.setattr(Pool, "mark", staticmethod(lambda device: lambda: keeps_up))
-    monkeypatch.setattr(Pool, "seconds", lambda pool, function: ratio)
+    monkeypatch.setattr(Pool, "seconds", lambda pool, function: 2 * card)
+    monkeypatch.setattr(Pool, "share", lambda pool: share)
+    monkeypatch.setattr(modules, "ENGINE_PACKAGES", (*modules.ENGINE_PACKAGES, __name__))
     *models, report = twins()
+    for layer in trunk_of(models[1]).layers:
+        layer.register_forward_pre_hook(lambda *_: [*itertools.islice(clock, 10)] and None)
     for seed in range(7):
         assert_same(models, backward_of(rows("one row", seed)))
     assert bool(graphs_of(models[1])._pools) == replays == graphs_of(models[1]).pays(30)
     assert not noted(report, "CUDA graph")
+
+
+def test_a_card_that_is_nearly_full_gets_no_graphs_and_loses_them_before_a_larger_batch(counts, monkeypatch):
+    *models, report = twins()
+    for seed in range(3):
+        assert_same(models, backward_of(rows("right", seed)))
+    monkeypatch.setattr(Pool, "_free", lambda pool: 0)
+    assert graphs_of(models[1])._pools
+    assert_same(models, backward_of(padded([200, 3], 200, device=DEVICE)))
+    assert not graphs_of(models[1])._pools and not noted(report, "CUDA graph")
+    for seed in range(3):
+        assert_same(models, backward_of(rows("right", seed)))
+    assert not graphs_of(models[1])._pools and noted(report, "too little memory")
 
 
 @pytest.mark.gpu

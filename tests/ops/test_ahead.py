@@ -13,6 +13,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from triton.runtime import build
 
 import liger_dist
 from liger_dist import ops
@@ -228,3 +229,17 @@ def test_the_first_step_draws_the_dropout_of_any_other():
     liger_dist.apply(model)
     (_, first), (_, second) = (step(model, **batch(device="cuda")) for _ in range(2))
     torch.testing.assert_close(first, second)
+
+
+def test_launchers_of_one_name_never_share_a_module(tmp_path, monkeypatch):
+    def launcher(number):
+        source = f"""#include <Python.h>
+        static PyObject *launch(PyObject *self, PyObject *args) {{ return PyLong_FromLong({number}); }}
+        static PyMethodDef methods[] = {{{{"launch", launch, METH_VARARGS, ""}}, {{NULL}}}};
+        static PyModuleDef module = {{PyModuleDef_HEAD_INIT, "__launcher", NULL, -1, methods}};
+        PyMODINIT_FUNC PyInit___launcher(void) {{ return PyModule_Create(&module); }}"""
+        return build.compile_module_from_src(source, "__launcher")
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    modules = [launcher(number) for number in (1, 2, 1, 2)]  # as if four threads had not yet read `launch`
+    assert [it.launch() for it in modules] == [1, 2, 1, 2]
