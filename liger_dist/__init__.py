@@ -17,6 +17,6 @@ _before_apply.append(_beside_apply.prepare)
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("compat", "deepspeed", "fsdp", "losses", "nn"):
+    if name in ("compat", "deepspeed", "fsdp", "losses", "nn", "optim"):
         return import_module(f"liger_dist.{name}")
     raise AttributeError(f"module 'liger_dist' has no attribute {name!r}")

@@ -40,6 +40,7 @@ class Config:
     unpad: bool | Literal["always"] = True
     experts: bool = True
     graphs: bool = True
+    compact_optimizer: bool = False
 
     def __post_init__(self) -> None:
         vars(self).update({key: plain(value) for key, value in vars(self).items()})

@@ -27,6 +27,13 @@ def plan(
     padded: Annotated[bool, typer.Option("--padded", help="Batches have padding, and so a mask.")] = False,
     lora: Annotated[bool, typer.Option("--lora", help="Train adapters on experts and linear layers.")] = False,
     lora_rank: Annotated[int | None, typer.Option(help="The adapters' rank.", min=1, show_default="16")] = None,
+    optimizer: Annotated[
+        Literal["adamw", "adamw-8bit", "adafactor", "muon"] | None,
+        typer.Option(help="The optimizer of your script.", show_default="that of --config, or adamw"),
+    ] = None,
+    compact_optimizer: Annotated[
+        bool, typer.Option("--compact-optimizer", help="AdamW in 7 bytes a parameter.")
+    ] = False,
 ) -> None:
     """Estimate the memory of a training step at each activation level, from a model's config and with no GPU."""
     try:
@@ -41,6 +48,7 @@ def plan(
     from liger_dist.commands import plan_table as table
 
     job = table.PlannedJob.of(engine, config, gpus, micro_batch_size, accumulate, sequence_parallel)
+    job = job.with_optimizer(optimizer, compact_optimizer, lora)
     text, fits = table.report(model, (lora_rank or 16) * lora, job, seq_len, padded, memory)
     print(text)
     raise typer.Exit(0 if fits else 1)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,11 +15,13 @@ from liger_dist.commands.plan_optimizers import optimizer_for
 from liger_dist.commands.stored import whole_config
 from liger_dist.config import LEVELS, Config, entry_for
 from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
-from liger_dist.engines.engine import Engine, Fsdp, Parameters, Zero
+from liger_dist.engines.engine import Engine, Footprint, Fsdp, Parameters, Zero
 from liger_dist.fuse.estimate import four_bit_settings, planned_outline
+from liger_dist.integrations.compact import check_zero, settings_in
 from liger_dist.memory.cost import BatchShape
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
 from liger_dist.planner.estimate import Estimate, Moment, StackCall
+from liger_dist.report import Declined, explain
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -38,6 +41,7 @@ class PlannedJob:
     entry: Config | None = None
     sequence: int = 1  # ranks that share each sequence
     tensor: int = 1  # ranks that share each layer's weights
+    optimizer: str | None = None  # a choice of --optimizer, or "compact"
 
     @classmethod
     def of(
@@ -69,6 +73,26 @@ class PlannedJob:
         engine = Zero(file, ranks=gpus // tensor)
         return cls(found, engine, rows, accumulate, file.dtype, file.entry, sequence, tensor)
 
+    def with_optimizer(self, name: str | None, compact: bool, lora: bool) -> "PlannedJob":
+        job = replace(self, optimizer=name)
+        if not compact and not (self.entry and self.entry.compact_optimizer):
+            return job
+        if reason := job.against_compact(lora):
+            raise ValueError(explain("the compact optimizer would have no effect", reason, reason.remedy))
+        return replace(self, optimizer="compact")
+
+    def against_compact(self, lora: bool) -> Declined | None:
+        if self.optimizer not in (None, "adamw"):
+            return Declined(f"the optimizer is {self.optimizer}", "leave out one of the two")
+        if not isinstance(self.engine, Zero):
+            return Declined("the adapters are in fp32", "leave it out") if lora else None
+        try:
+            check_zero(self.engine.config)
+            settings_in(self.engine.config)
+        except Declined as reason:
+            return reason
+        return None
+
 
 def meta_model(name: str, lora_rank: int, job: PlannedJob) -> nn.Module:
     """Build the model on the meta device. Under FSDP the trained weights are their own fp32 master copies."""
@@ -76,7 +100,7 @@ def meta_model(name: str, lora_rank: int, job: PlannedJob) -> nn.Module:
     if four_bit_settings(config) and not lora_rank:
         raise ValueError(f"{name} has 4-bit weights, which cannot be trained; add --lora")
     _split_heads(name, config.get_text_config(), job)
-    kind, in_fp32 = saved_class(name, config), isinstance(job.engine, Fsdp)
+    kind, in_fp32 = saved_class(name, config), isinstance(job.engine, Fsdp) and job.optimizer != "compact"
     with torch.device("meta"):
         model = kind.from_config(config, dtype=torch.float32 if in_fp32 and not lora_rank else job.dtype)
         if not lora_rank:
@@ -122,23 +146,52 @@ def _remarks(job: PlannedJob, model: nn.Module, parameters: Parameters) -> Itera
         yield f"Under no_sync, as Trainer accumulates, whole gradients take {extra} more."
 
 
+class _Priced:
+    """A model, in jobs that may differ from the first in their rows and ranks."""
+
+    def __init__(self, name: str, lora_rank: int, job: PlannedJob, padded: bool) -> None:
+        config, self._lora, self._padded = job.entry or Config(), bool(lora_rank), padded
+        self.model = meta_model(name, lora_rank, job)
+        self._optimizer = optimizer_for(job.optimizer, job.engine, self.model)
+        self._running = replace(config, attention=False, mlp_tile_tokens=2**40) if job.tensor > 1 else config
+        self.outline = planned_outline(self.model, config, job.dtype, mixed=isinstance(job.engine, Fsdp))
+
+    def held(self, job: PlannedJob) -> Footprint:
+        return replace(job.engine, optimizer=self._optimizer).footprint(self.outline.parameters)
+
+    def estimate(self, job: PlannedJob, length: int) -> Estimate:
+        documents = self._running.attention and bool(self._running.unpad or not self._padded)
+        batch = BatchShape(job.rows, -(-length // job.sequence), self._padded, documents, job.sequence)
+        call = StackCall(self.outline.main, batch, job.accumulating, constant=self._lora)
+        return Estimate(self.outline, self.held(job), self._running, call)
+
+
+def _changes(
+    name: str, lora_rank: int, job: PlannedJob, padded: bool, priced: _Priced
+) -> Iterator[tuple[str, _Priced, PlannedJob]]:
+    """Changes to the job, the cheapest first: what alters nothing, what alters the result a little, more hardware."""
+    fewer = {
+        f"--micro-batch-size {rows} --accumulate": replace(job, rows=rows, accumulating=True)
+        for rows in range(job.rows - 1, 0, -1)
+        if job.rows % rows == 0
+    }
+    yield from ((flags, priced, it) for flags, it in fewer.items())
+    if not lora_rank and not job.against_compact(lora=False):
+        compact = _Priced(name, 0, replace(job, optimizer="compact"), padded)
+        yield from ((f"--compact-optimizer {flags}".strip(), compact, it) for flags, it in ({"": job} | fewer).items())
+    if type(job.engine) is not Engine:
+        for ranks in (job.engine.ranks << power for power in range(1, 5)):
+            yield f"--gpus {ranks * job.tensor}", priced, replace(job, engine=replace(job.engine, ranks=ranks))
+
+
 def report(name: str, lora_rank: int, job: PlannedJob, length: int, padded: bool, memory: int) -> tuple[str, bool]:
     """The text, and whether the batch fits."""
     config = job.entry or Config()
     if not config.enabled:
         raise ValueError(f'the config turns "{ENTRY}" off, so no level would apply; turn it on, or drop the entry')
-    model = meta_model(name, lora_rank, job)
-    if isinstance(job.engine, Zero):
-        job = replace(job, engine=replace(job.engine, optimizer=optimizer_for(job.engine.config, model)))
-    running = replace(config, attention=False, mlp_tile_tokens=2**40) if job.tensor > 1 else config
-    outline = planned_outline(model, config, job.dtype, mixed=isinstance(job.engine, Fsdp))
-    held, budget, parameters = job.engine.footprint(outline.parameters), usable(memory), outline.parameters
-
-    def at(length: int) -> Estimate:
-        documents = running.attention and bool(running.unpad or not padded)
-        batch = BatchShape(job.rows, -(-length // job.sequence), padded, documents, job.sequence)
-        call = StackCall(outline.main, batch, job.accumulating, constant=bool(lora_rank))
-        return Estimate(outline, held, running, call)
+    priced, budget = _Priced(name, lora_rank, job, padded), usable(memory)
+    model, parameters, at = priced.model, priced.outline.parameters, partial(priced.estimate, job)
+    held = priced.held(job)
 
     def uniform(level: str, length: int) -> Moment:
         return (estimate := at(length)).peak(estimate.uniform(level))
@@ -165,9 +218,14 @@ def report(name: str, lora_rank: int, job: PlannedJob, length: int, padded: bool
     if levels is None:
         needed = least_budget([at(length)], CHOICES)
         lines.append(f"Nothing fits: the least is {size(needed)}, {size(needed - budget)} too much.")
+        for flags, other, changed in _changes(name, lora_rank, job, padded, priced):
+            if least_budget([other.estimate(changed, length)], CHOICES) <= budget:
+                lines.append(f"The cheapest change that fits is {flags}.")
+                break
         return "\n".join([*lines, _remedy(job, lora_rank, shorter=bool(most))]), False
     entry = entry_for(config)
     entry.pop("memory_budget", None)
+    entry |= {"compact_optimizer": True} if job.optimizer == "compact" else {}
     entry["activations"] = "lean" if set(levels) == {"lean"} else "fit"
     lines += [f"The fastest levels that fit: {summary(levels)}. The entry:", "", f'"{ENTRY}": {json.dumps(entry)}']
     return "\n".join(lines), True

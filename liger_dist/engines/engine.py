@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
+from liger_dist.ops import _adamw
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,14 @@ class Optimizer:
 
     slots: float = 2  # tensors of state for each parameter, in its type
     temporaries: Literal["none", "all", "one by one"] = "none"
+    copies: float = 2  # of the weight in hand, when it takes them one by one
+    compact: bool = False  # whether it steps on bf16 weights, so that the engine keeps no fp32 copies
 
     def working(self, elements: int, largest: int) -> int:
-        return {"none": 0, "all": elements, "one by one": 2 * min(largest, elements)}[self.temporaries]
+        return {"none": 0, "all": elements, "one by one": int(self.copies * min(largest, elements))}[self.temporaries]
+
+
+COMPACT = Optimizer(_adamw.BYTES / 2, compact=True)
 
 
 @dataclass(frozen=True)
@@ -98,6 +104,9 @@ class Zero(Engine):
         stepped = min(share, zero.sub_group_size + parameters.largest // ranks) if stage == 3 else share
         joined = stepped * summed_size * (stage == 3 and summed_size < 4)  # flattened first, and then widened
         step = 4 * stepped + max(joined, 4 * optimizer.working(stepped, stepped))
+        if optimizer.compact:  # ZeRO-3 steps on the shards themselves, and the other stages on a copy
+            state = int(size * share * ((stage < 3) + optimizer.slots))
+            step = stepped * (size + 4 * (summed_size == 4))
         if stage < 2:
             flattened = min(bucket if stage else 5 * 10**8, trained) * size  # without ZeRO the bucket is no option
             found = Footprint(weights, state, size, summed_size, root_buffers=flattened, step=step)

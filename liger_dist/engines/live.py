@@ -5,7 +5,6 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +17,8 @@ from liger_dist._internals.engines import fsdp_units, has_gradient, under_no_syn
 from liger_dist._internals.modules import parameters
 from liger_dist._internals.parallel import local_shape
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
-from liger_dist.engines.engine import Ddp, Engine, Fsdp, Optimizer, Zero
+from liger_dist.engines.engine import Ddp, Engine, Fsdp, Zero
+from liger_dist.engines.optimizers import described
 
 _wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -99,7 +99,7 @@ class LiveEngine:
             optimizers = [
                 it for it in [getattr(zero, "basic_optimizer", None)] if isinstance(it, torch.optim.Optimizer)
             ]
-        optimizer = _optimizer(max(optimizers, key=lambda each: len(each.state), default=None), device)
+        optimizer = described(optimizers, device)
         ddp = next((m for m in root.modules() if isinstance(m, nn.parallel.DistributedDataParallel)), None)
         self.engine = Engine(optimizer=optimizer)
         if zero is not None:
@@ -130,27 +130,3 @@ class LiveEngine:
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for ref in self._stepped if (tensor := ref()) is not None]
-
-
-def _optimizer(optimizer: torch.optim.Optimizer | None, device: torch.device) -> Optimizer:
-    """Describe the optimizer. If there is none, assume PyTorch's default Adam, with state in the weights' dtype."""
-    options = {} if optimizer is None else optimizer.defaults
-    slots: float = 2
-    if optimizer is not None and optimizer.state:
-        # The median, because a few parameters are gathered just now, and larger than their state was made for.
-        states = [(tensor, state) for tensor, state in optimizer.state.items() if _bytes(tensor)]
-        slots = median([sum(map(_bytes, state.values())) / _bytes(tensor) for tensor, state in states] or [slots])
-    elif isinstance(optimizer, torch.optim.SGD):
-        slots = bool(options["momentum"])
-    elif optimizer is not None:
-        slots += bool(options.get("amsgrad"))
-    own_kernel = optimizer is not None and "foreach" not in options
-    if options.get("fused") or own_kernel or isinstance(optimizer, torch.optim.SGD):
-        return Optimizer(slots)
-    together = options.get("foreach") or (options.get("foreach") is None and device.type == "cuda")
-    return Optimizer(slots, "all" if together else "one by one")
-
-
-def _bytes(value: object) -> int:
-    """The size of a tensor. A step count, or any other value, counts as 0."""
-    return value.numel() * value.element_size() if isinstance(value, Tensor) and value.ndim else 0

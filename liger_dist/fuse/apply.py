@@ -98,9 +98,19 @@ def _removing(model: nn.Module) -> Iterator[None]:
         around_recomputes(reinstated)
 
 
+def fusion_of(model: nn.Module) -> Fusion | None:
+    """That of the `apply` that was called on `model` or on a part of it."""
+    return next((patch.fusion for patch in patches_in(model, _Applied)), None)
+
+
 def report_of(model: nn.Module) -> Report | None:
-    """The report of the `apply` that was called on `model` or on a part of it."""
-    return next((patch.fusion.report for patch in patches_in(model, _Applied)), None)
+    return fusion.report if (fusion := fusion_of(model)) else None
+
+
+def compact_report(model: nn.Module) -> Report | None:
+    """The report, if the options ask for the compact optimizer."""
+    fusion = fusion_of(model)
+    return fusion.report if fusion and fusion.config.enabled and fusion.config.compact_optimizer else None
 
 
 def apply_once(model: nn.Module, config: Config | None = None) -> None:
@@ -118,6 +128,9 @@ def _fuse(model: nn.Module, fusion: Fusion, left: Container[nn.Module]) -> None:
             '"unpad": "always" gives zeros for the hidden states at the padding, where stock has values.',
             aloud=False,
         )
+    if config.compact_optimizer:
+        where = "the AdamW of DeepSpeed or Trainer; in a loop of your own, build liger_dist.optim.CompactAdamW"
+        note(report, f'"compact_optimizer" replaces {where}.', aloud=False)
     if readable():
         for name, module in model.named_modules():
             if module not in left:

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from liger_dist._imports import when_imported
 from liger_dist._shadow import shadowed
 from liger_dist.engines.deepspeed_json import entry_of
-from liger_dist.fuse.apply import apply
+from liger_dist.fuse.apply import apply, compact_report
 from liger_dist.head.call import exact
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss, Request, requested
 from liger_dist.head.lazy_logits import SkippedLogits
+from liger_dist.integrations import compact
 from liger_dist.integrations.trl import has_trl_head
 from liger_dist.integrations.walks import remembered_count, without_needless_train
 from liger_dist.patches.patch import patches_in
@@ -35,6 +36,19 @@ def _hook(module: ModuleType) -> None:
         name = replacement.__name__
         setattr(module.Trainer, name, _where_fused(getattr(module.Trainer, name), replacement))
     module.Trainer.train = _entry_first(module.Trainer.train)
+    # The first comes between the engine's wrapping and a checkpoint's loading. A subclass may replace it.
+    for name in ("create_scheduler", "training_step"):
+        setattr(module.Trainer, name, _compact_first(getattr(module.Trainer, name)))
+
+
+def _compact_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if report := compact_report(trainer.model):
+            compact.for_trainer(trainer, report)
+        return original(trainer, *args, **kwargs)
+
+    return method
 
 
 def _entry_first(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -151,12 +151,12 @@ def dropped(x: Tensor, first: int, seed: Seed, threshold: int) -> Tensor:
 def is_dropped(rows: Tensor, columns: Tensor, seed: Seed, threshold: int) -> Tensor:
     """Where the hash of the seed, the row's number and the column's falls below the threshold."""
     whole = seed.drawn ^ seed.number if isinstance(seed, DeviceSeed) else seed
-    rows, columns = _key(rows, whole & _BITS)[:, None], _key(columns, whole >> 31 & _BITS)
+    rows, columns = row_keys(rows, whole & _BITS)[:, None], row_keys(columns, whole >> 31 & _BITS)
     mixed = ((rows | 1) * columns).addcmul_(rows << 16 | rows >> 16, columns << 16 | columns >> 16 | 1)
     return mixed.bitwise_and_(_BITS) < 2 * threshold
 
 
-def _key(place: Tensor, seed: int | Tensor) -> Tensor:
+def row_keys(place: Tensor, seed: int | Tensor) -> Tensor:
     x = (place * 0x61C88647 + seed) & _BITS
     x = (x ^ x >> 16) * 0x85EBCA6B & _BITS
     x = (x ^ x >> 13) * 0xC2B2AE35 & _BITS

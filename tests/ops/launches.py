@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from liger_dist.ops import _glu, _low_rank
+from liger_dist.ops import _adamw, _glu, _low_rank
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._rare import ternary
 from liger_dist.ops._rare.fused import WIDEST_ROW
@@ -218,3 +218,9 @@ def recurrence(new):
 def convolution(new):
     inputs = new(ROWS, WIDTH), new(WIDTH, 8), new(WIDTH), ids(ROWS).int(), True
     kernels("convolution").backward(kernels("convolution").forward(*inputs), *inputs, (True, True, True))
+
+
+@case(BF16, smallest=FP32)
+def adamw(new):
+    weight = torch.empty(WIDTH, dtype=BF16)
+    kernels("adamw").step([(weight, new(WIDTH), *_adamw.State.zeros(weight))], 7, (0.5,) * 7)

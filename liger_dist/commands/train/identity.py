@@ -10,7 +10,7 @@ FIXED = (
     *("loss", "beta", "temperature", "hard_weight", "pack", "eval_share"),
 )
 # These may change as long as what they lead to does not: the tokens, and the kind of optimizer and the flags above.
-INDIRECT = ("columns", "encoding", "chat_template", "config")
+INDIRECT = ("columns", "encoding", "chat_template", "config", "compact_optimizer")
 FREE = (
     *("steps", "epochs", "lr", "schedule", "warmup_steps", "max_grad_norm", "micro_batch_size"),
     *("fuse", "activations", "memory_budget", "sequence_parallel"),
@@ -27,6 +27,7 @@ def identity(
     values |= {name: default for name, default in _defaults(options).items() if values[name] is None}
     values |= {"lora": options.adapted, "lora_targets": ",".join(options.targets) or None}
     optimizer = str((deepspeed or {}).get("optimizer", {}).get("type", "AdamW")).lower()
+    optimizer = "compact adamw" if recipe.compact else optimizer
     return {flag(name): value for name, value in values.items()} | {"the optimizer of --config": optimizer}
 
 

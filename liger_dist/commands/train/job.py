@@ -38,6 +38,11 @@ class TrainingRecipe:
         return _DTYPES[self.precision]
 
     @property
+    def compact(self) -> bool:
+        """Whether the optimizer is `CompactAdamW`."""
+        return bool(self.fusion.get("compact_optimizer"))
+
+    @property
     def forwards(self) -> int:
         """How many times each rank runs the model in a step."""
         return math.ceil(self.batch_size / (self.micro_batch_size * self.groups))

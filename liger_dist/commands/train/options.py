@@ -99,6 +99,9 @@ class Options:
         str | None, _option(_MEMORY, "Kept for backward: keep, lean, mlp, layer, offload or fit.", default="lean")
     ] = None
     memory_budget: Annotated[str | None, _option(_MEMORY, "Such as 70GiB. Implies --activations fit.")] = None
+    compact_optimizer: Annotated[
+        bool, _option(_MEMORY, "AdamW in 7 bytes a parameter, from 16. It needs bf16.", "--compact-optimizer")
+    ] = False
 
     loss: Annotated[
         Literal["ce", "dpo", "orpo", "simpo", "cpo"], _option(_LOSS, "Cross-entropy, or a loss on preference pairs.")

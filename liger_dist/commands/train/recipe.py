@@ -13,6 +13,8 @@ from liger_dist.commands.train.job import TrainingRecipe
 from liger_dist.commands.train.options import Options
 from liger_dist.config import Config, JsonObject, entry_for, nearest
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
+from liger_dist.integrations import compact
+from liger_dist.report import Declined, explain
 
 # With these, ranks don't simply share a batch, or a checkpoint is still being written when its call returns.
 _UNSUPPORTED = (
@@ -105,6 +107,14 @@ def resolve(options: Options, file: DeepSpeedJson, engine: str | None = None) ->
 
 def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: TrainingRecipe, steps: int) -> JsonObject | None:
     """The file with the recipe written into it, and no "auto" left."""
+    if recipe.compact and (recipe.precision != "bf16" or not recipe.fusion.get("enabled", True)):
+        raise ValueError(
+            "the compact optimizer needs --precision bf16 and a fused model; change those, or leave it out"
+        )
+    if recipe.compact and options.adapted:
+        raise ValueError(
+            "the compact optimizer is for training all weights, and adapters have little state; leave it out"
+        )
     if recipe.engine == "fsdp2":
         return None
     if recipe.precision == "fp16" and not torch.cuda.is_available():
@@ -144,6 +154,12 @@ def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: TrainingReci
         config["scheduler"] = schedule.resolved(options, file, recipe.lr, steps)
     if options.config:
         _validate(options.config, config)
+    if recipe.compact:
+        try:
+            compact.check_zero(resolved := DeepSpeedJson(config))
+            compact.settings_in(resolved)
+        except Declined as reason:
+            raise ValueError(explain("the compact optimizer cannot be used", reason, reason.remedy)) from None
     return config
 
 
@@ -180,6 +196,7 @@ def _fusion(options: Options, file: DeepSpeedJson) -> JsonObject:
         "enabled": options.fuse,
         "activations": "fit" if options.memory_budget else options.activations,
         "memory_budget": options.memory_budget,
+        "compact_optimizer": options.compact_optimizer or None,
     }
     return entry_for(Config.parse(file.entry, **{key: it for key, it in flags.items() if it is not None}))
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 from liger_dist.commands.train import identity
 from liger_dist.commands.train.folder import Folder
@@ -41,6 +42,7 @@ def runs(tmp_path_factory, model):
     (folder / "decay.json").write_text(json.dumps(scheduled | {"zero_optimization": {"stage": 2}}))
     sgd = {"optimizer": {"type": "SGD"}, "zero_allow_untested_optimizer": True, "zero_optimization": {"stage": 2}}
     (folder / "sgd.json").write_text(json.dumps(sgd))
+    compact = new | {"compact_optimizer": True, "precision": "bf16", "schedule": "constant"}
     launches = {
         **{name: [flags] for name, flags in old.items()},
         # The second launch reads what the first has written in today's format.
@@ -57,6 +59,11 @@ def runs(tmp_path_factory, model):
                 new | {"config": str(folder / "sgd.json"), "steps": 2, "max_grad_norm": last},
             ]
             for last in (1.0, 0.25)
+        },
+        **{
+            f"compact-{engine}-{len(stops)}": [compact | {"engine": engine, "steps": steps} for steps in stops]
+            for engine in ("zero2", "zero3", "fsdp2")
+            for stops in ((3,), (2, 3))
         },
         "dpo": [new | {"engine": "fsdp2", "steps": 1, "loss": "dpo", "lora": True}],
         "kept": [new | {"engine": "fsdp2", "steps": 1}],
@@ -102,6 +109,44 @@ def test_an_older_run_goes_on_as_its_release_would(runs, name):
         assert_close(final[key], tensor, what=key)
     record = json.loads((ours / "run.json").read_text())
     assert (record["format"], record["origin"]["format"]) == (3, int(name[0]))
+
+
+@pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp2"])
+def test_the_compact_optimizer_resumes_bit_for_bit(runs, engine):
+    whole, parts = (runs[0] / f"compact-{engine}-{launches}" for launches in (1, 2))
+    torch.testing.assert_close(stored(parts / "final"), stored(whole / "final"), rtol=0, atol=0)
+    # The same run with fp32 AdamW, in fp32.
+    assert [it["loss"] for it in metrics(whole)] == pytest.approx(
+        [it["loss"] for it in metrics(runs[0] / "whole")], rel=2e-3
+    )
+    files = [it for it in (whole / "checkpoints").rglob("*") if it.is_file()]
+    assert any(b"exp_avg_ratio" in it.read_bytes() for it in files)
+
+
+def test_the_compact_optimizer_goes_on_with_another_number_of_ranks(runs, copy, tmp_path):
+    flags = copy("compact-fsdp2-2") | {"steps": 3}
+    shutil.rmtree(Path(flags["output"]) / "final")
+    shutil.rmtree(Path(flags["output"]) / "checkpoints/step-00000003")
+    support.run_jobs(tmp_path, [flags], ranks=1)
+    whole = stored(runs[0] / "compact-fsdp2-1/final")
+    ours, start = stored(Path(flags["output"]) / "final"), weights(flags["model"])
+    error = sum((ours[key].double() - it).square().sum() for key, it in whole.items())
+    assert error < 0.05**2 * sum((start[key].double() - it).square().sum() for key, it in whole.items())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"compact_optimizer": False}, "was compact adamw, not adamw"),
+        ({"precision": "fp32"}, "needs --precision bf16"),
+        ({"lora": True}, "for training all weights"),
+        ({"config": '{"optimizer": {"type": "Lion"}}'}, "the optimizer is Lion"),
+        ({"config": '{"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}'}, "is offloaded"),
+    ],
+)
+def test_the_compact_optimizer_is_refused_where_it_would_not_run(runs, changes, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        prepared(runs[1]["compact-zero2-1"][0], tmp_path, steps=4, **changes)
 
 
 def test_a_run_of_format_1_is_checked_too(tmp_path):

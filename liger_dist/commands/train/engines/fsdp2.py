@@ -20,6 +20,7 @@ from liger_dist.commands.train.engines import broadcast
 from liger_dist.commands.train.job import Job
 from liger_dist.config import JsonObject
 from liger_dist.fsdp import shard
+from liger_dist.optim import FORMAT_KEY, SAVED, CompactAdamW
 from liger_dist.report import say
 
 if TYPE_CHECKING:
@@ -31,12 +32,13 @@ class Fsdp2:
         self._job, self._device = job, device
         # On one rank there is nothing to shard, and gathering hundreds of small adapters would only keep the host busy.
         self._plain = job.options.adapted and job.recipe.ranks == 1
-        # Trained weights are their own fp32 master copies. Frozen ones need none.
-        dtype = job.recipe.dtype if job.options.adapted else torch.float32
+        # Trained weights are their own fp32 master copies. Frozen ones need none, nor does the compact optimizer.
+        dtype = job.recipe.dtype if job.options.adapted or job.recipe.compact else torch.float32
         adapt = partial(models.with_adapters, job.options, job.origin, in_fp32=True, stored=job.model)
         self.model = self.module = self._build(dtype, False, job.recipe.fusion, adapt)
         self._trained = {name: it for name, it in self.model.named_parameters() if it.requires_grad}
-        self._optimizer = torch.optim.AdamW(models.parameter_groups(job, self.model), job.recipe.lr, fused=True)
+        kind = CompactAdamW if job.recipe.compact else partial(torch.optim.AdamW, fused=True)
+        self._optimizer = kind(models.parameter_groups(job, self.model), job.recipe.lr)
         self._scaler = torch.amp.GradScaler(device.type, enabled=job.recipe.precision == "fp16")
 
     def frozen(self, teacher: bool) -> nn.Module:
@@ -104,19 +106,35 @@ class Fsdp2:
         state = self._state()
         dcp.load(state, checkpoint_id=path)  # in place, from any number of ranks
         self._scaler.load_state_dict(state["scaler"])
+        groups = [group | state["optimizer_format"] for group in self._optimizer.state_dict()["param_groups"]]
+        by_place = {place: state["optimizer"][name] for place, name in enumerate(self._stepped())}
+        self._optimizer.load_state_dict({"state": by_place, "param_groups": groups})
+
+    def _stepped(self) -> list[str]:
+        """The weights' names, in the optimizer's order."""
+        names = {it: name for name, it in self._trained.items()}
+        return [names[it] for group in self._optimizer.param_groups for it in group["params"]]
+
+    def _optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+        """State is made at a weight's first gradient. Saver and loader must agree on it even without one."""
+        found, saved = {}, self._optimizer.state_dict()["state"]
+        for place, name in enumerate(self._stepped()):
+            weight = self._trained[name].detach()
+            compact = self._job.recipe.compact and weight.dtype == torch.bfloat16
+            found[name] = saved.get(place) or {"step": torch.zeros((), device=self._device)} | {
+                key: torch.zeros_like(weight).to("cpu" if compact else weight.device)
+                for key in (SAVED if compact else ("exp_avg", "exp_avg_sq"))
+            }
+        return found
 
     def _state(self) -> dict[str, Any]:
-        for parameter in self._trained.values():
-            # AdamW makes these at a weight's first gradient. Saver and loader must agree on them even without one.
-            if not self._optimizer.state[parameter]:
-                moments = {name: torch.zeros_like(parameter.detach()) for name in ("exp_avg", "exp_avg_sq")}
-                self._optimizer.state[parameter] = {"step": torch.zeros((), device=self._device), **moments}
         frozen = {name for name, it in self.model.named_parameters(remove_duplicate=False) if not it.requires_grad}
         # A 4-bit weight has its scales under names that start with its own.
         entries = self.model.state_dict().items()
         return {
             "model": {name: it for name, it in entries if not {name, "".join(name.partition(".weight")[:2])} & frozen},
-            "optimizer": {name: dict(self._optimizer.state[it]) for name, it in self._trained.items()},
+            "optimizer": self._optimizer_state(),
+            "optimizer_format": {key: it for key, it in self._optimizer.defaults.items() if key == FORMAT_KEY},
             "scaler": self._scaler.state_dict(),
         }
 

@@ -1,0 +1,123 @@
+"""`"compact_optimizer"`: the AdamW that DeepSpeed or Trainer has, or is about to build, becomes `CompactAdamW`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from liger_dist._shadow import shadowed
+from liger_dist.engines.deepspeed_json import DeepSpeedJson
+from liger_dist.optim import CompactAdamW
+from liger_dist.report import Declined, Report, explain, note
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+_SETTINGS = ("lr", "betas", "eps", "weight_decay")
+_ADAMS = {"torch.optim.adam.Adam", "torch.optim.adamw.AdamW", "deepspeed.ops.adam.fused_adam.FusedAdam"}
+
+
+def for_trainer(trainer: Any, report: Report) -> None:
+    """Call it once the weights have the type that they train in, and before any state is loaded."""
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside Accelerate's
+    if trainer.is_deepspeed_enabled or optimizer is None or isinstance(optimizer, CompactAdamW):
+        return
+    with _reported(report):
+        weights = [it for group in optimizer.param_groups for it in group["params"]]
+        if not any(it.dtype == torch.bfloat16 for it in weights):
+            raise Declined(
+                "no trained weight is in bf16",
+                "load the model in bf16, and under FSDP turn bf16=True off, since Accelerate then keeps fp32 weights",
+            )
+        if any(it.device.type != trainer.args.device.type or it.dtype == torch.float16 for it in weights):
+            raise Declined("some weights are offloaded, or in fp16", "keep them all on the device, in bf16 or fp32")
+        _convert(optimizer)
+
+
+def for_deepspeed(given: Any, parsed: "DeepSpeedConfig", config: DeepSpeedJson, report: Report) -> Any:
+    """The `optimizer` to build an engine with, in place of the `given` one: an optimizer, a callable or None."""
+
+    def adopted(optimizer: Optimizer) -> Optimizer:
+        with _reported(report):
+            check_zero(config)
+            _convert(optimizer)
+            # Or ZeRO would step on fp32 copies. It allows the first only with the second, which is for offload alone.
+            parsed.bfloat16_config.bf16_master_weights_and_grads = parsed.bfloat16_config.bf16_optimizer_states = True
+            parsed.zero_allow_untested_optimizer = True
+        return optimizer
+
+    if isinstance(given, Optimizer):
+        return adopted(given)
+    if given is not None:
+        return lambda weights: adopted(given(weights))
+    if config.get("optimizer") is not None:
+        with _reported(report, succeeds=False):
+            check_zero(config)
+            settings = settings_in(config)
+            return lambda weights: adopted(CompactAdamW(weights, **settings))
+    return None
+
+
+def check_zero(config: DeepSpeedJson) -> None:
+    zero = config.zero
+    if zero.offload_optimizer and zero.offload_optimizer.device != "none":
+        raise Declined("the optimizer is offloaded", 'remove "offload_optimizer"')
+    if config.dtype != torch.bfloat16:
+        raise Declined("the weights are not in bf16", 'enable "bf16"')
+    if not zero.stage or (zero.stage == 1 and config.get("data_types.grad_accum_dtype") == "fp32"):
+        raise Declined("DeepSpeed keeps fp32 weights without ZeRO, and at stage 1 with fp32 gradients", "use stage 2")
+    for key in ("zero_optimization.elastic_checkpoint", "checkpoint.load_universal"):
+        if config.get(key):
+            raise Declined(f'"{key}" needs the state of AdamW itself', "remove that")
+
+
+def settings_in(config: DeepSpeedJson) -> dict[str, Any]:
+    """Those of the AdamW that DeepSpeed would build from the config. Its own has no decay unless it is asked to."""
+    name, given = str(config.get("optimizer.type", "AdamW")), config.get("optimizer.params", {})
+    if name.lower() not in ("adam", "adamw"):
+        raise Declined(f"the optimizer is {name}", "use AdamW")
+    decoupled = name.lower() == "adamw" or given.get("adam_w_mode", True)
+    given = {"weight_decay": 0.01 if decoupled and given.get("torch_adam") else 0.0} | given
+    _check_rule(given, decoupled)
+    return {key: given[key] for key in _SETTINGS if key in given}
+
+
+def _check_rule(group: dict[str, Any], decoupled: bool) -> None:
+    if group["weight_decay"] and not decoupled:
+        raise Declined("the optimizer adds its weight decay to the gradient", "use AdamW")
+    if group.get("amsgrad") or group.get("maximize") or not group.get("bias_correction", True):
+        raise Declined("the optimizer has amsgrad, maximize or no bias correction", "use plain AdamW")
+
+
+def _convert(optimizer: Optimizer) -> None:
+    """In place, because the script, its scheduler and Accelerate all hold this object."""
+    if isinstance(optimizer, CompactAdamW):
+        return
+    kind = type(optimizer)
+    if f"{kind.__module__}.{kind.__name__}" not in _ADAMS:
+        raise Declined(f"the optimizer is {kind.__module__}.{kind.__name__}", "use torch's AdamW")
+    if any(optimizer.state.values()):
+        raise Declined("the optimizer already has AdamW's state", "start with a new one")
+    for group in optimizer.param_groups:
+        _check_rule(group, bool(group.get("decoupled_weight_decay") or getattr(optimizer, "adam_w_mode", False)))
+    defaults = CompactAdamW([{"params": []}], **{key: optimizer.defaults[key] for key in _SETTINGS}).defaults
+    optimizer.__class__, optimizer.defaults = CompactAdamW, defaults
+    vars(optimizer).pop("_step_supports_amp_scaling", None)  # or a GradScaler would leave the unscaling to it
+    for group in optimizer.param_groups:
+        group.update(defaults | group)
+    if vars(optimizer).pop("step", None):  # a scheduler's wrapper of the old step. A new one wraps the new step.
+        with shadowed(optimizer, "param_groups", []):
+            torch.optim.lr_scheduler.LambdaLR(optimizer, [])
+
+
+@contextmanager
+def _reported(report: Report, succeeds: bool = True) -> Iterator[None]:
+    try:
+        yield
+    except Declined as reason:
+        note(report, explain('"compact_optimizer" has no effect', reason, reason.remedy))
+    else:
+        if succeeds:
+            note(report, "the optimizer is CompactAdamW, whose result is close to AdamW's and not the same.")
