@@ -22,6 +22,7 @@ PARTS = (
     "small",
     "trainers",
     "train",
+    "optimizer",
     "experts",
     "longest",
     "cold",

@@ -17,7 +17,7 @@ from liger_dist.config import Config, entry_for
 from liger_dist.engines import pace
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.engines.live import watch_engines
-from liger_dist.fuse.apply import apply, apply_once, compact_report, report_of
+from liger_dist.fuse.apply import apply, apply_once, compact_fusion, report_of
 from liger_dist.integrations import compact, trainer
 from liger_dist.patches.patch import Patch, patches_in
 from liger_dist.probe.stacks import layers
@@ -87,11 +87,11 @@ def _hook(deepspeed: ModuleType) -> None:
     def fuse_and_build(engine: Any, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(build).bind(engine, *args, **kwargs)
         given, model = call.arguments, call.arguments["model"]
-        if not (_policy.every_engine or _is_fused(model) or compact_report(model)):
+        if not (_policy.every_engine or _is_fused(model) or compact_fusion(model)):
             return build(engine, *args, **kwargs)
         _fuse(model, config := DeepSpeedJson(given["config"]))
-        if report := compact_report(model):
-            given["optimizer"] = compact.for_deepspeed(given.get("optimizer"), given["config_class"], config, report)
+        if fusion := compact_fusion(model):
+            given["optimizer"] = compact.for_deepspeed(given.get("optimizer"), given["config_class"], config, fusion)
         if not (report := _is_fused(model)):
             return build(*call.args, **call.kwargs)
         pace.before_build(given["config_class"], config, _largest_layer(model), report)

@@ -176,12 +176,14 @@ def _changes(
         if job.rows % rows == 0
     }
     yield from ((flags, priced, it) for flags, it in fewer.items())
+    optimizers = {"": priced}
     if not lora_rank and not job.against_compact(lora=False):
-        compact = _Priced(name, 0, replace(job, optimizer="compact"), padded)
+        compact = optimizers[" --compact-optimizer"] = _Priced(name, 0, replace(job, optimizer="compact"), padded)
         yield from ((f"--compact-optimizer {flags}".strip(), compact, it) for flags, it in ({"": job} | fewer).items())
     if type(job.engine) is not Engine:
         for ranks in (job.engine.ranks << power for power in range(1, 5)):
-            yield f"--gpus {ranks * job.tensor}", priced, replace(job, engine=replace(job.engine, ranks=ranks))
+            more = replace(job, engine=replace(job.engine, ranks=ranks))
+            yield from ((f"--gpus {ranks * job.tensor}{flag}", it, more) for flag, it in optimizers.items())
 
 
 def report(name: str, lora_rank: int, job: PlannedJob, length: int, padded: bool, memory: int) -> tuple[str, bool]:

@@ -107,10 +107,10 @@ def report_of(model: nn.Module) -> Report | None:
     return fusion.report if (fusion := fusion_of(model)) else None
 
 
-def compact_report(model: nn.Module) -> Report | None:
-    """The report, if the options ask for the compact optimizer."""
+def compact_fusion(model: nn.Module) -> Fusion | None:
+    """The model's, if its options ask for the compact optimizer."""
     fusion = fusion_of(model)
-    return fusion.report if fusion and fusion.config.enabled and fusion.config.compact_optimizer else None
+    return fusion if fusion and fusion.config.enabled and fusion.config.compact_optimizer else None
 
 
 def apply_once(model: nn.Module, config: Config | None = None) -> None:

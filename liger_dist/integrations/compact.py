@@ -10,7 +10,9 @@ from torch.optim import Optimizer
 from liger_dist._shadow import shadowed
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.optim import CompactAdamW
-from liger_dist.report import Declined, Report, explain, note
+from liger_dist.patches.patch import Fusion
+from liger_dist.patches.strict import Failure, refusal
+from liger_dist.report import Declined, explain, note
 
 if TYPE_CHECKING:
     from deepspeed.runtime.config import DeepSpeedConfig
@@ -19,12 +21,12 @@ _SETTINGS = ("lr", "betas", "eps", "weight_decay")
 _ADAMS = {"torch.optim.adam.Adam", "torch.optim.adamw.AdamW", "deepspeed.ops.adam.fused_adam.FusedAdam"}
 
 
-def for_trainer(trainer: Any, report: Report) -> None:
+def for_trainer(trainer: Any, fusion: Fusion) -> None:
     """Call it once the weights have the type that they train in, and before any state is loaded."""
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside Accelerate's
     if trainer.is_deepspeed_enabled or optimizer is None or isinstance(optimizer, CompactAdamW):
         return
-    with _reported(report):
+    with _reported(fusion):
         weights = [it for group in optimizer.param_groups for it in group["params"]]
         if not any(it.dtype == torch.bfloat16 for it in weights):
             raise Declined(
@@ -36,11 +38,11 @@ def for_trainer(trainer: Any, report: Report) -> None:
         _convert(optimizer)
 
 
-def for_deepspeed(given: Any, parsed: "DeepSpeedConfig", config: DeepSpeedJson, report: Report) -> Any:
+def for_deepspeed(given: Any, parsed: "DeepSpeedConfig", config: DeepSpeedJson, fusion: Fusion) -> Any:
     """The `optimizer` to build an engine with, in place of the `given` one: an optimizer, a callable or None."""
 
     def adopted(optimizer: Optimizer) -> Optimizer:
-        with _reported(report):
+        with _reported(fusion):
             check_zero(config)
             _convert(optimizer)
             # Or ZeRO would step on fp32 copies. It allows the first only with the second, which is for offload alone.
@@ -53,7 +55,7 @@ def for_deepspeed(given: Any, parsed: "DeepSpeedConfig", config: DeepSpeedJson, 
     if given is not None:
         return lambda weights: adopted(given(weights))
     if config.get("optimizer") is not None:
-        with _reported(report, succeeds=False):
+        with _reported(fusion, succeeds=False):
             check_zero(config)
             settings = settings_in(config)
             return lambda weights: adopted(CompactAdamW(weights, **settings))
@@ -113,11 +115,15 @@ def _convert(optimizer: Optimizer) -> None:
 
 
 @contextmanager
-def _reported(report: Report, succeeds: bool = True) -> Iterator[None]:
+def _reported(fusion: Fusion, succeeds: bool = True) -> Iterator[None]:
     try:
         yield
     except Declined as reason:
-        note(report, explain('"compact_optimizer" has no effect', reason, reason.remedy))
+        if fusion.config.strict:
+            raise refusal(
+                [Failure("compact_optimizer", "The optimizer is not compact", str(reason), reason.remedy)]
+            ) from None
+        note(fusion.report, explain('"compact_optimizer" has no effect', reason, reason.remedy))
     else:
         if succeeds:
-            note(report, "the optimizer is CompactAdamW, whose result is close to AdamW's and not the same.")
+            note(fusion.report, "the optimizer is CompactAdamW, whose result is close to AdamW's and not the same.")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from liger_dist._imports import when_imported
 from liger_dist._shadow import shadowed
 from liger_dist.engines.deepspeed_json import entry_of
-from liger_dist.fuse.apply import apply, compact_report
+from liger_dist.fuse.apply import apply, compact_fusion
 from liger_dist.head.call import exact
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss, Request, requested
@@ -44,8 +44,8 @@ def _hook(module: ModuleType) -> None:
 def _compact_first(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if report := compact_report(trainer.model):
-            compact.for_trainer(trainer, report)
+        if fusion := compact_fusion(trainer.model):
+            compact.for_trainer(trainer, fusion)
         return original(trainer, *args, **kwargs)
 
     return method

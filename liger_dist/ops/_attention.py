@@ -169,13 +169,14 @@ class _Attention(Node):
 
 
 def _on_flash(q: Tensor, pattern: Pattern) -> bool:
-    return q.numel() > 0 and pattern.is_plain and has_flash(q.device, q.dtype, q.shape[2])
+    return q.numel() > 0 and has_flash(q.device, q.dtype, q.shape[2]) and pattern.is_plain
 
 
 def _on_our_kernel(q: Tensor, pattern: Pattern) -> bool:
     """The PyTorch path needs the bounds on the host, where the documents of a CUDA graph have none."""
-    is_needed = not pattern.is_plain or q.shape[2] > LARGEST_FLASH_HEAD or type(pattern.documents) is not Documents
-    return q.numel() > 0 and on_triton(q) and is_needed
+    if not (q.numel() and on_triton(q)):
+        return False
+    return not pattern.is_plain or q.shape[2] > LARGEST_FLASH_HEAD or type(pattern.documents) is not Documents
 
 
 def _for_our_kernel(pattern: Pattern, device: torch.device) -> tuple[Tensor, float, float | None, int, Seed]:

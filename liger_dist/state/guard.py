@@ -144,7 +144,7 @@ class Guard:
         return cast("list[nn.Module]", [*map(call, self._weighted)])
 
     def weights(self) -> Iterator[Tensor]:
-        return weights_in(map(vars, self.weighted()))
+        return weights_in(map(vars, map(call, self._weighted)))
 
     def read_entries(self) -> list[dict[str, object]]:
         """What matters in each of `tables`, as it is now. `entries` has the same, for as long as the guard holds."""

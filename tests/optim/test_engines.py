@@ -81,9 +81,9 @@ def test_deepspeed_keeps_an_optimizer_that_cannot_be_compact_and_says_so(reason,
     assert kind != "CompactAdamW" and any("has no effect" in it and reason in it for it in notes), notes
 
 
-def train(folder, dtype=torch.bfloat16, resume=None, **settings):
+def train(folder, dtype=torch.bfloat16, resume=None, strict=False, **settings):
     model = ranks.new_model().to(dtype)
-    report = liger_dist.apply(model, compact_optimizer=True)
+    report = liger_dist.apply(model, compact_optimizer=True, strict=strict)
     settings |= {"learning_rate": 3e-3, "adam_beta2": 0.9, "weight_decay": 0.1, "per_device_train_batch_size": 2}
     arguments = TrainingArguments(folder, max_steps=4, save_steps=2, report_to=[], disable_tqdm=True, **settings)
     trainer = Trainer(model, arguments, train_dataset=[{"input_ids": it, "labels": it} for it in batch(8)["input_ids"]])
@@ -105,3 +105,5 @@ def test_trainer_gets_it_with_its_own_settings_and_resumes(tmp_path):
 def test_trainer_keeps_an_optimizer_that_cannot_be_compact_and_says_so(settings, reason, tmp_path):
     optimizer, _, report = train(tmp_path, **settings)
     assert type(optimizer) is not CompactAdamW and noted(report, "has no effect", reason)
+    with pytest.raises(ValueError, match=f"not compact.*{reason}"):
+        train(tmp_path, strict=True, **settings)
