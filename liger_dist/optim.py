@@ -57,7 +57,7 @@ class CompactAdamW(torch.optim.Optimizer):
             state, local = self.state[weight], _local(weight)
             if not state:
                 state.update(_adamw.State.zeros(local)._asdict(), step=0)
-            part = local, _local(weight.grad), _compact(state)
+            part = local, _local(_gradient(weight)), _compact(state)
             if (state["correction"].shape, state["correction"].device) != (local.shape, local.device):
                 raise RuntimeError(
                     "a weight has been moved or resized since CompactAdamW made its state; "
@@ -80,7 +80,7 @@ class CompactAdamW(torch.optim.Optimizer):
                     exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight), step=torch.zeros(())
                 )
             state["step"] = state["step"].to(weight.device)
-            tensors = weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]
+            tensors = weight, _gradient(weight), state["exp_avg"], state["exp_avg_sq"], state["step"]
             launches[weight.device].append([*map(_local, tensors)])
         for parts in launches.values():
             local, gradients, means, squares, steps = map(list, zip(*parts, strict=True))
@@ -154,6 +154,13 @@ def _with_gradients(group: _Group) -> list[Tensor]:
         if weight.grad.is_sparse:
             raise TypeError("CompactAdamW takes no sparse gradient; build the embedding with sparse=False")
     return weights
+
+
+def _gradient(weight: Any) -> Tensor:
+    """Sharded as the weight is. Under tensor parallelism it may come as each rank's term of a sum."""
+    if isinstance(weight, DTensor) and weight.grad.placements != weight.placements:
+        return weight.grad.redistribute(placements=weight.placements)
+    return weight.grad
 
 
 def _compact(state: dict[str, Any]) -> _adamw.State:

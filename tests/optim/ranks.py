@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.tensor import DTensor, Partial, init_device_mesh
 
 import liger_dist
 from liger_dist.fuse.apply import report_of
@@ -127,10 +128,21 @@ def run(name, folder, device):
     }
 
 
+def with_partial_gradients(device):
+    """The ranks' terms have opposite signs, and their sum is positive."""
+    mesh, term = init_device_mesh(device.type, (dist.get_world_size(),)), -1.0 if dist.get_rank() else 3.0
+    weights = [DTensor.from_local(torch.zeros(40).to(device, it), mesh) for it in (torch.bfloat16, torch.float32)]
+    for weight in weights:
+        weight.grad = DTensor.from_local(weight.to_local() + term, mesh, [Partial()])
+    CompactAdamW(weights, lr=1.0).step()
+    return torch.cat([it.to_local().float().cpu() for it in weights])
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("error", message=".*optimizer.step.*")
     folder, device = Path(sys.argv[1]), start()
     found = {name: run(name, folder, device) for name in (*TORCH, *ZERO)}
+    found["partial"] = with_partial_gradients(device)
     for reason, changes in DECLINED.items():
         engine = Zero("zero2 config", device, zero_allow_untested_optimizer=True, **changes)
         engine.step(0, device)

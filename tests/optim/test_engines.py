@@ -60,6 +60,11 @@ def test_every_engine_follows_adamw_in_compact_state_and_resumes_bit_for_bit(nam
         assert own["types"] == {torch.bfloat16} and own["bytes"] < 3.2
 
 
+def test_a_gradient_in_terms_is_summed_first(found):
+    for own in found:
+        torch.testing.assert_close(own["partial"], -torch.ones(80))
+
+
 def test_one_process_loads_the_state_of_uneven_shards(folder):
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
