@@ -72,6 +72,9 @@ def runs(tmp_path_factory, model):
         folder / "b.jsonl", support.sample_rows(["prompt", "chosen", "rejected"], 4)
     )
     launches["damaged"].append(launches["whole"][0] | {"damage": "checkpoints/step-00000002/__1_0.distcp"})
+    sizes = {"num_key_value_heads": 2, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    mixed = support.save_model(folder / "glm", support.build_tokenizer(), kind="glm4_moe", **sizes)
+    launches["compact-mixed"] = [compact | {"model": mixed, "engine": "fsdp2", "steps": 1}]
     broken = support.save_model(folder / "broken", support.build_tokenizer(), rms_norm_eps=-1e9)
     launches["kept"].append(launches["kept"][0] | {"model": broken, "resume": False, "overwrite": True})
     flags = {name: [it | {"output": str(folder / name)} for it in each] for name, each in launches.items()}
@@ -121,6 +124,13 @@ def test_the_compact_optimizer_resumes_bit_for_bit(runs, engine):
     )
     files = [it for it in (whole / "checkpoints").rglob("*") if it.is_file()]
     assert any(b"exp_avg_ratio" in it.read_bytes() for it in files)
+
+
+def test_the_compact_optimizer_trains_weights_that_load_in_fp32(runs):
+    start, end = stored(runs[0] / "glm"), stored(runs[0] / "compact-mixed/final")
+    router = "model.layers.1.mlp.gate.weight"
+    # Adam's first step moves each weight by the rate.
+    assert (end[router].float() - start[router].bfloat16()).abs().mean().item() == pytest.approx(1e-3, rel=0.1)
 
 
 def test_the_compact_optimizer_goes_on_with_another_number_of_ranks(runs, copy, tmp_path):

@@ -35,7 +35,8 @@ class Fsdp2:
         # Trained weights are their own fp32 master copies. Frozen ones need none, nor does the compact optimizer.
         dtype = job.recipe.dtype if job.options.adapted or job.recipe.compact else torch.float32
         adapt = partial(models.with_adapters, job.options, job.origin, in_fp32=True, stored=job.model)
-        self.model = self.module = self._build(dtype, False, job.recipe.fusion, adapt)
+        finish = (lambda model: _all_in(dtype, adapt(model))) if job.recipe.compact else adapt
+        self.model = self.module = self._build(dtype, False, job.recipe.fusion, finish)
         self._trained = {name: it for name, it in self.model.named_parameters() if it.requires_grad}
         kind = CompactAdamW if job.recipe.compact else partial(torch.optim.AdamW, fused=True)
         self._optimizer = kind(models.parameter_groups(job, self.model), job.recipe.lr)
@@ -117,10 +118,9 @@ class Fsdp2:
 
     def _optimizer_state(self) -> dict[str, dict[str, Tensor]]:
         """State is made at a weight's first gradient. Saver and loader must agree on it even without one."""
-        found, saved = {}, self._optimizer.state_dict()["state"]
+        found, saved, compact = {}, self._optimizer.state_dict()["state"], self._job.recipe.compact
         for place, name in enumerate(self._stepped()):
             weight = self._trained[name].detach()
-            compact = self._job.recipe.compact and weight.dtype == torch.bfloat16
             found[name] = saved.get(place) or {"step": torch.zeros((), device=self._device)} | {
                 key: torch.zeros_like(weight).to("cpu" if compact else weight.device)
                 for key in (SAVED if compact else ("exp_avg", "exp_avg_sq"))
@@ -137,6 +137,14 @@ class Fsdp2:
             "optimizer_format": {key: it for key, it in self._optimizer.defaults.items() if key == FORMAT_KEY},
             "scaler": self._scaler.state_dict(),
         }
+
+
+def _all_in(dtype: torch.dtype, model: nn.Module) -> nn.Module:
+    """FSDP wants one type in a unit, and transformers loads some weights, such as a router's, in fp32 always."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    return model
 
 
 def _whole(tensor: Tensor) -> Tensor:
