@@ -158,9 +158,10 @@ def _with_gradients(group: _Group) -> list[Tensor]:
 
 def _gradient(weight: Any) -> Tensor:
     """Sharded as the weight is. Under tensor parallelism it may come as each rank's term of a sum."""
-    if isinstance(weight, DTensor) and weight.grad.placements != weight.placements:
-        return weight.grad.redistribute(placements=weight.placements)
-    return weight.grad
+    gradient = weight.grad
+    if isinstance(gradient, DTensor) and gradient.placements != weight.placements:
+        return gradient.redistribute(placements=weight.placements)
+    return gradient
 
 
 def _compact(state: dict[str, Any]) -> _adamw.State:
