@@ -16,6 +16,7 @@ __all__ = ["CompactAdamW"]
 
 FORMAT_KEY, _FORMAT = "compact_format", 1
 SAVED = ("correction", "exp_avg_ratio", "exp_avg_sq")
+_HELD = ("correction", "ratio", "square", "grid")
 _Group = dict[str, Any]
 
 
@@ -56,7 +57,7 @@ class CompactAdamW(torch.optim.Optimizer):
         for weight in weights:
             state, local = self.state[weight], _local(weight)
             if not state:
-                state.update(_adamw.State.zeros(local)._asdict(), step=0)
+                state.update(zip(_HELD, _adamw.State.zeros(local), strict=True), step=0)
             part = local, _local(_gradient(weight)), _compact(state)
             if (state["correction"].shape, state["correction"].device) != (local.shape, local.device):
                 raise RuntimeError(
@@ -123,7 +124,7 @@ class CompactAdamW(torch.optim.Optimizer):
         for weight, state in compact.items():
             correction, ratio, square = (_local(state[name]) for name in SAVED)
             packed = _adamw.pack(correction, ratio, square, _local(weight))
-            self.state[weight] = packed._asdict() | {"step": int(state["step"])}
+            self.state[weight] = dict(zip(_HELD, packed, strict=True), step=int(state["step"]))
 
     def _weights_by_key(self, saved: dict[str, Any]) -> dict[object, Tensor]:
         """Where the groups do not match there are none, and torch says what is wrong."""
@@ -165,7 +166,7 @@ def _gradient(weight: Any) -> Tensor:
 
 
 def _compact(state: dict[str, Any]) -> _adamw.State:
-    return _adamw.State(*(state[name] for name in _adamw.State._fields))
+    return _adamw.State(*(state[name] for name in _HELD))
 
 
 def _local(tensor: Any) -> Tensor:
