@@ -17,7 +17,7 @@ from liger_dist.config import LEVELS, Config, entry_for
 from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
 from liger_dist.engines.engine import Engine, Footprint, Fsdp, Parameters, Zero
 from liger_dist.fuse.estimate import four_bit_settings, planned_outline
-from liger_dist.integrations.compact import check_zero, settings_in
+from liger_dist.integrations.compact import settings_in
 from liger_dist.memory.cost import BatchShape
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
 from liger_dist.planner.estimate import Estimate, Moment, StackCall
@@ -87,7 +87,6 @@ class PlannedJob:
         if not isinstance(self.engine, Zero):
             return Declined("the adapters are in fp32", "leave it out") if lora else None
         try:
-            check_zero(self.engine.config)
             settings_in(self.engine.config)
         except Declined as reason:
             return reason

@@ -43,7 +43,7 @@ def for_deepspeed(given: Any, parsed: "DeepSpeedConfig", config: DeepSpeedJson, 
 
     def adopted(optimizer: Optimizer) -> Optimizer:
         with _reported(fusion):
-            check_zero(config)
+            _check_zero(config)
             _convert(optimizer)
             # Or ZeRO would step on fp32 copies. It allows the first only with the second, which is for offload alone.
             parsed.bfloat16_config.bf16_master_weights_and_grads = parsed.bfloat16_config.bf16_optimizer_states = True
@@ -56,13 +56,12 @@ def for_deepspeed(given: Any, parsed: "DeepSpeedConfig", config: DeepSpeedJson, 
         return lambda weights: adopted(given(weights))
     if config.get("optimizer") is not None:
         with _reported(fusion, succeeds=False):
-            check_zero(config)
             settings = settings_in(config)
             return lambda weights: adopted(CompactAdamW(weights, **settings))
     return None
 
 
-def check_zero(config: DeepSpeedJson) -> None:
+def _check_zero(config: DeepSpeedJson) -> None:
     zero = config.zero
     if zero.offload_optimizer and zero.offload_optimizer.device != "none":
         raise Declined("the optimizer is offloaded", 'remove "offload_optimizer"')
@@ -76,7 +75,11 @@ def check_zero(config: DeepSpeedJson) -> None:
 
 
 def settings_in(config: DeepSpeedJson) -> dict[str, Any]:
-    """Those of the AdamW that DeepSpeed would build from the config. Its own has no decay unless it is asked to."""
+    """Those of the AdamW that DeepSpeed would build from the config. Its own has no decay unless it is asked to.
+
+    Raises `Declined` if the compact optimizer cannot stand in under this config.
+    """
+    _check_zero(config)
     name, given = str(config.get("optimizer.type", "AdamW")), config.get("optimizer.params", {})
     if name.lower() not in ("adam", "adamw"):
         raise Declined(f"the optimizer is {name}", "use AdamW")

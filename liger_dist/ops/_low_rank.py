@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from liger_dist._shadow import shadowed
 from liger_dist.ops._dispatch import kernels, on_triton
 from liger_dist.ops._head import add_product
 
@@ -62,14 +63,9 @@ class Dropout(NamedTuple):
     threshold: int
 
 
-@contextmanager
-def given_seeds(seeds: Iterator[Seed]) -> Iterator[None]:
+def given_seeds(seeds: Iterator[Seed]) -> AbstractContextManager[None]:
     """Inside, `draw_seed` takes the next of these."""
-    before, _thread.given = _thread.given, seeds
-    try:
-        yield
-    finally:
-        _thread.given = before
+    return shadowed(_thread, "given", seeds)
 
 
 def draw_seed(device: torch.device) -> Seed:

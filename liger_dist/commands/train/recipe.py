@@ -156,8 +156,7 @@ def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: TrainingReci
         _validate(options.config, config)
     if recipe.compact:
         try:
-            compact.check_zero(resolved := DeepSpeedJson(config))
-            compact.settings_in(resolved)
+            compact.settings_in(DeepSpeedJson(config))
         except Declined as reason:
             raise ValueError(explain("the compact optimizer cannot be used", reason, reason.remedy)) from None
     return config
