@@ -10,6 +10,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers.models import WordLevel
 from torch import Tensor, nn
 from transformers import (
     AttentionInterface,
@@ -17,6 +19,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
 )
 
 import liger_dist
@@ -56,15 +59,31 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
 
-def build(name: str, weights_of: Any = None, dtype: torch.dtype = torch.bfloat16, loaded: bool = False) -> Any:
-    """On the GPU. Variants share the parameters of `weights_of`, so that they can take turns on one card."""
+def config_of(name: str) -> Any:
     kind, sizes, others = SHAPES[name]
     settings = dict(zip(_KEYS, sizes, strict=True)) | others | {"use_cache": False, "max_position_embeddings": 2**17}
-    auto: Any = AutoModelForSequenceClassification if "num_labels" in settings else AutoModelForCausalLM
     if tower := settings.pop("vision_config", None):
-        auto, tied = AutoModelForImageTextToText, settings["tie_word_embeddings"]
-        settings = {"text_config": settings, "vision_config": tower, "tie_word_embeddings": tied}
-    config = AutoConfig.for_model(kind, **settings)
+        settings = {
+            "text_config": settings,
+            "vision_config": tower,
+            "tie_word_embeddings": settings["tie_word_embeddings"],
+        }
+    return AutoConfig.for_model(kind, **settings)
+
+
+def word_tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
+    """With one token for each of "w3", "w4" and so on. A special token would also be cut out of any word."""
+    words = "<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, vocabulary))
+    inner = Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, "<pad>"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+
+
+def build(name: str, weights_of: Any = None, dtype: torch.dtype = torch.bfloat16, loaded: bool = False) -> Any:
+    """On the GPU. Variants share the parameters of `weights_of`, so that they can take turns on one card."""
+    config, others = config_of(name), SHAPES[name][2]
+    auto: Any = AutoModelForSequenceClassification if "num_labels" in others else AutoModelForCausalLM
+    auto = AutoModelForImageTextToText if "vision_config" in others else auto
     if loaded:
         model = auto.from_pretrained(weights_of.saved.name, dtype=dtype).eval()
     else:

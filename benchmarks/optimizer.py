@@ -1,116 +1,95 @@
-"""CompactAdamW beside AdamW: the time and memory of its step, and the loss that it reaches.
+"""CompactAdamW beside AdamW and FlashOptim: the step alone, and whole steps of `liger-dist train` at 4 × 2048.
 
-python -m benchmarks optimizer                      the step, on Llama 3.2 1B
-python -m benchmarks.optimizer STEPS [--scratch]    SmolLM2-135M on Python's help topics, on a GPU or the CPU
+python -m benchmarks optimizer
 """
 
-import argparse
 import gc
+import json
 import statistics
-from collections.abc import Callable, Iterator
+import subprocess
+import sys
+from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from pydoc_data.topics import topics
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
-from matplotlib.figure import Figure
-from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
-import liger_dist
-from benchmarks.models import build
+from benchmarks.models import config_of, word_tokenizer
 from benchmarks.timing import elapsed, show
 from liger_dist.optim import CompactAdamW
 
-MODEL, MOST_MS, MOST_BYTES, MOST_GAP = "HuggingFaceTB/SmolLM2-135M", 6.5, 7.2, 0.01
-EXACT, COMPACT = "fp32 AdamW", "CompactAdamW"
+SMALL, LARGE, WORDS = "Llama 3.2 1B", "Llama 3 8B", 1000
+MOST_MS, MOST_BYTES, LEAST_GAIN, LEAST_TOKENS = 6.5, 7.2, 2.0, 11_500
+EXACT, COMPACT, PURE, PEER = "fp32 AdamW", "CompactAdamW", "bf16 AdamW", "FlashOptim"
 # The weights' type, and the optimizer.
 WAYS: dict[str, tuple[torch.dtype, Callable[..., torch.optim.Optimizer]]] = {
     EXACT: (torch.float32, partial(torch.optim.AdamW, fused=True)),
     COMPACT: (torch.bfloat16, CompactAdamW),
-    "bf16 AdamW": (torch.bfloat16, partial(torch.optim.AdamW, fused=True)),
+    PURE: (torch.bfloat16, partial(torch.optim.AdamW, fused=True)),
+    PEER: (torch.bfloat16, lambda *args: import_module("flashoptim").FlashAdamW(*args)),
 }
+# The model, the engine, and whether the optimizer is the compact one.
+RUNS = [
+    *((SMALL, engine, compact) for engine in ("zero3", "fsdp2") for compact in (False, True)),
+    (LARGE, "none", True),
+]
 
 
 def step_of(name: str) -> dict[str, Any]:
     dtype, kind = WAYS[name]
-    shapes = [it.shape for it in build("Llama 3.2 1B").parameters()]
+    with torch.device("meta"):
+        shapes = [it.shape for it in AutoModelForCausalLM.from_config(config_of(SMALL)).parameters()]
     gc.collect()
     before = torch.cuda.memory_allocated()
-    weights = [torch.empty(shape, dtype=dtype, device="cuda").normal_(0, 0.02) for shape in shapes]
+    weights = [torch.empty(shape, dtype=dtype, device="cuda").normal_(0, 0.02).requires_grad_() for shape in shapes]
     for weight in weights:
         weight.grad = torch.empty_like(weight).normal_(0, 1e-4)
     optimizer = kind(weights, 1e-5)
     ms = statistics.median(elapsed(optimizer.step) for _ in range(11))
     size = (torch.cuda.memory_allocated() - before) / sum(it.numel() for it in weights)
-    targets = {"ms at most": MOST_MS, "bytes at most": MOST_BYTES} if name == COMPACT else {}
-    return {"optimizer": name, "ms": ms, "bytes a parameter": size, **targets}
+    return {"optimizer": name, "ms": ms, "bytes a parameter": size}
+
+
+def steps(quick: bool) -> list[dict[str, Any]]:
+    rows = {name: step_of(name) for name in WAYS if name != PEER or (find_spec("flashoptim") and not quick)}
+    rows[COMPACT] |= {"ms at most": MOST_MS, "bytes at most": MOST_BYTES}
+    if PEER in rows:
+        rows[COMPACT] |= {f"{PEER} ÷ it": rows[PEER]["ms"] / rows[COMPACT]["ms"], "at least": LEAST_GAIN}
+    show(f"The optimizer's step on {SMALL}", [*rows.values()])
+    return [*rows.values()]
+
+
+def train_command(folder: Path, model: str, engine: str, compact: bool) -> list[str]:
+    """It trains random weights on random words, and logs to `folder / "run"`."""
+    config_of(model).save_pretrained(folder / "model")
+    word_tokenizer(WORDS).save_pretrained(folder / "model")
+    words = np.random.default_rng(0).integers(3, WORDS, (200, 2047))
+    (folder / "rows.jsonl").write_text(
+        "".join(json.dumps({"text": " ".join(f"w{it}" for it in row)}) + "\n" for row in words)
+    )
+    paths = f"--model={folder / 'model'}", f"--data={folder / 'rows.jsonl'}", f"--output={folder / 'run'}"
+    sizes = "--seq-len=2048", "--batch-size=4", "--micro-batch-size=4", "--steps=20", "--nproc-per-node=1"
+    others = "--random-init", f"--engine={engine}", *["--compact-optimizer"] * compact
+    return [sys.executable, "-m", "liger_dist", "train", *paths, *sizes, *others]
+
+
+def whole_step(model: str, engine: str, compact: bool) -> dict[str, Any]:
+    with TemporaryDirectory() as name:
+        subprocess.run(train_command(Path(name), model, engine, compact), check=True, stdout=subprocess.DEVNULL)
+        lines = [*map(json.loads, Path(name, "run", "metrics.jsonl").read_text().splitlines())][8:]
+    row = {"model": model, "engine": engine, "optimizer": COMPACT if compact else EXACT}
+    speed, peak = statistics.median(it["tokens_per_second"] for it in lines), lines[-1]["peak_memory_bytes"] / 2**30
+    return row | {"tokens a second": speed, "at least": LEAST_TOKENS if model == LARGE else "", "GiB": peak}
 
 
 def run(quick: bool) -> list[dict[str, Any]]:
-    show("The optimizer's step on Llama 3.2 1B", rows := [*map(step_of, WAYS)])
-    return rows
-
-
-def curve(name: str, rows: Tensor, steps: int, scratch: bool) -> Iterator[tuple[int, float]]:
-    """The held-out loss, at five steps. Each way starts from the same weights, and computes in bf16."""
-    dtype, kind = WAYS[name]
-    torch.manual_seed(0)
-    if scratch:
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL), dtype=torch.bfloat16)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    for weight in model.to(rows.device).parameters():
-        weight.data = weight.data.to(dtype)
-    liger_dist.apply(model)
-    optimizer = kind(model.parameters(), 3e-4 if scratch else 2e-5)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
-    held_out, trained = rows[:16], rows[16:]
-    batches = torch.randint(len(trained), (steps, 2), generator=torch.Generator().manual_seed(0))
-
-    def loss_of(ids: Tensor) -> Tensor:
-        with torch.autocast(rows.device.type, torch.bfloat16):
-            return model(input_ids=ids, labels=ids).loss
-
-    for step in range(steps + 1):
-        if step in {steps * part // 4 for part in range(5)}:
-            model.eval()
-            with torch.no_grad():
-                loss = statistics.mean(loss_of(ids).item() for ids in held_out.split(4))
-            yield step, loss
-        if step < steps:
-            model.train()
-            loss_of(trained[batches[step]]).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.optimizer", description=__doc__)
-    parser.add_argument("steps", type=int)
-    parser.add_argument("--scratch", action="store_true", help="start from random weights")
-    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/compact-loss.png"))
-    options = parser.parse_args()
-    paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].split("\n\n"))  # they repeat
-    ids = torch.tensor(AutoTokenizer.from_pretrained(MODEL)("\n\n".join(paragraphs)).input_ids)
-    rows = ids[: len(ids) // 128 * 128].view(-1, 128)
-    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    rows = rows.cuda() if torch.cuda.is_available() else rows
-    axes, ends = (figure := Figure((6, 3.5), layout="constrained")).subplots(), {}
-    for name, style in zip(WAYS, ("-", "--", ":"), strict=True):
-        steps, losses = zip(*curve(name, rows, options.steps, options.scratch), strict=True)
-        axes.plot(steps, losses, style, label=name)
-        ends[name] = losses[-1]
-        print(f"{name}: from {losses[0]:.4f} to {losses[-1]:.4f}", flush=True)
-    print(f"{COMPACT} ends {ends[COMPACT] - ends[EXACT]:+.4f} from {EXACT}; the target is within {MOST_GAP}")
-    axes.set(xlabel="Step", ylabel="Held-out loss", title=MODEL.partition("/")[2])
-    axes.legend()
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(options.output, dpi=110)
-
-
-if __name__ == "__main__":
-    main()
+    alone = steps(quick)
+    torch.cuda.empty_cache()
+    show("Whole steps of `liger-dist train`", rows := [whole_step(*it) for it in RUNS])
+    return alone + rows

@@ -1,6 +1,7 @@
 """Small batches with LoRA, with and without CUDA graphs, through `from_pretrained`.
 
 Each job has a process of its own, and every step has new rows. "Kernels" are those of the eager step on the same rows.
+A step starts with the card idle, unless the steps run "in a row".
 The captures are paid for if a run's first 100 steps take no longer with graphs than without.
 
 python -m benchmarks.small [part of a name ...]
@@ -52,8 +53,9 @@ def measure(name: str) -> dict[str, Any]:
     torch.cuda.reset_peak_memory_stats()
     first = [*map(elapsed, runs + runs[-TIMED:])][:STEPS]  # a rare size is captured when it comes again
     replayed = statistics.mean(map(elapsed, runs[-TIMED:]))
-    row = {"job": name, "kernels": kernels, "eager": statistics.mean(eager), "graphs": replayed}
-    row |= {"÷ kernels": replayed / kernels, "at most": most or ""}
+    in_a_row = elapsed(lambda: [run() for run in runs[-TIMED:]]) / TIMED
+    row = {"job": name, "kernels": kernels, "eager": statistics.mean(eager), "graphs": replayed, "in a row": in_a_row}
+    row |= {"÷ kernels": replayed / kernels, "in a row ÷ kernels": in_a_row / kernels, "at most": most or ""}
     row |= {"reserved ÷ eager's": torch.cuda.max_memory_reserved() / eager_bytes, "memory at most": MOST_MEMORY}
     return row | {"steps 2 to 100 ÷ eager's": statistics.mean(first[1:]) / statistics.mean(eager)}
 

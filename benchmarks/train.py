@@ -24,9 +24,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tokenizers import Tokenizer, pre_tokenizers
-from tokenizers.models import WordLevel
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks import models
 from benchmarks.batches import PADDED_ROWS, PROMPT, lengths
@@ -44,15 +42,12 @@ WORDS, WARMUP = 1000, 4
 
 
 def write_inputs(folder: Path, model: Any, rows: int, shorter: int) -> None:
-    """The tokenizer has a token for each word."""
-    core = Tokenizer(WordLevel({"<unk>": 0, "</s>": 1} | {f"w{it}": it for it in range(2, WORDS)}, "<unk>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(folder / "model")
+    models.word_tokenizer(WORDS).save_pretrained(folder / "model")
     model.save_pretrained(folder / "model")
     generator = np.random.default_rng(0)
     with open(folder / "rows.jsonl", "w") as file:
         for length in lengths(rows, 0):
-            words = [f"w{it} " for it in generator.integers(2, WORDS, length // shorter - 1)]
+            words = [f"w{it} " for it in generator.integers(3, WORDS, length // shorter - 1)]
             cut = round(PROMPT * len(words))
             print(json.dumps({"prompt": "".join(words[:cut]), "completion": "".join(words[cut:])}), file=file)
 

@@ -18,12 +18,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 import liger_dist
 from benchmarks.batches import PADDED_ROWS, PROMPT, lengths
-from benchmarks.models import LORA, build, save
+from benchmarks.models import LORA, build, save, word_tokenizer
 from benchmarks.timing import bytes_of_graphs, in_processes, show, waits_its_turn
 
 WARM, CAPTURING, TIMED = 3, 30, 10
@@ -31,14 +30,6 @@ SMALL = "SFT, batches of 2"
 TARGETS = {"SFT": 4.0, "DPO": 2.5, SMALL: 6.0}  # as a multiple of the faster peer
 SORTED = "Liger + group_by_length"  # which leaves little padding, and is the best that it can do without flash-attn
 VARIANTS = {"SFT": ("stock", "Liger", SORTED, "ours", "lean"), "DPO": ("Liger", "ours"), SMALL: ("Liger", "ours")}
-
-
-def _tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
-    """With one token for each word. A special token would also be cut out of any word that contains it."""
-    words = "<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, vocabulary))
-    inner = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<pad>"))
-    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
 
 
 def _rows(job: str, vocabulary: int, more_steps: int) -> list[dict[str, str]]:
@@ -84,7 +75,7 @@ def train(job: str, variant: str, folder: str) -> dict[str, Any]:
             model,
             args=getattr(trl, f"{kind}Config")(output, use_liger_kernel="Liger" in variant, **options, **quiet),
             train_dataset=datasets.Dataset.from_list(_rows(job, vocabulary, CAPTURING * is_ours)),
-            processing_class=_tokenizer(vocabulary),
+            processing_class=word_tokenizer(vocabulary),
             peft_config=peft.LoraConfig(**LORA),
             callbacks=[clock],
         )

@@ -246,6 +246,16 @@ def foreign_hook(module: nn.Module, captures: bool = True) -> str | None:
     return next((_name(hook) for hook in found if not _is_engines(hook) and hook_home(hook) != _TRL), None)
 
 
+def may_change_modules(module: nn.Module) -> bool:
+    """Whether a hook of its might. That with which checkpointing asks for the embeddings' gradient does not."""
+    return foreign_hook(module) is not None and not all(
+        _is_engines(hook) or _name(hook) == _FOR_GRADIENTS for hook in hooks(module)
+    )
+
+
+_FOR_GRADIENTS = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
+
+
 def _is_engines(hook: Any) -> bool:
     return hook_home(hook).startswith(ENGINE_PACKAGES)
 

@@ -24,7 +24,7 @@ from liger_dist.fuse.sample_batch import LABELS, REAL, media_in, sample_batch
 from liger_dist.head.causal_loss import counted
 from liger_dist.head.lazy_logits import LazyLogits, LogitsRecipe, Source
 from liger_dist.layers.call import ArgumentKind, kinds_of
-from liger_dist.layers.trial import TrialCache, is_shared
+from liger_dist.layers.trial import TrialCache, Untouchable, is_shared
 from liger_dist.probe.clone import Stub, overlapping, weightless_clone
 from liger_dist.probe.code import features
 from liger_dist.probe.followed import Followed
@@ -59,6 +59,13 @@ def passes_masks_on(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs
     dry_run = _DryRun(guard, None, layers)
     dry_run.run(arguments)
     return list(zip(dry_run.layers, dry_run.calls, strict=True))
+
+
+def passes_states_on(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs) -> None:
+    """Raises `Declined` unless such a call gives each layer's result to the next, and does nothing else with it."""
+    dry_run = _ChainDryRun(guard, None, layers)
+    dry_run.count = len(passes_masks_on(guard, layers, arguments))
+    dry_run.run(arguments)
 
 
 def attends_causally(
@@ -277,6 +284,38 @@ class _CausalDryRun(_DryRun):
         ):
             raise reason.within(f"of a {type(layer).__name__}")
         return super()._layer(layer, *args, **kwargs)
+
+
+class _ChainDryRun(_DryRun):
+    """Each layer but the last returns something that can only be passed on."""
+
+    count: int  # of the layers
+    _states: Tensor
+    _random: Tensor
+
+    def _run(self, arguments: Kwargs) -> list[Tensor]:
+        self._given: list[weakref.ref[Untouchable]] = []
+        return super()._run(arguments)
+
+    def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.pop("hidden_states")
+        if self._given:
+            is_kept = any(it() is not None for it in self._given[:-1])
+            if x is not self._given[-1]() or is_kept or not torch.get_rng_state().equal(self._random):
+                raise Declined("the model does more between its layers than pass their results on")
+            x = self._states
+        self._states, self._random = super()._layer(layer, x, *args[1:], **kwargs), torch.get_rng_state()
+        if type(self._states) is not Tensor:
+            raise Declined("its layers return more than hidden states")
+        if not 0 < len(self.calls) < self.count:
+            return self._states
+        self._given.append(weakref.ref(result := Untouchable()))
+        return result
+
+    def _results(self, output: Any) -> list[Tensor]:
+        if len(self.calls) != self.count or any(it() is not None for it in self._given):
+            raise Declined("the model keeps the results of its layers")
+        return []
 
 
 class _Head(Source):

@@ -18,6 +18,7 @@ from liger_dist._types import Args, Kwargs
 from liger_dist.config import Config, is_given
 from liger_dist.engines.live import weights_of
 from liger_dist.engines.zero3 import children_muted
+from liger_dist.graphs.call import GraphedCall
 from liger_dist.layers.call import CallForm, LayerCall
 from liger_dist.layers.opaque import cover_adapters
 from liger_dist.layers.plan import Plan, plan_layer, summarise, warm_up_blocks
@@ -90,13 +91,13 @@ class LayerPatch(Patch):
         others: Kwargs = kwargs if args else {"hidden_states": None} | kwargs
         hidden, *values = (*args, *others.values())
         call = LayerCall(self.stock, (None, *values), tuple(others))
-        if obstacle := _obstacle_to_levels(hidden):
-            self._miss_level(obstacle)
-            return self._as_stock(call, hidden, obstacle) if call.mask else self._stock(args, kwargs, obstacle)
         checkpointed = layer.training and getattr(layer, "gradient_checkpointing", False)
-        if checkpointed and (obstacle := self.checkpoint_obstacle(args, kwargs)):
+        if obstacle := _obstacle_to_levels(hidden) or (checkpointed and self.checkpoint_obstacle(args, kwargs)):
             self._miss_level(obstacle)
-            return self._as_stock(call, hidden, obstacle) if call.mask else self._stock(args, kwargs, obstacle)
+            hidden = _caught_up(hidden)
+            if call.mask:
+                return self._as_stock(call, hidden, obstacle)
+            return self._stock(*_with_hidden(hidden, args, kwargs), obstacle)
         output = self._fused(call, hidden, checkpointed)
         return output if call.mask is None else call.mask.layout.as_returned(output)
 
@@ -123,9 +124,11 @@ class LayerPatch(Patch):
 
     def _planned(self, call: LayerCall, hidden: Tensor, fused: bool) -> tuple[Plan, LayerCall, Tensor]:
         """The plan, with the call and the hidden states as it takes them."""
-        mask, guard, with_rows = call.mask, None, cast("tuple[bool, ...]", ())
-        if mask is not None and isinstance(trunk := mask.layout.rules, Layers):
-            guard = trunk.enter(self, call, hidden)
+        mask, with_rows = call.mask, cast("tuple[bool, ...]", ())
+        trunk = masks.thread.maker if mask is None else mask.layout.rules
+        if mask is not None and isinstance(trunk, Layers):
+            trunk.enter(call, hidden)
+        guard = trunk.guard_of(self) if isinstance(trunk, Layers) else None
         if mask is not None and not mask.layout.is_uniform:
             mask = (call := call.changed(partial(mask.layout.resolved, hidden.device))).mask
         guard, form = guard or self.guard(), call.form(hidden)
@@ -168,10 +171,9 @@ class LayerPatch(Patch):
         if has_graph and (key := (type(self.reference()), policy.level)) not in self.fusion.warmed_up:
             self.fusion.warmed_up.add(key)
             warm_up_blocks(plan, call, policy, hidden)
-        graphed = getattr(masks.thread.maker, "graphed", None) if has_graph else None
-        if graphed is not None:
+        if has_graph and (graphed := _graphed_call()) is not None:
             return graphed.run(self, self._eagerly, plan, call, policy, hidden)
-        return self._eagerly(plan, call, policy, hidden)
+        return self._eagerly(plan, call, policy, _caught_up(hidden))
 
     def _eagerly(self, plan: Plan, call: LayerCall, policy: CheckpointPolicy, hidden: Tensor) -> Any:
         if plan.needs_no_checkpoint:
@@ -233,7 +235,7 @@ class LayerPatch(Patch):
         else:
             policy = Lean(level, config.mlp_tile_tokens, owner=fit)
         if fit is not None:
-            if (graphed := getattr(masks.thread.maker, "graphed", None)) is not None:
+            if (graphed := _graphed_call()) is not None:
                 graphed.keep_within(fit.spare(), hidden.device)
             return fit.run(policy, partial(self._run, plan, call, policy, hidden), hidden.device)
         output = self._run(plan, call, policy, hidden)
@@ -294,8 +296,14 @@ class LayerPatch(Patch):
 class Layers:
     """What a trunk's call offers to the layers that get its masks."""
 
-    def enter(self, layer: LayerPatch, call: LayerCall, hidden: Tensor) -> Guard | None:
-        """The first layer has the masks resolved. Returns the layer's guard, if that is known to hold."""
+    graphed: GraphedCall | None
+
+    def enter(self, call: LayerCall, hidden: Tensor) -> None:
+        """The first layer has the masks resolved."""
+        raise NotImplementedError
+
+    def guard_of(self, layer: LayerPatch) -> Guard | None:
+        """If it is known to hold."""
         raise NotImplementedError
 
     def check_form(self, layer: LayerPatch, guard: Guard, form: CallForm) -> None:
@@ -312,6 +320,8 @@ class CheckpointPatch(Patch):
         layer = None if torch.compiler.is_compiling() else patch_of(self.module, LayerPatch)
         if layer and (current_policy() or layer.checkpoint_obstacle(args, getattr(function, "keywords", {})) is None):
             return function(*args)
+        if layer and args:
+            args = _caught_up(args[0]), *args[1:]
         return self.previous(partial(layer.call_muted, function) if layer else function, *args, **options)
 
     def _replaces(self, found: Any) -> bool:
@@ -341,6 +351,21 @@ def _note_compiled(key: str) -> None:
     note(report, f"{what}; drop it to use ours.", topic=next(reversed(report._layers), None))
     for name in report._layers:
         record_own_code(report, name)
+
+
+def _graphed_call() -> GraphedCall | None:
+    return masks.thread.maker.graphed if isinstance(masks.thread.maker, Layers) else None
+
+
+def _caught_up(hidden: Any) -> Any:
+    """The true hidden states, for a layer that goes another way than into a span of graphed layers."""
+    return hidden if (graphed := _graphed_call()) is None else graphed.caught_up(hidden)
+
+
+def _with_hidden(hidden: object, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    if args:
+        return (hidden, *args[1:]), kwargs
+    return args, {name: hidden if name == "hidden_states" else it for name, it in kwargs.items()}
 
 
 def _obstacle_to_levels(hidden: object) -> Declined | None:

@@ -28,6 +28,7 @@ from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Patch, own_forward, patch_of
 from liger_dist.patches.strict import Failure, is_enforced
 from liger_dist.report import note, record_own_code, reviewing
+from liger_dist.tokens import masks
 from liger_dist.tokens.cache import continue_with, is_cache
 from liger_dist.tokens.positions import cutting_at_starts, starts, watch_packed_rows
 from liger_dist.tokens.recurrent import deferring_forward
@@ -169,6 +170,8 @@ class ModelPatch(Patch):
                 CheckpointPatch(module).install(fusion, layer.name)
         if self.layers and self.layers[0].fit is not None:
             self.layers[0].fit.enter(self.module)
+        if isinstance(outer := masks.thread.maker, Trunk) and outer.fusion is fusion:  # which has looked at them all
+            return []
         covered = [patch for patch in fusion.displaced() if not patch.ensure_installed()]
         for patch in filter(None, map(call, fusion.patches)) if fusion.report.skipped.keys() - {""} else ():
             was_aside = patch.name in fusion.report.skipped and patch not in covered

@@ -1,7 +1,7 @@
 """Decide for each call of a model whether its layers attend within documents, and whether its padding is dropped."""
 
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -10,14 +10,31 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from liger_dist._internals.modules import CALL, children, foreign_hook, only_autocasts, only_moved, unwrapped
+from liger_dist._internals.modules import (
+    CALL,
+    any_hook,
+    children,
+    foreign_hook,
+    may_change_modules,
+    only_autocasts,
+    only_moved,
+    unwrapped,
+)
 from liger_dist._internals.transformers import has_foreign_experts, supports_sdpa
 from liger_dist._types import Kwargs
 from liger_dist.engines.live import weights_of
 from liger_dist.fuse.callers import Anyone, Caller, Classifier, predicting
-from liger_dist.fuse.dry_run import Dropping, SampleCall, SampleMask, attends_causally, drops_padding, passes_masks_on
+from liger_dist.fuse.dry_run import (
+    Dropping,
+    SampleCall,
+    SampleMask,
+    attends_causally,
+    drops_padding,
+    passes_masks_on,
+    passes_states_on,
+)
 from liger_dist.fuse.layer import LayerPatch, Layers
-from liger_dist.fuse.sample_batch import form_of
+from liger_dist.fuse.sample_batch import form_of, media_in
 from liger_dist.fuse.second_run import CACHE, ROUTER_LOGITS, SecondRun, is_sharded
 from liger_dist.graphs.call import GraphedCall
 from liger_dist.graphs.stack import Graphs
@@ -83,7 +100,9 @@ class Trunk(Layers):
         self._masks: list[masks.Mask] = []  # all that it has asked for, deferred or not
         self._call: Any = thread.call or (self._outer._call if isinstance(self._outer, Trunk) else self._classifier())
         may_replay = self._trains and self._config.graphs and self._config.attention and layers
-        self.graphed = GraphedCall(graphs, layers[-1]) if may_replay else None
+        self.graphed = (
+            GraphedCall(graphs, layers[-1], partial(Trunk._passed_on, weakref.proxy(self))) if may_replay else None
+        )
         if self.graphed is not None and self._routed:
             self.graphed.obstacle = Declined("transformers collects its router logits with a hook")
         self.asked = False  # whether this model, or one inside it, has asked for a mask
@@ -228,11 +247,13 @@ class Trunk(Layers):
     def needed(self) -> Tensor | None:
         return None if self._call is None or not self._config.unpad else self._call.needed()
 
-    def enter(self, layer: LayerPatch, call: LayerCall, hidden: Tensor) -> Guard | None:
+    def enter(self, call: LayerCall, hidden: Tensor) -> None:
         if not self._layout.is_resolved:
             self._first_form = partial(call.form, hidden)
             self._layout.resolve()
             del self._first_form
+
+    def guard_of(self, layer: LayerPatch) -> Guard | None:
         return self._guards.get(layer) if self._guards_last else None
 
     def check(self, layout: TokenLayout) -> None:
@@ -336,11 +357,28 @@ class Trunk(Layers):
         for module in cast("list[nn.Module]", [it() for it in route.around]):
             _check_uncompiled(module)
             check_no_hook(module)
-        self._guards_last = not own.foreign and not any(map(foreign_hook, own.modules()))
+        self._guards_last = not own.foreign and not any(map(may_change_modules, own.modules()))
         for layer in route.layers:
             guard = self._guards[layer] = layer.guard()
             self._guards_last &= guard.remember("mask", _check_takes_masks, layer, guard)
         self._route = route
+
+    def _passed_on(self) -> Collection[Patch]:
+        """The layers whose results go to the next layer, with no code on the way that could see them."""
+        has_more = (
+            media_in(self._arguments) or self._asked_for("output_hidden_states") or self._layout.pads_between_layers
+        )
+        if has_more or self._config.activations == "fit" or outcome_of(self._check_route) or not self._guards_last:
+            return ()
+        route, own = cast(_Route, self._route), self._own_guard
+        if not all(self._guards[it].remember("bare", _is_called_bare, it) for it in route.layers):
+            return ()
+        if any(unwrapped(module) is not module for module in cast("list[nn.Module]", [it() for it in route.around])):
+            return ()
+        key = "passed on", *form_of(self._arguments)
+        if outcome_of(own.remember, key, passes_states_on, own, self._layers, self._arguments):
+            return ()
+        return {*route.layers} - {route.layers[-1]}
 
     def _check_call(self) -> Dropping:
         trunk, call = self._patch.module, self._call
@@ -458,6 +496,11 @@ def _check_takes_masks(layer: LayerPatch, guard: Guard) -> bool:
     _check_uncompiled(layer.module)
     check_no_hook(layer.module)
     return not guard.foreign and not any(map(foreign_hook, guard.modules()))
+
+
+def _is_called_bare(layer: LayerPatch) -> bool:
+    """With no engine's hook, and none of Accelerate's."""
+    return layer.previous is None and "_hf_hook" not in vars(layer.module) and not any_hook(layer.module)
 
 
 def _by_name(form: CallForm) -> SampleCall:

@@ -1,10 +1,9 @@
-"""One training call of a stack: replay each layer that has a graph for it, and say why another has none."""
+"""One training call of a stack: replay the layers that have a graph for it, and say why another has none."""
 
 import statistics
 import time
-from collections.abc import Callable, Hashable, Sequence
-from copy import copy
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
@@ -13,27 +12,30 @@ from torch import Tensor
 
 from liger_dist._internals.autograd import can_replay, may_install_hooks
 from liger_dist._internals.modes import DISPATCH_MODES
-from liger_dist.graphs.arguments import Results, Template, flattened, run_flat, without_sizes
-from liger_dist.graphs.capture import OTHER_DRAWS, Job
+from liger_dist.graphs.arguments import without_sizes
+from liger_dist.graphs.capture import OTHER_DRAWS
 from liger_dist.graphs.node import placement, replay
 from liger_dist.graphs.pool import Pool
-from liger_dist.graphs.stack import Graphs, Shelf, is_second_use
+from liger_dist.graphs.span import Member, RunPlan, Span
+from liger_dist.graphs.stack import Graphs, Key, is_second_use
 from liger_dist.graphs.weights import HeldTensors
-from liger_dist.layers.call import LayerCall, Values
+from liger_dist.layers.call import LayerCall
 from liger_dist.layers.plan import Plan
-from liger_dist.layers.trial import Untouchable, is_shared
 from liger_dist.memory.checkpoint import Recompute
 from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.ops._documents import Documents
 from liger_dist.ops._low_rank import other_draws
 from liger_dist.patches.patch import Patch
 from liger_dist.report import Declined, explain, looked_at, note, repeat_notes, starred
-from liger_dist.tokens.cache import is_cache
+from liger_dist.state.guard import outcome_of
 from liger_dist.tokens.masks import Mask
 from liger_dist.tokens.static import StaticMask
 
 _IS_TRAINED = attrgetter("requires_grad")
-RunPlan = Callable[[Plan, LayerCall, CheckpointPolicy, Tensor], Any]  # eagerly
+_NOT_PASSED_ON = (
+    "the model has done more with a layer's result than pass it to the next layer, which it did not in a dry run; "
+    'set "graphs": false'
+)
 
 
 class _Replayed(NamedTuple):
@@ -41,10 +43,11 @@ class _Replayed(NamedTuple):
 
 
 class GraphedCall:
-    """`last` is the stack's last layer."""
+    """`last` is the stack's last layer. `passed_on` gives the layers whose results go to the next and nowhere else."""
 
-    def __init__(self, graphs: Graphs, last: Patch) -> None:
-        self.graphs, self._last = graphs, last
+    def __init__(self, graphs: Graphs, last: Patch, passed_on: Callable[[], Collection[Patch]]) -> None:
+        self.graphs, self._last, self._find_passed_on = graphs, last, passed_on
+        self._span: Span | None = None  # of the layers that have been put off
         self.obstacle = graphs.obstacle  # why no layer of this call can be replayed
         if any(graphs.draws_otherwise.values()):
             self.obstacle = Declined(OTHER_DRAWS)
@@ -75,6 +78,8 @@ class GraphedCall:
 
     def finish(self) -> None:
         """The card has kept up if it has done all that it was given before the last layer."""
+        if self._span is not None:
+            raise RuntimeError(_NOT_PASSED_ON)
         if self._start is None:
             return
         device, draws = self._start
@@ -98,62 +103,112 @@ class GraphedCall:
         if not self.graphs.pays(tokens):
             self._has_caught_up = Pool.mark(x.device) if layer is self._last else None
             # A replay would spare only this, and none of the time that an engine takes round the layer.
-            began, output = time.perf_counter(), eagerly(plan, call, policy, x)
+            x = self.caught_up(x)
+            began, output = time.perf_counter(), self._eagerly(eagerly, plan, call, policy, x)
             self._launching.append(time.perf_counter() - began)
             return output
         looked_at("graphs")
         try:
-            if replayed := self._replayed(layer, eagerly, plan, call, policy, x):
+            member = self._member(layer, eagerly, plan, call, policy, x)
+        except Declined as reason:
+            self._decline(layer, reason)
+            member = None
+        if member is None:
+            return self._eagerly(eagerly, plan, call, policy, self.caught_up(x))
+        if (
+            (span := self._span) is not None
+            and span.x is x
+            and span.setting == member.setting
+            and not member.shelf.alone
+        ):
+            span.members.append(member)
+        else:
+            span = self._span = Span(self.caught_up(x), member)
+        goes_on = plan.slots in self.graphs.keeping_form and not member.shelf.alone and span.has_room()
+        if goes_on and layer in self._passed_on:
+            policy.reached = policy.level  # any note on that has been made by an eager call
+            return span.x
+        return self.caught_up(span.x)
+
+    def caught_up(self, x: Any) -> Any:
+        """Run the layers that have been put off, which have returned `x`. Gives what the last really returns."""
+        span, self._span = self._span, None
+        if span is None:
+            return x
+        if span.x is not x:
+            raise RuntimeError(_NOT_PASSED_ON)
+        try:
+            if replayed := self._replayed(span):
                 return replayed.output
         except Declined as reason:
-            self.graphs.is_plain = False  # the next call may get round this by joining its rows
-            what = f"The card waits for the host, and {starred(layer.name)} is not replayed as a CUDA graph"
-            note(layer.fusion.report, explain(what, reason, reason.remedy), topic='"graphs"')
-        return eagerly(plan, call, policy, x)
+            self._decline(span.first.layer, reason)
+        for member in span.members:
+            x = self._eagerly(member.eagerly, member.plan, member.call, member.policy, x)
+        return x
 
-    def _replayed(
+    def _eagerly(self, eagerly: RunPlan, plan: Plan, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> Any:
+        output = eagerly(plan, call, policy, x)
+        if type(output) is Tensor and (output.shape, output.dtype, output.device) == (x.shape, x.dtype, x.device):
+            self.graphs.keeping_form.add(plan.slots)
+        return output
+
+    def _decline(self, layer: Patch, reason: Declined) -> None:
+        self.graphs.is_plain = False  # the next call may get round this by joining its rows
+        what = f"The card waits for the host, and {starred(layer.name)} is not replayed as a CUDA graph"
+        note(layer.fusion.report, explain(what, reason, reason.remedy), topic='"graphs"')
+
+    @cached_property
+    def _passed_on(self) -> Collection[Patch]:
+        return self._find_passed_on()
+
+    def _member(
         self, layer: Patch, eagerly: RunPlan, plan: Plan, call: LayerCall, policy: CheckpointPolicy, x: Tensor
-    ) -> _Replayed | None:
-        shelf, recomputes = self.graphs.shelf(plan.slots), isinstance(policy, Recompute)
-        self._check(shelf, call, policy, x)
-        held = call.guard.remember("held", HeldTensors, layer.module, call.guard)
-        if (own := held.read()) is None:
-            del call.guard.verdicts["held"]
-            shelf.graphs.clear()
-            shelf.trials.clear()
-            return None
-        tensors = [x]
-        templates = flattened(_without_unread(call), tensors, self._static)
-        level = "lean" if recomputes else policy.level, policy.tile_tokens
-        function = partial(_run, partial(eagerly, plan), _bare(call), templates, held, own)
-        job = Job(function, (*tensors, *own), len(tensors) + held.move * len(own), len(tensors), level, recomputes)
-        placed = placement(job)
-        form = placed, level, recomputes, x.requires_grad, self._settings, *map(_IS_TRAINED, own)
-        key = form, x.shape, templates
-        if (graph := shelf.graphs.get(key)) is None or not graph.trial.holds():
-            # Graphs of weights that have moved would never be asked for again.
-            shelf.graphs = {old: it for old, it in shelf.graphs.items() if old[0][0] == placed and it.trial.holds()}  # type: ignore[index]
-            if not is_second_use(shelf, key):
-                return None
-            # Code that has been shown to treat each token alone needs one trial for all lengths.
-            form = (form, without_sizes(templates)) if call.mask else key
-            may_reside = not (recomputes or held.move or layer.fusion.config.activations == "fit")
-            if (graph := self.graphs.capture(shelf, key, form, job, may_reside)) is None:
-                return None
-        repeat_notes(shelf.notes)
-        policy.reached = graph.trial.reached
-        return _Replayed(graph.results.deliver(replay(graph, job, placed, call.guard, policy), call.values))
-
-    def _check(self, shelf: Shelf, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> None:
+    ) -> Member | None:
+        """None if a tensor of the layer's has another layout than its graphs know."""
+        shelf = self.graphs.shelf(plan.slots)
         if obstacle := shelf.refusal or self.obstacle or self.graphs.obstacle:
             raise obstacle.within()
         if call.mask is not None and not call.mask.layout.is_filled:
             raise Declined("its rows have not been joined")
-        if not may_install_hooks() or DISPATCH_MODES.value() or torch.is_anomaly_enabled() or not can_replay():
-            raise Declined("a checkpoint, saved-tensor hooks or a mode of torch's is at work round it")
         if isinstance(policy, Recompute) and policy.offloads:
             raise Declined("it offloads its activations", 'set "activations": "layer"')
-        self.graphs.check_surroundings(x.device)
+        if self._span is None:  # else no code has run since the last look
+            if not may_install_hooks() or DISPATCH_MODES.value() or torch.is_anomaly_enabled() or not can_replay():
+                raise Declined("a checkpoint, saved-tensor hooks or a mode of torch's is at work round it")
+            self.graphs.check_surroundings(x.device)
+        held = shelf.held = shelf.held or outcome_of(HeldTensors, layer.module, call.guard, plan.slots)
+        if isinstance(held, Declined):
+            raise held.within()
+        if (own := held.read(call.weights)) is None:
+            self.graphs.forget(plan.slots)
+            return None
+        return Member(layer, eagerly, plan, call, policy, shelf, held, own)
+
+    def _replayed(self, span: Span) -> _Replayed | None:
+        first, (job, values, pattern, templates) = span.first, span.job(self._static)
+        shelf, placed, trained = first.shelf, placement(job), (*map(_IS_TRAINED, job.tensors[job.inputs :]),)
+        shelves = (*(it.shelf.reference for it in span.members),)
+        key = Key(
+            placed,
+            shelves,
+            (pattern, span.setting, span.x.requires_grad, self._settings, trained),
+            span.x.shape,
+            templates,
+        )
+        if (graph := shelf.graphs.get(key)) is None or not graph.trial.holds():
+            shelf.drop_stale(key)
+            if not is_second_use(shelf, key):
+                return None
+            # Code that has been shown to treat each token alone needs one trial for all lengths.
+            is_joined = all(it.call.mask for it in span.members)
+            form = key._replace(shape=None, templates=without_sizes(templates)) if is_joined else key
+            may_reside = not (job.recomputes or first.held.move or first.layer.fusion.config.activations == "fit")
+            if (graph := self.graphs.capture(shelf, key, form, job, may_reside)) is None:
+                return None
+        repeat_notes(shelf.notes)
+        span.members[-1].policy.reached = graph.trial.reached
+        guards, policies = [it.call.guard for it in span.members], [it.policy for it in span.members]
+        return _Replayed(graph.results.deliver(replay(graph, job, placed, guards, policies), values))
 
     def _static(self, mask: Mask) -> tuple[StaticMask, Tensor]:
         return self._masks.get(id(mask)) or self._masks.setdefault(id(mask), StaticMask.of(mask, self.graphs.capacity))
@@ -167,47 +222,3 @@ class GraphedCall:
             *(matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction),
             matmul.fp32_precision,
         )
-
-
-def _without_unread(call: LayerCall) -> Values:
-    """Where tokens are joined, a probe has shown that the layer only passes on what has no entry for each of them."""
-    if call.mask is None:
-        return call.values
-    return tuple(
-        Untouchable if isinstance(kind, type) and not is_shared(kind) and not is_cache(kind) else value
-        for value, kind in zip(call.values, call.kinds, strict=True)
-    )
-
-
-def _bare(call: LayerCall) -> LayerCall:
-    """With only its masks. Other arguments may come to hold the layer's results, and so the node that holds this."""
-    bare = LayerCall(call.forward, tuple(it if type(it) is Mask else None for it in call.values), call.keywords)
-    bare.weights, bare.modules = call.weights, call.modules
-    return bare
-
-
-def _run(
-    eagerly: Callable[[LayerCall, CheckpointPolicy, Tensor], Any],
-    bare: LayerCall,
-    templates: Template,
-    held: HeldTensors,
-    own: Sequence[Tensor],
-    tensors: Sequence[Tensor],
-    policy: CheckpointPolicy,
-    is_static: bool = True,
-) -> tuple[Results, list[Tensor]]:
-    """The layer on these inputs, and with the last of the `tensors` in place of its `own`.
-
-    A second derivative cannot do with static masks.
-    """
-
-    def run(values: Values) -> Any:
-        call = copy(bare)
-        call.values = values if is_static else tuple(mask or it for mask, it in zip(bare.values, values, strict=True))
-        call.weights = [stand_ins.get(id(it), it) for it in bare.weights]
-        return eagerly(call, policy, tensors[0])
-
-    count = len(tensors) - len(own)
-    stand_ins = dict(zip(map(id, own), tensors[count:], strict=True))
-    with held.replaced(stand_ins):
-        return run_flat(run, templates, tensors[1:count])

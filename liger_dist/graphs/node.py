@@ -1,4 +1,4 @@
-"""A replayed layer as one autograd node."""
+"""A replayed span of layers as one autograd node."""
 
 from collections.abc import Hashable, Sequence
 from itertools import compress
@@ -22,21 +22,21 @@ def placement(job: Job) -> Hashable:
     return (*map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors))
 
 
-def replay(graph: LayerGraph, job: Job, placed: Hashable, guard: Guard, owner: object) -> Sequence[Tensor]:
-    """The layer's flat results. `owner` lives until their backward."""
+def replay(graph: LayerGraph, job: Job, placed: Hashable, guards: list[Guard], owner: object) -> Sequence[Tensor]:
+    """The layers' flat results. `owner` lives until their backward."""
     own = job.tensors[job.inputs :]
     trained = [job.tensors[index] for index in graph.with_grad if index >= job.inputs]
-    call = _Call(graph, job._replace(tensors=own), placed, guard, owner)
+    call = _Call(graph, job._replace(tensors=own), placed, guards, owner)
     outputs = _Replay.apply(call, *job.tensors[: job.inputs], *trained)
     set_gradient_order(map(job.tensors.__getitem__, graph.trial.order), *outputs)
     return outputs
 
 
 class _Call:
-    """`job` has only the layer's own tensors, which are not saved through autograd: see `layers.weights.Run`."""
+    """`job` has only the layers' own tensors, which are not saved through autograd: see `layers.weights.Run`."""
 
-    def __init__(self, graph: LayerGraph, job: Job, placed: Hashable, guard: Guard, owner: object) -> None:
-        self.graph, self.job, self.placed, self.guard, self.owner = graph, job, placed, guard, owner
+    def __init__(self, graph: LayerGraph, job: Job, placed: Hashable, guards: list[Guard], owner: object) -> None:
+        self.graph, self.job, self.placed, self.guards, self.owner = graph, job, placed, guards, owner
         self.versions = [*map(version, job.tensors)]
         self.seeds = [draw_seed(graph.pool.device) for _ in range(graph.trial.seeds)]  # as an eager call would
 
@@ -72,7 +72,7 @@ def _eagerly(
     call: _Call, job: Job, autocast: torch.dtype | None, grads: Sequence[Tensor | None]
 ) -> Sequence[Tensor | None]:
     """From a second run with the same dropout, for a backward that the graph cannot serve."""
-    if not call.guard.holds():
+    if not all(map(Guard.holds, call.guards)):
         raise RuntimeError(
             "a layer that ran as a CUDA graph must run again for this backward, and its mode, adapters or settings "
             'have changed since its forward; change them after backward, or set "graphs": false'

@@ -10,11 +10,14 @@ import threading
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from operator import call
+from typing import NamedTuple
 
 import torch
 
 from liger_dist.graphs.capture import Job, LayerGraph, Trial
 from liger_dist.graphs.pool import Pool
+from liger_dist.graphs.weights import HeldTensors
 from liger_dist.layers.weights import WeightSlots
 from liger_dist.report import Declined, notes_made
 from liger_dist.tokens.static import Capacity, bucket
@@ -27,15 +30,39 @@ _GAIN, _LARGE_GAIN, _SMALL_POOL = 0.9, 0.7, 0.15
 _STEADY = 100  # calls of one size, after which earlier sizes no longer count
 
 
-@dataclass
-class Shelf:
-    """What belongs to one plan of one layer."""
+class Key(NamedTuple):
+    """All that tells one graph from another."""
 
-    graphs: dict[Hashable, LayerGraph] = field(default_factory=dict)
+    placed: Hashable  # see `placement`
+    shelves: "tuple[weakref.ref[Shelf], ...]"  # of the span's layers
+    settings: Hashable
+    shape: Hashable  # of the hidden states
+    templates: Hashable  # of the other arguments
+
+
+@dataclass(eq=False)
+class Shelf:
+    """What belongs to one plan of one layer, and to the spans that start with it."""
+
+    graphs: dict[Key, LayerGraph] = field(default_factory=dict)
     seen: set[Hashable] = field(default_factory=set)
     trials: dict[Hashable, Trial] = field(default_factory=dict)
     refusal: Declined | None = None
     notes: set[str] = field(default_factory=set)  # that the layer's own code makes, which a replay does not run
+    held: HeldTensors | Declined | None = None
+    alone: bool = False  # whether the layer joins no span
+
+    def __post_init__(self) -> None:
+        self.reference = weakref.ref(self)
+
+    def drop_stale(self, new: Key) -> None:
+        """Graphs of plans that are gone, or of weights that have moved, would never be asked for again."""
+
+        def is_live(key: Key, graph: LayerGraph) -> bool:
+            has_moved = key.shelves == new.shelves and key.placed != new.placed
+            return not has_moved and graph.trial.holds() and all(it() for it in key.shelves)
+
+        self.graphs = {key: graph for key, graph in self.graphs.items() if is_live(key, graph)}
 
 
 class Graphs:
@@ -57,6 +84,7 @@ class Graphs:
         self._pools: dict[torch.device, Pool] = {}
         self._has_released = self._has_grown = False
         self._threads: set[int] = set()
+        self.keeping_form = weakref.WeakSet[WeightSlots]()  # the plans that have returned a tensor like their input
         self.release()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -67,7 +95,7 @@ class Graphs:
         self._has_released, self._pools = self._has_released or bool(self._pools), {}
         self._shelves = weakref.WeakKeyDictionary[WeightSlots, Shelf]()
         self._resident: bool | None = None
-        self._ratios: list[float] = []  # of the card's time to the host's, for the layers that this call has captured
+        self._ratios: list[float] = []  # of the card's time to the host's, for the spans that this call has captured
 
     def bytes_on(self, device: torch.device) -> int:
         return self._pools[device].bytes if device in self._pools else 0
@@ -75,6 +103,9 @@ class Graphs:
     def shelf(self, plan: WeightSlots) -> Shelf:
         """It goes with the plan, and so with any change that the layer's guard sees."""
         return self._shelves.get(plan) or self._shelves.setdefault(plan, Shelf())
+
+    def forget(self, plan: WeightSlots) -> None:
+        del self._shelves[plan]
 
     def pays(self, tokens: int) -> bool:
         return tokens <= self._host_bound and bucket(tokens) < self._too_large
@@ -122,7 +153,7 @@ class Graphs:
         if device in self._pools and self._pools[device].stream != Pool.current_stream(device):
             raise Declined("it runs on another stream than before")
 
-    def capture(self, shelf: Shelf, key: Hashable, form: Hashable, job: Job, may_reside: bool) -> LayerGraph | None:
+    def capture(self, shelf: Shelf, key: Key, form: Key, job: Job, may_reside: bool) -> LayerGraph | None:
         """None if graphs turn out not to pay at this size. All calls of one `form` share a trial."""
         if len(shelf.graphs) >= MOST_GRAPHS:
             raise Declined(f"its calls have more than {MOST_GRAPHS} sizes and forms")
@@ -135,9 +166,13 @@ class Graphs:
                 graph = self._captured(shelf, form, job, may_reside)
                 if (tokens := job.tensors[0].shape[:-1].numel()) > self._known_to_pay:
                     # Backward takes the host about as long as forward, and so does a recompute.
-                    launching = self._launching * (1 + any(graph.roots) * (1 + job.recomputes))
+                    launching = len(key.shelves) * self._launching * (1 + any(graph.roots) * (1 + job.recomputes))
                     self._ratios.append(graph.card_seconds(job.tensors) / launching)
         except Exception as error:  # the layer's code is anybody's, and the memory may run out
+            if len(key.shelves) > 1:  # so that only the layer that is at fault goes without a graph
+                for each in filter(None, map(call, key.shelves)):
+                    each.alone = True
+                return None
             reason = f"its capture has failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
             shelf.refusal = error.within() if isinstance(error, Declined) else Declined(reason)
             raise shelf.refusal.within() from None

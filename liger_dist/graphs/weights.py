@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, compress
 
 from torch import Tensor, nn
 
 from liger_dist._internals.engines import is_fsdp_managed, known_to_zero3
-from liger_dist._internals.modules import any_hook, buffers, descendants, parameters
+from liger_dist._internals.modules import any_hook, buffers, descendants, parameters, table_with
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit
-from liger_dist.layers.weights import WeightSlots
+from liger_dist.layers.weights import WeightList, WeightSlots
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
 
@@ -19,7 +19,7 @@ StandIns = Mapping[int, Tensor]  # by the id of the tensor that each stands for
 class HeldTensors:
     """Parameters, buffers and plain attributes. Raises `Declined` if a call runs code whose effects we don't know."""
 
-    def __init__(self, layer: nn.Module, guard: Guard) -> None:
+    def __init__(self, layer: nn.Module, guard: Guard, planned: WeightSlots) -> None:
         if guard.foreign:
             raise Declined("some of its code is your own, and may do more than launch kernels")
         inside = descendants(layer)[1:]
@@ -31,19 +31,22 @@ class HeldTensors:
         if any(map(is_sharding_unit, inside)):
             raise Declined("an engine gathers a part of it by itself", "shard it as one unit")
         self.move = known_to_zero3(layer) or is_fsdp_managed(layer)  # between one call and the next
-        self.slots = WeightSlots()
+        self.slots, self._others = WeightSlots(), WeightSlots()
+        read_by_plan = {(id(table), name) for table, name in planned.places()}
         for module in guard.modules():
             attributes = (name for name, it in vars(module).items() if isinstance(it, Tensor))
             for name in chain(parameters(module), buffers(module), attributes):
                 self.slots.add(module, name)
+                if (id(table_with(module, name)(module)), name) not in read_by_plan:
+                    self._others.add(module, name)
+        self._in_plan, self._in_others = planned.tensor_slots(), self._others.tensor_slots()
+        self.trained_bytes = sum(it.nbytes for it in self.read(planned.read() or []) or () if it.requires_grad)
 
-    def read(self) -> list[Tensor] | None:
-        """Each once. None if one has another class, shape, type or device than it had."""
-        if (found := self.slots.read()) is None:
+    def read(self, of_plan: WeightList) -> list[Tensor] | None:
+        """None if one has another class, shape, type or device than it had. The plan has seen to that for its own."""
+        if (others := self._others.read()) is None:
             return None
-        distinct = dict(zip(map(id, found), found, strict=True))
-        distinct.pop(id(None), None)
-        return [*distinct.values()]
+        return [*compress(of_plan, self._in_plan), *compress(others, self._in_others)]
 
     @contextmanager
     def replaced(self, stand_ins: StandIns) -> Iterator[None]:

@@ -60,6 +60,9 @@ class WeightSlots:
     def holds_tensor(self, slot: Slot) -> bool:
         return self._is_tensor[slot]
 
+    def tensor_slots(self) -> list[bool]:
+        return self._is_tensor
+
     def watch(self, function: Callable[[WeightList], _T]) -> _T:
         """What `function` now says of the weights. The plan rests on that too."""
         self._watched.append((function, verdict := function(self.read() or [])))

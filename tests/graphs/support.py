@@ -20,20 +20,22 @@ TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 0.03}
 
 
 class Counts:
-    captures = replays = 0
+    def __init__(self):
+        self.captures, self.replays, self.spans = 0, 0, []
 
 
 def replay_everything(patch):
-    """Returns what counts the captures and the forwards that are replayed."""
+    """Returns what counts the captures and the layers that are replayed."""
     counts, init, replay = Counts(), LayerGraph.__init__, call.replay
 
     def captured(*args):
         init(*args)
         counts.captures += 1
 
-    def replayed(*args):
-        counts.replays += 1
-        return replay(*args)
+    def replayed(graph, job, placed, guards, owner):
+        counts.replays += len(guards)
+        counts.spans.append(len(guards))
+        return replay(graph, job, placed, guards, owner)
 
     patch(_attention, "LARGEST_FLASH_HEAD", 0)  # in fp32 an eager call then attends on the kernel that a graph takes
     if not GPU:

@@ -21,7 +21,7 @@ from liger_dist.patches.patch import patch_of
 from liger_dist.tokens.static import bucket
 from tests.graphs import emulator
 from tests.graphs.support import DEVICE, GPU, assert_same, backward_of, graphs_of, trunk_of, twins
-from tests.graphs.test_replay import LAYERS, rows
+from tests.graphs.test_replay import rows
 from tests.support import batch, noted, padded
 
 
@@ -286,9 +286,9 @@ def test_the_graphs_go_with_the_patches_and_with_the_model(counts, how, form):
 def test_the_graphs_of_a_layer_are_bounded_in_number(counts, monkeypatch):
     monkeypatch.setattr(stack, "MOST_GRAPHS", 1)
     *models, report = twins()
-    for length in (9, 200, 9, 200, 200):
+    for length in (9, 9, 200, 9, 9, 200, 200):
         assert_same(models, backward_of(padded([length, 3], length, device=DEVICE)))
-    assert noted(report, "more than 1 sizes") and counts.captures == LAYERS
+    assert noted(report, "more than 1 sizes") and counts.captures == 1
 
 
 @pytest.mark.parametrize("tokens", [1, 128, 129, 2048, 2049, 5000, 8192, 8193, 100_000])

@@ -29,8 +29,8 @@ def rows(form, seed):
     return inputs | ({"use_cache": False} if form == "steady" else {})
 
 
-def check(counts, models, form, steps=5):
-    """The first calls see the size, and the room for the documents."""
+def check(counts, models, form, steps=6):
+    """The first calls see what the layers return, the size, and the room for the documents."""
     for seed in range(steps):
         before = counts.replays
         assert_same(models[:2], backward_of(rows(form, seed)))
@@ -69,7 +69,7 @@ def test_layers_that_run_their_own_code(counts, kind, form, checkpointing):
 
 @pytest.mark.parametrize(("form", "checkpointing"), [("left", False), ("packed", True), ("steady", False)])
 def test_a_hybrid_model_on_the_kernels(counts, triton_device, form, checkpointing):
-    check(counts, twins("qwen3_5_text", lora={}, checkpointing=checkpointing, use_cache=False), form, 3)
+    check(counts, twins("qwen3_5_text", lora={}, checkpointing=checkpointing, use_cache=False), form, 3 + checkpointing)
 
 
 @pytest.mark.parametrize(("kind", "parts"), [("llama", (2, 1)), ("gemma4_text", (1, 1))])
@@ -125,7 +125,7 @@ def test_dropout_has_the_masks_of_an_eager_call_which_differ_from_step_to_step(c
     losses = []
     for _ in range(3):
         assert_same(models, script)
-    assert len(set(losses[1::2])) == 3 and counts.replays == 2 * LAYERS
+    assert len(set(losses[1::2])) == 3 and counts.replays == LAYERS
 
 
 @pytest.mark.gpu
@@ -144,7 +144,7 @@ def test_second_derivatives(counts, form):
         return penalty
 
     models = twins(lora={"lora_dropout": 0.2})
-    for _ in range(3):
+    for _ in range(4):
         assert_same(models[:2], script)
     assert counts.replays
 

@@ -1,0 +1,110 @@
+"""The held-out loss that SmolLM2-135M reaches with each optimizer, on a GPU or the CPU.
+
+python -m benchmarks.convergence STEPS              a fine-tune on Python's help topics
+python -m benchmarks.convergence STEPS --scratch    from random weights, on the source of Python's standard library
+
+Each run has a process of its own. The exact optimizer runs twice, which shows what rounding alone does to the end.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import sysconfig
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import liger_dist
+from benchmarks.optimizer import COMPACT, EXACT, PURE, WAYS
+
+MOST_GAP, AGAIN = 0.01, ", again"
+
+
+def rows_of(model: str, scratch: bool) -> Tensor:
+    """In a random order."""
+    if scratch:
+        library = Path(sysconfig.get_path("stdlib"))
+        files = sorted([*library.glob("*.py"), *(it for it in library.glob("*/*.py") if "test" not in it.parent.name)])
+        texts = [it.read_text("utf-8") for it in files if "-" not in it.parent.name and it.parent.name != "encodings"]
+    else:
+        paragraphs = dict.fromkeys(
+            part for name in sorted(topics) for part in topics[name].split("\n\n")
+        )  # they repeat
+        texts = ["\n\n".join(paragraphs)]
+    ids = torch.tensor([token for ids in AutoTokenizer.from_pretrained(model)(texts).input_ids for token in ids])
+    length = 256 if scratch else 128
+    rows = ids[: len(ids) // length * length].view(-1, length)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+
+
+def losses(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> Iterator[tuple[int, float]]:
+    """At some steps. Each run starts from the same weights, has the same batches, and computes in bf16."""
+    (dtype, kind), rows = WAYS[name.removesuffix(AGAIN)], rows.cuda() if torch.cuda.is_available() else rows
+    torch.manual_seed(0)
+    if scratch:
+        with rows.device:
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source), dtype=torch.bfloat16)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    for weight in model.to(rows.device).parameters():
+        weight.data = weight.data.to(dtype)
+    liger_dist.apply(model)
+    rate, warm_up, batch, held, looks = (3e-4, 50, 8, 256, 10) if scratch else (2e-5, 1, 2, 16, 4)
+    optimizer = kind(model.parameters(), rate)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps))
+    batches = torch.randint(held, len(rows), (steps, batch), generator=torch.Generator().manual_seed(0))
+
+    def loss_of(ids: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, torch.bfloat16):
+            return model(input_ids=ids, labels=ids, use_cache=False).loss
+
+    for step in range(steps + 1):
+        if step in {steps * part // looks for part in range(looks + 1)}:
+            model.eval()
+            with torch.no_grad():
+                loss = statistics.mean(loss_of(ids).item() for ids in rows[:held].chunk(4))
+            yield step, loss
+            model.train()
+        if step < steps:
+            loss_of(rows[batches[step]]).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+
+
+def curve(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> list[tuple[int, float]]:
+    return [*losses(name, source, rows, steps, scratch)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.convergence", description=__doc__)
+    parser.add_argument("steps", type=int)
+    parser.add_argument("--scratch", action="store_true", help="start from random weights")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="its name, or a copy's folder")
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/compact-loss.png"))
+    options = parser.parse_args()
+    rows, names = rows_of(options.model, options.scratch), (EXACT, COMPACT, PURE, EXACT + AGAIN)
+    print(f"{rows.numel()} tokens", flush=True)
+    run = partial(curve, source=options.model, rows=rows, steps=options.steps, scratch=options.scratch)
+    with multiprocessing.get_context("spawn").Pool(len(names) if torch.cuda.is_available() else 1) as pool:
+        curves = dict(zip(names, pool.map(run, names), strict=True))
+    axes, exact = (figure := Figure((6, 3.5), layout="constrained")).subplots(), curves[EXACT][-1][1]
+    for (name, points), style in zip(curves.items(), ("-", "--", ":", "-."), strict=True):
+        axes.plot(*zip(*points[options.scratch :], strict=True), style, label=name)  # random weights are off the scale
+        print(f"{name}: from {points[0][1]:.4f} to {points[-1][1]:.4f}, {points[-1][1] - exact:+.4f} from {EXACT}")
+    print(f"The target for {COMPACT} is within {MOST_GAP}")
+    axes.set(xlabel="Step", ylabel="Held-out loss", title="SmolLM2-135M" + " from scratch" * options.scratch)
+    axes.legend()
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(options.output, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
