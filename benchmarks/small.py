@@ -40,7 +40,7 @@ def measure(name: str) -> dict[str, Any]:
     runs = [partial(step, batch) for batch, _ in step.batches]
     liger_dist.apply(step.model, graphs=False)
     torch.cuda.empty_cache()
-    for run in runs if words == TWO_ROWS else runs[:3]:
+    for run in runs if TWO_ROWS in words else runs[:3]:
         run()
     eager_bytes = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
