@@ -32,7 +32,7 @@ def auto_wrap_policy(model: nn.Module) -> Callable[..., bool]:
     from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
     apply_once(model)
-    units, shared = _units(model), _shared(model)
+    units, shared = units_of(model), _shared(model)
     rest = set(model.parameters()) - {parameter for unit in units for parameter in unit.parameters()}
     apart = [leaf for unit in units for leaf in _minority(unit, set(unit.parameters()), shared)]
     # A tower's leaves are units only where FSDP1 leaves no other way: a rank with no images never calls them.
@@ -58,7 +58,7 @@ def shard(model: nn.Module, **fully_shard_options: Any) -> nn.Module:
         on_gpu = "nccl" in dist.get_backend() or any(parameter.is_cuda for parameter in model.parameters())
         on_gpu = torch.cuda.is_available() and (on_gpu or dist.get_backend() != "gloo")
         fully_shard_options["mesh"] = init_device_mesh("cuda" if on_gpu else "cpu", (dist.get_world_size(),))
-    for unit in (*_units(model), model):
+    for unit in (*units_of(model), model):
         fully_shard(unit, **fully_shard_options)
     if users := [
         (it, name) for it in _optional_modules(model) for name, own in parameters(it).items() if own is not None
@@ -126,7 +126,7 @@ def install_with(config: Config | None) -> None:
     hook(nn.parallel.DistributedDataParallel, "__init__", lambda module, *_, **__: (module,))
 
 
-def _units(model: nn.Module) -> list[nn.Module]:
+def units_of(model: nn.Module) -> list[nn.Module]:
     """The layers, except those that share a parameter with another part: only a unit round both can hold that. And
     except a tower's, which a rank with no images would never gather, while the others waited for it."""
     everywhere, optional = _uses(model), set(_optional_modules(model))

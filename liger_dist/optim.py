@@ -11,11 +11,12 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from liger_dist.ops import _adamw
+from liger_dist.ops._adamw import FORMAT_KEY
 
 __all__ = ["CompactAdamW"]
 
-FORMAT_KEY, _FORMAT = "compact_format", 1
-SAVED = ("correction", "exp_avg_ratio", "exp_avg_sq")
+_FORMAT = 1
+_SAVED = ("correction", "exp_avg_ratio", "exp_avg_sq")
 _HELD = ("correction", "ratio", "square", "grid")
 _Group = dict[str, Any]
 
@@ -77,9 +78,7 @@ class CompactAdamW(torch.optim.Optimizer):
         launches = defaultdict(list)
         for weight in weights:
             if not (state := self.state[weight]):
-                state.update(
-                    exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight), step=torch.zeros(())
-                )
+                state.update(empty_state(self, weight))
             state["step"] = state["step"].to(weight.device)
             tensors = weight, _gradient(weight), state["exp_avg"], state["exp_avg_sq"], state["step"]
             launches[weight.device].append([*map(_local, tensors)])
@@ -95,7 +94,7 @@ class CompactAdamW(torch.optim.Optimizer):
         for key, weight in self._weights_by_key(saved).items():
             if "grid" in (state := saved["state"].get(key, ())):
                 values = (_sharded_like(weight, it) for it in _adamw.unpack(_compact(state)))
-                saved["state"][key] = dict(zip(SAVED, values, strict=True), step=torch.tensor(float(state["step"])))
+                saved["state"][key] = dict(zip(_SAVED, values, strict=True), step=torch.tensor(float(state["step"])))
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -122,7 +121,7 @@ class CompactAdamW(torch.optim.Optimizer):
         # torch would cast all of it to the weights' type on their device, which takes twice the state's memory.
         super().load_state_dict(state_dict | {"state": states})
         for weight, state in compact.items():
-            correction, ratio, square = (_local(state[name]) for name in SAVED)
+            correction, ratio, square = (_local(state[name]) for name in _SAVED)
             packed = _adamw.pack(correction, ratio, square, _local(weight))
             self.state[weight] = dict(zip(_HELD, packed, strict=True), step=int(state["step"]))
 
@@ -132,6 +131,16 @@ class CompactAdamW(torch.optim.Optimizer):
         if [*map(len, keys)] != [*map(len, weights)]:
             return {}
         return {key: it for pair in zip(keys, weights, strict=True) for key, it in zip(*pair, strict=True)}
+
+
+def empty_state(optimizer: torch.optim.Optimizer, weight: Tensor) -> dict[str, Tensor]:
+    """The entry in `state_dict` of `CompactAdamW`, or of torch's AdamW, that stands for a weight with no step yet."""
+    weight = weight.detach()
+    if isinstance(optimizer, CompactAdamW) and weight.dtype == torch.bfloat16:
+        moments = {name: _sharded_like(weight, torch.zeros_like(_local(weight), device="cpu")) for name in _SAVED}
+    else:
+        moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+    return moments | {"step": torch.zeros(())}
 
 
 def _settings(group: _Group) -> tuple[float, ...]:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from liger_dist.commands.engines import EngineName
 from liger_dist.config import parse_bytes
 
 
@@ -13,7 +14,7 @@ def plan(
     gpus: Annotated[int, typer.Option(help="Ranks that share the model.", min=1)] = 1,
     gpu_memory: Annotated[str, typer.Option(help="Of each GPU, with its unit.")] = "80GiB",
     engine: Annotated[
-        Literal["none", "zero2", "zero3", "fsdp1", "fsdp2"] | None,
+        EngineName | None,
         typer.Option(help="How the model is sharded.", show_default="none on one GPU, zero3 on more"),
     ] = None,
     config: Annotated[str | None, typer.Option(help="A DeepSpeed JSON, in place of --engine.")] = None,
@@ -28,7 +29,7 @@ def plan(
     lora: Annotated[bool, typer.Option("--lora", help="Train adapters on experts and linear layers.")] = False,
     lora_rank: Annotated[int | None, typer.Option(help="The adapters' rank.", min=1, show_default="16")] = None,
     optimizer: Annotated[
-        Literal["adamw", "adamw-8bit", "adafactor", "muon"] | None,
+        Literal["adamw", "adamw-bf16", "adamw-8bit", "adafactor", "muon"] | None,
         typer.Option(help="The optimizer of your script.", show_default="that of --config, or adamw"),
     ] = None,
     compact_optimizer: Annotated[

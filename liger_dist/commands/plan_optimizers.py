@@ -18,6 +18,8 @@ def optimizer_for(name: str | None, engine: Engine, model: nn.Module) -> Optimiz
         raise ValueError(
             "Muon needs matrices, which this engine flattens; use --engine fsdp2, or name it in a --config"
         )
+    if name == "adamw-bf16" and isinstance(engine, Zero):
+        raise ValueError("DeepSpeed keeps AdamW's state in fp32; leave out --optimizer, or choose another --engine")
     if name is None and isinstance(engine, Zero):
         return _of_file(engine.config, model)
     kinds = {"compact": COMPACT, "adamw-8bit": eight_bit(size), "adafactor": adafactor(size, flat)}

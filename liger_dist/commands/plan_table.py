@@ -9,18 +9,25 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from liger_dist._internals.modules import clone_with
 from liger_dist.commands import adapters, quantised
+from liger_dist.commands.engines import REDUCE_BUCKET, is_zero, runs_plain
 from liger_dist.commands.models import saved_class
 from liger_dist.commands.plan_optimizers import optimizer_for
 from liger_dist.commands.stored import whole_config
 from liger_dist.config import LEVELS, Config, entry_for
 from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
 from liger_dist.engines.engine import Engine, Footprint, Fsdp, Parameters, Zero
+from liger_dist.engines.live import weights_of
+from liger_dist.fuse.apply import apply
 from liger_dist.fuse.estimate import four_bit_settings, planned_outline
 from liger_dist.integrations.compact import settings_in
-from liger_dist.memory.cost import BatchShape
+from liger_dist.memory.cost import BatchShape, Precision
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
-from liger_dist.planner.estimate import Estimate, Moment, StackCall
+from liger_dist.planner.estimate import Estimate, Moment, Outline, StackCall
+from liger_dist.planner.foreign import ModuleReader
+from liger_dist.planner.outline import outline_of
+from liger_dist.probe.stacks import stacks_of
 from liger_dist.report import Declined, explain
 
 if TYPE_CHECKING:
@@ -54,12 +61,12 @@ class PlannedJob:
         sequence: int | None = None,
     ) -> "PlannedJob":
         chosen = name or ("none" if gpus == 1 else "zero3")
-        if path is None and not chosen.startswith("zero"):
+        if path is None and not is_zero(chosen):
             if (sequence or 1) > 1:
                 raise ValueError(f"--sequence-parallel is planned for DeepSpeed, not for {chosen}; use --engine zero3")
             engine = Engine() if chosen == "none" else Fsdp(int(chosen[-1]), 2, 4, ranks=gpus)
             return cls(chosen, engine, rows or 1, accumulate)
-        zero = {"stage": chosen[-1], "overlap_comm": True}
+        zero = {"stage": chosen[-1], "reduce_bucket_size": REDUCE_BUCKET}
         file = DeepSpeedJson(path or {"bf16": {"enabled": True}, "zero_optimization": zero})
         if name not in (None, found := f"zero{int(file.zero.stage)}"):
             raise ValueError(f"--engine is {name}, but {path} asks for ZeRO stage {found[-1]}; drop --engine")
@@ -81,6 +88,12 @@ class PlannedJob:
             raise ValueError(explain("the compact optimizer would have no effect", reason, reason.remedy))
         return replace(self, optimizer="compact")
 
+    def has_fp32_weights(self, lora: bool) -> bool:
+        """Whether the model is loaded so. Without DeepSpeed, trained weights are their own master copies."""
+        if lora or isinstance(self.engine, Zero) or self.optimizer in ("compact", "adamw-bf16"):
+            return False
+        return isinstance(self.engine, Fsdp) or self.optimizer in (None, "adamw")
+
     def against_compact(self, lora: bool) -> Declined | None:
         if self.optimizer not in (None, "adamw"):
             return Declined(f"the optimizer is {self.optimizer}", "leave out one of the two")
@@ -94,14 +107,14 @@ class PlannedJob:
 
 
 def meta_model(name: str, lora_rank: int, job: PlannedJob) -> nn.Module:
-    """Build the model on the meta device. Under FSDP the trained weights are their own fp32 master copies."""
+    """Build the model on the meta device."""
     config = whole_config(name)
     if four_bit_settings(config) and not lora_rank:
         raise ValueError(f"{name} has 4-bit weights, which cannot be trained; add --lora")
     _split_heads(name, config.get_text_config(), job)
-    kind, in_fp32 = saved_class(name, config), isinstance(job.engine, Fsdp) and job.optimizer != "compact"
+    kind, in_fp32 = saved_class(name, config), job.has_fp32_weights(bool(lora_rank))
     with torch.device("meta"):
-        model = kind.from_config(config, dtype=torch.float32 if in_fp32 and not lora_rank else job.dtype)
+        model = kind.from_config(config, dtype=torch.float32 if in_fp32 else job.dtype)
         if not lora_rank:
             return model
         try:
@@ -109,7 +122,20 @@ def meta_model(name: str, lora_rank: int, job: PlannedJob) -> nn.Module:
         except ImportError:
             raise ValueError('--lora needs peft; pip install "liger-dist[lora]"') from None
         lora = LoraConfig(r=lora_rank, **adapters.targets_for(model, (), dropout=0))
-        return adapters.attach(model, lora, in_fp32=not isinstance(job.engine, Zero))
+        return adapters.attach(model, lora, in_fp32=not isinstance(job.engine, Zero) and job.optimizer != "adamw-bf16")
+
+
+def _outline(model: nn.Module, config: Config, job: PlannedJob, lora: bool) -> Outline:
+    if type(job.engine) is not Engine or not job.has_fp32_weights(lora):
+        # FSDP casts weights as it gathers them, and autocast does so with adapters.
+        return planned_outline(model, config, job.dtype, mixed=not isinstance(job.engine, Zero))
+    # Under autocast the hidden states between the layers stay in fp32, and each GEMM takes a copy of its weight.
+    copy = clone_with(model, {}, training=True)
+    apply(copy, config, activations="keep", strict=False)
+    if not (stacks := stacks_of(copy)):
+        raise ValueError(f"no layers were found in {type(model).__name__}, so there is nothing to plan")
+    precision = Precision(torch.float32, job.dtype, cuda=True, kernels=True)
+    return outline_of(copy, stacks.values(), ModuleReader(weights_of(copy), precision))
 
 
 def _split_heads(name: str, config: "PreTrainedConfig", job: PlannedJob) -> None:
@@ -153,10 +179,15 @@ class _Priced:
         self.model = meta_model(name, lora_rank, job)
         self._optimizer = optimizer_for(job.optimizer, job.engine, self.model)
         self._running = replace(config, attention=False, mlp_tile_tokens=2**40) if job.tensor > 1 else config
-        self.outline = planned_outline(self.model, config, job.dtype, mixed=isinstance(job.engine, Fsdp))
+        self.outline = _outline(self.model, config, job, self._lora)
 
     def held(self, job: PlannedJob) -> Footprint:
-        return replace(job.engine, optimizer=self._optimizer).footprint(self.outline.parameters)
+        engine, parameters = replace(job.engine, optimizer=self._optimizer), self.outline.parameters
+        if runs_plain(job.name, engine.ranks, self._lora):
+            engine = Engine(optimizer=self._optimizer)
+        elif isinstance(engine, Fsdp) and engine.version == 1 and self._lora:
+            return engine.footprint_with_whole_adapters(parameters)
+        return engine.footprint(parameters)
 
     def estimate(self, job: PlannedJob, length: int) -> Estimate:
         documents = self._running.attention and bool(self._running.unpad or not self._padded)

@@ -181,3 +181,16 @@ class Fsdp(Engine):
             host = found.weights + found.optimizer + int(found.growth * parameters.trained)
             found = replace(found, weights=0, optimizer=0, growth=0, step=0, host=host)
         return replace(found, growth=max(size, reduce_size)) if self.no_sync else found
+
+    def footprint_with_whole_adapters(self, parameters: Parameters) -> Footprint:
+        """Only the frozen weights are sharded. The gradients of the others are reduced in one flat copy."""
+        frozen = self.footprint(replace(parameters, trained=0, layer_trained=0, root_trained=0))
+        whole = Engine(optimizer=self.optimizer).footprint(replace(parameters, frozen_bytes=0))
+        return replace(
+            whole,
+            weights=whole.weights + frozen.weights,
+            step=max(whole.step, whole.weights),
+            buffers=frozen.buffers,
+            gathered_first=frozen.gathered_first,
+            layer_buffers=frozen.layer_buffers,
+        )

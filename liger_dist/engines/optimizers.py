@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from liger_dist.engines.engine import COMPACT, Optimizer
+from liger_dist.ops._adamw import FORMAT_KEY
 
 
 def eight_bit(size: int) -> Optimizer:
@@ -57,7 +58,7 @@ def _one(optimizer: torch.optim.Optimizer, weights: list[Tensor], device: torch.
 def _expected(optimizer: torch.optim.Optimizer, largest: Tensor | None, device: torch.device) -> Optimizer:
     options, name = optimizer.defaults, type(optimizer).__name__.lower()
     size = 2 if largest is None else largest.element_size()
-    if "compact_format" in options:
+    if FORMAT_KEY in options:
         return COMPACT if size == 2 else Optimizer()
     if "adam" in name and ("8bit" in name or getattr(getattr(optimizer, "args", None), "optim_bits", None) == 8):
         return eight_bit(size)

@@ -20,7 +20,7 @@ from liger_dist.head.lazy_logits import SkippedLogits
 from liger_dist.integrations import compact
 from liger_dist.integrations.trl import has_trl_head
 from liger_dist.integrations.walks import remembered_count, without_needless_train
-from liger_dist.patches.patch import patches_in
+from liger_dist.patches.patch import Patch, patches_in
 
 ENTRY_APPLIED = "_liger_dist_entry_applied"  # a mark on the model, which the next engine takes off
 
@@ -32,20 +32,24 @@ def install() -> None:
 
 
 def _hook(module: ModuleType) -> None:
-    for replacement in (training_step, prediction_step, compute_loss, floating_point_ops):
+    for replacement in (prediction_step, compute_loss, floating_point_ops):
         name = replacement.__name__
         setattr(module.Trainer, name, _where_fused(getattr(module.Trainer, name), replacement))
     module.Trainer.train = _entry_first(module.Trainer.train)
-    # The first comes between the engine's wrapping and a checkpoint's loading. A subclass may replace it.
-    for name in ("create_scheduler", "training_step"):
-        setattr(module.Trainer, name, _compact_first(getattr(module.Trainer, name)))
+    # This comes between the engine's wrapping and a checkpoint's loading. A subclass may replace it, so steps look too.
+    module.Trainer.create_scheduler = _compact_first(module.Trainer.create_scheduler)
+    module.Trainer.training_step = _where_fused(module.Trainer.training_step, training_step, first=_make_compact)
+
+
+def _make_compact(trainer: Any) -> None:
+    if fusion := compact_fusion(trainer.model):
+        compact.for_trainer(trainer, fusion)
 
 
 def _compact_first(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if fusion := compact_fusion(trainer.model):
-            compact.for_trainer(trainer, fusion)
+        _make_compact(trainer)
         return original(trainer, *args, **kwargs)
 
     return method
@@ -66,7 +70,10 @@ def _entry_first(original: Callable[..., Any]) -> Callable[..., Any]:
     return train
 
 
-def _where_fused(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+def _where_fused(
+    original: Callable[..., Any], replacement: Callable[..., Any], first: Callable[[Any], None] | None = None
+) -> Callable[..., Any]:
+    """`replacement` runs for a model whose loss is fused, and `first` before it for one with any patch at all."""
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -74,7 +81,11 @@ def _where_fused(original: Callable[..., Any], replacement: Callable[..., Any]) 
         run = functools.partial(original, trainer, *args, **kwargs)
         given = signature.bind(trainer, *args, **kwargs).arguments
         model = given.get("model", trainer.model)
-        patch = next(patches_in(model, FusedLoss), None) if isinstance(model, nn.Module) else None
+        if not isinstance(model, nn.Module) or next(patches_in(model, Patch), None) is None:
+            return run()
+        if first:
+            first(trainer)
+        patch = next(patches_in(model, FusedLoss), None)
         return run() if patch is None else replacement(trainer, patch, given, run)
 
     return method

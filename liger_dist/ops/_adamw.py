@@ -18,6 +18,7 @@ from torch import Tensor
 from liger_dist.ops._dispatch import kernels, on_triton
 from liger_dist.ops._low_rank import row_keys
 
+FORMAT_KEY = "compact_format"  # in each parameter group of the optimizer
 GROUP = 32
 BYTES = 3 + 4 / GROUP  # of state for an element
 _CHUNK = 1 << 20  # elements that the PyTorch path takes at a time

@@ -66,7 +66,7 @@ class Export:
         return size
 
     def dtype_of(self, name: str) -> torch.dtype | None:
-        """The dtype in which to gather a weight, if it is known. FSDP2 hands over its master weights."""
+        """The dtype in which to gather a weight, if it is known. FSDP hands over its master weights."""
         return self._dtypes.get(name)
 
     def write_adapter(self, weights: Weights, path: Path) -> None:

@@ -14,14 +14,14 @@ from liger_dist.commands.train.job import Job
 
 def entries(engine: Engine) -> Weights:
     """The state dict, without the scales that a 4-bit weight adds to it."""
-    module = engine.module
+    module = engine.unwrapped
     own = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
     return {name: tensor for name, tensor in module.state_dict(keep_vars=True).items() if name in own}
 
 
 def adapter_entries(job: Job, engine: Engine) -> Weights:
     """All that PEFT may save, and little more."""
-    module = engine.module
+    module = engine.unwrapped
     ends = (module.get_input_embeddings(), module.get_output_embeddings()) if job.model.embeddings else ()
     held = {parameter for end in ends for parameter in end.parameters()}
     found = entries(engine).items()

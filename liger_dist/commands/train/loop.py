@@ -41,7 +41,7 @@ def run(job: Job, peers: Peers) -> int:
     with ExitStack() as stack:
         track = stack.enter_context(tracking(job, folder.path)) if peers.rank == 0 else None
         engine = build_engine(job, peers.device)
-        say(summary.describe(job, engine.module))
+        say(summary.describe(job, engine.unwrapped))
         export = checked_export(job, folder, engine, peers)
         objective = build_objective(job, engine)
         if start and not job.unmerged:

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.models import OptionInfo
 
+from liger_dist.commands.engines import EngineName, is_zero
+
 LOSSES_ON_PAIRS = ("dpo", "orpo", "simpo", "cpo")
 TRACKERS = ("wandb", "mlflow")
 
@@ -87,8 +89,12 @@ class Options:
     seed: Annotated[int, _option(_STEPS, "For the data's order, new weights and dropout.", min=0, max=2**32 - 1)] = 0
 
     engine: Annotated[
-        Literal["zero2", "zero3", "fsdp2"] | None,
-        _option(_MEMORY, "How to shard.", default="zero3; fsdp2 with --qlora, or with --lora on one rank"),
+        EngineName | None,
+        _option(
+            _MEMORY,
+            "How to shard.",
+            default="zero3; fsdp2 with --qlora; on one rank, fsdp2 with --lora and none with --compact-optimizer",
+        ),
     ] = None
     sequence_parallel: Annotated[int, _option(_MEMORY, "Ranks that share each sequence.", min=1)] = 1
     config: Annotated[str | None, _option(_MEMORY, "A DeepSpeed JSON. Flags that are given override it.")] = None
@@ -183,7 +189,10 @@ class Options:
             (self.temperature is not None and not distilling, "--temperature needs --teacher"),
             (self.temperature == 0, "--temperature must be above 0"),
             (self.hard_weight is not None and not distilling, "--hard-weight needs --teacher"),
-            (self.config and self.engine == "fsdp2", "--config is a DeepSpeed file; leave it out with --engine fsdp2"),
+            (
+                self.config and self.engine and not is_zero(self.engine),
+                f"--config is a DeepSpeed file; leave it out with --engine {self.engine}",
+            ),
             (self.memory_budget and self.activations not in (None, "fit"), "--memory-budget needs --activations fit"),
             (
                 self.fuse is False and (self.activations or self.memory_budget),

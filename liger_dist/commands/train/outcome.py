@@ -89,14 +89,15 @@ def _less_memory(job: Job) -> str:
         ways.append(f"--activations {LEVELS[LEVELS.index(level) + 1]}")
     if recipe.micro_batch_size > 1:
         ways.append(f"--micro-batch-size {recipe.micro_batch_size // 2}")
-    if recipe.engine not in ("zero3", "fsdp2") and recipe.ranks > 1 and not options.qlora:
+    if recipe.engine not in ("zero3", "fsdp1", "fsdp2") and recipe.ranks > 1 and not options.qlora:
         ways.append("ZeRO stage 3 in --config" if options.config else "--engine zero3")
     ways.append("a shorter --seq-len")
     if not options.adapted:
         ways.append("--lora")
     elif not (options.qlora or options.random_init or recipe.engine == "zero3"):
         ways.append("--qlora")
-    return ", or ".join([*ways, "a smaller --lora-rank" if options.qlora and not job.model.adapter else "more ranks"])
+    more = "more ranks" + " with --engine fsdp2" * (recipe.engine == "none")
+    return ", or ".join([*ways, "a smaller --lora-rank" if options.qlora and not job.model.adapter else more])
 
 
 def report(job: Job, folder: Folder, failures: dict[int, int]) -> int:

@@ -71,9 +71,7 @@ def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, "PreTrainedT
     inputs = Inputs(options, origin)
     model, teacher = inputs.model, inputs.teacher
     options = saved_adapter.resolved(options) if model.adapter else options
-    # Under FSDP2 one rank alone dequantises, and weights that are stored in 4 bits can stay so.
-    usual = "fsdp2" if _check_quantisation(options, model) else None
-    recipe = recipes.resolve(options, file, engine or usual)
+    recipe = recipes.resolve(options, file, engine, quantised=_check_quantisation(options, model))
     # Its faults shouldn't wait for the data.
     recipes.deepspeed_config(options, file, recipe, options.steps or 1_000_000)
     if options.adapted:

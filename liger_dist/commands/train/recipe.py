@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from liger_dist.commands.engines import REDUCE_BUCKET, is_zero
 from liger_dist.commands.train import schedule
 from liger_dist.commands.train.job import TrainingRecipe
 from liger_dist.commands.train.options import Options
@@ -66,8 +67,10 @@ def _depth(value: object) -> int:
     return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
 
 
-def resolve(options: Options, file: DeepSpeedJson, engine: str | None = None) -> TrainingRecipe:
-    """`engine` is that of the run which is resumed, or the model's. It goes before the default for the ranks."""
+def resolve(
+    options: Options, file: DeepSpeedJson, resumed: str | None = None, quantised: bool = False
+) -> TrainingRecipe:
+    """`resumed` is the engine of the run that goes on, and `quantised` says that the weights are stored so."""
 
     def number(flag: float | None, key: str, default: float) -> float:
         written = file.number(key, float, default)
@@ -90,8 +93,8 @@ def resolve(options: Options, file: DeepSpeedJson, engine: str | None = None) ->
             f"of {micro} make {product}; remove one of the three"
         )
     batch = options.batch_size or whole or (product if micro or forwards else 8)
-    return TrainingRecipe(
-        engine=_engine(options, file, ranks, engine),
+    recipe = TrainingRecipe(
+        engine=_engine(options, file, ranks, resumed, quantised),
         ranks=ranks,
         precision=options.precision or _precision(file),
         batch_size=batch,
@@ -103,19 +106,25 @@ def resolve(options: Options, file: DeepSpeedJson, engine: str | None = None) ->
         groups=groups,
         micro_batch_given=bool(options.micro_batch_size or micro),
     )
+    if recipe.compact:
+        _check_compact(options, recipe)
+    return recipe
 
 
-def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: TrainingRecipe, steps: int) -> JsonObject | None:
-    """The file with the recipe written into it, and no "auto" left."""
-    if recipe.compact and (recipe.precision != "bf16" or not recipe.fusion.get("enabled", True)):
+def _check_compact(options: Options, recipe: TrainingRecipe) -> None:
+    if recipe.precision != "bf16" or not recipe.fusion.get("enabled", True):
         raise ValueError(
             "the compact optimizer needs --precision bf16 and a fused model; change those, or leave it out"
         )
-    if recipe.compact and options.adapted:
+    if options.adapted:
         raise ValueError(
             "the compact optimizer is for training all weights, and adapters have little state; leave it out"
         )
-    if recipe.engine == "fsdp2":
+
+
+def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: TrainingRecipe, steps: int) -> JsonObject | None:
+    """The file with the recipe written into it, and no "auto" left. None under another engine."""
+    if not is_zero(recipe.engine):
         return None
     if recipe.precision == "fp16" and not torch.cuda.is_available():
         raise ValueError("DeepSpeed's fp16 needs a GPU; give --precision fp32 or bf16")
@@ -134,8 +143,9 @@ def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: TrainingReci
     zero = _section(options, config, "zero_optimization")
     zero["stage"] = int(recipe.engine.removeprefix("zero"))
     zero.pop("compute_grad_norm", None)  # the norm is how a broken gradient is noticed
-    # DeepSpeed's default is ten times this: a standing buffer of 1 GB in bf16, whatever the model's size.
-    zero.setdefault("reduce_bucket_size", 50_000_000)
+    zero.setdefault("reduce_bucket_size", REDUCE_BUCKET)
+    if recipe.engine == "zero0" and not recipe.max_grad_norm:  # there, DeepSpeed takes the norm only to clip by it
+        config["gradient_clipping"] = torch.finfo(torch.float32).max
     for precision in ("bf16", "fp16"):
         _section(options, config, precision)["enabled"] = recipe.precision == precision
     if "optimizer" in config:
@@ -162,18 +172,24 @@ def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: TrainingReci
     return config
 
 
-def _engine(options: Options, file: DeepSpeedJson, ranks: int, resumed: str | None) -> str:
+def _engine(options: Options, file: DeepSpeedJson, ranks: int, resumed: str | None, quantised: bool) -> str:
     named = file.get("zero_optimization.stage") is not None or isinstance(file.get("zero_optimization"), bool)
     stage = int(file.zero.stage) if named else None
-    if stage not in (None, 1, 2, 3):
-        raise ValueError(f'{options.config}: "zero_optimization.stage" must be 1, 2 or 3, not {stage!r}')
     if stage is not None and options.engine not in (None, f"zero{stage}"):
         raise ValueError(f"--engine {options.engine}, but {options.config} has ZeRO stage {stage}; leave out --engine")
     if options.config:
-        usual = resumed if resumed and resumed != "fsdp2" else "zero2" if options.qlora else "zero3"
-    else:
-        usual = resumed or ("fsdp2" if options.qlora or (options.lora and ranks == 1) else "zero3")
-    engine = options.engine or (f"zero{stage}" if stage else usual)
+        usual = resumed if resumed and is_zero(resumed) else "zero2" if options.qlora else "zero3"
+    elif resumed:
+        usual = resumed
+    elif options.compact_optimizer and ranks == 1:  # any engine would hold gathered weights and gradients once more
+        usual = "none"
+    else:  # Under FSDP2 one rank alone dequantises, and weights that are stored in 4 bits can stay so.
+        usual = "fsdp2" if quantised or options.qlora or (options.lora and ranks == 1) else "zero3"
+    engine = options.engine or (usual if stage is None else f"zero{stage}")
+    if engine == "none" and ranks > 1:
+        cause = "--engine none runs" if options.engine else f"{options.output} has --engine none, which runs"
+        other = ", or choose zero2, zero3, fsdp1 or fsdp2" * (resumed != "none")
+        raise ValueError(f"{cause} as one process, not {ranks}; give --nproc-per-node 1 on one node{other}")
     if options.qlora and engine == "zero3":
         raise ValueError("ZeRO-3 cannot shard the 4-bit weights of --qlora; use --engine fsdp2, or ZeRO stage 2")
     return engine

@@ -6,6 +6,7 @@ from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
+from liger_dist.commands.engines import is_zero
 from liger_dist.commands.train.folder import Folder
 from liger_dist.commands.train.job import Job, Origin
 from liger_dist.commands.train.options import Options
@@ -49,10 +50,10 @@ def resumed(job: Job, folder: Folder) -> Job:
             f"{folder.path} finished without a checkpoint (see --save-every), so it cannot go on; "
             f"start a run with --model {folder.final} and another --output"
         )
-    if start and job.recipe.engine != "fsdp2" and record.ranks != job.recipe.ranks:
+    if start and is_zero(job.recipe.engine) and record.ranks != job.recipe.ranks:
         raise ValueError(
             f"{folder.checkpoint(start)} was saved by {record.ranks} ranks, and DeepSpeed cannot resume it "
-            f"on {job.recipe.ranks}; use {record.ranks} again (--engine fsdp2 runs resume on any number)"
+            f"on {job.recipe.ranks}; use {record.ranks} again (FSDP runs resume on any number)"
         )
     return replace(job, start=start, finished=finished)
 

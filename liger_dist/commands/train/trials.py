@@ -74,8 +74,9 @@ def _batch(job: Job, peers: Peers, as_documents: bool, lengths: tuple[tuple[int,
 @contextmanager
 def _without_trace(engine: Engine) -> Iterator[None]:
     """A model may keep statistics in its buffers. Each step seeds the random numbers anew."""
-    state = engine.module.state_dict(keep_vars=True)
-    before = [(buffer, buffer.clone()) for name, buffer in engine.module.named_buffers() if name in state]
+    module = engine.unwrapped
+    state = module.state_dict(keep_vars=True)
+    before = [(buffer, buffer.clone()) for name, buffer in module.named_buffers() if name in state]
     with torch.no_grad(), engine.computing():
         yield
         for buffer, values in before:

@@ -1,6 +1,6 @@
 """Fill a sharded model from rank 0's whole one, a tensor at a time, so that no other rank holds a copy on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,13 +8,31 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from liger_dist.commands import quantised
+from liger_dist.commands.train import models, pretrained
+from liger_dist.commands.train.job import Job
+
+
+def load(
+    job: Job, dtype: torch.dtype, teacher: bool, finish: Callable[..., nn.Module], device: torch.device
+) -> tuple[nn.Module, nn.Module | None]:
+    """The model to shard. If its weights are on `meta`, rank 0 also gets the whole one, to fill it from."""
+    stored = job.stored(teacher)
+    settings = quantised.settings_of(pretrained.stored_config(stored))
+    if job.recipe.ranks == 1 or models.in_four_bits(job, teacher):
+        return finish(models.load(job, dtype, teacher, device)).to(device), None
+    if teacher and settings and quantised.obstacle(settings):  # its modules are not those that its config builds
+        return finish(models.load(job, dtype, teacher)), None
+    whole = finish(models.load(job, dtype, teacher)) if dist.get_rank() == 0 else None
+    return _conform(finish(models.outline(job.origin, pretrained.config_of(stored), dtype)), whole), whole
+
 
 def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_parameters(remove_duplicate=False)
     yield from model.named_buffers(remove_duplicate=False)
 
 
-def conform(outline: nn.Module, whole: nn.Module | None) -> nn.Module:
+def _conform(outline: nn.Module, whole: nn.Module | None) -> nn.Module:
     """Give the outline the types and the ties of the loaded model: `from_pretrained` sets those by what is stored."""
     layout: list[Any] = [None]
     if whole is not None:
@@ -35,11 +53,10 @@ def conform(outline: nn.Module, whole: nn.Module | None) -> nn.Module:
     return outline
 
 
-@torch.no_grad()
-def fill(sharded: nn.Module, whole: nn.Module | None, device: torch.device) -> None:
-    sharded.to_empty(device=device)
+def values(model: nn.Module, whole: nn.Module | None, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor of `model` with its value in rank 0's `whole`. That of a DTensor is sharded like it."""
     sources = {} if whole is None else dict(_tensors(whole))
-    for name, tensor in (*sharded.named_parameters(), *sharded.named_buffers()):
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if whole is None:
             value = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         else:
@@ -48,4 +65,4 @@ def fill(sharded: nn.Module, whole: nn.Module | None, device: torch.device) -> N
             value = distribute_tensor(value, tensor.device_mesh, tensor.placements)
         else:
             dist.broadcast(value, 0)
-        tensor.copy_(value)
+        yield tensor, value

@@ -41,6 +41,10 @@ class Zero:
         self.model = initialize(model=self.module, config=copy.deepcopy(self._config), mpu=sequence_groups, **given)[0]
         self._advance(job.lead)
 
+    @property
+    def unwrapped(self) -> PreTrainedModel:
+        return self.module
+
     def _advance(self, steps: int) -> None:
         if self.model.lr_scheduler is not None:
             schedule.advance(self.model.lr_scheduler, steps)
