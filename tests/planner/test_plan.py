@@ -330,7 +330,7 @@ def entry(result):
 
 
 def test_plan_prints_the_shared_arithmetic_and_an_entry_to_paste(llama_8b):
-    result, rows = plan(llama_8b, "--seq-len 2048 --micro-batch-size 4 --gpu-memory 79GiB")
+    result, rows = plan(llama_8b, "--seq-len 2048 --micro-batch-size 4 --gpu-memory 79GiB --optimizer adamw-bf16")
     assert result.exit_code == 0 and entry(result) == {"activations": "lean"}
     assert rows["peak"][1] == f"{predicted_peak(hollow(LLAMA_8B), 4, 2048, 'lean') / GIB:.2f}"
     assert rows["weights"][0] == f"{8_030_261_248 * 2 / GIB:.2f}" and rows["fits"][:2] == ["no", "yes"]
@@ -348,6 +348,18 @@ def test_plan_shards_as_each_engine_does_and_its_longest_sequence_is_the_limit(l
     most = int(rows["longest sequence"][-1])
     results = [plan(llama_8b, f"--seq-len {n} --gpus 8 --engine {engine}")[0] for n in (most, most + 1)]
     assert [each.exit_code for each in results] == [0, 1] and "too much" in results[1].stdout
+
+
+def test_plan_prices_what_train_holds_without_an_engine_and_under_fsdp1(llama_8b):
+    def of(flags, part):
+        return float(plan(llama_8b, f"--seq-len 4096 --gpu-memory 400GiB {flags}")[1][part][0]) * GIB
+
+    assert [of("", part) / 8_030_261_248 for part in ("weights", "optimizer")] == pytest.approx([4, 8], abs=0.01)
+    longer = "--seq-len 65536"  # autocast leaves the hidden states in fp32
+    assert of(longer, "activations") > of(f"{longer} --engine fsdp2", "activations")
+    assert of("--lora --engine fsdp2", "peak") == of("--lora --engine none", "peak")
+    assert of("--lora --engine fsdp1 --gpus 8", "optimizer") == of("--lora", "optimizer")
+    assert of("--lora --engine fsdp1 --gpus 8", "weights") == pytest.approx(2 * 8.03e9 / 8 + 4 * 41.9e6, rel=0.01)
 
 
 def planned(folder, tmp_path, flags="--gpus 8", zero=None, **config):
@@ -438,6 +450,7 @@ def test_plan_builds_the_class_that_was_saved_and_the_adapters_that_train_would(
     [
         ("--gpu-memory 80", "--gpu-memory: '80' is not a size"),
         ("--engine none --gpus 2", "runs on one GPU"),
+        ("--engine zero2 --optimizer adamw-bf16", "state in fp32"),
         ("--lora-rank 4", "without --lora"),
         ("--config absent.json", "does not exist"),
     ],

@@ -126,6 +126,11 @@ def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: TrainingReci
     """The file with the recipe written into it, and no "auto" left. None under another engine."""
     if not is_zero(recipe.engine):
         return None
+    if recipe.engine == "zero0" and recipe.precision == "fp16":
+        raise ValueError(
+            f"{options.config}: at ZeRO stage 0, DeepSpeed unscales fp16 gradients wrongly in each step that raises "
+            "the loss scale; use stage 1, or --precision bf16"
+        )
     if recipe.precision == "fp16" and not torch.cuda.is_available():
         raise ValueError("DeepSpeed's fp16 needs a GPU; give --precision fp32 or bf16")
     config = _without_auto(file.values)

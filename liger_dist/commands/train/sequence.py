@@ -1,4 +1,4 @@
-"""`--sequence-parallel`: DeepSpeed's Ulysses, under ZeRO and FSDP2 alike. Unlike a ring, it keeps documents apart."""
+"""`--sequence-parallel`: DeepSpeed's Ulysses, under ZeRO and FSDP alike. Unlike a ring, it keeps documents apart."""
 
 import copy
 import json

@@ -11,6 +11,7 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from liger_dist.commands.train import saving
+from liger_dist.commands.train.engines.fsdp1 import Fsdp1
 
 
 @contextmanager
@@ -53,9 +54,21 @@ def other_card(_, flags):
     return mock.patch.object(torch.backends.cuda, "flash_sdp_enabled", lambda: False)
 
 
+def overflow(_, flags):
+    """In the first step, in what the last rank alone holds of FSDP1's gradient."""
+    pending = [torch.distributed.get_rank() == torch.distributed.get_world_size() - 1]
+
+    def step(engine, real=Fsdp1.step):
+        if pending and pending.pop():
+            next(it.grad for it in engine.model.parameters() if it.grad is not None).view(-1)[0] = torch.inf
+        return real(engine)
+
+    return mock.patch.object(Fsdp1, "step", step)
+
+
 def take(flags):
     """Takes their keys out of `flags`, and returns a function that starts them."""
-    kinds = (file_limit, disk, vanishes, unmergeable, always_noisy, other_card)
+    kinds = (file_limit, disk, vanishes, unmergeable, always_noisy, other_card, overflow)
     given = [(kind, value) for kind in kinds if (value := flags.pop(kind.__name__, None))]
 
     def start():

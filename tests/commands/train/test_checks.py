@@ -99,6 +99,10 @@ def test_the_command_line_imports_nothing_heavy():
         ({"lora_alpha": 4}, "--lora-alpha needs --lora or --qlora"),
         ({"lora": True, "lora_targets": "q_proj,v_prj"}, 'no layer "v_prj" to adapt; choose from down_proj,'),
         ({"qlora": True, "engine": "zero3"}, "ZeRO-3 cannot shard the 4-bit weights"),
+        ({"engine": "none", "nproc_per_node": 2}, "--engine none runs as one process, not 2"),
+        ({"engine": "fsdp1", "config": "a.json"}, "leave it out with --engine fsdp1"),
+        ({"engine": "none", "compact_optimizer": True}, "needs --precision bf16"),
+        ({"engine": "fsdp1", "compact_optimizer": True, "precision": "bf16", "lora": True}, "for training all weights"),
         ({"steps": 2, "epochs": 2}, "give one"),
         ({"eval_share": 1}, "--eval-share lies between 0 and 1"),
         ({"eval_share": 0.99}, "leaves none of 20 sequences"),
@@ -113,6 +117,11 @@ def test_the_command_line_imports_nothing_heavy():
 def test_bad_flags(base, options, complaint):
     with pytest.raises(ValueError, match=re.escape(complaint)):
         train(**base | options)
+
+
+def test_the_compact_optimizer_takes_no_engine_on_one_rank(job):
+    compact = {"compact_optimizer": True, "precision": "bf16"}
+    assert [job(**compact, nproc_per_node=ranks).recipe.engine for ranks in (1, 2)] == ["none", "zero3"]
 
 
 def test_more_ranks_than_gpus(base, monkeypatch):
@@ -188,6 +197,8 @@ def test_a_flag_beats_the_json_and_the_json_beats_the_default(job):
         ({"liger_dist": {"nrom": True}}, {}, 'did you mean "norm"'),
         ({"zero_optimization": {"stage": 2}}, {"engine": "zero3"}, "has ZeRO stage 2"),
         ({"zero_optimization": {"stage": 3, "ofload_param": {}}}, {}, "ofload_param"),
+        ({"zero_optimization": {"stage": 0}}, {"precision": "fp16"}, "use stage 1, or --precision bf16"),
+        ({"zero_optimization": {"stage": 4}}, {}, "stage"),
         ({"train_batch_size": "8"}, {}, '"train_batch_size" must be a positive int'),
         ({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}, {}, "make 4"),
         ({"tensor_parallel": {"autotp_size": 2}}, {}, 'does not support "tensor_parallel"'),

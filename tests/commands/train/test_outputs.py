@@ -16,7 +16,7 @@ from tests.commands.train.support import metrics
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "num_key_value_heads": 2}
 TRACKERS = [name for name in ("wandb", "mlflow") if find_spec(name)]
-SEEING = {"zero3": {}, "fsdp2": {"engine": "fsdp2"}, "lora": {"lora": True}}
+SEEING = {"zero3": {}, "fsdp2": {"engine": "fsdp2"}, "fsdp1": {"engine": "fsdp1"}, "lora": {"lora": True}}
 
 
 def save_with_vision(folder, tokenizer):

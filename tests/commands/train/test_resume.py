@@ -62,7 +62,7 @@ def runs(tmp_path_factory, model):
         },
         **{
             f"compact-{engine}-{len(stops)}": [compact | {"engine": engine, "steps": steps} for steps in stops]
-            for engine in ("zero2", "zero3", "fsdp2")
+            for engine in ("zero2", "zero3", "fsdp1", "fsdp2")
             for stops in ((3,), (2, 3))
         },
         "dpo": [new | {"engine": "fsdp2", "steps": 1, "loss": "dpo", "lora": True}],
@@ -114,7 +114,7 @@ def test_an_older_run_goes_on_as_its_release_would(runs, name):
     assert (record["format"], record["origin"]["format"]) == (3, int(name[0]))
 
 
-@pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp2"])
+@pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp1", "fsdp2"])
 def test_the_compact_optimizer_resumes_bit_for_bit(runs, engine):
     whole, parts = (runs[0] / f"compact-{engine}-{launches}" for launches in (1, 2))
     torch.testing.assert_close(stored(parts / "final"), stored(whole / "final"), rtol=0, atol=0)
@@ -134,14 +134,16 @@ def test_the_compact_optimizer_trains_weights_that_load_in_fp32(runs):
 
 
 def test_the_compact_optimizer_goes_on_with_another_number_of_ranks(runs, copy, tmp_path):
-    flags = copy("compact-fsdp2-2") | {"steps": 3}
-    shutil.rmtree(Path(flags["output"]) / "final")
-    shutil.rmtree(Path(flags["output"]) / "checkpoints/step-00000003")
-    support.run_jobs(tmp_path, [flags], ranks=1)
-    whole = stored(runs[0] / "compact-fsdp2-1/final")
-    ours, start = stored(Path(flags["output"]) / "final"), weights(flags["model"])
-    error = sum((ours[key].double() - it).square().sum() for key, it in whole.items())
-    assert error < 0.05**2 * sum((start[key].double() - it).square().sum() for key, it in whole.items())
+    jobs = {engine: copy(f"compact-{engine}-2") | {"steps": 3} for engine in ("fsdp1", "fsdp2")}
+    for flags in jobs.values():
+        shutil.rmtree(Path(flags["output"]) / "final")
+        shutil.rmtree(Path(flags["output"]) / "checkpoints/step-00000003")
+    support.run_jobs(tmp_path, list(jobs.values()), ranks=1)
+    for engine, flags in jobs.items():
+        whole = stored(runs[0] / f"compact-{engine}-1/final")
+        ours, start = stored(Path(flags["output"]) / "final"), weights(flags["model"])
+        error = sum((ours[key].double() - it).square().sum() for key, it in whole.items())
+        assert error < 0.05**2 * sum((start[key].double() - it).square().sum() for key, it in whole.items())
 
 
 @pytest.mark.parametrize(

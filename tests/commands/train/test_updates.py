@@ -4,12 +4,15 @@ import json
 import math
 import re
 import signal
+from collections import defaultdict
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from liger_dist.commands.train import models
@@ -23,6 +26,7 @@ from tests.compare import assert_close, error
 from tests.engines.support import ROOT
 
 SHARDED = ("zero3", "fsdp2")
+NATIVE = ("none", "fsdp1")  # which share most of their code with fsdp2
 PACKED = {"pack": True, "seq_len": 40}
 # Five rows on two ranks, two at a time: the ranks' token counts differ, and one has nothing for its second forward.
 CASES = {
@@ -61,19 +65,48 @@ CASES = {
     "fp8": {"model": "fp8", "engine": "fsdp2"},
     "experts-lora": {"model": "gpt_oss", "lora": True},
     "split-lora": {"engine": "fsdp2", "sequence_parallel": 2, "lora": True, "memory_budget": "4GiB"},
+    **{engine: {"engine": engine} for engine in NATIVE},
+    **{f"{engine}-lora": {"engine": engine, "lora": True} for engine in NATIVE},
+    **{f"{engine}-dpo": {"engine": engine, "loss": "dpo", "activations": "layer"} for engine in NATIVE},
+    **{f"{engine}-teacher": {"engine": engine, "teacher": "teacher"} for engine in NATIVE},
+    "fsdp1-new": {"engine": "fsdp1", "random_init": True, "fuse": False},
+    "fsdp1-experts": {"engine": "fsdp1", "model": "gpt_oss", "lora": True, "memory_budget": "4GiB"},
+    "fsdp1-from-an-adapter": {"engine": "fsdp1", "loss": "dpo", "model": "adapter"},
+    "fsdp1-split": {"engine": "fsdp1", "sequence_parallel": 2},
+    "fsdp1-alone": {"engine": "fsdp1", "alone": True},
+    "zero0": {"config": "stage0"},
+    "zero0-split": {"config": "stage0", "sequence_parallel": 2},
+    "zero1": {"config": "stage1"},
 }
 HALVES = {
     **{f"{engine}-{half}": {"engine": engine, "precision": half} for engine in SHARDED for half in ("bf16", "fp16")},
     **{f"{engine}-bf16-lora": {"engine": engine, "precision": "bf16", "lora": True} for engine in SHARDED},
     **{f"{engine}-bf16-teacher": {"engine": engine, "precision": "bf16", "teacher": "teacher"} for engine in SHARDED},
+    **{f"{engine}-{half}": {"engine": engine, "precision": half} for engine in NATIVE for half in ("bf16", "fp16")},
+    **{
+        f"{engine}-bf16-compact": {"engine": engine, "precision": "bf16", "compact_optimizer": True}
+        for engine in NATIVE
+    },
+    "none-bf16-teacher": {"engine": "none", "precision": "bf16", "teacher": "teacher"},
+    "fsdp1-bf16-lora": {"engine": "fsdp1", "precision": "bf16", "lora": True},
+    "fsdp1-bf16-alone": {"engine": "fsdp1", "precision": "bf16", "alone": True},
+    "zero0-bf16": {"config": "stage0", "precision": "bf16"},
 }
 RESUMED = ("zero2", "zero3-lora", "fsdp2-lora", "zero3-dpo", "zero3-bf16", "fsdp2-fp16", "dropout", "zero2-split")
-RESUMED += ("fsdp2-qlora", "zero2-qlora")
+RESUMED += ("fsdp2-qlora", "zero2-qlora", "none-fp16", "none-bf16-compact", "zero0-bf16")
+RESUMED += ("fsdp1-fp16", "fsdp1-bf16-compact", "fsdp1-qlora", "fsdp1-alone")
 OTHERS = {
     "dropout": {"engine": "fsdp2", "model": "dropout"},
     "always-noisy": {"engine": "fsdp2", "loss": "simpo", "fuse": False, "always_noisy": True},
-    **{f"{engine}-qlora": {"engine": engine, "qlora": True} for engine in ("zero2", "fsdp2")},
-    **{f"{engine}-nan": {"engine": engine, "lr": 1e30, "save_every": 1} for engine in SHARDED},
+    **{f"{engine}-qlora": {"engine": engine, "qlora": True} for engine in ("zero2", "fsdp2", *NATIVE)},
+    **{f"{engine}-nan": {"engine": engine, "lr": 1e30, "save_every": 1} for engine in (*SHARDED, *NATIVE)},
+    "fsdp1-overflow": {
+        "engine": "fsdp1",
+        "precision": "fp16",
+        "overflow": True,
+        "save_every": 1,
+        "keep_checkpoints": 3,
+    },
 }
 CONFIG = {
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": "auto"},
@@ -87,7 +120,7 @@ def unrunnable(case, on_gpu):
     """The reason why a case cannot run on this kind of device, if there is one."""
     if on_gpu and "sequence_parallel" in case:
         return "needs two ranks, and the GPU has one"
-    if not on_gpu and case.get("precision") == "fp16" and case["engine"] != "fsdp2":
+    if not on_gpu and case.get("precision") == "fp16" and case["engine"].startswith("zero"):
         return "DeepSpeed's fp16 needs a GPU"
     return None
 
@@ -123,6 +156,9 @@ def runs(request, tmp_path_factory, model, tokenizer):
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora).save_pretrained(folder / "adapter")
     paths["adapter"] = str(folder / "adapter")
     paths |= {"auto": str(folder / "auto.json"), "offload": str(ROOT / "configs" / "zero3_offload.json")}
+    for stage in (0, 1):
+        paths[f"stage{stage}"] = str(folder / f"stage{stage}.json")
+        Path(paths[f"stage{stage}"]).write_text(json.dumps({"zero_optimization": {"stage": stage}}))
 
     def job(name, case):
         columns = ["prompt", "chosen", "rejected"] if "loss" in case else ["prompt", "completion"]
@@ -144,7 +180,11 @@ def runs(request, tmp_path_factory, model, tokenizer):
     jobs = [job(name, case) for name, case in cases.items()]
     for name in filter(cases.__contains__, RESUMED):
         jobs += [job(f"{name}-resumed", cases[name]) | more for more in ({"signal": signal.SIGTERM}, {"resume": True})]
-    support.run_jobs(folder, jobs, ranks=1 if on_gpu else 2, gpu=on_gpu)
+    by_ranks = defaultdict(list)
+    for each in jobs:
+        by_ranks[1 if each.pop("alone", False) or each.get("engine") == "none" or on_gpu else 2].append(each)
+    for ranks, each in by_ranks.items():
+        support.run_jobs(folder, each, ranks, gpu=on_gpu)
 
     def output(name):
         if reason := unrunnable(every[name.removesuffix("-resumed")], on_gpu):
@@ -268,7 +308,7 @@ def test_rows_are_documents_where_the_model_allows_it(runs, name, expected):
     [
         *((name, None) for name in ("zero3", "fsdp2-lora", "zero3-dpo", "fsdp2-teacher", "pack", "balanced")),
         *((name, None) for name in ("zero3-bf16", "fsdp2-bf16", "fsdp2-qlora", "dpo-from-an-adapter")),
-        *((name, None) for name in ("dropout", "pack-convolution")),
+        *((name, None) for name in ("dropout", "pack-convolution", "none-bf16", "fsdp1-bf16", "fsdp1-lora")),
         ("other-card", "rows are padded"),
         ("other-card-pack", "each pack is a row"),
         ("pack-stock", "each pack is a row"),
@@ -295,7 +335,7 @@ def test_default_adapters_reach_stacked_experts(runs):
     assert moved == {"experts.gate_up_proj", "experts.down_proj"}
 
 
-@pytest.mark.parametrize("engine", ["zero2", "fsdp2"])
+@pytest.mark.parametrize("engine", ["zero2", "fsdp2", *NATIVE])
 def test_qlora_trains_as_one_stock_process_does_on_4_bit_weights(runs, engine, model, request):
     output = runs(f"{engine}-qlora")
     job = Job.read(output / ".node-0" / "job.json")
@@ -320,8 +360,8 @@ def test_qlora_trains_as_one_stock_process_does_on_4_bit_weights(runs, engine, m
     assert error(actual[key], weights(model)[key]) > 0
 
 
-@pytest.mark.parametrize("name", ["fsdp2", "fsdp2-lora", "fsdp2-new", "fsdp2-teacher", "fp8"])
-def test_under_fsdp2_one_rank_alone_loads_the_model(runs, name):
+@pytest.mark.parametrize("name", ["fsdp2", "fsdp2-lora", "fsdp2-new", "fsdp2-teacher", "fp8", "fsdp1-teacher"])
+def test_under_fsdp_one_rank_alone_loads_the_model(runs, name):
     assert [path.name for path in runs(name).glob(".node-0/loaded-*")] == ["loaded-0"]
 
 
@@ -344,6 +384,11 @@ def test_16_bit_runs_follow_the_stock_loss_and_save_in_their_type(runs, name):
         assert error(actual[key], before[key].bfloat16()) > 0
 
 
+def test_stage_0_in_bf16_makes_no_step_before_the_first(runs):
+    ours, sharded = ([line["loss"] for line in metrics(runs(f"{engine}-bf16"))] for engine in ("zero0", "zero3"))
+    assert ours == pytest.approx(sharded, rel=5e-4)
+
+
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_run_that_one_rank_was_asked_to_stop_resumes_to_the_same_weights(runs, name, request):
     whole, resumed = runs(name), runs(f"{name}-resumed")
@@ -356,7 +401,14 @@ def test_a_run_that_one_rank_was_asked_to_stop_resumes_to_the_same_weights(runs,
         assert_close(actual[key], tensor, rounding, key)
 
 
-@pytest.mark.parametrize("engine", SHARDED)
+def test_an_overflow_in_one_ranks_slice_makes_every_rank_skip_the_step(runs, model, tmp_path):
+    output = runs("fsdp1-overflow")
+    assert metrics(output)[0]["grad_norm"] is None and metrics(output)[-1]["grad_norm"] is not None
+    dcp_to_torch_save(output / "checkpoints" / "step-00000001", tmp_path / "whole.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "whole.pt")["model"], dict(weights(model)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("engine", [*SHARDED, *NATIVE])
 def test_a_diverging_run_stops_with_the_cause_and_saves_nothing_after_it(runs, engine):
     output = runs(f"{engine}-nan")
     failed = len(metrics(output)) + 1

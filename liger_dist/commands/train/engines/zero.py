@@ -39,6 +39,10 @@ class Zero:
         else:
             given = {"optimizer": torch.optim.AdamW(groups, job.recipe.lr, fused=True)}
         self.model = initialize(model=self.module, config=copy.deepcopy(self._config), mpu=sequence_groups, **given)[0]
+        if job.recipe.engine == "zero0" and job.recipe.precision != "fp32":
+            # DeepSpeed has made a step with no gradient, which decays the weights and shifts Adam's bias correction.
+            self.model.basic_optimizer.state.clear()
+            self.model.optimizer.refresh_fp32_params()
         self._advance(job.lead)
 
     @property
