@@ -112,3 +112,18 @@ def test_trainer_keeps_an_optimizer_that_cannot_be_compact_and_says_so(settings,
     assert type(optimizer) is not CompactAdamW and noted(report, "has no effect", reason)
     with pytest.raises(ValueError, match=f"not compact.*{reason}"):
         train(tmp_path, strict=True, **settings)
+
+
+def test_a_trainer_with_its_own_scheduler_gets_it_at_the_first_step_even_with_no_fused_loss(tmp_path):
+    model = ranks.new_model()
+    liger_dist.apply(model, compact_optimizer=True, loss=False)
+    arguments = TrainingArguments(tmp_path, max_steps=1, save_strategy="no", report_to=[], disable_tqdm=True)
+    trainer = Trainer(model, arguments, train_dataset=[{"input_ids": it, "labels": it} for it in batch(8)["input_ids"]])
+
+    def create_scheduler(*_, **__):
+        trainer.lr_scheduler = torch.optim.lr_scheduler.ConstantLR(trainer.optimizer)
+        return trainer.lr_scheduler
+
+    trainer.create_scheduler = create_scheduler
+    trainer.train()
+    assert type(trainer.optimizer.optimizer) is CompactAdamW

@@ -100,6 +100,8 @@ OTHERS = {
     "always-noisy": {"engine": "fsdp2", "loss": "simpo", "fuse": False, "always_noisy": True},
     **{f"{engine}-qlora": {"engine": engine, "qlora": True} for engine in ("zero2", "fsdp2", *NATIVE)},
     **{f"{engine}-nan": {"engine": engine, "lr": 1e30, "save_every": 1} for engine in (*SHARDED, *NATIVE)},
+    "none-bf16-dpo": {"engine": "none", "precision": "bf16", "loss": "dpo"},
+    "fsdp1-bf16-dpo": {"engine": "fsdp1", "precision": "bf16", "loss": "dpo", "model": "fp32-router"},
     "fsdp1-overflow": {
         "engine": "fsdp1",
         "precision": "fp16",
@@ -149,6 +151,8 @@ def runs(request, tmp_path_factory, model, tokenizer):
     variants["balanced"] = routed | {"output_router_logits": True, "router_aux_loss_coef": 0.5}
     variants["phimoe"] = routed | {"kind": "phimoe", "router_jitter_noise": 0.3, "input_jitter_noise": 0.1}
     variants["gpt_oss"] = routed | {"kind": "gpt_oss", "head_dim": 16}
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    variants["fp32-router"] = {"kind": "glm4_moe", "num_key_value_heads": 2, **sizes}
     paths = {name: support.save_model(folder / f"model-{name}", tokenizer, **it) for name, it in variants.items()}
     stores.rewrite(paths["own-head"], tie_word_embeddings=True)
     stores.in_fp8(paths["fp8"])
@@ -322,6 +326,11 @@ def test_rows_are_joined_only_where_attention_is_seen_to_take_documents(runs, na
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.get("loss") == "dpo"])
 def test_dpo_starts_at_log_two_whatever_the_noise_is_called(runs, name):
     assert metrics(runs(name))[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+@pytest.mark.parametrize("engine", NATIVE)
+def test_in_bf16_the_reference_rounds_as_the_trained_model_does(runs, engine):
+    assert metrics(runs(f"{engine}-bf16-dpo"))[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
 def test_noise_that_cannot_be_turned_off_is_refused_before_the_first_step(runs):

@@ -67,8 +67,8 @@ class Fsdp1(Plain):
     def _own(self, weight: Tensor) -> Tensor:
         return found.own if (found := self._slice(weight)) else weight
 
-    def computing(self) -> AbstractContextManager[object]:
-        return super().computing() if self._job.options.adapted else nullcontext()
+    def _autocasts(self) -> bool:
+        return self._job.options.adapted and super()._autocasts()
 
     def step(self) -> float:
         if self._job.options.adapted:

@@ -23,8 +23,8 @@ class Fsdp2(Plain):
                 tensor.copy_(value)
         return model
 
-    def computing(self) -> AbstractContextManager[object]:
-        return nullcontext()  # every weight is gathered in the recipe's dtype
+    def _autocasts(self) -> bool:
+        return False  # every weight is gathered in the recipe's dtype
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         return _whole(super()._norm(gradients))

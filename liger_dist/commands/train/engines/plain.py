@@ -47,16 +47,21 @@ class Plain:
         return self.module
 
     def frozen(self, teacher: bool) -> nn.Module:
-        fusion = self._job.recipe.fusion | {"activations": "keep", "memory_budget": None}
-        freeze = partial(models.frozen, self._job.stored(teacher), in_fp32=True)
-        return self._build(self._job.recipe.dtype, teacher, fusion, freeze)[1]
+        job = self._job
+        fusion = job.recipe.fusion | {"activations": "keep", "memory_budget": None}
+        freeze = partial(models.frozen, job.stored(teacher), in_fp32=True)
+        if teacher or job.options.adapted:
+            return self._build(job.recipe.dtype, teacher, fusion, freeze)[1]
+        # A reference must round as the trained model does, or the loss would take the difference for a preference.
+        dtype = torch.float32 if self._autocasts() else job.recipe.dtype
+        return self._build(dtype, teacher, fusion, lambda model: freeze(_all_in(dtype, model)))[1]
 
     def _build(
         self, dtype: torch.dtype, teacher: bool, fusion: JsonObject, finish: Callable[["PreTrainedModel"], nn.Module]
     ) -> tuple["PreTrainedModel", nn.Module]:
         """The fused model, and what to call for it."""
         model, whole = broadcast.load(self._job, dtype, teacher, finish, self._device)
-        announce(liger_dist.apply(model, fusion))
+        announce(liger_dist.apply(model, fusion | {"compact_optimizer": False}))  # that is built here, not replaced
         return model, self._shard(model, whole, dtype)
 
     def _shard(self, model: nn.Module, whole: nn.Module | None, dtype: torch.dtype) -> nn.Module:
@@ -67,10 +72,12 @@ class Plain:
         """What this rank holds of a weight of `unwrapped`."""
         return weight
 
+    def _autocasts(self) -> bool:
+        """Whether trained weights reach the model in fp32 in a 16-bit run."""
+        return self._job.recipe.dtype != torch.float32 and not self._job.recipe.compact
+
     def computing(self) -> AbstractContextManager[object]:
-        recipe = self._job.recipe
-        is_mixed = recipe.dtype != torch.float32 and not recipe.compact
-        return torch.autocast(self._device.type, recipe.dtype) if is_mixed else nullcontext()
+        return torch.autocast(self._device.type, self._job.recipe.dtype) if self._autocasts() else nullcontext()
 
     def set_learning_rate(self, lr: float) -> float:
         for group in self._optimizer.param_groups:
