@@ -1,5 +1,7 @@
 """CompactAdamW beside AdamW and FlashOptim: the step alone, and whole steps of `liger-dist train` at 4 × 2048.
 
+In training the host prepares a step while the card runs backward, so only "from idle" counts the host's time.
+
 python -m benchmarks optimizer
 """
 
@@ -51,9 +53,9 @@ def step_of(name: str) -> dict[str, Any]:
     for weight in weights:
         weight.grad = torch.empty_like(weight).normal_(0, 1e-4)
     optimizer = kind(weights, 1e-5)
-    ms = statistics.median(elapsed(optimizer.step) for _ in range(11))
+    ms, from_idle = (statistics.median(elapsed(optimizer.step, busy) for _ in range(11)) for busy in (True, False))
     size = (torch.cuda.memory_allocated() - before) / sum(it.numel() for it in weights)
-    return {"optimizer": name, "ms": ms, "bytes a parameter": size}
+    return {"optimizer": name, "ms": ms, "ms from idle": from_idle, "bytes a parameter": size}
 
 
 def steps(quick: bool) -> list[dict[str, Any]]:

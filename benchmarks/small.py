@@ -47,16 +47,22 @@ def measure(name: str) -> dict[str, Any]:
     waits_its_turn()
     for run in runs[-TIMED:][::4]:
         run()
-    eager, kernels = [*map(elapsed, runs[-TIMED:])], kernels_ms(lambda: [run() for run in runs[-TIMED:]]) / TIMED
+    eager = [*map(elapsed, runs[-TIMED:])]
     liger_dist.apply(step.model)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     first = [*map(elapsed, runs + runs[-TIMED:])][:STEPS]  # a rare size is captured when it comes again
     replayed = statistics.mean(map(elapsed, runs[-TIMED:]))
     in_a_row = elapsed(lambda: [run() for run in runs[-TIMED:]]) / TIMED
+    most_bytes = torch.cuda.max_memory_reserved()
+    liger_dist.apply(step.model, graphs=False)
+    runs[-1]()
+    kernels = (
+        kernels_ms(lambda: [run() for run in runs[-TIMED:]]) / TIMED
+    )  # last: the profiler slows all later launches
     row = {"job": name, "kernels": kernels, "eager": statistics.mean(eager), "graphs": replayed, "in a row": in_a_row}
     row |= {"÷ kernels": replayed / kernels, "in a row ÷ kernels": in_a_row / kernels, "at most": most or ""}
-    row |= {"reserved ÷ eager's": torch.cuda.max_memory_reserved() / eager_bytes, "memory at most": MOST_MEMORY}
+    row |= {"reserved ÷ eager's": most_bytes / eager_bytes, "memory at most": MOST_MEMORY}
     return row | {"steps 2 to 100 ÷ eager's": statistics.mean(first[1:]) / statistics.mean(eager)}
 
 

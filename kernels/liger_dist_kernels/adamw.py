@@ -12,7 +12,9 @@ from liger_dist_kernels.numerics import quick_reciprocal
 from liger_dist_kernels.runtime import cdiv, launch
 
 GROUP, GROUPS, TILES = tl.constexpr(32), tl.constexpr(32), tl.constexpr(8)  # of a tile, and tiles of a program
+FEW = tl.constexpr(4)  # groups of a tile at a tensor's end, where each element has registers for its own address
 TENSORS = tl.constexpr(128)  # in a launch
+STRIDE = tl.constexpr(0x61C88647)  # of the noise, from one element of a group to the next
 
 
 @triton.jit
@@ -39,7 +41,7 @@ def _tile(
 ) -> None:
     weights, gradients, corrections, ratios, squares, grids = pointers
     take1, take2, rate, unbias2, eps, decay, floor = numbers
-    group = tl.arange(0, GROUPS)[:, None]
+    group = tl.arange(0, GROUPS if WHOLE else FEW)[:, None]
     at = group * GROUP + tl.arange(0, GROUP)[None, :]
     # A mask that may end anywhere would make every load one of a single element.
     inside = at < (GROUPS * GROUP if WHOLE else left)
@@ -49,36 +51,34 @@ def _tile(
     high = tl.load(weights + at, inside, 0).to(tl.int32) << 16
     low = tl.load(corrections + at, inside, 0).to(tl.int32) << 8
     grid = tl.load(grids, group * GROUP < left, 0)
-    square = _float((grid >> 11 << 17) + (tl.load(squares + at, inside, 0).to(tl.int32) << (17 + (grid >> 8 & 7))))
+    square = _float((grid >> 11 << 17) + tl.load(squares + at, inside, 0).to(tl.int32) * (1 << 17 + (grid >> 8 & 7)))
     mean = tl.load(ratios + at, inside, 0).to(tl.float32) * _float((grid & 255) << 23) * tl.sqrt(square)
     weight = _float(high >> 31 << 31 | tl.maximum((high & 0x7FFFFFFF) + low, 0))
 
     mean += (gradient - mean) * take1
     square += (gradient * gradient - square) * take2
-    square_bits = tl.maximum(_bits(square) & 0x7FFFFFFF, _bits(floor))
-    weight -= weight * decay + rate * mean * quick_reciprocal(tl.sqrt(_float(square_bits)) * unbias2 + eps)
-    size = _bits(weight) & 0x7FFFFFFF
-    most = tl.max(tl.where(size < 0x7F000000, square_bits, 0x7F000000), 1, keep_dims=True)
-    least = tl.min(tl.where(inside, square_bits, 0x7F000000), 1, keep_dims=True)
+    square = tl.maximum(square, floor, tl.PropagateNan.ALL)
+    weight -= weight * decay + rate * mean * quick_reciprocal(tl.sqrt(square) * unbias2 + eps)
+    # A weight that is too large makes a NaN, and without a sign the bits of any NaN are larger than any number's.
+    most = tl.max((square + (weight + weight) * 0).to(tl.uint32, bitcast=True), 1, keep_dims=True)
+    least = tl.min(tl.where(inside, _bits(square), 0x7F000000), 1, keep_dims=True)
     sound = most < 0x7F000000
-    most = tl.minimum(most, 0x7F000000)
+    most = tl.minimum(most, 0x7F000000).to(tl.int32)
 
-    noise = row_keys(start.to(tl.int32) + at, seed)
-    shift = tl.full(most.shape, 17, tl.int32)
-    for bits in tl.static_range(17, 23):
-        shift += (((most + (1 << bits) - 1) >> bits) - (least >> bits) > 255).to(tl.int32)
-    cell = (square_bits + (((noise >> 16).to(tl.int32) << 7) >> (23 - shift))) >> shift
-    ratio = mean * tl.rsqrt(_float(cell << shift))
-    largest = tl.max(_bits(ratio) & 0x7FFFFFFF, 1, keep_dims=True)
-    exponent = tl.maximum(((largest + 0x1FFFF) >> 23) - 6, 1)
-    code = tl.floor(ratio * _float((254 - exponent) << 23) + (((noise >> 8) & 255).to(tl.float32) + 0.5) * (1 / 256))
-    size = (size + (noise & 255).to(tl.int32)) >> 8
-    rounded = (size + 128) >> 8
+    noise = row_keys((start // GROUP).to(tl.int32) + group, seed) + tl.arange(0, GROUP)[None, :].to(tl.uint32) * STRIDE
+    shift = tl.maximum((_bits(((most - least) >> 17).to(tl.float32)) >> 23) - 117, 17)
+    shift = tl.minimum(shift + (((most + (1 << shift) - 1) >> shift) - (least >> shift) > 255).to(tl.int32), 23)
+    cell = (_bits(square) + (noise >> (32 - shift).to(tl.uint32)).to(tl.int32)) >> shift
+    ratio = mean * tl.rsqrt(_float(cell * (1 << shift)))
+    exponent = tl.maximum(((_bits(tl.max(tl.abs(ratio), 1, keep_dims=True)) + 0x1FFFF) >> 23) - 6, 1)
+    # Beside that constant a float has 8 bits after the point, and the code is the next byte.
+    code = _bits(ratio * _float((254 - exponent) << 23) + 49152.0) + (noise >> 8 & 255).to(tl.int32)
+    rounded = _bits(weight) + (noise & 255).to(tl.int32)
 
     written = inside & sound
-    tl.store(weights + at, (rounded | (_bits(weight) >> 31 << 15)).to(tl.int16), written)
-    tl.store(corrections + at, (size - (rounded << 8)).to(tl.int8), written)
-    tl.store(ratios + at, code.to(tl.int8), written)
+    tl.store(weights + at, ((rounded + 0x8000) >> 16).to(tl.int16), written)
+    tl.store(corrections + at, (rounded >> 8).to(tl.int8), written)
+    tl.store(ratios + at, (code >> 8).to(tl.int8), written)
     tl.store(squares + at, (cell - (least >> shift)).to(tl.uint8), written)
     tl.debug_barrier()  # every thread has read the old grid
     tl.store(grids, least >> shift << shift >> 17 << 11 | (shift - 17) << 8 | exponent, sound & (group * GROUP < left))
@@ -114,8 +114,8 @@ def _step(
     whole = left // (GROUPS * GROUP) * (GROUPS * GROUP)
     for done in range(0, whole, GROUPS * GROUP):
         _tile(pointers, first + tl.multiple_of(done, GROUPS * GROUP), GROUPS * GROUP, seed, numbers, True)
-    if whole < left:
-        _tile(pointers, first + whole, left - whole, seed, numbers, False)
+    for done in range(whole, left, FEW * GROUP):
+        _tile(pointers, first + done, left - done, seed, numbers, False)
 
 
 def step(parts: Sequence[Sequence[Tensor]], seed: int, numbers: Sequence[float]) -> None:

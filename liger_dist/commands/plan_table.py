@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from liger_dist._internals.modules import clone_with
 from liger_dist.commands import adapters, quantised
 from liger_dist.commands.engines import REDUCE_BUCKET, is_zero, runs_plain
 from liger_dist.commands.models import saved_class
@@ -18,16 +17,11 @@ from liger_dist.commands.stored import whole_config
 from liger_dist.config import LEVELS, Config, entry_for
 from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
 from liger_dist.engines.engine import Engine, Footprint, Fsdp, Parameters, Zero
-from liger_dist.engines.live import weights_of
-from liger_dist.fuse.apply import apply
 from liger_dist.fuse.estimate import four_bit_settings, planned_outline
 from liger_dist.integrations.compact import settings_in
-from liger_dist.memory.cost import BatchShape, Precision
+from liger_dist.memory.cost import BatchShape
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
 from liger_dist.planner.estimate import Estimate, Moment, Outline, StackCall
-from liger_dist.planner.foreign import ModuleReader
-from liger_dist.planner.outline import outline_of
-from liger_dist.probe.stacks import stacks_of
 from liger_dist.report import Declined, explain
 
 if TYPE_CHECKING:
@@ -129,13 +123,7 @@ def _outline(model: nn.Module, config: Config, job: PlannedJob, lora: bool) -> O
     if type(job.engine) is not Engine or not job.has_fp32_weights(lora):
         # FSDP casts weights as it gathers them, and autocast does so with adapters.
         return planned_outline(model, config, job.dtype, mixed=not isinstance(job.engine, Zero))
-    # Under autocast the hidden states between the layers stay in fp32, and each GEMM takes a copy of its weight.
-    copy = clone_with(model, {}, training=True)
-    apply(copy, config, activations="keep", strict=False)
-    if not (stacks := stacks_of(copy)):
-        raise ValueError(f"no layers were found in {type(model).__name__}, so there is nothing to plan")
-    precision = Precision(torch.float32, job.dtype, cuda=True, kernels=True)
-    return outline_of(copy, stacks.values(), ModuleReader(weights_of(copy), precision))
+    return planned_outline(model, config, job.dtype, autocast=True)
 
 
 def _split_heads(name: str, config: "PreTrainedConfig", job: PlannedJob) -> None:

@@ -19,11 +19,12 @@ from liger_dist.probe.stacks import stacks_of
 
 
 def planned_outline(
-    model: nn.Module, config: Config, dtype: torch.dtype, gpu: bool = True, mixed: bool = False
+    model: nn.Module, config: Config, dtype: torch.dtype, gpu: bool = True, mixed: bool = False, autocast: bool = False
 ) -> Outline:
     """Of `model` as `config` would fuse it, computing in `dtype`. The model itself is not touched.
 
-    `mixed` says that an engine casts every weight to `dtype` as it gathers it.
+    `mixed` says that an engine casts every weight to `dtype` as it gathers it. Under `autocast` the hidden states
+    between the layers stay in fp32, and each GEMM takes a copy of its weight.
     """
     copy = clone_with(model, {}, training=True)
     apply(copy, config, activations="keep", strict=False)
@@ -33,7 +34,8 @@ def planned_outline(
     for own in weights.values() if mixed else ():
         own.update({name: weight._replace(used=dtype) for name, weight in own.items()})
     _pack(copy, weights)
-    return outline_of(copy, stacks.values(), ModuleReader(weights, Precision(dtype, None, gpu, gpu)))
+    precision = Precision(torch.float32, dtype, gpu, gpu) if autocast else Precision(dtype, None, gpu, gpu)
+    return outline_of(copy, stacks.values(), ModuleReader(weights, precision))
 
 
 def four_bit_settings(config: ModelConfig) -> dict[str, Any] | None:

@@ -79,7 +79,7 @@ class Graphs:
         self._launching = math.inf  # the least seconds that the host has taken for an eager forward of a layer
         # Whether the last call has drawn random numbers beside our seeds, by whether it has left a mask to SDPA.
         self.draws_otherwise: dict[bool, bool] = {}
-        self._known_to_pay = self._largest = 0  # in tokens
+        self._known_to_pay = self._largest = self._largest_captured = 0  # in tokens
         self.obstacle: Declined | None = None  # to any graph from now on
         self._pools: dict[torch.device, Pool] = {}
         self._has_released = self._has_grown = False
@@ -184,6 +184,10 @@ class Graphs:
     def _captured(self, shelf: Shelf, form: Hashable, job: Job, may_reside: bool) -> LayerGraph:
         device = job.tensors[0].device
         pool = self._pools.get(device) or self._pools.setdefault(device, Pool(device))
+        if (tokens := job.tensors[0].shape[:-1].numel()) > self._largest_captured:
+            self._largest_captured = tokens
+            self._has_released = True  # the blocks that its eager call has left are too small for a replay's copies
+            self._free_released()
         if self._resident is None:
             self._resident = may_reside and not self.varies and pool.take_over_cache()
         if (trial := shelf.trials.get(form)) is None or not trial.holds():

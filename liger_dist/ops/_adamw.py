@@ -24,6 +24,7 @@ BYTES = 3 + 4 / GROUP  # of state for an element
 _CHUNK = 1 << 20  # elements that the PyTorch path takes at a time
 _MAGNITUDE, _TOO_LARGE = 0x7FFFFFFF, 0x7F000000  # as the bits of an fp32 number
 _HALFWAY = 0x80008080  # the noise that rounds to nearest
+_STRIDE = 0x61C88647  # A group's noise is drawn once. Steps of this size spread it evenly over the group's elements.
 
 
 class State(NamedTuple):
@@ -88,7 +89,7 @@ def pack(correction: Tensor, ratio: Tensor, square: Tensor, weight: Tensor) -> S
     ratio, square = ratio.flatten(), square.flatten()
     for span, chunk in _chunks(state):
         ratios, squares = (_groups(it[span].to(weight.device, torch.float32)) for it in (ratio, square))
-        noise = torch.tensor(_HALFWAY, device=weight.device)
+        noise = torch.tensor([_HALFWAY], device=weight.device)
         square_codes, _, square_grid = _square_codes(_bits(squares), noise)
         ratio_codes, exponent = _ratio_codes(ratios, noise)
         for stored, values in zip(chunk[1:], (ratio_codes, square_codes, square_grid | exponent), strict=True):
@@ -130,14 +131,14 @@ def _square_codes(bits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     least, most = bits.clamp(max=_TOO_LARGE).aminmax(dim=1, keepdim=True)
     widths = torch.arange(17, 23, dtype=torch.int32, device=bits.device)
     shift = 17 + (((most + (1 << widths) - 1) >> widths) - (least >> widths) > 255).sum(1, True, dtype=torch.int32)
-    cell = (bits + ((noise >> 16).int() << 7 >> (23 - shift))) >> shift
+    cell = (bits + (noise >> (32 - shift)).int()) >> shift
     return cell - (least >> shift), _float(cell << shift), least >> shift << shift >> 17 << 11 | (shift - 17) << 8
 
 
 def _ratio_codes(ratio: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """The codes, and the exponent of the least power of two with which they stay within 127."""
     exponent = (((_bits(ratio.abs().amax(1, True)) + 0x1FFFF) >> 23) - 6).clamp(min=1)
-    return (ratio * _float((254 - exponent) << 23) + ((noise >> 8 & 255).float() + 0.5) / 256).floor(), exponent
+    return ((ratio * _float((254 - exponent) << 23) * 256).round().int() + (noise >> 8 & 255)) >> 8, exponent
 
 
 def _step(weight: Tensor, gradient: Tensor, state: State, start: int, seed: int, numbers: Numbers) -> None:
@@ -153,7 +154,8 @@ def _step(weight: Tensor, gradient: Tensor, state: State, start: int, seed: int,
     size, square_bits = _bits(exact) & _MAGNITUDE, _bits(square) & _MAGNITUDE
     sound = torch.maximum(size, square_bits).amax(1, True) < _TOO_LARGE
 
-    noise = _groups(row_keys(torch.arange(start, start + len(weight), device=weight.device), seed))
+    groups, places = (torch.arange(count, device=weight.device) for count in stored.shape)
+    noise = (row_keys(start // GROUP + groups, seed)[:, None] + places * _STRIDE) & 0xFFFFFFFF
     square_codes, square, square_grid = _square_codes(square_bits, noise)
     ratio_codes, exponent = _ratio_codes(mean * square.rsqrt(), noise)
     size = (size + (noise & 255).int()) >> 8

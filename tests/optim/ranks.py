@@ -19,6 +19,7 @@ from tests.support import batch, tiny
 
 SETTINGS = {"lr": 2e-3, "betas": (0.8, 0.95), "eps": 1e-7, "weight_decay": 0.5}
 RATES, CLIP, ACCUMULATION = (1, 0.5, 1, 0.25), 0.5, 2
+EAGER = {"graphs": False}  # which begin after some calls, and round otherwise
 TORCH = ("ddp", "fsdp1", "fsdp1 with its own weights", "fsdp2")
 ZERO = ("zero1 config", "zero2 instance", "zero2 callable", "zero3 config", "zero3 instance")
 DECLINED = {
@@ -52,7 +53,7 @@ class Zero(Engine):
             "gradient_clipping": CLIP,
             "bf16": {"enabled": True},
             "zero_optimization": zero,
-            "liger_dist": {"compact_optimizer": True},
+            "liger_dist": {"compact_optimizer": True, **EAGER},
         }
         if way == "config":
             config["optimizer"] = {"type": "AdamW", "params": SETTINGS | {"torch_adam": True}}
@@ -81,11 +82,11 @@ class Torch(Engine):
     def __init__(self, name, device):
         model = new_model().to(device)
         if name == "ddp":
-            liger_dist.apply(model)
+            liger_dist.apply(model, EAGER)
             self.name, self._plain = name, model
             self.model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
         else:
-            super().__init__(name, model, device)
+            super().__init__(name, model, device, EAGER)
         self.optimizer = CompactAdamW(self.model.parameters(), **SETTINGS)
 
     def step(self, step, device):
