@@ -89,11 +89,14 @@ def _generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
-def multiply(kind: Literal["shrink", "collect", "expand", "sum"], jobs: Sequence[LowRankJob], first: int = 0) -> None:
+def multiply(
+    kind: Literal["shrink", "collect", "expand", "sum"], jobs: Sequence[LowRankJob], first: int = 0, adds: bool = False
+) -> None:
     """With W the matrix as (width, rank), each times its factor. `first` is the number of the first row, for dropout.
 
     shrink: `low = dropout(wide) @ W`. collect: `W = dropout(wide).T @ low`. expand: `wide = dropout(low @ W.T)`, where
-    each job has a wide matrix of its own. sum: the same, summed into the one that they share.
+    each job has a wide matrix of its own. sum: the same, summed into the one that they share. With `adds`, those two
+    keep what is there.
     """
     fits = bool(jobs) and on_triton(jobs[0].wide)
     for wide, low, matrix, _, _, form in jobs if fits else ():
@@ -102,10 +105,11 @@ def multiply(kind: Literal["shrink", "collect", "expand", "sum"], jobs: Sequence
     if fits:
         module = kernels("low_rank")
         for start in range(0, len(jobs), module.SLOTS):
-            module.run(kind, jobs[start : start + module.SLOTS], first, kind == "sum" and start > 0)
+            module.run(kind, jobs[start : start + module.SLOTS], first, adds or (kind == "sum" and start > 0))
         return
     for index, (wide, low, matrix, seed, factor, (_, rank, offset, tall, threshold)) in enumerate(jobs):
-        low, matrix, add = low[:, offset : offset + rank], matrix if tall else matrix.T, kind == "sum" and index > 0
+        low, matrix = low[:, offset : offset + rank], matrix if tall else matrix.T
+        add = adds or (kind == "sum" and index > 0)
         matrix = matrix if kind == "collect" else matrix.to(wide.dtype)
         if threshold or kind == "collect":
             _in_steps(kind, wide, low, matrix, factor, Dropout(first, seed, threshold), add)

@@ -41,7 +41,7 @@ def test_gradients_are_pefts(form, level):
     assert fused_layers(report) == (2, 2) and not noted(report, "unpad")
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "phi3", "gemma2"])
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3", "phi3", "gemma2"])
 def test_on_the_kernels(kind, device):
     stock, fused, report = lora_pair(kind, device=device)
     assert_same_step(stock, fused, **batch(device=device))

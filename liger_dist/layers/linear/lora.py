@@ -169,14 +169,17 @@ class Adapted(Projection):
         return lora
 
     def forward(self, run: Run, rows: Tensor, lora: Tensor | None, outs: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+        """A GEMM can add a bias for nothing, or what the adapters have written, but not both."""
+        if comes_last := self.base.has_bias:
+            outs = self.base.forward(run, rows, None, outs)
         outs = outs or [*map(rows.new_empty, repeat(rows.shape[0]), self.outputs)]
         jobs = self._with_b(run, outs, cast(Tensor, lora))
         if len(self._adapted) == len(jobs):
-            multiply("expand", jobs)
+            multiply("expand", jobs, adds=comes_last)
         else:
             for index in self._adapted:
-                multiply("sum", [job for job in jobs if job.wide is outs[index]])
-        return self.base.forward(run, rows, None, outs, self._adapted)
+                multiply("sum", [job for job in jobs if job.wide is outs[index]], adds=comes_last)
+        return outs if comes_last else self.base.forward(run, rows, None, outs, self._adapted)
 
     def backward(
         self,

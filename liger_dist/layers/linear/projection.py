@@ -110,14 +110,14 @@ class Dense(Projection):
     def forward(
         self, run: Run, rows: Tensor, lora: Tensor | None, outs: Sequence[Tensor] = (), adds_to: Container[int] = ()
     ) -> Sequence[Tensor]:
-        """It `adds_to` some of `outs`, by their indices."""
+        """It `adds_to` some of `outs`, by their indices, if it has no bias."""
         results = []
         for index, slot in enumerate(self.biases):
             bias, matrix, out = run.weights[slot], self.matrix(run, index).t(), outs[index] if outs else None
             if out is not None and self.factor != 1:
                 results.append(out.addmm_(rows, matrix, beta=0, alpha=self.factor))
             elif out is not None and index in adds_to:
-                results.append((out if bias is None else out.add_(bias)).addmm_(rows, matrix))
+                results.append(out.addmm_(rows, matrix))
             elif bias is None:
                 results.append(torch.mm(rows, matrix, out=out))
             else:
