@@ -68,7 +68,7 @@ def losses(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> I
         if step in {steps * part // looks for part in range(looks + 1)}:
             model.eval()
             with torch.no_grad():
-                loss = statistics.mean(loss_of(ids).item() for ids in rows[:held].chunk(4))
+                loss = statistics.mean(loss_of(ids).item() for ids in rows[:held].split(4))
             yield step, loss
             model.train()
         if step < steps:

@@ -51,7 +51,7 @@ def measure(name: str) -> dict[str, Any]:
     liger_dist.apply(step.model)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    first = [*map(elapsed, runs + runs[-TIMED:])][:STEPS]  # a rare size is captured when it comes again
+    first = [*map(elapsed, runs + 4 * runs[-TIMED:])][:STEPS]  # a rare size is captured when it has come again
     replayed = statistics.mean(map(elapsed, runs[-TIMED:]))
     in_a_row = elapsed(lambda: [run() for run in runs[-TIMED:]]) / TIMED
     most_bytes = torch.cuda.max_memory_reserved()

@@ -17,7 +17,7 @@ from liger_dist.graphs.capture import OTHER_DRAWS
 from liger_dist.graphs.node import placement, replay
 from liger_dist.graphs.pool import Pool
 from liger_dist.graphs.span import Member, RunPlan, Span
-from liger_dist.graphs.stack import Graphs, Key, is_second_use
+from liger_dist.graphs.stack import Graphs, Key
 from liger_dist.graphs.weights import HeldTensors
 from liger_dist.layers.call import LayerCall
 from liger_dist.layers.plan import Plan
@@ -197,7 +197,7 @@ class GraphedCall:
         )
         if (graph := shelf.graphs.get(key)) is None or not graph.trial.holds():
             shelf.drop_stale(key)
-            if not is_second_use(shelf, key):
+            if not self.graphs.is_due(shelf, key, span.x.shape[:-1].numel()):
                 return None
             # Code that has been shown to treat each token alone needs one trial for all lengths.
             is_joined = all(it.call.mask for it in span.members)

@@ -8,6 +8,7 @@ import math
 import statistics
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from operator import call
@@ -23,10 +24,13 @@ from liger_dist.report import Declined, notes_made
 from liger_dist.tokens.static import Capacity, bucket
 
 MOST_GRAPHS = 48  # of one plan of one layer
-_MOST_SEEN = 256  # forms of call that have come once
+_MOST_SEEN = 256  # forms of call that have no graph yet
 # A replay may take at most the first share of the time of the launches. If the pool adds more than `_SMALL_POOL` to the
 # job's memory, it must make do with the second.
 _GAIN, _LARGE_GAIN, _SMALL_POOL = 0.9, 0.7, 0.15
+# A capture takes the host as long as so many eager calls. It must pay for itself within the second number of calls, or
+# within as many as there have been.
+_COST, _HORIZON = 5, 200
 _STEADY = 100  # calls of one size, after which earlier sizes no longer count
 
 
@@ -45,7 +49,7 @@ class Shelf:
     """What belongs to one plan of one layer, and to the spans that start with it."""
 
     graphs: dict[Key, LayerGraph] = field(default_factory=dict)
-    seen: set[Hashable] = field(default_factory=set)
+    uses: Counter[Key] = field(default_factory=Counter)  # without a graph
     trials: dict[Hashable, Trial] = field(default_factory=dict)
     refusal: Declined | None = None
     notes: set[str] = field(default_factory=set)  # that the layer's own code makes, which a replay does not run
@@ -80,6 +84,8 @@ class Graphs:
         # Whether the last call has drawn random numbers beside our seeds, by whether it has left a mask to SDPA.
         self.draws_otherwise: dict[bool, bool] = {}
         self._known_to_pay = self._largest = self._largest_captured = 0  # in tokens
+        self._calls = 0  # at sizes that may pay
+        self._measured = 1, 0.0  # the last verdict's tokens, and its ratio of the card's time to the host's
         self.obstacle: Declined | None = None  # to any graph from now on
         self._pools: dict[torch.device, Pool] = {}
         self._has_released = self._has_grown = False
@@ -125,7 +131,7 @@ class Graphs:
         """Nothing else can use a pool's memory, so the pools go before a batch that might need it."""
         if tokens > self._largest > 0:
             self._check_room(tokens / self._largest)
-        self._largest = max(self._largest, tokens)
+        self._largest, self._calls = max(self._largest, tokens), self._calls + self.pays(tokens)
 
     def _check_room(self, growth: float) -> None:
         if not all(pool.has_room(growth, bool(self._resident)) for pool in self._pools.values()):
@@ -153,6 +159,20 @@ class Graphs:
         if device in self._pools and self._pools[device].stream != Pool.current_stream(device):
             raise Declined("it runs on another stream than before")
 
+    def is_due(self, shelf: Shelf, key: Key, tokens: int) -> bool:
+        """Count a use without a graph. The first compiles and plans what a capture cannot, and may be the only one."""
+        if len(shelf.uses) >= _MOST_SEEN:
+            shelf.uses.clear()
+        shelf.uses[key] += 1
+        # The card's time grows with the tokens, but from a small batch far more slowly.
+        ratio = self._measured[1] * min(tokens / self._measured[0], 1.5)
+        to_come = (shelf.uses[key] - 1) * max(_HORIZON / max(self._calls, 1), 1)
+        return to_come * (1 - ratio) >= _COST and ratio <= self._most_ratio()
+
+    def _most_ratio(self) -> float:
+        is_large = not self._resident and any(it.share() > _SMALL_POOL for it in self._pools.values())
+        return _LARGE_GAIN if is_large else _GAIN
+
     def capture(self, shelf: Shelf, key: Key, form: Key, job: Job, may_reside: bool) -> LayerGraph | None:
         """None if graphs turn out not to pay at this size. All calls of one `form` share a trial."""
         if len(shelf.graphs) >= MOST_GRAPHS:
@@ -169,11 +189,14 @@ class Graphs:
                     launching = len(key.shelves) * self._launching * (1 + any(graph.roots) * (1 + job.recomputes))
                     self._ratios.append(graph.card_seconds(job.tensors) / launching)
         except Exception as error:  # the layer's code is anybody's, and the memory may run out
-            if len(key.shelves) > 1:  # so that only the layer that is at fault goes without a graph
+            reason = f"its capture has failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
+            if isinstance(error, torch.OutOfMemoryError):  # the eager call needs what the pool has taken
+                self.obstacle = Declined(reason)
+                self.release()
+            elif len(key.shelves) > 1:  # so that only the layer that is at fault goes without a graph
                 for each in filter(None, map(call, key.shelves)):
                     each.alone = True
                 return None
-            reason = f"its capture has failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
             shelf.refusal = error.within() if isinstance(error, Declined) else Declined(reason)
             raise shelf.refusal.within() from None
         shelf.graphs[key], self._has_grown = graph, True
@@ -184,36 +207,29 @@ class Graphs:
     def _captured(self, shelf: Shelf, form: Hashable, job: Job, may_reside: bool) -> LayerGraph:
         device = job.tensors[0].device
         pool = self._pools.get(device) or self._pools.setdefault(device, Pool(device))
+        if self._resident is None:
+            self._resident = may_reside and not self.varies and pool.take_over_cache()
         if (tokens := job.tensors[0].shape[:-1].numel()) > self._largest_captured:
             self._largest_captured = tokens
             self._has_released = True  # the blocks that its eager call has left are too small for a replay's copies
             self._free_released()
-        if self._resident is None:
-            self._resident = may_reside and not self.varies and pool.take_over_cache()
         if (trial := shelf.trials.get(form)) is None or not trial.holds():
             with notes_made(shelf.notes):
                 trial = shelf.trials[form] = Trial(job, pool)
         return LayerGraph(job, trial, pool, self._resident and may_reside)
 
     def judge(self, tokens: int) -> bool:
-        """Whether the captures of this call pay. If not, none of that size or beyond is made again."""
+        """Whether the captures of this call pay. If not, none is made again at a size that would not pay either."""
         if self._has_grown:
             self._has_grown = False
             self._check_room(1)
-        is_large = self._ratios and not self._resident and any(it.share() > _SMALL_POOL for it in self._pools.values())
-        if self._ratios and statistics.mean(self._ratios) > (_LARGE_GAIN if is_large else _GAIN):
-            self._too_large = bucket(tokens)
+        if not self._ratios:
+            return True
+        (ratio, most), self._ratios = (statistics.mean(self._ratios), self._most_ratio()), []
+        self._measured = tokens, ratio
+        if ratio > most:
+            self._too_large = max(_GAIN * tokens * most / ratio, self._known_to_pay + 1)
             self.release()  # or the pool would stay as large as that size has made it
             return False
-        self._known_to_pay = max(self._known_to_pay, tokens * bool(self._ratios))
+        self._known_to_pay = max(self._known_to_pay, tokens)
         return True
-
-
-def is_second_use(shelf: Shelf, key: Hashable) -> bool:
-    """A size that comes once is not worth a capture. Its eager call also compiles and plans what a capture cannot."""
-    if key in shelf.seen:
-        return True
-    if len(shelf.seen) >= _MOST_SEEN:
-        shelf.seen.clear()
-    shelf.seen.add(key)
-    return False

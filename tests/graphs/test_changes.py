@@ -15,13 +15,13 @@ from torch import nn
 import liger_dist
 from liger_dist._internals import modules
 from liger_dist.fuse.model import ModelPatch
-from liger_dist.graphs import call, stack
+from liger_dist.graphs import call, capture, stack
 from liger_dist.graphs.pool import Pool
 from liger_dist.patches.patch import patch_of
 from liger_dist.tokens.static import bucket
 from tests.graphs import emulator
-from tests.graphs.support import DEVICE, GPU, assert_same, backward_of, graphs_of, trunk_of, twins
-from tests.graphs.test_replay import rows
+from tests.graphs.support import DEVICE, GPU, assert_same, backward_of, graphs_of, replay_everything, trunk_of, twins
+from tests.graphs.test_replay import LAYERS, rows
 from tests.support import batch, noted, padded
 
 
@@ -211,14 +211,15 @@ def test_a_failed_capture_falls_back_with_a_note(counts, monkeypatch):
             function(cut)
             raise torch.OutOfMemoryError("out of memory")
 
-        return capture(pool, failing)
+        return stock(pool, failing)
 
-    capture, opened = Pool.capture, Pool._open
+    stock, opened = Pool.capture, Pool._open
     monkeypatch.setattr(Pool, "_open", lambda pool: (opened(pool), monkeypatch.setattr(Pool, "capture", out_of_memory)))
     *models, report = twins(lora={})
     for seed in range(4):
         assert_same(models, backward_of(rows("right", seed)))
     assert noted(report, "its capture has failed (OutOfMemoryError") and not counts.replays
+    assert not graphs_of(models[1])._pools
     assert torch.rand(9, device=DEVICE).isfinite().all()
 
 
@@ -325,6 +326,39 @@ def test_graphs_are_kept_only_where_they_save_enough_of_the_layers_own_time(
         assert_same(models, backward_of(rows("one row", seed)))
     assert bool(graphs_of(models[1])._pools) == replays == graphs_of(models[1]).pays(30)
     assert not noted(report, "CUDA graph")
+
+
+def test_a_verdict_against_one_size_spares_the_captures_of_its_neighbours(monkeypatch):
+    """The card takes a second for 200 tokens, and the host two for a layer's forward and backward."""
+    pays, counts = stack.Graphs.pays, replay_everything(monkeypatch.setattr)
+    monkeypatch.setattr(stack.Graphs, "pays", pays)
+    monkeypatch.setattr(call, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    monkeypatch.setattr(Pool, "mark", staticmethod(lambda device: lambda: True))
+    monkeypatch.setattr(capture.LayerGraph, "card_seconds", lambda _, tensors: LAYERS * tensors[0].shape[1] / 200)
+    model = twins()[1]
+    for length in [*[700] * 5, *[500] * 3]:
+        backward_of(padded([length, 3], length, device=DEVICE))(model)
+    assert counts.captures == 1 and not graphs_of(model)._pools
+    for _ in range(4):
+        backward_of(padded([200, 3], 200, device=DEVICE))(model)
+    assert counts.captures == 2 and graphs_of(model)._pools
+
+
+@pytest.mark.parametrize(("calls", "ratio", "uses"), [(2, 0.2, 2), (60, 0.2, 3), (60, 0.75, 7), (1000, 0.5, 11)])
+def test_a_size_is_captured_once_it_has_come_often_enough_to_pay(calls, ratio, uses):
+    graphs, shelf = stack.Graphs(), stack.Shelf()
+    graphs._calls, graphs._measured = calls, (512, ratio)
+    assert [graphs.is_due(shelf, "key", 512) for _ in range(uses)] == [False] * (uses - 1) + [True]
+
+
+def test_the_room_for_resident_activations_is_judged_by_what_eager_calls_have_cached(counts, monkeypatch):
+    events = []
+    monkeypatch.setattr(Pool, "take_over_cache", lambda pool: events.append("judged"))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("freed"))
+    model = twins()[1]
+    for seed in range(3):
+        backward_of(rows("steady", seed))(model)
+    assert events == ["judged", "freed"]
 
 
 def test_a_card_that_is_nearly_full_gets_no_graphs_and_loses_them_before_a_larger_batch(counts, monkeypatch):
