@@ -126,7 +126,7 @@ class LayerPatch(Patch):
         """The plan, with the call and the hidden states as it takes them."""
         mask, with_rows = call.mask, cast("tuple[bool, ...]", ())
         trunk = masks.thread.maker if mask is None else mask.layout.rules
-        if mask is not None and isinstance(trunk, Layers):
+        if mask is not None and isinstance(trunk, Layers) and not mask.layout.is_resolved:
             trunk.enter(call, hidden)
         guard = trunk.guard_of(self) if isinstance(trunk, Layers) else None
         if mask is not None and not mask.layout.is_uniform:
@@ -171,8 +171,8 @@ class LayerPatch(Patch):
         if has_graph and (key := (type(self.reference()), policy.level)) not in self.fusion.warmed_up:
             self.fusion.warmed_up.add(key)
             warm_up_blocks(plan, call, policy, hidden)
-        if has_graph and (graphed := _graphed_call()) is not None:
-            return graphed.run(self, self._eagerly, plan, call, policy, hidden)
+        if has_graph and isinstance(trunk := masks.thread.maker, Layers) and trunk.graphed is not None:
+            return trunk.graphed.run(self, self._eagerly, plan, call, policy, hidden)
         return self._eagerly(plan, call, policy, _caught_up(hidden))
 
     def _eagerly(self, plan: Plan, call: LayerCall, policy: CheckpointPolicy, hidden: Tensor) -> Any:
@@ -299,7 +299,7 @@ class Layers:
     graphed: GraphedCall | None
 
     def enter(self, call: LayerCall, hidden: Tensor) -> None:
-        """The first layer has the masks resolved."""
+        """The first layer that gets a mask has them all resolved."""
         raise NotImplementedError
 
     def guard_of(self, layer: LayerPatch) -> Guard | None:

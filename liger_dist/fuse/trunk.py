@@ -248,10 +248,9 @@ class Trunk(Layers):
         return None if self._call is None or not self._config.unpad else self._call.needed()
 
     def enter(self, call: LayerCall, hidden: Tensor) -> None:
-        if not self._layout.is_resolved:
-            self._first_form = partial(call.form, hidden)
-            self._layout.resolve()
-            del self._first_form
+        self._first_form = partial(call.form, hidden)
+        self._layout.resolve()
+        del self._first_form
 
     def guard_of(self, layer: LayerPatch) -> Guard | None:
         return self._guards.get(layer) if self._guards_last else None

@@ -1,4 +1,4 @@
-"""One layer's forward and backward as two graphs, for one form of call.
+"""A span's forward and backward as two graphs, for one form of call.
 
 A replay copies the inputs into the pool and the results out of it, so no tensor of anybody's ever lies there. What
 forward saves for backward is copied out too, unless the graph is `resident`: then that memory is kept for good, and is
@@ -139,13 +139,16 @@ class Trial:
 class LayerGraph:
     def __init__(self, job: Job, trial: Trial, pool: Pool, resident: bool) -> None:
         self.trial, self.pool, self.recomputes, self.resident = trial, pool, job.recomputes, resident
-        self.copied, self.inputs, self.with_grad = job.copied, job.inputs, sorted(trial.order)
+        self.inputs, self.with_grad = job.inputs, sorted(trial.order)
         self.rank, pool.graphs = pool.graphs, pool.graphs + 1
         watch, early = Watch(pool.device, False), weakref.WeakSet[UntypedStorage]()
         self._forward, (tensors, seeds, outputs) = pool.capture(partial(self._run_forward, job, watch, early))
         self._inputs, self._outputs = [*map(pool.unowned, tensors[: job.copied])], [*map(pool.unowned, outputs)]
         self._seeds = pool.unowned(seeds) if trial.seeds else None
-        self._reads = [was or it.untyped_storage() in watch.used for was, it in zip(trial.reads, tensors, strict=False)]
+        reads = [was or it.untyped_storage() in watch.used for was, it in zip(trial.reads, tensors, strict=False)]
+        self._taken: dict[torch.dtype, list[int]] = {}  # the tensors to copy in, with a launch for each type
+        for index in (*compress(range(job.inputs), reads), *range(job.inputs, job.copied)):
+            self._taken.setdefault(tensors[index].dtype, []).append(index)
         self.roots, self.are_constant = differentiable(self.results, outputs), [not it.requires_grad for it in outputs]
         edges = [*map(get_gradient_edge, compress(outputs, self.roots))]
         del outputs  # so that only what backward needs is left
@@ -188,10 +191,8 @@ class LayerGraph:
     def _take(self, tensors: Sequence[Tensor], seeds: Sequence[Seed]) -> None:
         if self._seeds is not None:
             self._seeds.copy_(torch.tensor([(it, 0) for it in seeds], device="cpu"), non_blocking=True)
-        for static, tensor in compress(zip(self._inputs, tensors, strict=False), self._reads):
-            static.copy_(tensor)
-        if self.copied > self.inputs:
-            copies_of(tensors[self.inputs : self.copied], self._inputs[self.inputs :])
+        for indices in self._taken.values():
+            copies_of([*map(tensors.__getitem__, indices)], [*map(self._inputs.__getitem__, indices)])
 
     def forward(self, tensors: Sequence[Tensor], seeds: Sequence[Seed]) -> "tuple[list[Tensor], Activations | None]":
         """Outside autograd."""

@@ -27,7 +27,8 @@ MOST_GRAPHS = 48  # of one plan of one layer
 _MOST_SEEN = 256  # forms of call that have no graph yet
 # A replay may take at most the first share of the time of the launches. If the pool adds more than `_SMALL_POOL` to the
 # job's memory, it must make do with the second.
-_GAIN, _LARGE_GAIN, _SMALL_POOL = 0.9, 0.7, 0.15
+_GAIN, _LARGE_GAIN, _SMALL_POOL = 0.9, 0.6, 0.15
+_BACKWARD = 1.4  # the host's time for it, as a multiple of a forward's or a recompute's
 # A capture takes the host as long as so many eager calls. It must pay for itself within the second number of calls, or
 # within as many as there have been.
 _COST, _HORIZON = 5, 200
@@ -185,8 +186,8 @@ class Graphs:
             with self.lock:
                 graph = self._captured(shelf, form, job, may_reside)
                 if (tokens := job.tensors[0].shape[:-1].numel()) > self._known_to_pay:
-                    # Backward takes the host about as long as forward, and so does a recompute.
-                    launching = len(key.shelves) * self._launching * (1 + any(graph.roots) * (1 + job.recomputes))
+                    passes = 1 + any(graph.roots) * (_BACKWARD + job.recomputes)
+                    launching = len(key.shelves) * self._launching * passes
                     self._ratios.append(graph.card_seconds(job.tensors) / launching)
         except Exception as error:  # the layer's code is anybody's, and the memory may run out
             reason = f"its capture has failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
@@ -229,7 +230,8 @@ class Graphs:
         self._measured = tokens, ratio
         if ratio > most:
             self._too_large = max(_GAIN * tokens * most / ratio, self._known_to_pay + 1)
-            self.release()  # or the pool would stay as large as that size has made it
+            if most == _LARGE_GAIN or not self._known_to_pay or self._resident:
+                self.release()  # or the pool would stay as large as that size has made it
             return False
         self._known_to_pay = max(self._known_to_pay, tokens)
         return True

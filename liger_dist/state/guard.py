@@ -6,6 +6,7 @@ A guard keeps no module and no tensor alive, and the loops of its check run in C
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain, compress
 from operator import call, getitem, is_, itemgetter
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -234,12 +235,22 @@ def _contents(value: object) -> object:
     return value.tobytes() if isinstance(value, np.ndarray) and value.size <= LONGEST else id(value)
 
 
+def _plain_parts(value: object) -> object:
+    """Those of a `partial` of a function with constants, and else None."""
+    if type(value) is not partial or type(value.func) is not FunctionType:
+        return None
+    is_plain = all(isinstance(it, CONSTANTS) for it in (*value.args, *value.keywords.values()))
+    return (value.func, value.args, dict(value.keywords)) if is_plain else None
+
+
 def _frozen(value: object, by_user: bool, depth: int = 0) -> object:
     """What compares equal to `value` for as long as that stays as it is now."""
     if isinstance(value, _IMMUTABLE):
         return value
     if isinstance(value, Tensor | np.ndarray):
         return _Like(_contents if by_user else type, value)
+    if _plain_parts(value):  # TRL makes the function that checkpoints anew at each step
+        return _Like(_plain_parts, value)
     if not isinstance(value, CONTAINERS):
         try:
             return _Weak(value)

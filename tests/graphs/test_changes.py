@@ -316,7 +316,7 @@ def test_graphs_are_kept_only_where_they_save_enough_of_the_layers_own_time(
     clock = itertools.count()
     monkeypatch.setattr(call, "time", SimpleNamespace(perf_counter=clock.__next__))
     monkeypatch.setattr(Pool, "mark", staticmethod(lambda device: lambda: keeps_up))
-    monkeypatch.setattr(Pool, "seconds", lambda pool, function: 2 * card)
+    monkeypatch.setattr(Pool, "seconds", lambda pool, function: 2.4 * card)
     monkeypatch.setattr(Pool, "share", lambda pool: share)
     monkeypatch.setattr(modules, "ENGINE_PACKAGES", (*modules.ENGINE_PACKAGES, __name__))
     *models, report = twins()
@@ -329,12 +329,12 @@ def test_graphs_are_kept_only_where_they_save_enough_of_the_layers_own_time(
 
 
 def test_a_verdict_against_one_size_spares_the_captures_of_its_neighbours(monkeypatch):
-    """The card takes a second for 200 tokens, and the host two for a layer's forward and backward."""
+    """The card takes a second for 170 tokens, and the host 2.4 for a layer's forward and backward."""
     pays, counts = stack.Graphs.pays, replay_everything(monkeypatch.setattr)
     monkeypatch.setattr(stack.Graphs, "pays", pays)
     monkeypatch.setattr(call, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     monkeypatch.setattr(Pool, "mark", staticmethod(lambda device: lambda: True))
-    monkeypatch.setattr(capture.LayerGraph, "card_seconds", lambda _, tensors: LAYERS * tensors[0].shape[1] / 200)
+    monkeypatch.setattr(capture.LayerGraph, "card_seconds", lambda _, tensors: LAYERS * tensors[0].shape[1] / 170)
     model = twins()[1]
     for length in [*[700] * 5, *[500] * 3]:
         backward_of(padded([length, 3], length, device=DEVICE))(model)

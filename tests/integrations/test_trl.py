@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedTokenizer
 
 import liger_dist
 from liger_dist.ops._chunks import Loop
+from liger_dist.state.guard import Guard
 from liger_dist.tokens.layout import TokenLayout
 from tests.compare import assert_close
 from tests.support import assert_same_step, noted, padded, tiny, with_lora
@@ -110,6 +111,17 @@ def test_a_trainer_logs_the_same(job, tmp_path, monkeypatch):
         assert "run" in calls and ("padded" in calls or "packing" in job)
         if job in ("sft", "sft, full"):  # two steps and an evaluation compute the logits once each
             assert calls.count("run") == 3 + torch.cuda.is_available()  # and a stand-in, to compile the kernels
+
+
+@pytest.mark.parametrize("job", ["sft", "sft, packing", "dpo", "dpo, full, weighted", "kto", "grpo"])
+def test_no_step_after_the_second_plans_anything_again(job, tmp_path, monkeypatch):
+    """Most trainers turn the adapters and checkpointing off and on again in each step."""
+    events, build, step = [], Guard.__init__, torch.optim.SGD.step
+    monkeypatch.setattr(Guard, "__init__", lambda *args, **kwargs: events.append("guard") or build(*args, **kwargs))
+    monkeypatch.setattr(torch.optim.SGD, "step", lambda *args: events.append("step") or step(*args))
+    logs_of(job, tmp_path, "before", steps=4)
+    ends = [index for index, it in enumerate(events) if it == "step"]
+    assert "guard" in events[: ends[0]] and events[ends[1] : ends[3]] == ["step"] * 2
 
 
 @pytest.mark.parametrize("trained", [False, True])
