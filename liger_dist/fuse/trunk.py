@@ -169,7 +169,7 @@ class Trunk(Layers):
         layout = self._layout
         if masks.asking_module() is not self._patch.module:
             return mask.dense
-        self.asked, mask.has_choice = True, supports_sdpa(self._patch.module)
+        self.asked, mask.has_choice = True, self._has_choice()
         self._masks.append(mask)
         plain = mask.padding is None and not mask.cuts_rows and (mask.is_causal or not self._exact)
         is_chosen = mask.backend == "eager" and mask.has_choice and plain  # by the user
@@ -192,6 +192,10 @@ class Trunk(Layers):
             elif mask.backend == masks.RECURRENT and mask.padding is None and not is_none:
                 self.lets_documents_mix(reason)
             return mask.dense
+
+    def _has_choice(self) -> bool:
+        """Of attention. transformers loads the models inside one that has no SDPA without it too."""
+        return supports_sdpa(self._patch.module) and (not isinstance(self._outer, Trunk) or self._outer._has_choice())
 
     def avoids_sdpa(self, mask: masks.Mask) -> bool:
         if not cast(Any, self._patch).has_large_heads or torch.device(mask.device).type != "cuda":

@@ -18,7 +18,7 @@ from transformers.integrations import moe
 import liger_dist
 from liger_dist._internals.transformers import has_foreign_experts
 from liger_dist.config import LEVELS
-from scripts.sweep.compare import as_one_of_two_ranks
+from scripts.sweep.compare import as_one_of_two_ranks, check
 from tests.compare import assert_close
 from tests.support import Shapes, assert_same_step, drops_padding, noted, padded, pair, shapes_in, step, tiny, with_lora
 
@@ -412,3 +412,8 @@ def test_no_probe_starts_a_collective():
     with as_one_of_two_ranks():
         step(fused, **padded([11, 3]))
     assert sent == [(2, 11)] and noted(report, '"unpad" has no effect', "other ranks")
+
+
+def test_eager_attention_is_no_choice_of_the_users_inside_a_model_that_has_no_sdpa():
+    result = check("got_ocr2")
+    assert result.status == "same" and {"right", "left", "packed"} <= set(result.fused)
