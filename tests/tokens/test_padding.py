@@ -416,4 +416,4 @@ def test_no_probe_starts_a_collective():
 
 def test_eager_attention_is_no_choice_of_the_users_inside_a_model_that_has_no_sdpa():
     result = check("got_ocr2")
-    assert result.status == "same" and {"right", "left", "packed"} <= set(result.fused)
+    assert result.status == "same" and result.uneven == ["right", "left", "packed"]
