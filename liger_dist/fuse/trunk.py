@@ -100,11 +100,18 @@ class Trunk(Layers):
         self._masks: list[masks.Mask] = []  # all that it has asked for, deferred or not
         self._call: Any = thread.call or (self._outer._call if isinstance(self._outer, Trunk) else self._classifier())
         may_replay = self._trains and self._config.graphs and self._config.attention and layers
-        self.graphed = (
-            GraphedCall(graphs, layers[-1], partial(Trunk._passed_on, weakref.proxy(self))) if may_replay else None
+        # The layers belong to the call that has made their masks, which in Gemma's image-text models is the outer one.
+        self._is_guest = (
+            isinstance(self._outer, Trunk) and bool(self._outer._masks) and self._outer.fusion is self.fusion
         )
-        if self.graphed is not None and self._routed:
-            self.graphed.obstacle = Declined("transformers collects its router logits with a hook")
+        self.graphed: GraphedCall | None = None
+        if may_replay:
+            passed_on = partial(Trunk._passed_on, weakref.proxy(self))
+            self.graphed = self._outer.graphed if self._is_guest else GraphedCall(graphs, passed_on)
+        if self.graphed is not None:
+            self.graphed.last = layers[-1]
+            if self._routed:
+                self.graphed.obstacle = Declined("transformers collects its router logits with a hook")
         self.asked = False  # whether this model, or one inside it, has asked for a mask
 
     @property
@@ -134,7 +141,7 @@ class Trunk(Layers):
             self._random = next((RandomState(it.device) for it in given), None)
         try:
             output = forward()
-            if self.graphed is not None:
+            if self.graphed is not None and not self._is_guest:
                 self.graphed.finish()
                 self.fusion.replays |= self.graphed.graphs.pays(1)
             if outer is not None:

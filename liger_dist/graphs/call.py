@@ -43,10 +43,12 @@ class _Replayed(NamedTuple):
 
 
 class GraphedCall:
-    """`last` is the stack's last layer. `passed_on` gives the layers whose results go to the next and nowhere else."""
+    """`passed_on` gives the layers whose results go to the next and nowhere else."""
 
-    def __init__(self, graphs: Graphs, last: Patch, passed_on: Callable[[], Collection[Patch]]) -> None:
-        self.graphs, self._last, self._find_passed_on = graphs, last, passed_on
+    last: Patch  # of the stack's layers
+
+    def __init__(self, graphs: Graphs, passed_on: Callable[[], Collection[Patch]]) -> None:
+        self.graphs, self._find_passed_on = graphs, passed_on
         self._span: Span | None = None  # of the layers that have been put off
         self.obstacle = graphs.obstacle  # why no layer of this call can be replayed
         if any(graphs.draws_otherwise.values()):
@@ -101,7 +103,7 @@ class GraphedCall:
             self._start = x.device, other_draws(x.device)
         self._tokens, self.has_plain_masks = max(self._tokens, tokens), self.has_plain_masks or call.mask is None
         if not self.graphs.pays(tokens):
-            self._has_caught_up = Pool.mark(x.device) if layer is self._last else None
+            self._has_caught_up = Pool.mark(x.device) if layer is self.last else None
             # A replay would spare only this, and none of the time that an engine takes round the layer.
             x = self.caught_up(x)
             began, output = time.perf_counter(), self._eagerly(eagerly, plan, call, policy, x)

@@ -10,10 +10,13 @@ from transformers.masking_utils import create_causal_mask
 import liger_dist
 from liger_dist.fuse.dry_run import passes_states_on
 from liger_dist.graphs import span
+from liger_dist.graphs.pool import Pool
+from liger_dist.graphs.stack import Graphs
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
 from liger_dist.tokens.masks import watch_masks
-from tests.graphs.support import DEVICE, assert_same, backward_of, trunk_of, twins
+from scripts.sweep.shrink import tiny_model
+from tests.graphs.support import DEVICE, assert_same, backward_of, replay_everything, trunk_of, twins
 from tests.graphs.test_changes import CHANGES, accumulated, with_forward
 from tests.graphs.test_replay import rows
 from tests.support import noted, tiny
@@ -73,6 +76,17 @@ def test_a_layer_that_is_checkpointed_otherwise_than_its_neighbours(counts, form
         for index, layer in enumerate(layers):
             layer.gradient_checkpointing = (index == 2) == options
     assert spans(counts, models, form) == ([2, 2] if options else [2, 1, 2])
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4"])
+def test_layers_whose_masks_an_outer_model_makes_are_found_to_pay_and_are_replayed(monkeypatch, kind):
+    pays, counts = Graphs.pays, replay_everything(monkeypatch.setattr)
+    monkeypatch.setattr(Graphs, "pays", pays)
+    monkeypatch.setattr(Pool, "mark", staticmethod(lambda device: lambda: True))
+    models = [tiny_model(kind).to(DEVICE) for _ in range(2)]
+    liger_dist.apply(models[0], graphs=False)
+    report = liger_dist.apply(models[1])
+    assert spans(counts, models, "right", steps=7) == [4] and not noted(report, "CUDA graph")
 
 
 def test_a_wrapper_round_one_layer_gets_the_true_hidden_states(counts):
