@@ -23,6 +23,7 @@ PARTS = (
     "trainers",
     "train",
     "optimizer",
+    "fp8",
     "experts",
     "longest",
     "cold",

@@ -1,9 +1,10 @@
-"""The held-out loss that SmolLM2-135M reaches with each optimizer, on a GPU or the CPU.
+"""The held-out loss that SmolLM2-135M reaches with each optimizer, or with FP8, on a GPU or the CPU.
 
 python -m benchmarks.convergence STEPS              a fine-tune on Python's help topics
 python -m benchmarks.convergence STEPS --scratch    from random weights, on the source of Python's standard library
 
-Each run has a process of its own. The exact optimizer runs twice, which shows what rounding alone does to the end.
+With --fp8 the runs are bf16, our FP8 and torchao's, and the fine-tune is one of LoRA. On a GPU each run has a process of
+its own, and our FP8 takes GEMMs of every size, as it does on a CPU.
 """
 
 import argparse
@@ -15,15 +16,19 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import peft
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import liger_dist
+from benchmarks.models import LORA, with_torchao
 from benchmarks.optimizer import COMPACT, EXACT, PURE, WAYS
+from liger_dist.layers.linear import float8
 
-MOST_GAP, AGAIN = 0.01, ", again"
+BF16, FP8, PEER = "bf16", "FP8", "torchao's FP8"
+MOST_GAPS = {COMPACT: 0.01, FP8: 0.02}
 
 
 def rows_of(model: str, scratch: bool) -> Tensor:
@@ -45,7 +50,7 @@ def rows_of(model: str, scratch: bool) -> Tensor:
 
 def losses(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> Iterator[tuple[int, float]]:
     """At some steps. Each run starts from the same weights, has the same batches, and computes in bf16."""
-    (dtype, kind), rows = WAYS[name.removesuffix(AGAIN)], rows.cuda() if torch.cuda.is_available() else rows
+    (dtype, kind), rows = WAYS.get(name, WAYS[EXACT]), rows.cuda() if torch.cuda.is_available() else rows
     torch.manual_seed(0)
     if scratch:
         with rows.device:
@@ -54,9 +59,14 @@ def losses(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> I
         model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
     for weight in model.to(rows.device).parameters():
         weight.data = weight.data.to(dtype)
-    liger_dist.apply(model)
     rate, warm_up, batch, held, looks = (3e-4, 50, 8, 256, 10) if scratch else (2e-5, 1, 2, 16, 4)
-    optimizer = kind(model.parameters(), rate)
+    if name == PEER:
+        with_torchao(model.model.layers)
+    if name not in WAYS and not scratch:
+        model, rate = peft.get_peft_model(model, peft.LoraConfig(**LORA)), 5e-4
+    float8.LEAST_WIDTH = float8.LEAST_TOKENS = 1
+    liger_dist.apply(model, fp8=name == FP8)
+    optimizer = kind([it for it in model.parameters() if it.requires_grad], rate)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps))
     batches = torch.randint(held, len(rows), (steps, batch), generator=torch.Generator().manual_seed(0))
 
@@ -87,19 +97,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.convergence", description=__doc__)
     parser.add_argument("steps", type=int)
     parser.add_argument("--scratch", action="store_true", help="start from random weights")
+    parser.add_argument("--fp8", action="store_true", help="compare precisions, and not optimizers")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="its name, or a copy's folder")
-    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/compact-loss.png"))
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/held-out-loss.png"))
     options = parser.parse_args()
-    rows, names = rows_of(options.model, options.scratch), (EXACT, COMPACT, PURE, EXACT + AGAIN)
+    rows, names = rows_of(options.model, options.scratch), (BF16, FP8, PEER) if options.fp8 else (EXACT, COMPACT, PURE)
     print(f"{rows.numel()} tokens", flush=True)
     run = partial(curve, source=options.model, rows=rows, steps=options.steps, scratch=options.scratch)
     with multiprocessing.get_context("spawn").Pool(len(names) if torch.cuda.is_available() else 1) as pool:
         curves = dict(zip(names, pool.map(run, names), strict=True))
-    axes, exact = (figure := Figure((6, 3.5), layout="constrained")).subplots(), curves[EXACT][-1][1]
-    for (name, points), style in zip(curves.items(), ("-", "--", ":", "-."), strict=True):
+    axes, exact = (figure := Figure((6, 3.5), layout="constrained")).subplots(), curves[names[0]][-1][1]
+    for (name, points), style in zip(curves.items(), ("-", "--", ":"), strict=True):
         axes.plot(*zip(*points[options.scratch :], strict=True), style, label=name)  # random weights are off the scale
-        print(f"{name}: from {points[0][1]:.4f} to {points[-1][1]:.4f}, {points[-1][1] - exact:+.4f} from {EXACT}")
-    print(f"The target for {COMPACT} is within {MOST_GAP}")
+        print(f"{name}: from {points[0][1]:.4f} to {points[-1][1]:.4f}, {points[-1][1] - exact:+.4f} from {names[0]}")
+    print(f"The target for {names[1]} is within {MOST_GAPS[names[1]]}")
     axes.set(xlabel="Step", ylabel="Held-out loss", title="SmolLM2-135M" + " from scratch" * options.scratch)
     axes.legend()
     options.output.parent.mkdir(parents=True, exist_ok=True)

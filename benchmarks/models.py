@@ -38,6 +38,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Llama 3.2 1B": ("llama", (2048, 8192, 16, 32, 8, 64, 128256, True), {}),
     "Llama 3 8B": ("llama", (4096, 14336, 32, 32, 8, 128, 128256, False), {}),
     "Llama 3 8B, 4 layers": ("llama", (4096, 14336, 4, 32, 8, 128, 128256, False), {}),
+    "Llama 3 8B, 8 layers": ("llama", (4096, 14336, 8, 32, 8, 128, 128256, False), {}),
     "Qwen3 0.6B": ("qwen3", (1024, 3072, 28, 16, 8, 128, 151936, True), {}),
     "Qwen3 4B": ("qwen3", (2560, 9728, 36, 32, 8, 128, 151936, True), {}),
     "Gemma 2 2B, 8 layers": ("gemma2", (2304, 9216, 8, 8, 4, 256, 256000, True), {}),
@@ -142,7 +143,9 @@ def prepare(variant: str, model: Any, engine: Sequence[Any] = (), autocast: bool
     elif level in (*LEVELS, "fit", "default"):
         options: dict[str, Any] = {word[3:]: False for word in words if word.startswith("no ")}
         options |= {} if level == "default" else {"activations": level, "memory_budget": budget or None}
-        liger_dist.apply(model, options)
+        liger_dist.apply(model, options | {"fp8": True} if "fp8" in words else options)
+    if "torchao" in words:
+        with_torchao(inner.model.layers)
     if "GC" in words:
         inner.gradient_checkpointing_enable(offload="offload" in words)
     if "floor" in words:
@@ -166,6 +169,13 @@ def prepare(variant: str, model: Any, engine: Sequence[Any] = (), autocast: bool
             engine[0].backward(loss) if engine and hasattr(engine[0], "backward") else loss.backward()
 
     return run
+
+
+def with_torchao(layers: nn.Module) -> None:
+    """Its default recipe, with a scale for each tensor. A CPU only rounds."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    convert_to_float8_training(layers, config=Float8LinearConfig(emulate=not torch.cuda.is_available()))
 
 
 def _flattened(batch: Batch) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from liger_dist.config import LEVELS, Config
 from liger_dist.fuse.estimate import predicted_peak
 
 GIB = 2**30
-_PEERS = {"Liger": "liger_kernel", "4-bit": "bitsandbytes"}
+_PEERS = {"Liger": "liger_kernel", "4-bit": "bitsandbytes", "torchao": "torchao"}
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Config:
     experts: bool = True
     graphs: bool = True
     compact_optimizer: bool = False
+    fp8: bool = False
 
     def __post_init__(self) -> None:
         vars(self).update({key: plain(value) for key, value in vars(self).items()})

@@ -1,11 +1,12 @@
 """The `plan` command."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import typer
 
 from liger_dist.commands.engines import EngineName
-from liger_dist.config import parse_bytes
+from liger_dist.config import Config, parse_bytes
 
 
 def plan(
@@ -35,6 +36,7 @@ def plan(
     compact_optimizer: Annotated[
         bool, typer.Option("--compact-optimizer", help="AdamW in 7 bytes a parameter.")
     ] = False,
+    fp8: Annotated[bool, typer.Option("--fp8", help="The layers' GEMMs run in FP8.")] = False,
 ) -> None:
     """Estimate the memory of a training step at each activation level, from a model's config and with no GPU."""
     try:
@@ -50,6 +52,7 @@ def plan(
 
     job = table.PlannedJob.of(engine, config, gpus, micro_batch_size, accumulate, sequence_parallel)
     job = job.with_optimizer(optimizer, compact_optimizer, lora)
+    job = replace(job, entry=Config.parse(job.entry, fp8=True)) if fp8 else job
     text, fits = table.report(model, (lora_rank or 16) * lora, job, seq_len, padded, memory)
     print(text)
     raise typer.Exit(0 if fits else 1)

@@ -131,6 +131,15 @@ def _fuse(model: nn.Module, fusion: Fusion, left: Container[nn.Module]) -> None:
     if config.compact_optimizer:
         where = "the AdamW of DeepSpeed or Trainer; in a loop of your own, build liger_dist.optim.CompactAdamW"
         note(report, f'"compact_optimizer" replaces {where}.', aloud=False)
+    if config.fp8:
+        what = (
+            "\"fp8\" rounds the operands of the layers' fused GEMMs, so the result is close to stock's and not the same"
+        )
+        note(
+            report,
+            f"{what}. A Linear with no adapter stays in 16 bits where its module runs its own code.",
+            aloud=False,
+        )
     if readable():
         for name, module in model.named_modules():
             if module not in left:

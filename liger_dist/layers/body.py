@@ -11,7 +11,7 @@ from liger_dist.engines.zero3 import under_zero3
 from liger_dist.layers.sublayers import Body, Sublayer, Sublayers
 from liger_dist.layers.weights import Planning, WeightList, WeightSlots, current_plan
 from liger_dist.memory.cost import Part, Precision
-from liger_dist.memory.policy import current_policy
+from liger_dist.memory.policy import CheckpointPolicy, current_policy
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.patches.fused import FusedModule
 from liger_dist.patches.patch import Patch
@@ -44,7 +44,7 @@ class NodePatch(Patch):
         return node, weights
 
     def _plan(self, x: Tensor) -> _Alone:
-        planning = Planning(self.fusion.config, autocast_dtype(x) or x.dtype, x)
+        planning = Planning(self.fusion.config, autocast_dtype(x) or x.dtype, x, self.fusion)
         try:
             check_hidden_states(x)
             if (body := self.body(planning)).inputs != x.shape[-1]:
@@ -64,7 +64,10 @@ class FusedBody(FusedModule, NodePatch):
             return self.stock(*args, **kwargs)
         if kwargs or len(args) != 1 or type(x := args[0]) is not Tensor or x.dim() not in RANKS:
             return self.unusual(*args, **kwargs)
-        if (policy := current_policy()) is not None and not isinstance(found := outcome_of(self.planned, x), Declined):
+        config = self.fusion.config
+        # A reference model, or an evaluation, must round as the trained model does.
+        policy = current_policy() or (CheckpointPolicy("keep", config.mlp_tile_tokens) if config.fp8 else None)
+        if policy is not None and not isinstance(found := outcome_of(self.planned, x), Declined):
             node, weights = found
             # Under no_grad the children run, and a reentrant checkpoint needs the same dropout in its recompute.
             if not node.weights.is_random:

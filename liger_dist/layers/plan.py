@@ -52,7 +52,7 @@ class Plan(NamedTuple):
 
 def plan_layer(patch: Patch, form: CallForm, x: Tensor, with_rows: Sequence[bool], fused: bool) -> Plan:
     """`with_rows` says which sublayers get their padding back. Unless it is `fused`, no module is bypassed."""
-    planning = Planning(patch.fusion.config, form.autocast or form.dtype, x)
+    planning = Planning(patch.fusion.config, form.autocast or form.dtype, x, patch.fusion)
     described = outcome_of(sublayers_of, patch, form.keywords, form.kinds)
     obstacle: Declined | None = outcome_of(_check_input, form, x) if fused else Declined("it runs as stock")
     if isinstance(described, Declined) or len(with_rows) not in (0, len(described)):

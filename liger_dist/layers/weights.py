@@ -21,6 +21,7 @@ from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._layer import ORDINARY, differentiate
 from liger_dist.ops._low_rank import Seed, draw_seed
 from liger_dist.ops._sink import GradientSink
+from liger_dist.patches.patch import Fusion
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
 
@@ -82,8 +83,11 @@ class WeightSlots:
 class Planning:
     """What the making of one plan knows. With no input `x` it is for a report or an estimate, and checks no weight."""
 
-    def __init__(self, config: Config, dtype: torch.dtype, x: Tensor | None = None) -> None:
+    def __init__(
+        self, config: Config, dtype: torch.dtype, x: Tensor | None = None, fusion: Fusion | None = None
+    ) -> None:
         self.config, self.x, self.slots = config, x, WeightSlots()
+        self.fusion = fusion  # whose report gets the notes on a plan that will run
         self.autocast = x is not None and autocast_dtype(x) is not None
         self.dtype = dtype  # of the GEMMs
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import liger_dist
+from liger_dist.layers.linear import float8
 from scripts.sweep.compare import as_one_of_two_ranks
 from tests.compare import assert_close
 from tests.engines.test_order import arrivals
@@ -49,6 +50,17 @@ def test_rows_of_any_form(counts, form, setup):
 @pytest.mark.parametrize("form", ["right", "steady"])
 def test_each_level(counts, level, form):
     check(counts, twins("qwen3", {"activations": level, "mlp_tile_tokens": 48}), form)
+
+
+def test_fp8_casts_the_weights_anew_in_each_replay(counts, monkeypatch):
+    monkeypatch.setattr(float8, "LEAST_WIDTH", 1)
+    monkeypatch.setattr(float8, "LEAST_TOKENS", 1)
+    models = twins(options={"fp8": True}, hidden_size=64, dtype=torch.bfloat16 if GPU else torch.float32)
+    for seed in range(5):
+        assert_same(models[:2], backward_of(rows("steady", seed)))
+        for weight in (*models[0].parameters(), *models[1].parameters()):
+            weight.data *= 1.1
+    assert counts.replays and not noted(models[2], "CUDA graph") and not noted(models[2], "GEMMs stay")
 
 
 KINDS = {

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from liger_dist.ops import _adamw, _glu, _low_rank
+from liger_dist.ops import _adamw, _float8, _glu, _low_rank
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._rare import ternary
 from liger_dist.ops._rare.fused import WIDEST_ROW
@@ -218,6 +218,12 @@ def recurrence(new):
 def convolution(new):
     inputs = new(ROWS, WIDTH), new(WIDTH, 8), new(WIDTH), ids(ROWS).int(), True
     kernels("convolution").backward(kernels("convolution").forward(*inputs), *inputs, (True, True, True))
+
+
+@case(BF16)
+def float8(new):
+    if not torch.version.hip and torch.cuda.get_device_capability(0) >= (8, 9):
+        _float8.by_rows(*[new(ROWS, 8192)] * 3), _float8.by_columns(new(ROWS, WIDTH))
 
 
 @case(BF16, smallest=FP32)

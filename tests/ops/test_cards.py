@@ -28,6 +28,7 @@ from tests.ops.offline import SHARED_KIB
 GLUON = {"exp_warps.gemm", "glu_gemm._project", "glu_gemm._input_gradient"}
 HOPPERS = GLUON | {"exp_tiles.gemm", "exp_gemm._targets", "exp_gemm._finish"}
 NOT_ON_TURING = {"rare.ternary._matmul", *(f"recurrence._{it}" for it in ("prepare", "scan", "scan_back", "gradients"))}
+FLOAT8 = {"float8._rows", "float8._column_maxima", "float8._transposed"}
 MOST_INSTRUCTIONS = 8192  # 128 KiB; with 10,300 the GEMM back through the gate takes over twice as long
 TAKES_GLUON = triton.__version__.startswith(hopper.RELEASES)
 
@@ -68,6 +69,7 @@ def test_every_kernel_that_a_card_takes_compiles_within_its_limits(name, compile
     launched = [each for each in compiled[name] if "grid" in each]
     never = (set() if TAKES_GLUON else GLUON) if name == "sm90" else HOPPERS
     never = never | NOT_ON_TURING if name == "sm75" else never
+    never = never | FLOAT8 if name in ("sm75", "sm80", "sm86", "gfx942") else never
     assert {each["kernel"] for each in launched} == every_kernel() - never, "see tests/ops/launches.py"
     for each in launched:
         assert each["shared"] <= SHARED_KIB[name] * 1024, each

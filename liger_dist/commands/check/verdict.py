@@ -14,6 +14,7 @@ from liger_dist.commands.check.step import batch_for, cost, gradients
 from liger_dist.commands.check.subject import ROWS, Subject
 from liger_dist.config import PARTS, Config
 from liger_dist.fuse.apply import apply
+from liger_dist.layers.linear.float8 import LEAST_TOKENS
 from liger_dist.report import describe_layers
 
 MULTIPLE = 4  # of stock's rounding error, which ours may reach
@@ -38,6 +39,7 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
     """Prints the comparison, and returns whether the two agree."""
     transformers.logging.disable_progress_bar()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    length = max(length, LEAST_TOKENS // ROWS) if config.fp8 and device.type == "cuda" else length
     subject = Subject(name, dtype, length, device)
     print(apply(subject.whole, config))
     where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU, without the Triton kernels"
@@ -52,7 +54,7 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
         gc.collect()
         model, rows, errors = subject.build(each), {}, {}
         for side in ("stock", "fused"):
-            report = apply(model, config, enabled=side == "fused")
+            report = apply(model, config, enabled=side == "fused", fp8=False)
             with routing.replayed():
                 found = gradients(model, batch)
             errors[side], rows[side] = _distances(found, exact), (found["loss"].item(), *cost(model, batch))
@@ -60,6 +62,10 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
         judged = _judged(errors["stock"], errors["fused"], each)
         _print_table(each, rows, judged)
         wrong += [error for error in judged if error.excess > 1]
+        if config.fp8 and each == dtype:
+            report = apply(model, config)
+            with routing.replayed():
+                _print_fp8(_distances(gradients(model, batch), exact), errors["fused"])
         del model
     lines = *describe_layers(report), *(f"note: {text}" for text in report.notes)
     print("\nAs it ran:", *lines, sep="\n  ")
@@ -71,7 +77,8 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
         parts = ", ".join(f'"{part}"' for part in PARTS if getattr(config, part))
         print(f"\nMISMATCH in {len(wrong)} tensors. To find the part, turn each of {parts} off in turn in --config.")
     else:
-        print(f"\nOK: the loss and all {len(exact) - 1} gradients are within {MULTIPLE} times stock's rounding error.")
+        what = f"the loss and all {len(exact) - 1} gradients are within {MULTIPLE} times stock's rounding error"
+        print(f"\nOK: {'without FP8, ' * config.fp8}{what}.")
     return not wrong
 
 
@@ -101,6 +108,14 @@ def _judged(stock: dict[str, float], fused: dict[str, float], dtype: torch.dtype
         own = stock.get(name, 0)
         errors.append(Error(name, own, fused.get(name, 0), MULTIPLE * max(own, for_loss if name == "loss" else usual)))
     return errors
+
+
+def _print_fp8(errors: dict[str, float], without: dict[str, float]) -> None:
+    """It has no verdict, since the result is meant to differ."""
+    print(f"\n{'':<14}{'loss error':>12}{'median gradient error':>24}{'largest':>10}")
+    for label, found in (("without FP8", without), ("with FP8", errors)):
+        own = [it for name, it in found.items() if name != "loss"]
+        print(f"  {label:<12}{found['loss']:>12.1e}{median(own):>24.1e}{max(own):>10.1e}", flush=True)
 
 
 def _print_table(dtype: torch.dtype, rows: dict[str, tuple[float, int, float]], errors: list[Error]) -> None:

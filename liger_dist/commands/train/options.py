@@ -108,6 +108,7 @@ class Options:
     compact_optimizer: Annotated[
         bool, _option(_MEMORY, "AdamW in 7 bytes a parameter, from 16. It needs bf16.", "--compact-optimizer")
     ] = False
+    fp8: Annotated[bool, _option(_MEMORY, "Run the layers' GEMMs in FP8, which changes the result.", "--fp8")] = False
 
     loss: Annotated[
         Literal["ce", "dpo", "orpo", "simpo", "cpo"], _option(_LOSS, "Cross-entropy, or a loss on preference pairs.")

@@ -217,6 +217,7 @@ def _fusion(options: Options, file: DeepSpeedJson) -> JsonObject:
         "activations": "fit" if options.memory_budget else options.activations,
         "memory_budget": options.memory_budget,
         "compact_optimizer": options.compact_optimizer or None,
+        "fp8": options.fp8 or None,
     }
     return entry_for(Config.parse(file.entry, **{key: it for key, it in flags.items() if it is not None}))
 

@@ -170,7 +170,7 @@ class Adapted(Projection):
 
     def forward(self, run: Run, rows: Tensor, lora: Tensor | None, outs: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         """A GEMM can add a bias for nothing, or what the adapters have written, but not both."""
-        if comes_last := self.base.has_bias:
+        if comes_last := self.base.has_bias or not self.base.can_add:
             outs = self.base.forward(run, rows, None, outs)
         outs = outs or [*map(rows.new_empty, repeat(rows.shape[0]), self.outputs)]
         jobs = self._with_b(run, outs, cast(Tensor, lora))
@@ -197,9 +197,12 @@ class Adapted(Projection):
             self.base.backward(run, grads, rows, None, None)
         elif run.trains(self.slots):
             run.kept[self] = grads[0], of_lora
-        if out is not None:
+        if out is not None and self.base.can_add:
             multiply("sum", self._with_a(run, out, of_lora), first)
             self.base.input_grad(run, grads, out, add=True)
+        elif out is not None:
+            self.base.input_grad(run, grads, out)
+            multiply("sum", self._with_a(run, out, of_lora), first, adds=True)
 
     def _of_lora(self, run: Run, grads: Sequence[Tensor]) -> Tensor:
         of_lora = grads[0].new_empty(grads[0].shape[0], self.rank)
@@ -227,14 +230,14 @@ class Adapted(Projection):
         return Matrices(found.weights, whole)
 
     def matrices_back(self, run: BackwardRun, grad: Tensor, first: int) -> Transposed | None:
-        if self.rank % 8 or len(self.terms) > 1:
+        if self.rank % 8 or len(self.terms) > 1 or (of_base := self.base.matrices_back(run, grad, first)) is None:
             return None
         of_lora, it = self._of_lora(run, (grad,)), self.terms[0]
         if run.trains(self.slots):
             run.kept[self] = grad, of_lora
         a = torch.div(run.weights[it.a], it.kept_share, out=grad.new_empty(self.rank, self.inputs))
         dropout = Dropout(first, run.seed ^ it.salt, it.with_a.threshold) if it.with_a.threshold else None
-        return Transposed(self.base.matrix(run, 0), 1, (of_lora, a), dropout)
+        return Transposed(of_base.weight, 1, (of_lora, a), dropout)
 
     def formula(self, run: Run, x: Tensor) -> list[Tensor]:
         results = self.base.formula(run, x)

@@ -13,6 +13,7 @@ from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist._internals.peft import FOUR_BIT, LORA, kind_name
 from liger_dist.config import Config
 from liger_dist.layers.body import NodePatch
+from liger_dist.layers.linear.float8 import in_float8
 from liger_dist.layers.linear.four_bit import FourBit
 from liger_dist.layers.linear.lora import Adapted, Adapter, adapters_of
 from liger_dist.layers.linear.projection import Dense, Projection
@@ -48,6 +49,7 @@ def projection_of(modules: Sequence[nn.Module], planning: Planning, is_called: b
             raise Declined(f"a projection is a {kind_name(module)}, with code of its own")
         linears.append(module)
     base = (Dense if all(type(it) is nn.Linear for it in linears) else FourBit)(linears, planning)
+    base = in_float8(base, planning) if planning.config.fp8 else base
     return Adapted(base, adapters, planning) if any(adapters) else base
 
 

@@ -83,6 +83,7 @@ class Dense(Projection):
     """Weights of shape (outputs, inputs), each with a bias or None. Under autocast they are cast for each GEMM."""
 
     factor: float = 1  # of the result, which the GEMMs apply. Only without biases.
+    can_add = True  # whether its GEMMs can add to what is in their results
 
     def __init__(self, linears: Sequence[nn.Linear], planning: Planning) -> None:
         self.inputs, self.outputs = int(linears[0].in_features), [int(it.out_features) for it in linears]
@@ -134,13 +135,18 @@ class Dense(Projection):
         out: Tensor | None,
         first: int = 0,
     ) -> None:
-        for grad, weight, bias in zip(grads, self.weights, self.biases, strict=True):
-            if rows is not None and run.trained[weight]:
-                run.sink.add_product(run.weights[weight], grad.t(), rows, self.factor)
-            if rows is not None and run.trained[bias]:
-                run.sink.add(run.weights[bias], grad.sum(0))
+        if rows is not None:
+            self.weight_grads(run, grads, rows)
+            for grad, bias in zip(grads, self.biases, strict=True):
+                if run.trained[bias]:
+                    run.sink.add(run.weights[bias], grad.sum(0))
         if out is not None:
             self.input_grad(run, grads, out)
+
+    def weight_grads(self, run: BackwardRun, grads: Sequence[Tensor], rows: Tensor) -> None:
+        for grad, weight in zip(grads, self.weights, strict=True):
+            if run.trained[weight]:
+                run.sink.add_product(run.weights[weight], grad.t(), rows, self.factor)
 
     def input_grad(self, run: Run, grads: Sequence[Tensor], out: Tensor, add: bool = False) -> None:
         for index, grad in enumerate(grads):

@@ -1,0 +1,101 @@
+"""With `"fp8"` a model has the gradients of stock with Linears that round their operands, and no others."""
+
+import pytest
+import torch
+from torch import nn
+
+import liger_dist
+from liger_dist.layers.linear import float8
+from tests.compare import assert_close
+from tests.ops.test_float8 import rounded
+from tests.support import assert_same_step, batch, noted, padded, step, tiny, with_lora
+
+SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
+
+
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return (rounded(x) @ rounded(weight).T).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return (rounded(grad) @ rounded(weight.T).T).to(x.dtype), (rounded(grad.T) @ rounded(x.T).T).to(x.dtype)
+
+
+def rounding(model):
+    """Phi-3 has one Linear for q, k and v and one for the gate and up, and so the scales of a joint projection."""
+    for name, module in model.named_modules():
+        if type(module) is nn.Linear and "layers" in name and "lora" not in name:
+            module.forward = lambda x, it=module: Rounded.apply(x.flatten(0, 1), it.weight).unflatten(0, x.shape[:2])
+    return model
+
+
+def errors(found, right):
+    return [((found[name] - it).norm() / it.norm()).item() for name, it in right.items()]
+
+
+@pytest.mark.parametrize("level", ["keep", "lean", "mlp", "layer"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_gradients_are_those_of_linears_that_round(lora, level):
+    stock, fused = (with_lora(tiny("phi3", **SIZES)) if lora else tiny("phi3", **SIZES) for _ in range(2))
+    report = liger_dist.apply(fused, fp8=True, activations=level, strict=True)
+    assert_same_step(rounding(stock), fused, 1e-4, **batch())
+    assert noted(report, "close to stock's and not the same") and not noted(report, "GEMMs stay")
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2", "cohere", "gemma4_text", "qwen3_5_text"])
+@pytest.mark.parametrize("setup", ["all weights", "LoRA", "LoRA, checkpointing"])
+def test_any_model_is_close_to_stock_and_not_the_same(kind, setup):
+    stock, fused = (with_lora(tiny(kind, **SIZES)) if "LoRA" in setup else tiny(kind, **SIZES) for _ in range(2))
+    if "checkpointing" in setup:
+        fused.gradient_checkpointing_enable()
+    liger_dist.apply(fused, fp8=True)
+    found, right = (step(it, **padded([11, 4, 7]))[1] for it in (fused, stock))
+    assert 0.01 < torch.tensor(errors(found, right)).median() < 0.3  # e4m3 has three bits, and a wrong term gives 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "cohere"])
+def test_a_call_without_gradients_rounds_as_a_training_call_does(kind):
+    model = tiny(kind, **SIZES)
+    liger_dist.apply(model, fp8=True)
+    trained = model(**batch()).loss
+    with torch.no_grad():
+        assert_close(model(**batch()).loss, trained, 1e-6)
+
+
+def test_the_kernels_give_what_the_pytorch_path_gives(triton_device, monkeypatch):
+    monkeypatch.setattr(float8, "LEAST_WIDTH", 1)
+    monkeypatch.setattr(float8, "LEAST_TOKENS", 1)
+    found, dtype = [], torch.bfloat16 if triton_device == "cuda" else torch.float32
+    for on_kernels in (True, False):
+        monkeypatch.setattr("liger_dist.ops._float8.on_triton", lambda x, on=on_kernels: on)
+        model = tiny(num_hidden_layers=1, **SIZES).to(triton_device, dtype)
+        liger_dist.apply(model, fp8=True)
+        found.append(step(model, **padded([11, 4], device=triton_device))[1])
+    assert max(errors(*found)) == 0
+
+
+def test_what_would_not_gain_or_cannot_be_done_stays_exact_and_is_noted(monkeypatch):
+    def check(words, **sizes):
+        stock, fused = tiny(**sizes), tiny(**sizes)
+        report = liger_dist.apply(fused, fp8=True)
+        assert_same_step(stock, fused, **batch())
+        assert noted(report, words)
+        return fused
+
+    check("no multiple of 16", hidden_size=24, intermediate_size=40)
+    with monkeypatch.context() as inner:
+        inner.setattr(
+            float8.Float8,
+            "__init__",
+            lambda self, base, report, _, own=float8.Float8.__init__: own(self, base, report, 99),
+        )
+        check("fewer than 99 tokens", **SIZES)
+    monkeypatch.setattr(float8, "has_float8", lambda device: False)
+    model = check('"fp8" has no effect', **SIZES)
+    liger_dist.apply(model, fp8=True, strict=True)
+    with pytest.raises(ValueError, match="sm89"):
+        step(model, **batch())
