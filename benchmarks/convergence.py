@@ -3,8 +3,8 @@
 python -m benchmarks.convergence STEPS              a fine-tune on Python's help topics
 python -m benchmarks.convergence STEPS --scratch    from random weights, on the source of Python's standard library
 
-With --fp8 the runs are bf16, our FP8 and torchao's, and the fine-tune is one of LoRA. On a GPU each run has a process of
-its own, and our FP8 takes GEMMs of every size, as it does on a CPU.
+With --fp8 the runs are bf16, our FP8 and torchao's, and the fine-tune is one of LoRA. On a GPU each run has a process
+of its own, and our FP8 takes GEMMs of every size, as it does on a CPU.
 """
 
 import argparse

@@ -59,6 +59,13 @@ def test_a_classifier_is_checked_with_its_own_head(kind, labels, tmp_path):
     assert f"OK: the loss and all {len(list(model.parameters()))} gradients" in printed
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a card keeps so small a model in 16 bits")
+def test_the_error_of_fp8_is_printed_and_is_no_mismatch(tmp_path):
+    printed = check(saved(tmp_path), "--fp8")
+    without, rounded = (float(re.search(rf"  {it} FP8 +\S+ +(\S+)", printed)[1]) for it in ("without", "with"))
+    assert without < 1e-5 and 0.01 < rounded < 0.5 and "OK: without FP8" in printed
+
+
 def test_a_head_of_its_own_under_a_tying_config_is_checked_as_it_loads(tmp_path):
     expected = re.search(r"stock +\S+", check(saved(tmp_path)))[0]
     assert expected in check(rewrite(tmp_path / "model", tie_word_embeddings=True))

@@ -7,6 +7,7 @@ from torch import nn
 import liger_dist
 from liger_dist.layers.linear import float8
 from tests.compare import assert_close
+from tests.engines.support import launch
 from tests.ops.test_float8 import rounded
 from tests.support import assert_same_step, batch, noted, padded, step, tiny, with_lora
 
@@ -76,6 +77,13 @@ def test_the_kernels_give_what_the_pytorch_path_gives(triton_device, monkeypatch
         liger_dist.apply(model, fp8=True)
         found.append(step(model, **padded([11, 4], device=triton_device))[1])
     assert max(errors(*found)) == 0
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its model is in fp32, which only a CPU rounds")
+def test_under_each_engine():
+    engines = "fsdp1 with its own weights", "fsdp2", "zero2", "zero3"  # which replaces `F.linear` for good
+    output = launch("tests.layers.float8_ranks", *engines, ranks=2)
+    assert all(output.count(f"{name} holds") == 2 for name in engines)
 
 
 def test_what_would_not_gain_or_cannot_be_done_stays_exact_and_is_noted(monkeypatch):
