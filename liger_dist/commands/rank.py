@@ -1,29 +1,33 @@
 """What `liger-dist run` starts on each rank: install the hooks, then run the user's script as Python would."""
 
+import atexit
 import json
 import os
 import runpy
 import sys
 
-from liger_dist import compat, deepspeed, fsdp
+from liger_dist._install import install_hooks
 from liger_dist.config import Config
-from liger_dist.integrations import first_step
+from liger_dist.report import announced, say
 
 
 def main(options: str, kind: str, script: str, *arguments: str) -> None:
     entry = json.loads(options)
-    default = None if entry is None else Config.parse(entry)
-    deepspeed.install_with(default)
-    fsdp.install_with(default)
-    compat.install_with(default)
-    if default is not None:
-        first_step.install_with(default)
+    install_hooks(None if entry is None else Config.parse(entry))
+    if entry is not None:
+        atexit.register(_say_if_nothing_was_fused)
     sys.argv = [script, *arguments]
     if kind == "module":
         runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:
         sys.path[0] = os.path.dirname(os.path.realpath(script))
         runpy.run_path(script, run_name="__main__")
+
+
+def _say_if_nothing_was_fused() -> None:
+    if not announced and os.environ.get("RANK", "0") == "0":
+        remedy = "call `liger_dist.apply(model)` in the script"
+        say(f"liger-dist: --fuse met no engine and no model of transformers in training, and fused nothing; {remedy}")
 
 
 if __name__ == "__main__":

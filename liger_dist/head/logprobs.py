@@ -21,8 +21,9 @@ from liger_dist.ops._vocabulary_parallel import split_head_values
 def logprobs(
     model_or_engine: nn.Module,
     input_ids: Tensor,
-    labels: Tensor,
+    labels: Tensor | None = None,
     *,
+    shift_labels: Tensor | None = None,
     temperature: float = 1.0,
     entropy: bool = False,
     **model_kwargs: Any,
@@ -32,10 +33,11 @@ def logprobs(
     input_ids, labels: (batch, length), unshifted, as for the model's own loss. In the fp32 result of that shape,
     position t holds `log p(labels[t + 1])`: 0 where that label is -100, and at the last position. The model's own scale
     and softcap apply, and then `temperature`. With `entropy` the result is the pair `(logprobs, entropy)`.
+    With `shift_labels` in place of `labels`, position t holds `log p(shift_labels[t])`.
     """
     inputs = {"use_cache": False, **model_kwargs, "input_ids": input_ids}
     values, _ = token_values(
-        model_or_engine, inputs, next_tokens(input_ids, labels), temperature, RowOptions(entropy=entropy)
+        model_or_engine, inputs, next_tokens(input_ids, labels, shift_labels), temperature, RowOptions(entropy=entropy)
     )
     return (0 - values[LOSS], values[ENTROPY]) if entropy else 0 - values[LOSS]
 

@@ -57,13 +57,14 @@ def through_head(
     return exact(output["logits"], computed[0]), output
 
 
-def next_tokens(input_ids: Tensor, labels: Tensor) -> Tensor:
-    """The targets of labels that a user has given beside `input_ids`."""
-    if labels.shape != input_ids.shape:
-        raise ValueError(
-            f"labels must have the shape of input_ids, {tuple(input_ids.shape)}, not {tuple(labels.shape)}"
-        )
-    return targets(labels)
+def next_tokens(input_ids: Tensor, labels: Tensor | None, shift_labels: Tensor | None = None) -> Tensor:
+    """The targets of labels that a user has given beside `input_ids`. As in transformers, shifted ones come first."""
+    name, given = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
+    if given is None:
+        raise ValueError("there are no labels; pass labels, or shift_labels if they are shifted already")
+    if given.shape != input_ids.shape:
+        raise ValueError(f"{name} must have the shape of input_ids, {tuple(input_ids.shape)}, not {tuple(given.shape)}")
+    return targets(given, shift_labels)
 
 
 @contextmanager

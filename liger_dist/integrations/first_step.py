@@ -1,7 +1,5 @@
-"""`run --fuse` for a script with no engine: fuse a model at its first training step, or say that none was fused."""
+"""`run --fuse` for a script with no engine: fuse a model at its first training step."""
 
-import atexit
-import os
 from typing import Any
 
 import torch
@@ -12,7 +10,6 @@ from liger_dist.fuse.apply import apply_once
 from liger_dist.head.call import is_task_model
 from liger_dist.integrations.builds import when_built
 from liger_dist.patches.patch import Fusion, Patch, uninstall
-from liger_dist.report import announced, say
 
 
 def install_with(config: Config) -> None:
@@ -22,7 +19,6 @@ def install_with(config: Config) -> None:
         return wanted
 
     when_built(wait_for_step)
-    atexit.register(_say_if_nothing_was_fused)
 
 
 class _FirstStep(Patch):
@@ -38,9 +34,3 @@ class _FirstStep(Patch):
         uninstall(self)
         apply_once(model, self.fusion.config)
         return model.forward(*args, **kwargs) if outermost else self.stock(*args, **kwargs)
-
-
-def _say_if_nothing_was_fused() -> None:
-    if not announced and os.environ.get("RANK", "0") == "0":
-        remedy = "call `liger_dist.apply(model)` in the script"
-        say(f"liger-dist: --fuse met no engine and no model of transformers in training, and fused nothing; {remedy}")
