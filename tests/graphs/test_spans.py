@@ -19,7 +19,7 @@ from scripts.sweep.shrink import tiny_model
 from tests.graphs.support import DEVICE, assert_same, backward_of, replay_everything, trunk_of, twins
 from tests.graphs.test_changes import CHANGES, accumulated, with_forward
 from tests.graphs.test_replay import rows
-from tests.support import noted, tiny
+from tests.support import batch, noted, padded, tiny
 
 DEEP = {"num_hidden_layers": 5, "lora": {"lora_dropout": 0.2}}
 FORMS = pytest.mark.parametrize("form", ["right", "steady"])
@@ -76,6 +76,21 @@ def test_a_layer_that_is_checkpointed_otherwise_than_its_neighbours(counts, form
         for index, layer in enumerate(layers):
             layer.gradient_checkpointing = (index == 2) == options
     assert spans(counts, models, form) == ([2, 2] if options else [2, 1, 2])
+
+
+@pytest.mark.parametrize("shape", [(1, 128), (2, 64), (1, 127)])
+@pytest.mark.parametrize("form", ["full", "mask of ones", "packed", "padded"])
+def test_rows_that_fill_their_bucket(counts, shape, form):
+    inputs = (
+        batch(*shape, device=DEVICE)
+        | {
+            "full": {},
+            "mask of ones": {"attention_mask": torch.ones(shape, device=DEVICE).long()},
+            "packed": {"position_ids": (torch.arange(shape[1], device=DEVICE) % 50).expand(shape)},
+            "padded": padded([shape[1] - 1] * shape[0], shape[1], device=DEVICE),
+        }[form]
+    )
+    assert spans(counts, twins(num_hidden_layers=3), form="steady", script=lambda _: backward_of(inputs)) == [3]
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "gemma4"])
