@@ -236,7 +236,7 @@ class TokenLayout:
     def unpadded(self, x: Tensor) -> Tensor:
         """(rows, length, ...) to (1, kept, ...). A single row stands for all."""
         assert self.index is not None and self._taken is not None
-        if self._taken is self.index and x.shape[:2].numel() == len(self.index) and not self.has_padding:
+        if self._taken is self.index and x.shape[:2].numel() == len(self.index) == self.shape[0] * self.shape[1]:
             return x if len(x) == 1 else x.flatten(0, 1)[None]  # a span of graphed layers knows its states by identity
         index = self._taken if len(x) == self.shape[0] else self._taken % self.shape[1]
         return _Gather.apply(x.flatten(0, 1), index.to(x.device), len(self.index))[None]

@@ -79,7 +79,7 @@ def test_a_layer_that_is_checkpointed_otherwise_than_its_neighbours(counts, form
 
 
 @pytest.mark.parametrize("shape", [(1, 128), (2, 64), (1, 127)])
-@pytest.mark.parametrize("form", ["full", "mask of ones", "packed", "padded"])
+@pytest.mark.parametrize("form", ["full", "mask of ones", "packed", "right", "left"])
 def test_rows_that_fill_their_bucket(counts, shape, form):
     inputs = (
         batch(*shape, device=DEVICE)
@@ -87,7 +87,9 @@ def test_rows_that_fill_their_bucket(counts, shape, form):
             "full": {},
             "mask of ones": {"attention_mask": torch.ones(shape, device=DEVICE).long()},
             "packed": {"position_ids": (torch.arange(shape[1], device=DEVICE) % 50).expand(shape)},
-            "padded": padded([shape[1] - 1] * shape[0], shape[1], device=DEVICE),
+            "right": padded([shape[1] - 1] * shape[0], shape[1], device=DEVICE),
+            # A label is predicted from the one pad, so that all positions run.
+            "left": padded([shape[1] - 1] * shape[0], shape[1], "left", device=DEVICE) | {"labels": labels},
         }[form]
     )
     assert spans(counts, twins(num_hidden_layers=3), form="steady", script=lambda _: backward_of(inputs)) == [3]
