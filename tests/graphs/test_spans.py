@@ -81,6 +81,7 @@ def test_a_layer_that_is_checkpointed_otherwise_than_its_neighbours(counts, form
 @pytest.mark.parametrize("shape", [(1, 128), (2, 64), (1, 127)])
 @pytest.mark.parametrize("form", ["full", "mask of ones", "packed", "right", "left"])
 def test_rows_that_fill_their_bucket(counts, shape, form):
+    labels = torch.full(shape, 5, device=DEVICE)
     inputs = (
         batch(*shape, device=DEVICE)
         | {
