@@ -61,10 +61,13 @@ def passes_masks_on(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs
     return list(zip(dry_run.layers, dry_run.calls, strict=True))
 
 
-def passes_states_on(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs) -> None:
-    """Raises `Declined` unless such a call gives each layer's result to the next, and does nothing else with it."""
+def passes_states_on(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs, count: int) -> None:
+    """Raises `Declined` unless such a call gives each layer's result to the next, and does nothing else with it.
+
+    `count` is the number of calls that `passes_masks_on` has found.
+    """
     dry_run = _ChainDryRun(guard, None, layers)
-    dry_run.count = len(passes_masks_on(guard, layers, arguments))
+    dry_run.count = count
     dry_run.run(arguments)
 
 

@@ -386,7 +386,7 @@ class Trunk(Layers):
         if any(unwrapped(module) is not module for module in cast("list[nn.Module]", [it() for it in route.around])):
             return ()
         key = "passed on", *form_of(self._arguments)
-        if outcome_of(own.remember, key, passes_states_on, own, self._layers, self._arguments):
+        if outcome_of(own.remember, key, passes_states_on, own, self._layers, self._arguments, len(route.layers)):
             return ()
         return {*route.layers} - {route.layers[-1]}
 

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cached_property
 from operator import attrgetter
@@ -189,7 +190,7 @@ class GraphedCall:
     def _replayed(self, span: Span) -> _Replayed | None:
         first, (job, values, pattern, templates) = span.first, span.job(self._static)
         shelf, placed, trained = first.shelf, placement(job), (*map(_IS_TRAINED, job.tensors[job.inputs :]),)
-        shelves = (*(it.shelf.reference for it in span.members),)
+        shelves = (*(weakref.ref(it.shelf) for it in span.members),)
         key = Key(
             placed,
             shelves,

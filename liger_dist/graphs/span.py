@@ -68,10 +68,8 @@ class Span:
                 places = (distinct.setdefault(id(it), (len(distinct), it))[0] for it in _without_unread(member.call))
                 known[id(member.call.values)] = (*places,)
         values, tensors = (*(it for _, it in distinct.values()),), [self.x]
-        templates, pattern = (
-            flattened(values, tensors, static_of),
-            (*(known[id(it.call.values)] for it in self.members),),
-        )
+        templates = flattened(values, tensors, static_of)
+        pattern = tuple(known[id(it.call.values)] for it in self.members)
         held = [*chain.from_iterable(it.own for it in self.members)]
         own = [*dict(zip(map(id, held), held, strict=True)).values()]
         # Other arguments may come to hold the layers' results, and so the node that holds this function.
@@ -121,10 +119,9 @@ def _run(
     """
 
     def run(values: Values) -> Any:
-        x, values = (
-            tensors[0],
-            values if is_static else tuple(mask or it for mask, it in zip(masks, values, strict=True)),
-        )
+        if not is_static:
+            values = tuple(mask or it for mask, it in zip(masks, values, strict=True))
+        x = tensors[0]
         for layer in layers:
             call = copy(layer.call)
             call.values = (*map(values.__getitem__, layer.places),)

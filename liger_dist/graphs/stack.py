@@ -28,6 +28,7 @@ _MOST_SEEN = 256  # forms of call that have no graph yet
 # A replay may take at most the first share of the time of the launches. If the pool adds more than `_SMALL_POOL` to the
 # job's memory, it must make do with the second.
 _GAIN, _LARGE_GAIN, _SMALL_POOL = 0.9, 0.6, 0.15
+_MARGIN = 0.9  # of the size at which a replay is expected just to pay, so that the next verdict is no near miss
 _BACKWARD = 1.4  # the host's time for it, as a multiple of a forward's or a recompute's
 # A capture takes the host as long as so many eager calls. It must pay for itself within the second number of calls, or
 # within as many as there have been.
@@ -56,9 +57,6 @@ class Shelf:
     notes: set[str] = field(default_factory=set)  # that the layer's own code makes, which a replay does not run
     held: HeldTensors | Declined | None = None
     alone: bool = False  # whether the layer joins no span
-
-    def __post_init__(self) -> None:
-        self.reference = weakref.ref(self)
 
     def drop_stale(self, new: Key) -> None:
         """Graphs of plans that are gone, or of weights that have moved, would never be asked for again."""
@@ -229,7 +227,7 @@ class Graphs:
         (ratio, most), self._ratios = (statistics.mean(self._ratios), self._most_ratio()), []
         self._measured = tokens, ratio
         if ratio > most:
-            self._too_large = max(_GAIN * tokens * most / ratio, self._known_to_pay + 1)
+            self._too_large = max(_MARGIN * tokens * most / ratio, self._known_to_pay + 1)
             if most == _LARGE_GAIN or not self._known_to_pay or self._resident:
                 self.release()  # or the pool would stay as large as that size has made it
             return False

@@ -192,7 +192,7 @@ def forward(self, input_ids, attention_mask=None):
     exec(source, scope)
     watch_masks()
     trunk.__class__ = type("Trunk", (type(trunk),), {"forward": scope["forward"]})
-    arguments = Guard(trunk.modules(), calls=False), [*trunk.layers], {"input_ids": torch.ones(2, 4).long()}
+    arguments = Guard(trunk.modules(), calls=False), [*trunk.layers], {"input_ids": torch.ones(2, 4).long()}, 3
     if between:
         with pytest.raises(Declined):
             passes_states_on(*arguments)
