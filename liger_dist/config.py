@@ -42,6 +42,7 @@ class Config:
     graphs: bool = True
     compact_optimizer: bool = False
     fp8: bool = False
+    share_prefixes: bool = True
 
     def __post_init__(self) -> None:
         vars(self).update({key: plain(value) for key, value in vars(self).items()})
