@@ -32,6 +32,17 @@ def attention_implementation(config: ModelConfig) -> str:
     return getattr(config, "_attn_implementation", None) or "sdpa"
 
 
+def has_foreign_flash(function: Any) -> bool:
+    """Whether the call of the kernel beneath transformers' `function` is another's, which may talk to other ranks.
+
+    verl always puts its own there. That only passes the call on, unless sequences are split.
+    """
+    inner = home(function.__globals__.get("_flash_attention_forward"))
+    if inner.startswith("verl."):
+        return sys.modules["verl.utils.ulysses"].get_ulysses_sequence_parallel_world_size() > 1
+    return inner != "transformers.modeling_flash_attention_utils"
+
+
 def supports_sdpa(model: nn.Module) -> bool:
     return bool(getattr(model, "_supports_sdpa", True))
 
