@@ -17,7 +17,7 @@ from liger_dist._internals.transformers import attention_implementation
 from liger_dist._types import Args
 
 _AUTOTP = "deepspeed.module_inject.layers"
-_SIZES = Private(f"{_AUTOTP}:LinearLayer.forward", "a head that AutoTP has split is not fused", uses="_partition_sizes")
+_SIZES = "_partition_sizes"  # DeepSpeed 0.18 has none. A split head without it is left alone, and the report says so.
 _BY_NAME = Private(
     "torch.distributed.distributed_c10d:_resolve_process_group",
     '"fit" does not see the collectives of a DTensor',
@@ -66,11 +66,11 @@ def split_rows(linear: nn.Module, forward: Any) -> tuple[Any, list[int], bool] |
     `forward` is the one in the instance, or None. The answer is None unless the call does just that.
     """
     kind, state = type(linear), vars(linear)
-    if kind.__module__ == home(kind.forward) == _AUTOTP and forward is None and _SIZES:
-        gathers = kind.__name__ == "LinearLayer" and state["gather_output"]
+    if kind.__module__ == home(kind.forward) == _AUTOTP and forward is None and _SIZES in state:
+        gathers = kind.__name__ == "LinearLayer" and state.get("gather_output", False)
         theirs = state.get("fused_loss_capture") is not None or getattr(linear, "defer_collectives_to_compiler", False)
         known = (gathers or kind.__name__ == "VocabParallelLinear") and not theirs and state["mp_group"] is not None
-        return (state["mp_group"], list(state[_SIZES.uses]), gathers) if known else None
+        return (state["mp_group"], list(state[_SIZES]), gathers) if known else None
     held, weight = _closure(forward, "transformers.distributed.tensor_parallel"), own_tensor(linear, "weight")
     style, mesh = held.get("self", ()), held.get("mesh", ())
     if type(style).__name__ != "ColwiseParallel" or not style.use_local_output or mesh.ndim != 1:
