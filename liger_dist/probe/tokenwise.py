@@ -36,6 +36,7 @@ class Trial:
 
     key: Hashable = ()  # all that the call depends on
     attends = False
+    allows_dropout = True
     in_rows = False  # whether the tokens will stay at their places, on which a library's code may then depend
 
     def prepare(self, clone: nn.Module) -> None:
@@ -117,7 +118,7 @@ def _probe(module: nn.Module, width: int, weights: Callable[[], Weights], trial:
     def run(x: Tensor, arrange: Callable[[Tensor], Tensor]) -> list[Tensor]:
         followed = Followed(clone, guard.foreign, trial.attends)
         refused = _COUNTING | _PLACING - ({"arange"} if is_lenient else set())
-        with torch.random.fork_rng(devices=[]), _Without(refused, noise=not is_lenient):
+        with torch.random.fork_rng(devices=[]), _Without(refused, not is_lenient, dropout=trial.allows_dropout):
             return results_at(followed, partial(trial.run, clone, arrange=arrange), arrange(x), arrange(PICKED))
 
     clone, x = tokenwise_clone(weights(), module), sample((*SAMPLE_SHAPE, width), 0).detach()
@@ -214,9 +215,9 @@ class _Without(TorchFunctionMode):
     A running sum may go `along` each row of a batch of that shape, where it sees only what has come before.
     """
 
-    def __init__(self, names: frozenset[str], noise: bool, along: Sequence[int] = ()) -> None:
+    def __init__(self, names: frozenset[str], noise: bool, along: Sequence[int] = (), dropout: bool = True) -> None:
         super().__init__()
-        self._names, self._noise, self._along = names, noise, tuple(along)
+        self._names, self._noise, self._along, self._dropout = names, noise, tuple(along), dropout
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -229,6 +230,8 @@ class _Without(TorchFunctionMode):
         if "rand" in name or name in ("uniform_", "normal_", "exponential_", "bernoulli", "multinomial"):
             raise Declined("it draws random numbers", "turn its noise off")
         if name == "dropout" and (kwargs or {}).get("p", (*args, 0.5)[1]) and (kwargs or {}).get("training", True):
+            if not self._dropout:
+                raise Declined("it has dropout", "set that to 0")
             if not args[0].requires_grad:
                 raise Declined("it has dropout of something that its tokens share", "set that to 0")
             return args[0]  # it treats each element alone
