@@ -51,10 +51,16 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 @triton.jit
 def _scaled(x: tl.tensor, ACTIVATION: tl.constexpr, INNER: tl.constexpr, OUTER: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """`OUTER * activation(INNER * x)`, or the squared ReLU; and its slope."""
+    """`OUTER * activation(INNER * x)`, or an activation that no GEMM has in its epilogue; and its slope."""
     if ACTIVATION == "relu_squared":
         positive = tl.where(x < 0, 0.0, x)
         activated, slope = positive * positive, 2 * positive
+    elif ACTIVATION == "sigmoid":
+        activated = quick_reciprocal(1 + quick_exp2(x * -LOG2E))
+        slope = activated * (1 - activated)
+    elif ACTIVATION == "quick_gelu":
+        activated, slope = activate(x * 1.702, "silu")
+        activated = activated * (1 / 1.702)
     elif INNER == 1 and OUTER == 1:
         activated, slope = activate(x, ACTIVATION)
     else:

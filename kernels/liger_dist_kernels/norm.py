@@ -1,7 +1,8 @@
 """RMSNorm and, with `CENTRE`, LayerNorm.
 
 Backward works out the statistics again from the row that it must load anyway, so forward stores none. A row that is
-wider than a tile has them measured by a pass of its own.
+wider than a tile has them measured by a pass of its own. A weight may be `GROUPS` rows long, and consecutive rows then
+take its parts in turn.
 """
 
 from functools import cache
@@ -101,12 +102,15 @@ def _measure(
     grad_stride: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
     OFFSET: tl.constexpr,
     CENTRE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """For one wide row: a rough mean, its correction, the scale, and the two means that backward subtracts."""
     row = tl.program_id(0).to(tl.int64)
+    if GROUPS > 1:
+        weight += row % GROUPS * WIDTH
     lane = tl.arange(0, BLOCK)
     shift = 0.0
     if CENTRE:
@@ -154,6 +158,7 @@ def _forward(
     eps: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
     OFFSET: tl.constexpr,
     CENTRE: tl.constexpr,
     ROUND_FIRST: tl.constexpr,
@@ -165,7 +170,7 @@ def _forward(
     x = load(x_ptr + _start(row, x_stride, HEADS, WIDTH) + column, mask)
     # Loaded in the tile's shape, parameters get its layout, and nothing is exchanged through shared memory.
     column = tl.broadcast_to(column, (ROWS, BLOCK))
-    multiplier = _multiplier(weight, column, WIDTH, OFFSET)
+    multiplier = _multiplier(weight if GROUPS == 1 else weight + row % GROUPS * WIDTH, column, WIDTH, OFFSET)
     if bias is not None:
         shift = load(bias + column, column < WIDTH)
     if residual is not None:
@@ -199,6 +204,7 @@ def _backward(
     eps: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
     OFFSET: tl.constexpr,
     CENTRE: tl.constexpr,
     ROUND_FIRST: tl.constexpr,
@@ -208,6 +214,8 @@ def _backward(
 ) -> None:
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    if GROUPS > 1:  # a tile is then one row, and the number of programs is a multiple, so each stays with one group
+        weight += tl.program_id(0) % GROUPS * WIDTH
     multiplier = _multiplier(weight, tl.broadcast_to(column, (ROWS, BLOCK)), WIDTH, OFFSET)
     weight_sums = tl.zeros((ROWS, BLOCK), tl.float32)
     bias_sums = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -245,7 +253,8 @@ def _moments(
     (eps, offset, centre, _), width = settings, x.shape[-1]
     moments = x.new_empty((x.numel() // width, 5), dtype=torch.float32)
     arguments = x, grad, weight, moments, *strides, eps
-    launch(_measure, (len(moments),), *arguments, num_warps=8, WIDTH=width, OFFSET=offset, CENTRE=centre, BLOCK=4096)
+    sizes = {"WIDTH": width, "GROUPS": 1 if weight is None else weight.numel() // width, "BLOCK": 4096}
+    launch(_measure, (len(moments),), *arguments, num_warps=8, OFFSET=offset, CENTRE=centre, **sizes)
     return moments
 
 
@@ -258,28 +267,39 @@ def _as_heads(x: Tensor, like: Tensor, width: int) -> tuple[Tensor, int, int]:
     return *as_rows(x, like, width), 1
 
 
-def _constants(width: int, heads: int, plan: Plan, settings: Settings) -> dict[str, float]:
-    constants = dict(zip(("OFFSET", "CENTRE", "ROUND_FIRST"), settings[1:], strict=True), HEADS=heads)
+def _constants(width: int, heads: int, groups: int, plan: Plan, settings: Settings) -> dict[str, float]:
+    constants = dict(zip(("OFFSET", "CENTRE", "ROUND_FIRST"), settings[1:], strict=True), HEADS=heads, GROUPS=groups)
     return constants | {"WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block, "num_warps": plan.warps}
 
 
 @by_sizes
-def _forward_launch(size: int, width: int, heads: int, strides: tuple[int, int], settings: Settings) -> Launch:
+def _forward_launch(
+    size: int, width: int, heads: int, groups: int, strides: tuple[int, int], settings: Settings
+) -> Launch:
     count, plan = size // (width or 1), _forward_plan(width)
     grid = (cdiv(count, plan.rows) * cdiv(width, plan.block),)
-    return Launch(_forward, grid, count, *strides, settings[0], **_constants(width, heads, plan, settings))
+    return Launch(_forward, grid, count, *strides, settings[0], **_constants(width, heads, groups, plan, settings))
 
 
 @by_sizes
 def _backward_launch(
-    size: int, width: int, heads: int, strides: tuple[int, ...], settings: Settings, fp32: bool, device: torch.device
+    size: int,
+    width: int,
+    heads: int,
+    groups: int,
+    strides: tuple[int, ...],
+    settings: Settings,
+    fp32: bool,
+    device: torch.device,
 ) -> Launch:
     count, plan = size // (width or 1), _backward_plan(width)
     # In fp32 one stage of a wide tile already fills much of the shared memory.
     stages = min(plan.stages, 2) if fp32 else plan.stages
-    grid = plan.persistent_grid(count, width, device)
+    plan = plan if groups == 1 else plan._replace(rows=1)
+    programs, blocks = plan.persistent_grid(count, width, device)
+    grid = cdiv(programs, groups) * groups, blocks
     return Launch(
-        _backward, grid, count, *strides, settings[0], **_constants(width, heads, plan, settings), STAGES=stages
+        _backward, grid, count, *strides, settings[0], **_constants(width, heads, groups, plan, settings), STAGES=stages
     )
 
 
@@ -309,7 +329,8 @@ def forward(
             x, x_stride, residual = torch.add(x, residual, out=total), width, None
     if wide:
         moments = _moments(x, None, None, (x_stride, 0), settings)
-    run = _forward_launch(x.numel(), width, heads, (x_stride, residual_stride), settings)
+    groups = 1 if weight is None or not width else weight.numel() // width
+    run = _forward_launch(x.numel(), width, heads, groups, (x_stride, residual_stride), settings)
     run(x, dense(weight), dense(bias), residual, moments, out, total)
     return out, total
 
@@ -338,8 +359,10 @@ def backward(
     if _backward_plan(width).block < width:
         moments = _moments(x, grad, weight, (x_stride, grad_stride), settings)
     fp32 = torch.float32 in (grad.dtype, x.dtype)
-    run = _backward_launch(x.numel(), width, heads, (x_stride, grad_stride, total_stride), settings, fp32, x.device)
-    weight_partials = new_partials(needs[1], x, run.grid[0], width)
+    groups = 1 if weight is None or not width else weight.numel() // width
+    strides = x_stride, grad_stride, total_stride
+    run = _backward_launch(x.numel(), width, heads, groups, strides, settings, fp32, x.device)
+    weight_partials = new_partials(needs[1], x, run.grid[0] // groups, groups * width)
     bias_partials = new_partials(needs[2], x, run.grid[0], width)
     run(x, grad, grad_total, weight, moments, grad_x, weight_partials, bias_partials)
     return grad_x, *sum_partials(weight_partials, weight, bias_partials, bias)

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product, repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from liger_dist import ops
 from liger_dist._internals.engines import known_to_zero3
@@ -27,6 +26,7 @@ from liger_dist.memory.cost import Part, Precision
 from liger_dist.memory.policy import CheckpointPolicy, current_policy
 from liger_dist.ops._dispatch import KERNEL_DTYPES
 from liger_dist.ops._glu import (
+    FUNCTIONS,
     Activation,
     glu_backward,
     glu_formula,
@@ -53,11 +53,7 @@ _NAMED_AN_MLP = re.compile(r"mlp|feedforward|ffn|glu|gated|expert", re.IGNORECAS
 _NAMED_GATED = re.compile(r"(moe|glu|gatedact)$", re.IGNORECASE)
 
 
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "gelu": F.gelu,
-}
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {name: FUNCTIONS[name] for name in get_args(Activation)}
 
 
 class MlpForm(NamedTuple):
@@ -388,7 +384,8 @@ def _could_be_ungated(module: nn.Module, widths: dict[str, tuple[int, int]]) -> 
         return False
     others = [child for name, child in children(module).items() if name not in widths and child is not None]
     return any(
-        class_names(type(part)) & {"relu", "gelu", "silu", "tanh"} or "act" in vars(part) for part in (module, *others)
+        class_names(type(part)) & {"relu", "gelu", "silu", "tanh", "sigmoid"} or "act" in vars(part)
+        for part in (module, *others)
     )
 
 
@@ -457,7 +454,7 @@ class MlpProbe:
         *ins, down = self.order
         fits = len({self.widths[name] for name in ins}) == 1 and self.widths[ins[0]][1] * len(ins) % 2 == 0
         forms: Iterable[tuple[Activation | None, bool]] = product(ACTIVATIONS, (True, False)) if fits else ()
-        plain: list[Any] = ["relu_squared"] if self.gated else ["relu_squared", *ACTIVATIONS]
+        plain: list[Any] = ["relu_squared"] if self.gated else ["relu_squared", *FUNCTIONS]
         for (activation, gate_first), ungated in product(forms if self.gated else [(None, True)], plain):
             formula = partial(_exact, activation, gate_first, ungated)
             if not first.equals(formula):
@@ -474,7 +471,7 @@ def _exact(
 ) -> tuple[Tensor, ...]:
     *ins, y = results
     if activation is None:
-        return x, ins[0].relu().square() if ungated == "relu_squared" else ACTIVATIONS[ungated](ins[0]), y
+        return x, ins[0].relu().square() if ungated == "relu_squared" else FUNCTIONS[ungated](ins[0]), y
     halves = ins if len(ins) == 2 else ins[0].chunk(2, dim=-1)
     gate, up = halves if gate_first else reversed(halves)
     return (*(x for _ in ins), ACTIVATIONS[activation](gate) * up, y)

@@ -1,6 +1,6 @@
 """Gated activations: `activation(gate) * up`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -14,9 +14,18 @@ from liger_dist.ops._layer import Node, check_device, check_input, differentiate
 from liger_dist.ops._low_rank import Dropout
 
 Activation = Literal["silu", "gelu_tanh", "gelu"]
+Pointwise = Activation | Literal["sigmoid", "quick_gelu"]  # only the first are in the GEMMs' epilogues too
 Approximate = Literal["tanh", "none"]
 
 _APPROXIMATE: dict[str, Approximate] = {"gelu_tanh": "tanh", "gelu": "none"}
+# As the kernels compute them, whatever somebody puts in their place later.
+FUNCTIONS: dict[Pointwise, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "sigmoid": torch.sigmoid,
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+}
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
@@ -25,14 +34,14 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     gate, up: one shape, any strides. Without `up`, the halves of gate's last dimension are the gate and up, in that
     order, and their gradients are written into one buffer.
     """
-    return _glu(gate, up, "silu")
+    return glu(gate, up, "silu")
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Approximate = "tanh") -> Tensor:
     """`gelu(gate, approximate) * up`; otherwise as `swiglu`."""
     if approximate not in ("tanh", "none"):
         raise ValueError(f'approximate must be "tanh" or "none", not {approximate!r}')
-    return _glu(gate, up, "gelu_tanh" if approximate == "tanh" else "gelu")
+    return glu(gate, up, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
 def glu_forward(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | None = None) -> Tensor:
@@ -109,7 +118,7 @@ def glu_backward(
         kernels("glu").backward(grad, gate, up, grad_gate, grad_up, product, activation)
         return grad_gate, grad_up
     wide_grad, wide_gate, wide_up = (tensor.detach().to(math_dtype(gate)) for tensor in (grad, gate, up))
-    activated = _activate(activation, wide_gate)
+    activated = FUNCTIONS[activation](wide_gate)
     if activation == "silu":
         through = torch.ops.aten.silu_backward(wide_grad * wide_up, wide_gate)
     else:
@@ -141,24 +150,17 @@ def check_gate(gate: Tensor, up: Tensor | None) -> None:
         check_device("up", up, gate)
 
 
-def _glu(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+def glu(gate: Tensor, up: Tensor | None, activation: Pointwise) -> Tensor:
     check_gate(gate, up)
     if fusable(gate, up):
         return _Glu.apply(gate, up, activation)
     return evaluate(partial(glu_formula, activation), gate, up)
 
 
-_silu, _gelu = F.silu, F.gelu  # as the kernels compute them, whatever somebody puts in their place later
-
-
-def _activate(activation: Activation, gate: Tensor) -> Tensor:
-    return _silu(gate) if activation == "silu" else _gelu(gate, approximate=_APPROXIMATE[activation])
-
-
-def glu_formula(activation: Activation, gate: Tensor, up: Tensor | None) -> Tensor:
+def glu_formula(activation: Pointwise, gate: Tensor, up: Tensor | None) -> Tensor:
     if up is None:
         gate, up = gate.chunk(2, -1)
-    product = _activate(activation, gate.to(math_dtype(gate))) * up
+    product = FUNCTIONS[activation](gate.to(math_dtype(gate))) * up
     return product.to(torch.promote_types(gate.dtype, up.dtype))
 
 
@@ -168,7 +170,7 @@ def new_like(x: Tensor) -> Tensor:
 
 class _Glu(Node):
     @staticmethod
-    def forward(ctx: Context, gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    def forward(ctx: Context, gate: Tensor, up: Tensor | None, activation: Pointwise) -> Tensor:
         ctx.activation = activation
         ctx.save_for_backward(gate, up)
         if up is None:

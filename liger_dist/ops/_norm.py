@@ -37,6 +37,13 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.
     return norm(x, weight, None, rms_settings(x, weight, eps, offset, cast))
 
 
+def grouped_rms_norm(x: Tensor, groups: int, weight: Tensor | None, eps: float, offset: float, cast: Cast) -> Tensor:
+    """`rms_norm` with a mean for each of so many equal parts of a row."""
+    settings, parts = rms_settings(x, weight, eps, offset, cast), x.unflatten(-1, (groups, -1))
+    # The kernels take rows in the order of their memory, in which a row's groups must follow each other.
+    return norm(parts.contiguous(), weight, None, settings).flatten(-2)
+
+
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, cast: Cast = "before"
 ) -> tuple[Tensor, Tensor]:
@@ -121,6 +128,8 @@ def norm_formula(settings: NormSettings, x: Tensor, weight: Tensor | None, bias:
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
     if weight is None:
         return affine(normed, None, bias).to(x.dtype)
+    if weight.shape[0] != x.shape[-1]:  # it has a part for each group
+        weight = weight.view(x.shape[-2:])
     dtype = torch.promote_types(x.dtype, weight.dtype) if round_first else x.dtype
     if round_first:
         normed = normed.to(x.dtype).to(torch.promote_types(dtype, wide.dtype))

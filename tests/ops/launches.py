@@ -76,6 +76,7 @@ def norms_backward(new):
     """The widest rows that they hold whole."""
     x, weight = new(ROWS, 8192), floats(8192)
     kernels("norm").backward(x, x, x, weight, weight, (True,) * 3, NORM)
+    kernels("norm").backward(x, None, x, floats(4 * 8192), None, (True, True, False), NORM)
     kernels("dyt").backward(x, x, new(1), weight, weight, (True, False, True, True))
 
 
@@ -85,6 +86,9 @@ def other_layers(new):
     kernels("norm").forward(x, weight, weight, x, NORM)
     kernels("norm")._moments(x, x, weight, (WIDTH, WIDTH), NORM)
     kernels("dyt").forward(x, new(1), weight, weight)
+    kernels("norm").forward(new(ROWS, 512), floats(4 * 512), None, None, NORM)
+    kernels("glu").forward(x, None, x, "quick_gelu")
+    kernels("glu").backward(x, x, x, x, x, None, "sigmoid")
     kernels("glu").forward(x, x, x, "gelu")
     kernels("glu").backward(x, x, x, x, x, x, "gelu")
     x, weight = new(2, 64, 4096), new(64)
