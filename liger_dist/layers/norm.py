@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import permutations
+from itertools import permutations, product
 from numbers import Integral
 from typing import Any, Literal
 
@@ -22,10 +22,10 @@ from liger_dist.memory.cost import Part, Precision
 from liger_dist.memory.policy import current_policy
 from liger_dist.ops._dispatch import KERNEL_DTYPES, autocast_dtype
 from liger_dist.ops._layer import ORDINARY
-from liger_dist.ops._norm import NormSettings, norm_backward, norm_formula, norm_forward
+from liger_dist.ops._norm import NormSettings, grouped_rms_norm, norm_backward, norm_formula, norm_forward
 from liger_dist.ops._sink import set_gradient_order
 from liger_dist.patches.fused import FusedModule, fused_patch
-from liger_dist.probe.code import class_names, settings_key
+from liger_dist.probe.code import class_names, settings, settings_key
 from liger_dist.probe.samples import (
     CASES,
     RANKS,
@@ -70,7 +70,9 @@ class NormFormula:
     ) -> Tensor:
         if self.cast == "after" and self.dtype == torch.float32:
             x = x.float()  # as autocast does for PyTorch's own norms
-        if self.kind == "rms":
+        if self.kind == "rms" and self.groups > 1:
+            y = grouped_rms_norm(x, self.groups, weight, self.eps, self.offset, self.cast)
+        elif self.kind == "rms":
             y = ops.rms_norm(x, weight, self.eps, offset=self.offset, cast=self.cast)
         elif self.kind == "layer":
             y = ops.layer_norm(x, weight, bias, self.eps)
@@ -82,6 +84,21 @@ class NormFormula:
         if self.bias_first:
             set_gradient_order((bias, weight), y)
         return y if self.dtype in (None, y.dtype) else y.to(self.dtype)
+
+    def exact(
+        self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, alpha: Tensor | None = None
+    ) -> Tensor:
+        """In plain PyTorch, with the features last."""
+        if self.kind == "group":
+            return F.group_norm(x.movedim(-1, 1), self.groups, weight, bias, self.eps).movedim(1, -1)
+        if alpha is not None:
+            y = torch.tanh(alpha * x)
+        else:
+            x = x - x.mean(-1, keepdim=True) if self.kind == "layer" else x
+            parts = x.unflatten(-1, (self.groups, -1))
+            y = (parts * torch.rsqrt(parts.square().mean(-1, keepdim=True) + self.eps)).flatten(-2)
+        y = y if weight is None else y * (self.offset + weight)
+        return y if bias is None else y + bias
 
 
 class Norm(Block):
@@ -201,8 +218,8 @@ def norm_of(module: nn.Module, planning: Planning, width: int, keeps_type: bool 
     """Raises `Declined` unless calling `module` does just what the block does, and with `keeps_type` widens nothing."""
     patch, x = fused_patch(module, FusedNorm, planning.config), planning.x
     formula, tensors = patch.formula, [own_tensor(module, name) for name in patch.names]
-    if formula.kind not in ("rms", "layer"):
-        raise Declined("a norm is neither RMSNorm nor LayerNorm")
+    if formula.kind not in ("rms", "layer") or formula.groups > 1:
+        raise Declined("a norm is neither RMSNorm nor LayerNorm of whole rows")
     weight, bias = (planning.weight(module, name, (width,), casts=True) for name in (*patch.names, "", "")[:2])
     if tensors and tensors[0] is None:
         raise Declined("a norm has lost its weight since `apply`", "call `apply` again")
@@ -213,12 +230,18 @@ def norm_of(module: nn.Module, planning: Planning, width: int, keeps_type: bool 
         found = patch.formula_for(x, present)
         if found is None or found.dtype != x.dtype:
             raise Declined("its last norm widens the stream's type")
-    settings = formula.eps, formula.offset, formula.kind == "layer", formula.cast == "before"
-    return Norm(weight, bias, settings, x is not None and patch.bias_first(present, width))
+    of_kernel = formula.eps, formula.offset, formula.kind == "layer", formula.cast == "before"
+    return Norm(weight, bias, of_kernel, x is not None and patch.bias_first(present, width))
 
 
 def may_be_norm(module: nn.Module) -> bool:
     return not children(module) and bool(_TELLTALES & class_names(type(module)))
+
+
+def group_counts(module: nn.Module, width: int) -> list[int]:
+    """The numbers of groups into which it may divide a row: a setting may be that number, or a group's size."""
+    numbers = [it for it in settings(module).values() if type(it) is int and it > 0 and width % it == 0]
+    return sorted({1, *numbers, *(width // it for it in numbers)})
 
 
 def takes_gate(module: nn.Module) -> bool:
@@ -282,7 +305,7 @@ class _Probe:
         for names in permutations(self.shapes):
             first = self.run(Case(), self.width, names)
             for formula in self.formulas(first):
-                if first.equals(partial(_exact, formula)):
+                if first.equals(formula.exact):
                     if not all(self.holds(formula, names, case, self.width) for case in CASES):
                         raise Declined("its formula changes with the mode, or with the rank or type of its input")
                     return self.with_cast(formula, names), names, self.only_width(formula, names)
@@ -303,16 +326,19 @@ class _Probe:
                 yield NormFormula("group", eps, groups=self.groups)
             elif not self.groups:
                 yield NormFormula("layer", eps)
-                yield from (NormFormula("rms", eps, offset) for offset in (0.0, 1.0)[: count + 1] if count < 2)
+                offsets = (0.0, 1.0)[: count + 1] if count < 2 else ()
+                for groups, offset in product(group_counts(self.module, self.width), offsets):
+                    yield NormFormula("rms", eps, offset, groups=groups)
 
     def holds(self, formula: NormFormula, names: tuple[str, ...], case: Case, width: int) -> bool:
         if formula.kind == "group" and case.rank == 2:  # groups of one or two values are all rounding error
             return True
-        return self.run(case, width, names).equals(partial(_exact, formula), case.dtype)
+        return self.run(case, width, names).equals(formula.exact, case.dtype)
 
     def only_width(self, formula: NormFormula, names: tuple[str, ...]) -> int | None:
         try:
-            if not self.groups and all(self.holds(formula, names, Case(), width) for width in _OTHER_WIDTHS):
+            has_groups = self.groups or formula.groups > 1
+            if not has_groups and all(self.holds(formula, names, Case(), width) for width in _OTHER_WIDTHS):
                 return None
         except Declined:
             pass
@@ -324,24 +350,6 @@ class _Probe:
             return formula
         run = self.run(Case(dtype=torch.bfloat16), self.width, names)
         x, weight = (tensor.float() for tensor in run.inputs)
-        unit, scale = _exact(formula, x), formula.offset + weight
+        unit, scale = formula.exact(x), formula.offset + weight
         before, after = ((y.bfloat16() != run.outputs[0]).sum() for y in (unit.bfloat16() * scale, unit * scale))
         return replace(formula, cast="before" if before < after else "after")
-
-
-def _exact(
-    formula: NormFormula,
-    x: Tensor,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    alpha: Tensor | None = None,
-) -> Tensor:
-    if formula.kind == "group":
-        return F.group_norm(x.movedim(-1, 1), formula.groups, weight, bias, formula.eps).movedim(1, -1)
-    if alpha is not None:
-        y = torch.tanh(alpha * x)
-    else:
-        x = x - x.mean(-1, keepdim=True) if formula.kind == "layer" else x
-        y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + formula.eps)
-    y = y if weight is None else y * (formula.offset + weight)
-    return y if bias is None else y + bias

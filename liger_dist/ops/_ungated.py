@@ -8,10 +8,10 @@ from torch import Tensor
 
 from liger_dist._internals.autograd import Context
 from liger_dist.ops._dispatch import kernels
-from liger_dist.ops._glu import Activation, glu_formula, new_like
+from liger_dist.ops._glu import Pointwise, glu_formula, new_like
 from liger_dist.ops._layer import Node, check_input, differentiate, evaluate, fusable
 
-Ungated = Activation | Literal["relu_squared"]
+Ungated = Pointwise | Literal["relu_squared"]
 
 
 def relu_squared(x: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def test_apply_fuses_it(device, kind, level):
 
 
 @pytest.mark.parametrize("level", ["keep", "lean", "mlp", "layer"])
-@pytest.mark.parametrize("activation", ["gelu", "gelu_new", "silu"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_new", "silu", "quick_gelu"])
 def test_so_it_does_with_another_activation(device, activation, level):
     stock, fused, report = pair("arcee", {"activations": level, "mlp_tile_tokens": 8}, device, hidden_act=activation)
     assert_same_step(stock, fused, **batch(device=device))
@@ -61,7 +61,7 @@ def test_with_adapters():
     assert_same_step(with_lora(stock), with_lora(fused), **batch())
 
 
-@pytest.mark.parametrize("activation", ["relu", "quick_gelu"])
+@pytest.mark.parametrize("activation", ["relu", "mish"])
 def test_other_ungated_mlps_are_left_alone_even_under_strict(activation):
     _, fused, report = pair("arcee", {"strict": True}, hidden_act=activation)
     assert not list(patches_in(fused, FusedMlp)) and not report.skipped

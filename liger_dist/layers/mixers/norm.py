@@ -1,4 +1,4 @@
-"""The gated RMSNorm at the end of a mixer, on the kernels of the norm and of SwiGLU."""
+"""The gated RMSNorm at the end of a mixer, on the kernels of the norm and of the gated activations."""
 
 from functools import partial
 from itertools import product
@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from liger_dist import ops
 from liger_dist._internals.modules import clone_with, own_tensor, parameters, whole_shape
-from liger_dist.layers.norm import may_be_norm, takes_gate
+from liger_dist.layers.norm import NormFormula, group_counts, may_be_norm, takes_gate
 from liger_dist.memory.policy import current_policy
 from liger_dist.ops._dispatch import KERNEL_DTYPES
+from liger_dist.ops._glu import FUNCTIONS, Pointwise, glu
 from liger_dist.ops._layer import ORDINARY
 from liger_dist.patches.fused import FusedModule
-from liger_dist.probe.code import settings, settings_key
+from liger_dist.probe.code import settings_key
 from liger_dist.probe.samples import CASES, RANKS, Case, Comparison, call_traced, judge, sample
 from liger_dist.probe.trace import Trace
 from liger_dist.report import Declined
@@ -24,12 +23,12 @@ from liger_dist.state.guard import Guard
 
 
 class GatedNorm(NamedTuple):
-    """`weight * rms_norm(x) * silu(gate)`, or with `gate_first`, `weight * rms_norm(x * silu(gate))`."""
+    """`norm(x) * activation(gate)`, or with `gate_first`, `norm(x * activation(gate))`."""
 
-    eps: float
+    norm: NormFormula
+    activation: Pointwise
     gate_first: bool
     width: int
-    group: int  # the features that share one mean
     promotes: bool = False  # whether the result has the weight's type, where that is wider than that of x
 
     def __call__(self, x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
@@ -40,23 +39,17 @@ class GatedNorm(NamedTuple):
             policy.rebuildable(
                 inner, self._first, x, gate, own := weight.detach().clone() if dist.is_initialized() else weight
             )
-        out = self._norm(inner, weight) if self.gate_first else ops.swiglu(gate, inner)
+        out = self.norm(inner, weight) if self.gate_first else glu(gate, inner, self.activation)
         if policy is not None:
             policy.rebuildable(out, self.__call__, x, gate, own)
         return out
 
     def _first(self, x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
-        return ops.swiglu(gate, x) if self.gate_first else self._norm(x, weight)
-
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self.group == self.width:
-            return ops.rms_norm(x, weight, self.eps, cast="after")
-        return (ops.rms_norm(x.unflatten(-1, (-1, self.group)), None, self.eps).flatten(-2) * weight).to(x.dtype)
+        return glu(gate, x, self.activation) if self.gate_first else self.norm(x, weight)
 
     def exact(self, x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
-        groups = (x * F.silu(gate) if self.gate_first else x).unflatten(-1, (-1, self.group))
-        out = (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + self.eps)).flatten(-2) * weight
-        return out if self.gate_first else out * F.silu(gate)
+        factor = FUNCTIONS[self.activation](gate)
+        return self.norm.exact(x * factor, weight) if self.gate_first else self.norm.exact(x, weight) * factor
 
 
 class FusedGatedNorm(FusedModule):
@@ -99,18 +92,13 @@ def _are_usual(width: int, x: Tensor, gate: Tensor, weight: Tensor) -> bool:
     return shaped and (x.is_cuda or x.is_cpu) and x.numel() > 0
 
 
-def _sizes(module: nn.Module, width: int) -> list[int]:
-    """The sizes that a group may have."""
-    numbers = [it for it in settings(module).values() if type(it) is int and it > 0 and width % it == 0]
-    return sorted({width, *numbers, *(width // it for it in numbers)})
-
-
 def _run(module: nn.Module, width: int, case: Case, weight_dtype: torch.dtype | None = None) -> Comparison:
     x, gate = sample(case.shape(width), 0, case.dtype, spread=True), sample(case.shape(width), 1, case.dtype)
     inputs = x, gate, sample((width,), 2, weight_dtype or case.dtype)
     with torch.set_grad_enabled(case.grad):
         clone = clone_with(module, dict.fromkeys(parameters(module)) | {"weight": inputs[2]}, case.training)
-        trace = Trace(inputs, [size for size in _sizes(module, width) if size not in case.shape(0)])
+        sizes = (width // groups for groups in group_counts(module, width))
+        trace = Trace(inputs, [size for size in sizes if size not in case.shape(0)])
         return Comparison(inputs, (call_traced(trace, clone, "forward", x, gate),), trace)
 
 
@@ -121,10 +109,11 @@ def _key(module: nn.Module, width: int) -> tuple[object, ...]:
 def _probe(module: nn.Module, width: int) -> GatedNorm:
     first = _run(module, width, Case())
     constants = sorted((it for it in first.trace.constants if 0 <= it < 1), reverse=True)
-    for eps, gate_first, group in product(constants, (False, True), _sizes(module, width)):
-        if first.equals((formula := GatedNorm(eps, gate_first, width, group)).exact):
+    norms = [NormFormula("rms", eps, groups=groups) for eps in constants for groups in group_counts(module, width)]
+    for activation, norm, gate_first in product(FUNCTIONS, norms, (False, True)):
+        if first.equals((formula := GatedNorm(norm, activation, gate_first, width)).exact):
             if not all(_run(module, width, case).equals(formula.exact, case.dtype) for case in CASES):
                 raise Declined("its formula changes with the mode, or with the rank or type of its input")
             mixed = _run(module, width, Case(dtype=torch.bfloat16), torch.float32)
             return formula._replace(promotes=mixed.outputs[0].dtype == torch.float32)
-    raise Declined("it is no RMSNorm with SiLU as its gate")
+    raise Declined("it is no RMSNorm with SiLU, GELU or a sigmoid as its gate")
