@@ -123,7 +123,8 @@ def compute_loss(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Cal
     if not (patch.skips_logits() and _can_fuse_smoothing(trainer, patch, given)):
         with shadowed(trainer, "label_smoother", functools.partial(smoother, shift_labels=True)):
             return run()
-    count, computed = given.get("num_items_in_batch"), []
+    takes_count = "num_items_in_batch" in inspect.signature(smoother).parameters  # in transformers 5.6 it does not
+    count, computed = given.get("num_items_in_batch") if takes_count else None, []
 
     def loss_of(logits: Any) -> Tensor:
         loss = F.cross_entropy(
