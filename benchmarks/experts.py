@@ -6,6 +6,7 @@ falls as one over its number.
 python -m benchmarks.experts
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -39,10 +40,10 @@ WORKS = [
 ]
 
 
-def _module(name: str) -> Any:
+def _module(name: str, ranks: int) -> Any:
     (width, inner, count, *_), clamped = SHAPES[name], "gpt-oss" in name
     sizes = {"hidden_size": width, "intermediate_size": inner, "moe_intermediate_size": inner}
-    config = AutoConfig.for_model("gpt_oss" if clamped else "qwen3_moe", **sizes, num_local_experts=count)
+    config = AutoConfig.for_model("gpt_oss" if clamped else "qwen3_moe", **sizes, num_local_experts=count // ranks)
     config._experts_implementation = "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"
     with torch.device("cuda"):
         module = (GptOssExperts if clamped else Qwen3MoeExperts)(config).bfloat16()
@@ -60,8 +61,11 @@ def _floor(module: Any, chosen: Tensor) -> Callable[[], object]:
     return lambda: [F.grouped_mm(a, b, offs=ends).shape for a, b in pairs]
 
 
-def measure(name: str, tokens: int, skewed: bool) -> dict[str, Any]:
-    (width, _, count, k, targets), stock, ours = SHAPES[name], _module(name), _module(name)
+def measure(name: str, tokens: int, skewed: bool = False, ranks: int = 1) -> dict[str, Any]:
+    """With several `ranks`, of one's experts. Each has `tokens`, and is sent a row for each choice of its experts."""
+    (width, _, count, k, targets), stock, ours = SHAPES[name], _module(name, ranks), _module(name, ranks)
+    if ranks > 1:
+        count, tokens, k, targets = count // ranks, tokens * k, 1, (1.3, math.inf)
     liger_dist.apply(ours)
     shares = torch.arange(1, count + 1, device="cuda").float() ** -int(skewed)
     chosen = torch.multinomial(shares.expand(tokens, count), k)

@@ -17,6 +17,7 @@ from liger_dist._internals.modules import children, parameters
 from liger_dist.config import Config
 from liger_dist.fuse.apply import apply_once, report_of
 from liger_dist.head.call import is_task_model
+from liger_dist.ops._packed import Packed
 from liger_dist.probe.stacks import layers
 from liger_dist.report import say
 
@@ -58,6 +59,8 @@ def shard(model: nn.Module, **fully_shard_options: Any) -> nn.Module:
         on_gpu = "nccl" in dist.get_backend() or any(parameter.is_cuda for parameter in model.parameters())
         on_gpu = torch.cuda.is_available() and (on_gpu or dist.get_backend() != "gloo")
         fully_shard_options["mesh"] = init_device_mesh("cuda" if on_gpu else "cpu", (dist.get_world_size(),))
+    if packed := {it for it in model.parameters() if isinstance(it, Packed)}:  # whose shards would be at full size
+        fully_shard_options["ignored_params"] = packed | (fully_shard_options.get("ignored_params") or set())
     for unit in (*units_of(model), model):
         fully_shard(unit, **fully_shard_options)
     if users := [

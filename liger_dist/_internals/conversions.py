@@ -27,6 +27,11 @@ def adopt_names(model: "PreTrainedModel", stored: Iterable[str]) -> dict[str, st
     return names
 
 
+def is_loaded(weight: Tensor) -> bool:
+    """Whether `from_pretrained` has read it from the files. It makes others empty, and draws their values later."""
+    return getattr(weight, "_is_hf_initialized", False) and not weight.is_meta
+
+
 def as_stored(model: "PreTrainedModel", tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Entries of the model's state dict in the form of its files: stacked experts one by one, for example."""
     from transformers.core_model_loading import revert_weight_conversion

@@ -31,7 +31,7 @@ def _name(kind: type, forward: object) -> str:
 def special_kind(weight: Tensor) -> str | None:
     """The name of its class, or of its shard's, if that has a matrix product of its own. bitsandbytes' have none."""
     kind = type(getattr(weight, "_local_tensor", weight))
-    plain = kind in (Tensor, nn.Parameter) or kind.__module__.startswith(("bitsandbytes.", "torch."))
+    plain = kind in (Tensor, nn.Parameter) or kind.__module__.startswith(("bitsandbytes.", "liger_dist.", "torch."))
     return None if plain else kind.__name__
 
 

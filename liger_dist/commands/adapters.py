@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from liger_dist._internals.modules import clone_with, whole_shape
 from liger_dist.commands.models import text_path
+from liger_dist.layers.experts import is_stack
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
@@ -64,13 +65,18 @@ def targets_for(model: PreTrainedModel, names: Sequence[str], dropout: float) ->
             )
     else:
         linear = {f"{name}.weight" for name, it in unusual.items() if isinstance(it, nn.Linear) and it is not head}
-        parameters = [it for it, shape in bare.items() if it in linear or (len(shape) == 3 and "expert" in it.lower())]
+        parameters = [it for it, shape in bare.items() if it in linear or (len(shape) == 3 and _of_experts(model, it))]
         modules = EVERY_LINEAR
         if dropout and parameters:  # PEFT has none for these, and in some models "all-linear" means experts too
             modules = [name for name, it in layers.items() if isinstance(it, nn.Linear | Conv1D) and it is not head]
             parameters = []
     excluded = [*spared, *unusual] if modules else None
     return {"target_modules": modules, "target_parameters": parameters or None, "exclude_modules": excluded or None}
+
+
+def _of_experts(model: PreTrainedModel, name: str) -> bool:
+    path, _, own = name.rpartition(".")
+    return "expert" in name.lower() or is_stack(model.get_submodule(path), own)
 
 
 def _named(names: Sequence[str], layers: Collection[str], bare: Collection[str]) -> tuple[list[str], list[str]]:

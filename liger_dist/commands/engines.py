@@ -11,6 +11,11 @@ def is_zero(engine: str) -> bool:
     return engine.startswith("zero")
 
 
+def check_engine(engine: str, qlora: bool) -> None:
+    if qlora and engine == "zero3":
+        raise ValueError("ZeRO-3 cannot shard the 4-bit weights of --qlora; use --engine fsdp2, or ZeRO stage 2")
+
+
 def runs_plain(engine: str, ranks: int, adapted: bool) -> bool:
     """Whether the model gets no wrapper. For adapters on one rank, FSDP's gathers would only keep the host busy."""
     return engine == "none" or (not is_zero(engine) and adapted and ranks == 1)

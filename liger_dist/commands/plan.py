@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from liger_dist.commands.engines import EngineName
+from liger_dist.commands.engines import EngineName, check_engine
 from liger_dist.config import Config, parse_bytes
 
 
@@ -16,7 +16,9 @@ def plan(
     gpu_memory: Annotated[str, typer.Option(help="Of each GPU, with its unit.")] = "80GiB",
     engine: Annotated[
         EngineName | None,
-        typer.Option(help="How the model is sharded.", show_default="none on one GPU, zero3 on more"),
+        typer.Option(
+            help="How the model is sharded.", show_default="none on one GPU, zero3 on more; fsdp2 with --qlora"
+        ),
     ] = None,
     config: Annotated[str | None, typer.Option(help="A DeepSpeed JSON, in place of --engine.")] = None,
     micro_batch_size: Annotated[
@@ -28,6 +30,9 @@ def plan(
     accumulate: Annotated[bool, typer.Option("--accumulate", help="A step has more than one forward.")] = False,
     padded: Annotated[bool, typer.Option("--padded", help="Batches have padding, and so a mask.")] = False,
     lora: Annotated[bool, typer.Option("--lora", help="Train adapters on experts and linear layers.")] = False,
+    qlora: Annotated[
+        bool, typer.Option("--qlora", help="--lora, with the frozen layers and experts in 4 bits.")
+    ] = False,
     lora_rank: Annotated[int | None, typer.Option(help="The adapters' rank.", min=1, show_default="16")] = None,
     optimizer: Annotated[
         Literal["adamw", "adamw-bf16", "adamw-8bit", "adafactor", "muon"] | None,
@@ -45,12 +50,17 @@ def plan(
         raise ValueError(f"--gpu-memory: {error}") from None
     if engine == "none" and gpus > 1:
         raise ValueError(f"--engine none runs on one GPU, not {gpus}; choose zero2, zero3, fsdp1 or fsdp2")
+    lora = lora or qlora
     if lora_rank is not None and not lora:
         raise ValueError("--lora-rank does nothing without --lora; add that, or drop the rank")
     # Imported late, so that --help and a bad flag don't wait for transformers.
     from liger_dist.commands import plan_table as table
 
-    job = table.PlannedJob.of(engine, config, gpus, micro_batch_size, accumulate, sequence_parallel)
+    engine = engine or ("fsdp2" if qlora and not config else None)
+    job = replace(
+        table.PlannedJob.of(engine, config, gpus, micro_batch_size, accumulate, sequence_parallel), qlora=qlora
+    )
+    check_engine(job.name, qlora)
     job = job.with_optimizer(optimizer, compact_optimizer, lora)
     job = replace(job, entry=Config.parse(job.entry, fp8=True)) if fp8 else job
     text, fits = table.report(model, (lora_rank or 16) * lora, job, seq_len, padded, memory)

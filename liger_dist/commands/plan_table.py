@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from liger_dist.commands import adapters, quantised
+from liger_dist.commands.compact import against_compact
 from liger_dist.commands.engines import REDUCE_BUCKET, is_zero, runs_plain
 from liger_dist.commands.models import saved_class
 from liger_dist.commands.plan_optimizers import optimizer_for
@@ -17,12 +18,11 @@ from liger_dist.commands.stored import whole_config
 from liger_dist.config import LEVELS, Config, entry_for
 from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
 from liger_dist.engines.engine import Engine, Footprint, Fsdp, Parameters, Zero
-from liger_dist.fuse.estimate import four_bit_settings, planned_outline
-from liger_dist.integrations.compact import settings_in
+from liger_dist.fuse.estimate import Packing, four_bit_settings, planned_outline
 from liger_dist.memory.cost import BatchShape
+from liger_dist.ops._packed import MXFP4_BYTES, NF4_BYTES
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
 from liger_dist.planner.estimate import Estimate, Moment, Outline, StackCall
-from liger_dist.report import Declined, explain
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -43,6 +43,7 @@ class PlannedJob:
     sequence: int = 1  # ranks that share each sequence
     tensor: int = 1  # ranks that share each layer's weights
     optimizer: str | None = None  # a choice of --optimizer, or "compact"
+    qlora: bool = False
 
     @classmethod
     def of(
@@ -79,7 +80,7 @@ class PlannedJob:
         if not compact and not (self.entry and self.entry.compact_optimizer):
             return job
         if reason := job.against_compact(lora):
-            raise ValueError(explain("the compact optimizer would have no effect", reason, reason.remedy))
+            raise ValueError(reason)
         return replace(self, optimizer="compact")
 
     def has_fp32_weights(self, lora: bool) -> bool:
@@ -88,16 +89,20 @@ class PlannedJob:
             return False
         return isinstance(self.engine, Fsdp) or self.optimizer in (None, "adamw")
 
-    def against_compact(self, lora: bool) -> Declined | None:
+    def against_compact(self, lora: bool) -> str | None:
         if self.optimizer not in (None, "adamw"):
-            return Declined(f"the optimizer is {self.optimizer}", "leave out one of the two")
-        if not isinstance(self.engine, Zero):
-            return Declined("the adapters are in fp32", "leave it out") if lora else None
-        try:
-            settings_in(self.engine.config)
-        except Declined as reason:
-            return reason
-        return None
+            return f"the compact optimizer takes the place of AdamW, not of {self.optimizer}; leave out one of the two"
+        return against_compact(self.dtype, True, lora, self.engine.config if isinstance(self.engine, Zero) else None)
+
+    def packing(self, config: "PreTrainedConfig", lora: bool) -> Packing:
+        """What is held in 4 bits."""
+        settings = quantised.settings_of(config) or {}
+        if settings.get("quant_method") == "mxfp4":
+            kept = self.qlora or (lora and quantised.stays_packed(settings, self.name, self.engine.ranks))
+            return Packing(expert_bytes=MXFP4_BYTES * kept)
+        if self.qlora:
+            return Packing(four_bit_settings(config) or {"bnb_4bit_use_double_quant": True}, NF4_BYTES, whole=True)
+        return Packing(four_bit_settings(config))
 
 
 def meta_model(name: str, lora_rank: int, job: PlannedJob) -> nn.Module:
@@ -122,7 +127,8 @@ def meta_model(name: str, lora_rank: int, job: PlannedJob) -> nn.Module:
 def _outline(model: nn.Module, config: Config, job: PlannedJob, lora: bool) -> Outline:
     if type(job.engine) is not Engine or not job.has_fp32_weights(lora):
         # FSDP casts weights as it gathers them, and autocast does so with adapters.
-        return planned_outline(model, config, job.dtype, mixed=not isinstance(job.engine, Zero))
+        mixed, packing = not isinstance(job.engine, Zero), job.packing(model.config, lora)
+        return planned_outline(model, config, job.dtype, mixed=mixed, packing=packing)
     return planned_outline(model, config, job.dtype, autocast=True)
 
 
@@ -140,11 +146,14 @@ def _split_heads(name: str, config: "PreTrainedConfig", job: PlannedJob) -> None
 
 
 def _remarks(job: PlannedJob, model: nn.Module, parameters: Parameters) -> Iterator[str]:
-    if (settings := quantised.settings_of(model.config)) and not four_bit_settings(model.config):
+    if parameters.packed_bytes:
+        yield f"Each rank holds all the 4-bit weights, which take {size(parameters.packed_bytes)}."
+    elif (settings := quantised.settings_of(model.config)) and not four_bit_settings(model.config):
         yield f"Its weights are stored in {quantised.format_name(settings)}, and are counted dequantised."
     elif settings:
         yield "Its linear layers are counted in 4 bits, and all else at full size."
-    if four_bit_settings(model.config) and job.engine.ranks > 1 and job.name in ("zero3", "fsdp1", "fsdp2"):
+    sharded = job.engine.ranks > 1 and job.name in ("zero3", "fsdp1", "fsdp2")
+    if four_bit_settings(model.config) and sharded and not job.qlora:
         yield (
             'The 4-bit weights are counted as sharded, which needs a "bnb_4bit_quant_storage" of floats. '
             "`liger-dist train` keeps them whole on each rank, and under ZeRO-3 dequantises them."
@@ -263,6 +272,7 @@ def _remedy(job: PlannedJob, lora_rank: int, shorter: bool) -> str:
         "offload the optimizer in a DeepSpeed --config": not (shorter or lora_rank or offloaded[0]),
         "offload the weights in a ZeRO-3 --config": not (shorter or offloaded[1]) and (lora_rank or offloaded[0]),
         "use --lora": not (shorter or lora_rank),
+        "use --qlora": not (shorter or job.qlora) and lora_rank and stage < 3,
         "use more GPUs" if sharded else "shard the weights among several GPUs with ZeRO-3 or FSDP": True,
     }
     advice = ", ".join(way for way, open_to_it in ways.items() if open_to_it) + ", or use larger GPUs."

@@ -8,8 +8,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from liger_dist._internals.modules import whole_shape
 from liger_dist.commands.models import config_parts
 from liger_dist.config import JsonObject
+from liger_dist.loading import in_4_bits
+from liger_dist.ops._packed import Packed
 
 Settings = JsonObject
 
@@ -55,8 +58,22 @@ def obstacle(settings: Settings) -> str | None:
 
 
 def is_packed(tensor: Tensor) -> bool:
-    """Whether it is one of bitsandbytes' 4-bit weights."""
-    return getattr(tensor, "quant_state", None) is not None
+    """Whether it is one of bitsandbytes' 4-bit weights, or a stack of experts in 4 bits."""
+    return isinstance(tensor, Packed) or getattr(tensor, "quant_state", None) is not None
+
+
+def shape_of(weight: Any) -> tuple[int, ...]:
+    """At full size."""
+    return whole_shape(getattr(weight, "quant_state", None) or weight)
+
+
+def stays_packed(settings: Settings, engine: str, ranks: int) -> bool:
+    """Whether frozen weights are used as they are stored. Each rank then holds them all.
+
+    ZeRO-3 cannot do that. FSDP's shards of dequantised experts are the smaller from four ranks on.
+    """
+    sharded = engine.startswith("fsdp") and ranks > 3 and not settings.get("load_in_4bit")
+    return in_4_bits(settings) and engine != "zero3" and not sharded
 
 
 def prepare_packed(model: nn.Module) -> None:
@@ -70,7 +87,9 @@ def prepare_packed(model: nn.Module) -> None:
 
 
 def full_size(weight: Any, owner: nn.Module) -> Tensor:
-    """One of bitsandbytes' weights as `owner` holds it, which is that layer in the model that is not quantised."""
+    """A quantised weight as `owner` holds it, which is that layer in the model that is not quantised."""
+    if isinstance(weight, Packed):
+        return weight.dequantised()
     from bitsandbytes import functional
 
     if is_packed(weight):

@@ -20,6 +20,7 @@ class Parameters:
     layer_trained: int
     root: int  # outside the layers
     root_trained: int
+    packed_bytes: int = 0  # of the 4-bit weights that no engine shards. The other sizes leave those out.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ class Engine:
     ranks: int = 1  # that share one copy of whatever is sharded
 
     def footprint(self, parameters: Parameters) -> Footprint:
+        found = self._footprint(parameters)
+        return replace(found, weights=found.weights + parameters.packed_bytes)
+
+    def _footprint(self, parameters: Parameters) -> Footprint:
         size, optimizer = parameters.stored_size, self.optimizer
         trained = parameters.trained * size
         step = optimizer.working(parameters.trained, parameters.largest) * size
@@ -77,8 +82,8 @@ class Engine:
 class Ddp(Engine):
     gradients_are_views: bool  # of the buckets
 
-    def footprint(self, parameters: Parameters) -> Footprint:
-        alone = super().footprint(parameters)
+    def _footprint(self, parameters: Parameters) -> Footprint:
+        alone = super()._footprint(parameters)
         growth = 0 if self.gradients_are_views else alone.growth
         return replace(alone, growth=growth, standing_gradients=parameters.trained * parameters.stored_size)
 
@@ -87,11 +92,11 @@ class Ddp(Engine):
 class Zero(Engine):
     config: DeepSpeedJson
 
-    def footprint(self, parameters: Parameters) -> Footprint:
+    def _footprint(self, parameters: Parameters) -> Footprint:
         zero, optimizer, ranks = self.config.zero, self.optimizer, self.ranks
         stage, trained, size = int(zero.stage), parameters.trained, parameters.stored_size
         if stage == 0 and size == 4:
-            return super().footprint(parameters)
+            return super()._footprint(parameters)
         offloads_state, offloads_weights = (
             it and it.device != "none" for it in (zero.offload_optimizer, zero.offload_param)
         )
@@ -149,8 +154,8 @@ class Fsdp(Engine):
     offload: bool = False
     no_sync: bool = False  # whether it accumulates whole gradients, in the type that they are reduced in
 
-    def footprint(self, parameters: Parameters) -> Footprint:
-        ranks, alone = self.ranks, super().footprint(parameters)
+    def _footprint(self, parameters: Parameters) -> Footprint:
+        ranks, alone = self.ranks, super()._footprint(parameters)
         size = self.compute_size or parameters.stored_size
         reduce_size = self.reduce_size or size
         gathered_size = self.compute_size or alone.weights / parameters.elements
@@ -185,7 +190,7 @@ class Fsdp(Engine):
     def footprint_with_whole_adapters(self, parameters: Parameters) -> Footprint:
         """Only the frozen weights are sharded. The gradients of the others are reduced in one flat copy."""
         frozen = self.footprint(replace(parameters, trained=0, layer_trained=0, root_trained=0))
-        whole = Engine(optimizer=self.optimizer).footprint(replace(parameters, frozen_bytes=0))
+        whole = Engine(optimizer=self.optimizer)._footprint(replace(parameters, frozen_bytes=0))
         return replace(
             whole,
             weights=whole.weights + frozen.weights,

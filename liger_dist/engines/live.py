@@ -19,6 +19,7 @@ from liger_dist._internals.parallel import local_shape
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.engines.engine import Ddp, Engine, Fsdp, Zero
 from liger_dist.engines.optimizers import described
+from liger_dist.ops._packed import Packed
 
 _wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -51,6 +52,7 @@ class Weight(NamedTuple):
     used: torch.dtype  # in forward
     trained: bool
     key: int  # the same for tied weights
+    packed: int = 0  # its bytes, if each rank holds all of it in 4 bits
 
     @property
     def elements(self) -> int:
@@ -66,8 +68,9 @@ def weights_of(root: nn.Module) -> Weights:
     for module in root.modules():
         for name, tensor in parameters(module).items():
             if tensor is not None and type(tensor).__name__ != "FlatParameter" and not name.endswith("flat_param"):
+                shape, packed = local_shape(tensor), tensor.stored_bytes if isinstance(tensor, Packed) else 0
                 found[module][name] = Weight(
-                    local_shape(tensor), tensor.dtype, tensor.dtype, tensor.requires_grad, id(tensor)
+                    shape, tensor.dtype, tensor.dtype, tensor.requires_grad, id(tensor), packed
                 )
     for unit in fsdp_units(root):
         for users, shape, stored, trained in unit.parameters:

@@ -1,6 +1,6 @@
 """Estimates for a model that is not running: what it would need if it were fused."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,15 +11,31 @@ from liger_dist.config import Config
 from liger_dist.engines.engine import Engine
 from liger_dist.engines.live import Weights, weights_of
 from liger_dist.fuse.apply import apply
+from liger_dist.layers.experts import can_pack
 from liger_dist.memory.cost import BatchShape, Precision
+from liger_dist.ops._packed import NF4_BLOCK, NF4_BYTES
 from liger_dist.planner.estimate import Estimate, Outline, StackCall
 from liger_dist.planner.foreign import ModuleReader
 from liger_dist.planner.outline import outline_of
 from liger_dist.probe.stacks import stacks_of
 
 
+class Packing(NamedTuple):
+    """Which frozen weights loading would leave in 4 bits, of a model that is built from its config."""
+
+    linear: dict[str, Any] | None = None  # bitsandbytes' settings
+    expert_bytes: float = 0  # of each weight of the experts, or 0 if they keep their size
+    whole: bool = False  # whether each rank holds all the linear layers, as it does such experts
+
+
 def planned_outline(
-    model: nn.Module, config: Config, dtype: torch.dtype, gpu: bool = True, mixed: bool = False, autocast: bool = False
+    model: nn.Module,
+    config: Config,
+    dtype: torch.dtype,
+    gpu: bool = True,
+    mixed: bool = False,
+    autocast: bool = False,
+    packing: Packing | None = None,
 ) -> Outline:
     """Of `model` as `config` would fuse it, computing in `dtype`. The model itself is not touched.
 
@@ -33,7 +49,8 @@ def planned_outline(
     weights = weights_of(copy)
     for own in weights.values() if mixed else ():
         own.update({name: weight._replace(used=dtype) for name, weight in own.items()})
-    _pack(copy, weights)
+    if packing is not None:
+        _pack(copy, weights, packing)
     precision = Precision(torch.float32, dtype, gpu, gpu) if autocast else Precision(dtype, None, gpu, gpu)
     return outline_of(copy, stacks.values(), ModuleReader(weights, precision))
 
@@ -44,20 +61,20 @@ def four_bit_settings(config: ModelConfig) -> dict[str, Any] | None:
     return found if isinstance(found, dict) and found.get("load_in_4bit") else None
 
 
-def _pack(model: nn.Module, weights: Weights) -> None:
-    """A model that is built from such a config has whole weights. Count them as loading would leave them."""
-    if (settings := four_bit_settings(getattr(model, "config", None))) is None:
-        return
-    skipped, scale_bytes = (
-        settings.get("llm_int8_skip_modules") or (),
-        1 if settings.get("bnb_4bit_use_double_quant") else 4,
-    )
+def _pack(model: nn.Module, weights: Weights, packing: Packing) -> None:
+    settings = packing.linear or {}
+    skipped = settings.get("llm_int8_skip_modules") or ()
+    linear_bytes = NF4_BYTES if settings.get("bnb_4bit_use_double_quant") else 0.5 + 4 / NF4_BLOCK
     inside = {module for stack in stacks_of(model).values() for layer in stack for module in layer.modules()}
-    for name, module in model.named_modules():
-        weight = weights[module].get("weight") if type(module) is nn.Linear and module in inside else None
-        if weight is not None and not weight.trained and not any(f".{part}." in f".{name}." for part in skipped):
-            size = weight.elements // 2 + weight.elements // 64 * scale_bytes  # one scale for each block of 64
-            weights[module]["weight"] = weight._replace(shape=(size // weight.stored.itemsize, 1))
+    for path, module in model.named_modules():
+        is_linear = packing.linear is not None and type(module) is nn.Linear and module in inside
+        for name, weight in [it for it in weights[module].items() if not it[1].trained]:
+            if can_pack(module, name, weight.shape):
+                weights[module][name] = weight._replace(packed=int(weight.elements * packing.expert_bytes))
+            elif is_linear and name == "weight" and not any(f".{part}." in f".{path}." for part in skipped):
+                size = int(weight.elements * linear_bytes)
+                flat = weight._replace(shape=(size // weight.stored.itemsize, 1))
+                weights[module][name] = weight._replace(packed=size) if packing.whole else flat
 
 
 def predicted_peak(model: nn.Module, rows: int, length: int, level: str, **options: Any) -> int:

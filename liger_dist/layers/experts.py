@@ -25,6 +25,7 @@ from liger_dist.memory.policy import CheckpointPolicy, current_policy
 from liger_dist.ops._dispatch import KERNEL_DTYPES
 from liger_dist.ops._experts import Form, begin, check, compute_dtype, formula
 from liger_dist.ops._layer import ORDINARY
+from liger_dist.ops._packed import NF4_BLOCK, Packed
 from liger_dist.ops._routing import Gate
 from liger_dist.patches.fused import check_bypass
 from liger_dist.patches.patch import Fusion, Patch, own_forward, patch_of, uninstall
@@ -47,6 +48,16 @@ def may_be_dense(module: nn.Module) -> bool:
     """Whether it has stacks of weights and takes no routing, as those of `dense_experts` do."""
     holds_stacks = all(own_tensor(module, name) is not None for name in weight_names(module)[:2])
     return holds_stacks and not behind_experts_interface(module) and takes_one_tensor(type(module).forward)
+
+
+def is_stack(module: nn.Module, name: str) -> bool:
+    """Whether `name` is one of the two stacks of weights of experts."""
+    return name in weight_names(module)[:2] and (behind_experts_interface(module) or may_be_dense(module))
+
+
+def can_pack(module: nn.Module, name: str, shape: Sequence[int]) -> bool:
+    """Whether it is such a stack, and can be held in 4 bits. No block may lie in two experts."""
+    return len(shape) == 3 and shape[1] * shape[2] % NF4_BLOCK == 0 and is_stack(module, name)
 
 
 class FusedExperts(GatedExperts):
@@ -117,7 +128,7 @@ class FusedExperts(GatedExperts):
             own_tensor(module, name) if index < 2 or getattr(module, "has_bias", False) else None
             for index, name in enumerate(weight_names(module))
         ]
-        plain = all(it is None or type(it) in ORDINARY for it in (*given, *weights))
+        plain = all(it is None or type(it) in (*ORDINARY, Packed) for it in (*given, *weights))
         if not plain or not len(given) == len(args) + len(kwargs) == 3 or weights[0].dtype not in KERNEL_DTYPES:
             raise Declined("they have other inputs than usual, or tensors of a class or type that the op does not take")
         (x, chosen, scores), policy = given, current_policy() or CheckpointPolicy("keep", 0)

@@ -14,6 +14,7 @@ from liger_dist._internals.tracing import is_traced, outside_compiler
 from liger_dist.ops._dispatch import autocast_dtype, math_dtype, plain_numbers, without_autocast
 from liger_dist.ops._glu import Activation
 from liger_dist.ops._layer import Node, check_device, check_input, differentiate
+from liger_dist.ops._packed import Packed
 from liger_dist.ops._routing import Gate, Routing
 from liger_dist.ops._sink import delivered, set_gradient_order
 
@@ -249,6 +250,7 @@ def formula(form: Form, chosen: Tensor, x: Tensor, scores: Tensor, *weights: Any
             out = out + rows @ weights[at][expert] @ weights[at + 1][expert]
         return out if bias is None else out + bias[expert].to(form.dtype)
 
+    weights = tuple(it.dequantised() if isinstance(it, Packed) else it for it in weights)
     total = x.new_zeros(x.shape, dtype=math_dtype(x))
     for expert in range(len(weights[0])):
         if is_traced(x):  # no shape may depend on the choices, so each expert gets every token

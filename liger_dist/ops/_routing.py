@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor
 from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
 from liger_dist.ops._glu import glu_formula
 from liger_dist.ops._head import has_bf16
+from liger_dist.ops._packed import Packed
 from liger_dist.ops._ungated import Ungated
 from liger_dist.ops._unseen import unseen_saves
 
@@ -87,12 +88,25 @@ class Routing(NamedTuple):
 
     def product(self, rows: Tensor, stack: Tensor) -> Tensor:
         """Each row times its expert's matrix, of (experts, inputs, outputs)."""
+        if isinstance(stack, Packed):
+            return self._packed_product(rows, stack)
         if self._grouped(rows, stack):
             return F.grouped_mm(rows, stack, offs=self.ends)
         out = rows.new_zeros(len(rows), stack.shape[2])
         for expert, span in self._spans():
             torch.mm(rows[span], stack[expert], out=out[span])
         return out
+
+    def _packed_product(self, rows: Tensor, stack: Packed) -> Tensor:
+        """With more than one piece the host must know where their rows begin, and waits for the device once."""
+        out, bounds = None, list[int]()
+        for experts, piece in stack.pieces():
+            if len(piece) == len(stack):
+                return self.product(rows, piece)
+            out, bounds = rows.new_empty(len(rows), stack.shape[2]) if out is None else out, bounds or self._bounds()
+            start, end = bounds[experts.start], bounds[experts.stop]
+            out[start:end] = self._replace(ends=self.ends[experts] - start).product(rows[start:end], piece)
+        return cast(Tensor, out)
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
         """For each expert, `left.T @ right` over its rows."""
@@ -143,8 +157,11 @@ class Routing(NamedTuple):
             self._grouped(*operands) and kernels("card").generation(first.device) in (9, 10)
         )
 
+    def _bounds(self) -> list[int]:
+        return [0, *self.ends.tolist()]
+
     def _spans(self) -> list[tuple[int, slice]]:
-        bounds = enumerate(pairwise([0, *self.ends.tolist()]))
+        bounds = enumerate(pairwise(self._bounds()))
         return [(expert, slice(start, end)) for expert, (start, end) in bounds if start < end]
 
     def gated(self, gate: Gate, projected: Tensor, bias: Tensor | None, scores: Tensor | None = None) -> Tensor:

@@ -26,6 +26,7 @@ from liger_dist.layers.mlp import FusedMlp, glu_temporaries
 from liger_dist.layers.norm import FusedNorm, may_be_norm
 from liger_dist.memory.cost import Part, Precision
 from liger_dist.ops._linear import native_linear
+from liger_dist.ops._packed import buffer_bytes
 from liger_dist.patches.fused import FusedModule
 from liger_dist.patches.patch import patch_of
 from liger_dist.probe.clone import weightless_clone
@@ -116,7 +117,8 @@ class ModuleReader:
         *in_proj, inner = sorted((shape[1] * shape[2] // width for shape in matrices), reverse=True)
         count, fused = _experts_a_token(config) or 1, patch_of(module, FusedGate) is not None
         if (patch := patch_of(module, FusedExperts)) is not None and chosen_experts(module) is None:
-            return patch.cost_of(width, inner, count, self.precision)
+            buffers = [buffer_bytes(w.shape, self.precision.compute) for w in self.weights[module].values() if w.packed]
+            return replace(patch.cost_of(width, inner, count, self.precision), temporary=max(buffers, default=0))
         size = max(self.precision.compute, self.precision.stream)  # autocast leaves grouped GEMMs alone
         kept = (2 * width + sum(in_proj) + inner * (1 if fused else 2)) * size + 40  # and indices
         # The routing weights are fp32, and so are their product with the outputs and its gradient.

@@ -112,7 +112,8 @@ def _sublayer_parts(
 
 
 def _counts(weights: list[Weight]) -> tuple[int, int]:
-    return sum(w.elements for w in weights), sum(w.elements for w in weights if w.trained)
+    """Of those that an engine may shard."""
+    return sum(w.elements for w in weights if not w.packed), sum(w.elements for w in weights if w.trained)
 
 
 def _parameters(reader: ModuleReader, stacks: tuple[tuple[Layer, ...], ...]) -> Parameters:
@@ -123,13 +124,14 @@ def _parameters(reader: ModuleReader, stacks: tuple[tuple[Layer, ...], ...]) -> 
     return Parameters(
         elements,
         trained,
-        frozen_bytes=sum(w.elements * w.stored.itemsize for w in weights if not w.trained),
+        frozen_bytes=sum(w.elements * w.stored.itemsize for w in weights if not w.trained and not w.packed),
         stored_size=(largest or weights[0]).stored.itemsize,
         largest=largest.elements if largest else 0,
         layer=max(layer.elements for layer in everywhere),
         layer_trained=max(layer.trained for layer in everywhere),
         root=max(elements - sum(layer.elements for layer in everywhere), 0),
         root_trained=max(trained - sum(layer.trained for layer in everywhere), 0),
+        packed_bytes=sum(w.packed for w in weights),
     )
 
 

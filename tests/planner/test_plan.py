@@ -435,6 +435,21 @@ def test_plan_counts_the_parameters_of_a_4_bit_model_and_advises_only_what_is_no
     assert "--lora" in advice and "offload the weights" in advice and "optimizer" not in advice
 
 
+def test_plan_counts_experts_in_4_bits_whole_on_each_rank(tmp_path):
+    def weights(flags):
+        return float(plan(tmp_path, f"--seq-len 2048 --lora-rank 1 {flags}")[1]["weights"][0]) * GIB
+
+    AutoConfig.for_model("qwen3_moe", num_hidden_layers=4, vocab_size=1024).save_pretrained(tmp_path)
+    experts = 4 * 128 * 3 * 2048 * 768
+    assert [weights("--qlora"), weights("--qlora --gpus 8")] == pytest.approx([experts * 0.53] * 2, rel=0.025)
+    assert "ZeRO-3 cannot" in str(plan(tmp_path, "--seq-len 8 --qlora --engine zero3")[0].exception)
+    sizes = {"num_hidden_layers": 2, "vocab_size": 1024, "quantization_config": {"quant_method": "mxfp4"}}
+    AutoConfig.for_model("gpt_oss", **sizes).save_pretrained(tmp_path)
+    experts = 2 * 128 * 3 * 2880 * 2880
+    found = weights("--lora"), weights("--lora --gpus 8 --engine fsdp2")
+    assert found == pytest.approx([experts * 0.55, experts * 2 / 8], rel=0.025)
+
+
 def test_plan_builds_the_class_that_was_saved_and_the_adapters_that_train_would(tmp_path):
     config = llama_config(LLAMA_8B)
     config.architectures, config.num_labels = ["LlamaForSequenceClassification"], 1

@@ -16,6 +16,7 @@ from liger_dist.commands import quantised, stored
 from liger_dist.commands.models import untie
 from liger_dist.commands.train import models, pretrained
 from liger_dist.commands.train.job import Job
+from liger_dist.ops._packed import Packed
 from liger_dist.report import say
 
 Weights = dict[str, Tensor]  # by the names of the trained model. Tied ones are one object.
@@ -33,6 +34,7 @@ class Export:
         source = {} if job.options.random_init else stored.tensors(job.model.base)
         self._stamps, self._tried = self._stamp(), False
         self._settings = quantised.settings_of(pretrained.stored_config(job.model)) or {}
+        self._kept = models.keeps_stored_form(job)
         model = models.outline(job.origin, pretrained.config_of(job.model), job.recipe.dtype)
         self._unloaded = stored.values(job.model.base, self._unloaded_keys(model, source))
         # A vision tower that the files lack stays random. Saved, it would pass for a trained one.
@@ -108,8 +110,10 @@ class Export:
     def _unpacker(self, model: PreTrainedModel, weights: Weights) -> Callable[[str, Tensor], Tensor]:
         """Weights that --qlora has rounded to 4 bits are exported as they were stored, and others as they ran."""
         job, source = self._job, {}
-        rounded = not self._settings.get("load_in_4bit") and any(map(quantised.is_packed, weights.values()))
-        rounded &= self._tried
+        packed = [it for it in weights.values() if quantised.is_packed(it)]
+        if self._kept:  # bitsandbytes stores experts at full size
+            packed = [it for it in packed if isinstance(it, Packed) and self._settings.get("load_in_4bit")]
+        rounded = self._tried and bool(packed)
         if rounded and self._stamp() == self._stamps:
             source = models.at_full_size(job.origin, job.model, job.recipe.dtype, use_kernels=False).state_dict()
         elif rounded:

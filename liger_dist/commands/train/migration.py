@@ -40,8 +40,8 @@ _STAND_IN = "\ue000"
 
 
 def record_of(values: dict, path: Path) -> Record:
-    """Format 2 has today's keys. Format 1 has no origin, no checksums, and fewer flags."""
-    if values["format"] == 2:
+    """Formats 2 and 3 have today's keys. Format 1 has no origin, no checksums, and fewer flags."""
+    if values["format"] in (2, 3):
         return Record.of(values)
     if values["format"] != 1:
         raise ValueError(f"there has been no format {values['format']}")
@@ -190,7 +190,11 @@ def _messages(value: Any) -> list[Message]:
     return messages
 
 
-class _Rules2(Rules):
+class _Rules3(Rules):
+    packs_experts = False
+
+
+class _Rules2(_Rules3):
     def with_ties(self, model: Stored, recipe: TrainingRecipe) -> Stored:
         """Under ZeRO-3 its checkpoints have one weight for both."""
         return replace(model, untied=False) if recipe.engine == "zero3" else model
@@ -229,4 +233,4 @@ class _Rules1(_Rules2):
         return [[samples[rank::ranks][forward::forwards] for forward in range(forwards)] for rank in range(ranks)]
 
 
-RULES: dict[int, type[Rules]] = {1: _Rules1, 2: _Rules2}
+RULES: dict[int, type[Rules]] = {1: _Rules1, 2: _Rules2, 3: _Rules3}

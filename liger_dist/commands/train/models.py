@@ -1,13 +1,13 @@
 """Load a model for training, or build its outline."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from unittest import mock
 
 import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from liger_dist._internals.conversions import as_stored
 from liger_dist._internals.modules import whole_shape
@@ -16,18 +16,24 @@ from liger_dist.commands.train import pretrained, saved_adapter
 from liger_dist.commands.train.job import Job, Origin, Stored
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.outcome import Refusal
+from liger_dist.loading import in_4_bits, load_in_4bit, nf4_config
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
 
 def in_four_bits(job: Job, teacher: bool = False) -> bool:
-    """Whether `load` leaves the linear layers so. Only frozen ones can be, and ZeRO-3 cannot shard them."""
-    if job.options.qlora and not teacher:
-        return True
+    """Whether `load` leaves weights so. Only frozen ones can be."""
+    return (job.options.qlora and not teacher) or keeps_stored_form(job, teacher)
+
+
+def keeps_stored_form(job: Job, teacher: bool = False) -> bool:
+    """Whether the model is stored in 4 bits, and is not dequantised."""
     settings = quantised.settings_of(pretrained.stored_config(job.stored(teacher))) or {}
+    if job.options.qlora and not teacher:
+        return bool(settings.get("load_in_4bit")) or (job.origin.rules.packs_experts and in_4_bits(settings))
     frozen = teacher or (job.options.adapted and not job.options.random_init)
-    return bool(settings.get("load_in_4bit")) and frozen and job.recipe.engine != "zero3"
+    return frozen and quantised.stays_packed(settings, job.recipe.engine, job.recipe.ranks)
 
 
 def load(job: Job, dtype: torch.dtype, teacher: bool = False, device: torch.device | None = None) -> PreTrainedModel:
@@ -43,7 +49,7 @@ def load(job: Job, dtype: torch.dtype, teacher: bool = False, device: torch.devi
     if job.options.random_init and not teacher:
         return job.origin.rules.freeze(kind.from_config(pretrained.config_of(stored), dtype=dtype))
     if in_four_bits(job, teacher):
-        model = _in_four_bits(job.origin, stored, dtype, device)
+        model = _in_four_bits(job, dtype, teacher, device)
     elif settings and quantised.obstacle(settings):  # a teacher, which need only run
         model = kind.from_pretrained(stored.base, config=config, dtype=dtype, device_map=device)
     else:
@@ -88,22 +94,24 @@ def at_full_size(
     return plain.to(device).eval()
 
 
-def _in_four_bits(origin: Origin, stored: Stored, dtype: torch.dtype, device: torch.device | None) -> PreTrainedModel:
+def _in_four_bits(job: Job, dtype: torch.dtype, teacher: bool, device: torch.device | None) -> PreTrainedModel:
+    stored, rules = job.stored(teacher), job.origin.rules
     config = pretrained.stored_config(stored)
-    kind, settings = origin.rules.auto_class(config), quantised.settings_of(config)
-    options: dict[str, object] = {"dtype": dtype, "device_map": device}
-    if settings and settings.get("load_in_4bit"):
+    kind, name, settings = rules.auto_class(config), cast(str | None, stored.base), quantised.settings_of(config) or {}
+    options: dict[str, object] = {"config": config, "dtype": dtype, "device_map": device, "output_loading_info": True}
+    if not (kept := keeps_stored_form(job, teacher)):
+        options["quantization_config"] = nf4_config(dtype)
+    if settings.get("load_in_4bit"):
         settings["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
-    else:
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-        )
-    if settings and not settings.get("load_in_4bit"):  # transformers goes from no format to another
-        plain = at_full_size(origin, stored, dtype)
-        weights = as_stored(plain, plain.state_dict())
-        model = type(plain).from_pretrained(None, config=plain.config, state_dict=weights, **options)
-    else:
-        model = kind.from_pretrained(stored.base, config=config, **options)
+    elif settings and not kept:  # transformers goes from no format to another
+        plain = at_full_size(job.origin, stored, dtype)
+        kind, name = type(plain), None
+        options |= {"config": plain.config, "state_dict": as_stored(plain, plain.state_dict())}
+    in_mxfp4 = kept and not settings.get("load_in_4bit")
+    with_experts = in_mxfp4 or (job.options.qlora and not teacher and rules.packs_experts)
+    model, found = load_in_4bit(name, kind, **options) if with_experts else kind.from_pretrained(name, **options)
+    if in_mxfp4 and found["missing_keys"]:
+        raise Refusal(f"the files of {name} have no {min(found['missing_keys'])}; download them again")
     quantised.prepare_packed(model)
     return model
 

@@ -35,7 +35,7 @@ class Options:
     model: Annotated[str, _option(_MODEL, "A Hugging Face name or a folder, of a model or a LoRA adapter.")]
     random_init: Annotated[bool, _option(_MODEL, "Build the model from its config alone.", "--random-init")] = False
     lora: Annotated[bool, _option(_MODEL, "Train LoRA adapters on experts and linear layers.", "--lora")] = False
-    qlora: Annotated[bool, _option(_MODEL, "--lora, with the frozen layers in 4 bits.", "--qlora")] = False
+    qlora: Annotated[bool, _option(_MODEL, "--lora, with the frozen layers and experts in 4 bits.", "--qlora")] = False
     lora_rank: Annotated[int | None, _option(_MODEL, "The adapters' rank.", min=1, default="16")] = None
     lora_alpha: Annotated[
         float | None, _option(_MODEL, "Adapters are scaled by alpha / rank.", min=0, default="twice the rank")

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from liger_dist.commands.engines import REDUCE_BUCKET, is_zero
+from liger_dist.commands.compact import against_compact
+from liger_dist.commands.engines import REDUCE_BUCKET, check_engine, is_zero
 from liger_dist.commands.train import schedule
 from liger_dist.commands.train.job import TrainingRecipe
 from liger_dist.commands.train.options import Options
 from liger_dist.config import Config, JsonObject, entry_for, nearest
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
-from liger_dist.integrations import compact
-from liger_dist.report import Declined, explain
 
 # With these, ranks don't simply share a batch, or a checkpoint is still being written when its call returns.
 _UNSUPPORTED = (
@@ -106,20 +105,14 @@ def resolve(
         groups=groups,
         micro_batch_given=bool(options.micro_batch_size or micro),
     )
-    if recipe.compact:
-        _check_compact(options, recipe)
+    _check_compact(options, recipe, None)
     return recipe
 
 
-def _check_compact(options: Options, recipe: TrainingRecipe) -> None:
-    if recipe.precision != "bf16" or not recipe.fusion.get("enabled", True):
-        raise ValueError(
-            "the compact optimizer needs --precision bf16 and a fused model; change those, or leave it out"
-        )
-    if options.adapted:
-        raise ValueError(
-            "the compact optimizer is for training all weights, and adapters have little state; leave it out"
-        )
+def _check_compact(options: Options, recipe: TrainingRecipe, zero: JsonObject | None) -> None:
+    fused, file = recipe.fusion.get("enabled", True), None if zero is None else DeepSpeedJson(zero)
+    if recipe.compact and (reason := against_compact(recipe.dtype, fused, options.adapted, file)):
+        raise ValueError(reason)
 
 
 def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: TrainingRecipe, steps: int) -> JsonObject | None:
@@ -169,11 +162,7 @@ def deepspeed_config(options: Options, file: DeepSpeedJson, recipe: TrainingReci
         config["scheduler"] = schedule.resolved(options, file, recipe.lr, steps)
     if options.config:
         _validate(options.config, config)
-    if recipe.compact:
-        try:
-            compact.settings_in(DeepSpeedJson(config))
-        except Declined as reason:
-            raise ValueError(explain("the compact optimizer cannot be used", reason, reason.remedy)) from None
+    _check_compact(options, recipe, config)
     return config
 
 
@@ -195,8 +184,7 @@ def _engine(options: Options, file: DeepSpeedJson, ranks: int, resumed: str | No
         cause = "--engine none runs" if options.engine else f"{options.output} has --engine none, which runs"
         other = ", or choose zero2, zero3, fsdp1 or fsdp2" * (resumed != "none")
         raise ValueError(f"{cause} as one process, not {ranks}; give --nproc-per-node 1 on one node{other}")
-    if options.qlora and engine == "zero3":
-        raise ValueError("ZeRO-3 cannot shard the 4-bit weights of --qlora; use --engine fsdp2, or ZeRO stage 2")
+    check_engine(engine, options.qlora)
     return engine
 
 

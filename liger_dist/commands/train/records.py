@@ -7,7 +7,7 @@ from pathlib import Path
 from liger_dist.commands.train.files import checksums, partial, publish, sync
 from liger_dist.commands.train.job import Job, Origin
 
-FORMAT = 3
+FORMAT = 4
 
 
 class Damaged(ValueError):

@@ -29,6 +29,7 @@ class Rules:
     source: type[Source] = Source
     layout: type[Layout] = Layout
     encoder: type[Encoder] = Encoder
+    packs_experts = True  # whether --qlora has the experts in 4 bits
 
     def __init__(self, origin: Origin) -> None:
         self._origin = origin

@@ -4,13 +4,12 @@ import math
 import re
 from collections import Counter
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
-from liger_dist._internals.modules import whole_shape
 from liger_dist.commands import quantised
 from liger_dist.commands.models import text_path
-from liger_dist.commands.train import pretrained
+from liger_dist.commands.train import models, pretrained
 from liger_dist.commands.train.job import Job
 
 _ELSEWHERE = "all that text does not reach"
@@ -35,43 +34,40 @@ def describe(job: Job, model: PreTrainedModel) -> str:
     groups, counted = {title: Counter[str]() for title in _TITLES}, set[tuple[str, int]]()
     for full, weight in weights.items():
         name = full.replace(".base_layer", "").replace(".modules_to_save.default", "")
-        if len(_shape(weight)) < 2 or re.search(r"\.(lora_|original_module)|bias$", name):
+        if len(shape := quantised.shape_of(weight)) < 2 or re.search(r"\.(lora_|original_module)|bias$", name):
             continue
         label = _label(name) if weight in reached else _ELSEWHERE
         titles = [_ADAPTED if name in adapted else _WHOLE if weight.requires_grad else _FROZEN]
         titles += [_PACKED if quantised.is_packed(weight) else _FULL] * packed
         for title in titles:
-            groups[title][label] += math.prod(_shape(weight)) * ((title, id(weight)) not in counted)  # if tied, once
+            groups[title][label] += math.prod(shape) * ((title, id(weight)) not in counted)  # if tied, once
             counted.add((title, id(weight)))
     if not job.options.adapted:
         del groups[_WHOLE]
     lines = [f"liger-dist: training {_count(base, True):,} of {_count(base, False):,} parameters"]
     lines += [f"  {title} ({sum(it.values()):,}): {', '.join(it)}" for title, it in groups.items() if it]
-    return "\n".join([*lines, *(f"  {remark}" for remark in _remarks(job, groups, packed))])
+    return "\n".join([*lines, *(f"  {remark}" for remark in _remarks(job, groups))])
 
 
-def _remarks(job: Job, groups: dict[str, Counter[str]], packed: bool) -> list[str]:
+def _remarks(job: Job, groups: dict[str, Counter[str]]) -> list[str]:
     options, remarks = job.options, []
     if job.model.adapter:
         remarks.append(f"The adapter goes on from {job.model.adapter}, on the weights of {job.model.base}.")
     settings = None if options.random_init else quantised.settings_of(pretrained.stored_config(job.model))
     if settings:
-        kept = packed and settings.get("load_in_4bit")
+        kept = models.keeps_stored_form(job)
         stored = f"The weights are stored in {quantised.format_name(settings)}"
         remarks.append(f"{stored}{', and are dequantised' * (not kept)}. The final model is not quantised.")
-    if any("expert" in name for name in groups[_FULL]):
-        remarks.append("bitsandbytes quantises linear layers only, so stacked experts stay at full size.")
+    if any("expert" in name for name in groups[_FULL]) and not options.qlora:
+        remarks.append("--qlora would put the stacked experts in 4 bits too.")
     if any("expert" in name for name in groups[_FROZEN]) and options.lora_dropout and not options.targets:
         remarks.append("PEFT has no dropout for stacked experts; leave out --lora-dropout to adapt them.")
     return remarks
 
 
-def _shape(weight: Tensor) -> tuple[int, ...]:
-    return tuple(weight.quant_state.shape) if quantised.is_packed(weight) else whole_shape(weight)  # type: ignore[attr-defined]
-
-
 def _count(model: nn.Module, trained_only: bool) -> int:
-    return sum(math.prod(_shape(it)) for it in model.parameters() if it.requires_grad or not trained_only)
+    counted = (it for it in model.parameters() if it.requires_grad or not trained_only)
+    return sum(math.prod(quantised.shape_of(it)) for it in counted)
 
 
 def _label(name: str) -> str:

@@ -54,6 +54,11 @@ def other_card(_, flags):
     return mock.patch.object(torch.backends.cuda, "flash_sdp_enabled", lambda: False)
 
 
+def any_size(_, flags):
+    """FP8 takes even a tiny model's GEMMs."""
+    return mock.patch.multiple("liger_dist.layers.linear.float8", LEAST_WIDTH=1, LEAST_TOKENS=1)
+
+
 def overflow(_, flags):
     """In the first step, in what the last rank alone holds of FSDP1's gradient."""
     pending = [torch.distributed.get_rank() == torch.distributed.get_world_size() - 1]
@@ -68,7 +73,7 @@ def overflow(_, flags):
 
 def take(flags):
     """Takes their keys out of `flags`, and returns a function that starts them."""
-    kinds = (file_limit, disk, vanishes, unmergeable, always_noisy, other_card, overflow)
+    kinds = (file_limit, disk, vanishes, unmergeable, always_noisy, other_card, any_size, overflow)
     given = [(kind, value) for kind in kinds if (value := flags.pop(kind.__name__, None))]
 
     def start():

@@ -9,6 +9,7 @@ import json
 import sys
 import traceback
 from contextlib import redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -45,7 +46,7 @@ for flags in json.loads(Path(sys.argv[1]).read_text()):
     print("job", flags, flush=True)
     gc.freeze()  # DeepSpeed collects garbage often, and would walk all imports and earlier engines each time
     peers.signal = flags.pop("signal", 0) * (peers.rank == peers.ranks - 1)  # as if the last rank alone had got it
-    damaged = flags.pop("damage", None)
+    damaged, began_in = flags.pop("damage", None), flags.pop("format", None)
     befall, said = faults.take(flags), io.StringIO()
     options = Options(**flags, nproc_per_node=peers.ranks)
     folder = Folder(options.output)
@@ -56,7 +57,8 @@ for flags in json.loads(Path(sys.argv[1]).read_text()):
                 if damaged:
                     (folder.path / damaged).write_bytes(b"")
                 scratch.mkdir(parents=True, exist_ok=True)
-                resumed(prepare(options, scratch)[0], folder).write()
+                job = resumed(prepare(options, scratch)[0], folder)
+                replace(job, origin=replace(job.origin, format=began_in or job.origin.format)).write()
             peers.barrier()
             with befall():
                 run(Job.read(scratch / "job.json"), peers)

@@ -407,8 +407,8 @@ def test_a_finished_run_without_a_checkpoint_is_not_started_again(base, job, hel
 
 
 def test_a_checkpoint_of_another_format_is_refused(base, held):
-    (held.checkpoint(2) / "checkpoint.json").write_text('{"format": 4}')
-    with pytest.raises(ValueError, match="has format 4, and this liger-dist reads up to 3"):
+    (held.checkpoint(2) / "checkpoint.json").write_text('{"format": 5}')
+    with pytest.raises(ValueError, match="has format 5, and this liger-dist reads up to 4"):
         train(**base, resume=True)
 
 

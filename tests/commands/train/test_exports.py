@@ -40,6 +40,7 @@ CASES = {
     "fp8": ("fp8", {}),
     "fp8-experts": ("fp8-experts", LORA),
     "mxfp4": ("mxfp4", LORA),
+    "mxfp4-zero3": ("mxfp4", LORA | {"engine": "zero3"}),
     "compressed": ("compressed", LORA),
     "tied-ends": ("plain", LORA | {"lora_targets": "embed_tokens,lm_head,q_proj"}),
     "conv1d": ("gpt2", LORA | {"lora_targets": r"c_attn,.*\.1\.mlp\.c_fc"}),
@@ -52,6 +53,8 @@ CASES = {
 }
 OTHERS = {
     "qlora-experts": ("mixtral", QLORA),
+    "qlora-format-3": ("mixtral", QLORA | {"format": 3}),
+    "qlora-fp8-experts": ("fp8-experts", QLORA),
     "qlora-fp8": ("fp8", QLORA),
     "vanishing": ("vanishing", QLORA | {"vanishes": True}),
     "merge-fails": ("plain", LORA | {"lora_rank": 1, "file_limit": 60_000}),
@@ -163,12 +166,15 @@ def test_a_dequantised_model_keeps_its_names_and_what_is_not_loaded_but_not_its_
     assert not (runs / "fp8" / "final" / "hf_quant_config.json").exists()
 
 
-def test_qlora_on_a_model_in_fp8_is_merged_into_the_stored_values(runs):
-    model = AutoModelForCausalLM.from_pretrained(runs / "plain-fp8")
-    merged = peft.PeftModel.from_pretrained(model, runs / "qlora-fp8" / "final" / "adapter").merge_and_unload()
-    for key, tensor in stored(runs / "qlora-fp8" / "final").items():
-        torch.testing.assert_close(tensor, merged.state_dict()[key])
-    assert "in 4 bits (" in said(runs / "qlora-fp8")
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [("qlora-fp8", "plain-fp8"), ("qlora-fp8-experts", "plain-fp8-experts"), ("qlora-experts", "model-mixtral")],
+)
+def test_qlora_is_merged_into_the_stored_values(runs, name, source):
+    model = AutoModelForCausalLM.from_pretrained(runs / source)
+    merged = peft.PeftModel.from_pretrained(model, runs / name / "final" / "adapter").merge_and_unload()
+    torch.testing.assert_close(support.weights(runs / name / "final"), merged.state_dict())
+    assert "in 4 bits (" in said(runs / name)
 
 
 def test_a_run_outlives_the_folder_of_its_model(runs, tokenizer):
@@ -181,10 +187,12 @@ def test_a_run_outlives_the_folder_of_its_model(runs, tokenizer):
     ("name", "words"),
     [
         ("mxfp4", r"with adapters .*: .*mlp.experts.gate_up_proj, mlp.experts.down_proj"),
-        ("mxfp4", r"frozen, with no adapter .*: embed_tokens, mlp.router, lm_head\n.*stored in mxfp4, and are dequant"),
+        ("mxfp4", r"frozen, with no adapter .*: embed_tokens, mlp.router, lm_head\n  in 4 bits .*experts.gate_up"),
+        ("mxfp4-zero3", r"stored in mxfp4, and are dequantised"),
         ("conv1d", r"with adapters \(10,240\): attn.c_attn, mlp.c_fc\n"),
         ("experts-dropout", r"frozen, with no adapter .*experts.*\n.*leave out --lora-dropout"),
-        ("qlora-experts", r"in 4 bits \(6,144\): self_attn.q_proj.*\n  not quantised .*mlp.experts.gate_up_proj"),
+        ("qlora-experts", r"in 4 bits \(43,008\): self_attn.q_proj.*mlp.experts.gate_up_proj"),
+        ("qlora-format-3", r"in 4 bits \(6,144\): self_attn.q_proj.*\n  not quantised .*mlp.experts.gate_up_proj"),
         ("no-head-lora", r"(?s)have no lm_head.weight .*tie_word_embeddings.*trained whole .*: lm_head"),
         ("own-head-lora", r"liger-dist: \d+ fused, 0 skipped"),
     ],

@@ -111,7 +111,7 @@ def test_an_older_run_goes_on_as_its_release_would(runs, name):
     for key, tensor in stored(theirs).items():
         assert_close(final[key], tensor, what=key)
     record = json.loads((ours / "run.json").read_text())
-    assert (record["format"], record["origin"]["format"]) == (3, int(name[0]))
+    assert (record["format"], record["origin"]["format"]) == (4, int(name[0]))
 
 
 @pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp1", "fsdp2"])

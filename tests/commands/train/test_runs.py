@@ -171,7 +171,7 @@ def test_two_nodes_equal_one(tmp_path, job, unbroken):
         nodes[1].kill()
     assert_same_run(tmp_path, unbroken / "zero3")
     record = json.loads((tmp_path / "checkpoints" / f"step-{STEPS:08}" / "checkpoint.json").read_text())
-    assert (record["format"], record["step"], record["ranks"]) == (3, STEPS, 2)
+    assert (record["format"], record["step"], record["ranks"]) == (4, STEPS, 2)
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from liger_dist.commands.quantised import is_packed
 from liger_dist.commands.train import models
 from liger_dist.commands.train.data.samples import samples_of
 from liger_dist.commands.train.data.store import ids
@@ -93,12 +94,14 @@ HALVES = {
     "zero0-bf16": {"config": "stage0", "precision": "bf16"},
 }
 RESUMED = ("zero2", "zero3-lora", "fsdp2-lora", "zero3-dpo", "zero3-bf16", "fsdp2-fp16", "dropout", "zero2-split")
-RESUMED += ("fsdp2-qlora", "zero2-qlora", "none-fp16", "none-bf16-compact", "zero0-bf16")
+RESUMED += ("fsdp2-qlora-experts", "zero2-qlora-experts", "none-fp16", "none-bf16-compact", "zero0-bf16")
 RESUMED += ("fsdp1-fp16", "fsdp1-bf16-compact", "fsdp1-qlora", "fsdp1-alone")
 OTHERS = {
     "dropout": {"engine": "fsdp2", "model": "dropout"},
     "always-noisy": {"engine": "fsdp2", "loss": "simpo", "fuse": False, "always_noisy": True},
     **{f"{engine}-qlora": {"engine": engine, "qlora": True} for engine in ("zero2", "fsdp2", *NATIVE)},
+    **{f"{it}-qlora-experts": {"engine": it, "qlora": True, "model": "moe"} for it in ("zero2", "fsdp1", "fsdp2")},
+    "in-fp8": {"engine": "fsdp2", "precision": "bf16", "fp8": True, "any_size": True},
     **{f"{engine}-nan": {"engine": engine, "lr": 1e30, "save_every": 1} for engine in (*SHARDED, *NATIVE)},
     "none-bf16-dpo": {"engine": "none", "precision": "bf16", "loss": "dpo"},
     "fsdp1-bf16-dpo": {"engine": "fsdp1", "precision": "bf16", "loss": "dpo", "model": "fp32-router"},
@@ -344,15 +347,19 @@ def test_default_adapters_reach_stacked_experts(runs):
     assert moved == {"experts.gate_up_proj", "experts.down_proj"}
 
 
-@pytest.mark.parametrize("engine", ["zero2", "fsdp2", *NATIVE])
-def test_qlora_trains_as_one_stock_process_does_on_4_bit_weights(runs, engine, model, request):
-    output = runs(f"{engine}-qlora")
+@pytest.mark.parametrize("name", [name for name in OTHERS if "qlora" in name])
+def test_qlora_trains_as_one_stock_process_does_on_4_bit_weights(runs, name, request):
+    output = runs(name)
     job = Job.read(output / ".node-0" / "job.json")
+    model, key = (
+        job.model.base,
+        "model.layers.0.mlp." + ("experts.down_proj" if "experts" in name else "up_proj.weight"),
+    )
     # Each kind of device rounds to 4 bits in its own way.
     stock = models.load(job, torch.float32, device=torch.device("cuda" if "gpu" in request.node.name else "cpu")).to(
         "cpu"
     )
-    assert stock.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8
+    assert is_packed(stock.get_parameter(key))
     stock, data = models.with_adapters(job.options, job.origin, stock, in_fp32=True).train(), datasets(job)[0]
     loss = stock_loss(job.options, stock, None, [data[index][0] for index in samples_of(1, 5, len(data), 0)])
     loss.backward()
@@ -360,13 +367,16 @@ def test_qlora_trains_as_one_stock_process_does_on_4_bit_weights(runs, engine, m
     first = metrics(output)[0]
     assert (first["loss"], first["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
     adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), output / "final" / "adapter")
-    merged, actual, key = (
-        adapted.merge_and_unload().state_dict(),
-        weights(output / "final"),
-        "model.layers.0.mlp.up_proj.weight",
-    )
+    merged, actual = adapted.merge_and_unload().state_dict(), weights(output / "final")
     assert_close(actual[key], merged[key])
     assert error(actual[key], weights(model)[key]) > 0
+
+
+def test_fp8_rounds_the_gemms_and_follows_the_run_in_bf16(runs):
+    rounded, plain = (metrics(runs(name)) for name in ("in-fp8", "fsdp2-bf16"))
+    for metric, tolerance in (("loss", 1e-2), ("grad_norm", 5e-2)):
+        ours, theirs = ([line[metric] for line in lines] for lines in (rounded, plain))
+        assert ours == pytest.approx(theirs, rel=tolerance) and ours[0] != theirs[0]
 
 
 @pytest.mark.parametrize("name", ["fsdp2", "fsdp2-lora", "fsdp2-new", "fsdp2-teacher", "fp8", "fsdp1-teacher"])

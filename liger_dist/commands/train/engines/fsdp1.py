@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from liger_dist.commands.quantised import is_packed
 from liger_dist.commands.train.engines import broadcast
 from liger_dist.commands.train.engines.plain import Checkpoint, Plain
 from liger_dist.commands.train.engines.slices import Slice, Sliced, like, replace_parameters
@@ -40,7 +41,7 @@ class Fsdp1(Plain):
 
     def _shard(self, model: nn.Module, whole: nn.Module | None, dtype: torch.dtype) -> nn.Module:
         def is_replicated(weight: Tensor) -> bool:
-            return weight.dtype != dtype or (weight.requires_grad and self._job.options.adapted)
+            return weight.dtype != dtype or is_packed(weight) or (weight.requires_grad and self._job.options.adapted)
 
         if empty := [it for it in model.parameters() if it.is_meta]:
             # The host gives these no memory, since nothing writes to them. FSDP moves them a unit at a time.
