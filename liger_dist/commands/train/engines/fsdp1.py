@@ -1,8 +1,9 @@
 """FSDP1. Its checkpoints have each tensor in its own shape, as FSDP2's do, and so load on any number of ranks."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,12 +13,15 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from liger_dist._internals.peft import LORA_ON_PARAMETER, kind_name
 from liger_dist.commands.quantised import is_packed
 from liger_dist.commands.train.engines import broadcast
 from liger_dist.commands.train.engines.plain import Checkpoint, Plain
 from liger_dist.commands.train.engines.slices import Slice, Sliced, like, replace_parameters
 from liger_dist.commands.train.job import Job
 from liger_dist.fsdp import units_of
+from liger_dist.layers.experts import FusedExperts
+from liger_dist.patches.patch import patch_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -46,7 +50,7 @@ class Fsdp1(Plain):
         if empty := [it for it in model.parameters() if it.is_meta]:
             # The host gives these no memory, since nothing writes to them. FSDP moves them a unit at a time.
             replace_parameters(model, {it: like(it, "cpu") for it in empty})
-        replicated, units = set(filter(is_replicated, model.parameters())), set(units_of(model))
+        replicated, units = {*filter(is_replicated, model.parameters()), *_parametrized(model)}, set(units_of(model))
         for weight in replicated:
             weight.data = weight.data.to(self._device)
         wrap = partial(
@@ -126,6 +130,13 @@ class Fsdp1(Plain):
             rows.to_local().to(self._device), self._mesh, rows.placements, shape=rows.shape, stride=rows.stride()
         ).full_tensor()
         return found.of(whole.contiguous()).to("cpu", copy=True)
+
+
+def _parametrized(model: nn.Module) -> Iterator[nn.Parameter]:
+    """The weights, such as a router's, that PEFT replaces in each call. It cannot do that to a view of FSDP1's."""
+    for wrapper in cast(list[Any], [it for it in model.modules() if kind_name(it) == LORA_ON_PARAMETER]):
+        if (patch := patch_of(wrapper.get_base_layer(), FusedExperts)) is None or not patch.is_in_effect():
+            yield wrapper.get_param()
 
 
 def _average_gradients(weights: list[Tensor]) -> None:
