@@ -23,7 +23,8 @@ def adopt_names(model: "PreTrainedModel", stored: Iterable[str]) -> dict[str, st
     for key in sorted(stored, key=dot_natural_key):
         name = rename_source_key(key, *kinds, model.base_model_prefix, own)[0]
         names[key] = key if key in own and name not in own else name
-    model._weight_conversions = [it for it in conversions if it.was_used()]
+    # transformers 5.5 does not record which were used, and undoes them all.
+    model._weight_conversions = [it for it in conversions if not hasattr(it, "was_used") or it.was_used()]
     return names
 
 

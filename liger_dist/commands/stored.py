@@ -61,7 +61,7 @@ def tensors(name: str) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for path in weight_files(name):
         try:
-            found |= load_state_dict(path, map_location="meta")
+            found |= load_state_dict(str(path), map_location="meta")
         except Exception as error:  # safetensors', pickle's and torch's own kinds
             raise OSError(f"cannot read {path} ({error}); restore it, or download it again") from error
     return found
@@ -75,7 +75,7 @@ def values(name: str, keys: Collection[str]) -> dict[str, Tensor]:
             with safe_open(path, "pt") as file:
                 found |= {key: file.get_tensor(key) for key in set(file.keys()).intersection(keys)}
         else:
-            found |= {key: tensor for key, tensor in load_state_dict(path).items() if key in keys}
+            found |= {key: tensor for key, tensor in load_state_dict(str(path)).items() if key in keys}
     return found
 
 

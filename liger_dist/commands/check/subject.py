@@ -53,7 +53,7 @@ class Subject:
         # Grouped matrix products have no float64.
         plain = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
         with self.device:
-            model = self._kind.from_config(copy.deepcopy(self.config), dtype=dtype, **plain)
+            model = self._from_config(dtype, **plain)
         model.load_state_dict(self._weights)
         for module in model.modules():
             if isinstance(module, torch.nn.Dropout):  # whose rate need not come from the config
@@ -74,11 +74,16 @@ class Subject:
 
     def _random(self, dtype: torch.dtype) -> PreTrainedModel:
         torch.manual_seed(0)
-        model = self._kind.from_config(copy.deepcopy(self.config), dtype=dtype)
+        model = self._from_config(dtype)
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms of all ones and biases of zero would hide a fault in their use
                 parameter.data += 0.1 * torch.randn_like(parameter)
         return model
+
+    def _from_config(self, dtype: torch.dtype, **options: str) -> PreTrainedModel:
+        config = copy.deepcopy(self.config)
+        config.dtype = dtype  # in transformers 5.5 a classifier's trunk goes by this alone
+        return self._kind.from_config(config, dtype=dtype, **options)
 
     def _outline(self, config: PreTrainedConfig) -> PreTrainedModel:
         with torch.device("meta"):

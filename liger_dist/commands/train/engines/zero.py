@@ -99,7 +99,8 @@ class Zero:
             self.model.step()  # only counts the forward
 
     def step(self) -> float:
-        self.model.step()
+        with torch.no_grad():  # or gloo refuses the all-gather of DeepSpeed 0.18's ZeRO-2
+            self.model.step()
         if not self.model.was_step_applied():
             return math.inf
         return float(self.model.get_global_grad_norm())
