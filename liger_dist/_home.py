@@ -4,8 +4,8 @@ import sys
 from typing import Any
 
 _LIBRARIES = frozenset(
-    """accelerate bitsandbytes deepspeed einops huggingface_hub kernels liger_dist liger_dist_kernels numpy peft torch
-    transformers trl typing_extensions""".split()  # noqa: SIM905
+    """accelerate bitsandbytes compressed_tensors deepspeed einops huggingface_hub kernels liger_dist liger_dist_kernels
+    numpy peft torch transformers trl typing_extensions""".split()  # noqa: SIM905
 ).union(sys.stdlib_module_names) - {"__main__"}
 
 

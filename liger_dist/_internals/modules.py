@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain
-from operator import attrgetter, is_not, itemgetter
+from operator import attrgetter, is_not, itemgetter, methodcaller
 from typing import Any
 
 import torch
@@ -175,16 +175,16 @@ def outline_of_modules(states: Iterable[State], called: Sequence[State] = ()) ->
     inside = chain.from_iterable(map(dict.values, filter(None, map(_CHILDREN, states))))
     # Torch gives no two hooks one number.
     hook_tables = chain(chain.from_iterable(map(_HOOKS, called)), _GLOBAL_TABLES if called else ())
-    weights = chain.from_iterable(map(dict.values, filter(None, map(_WEIGHTS, called))))
+    weights = chain.from_iterable(map(_VALUES, filter(None, map(_WEIGHTS, called))))
     return chain(map(id, inside), chain.from_iterable(filter(None, hook_tables)), map(type, weights))
 
 
 def weights_in(states: Iterable[State]) -> Iterator[Tensor]:
-    return filter(partial(is_not, None), chain.from_iterable(map(dict.values, map(_WEIGHTS, states))))
+    return filter(partial(is_not, None), chain.from_iterable(map(_VALUES, map(_WEIGHTS, states))))
 
 
 def buffers_in(states: Iterable[State]) -> Iterator[Tensor | None]:
-    return chain.from_iterable(map(dict.values, filter(None, map(itemgetter("_buffers"), states))))
+    return chain.from_iterable(map(_VALUES, filter(None, map(itemgetter("_buffers"), states))))
 
 
 def inner_tables(states: Iterable[State]) -> Iterator[dict[Any, Any]]:
@@ -193,6 +193,7 @@ def inner_tables(states: Iterable[State]) -> Iterator[dict[Any, Any]]:
 
 
 _CHILDREN, _WEIGHTS, _HOOKS = itemgetter("_modules"), itemgetter("_parameters"), itemgetter(*_HOOK_TABLES)
+_VALUES = methodcaller("values")  # compressed-tensors keeps weights in mappings that are no dicts
 _INNER = itemgetter("_modules", "_buffers", *(name for name in vars(nn.Module()) if name.startswith("_forward_")))
 
 

@@ -5,6 +5,7 @@ rest of torch and of the other libraries is trusted to stay as it is, unless som
 """
 
 import dis
+import inspect
 import logging
 import random
 import sys
@@ -174,7 +175,7 @@ class Reach:
         elif is_config or isinstance(value, SimpleNamespace | Namespace) or not is_library(package):
             self.raw |= package.startswith("triton")
             self.names.update(getattr(kind, "attribute_map", {}).values())
-            if not hasattr(value, "__dict__") or hasattr(kind, "__next__"):
+            if inspect.getattr_static(value, "__dict__", None) is None or hasattr(kind, "__next__"):
                 return self._note_opaque(name, by_user)
             self._add_table(value)
             for base in kind.__mro__[:-1] if is_config else ():

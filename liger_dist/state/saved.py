@@ -43,7 +43,7 @@ class SavedState:
         self._states, self._cells = [*map(dict.copy, states)], [getattr(*cell) for cell in guard.cells]
         self._entries = guard.read_entries() if guard.foreign or earlier else guard.entries
         self._weights = [
-            (it, dict(dict.items(it))) for it in map(parameters, filterfalse(is_fsdp_managed, guard.weighted()))
+            (it, dict(it.items())) for it in map(parameters, filterfalse(is_fsdp_managed, guard.weighted()))
         ]
         self._trained = [(it, it.requires_grad) for _, own in self._weights for it in own.values() if it is not None]
         self._buffers = [*buffers_in(states)]
@@ -79,7 +79,7 @@ class SavedState:
         return not all(_same(state, first) for state, (_, first) in zip(now, self._random, strict=True))
 
     def _is_current(self) -> bool:
-        same_weights = all(all(map(is_, dict.values(table), own.values())) for table, own in self._weights)
+        same_weights = all(all(map(is_, table.values(), own.values())) for table, own in self._weights)
         same_flags = all(weight.requires_grad == flag for weight, flag in self._trained)
         same_buffers = all(map(is_, buffers_in(map(vars, self._modules)), self._buffers))
         same_tensors = same_weights and same_flags and same_buffers and self._read_versions() == self._versions
