@@ -1,14 +1,16 @@
 """`"compact_optimizer"`: the AdamW that DeepSpeed or Trainer has, or is about to build, becomes `CompactAdamW`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 from torch.optim import Optimizer
 
 from liger_dist._shadow import shadowed
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
+from liger_dist.fuse.apply import compact_fusion
 from liger_dist.optim import CompactAdamW
 from liger_dist.patches.patch import Fusion
 from liger_dist.patches.strict import Failure, refusal
@@ -19,6 +21,44 @@ if TYPE_CHECKING:
 
 _SETTINGS = ("lr", "betas", "eps", "weight_decay")
 _ADAMS = {"torch.optim.adam.Adam", "torch.optim.adamw.AdamW", "deepspeed.ops.adam.fused_adam.FusedAdam"}
+_NOT_UPCAST = "_liger_dist_kept_bf16"  # a mark on the Trainer
+
+
+@contextmanager
+def without_upcast(trainer: Any) -> Iterator[None]:
+    """Round `train`. Under FSDP with `bf16=True` Accelerate makes fp32 weights, unless it reads no mixed precision."""
+    accelerator: Any = trainer.accelerator
+    prepare: Callable[..., Any] = accelerator.prepare
+
+    def precision(_: object) -> str:
+        vars(trainer)[_NOT_UPCAST] = is_kept = _will_be_compact(trainer)
+        return "no" if is_kept else accelerator.state.mixed_precision
+
+    def prepare_in_bf16(*objects: Any, **options: Any) -> Any:
+        with mock.patch.object(type(accelerator), "mixed_precision", property(precision)):
+            return prepare(*objects, **options)
+
+    upcasts = trainer.is_fsdp_enabled and accelerator.mixed_precision == "bf16"
+    with shadowed(accelerator, "prepare", prepare_in_bf16 if upcasts else prepare):
+        yield
+
+
+def _will_be_compact(trainer: Any) -> bool:
+    offload = trainer.accelerator.state.fsdp_plugin.cpu_offload
+    if not compact_fusion(trainer.model) or getattr(offload, "offload_params", hasattr(offload, "pin_memory")):
+        return False
+    if (given := getattr(trainer.optimizer, "optimizer", trainer.optimizer)) is not None:
+        kind = type(given)
+    else:
+        kind = (trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model))[
+            0
+        ]
+    types = {it.dtype for it in trainer.model.parameters() if it.requires_grad}
+    return types == {torch.bfloat16} and (kind is CompactAdamW or _name(kind) in _ADAMS)
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
 
 
 def for_trainer(trainer: Any, fusion: Fusion) -> None:
@@ -26,13 +66,11 @@ def for_trainer(trainer: Any, fusion: Fusion) -> None:
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside Accelerate's
     if trainer.is_deepspeed_enabled or optimizer is None or isinstance(optimizer, CompactAdamW):
         return
-    with _reported(fusion):
+    # Another optimizer would lose small updates on the weights that were left in bf16 for this one.
+    with _reported(fusion, is_needed=vars(trainer).get(_NOT_UPCAST, False)):
         weights = [it for group in optimizer.param_groups for it in group["params"]]
         if not any(it.dtype == torch.bfloat16 for it in weights):
-            raise Declined(
-                "no trained weight is in bf16",
-                "load the model in bf16, and under FSDP turn bf16=True off, since Accelerate then keeps fp32 weights",
-            )
+            raise Declined("no trained weight is in bf16", "load the model in bf16")
         if any(it.device.type != trainer.args.device.type or it.dtype == torch.float16 for it in weights):
             raise Declined("some weights are offloaded, or in fp16", "keep them all on the device, in bf16 or fp32")
         _convert(optimizer)
@@ -100,9 +138,8 @@ def _convert(optimizer: Optimizer) -> None:
     """In place, because the script, its scheduler and Accelerate all hold this object."""
     if isinstance(optimizer, CompactAdamW):
         return
-    kind = type(optimizer)
-    if f"{kind.__module__}.{kind.__name__}" not in _ADAMS:
-        raise Declined(f"the optimizer is {kind.__module__}.{kind.__name__}", "use torch's AdamW")
+    if (name := _name(type(optimizer))) not in _ADAMS:
+        raise Declined(f"the optimizer is {name}", "use torch's AdamW")
     if any(optimizer.state.values()):
         raise Declined("the optimizer already has AdamW's state", "start with a new one")
     for group in optimizer.param_groups:
@@ -118,10 +155,15 @@ def _convert(optimizer: Optimizer) -> None:
 
 
 @contextmanager
-def _reported(fusion: Fusion, succeeds: bool = True) -> Iterator[None]:
+def _reported(fusion: Fusion, succeeds: bool = True, is_needed: bool = False) -> Iterator[None]:
     try:
         yield
     except Declined as reason:
+        if is_needed:
+            remedy = f'{reason.remedy}, or set "compact_optimizer": false'
+            raise ValueError(
+                explain("FSDP's weights are in bf16, and the optimizer is not compact", reason, remedy)
+            ) from None
         if fusion.config.strict:
             raise refusal(
                 [Failure("compact_optimizer", "The optimizer is not compact", str(reason), reason.remedy)]
