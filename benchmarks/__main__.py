@@ -21,6 +21,7 @@ PARTS = (
     "today",
     "small",
     "trainers",
+    "prefixes",
     "train",
     "optimizer",
     "fp8",

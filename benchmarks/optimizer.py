@@ -1,4 +1,4 @@
-"""CompactAdamW beside AdamW and FlashOptim: the step alone, and whole steps of `liger-dist train` at 4 × 2048.
+"""CompactAdamW beside AdamW and FlashOptim: the step alone, the bytes under each engine, and whole steps of `train`.
 
 In training the host prepares a step while the card runs backward, so only "from idle" counts the host's time.
 
@@ -7,6 +7,7 @@ python -m benchmarks optimizer
 
 import gc
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -20,10 +21,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from benchmarks.models import config_of, word_tokenizer
-from benchmarks.timing import elapsed, show
+import liger_dist
+from benchmarks.models import build, config_of, word_tokenizer
+from benchmarks.timing import elapsed, in_processes, show, waits_its_turn
 from liger_dist.optim import CompactAdamW
 
 SMALL, LARGE, WORDS = "Llama 3.2 1B", "Llama 3 8B", 1000
@@ -36,6 +39,7 @@ WAYS: dict[str, tuple[torch.dtype, Callable[..., torch.optim.Optimizer]]] = {
     PURE: (torch.bfloat16, partial(torch.optim.AdamW, fused=True)),
     PEER: (torch.bfloat16, lambda *args: import_module("flashoptim").FlashAdamW(*args)),
 }
+HELD = {"none": MOST_BYTES, "ddp": MOST_BYTES, "fsdp2": MOST_BYTES, "zero2": 9.5, "zero3": 9.5}
 # The model, the engine, and whether the optimizer is the compact one.
 RUNS = [
     *((SMALL, engine, compact) for engine in ("zero3", "fsdp2") for compact in (False, True)),
@@ -67,6 +71,38 @@ def steps(quick: bool) -> list[dict[str, Any]]:
     return [*rows.values()]
 
 
+def held_under(engine: str) -> dict[str, Any]:
+    """What one rank has allocated after its second backward. ZeRO's buckets are tiny, and DDP's are the gradients."""
+    os.environ["LOCAL_RANK"] = "0"
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    model, ids = build(SMALL), torch.zeros(1, 16, dtype=torch.long, device="cuda")
+    count, entry = model.num_parameters(), {"compact_optimizer": True}
+    if engine.startswith("zero"):
+        zero = {"stage": int(engine[-1]), "reduce_bucket_size": 2**20, "stage3_max_reuse_distance": 0}
+        config = {"liger_dist": entry, "zero_optimization": zero, "train_micro_batch_size_per_gpu": 1}
+        config |= {"bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}}
+        model = optimizer = liger_dist.deepspeed.initialize(model=model, config=config)[0]
+    else:
+        liger_dist.fsdp.shard(model) if engine == "fsdp2" else liger_dist.apply(model)
+        model = (
+            torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True) if engine == "ddp" else model
+        )
+        optimizer = CompactAdamW(model.parameters())
+    for turn in range(2):
+        if turn:
+            optimizer.step()
+        getattr(model, "backward", torch.Tensor.backward)(model(input_ids=ids, labels=ids).loss)
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    return {"engine": engine, "bytes a parameter": torch.cuda.memory_allocated() / count, "at most": HELD[engine]}
+
+
+def held() -> list[dict[str, Any]]:
+    rows = list(in_processes([(["benchmarks.optimizer", engine], {}) for engine in HELD]))
+    show(f"Weights, gradients and state of {SMALL}", rows)
+    return rows
+
+
 def train_command(folder: Path, model: str, engine: str, compact: bool) -> list[str]:
     """It trains random weights on random words, and logs to `folder / "run"`."""
     config_of(model).save_pretrained(folder / "model")
@@ -94,4 +130,9 @@ def run(quick: bool) -> list[dict[str, Any]]:
     alone = steps(quick)
     torch.cuda.empty_cache()
     show("Whole steps of `liger-dist train`", rows := [whole_step(*it) for it in RUNS])
-    return alone + rows
+    return alone + rows + held()
+
+
+if __name__ == "__main__":
+    waits_its_turn()
+    print(json.dumps(held_under(sys.argv[1])))

@@ -22,21 +22,30 @@ from benchmarks.works import Work, steps_of
 
 STEPS, TIMED, MOST_MEMORY = 100, 9, 1.15
 TWO_ROWS, SHARDED = "two rows", "FSDP2"
-# The model, more words of the variant, and the most time as a multiple of the kernels'.
+
+
+def _small(model: str) -> Work:
+    return Work(model, 1, 1024, (), (), STEPS - 2, "LoRA")
+
+
+# The work, more words of the variant, and the most time as a multiple of the kernels'.
 JOBS = {
-    "Llama 3.2 1B, 1 × 1024": ("Llama 3.2 1B", "", 1.4),
-    "Llama 3 8B, 1 × 1024": ("Llama 3 8B", "", 1.1),
-    "Llama 3.2 1B, 1 × 1024, FSDP2": ("Llama 3.2 1B", SHARDED, None),
-    **{f"{it}, two rows": (it, TWO_ROWS, 1.5) for it in ("Llama 3.2 1B", "Qwen3 0.6B", "Qwen3 4B", "Qwen3.5 2B")},
+    "Llama 3.2 1B, 1 × 1024": (_small("Llama 3.2 1B"), "", 1.4),
+    "Llama 3 8B, 1 × 1024": (_small("Llama 3 8B"), "", 1.1),
+    "Llama 3.2 1B, 1 × 1024, FSDP2": (_small("Llama 3.2 1B"), SHARDED, None),
+    "Qwen3 0.6B, 4 × 2048, all weights": (Work("Qwen3 0.6B", 4, 2048, (), (), STEPS - 2), "", None),
+    **{
+        f"{it}, two rows": (_small(it), TWO_ROWS, 1.5)
+        for it in ("Llama 3.2 1B", "Qwen3 0.6B", "Qwen3 4B", "Qwen3.5 2B")
+    },
 }
 
 
 def measure(name: str) -> dict[str, Any]:
-    model, words, most = JOBS[name]
-    variant, work = f"default + from_pretrained + {words}", Work(model, 1, 1024, (), (), STEPS - 2, "LoRA")
+    work, words, most = JOBS[name]
     if words == SHARDED:
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    (step,) = steps_of(work, [variant]).values()
+    (step,) = steps_of(work, [f"default + from_pretrained + {words}"]).values()
     runs = [partial(step, batch) for batch, _ in step.batches]
     liger_dist.apply(step.model, graphs=False)
     torch.cuda.empty_cache()
@@ -57,9 +66,8 @@ def measure(name: str) -> dict[str, Any]:
     most_bytes = torch.cuda.max_memory_reserved()
     liger_dist.apply(step.model, graphs=False)
     runs[-1]()
-    kernels = (
-        kernels_ms(lambda: [run() for run in runs[-TIMED:]]) / TIMED
-    )  # last: the profiler slows all later launches
+    # This comes last, because the profiler slows all later launches.
+    kernels = kernels_ms(lambda: [run() for run in runs[-TIMED:]]) / TIMED
     row = {"job": name, "kernels": kernels, "eager": statistics.mean(eager), "graphs": replayed, "in a row": in_a_row}
     row |= {"÷ kernels": replayed / kernels, "in a row ÷ kernels": in_a_row / kernels, "at most": most or ""}
     row |= {"reserved ÷ eager's": most_bytes / eager_bytes, "memory at most": MOST_MEMORY}

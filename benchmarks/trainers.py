@@ -29,7 +29,17 @@ WARM, CAPTURING, TIMED = 3, 30, 10
 SMALL = "SFT, batches of 2"
 TARGETS = {"SFT": 4.0, "DPO": 2.5, SMALL: 6.0}  # as a multiple of the faster peer
 SORTED = "Liger + group_by_length"  # which leaves little padding, and is the best that it can do without flash-attn
-VARIANTS = {"SFT": ("stock", "Liger", SORTED, "ours", "lean"), "DPO": ("Liger", "ours"), SMALL: ("Liger", "ours")}
+OURS = {
+    "ours": {},
+    "no share_prefixes": {"share_prefixes": False},
+    "lean": {"activations": "lean"},
+    "no graphs": {"graphs": False},
+}
+VARIANTS = {
+    "SFT": ("stock", "Liger", SORTED, "ours", "lean"),
+    "DPO": ("Liger", "ours"),
+    SMALL: ("Liger", "ours", "no graphs"),
+}
 
 
 def _rows(job: str, vocabulary: int, more_steps: int) -> list[dict[str, str]]:
@@ -66,7 +76,7 @@ def train(job: str, variant: str, folder: str) -> dict[str, Any]:
     vocabulary, options = model.config.vocab_size, {"max_length": 2048, "logging_steps": 1, "num_train_epochs": 1}
     options |= {"per_device_train_batch_size": {"SFT": PADDED_ROWS, "DPO": PADDED_ROWS // 2, SMALL: 2}[job]}
     options |= {"gradient_accumulation_steps": 4 if job == SMALL else 1, "train_sampling_strategy": "sequential"}
-    kind, is_ours = job[:3], variant != "stock" and "Liger" not in variant
+    kind, is_ours = job[:3], variant in OURS
     if variant == SORTED:  # all batches are then timed, in a second epoch, since the longest come first
         options |= {"train_sampling_strategy": "group_by_length", "num_train_epochs": 2}
     with tempfile.TemporaryDirectory() as output:
@@ -80,13 +90,15 @@ def train(job: str, variant: str, folder: str) -> dict[str, Any]:
             callbacks=[clock],
         )
         if is_ours:
-            liger_dist.apply(trainer.model, {} if variant == "ours" else {"activations": variant})
+            liger_dist.apply(trainer.model, OURS[variant])
         trainer.train()
     logs, last = trainer.state.log_history, len(clock.times) - 1
     first = last // 2 if variant == SORTED else last - TIMED
     tokens, seconds = logs[last]["num_tokens"] - logs[first]["num_tokens"], clock.times[last] - clock.times[first]
     peak = torch.cuda.max_memory_allocated() + bytes_of_graphs()
     figures = {"tokens a second": tokens / seconds, "GiB in all": peak / 2**30}
+    figures |= {"GiB reserved": torch.cuda.max_memory_reserved() / 2**30}
+    figures |= {"s from step 2 on": clock.times[last] - clock.times[0]} if is_ours else {}  # with the captures
     return {"job": job, "variant": variant, **figures, "first loss": f"{logs[0]['loss']:.4f}"}
 
 
