@@ -70,6 +70,7 @@ def gemm(
         (weight,),
         (None,),
         (None,),
+        (None, None),
         walk,
         overflow + 1 + again,
         ((state, targets, rows), (partials, width, scale, softcap), bias, grads, SOFTCAP, RAGGED),

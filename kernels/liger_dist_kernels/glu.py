@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from liger_dist_kernels.float8 import WIDEST_ROW, reserve, store_cast
 from liger_dist_kernels.numerics import LOG2E, quick_exp2, quick_reciprocal, store
 from liger_dist_kernels.rows import Plan, load, own_tile, row_stride
 from liger_dist_kernels.runtime import Launch, by_sizes, cdiv, next_power_of_2
@@ -20,10 +21,10 @@ Scales = tuple[float, float]  # of the gate, and of the product
 _LINEAR, _CUBIC = (tl.constexpr(2 * math.sqrt(2 / math.pi) * factor) for factor in (1, 0.044715))
 
 
-def _plan(width: int) -> Plan:
+def _plan(width: int, whole_rows: bool) -> Plan:
     """As fast as a copy on an H100 at 65536 x 14336, in both directions."""
-    block = min(next_power_of_2(width), 1024)
-    return Plan(rows=1024 // block, block=block, warps=4)
+    block = min(next_power_of_2(width), WIDEST_ROW if whole_rows else 1024)
+    return Plan(rows=max(1024 // block, 1), block=block, warps=max(block // 1024, 4))
 
 
 @triton.jit
@@ -74,6 +75,8 @@ def _forward(
     gate_ptr: tl.tensor,
     up_ptr: tl.tensor,
     out: tl.tensor,
+    cast: tl.tensor,
+    scales: tl.tensor,
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
     out_stride: tl.tensor,
@@ -90,6 +93,8 @@ def _forward(
     up = 1.0 if up_ptr is None else load(up_ptr + row * up_stride + column, mask)
     activated, _ = _scaled(gate, ACTIVATION, INNER, OUTER)
     store(out + row * out_stride + column, activated * up, mask)
+    if cast is not None:
+        store_cast(cast, scales, (activated * up,), (row, column, count), out.dtype.element_ty, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -100,6 +105,8 @@ def _backward(
     grad_gate: tl.tensor,
     grad_up: tl.tensor,
     product: tl.tensor,
+    cast: tl.tensor,
+    scales: tl.tensor,
     grad_stride: tl.tensor,
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
@@ -126,29 +133,35 @@ def _backward(
         store(grad_up + row * grad_up_stride + column, grad * activated, mask)
     if product is not None:
         store(product + row * product_stride + column, activated * up, mask)
+    if cast is not None:
+        grads = grad * up * slope, grad * activated
+        store_cast(cast, scales, grads, (row, column, count), grad_gate.dtype.element_ty, WIDTH)
 
 
 @by_sizes
 def _launch(
-    backward: bool, shape: torch.Size, activation: str, scales: Scales, strides: tuple[int, ...] | None
+    backward: bool, shape: torch.Size, activation: str, scales: Scales, strides: tuple[int, ...] | None, casts: bool
 ) -> Launch:
     """Without `strides` every tensor is contiguous."""
     width, count = shape[-1], shape[:-1].numel()
-    rows, block, warps, *_ = _plan(width)
+    rows, block, warps, *_ = _plan(width, casts)
     kernel, tensors = (_backward, 6) if backward else (_forward, 3)
     grid, numbers = (cdiv(count, rows) * cdiv(width, block),), (*(strides or (width,) * tensors), count)
     form = {"ACTIVATION": activation, "INNER": scales[0], "OUTER": scales[1]}
     return Launch(kernel, grid, *numbers, num_warps=warps, **form, WIDTH=width, ROWS=rows, BLOCK=block)
 
 
-def _run(backward: bool, activation: str, scales: Scales, *tensors: Any) -> None:
+def _run(backward: bool, activation: str, scales: Scales, cast_for: Tensor | None, *tensors: Any) -> None:
     """`tensors` are the kernel's: its inputs, then its outputs."""
     shape = tensors[0].shape
+    cast: Any = None, None
+    if casts := cast_for is not None and shape[-1] <= WIDEST_ROW:
+        cast = reserve(cast_for, shape[-1] * (1 + backward))
     for tensor in tensors:
         if tensor is not None and not tensor.is_contiguous():
             break
     else:
-        _launch(backward, shape, activation, scales, None)(*tensors)
+        _launch(backward, shape, activation, scales, None, casts)(*tensors, *cast)
         return
     rows, strides, staged = [], [], []
     for index, tensor in enumerate(tensors):
@@ -159,13 +172,20 @@ def _run(backward: bool, activation: str, scales: Scales, *tensors: Any) -> None
                 staged.append((given, tensor))
         rows.append(tensor)
         strides.append(stride)
-    _launch(backward, shape, activation, scales, tuple(strides))(*rows)
+    _launch(backward, shape, activation, scales, tuple(strides), casts)(*rows, *cast)
     for given, written in staged:
         given.copy_(written)
 
 
-def forward(gate: Tensor, up: Tensor | None, out: Tensor, activation: str, scales: Scales = (1.0, 1.0)) -> None:
-    _run(False, activation, scales, gate, up, out)
+def forward(
+    gate: Tensor,
+    up: Tensor | None,
+    out: Tensor,
+    activation: str,
+    scales: Scales = (1.0, 1.0),
+    cast_for: Tensor | None = None,
+) -> None:
+    _run(False, activation, scales, cast_for, gate, up, out)
 
 
 def backward(
@@ -177,6 +197,7 @@ def backward(
     product: Tensor | None,
     activation: str,
     scales: Scales = (1.0, 1.0),
+    cast_for: Tensor | None = None,
 ) -> None:
-    """Fills those of the three outputs that are given."""
-    _run(True, activation, scales, grad, gate, up, grad_gate, grad_up, product)
+    """Fills those of the three outputs that are given. The cast to FP8 is that of both gradients, side by side."""
+    _run(True, activation, scales, cast_for, grad, gate, up, grad_gate, grad_up, product)

@@ -1,9 +1,7 @@
 """A gated MLP's GEMMs for Hopper with the activation in their epilogues: into the gate, and back out of the product."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,8 +10,7 @@ from liger_dist_kernels import warp_gemm
 from liger_dist_kernels.dropout import Seed, by_keys, column_keys, parts, row_keys
 from liger_dist_kernels.glu import activate
 from liger_dist_kernels.hopper import COLUMNS, fits
-from liger_dist_kernels.runtime import cdiv, launch, multiprocessors
-from liger_dist_kernels.warp_gemm import ROWS, SIDE, WHOLE, described, put
+from liger_dist_kernels.warp_gemm import SIDE, WHOLE, described, idle_share, nothing, put, rounded, start, walk_of
 
 # A tile holds so many columns of the gate, and the same ones of up.
 _WIDTH = gl.constexpr(COLUMNS.value // 2)
@@ -24,27 +21,16 @@ _PASS_DEPTH, _LEAST_PRODUCT = 160, 2**25
 
 
 @gluon.jit
-def _nothing(data: gl.tuple, top: gl.tensor) -> gl.tensor:
-    return top
-
-
-@gluon.jit
-def _rounded(x: gl.tensor) -> gl.tensor:
-    """To bf16, in pairs. The compiler would take them singly, in the unit that the activation needs."""
-    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.bfloat16, True, 2)
-
-
-@gluon.jit
 def _gate(data: gl.tuple, _: gl.tensor, squares: gl.tuple, top: gl.tensor, n: gl.tensor, buffers: gl.tuple) -> None:
     for i in gl.static_range(2):
         first = n * _WIDTH + i * SIDE
         # Rounded first, so that backward, which starts from these, finds the same product.
-        gate, up = _rounded(squares[i]), _rounded(squares[2 + i])
+        gate, up = rounded(squares[i]), rounded(squares[2 + i])
         if data[1] is not None:
             put(data[1], top, first, gate, buffers[i])
             put(data[2], top, first, up, buffers[1 - i])
         activated, _ = activate(gate.to(gl.float32), data[3])
-        put(data[0], top, first, _rounded(activated * up.to(gl.float32)), buffers[i])
+        put(data[0], top, first, rounded(activated * up.to(gl.float32)), buffers[i])
 
 
 @gluon.jit(do_not_specialize=["down", "across", "steps", "low_steps"])
@@ -59,6 +45,9 @@ def _project(
     product: gl.tensor,
     gate: gl.tensor,
     up: gl.tensor,
+    scales: gl.tensor,
+    gate_scales: gl.tensor,
+    up_scales: gl.tensor,
     down: gl.tensor,
     across: gl.tensor,
     steps: gl.tensor,
@@ -72,10 +61,11 @@ def _project(
         weights,
         (low, (gate_low, up_low), low_steps),
         (None,),
+        (scales, (gate_scales, up_scales)),
         walk,
         drawn,
         (product, gate, up, ACTIVATION),
-        _nothing,
+        nothing,
         _gate,
     )
 
@@ -87,10 +77,10 @@ def _gate_back(
     grad, up = squares[0] * data[3], squares[2].to(gl.float32)
     activated, slope = activate(squares[1].to(gl.float32), data[4])
     TURN: gl.constexpr = 0 if data[2] is None else NUMBER % 2
-    put(data[0], top, first, _rounded(grad * up * slope), buffers[TURN])
-    put(data[1], top, first, _rounded(grad * activated), buffers[1 - TURN])
+    put(data[0], top, first, rounded(grad * up * slope), buffers[TURN])
+    put(data[1], top, first, rounded(grad * activated), buffers[1 - TURN])
     if data[2] is not None:
-        put(data[2], top, first, _rounded(activated * up), buffers[TURN])
+        put(data[2], top, first, rounded(activated * up), buffers[TURN])
 
 
 @gluon.jit
@@ -114,6 +104,8 @@ def _input_gradient(
     of_gate: gl.tensor,
     of_up: gl.tensor,
     product: gl.tensor,
+    scales: gl.tensor,
+    weight_scales: gl.tensor,
     down: gl.tensor,
     across: gl.tensor,
     steps: gl.tensor,
@@ -132,10 +124,11 @@ def _input_gradient(
         (weight,),
         (low, (low_weight,), low_steps),
         (gate, up),
+        (scales, (weight_scales,)),
         (down * across, down, across, steps),
         drawn,
         (of_gate, of_up, product, factor, ACTIVATION, (first, seed), THRESHOLD),
-        _nothing,
+        nothing,
         _gate_back,
         _drop if THRESHOLD else None,
     )
@@ -143,13 +136,10 @@ def _input_gradient(
 
 def pays(tokens: Tensor, width: int, backward: bool) -> bool:
     """Whether the passes that the GEMM saves outweigh the multiprocessors that idle in its last round."""
-    across = COLUMNS.value if backward else _WIDTH.value
-    (count, depth), programs = tokens.shape, multiprocessors(tokens.device)
+    (count, depth), across = tokens.shape, COLUMNS.value if backward else _WIDTH.value
     if count * width * (1 + backward) < _LEAST_PRODUCT or width % 8:
         return False
-    rounds = cdiv(cdiv(count, ROWS.value) * cdiv(width, across), programs)
-    idle = rounds * programs * ROWS.value * across / (count * width) - 1
-    return idle <= _PASS_DEPTH * (1 + backward) / depth and fits(tokens)
+    return idle_share(tokens, width, across) <= _PASS_DEPTH * (1 + backward) / depth and fits(tokens)
 
 
 def project(
@@ -159,15 +149,17 @@ def project(
     out: Tensor,
     activation: str,
     more: Sequence[Tensor] = (),
+    scales: Sequence[Tensor] = (),
 ) -> None:
     """`out = activation(tokens @ weights[0].T) * (tokens @ weights[1].T)`. `kept`, unless empty, gets the factors.
 
-    `more` is further columns of the three operands: an adapter's rank-sized product, and its matrices.
+    `more` is further columns of the three operands: an adapter's rank-sized product, and its matrices. With
+    `scales`, which are those of their rows, the three are in e4m3.
     """
     heights = (SIDE.value, _WIDTH.value, _WIDTH.value) * 2
     operands = map(described, (tokens, *weights, *(more or (None,) * 3)), heights)
-    results = map(described, (out, *(kept or (None, None))))
-    _launch(_project, tokens, (*operands, *results, *_walk(tokens, more, out.shape[1], _WIDTH.value)), activation)
+    results, walk = map(described, (out, *(kept or (None, None)))), walk_of(tokens, more, out.shape[1], _WIDTH.value)
+    start(_project, tokens, *operands, *results, *(scales or (None,) * 3), *walk, ACTIVATION=activation)
 
 
 def input_gradient(
@@ -179,25 +171,17 @@ def input_gradient(
     results: Sequence[Tensor | None],
     activation: str,
     dropout: tuple[int, Seed, int] | None = None,
+    scales: Sequence[Tensor] = (),
 ) -> None:
     """The gradients of gate and up from `factor * grad @ weight`, which is never written; and their product, if asked.
 
     `more` is further columns of `grad` and rows of `weight`, and `dropout` is that of their product. A tile is read
-    before it is written, so the gradients may replace gate and up.
+    before it is written, so the gradients may replace gate and up. With `scales`, which are those of their rows, `grad`
+    and `weight` are in e4m3, both right operands are transposed, and there is no dropout.
     """
-    widths = (SIDE.value, COLUMNS.value) * 2
-    operands = map(described, (grad, weight, *(more or (None, None))), (SIDE.value,) * 4, widths)
-    squares, walk = map(described, (*projected, *results)), _walk(grad, more, weight.shape[1], COLUMNS.value)
+    blocks = (SIDE.value, COLUMNS.value) * 2, (SIDE.value,) * 4
+    operands = map(described, (grad, weight, *(more or (None, None))), *blocks[:: 1 if scales else -1])
+    squares, walk = map(described, (*projected, *results)), walk_of(grad, more, projected[0].shape[1])
     first, seed, threshold = dropout or (0, 0, 0)
-    mask = first, *parts(seed)
-    _launch(_input_gradient, grad, (*operands, *squares, *walk, float(factor), *mask), activation, THRESHOLD=threshold)
-
-
-def _walk(left: Tensor, more: Sequence[Tensor], width: int, across: int) -> tuple[int, ...]:
-    (count, depth), extra = left.shape, cdiv(more[0].shape[1], SIDE.value) if more else 0
-    return cdiv(count, ROWS.value), cdiv(width, across), cdiv(depth, SIDE.value) + extra, extra
-
-
-def _launch(kernel: Any, left: Tensor, args: tuple[Any, ...], activation: str, **constants: int) -> None:
-    drawn, grid = left.new_zeros(1, dtype=torch.int32), (multiprocessors(left.device),)
-    launch(kernel, grid, drawn, *args, ACTIVATION=activation, **constants, **warp_gemm.OPTIONS)
+    arguments = *operands, *squares, *(scales or (None, None)), *walk, float(factor), first, *parts(seed)
+    start(_input_gradient, grad, *arguments, ACTIVATION=activation, THRESHOLD=threshold)

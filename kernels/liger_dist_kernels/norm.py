@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from liger_dist_kernels.float8 import reserve, store_cast
 from liger_dist_kernels.numerics import narrow, store
 from liger_dist_kernels.rows import (
     Plan,
@@ -152,6 +153,8 @@ def _forward(
     moments: tl.tensor,
     out: tl.tensor,
     total: tl.tensor,
+    cast: tl.tensor,
+    scales: tl.tensor,
     count: tl.tensor,
     x_stride: tl.tensor,
     residual_stride: tl.tensor,
@@ -185,6 +188,8 @@ def _forward(
     if bias is not None:
         x += shift
     store(out + row * WIDTH + column, x, mask)
+    if cast is not None:
+        store_cast(cast, scales, (x,), (row, column, count), out.dtype.element_ty, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -197,6 +202,8 @@ def _backward(
     grad_x: tl.tensor,
     weight_partials: tl.tensor,
     bias_partials: tl.tensor,
+    cast: tl.tensor,
+    scales: tl.tensor,
     count: tl.tensor,
     x_stride: tl.tensor,
     grad_stride: tl.tensor,
@@ -241,6 +248,8 @@ def _backward(
             if grad_total is not None:
                 grad += load(grad_total + row * total_stride + column, mask)
             store(grad_x + row * WIDTH + column, grad, mask)
+            if cast is not None:
+                store_cast(cast, scales, (grad,), (row, column, count), grad_x.dtype.element_ty, WIDTH)
     if weight_partials is not None:
         store_partial(weight_partials, weight_sums, column, WIDTH)
     if bias_partials is not None:
@@ -310,8 +319,9 @@ def forward(
     residual: Tensor | None,
     settings: Settings,
     out_dtype: torch.dtype | None = None,
+    casts: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The normalised rows, and `x + residual` if there is a residual."""
+    """The normalised rows, and `x + residual` if there is a residual. With `casts` it casts a matrix to FP8 too."""
     (_, _, centre, round_first), width, dtype = settings, x.shape[-1], x.dtype
     if residual is not None and residual.dtype != dtype:
         dtype = torch.promote_types(dtype, residual.dtype)
@@ -331,7 +341,8 @@ def forward(
         moments = _moments(x, None, None, (x_stride, 0), settings)
     groups = 1 if weight is None or not width else weight.numel() // width
     run = _forward_launch(x.numel(), width, heads, groups, (x_stride, residual_stride), settings)
-    run(x, dense(weight), dense(bias), residual, moments, out, total)
+    cast = reserve(out, width) if casts and not wide else (None, None)
+    run(x, dense(weight), dense(bias), residual, moments, out, total, *cast)
     return out, total
 
 
@@ -344,10 +355,11 @@ def backward(
     needs: tuple[bool, bool, bool],
     settings: Settings,
     over_x: bool = False,
+    casts: bool = False,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of x (with `grad_total` added), weight and bias, for those that `needs` names.
 
-    With `over_x`, the first replaces x, which is contiguous.
+    With `over_x`, the first replaces x, which is contiguous. With `casts` it is a matrix, and is cast to FP8 too.
     """
     width = x.shape[-1]
     grad_x = (x if over_x else new_rows(x)) if needs[0] else None
@@ -364,5 +376,6 @@ def backward(
     run = _backward_launch(x.numel(), width, heads, groups, strides, settings, fp32, x.device)
     weight_partials = new_partials(needs[1], x, run.grid[0] // groups, groups * width)
     bias_partials = new_partials(needs[2], x, run.grid[0], width)
-    run(x, grad, grad_total, weight, moments, grad_x, weight_partials, bias_partials)
+    cast = reserve(grad_x, width) if casts and grad_x is not None and moments is None else (None, None)
+    run(x, grad, grad_total, weight, moments, grad_x, weight_partials, bias_partials, *cast)
     return grad_x, *sum_partials(weight_partials, weight, bias_partials, bias)

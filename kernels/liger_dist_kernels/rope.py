@@ -1,12 +1,16 @@
 """Rotary position embedding. A program rotates every head of one token, of q and of k, with one read of the tables."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from math import gcd
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from liger_dist_kernels.float8 import cast_row, reserve
 from liger_dist_kernels.numerics import store
 from liger_dist_kernels.rows import Plan, load
 from liger_dist_kernels.runtime import Launch, by_sizes, next_power_of_2
@@ -96,7 +100,7 @@ def _aligned(stride: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
 
 
 # Strides change with the length, so Triton must not specialise on them. ALIGN says what it needs to know of them.
-@triton.jit(do_not_specialize=range(6, 22))
+@triton.jit(do_not_specialize=range(9, 25))
 def _rotate(
     q: tl.tensor,
     k: tl.tensor,
@@ -104,6 +108,9 @@ def _rotate(
     k_out: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    v: tl.tensor,
+    cast: tl.tensor,
+    scales: tl.tensor,
     length: tl.tensor,
     q_batch: tl.tensor,
     q_head: tl.tensor,
@@ -129,6 +136,7 @@ def _rotate(
     THIRD: tl.constexpr,
     TRANSPOSE: tl.constexpr,
     ALIGN: tl.constexpr,
+    ENDS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -152,6 +160,10 @@ def _rotate(
         k_out += batch * _aligned(k_out_batch, ALIGN) + position * _aligned(k_out_position, ALIGN)
         k_step, k_out_step = _aligned(k_head, ALIGN), _aligned(k_out_head, ALIGN)
         _rotate_heads(k, k_out, k_step, k_out_step, matrix, K_HEADS, DIM, ROT, INTERLEAVED, ROWS, BLOCK)
+    if cast is not None:
+        tl.debug_barrier()  # other threads read what these have written
+        sources = (q_out, 0, None), (k_out, 0, None), (v, ENDS[3] - ENDS[2], None)
+        cast_row(cast, scales, sources, tl.program_id(0).to(tl.int64), ENDS, 2 * ROWS * BLOCK)
 
 
 @by_sizes
@@ -162,6 +174,7 @@ def _launch(
     steps: tuple[tuple[int, ...], ...],
     settings: Settings,
     transpose: bool,
+    ends: tuple[int, ...] | None,
 ) -> Launch:
     """`steps` are the strides of q, k, their two results and the table."""
     interleaved, heads_dim, sections = settings
@@ -185,6 +198,7 @@ def _launch(
         THIRD=sections[0] + sections[1] if sections else rot,
         TRANSPOSE=transpose,
         ALIGN=gcd(8, dim, rot, *strides),
+        ENDS=ends,
         ROWS=plan.rows,
         BLOCK=plan.block,
     )
@@ -205,8 +219,12 @@ def rotate(
     sin: Tensor | None,
     settings: Settings,
     transpose: bool,
+    cast: Sequence[Tensor] = (),
 ) -> None:
-    """Fill `q_out` and `k_out`, whose features are contiguous. `transpose` rotates gradients back."""
+    """Fill `q_out` and `k_out`, whose features are contiguous. `transpose` rotates gradients back.
+
+    `cast` is empty, or those two as contiguous matrices and a third one, which are then cast to FP8 side by side.
+    """
     if sin is None:
         cos = torch.view_as_real(cos.resolve_conj().contiguous()).flatten(-2)
     table_steps = cos.stride()
@@ -219,4 +237,7 @@ def rotate(
     else:
         k, k_steps = _by_features(k)
         k_shape, steps = k.shape, (q_steps, k_steps, q_out.stride(), k_out.stride(), table_steps)
-    _launch(q.shape, k_shape, cos.shape, steps, settings, transpose)(q, k, q_out, k_out, cos, sin)
+    more: Any = None, None, None
+    if ends := (0, *accumulate(it.shape[1] for it in cast)) if cast else None:
+        more = cast[2], *reserve(cast[0], ends[3])
+    _launch(q.shape, k_shape, cos.shape, steps, settings, transpose, ends)(q, k, q_out, k_out, cos, sin, *more)

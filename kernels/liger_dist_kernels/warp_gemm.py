@@ -6,10 +6,14 @@ On an H100 exp then costs 1% over cuBLAS at depth 1024, where it costs 18% in a 
 
 Programs draw their tiles from a counter. With fixed shares, one that had to wait for a multiprocessor that NCCL holds
 would double the time.
+
+Operands in e4m3 come as matrices of bf16 with half the columns, so only the products know of their type.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,6 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from liger_dist_kernels.hopper import COLUMNS, halves, place
+from liger_dist_kernels.runtime import cdiv, launch, multiprocessors
 
 # A tile is ROWS × COLUMNS. Its depth, a warpgroup's share of its rows and an epilogue's of its columns are all SIDE.
 ROWS, SIDE = gl.constexpr(128), gl.constexpr(64)
@@ -27,12 +32,15 @@ OPTIONS = {"num_warps": 4, "maxnreg": 168}
 
 _SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 WHOLE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+_E4M3_SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2))
+_E4M3_WHOLE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 32]))
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 
 # Releases of Triton differ in these names.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_as_e4m3 = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 class _Descriptor(TensorDescriptor):
@@ -47,9 +55,34 @@ def described(matrix: Tensor | None, rows: int = SIDE.value, columns: int = SIDE
     return _Descriptor(matrix, matrix.shape, matrix.stride(), [rows, columns], _SHARED)
 
 
+def idle_share(left: Tensor, width: int, across: int = COLUMNS.value) -> float:
+    """How much longer a product takes for the multiprocessors that idle in its last round."""
+    count, programs = len(left), multiprocessors(left.device)
+    rounds = cdiv(cdiv(count, ROWS.value) * cdiv(width, across), programs)
+    return rounds * programs * ROWS.value * across / (count * width) - 1
+
+
+def walk_of(left: Tensor, more: Sequence[Tensor], width: int, across: int = COLUMNS.value) -> tuple[int, ...]:
+    """The tiles down, across and deep, and how many of the last are those of `more`."""
+    (count, depth), extra = left.shape, cdiv(more[0].shape[1], SIDE.value) if more else 0
+    return cdiv(count, ROWS.value), cdiv(width, across), cdiv(depth, SIDE.value) + extra, extra
+
+
+def start(kernel: Any, left: Tensor, *args: Any, **constants: object) -> None:
+    """The kernel's first argument is `run`'s `drawn`."""
+    launch(kernel, (multiprocessors(left.device),), left.new_zeros(1, dtype=torch.int32), *args, **constants, **OPTIONS)
+
+
 @gluon.jit
 def _copy(
-    left: gl.tensor, rights: gl.tuple, more: gl.tuple, sides: gl.tuple, ring: gl.tuple, walk: gl.tuple, drawn: gl.tensor
+    left: gl.tensor,
+    rights: gl.tuple,
+    more: gl.tuple,
+    sides: gl.tuple,
+    ring: gl.tuple,
+    walk: gl.tuple,
+    drawn: gl.tensor,
+    E4M3: gl.constexpr,
 ) -> None:
     _, _, full, _, _ = ring
     tiles, down, across, steps = walk
@@ -59,6 +92,9 @@ def _copy(
         m, n = place(tile, down, across, 16)
         if more[0] is None:
             stage, lap = _fill(left, rights, ring, m, n, steps, stage, lap)
+        elif E4M3:
+            stage, lap = _fill(left, rights, ring, m, n, steps - more[2], stage, lap)
+            stage, lap = _fill(more[0], more[1], ring, m, n, more[2], stage, lap)
         else:
             stage, lap = _fill(more[0], more[1], ring, m, n, more[2], stage, lap)
             stage, lap = _fill(left, rights, ring, m, n, steps - more[2], stage, lap)
@@ -142,12 +178,14 @@ def _multiply(
     ring: gl.tuple,
     walk: gl.tuple,
     extra: gl.tensor,
+    scales: gl.tuple,
     buffers: gl.tensor,
     data: gl.tuple,
     BEFORE: gl.constexpr,
     BETWEEN: gl.constexpr,
     AFTER: gl.constexpr,
     SIDED: gl.constexpr,
+    MORE: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
     tiles, down, across, steps = walk
@@ -159,7 +197,14 @@ def _multiply(
         m, n = place(tile, down, across, 16)
         top = m * ROWS + HALF * SIDE
         early = BEFORE(data, top)
-        if BETWEEN is None:
+        if scales[0] is not None:
+            of_rows, of_columns = _scales(scales, top, n)
+            raw, own_steps = gl.convert_layout(product, _E4M3_WHOLE), steps - extra if MORE else steps
+            raw, stage, lap = _accumulate(ring, raw, own_steps, stage, lap, HALF, False, True)
+            product = gl.convert_layout(raw, WHOLE) * of_rows[:, None] * of_columns[None, :]
+            if MORE:
+                product, stage, lap = _accumulate(ring, product, extra, stage, lap, HALF, True)
+        elif BETWEEN is None:
             product, stage, lap = _accumulate(ring, product, steps, stage, lap, HALF, False)
         else:
             product, stage, lap = _accumulate(ring, product, extra, stage, lap, HALF, False)
@@ -179,6 +224,17 @@ def _multiply(
 
 
 @gluon.jit
+def _scales(scales: gl.tuple, top: gl.tensor, n: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Those of a warpgroup's rows and columns. They arrive while it multiplies."""
+    of_left, of_rights, count, width = scales
+    SHARE: gl.constexpr = COLUMNS // len(of_rights)
+    row, lane = top + gl.arange(0, SIDE, gl.SliceLayout(1, WHOLE)), gl.arange(0, COLUMNS, gl.SliceLayout(0, WHOLE))
+    column = n * SHARE + lane % SHARE
+    at = gl.where(lane < SHARE, of_rights[0] + column, of_rights[len(of_rights) - 1] + column)
+    return gl.load(of_left + row, row < count), gl.load(at, column < width)
+
+
+@gluon.jit
 def _accumulate(
     ring: gl.tuple,
     product: gl.tensor,
@@ -187,6 +243,7 @@ def _accumulate(
     lap: gl.tensor,
     HALF: gl.constexpr,
     ADD: gl.constexpr,
+    E4M3: gl.constexpr = False,
 ) -> tuple[gl.tensor, ...]:
     """The product of one or more stages, with `product` if it is to ADD to that; and the next stage."""
     lefts, stacked, full, empty, _ = ring
@@ -195,6 +252,9 @@ def _accumulate(
     for step in range(steps):
         mbarrier.wait(full.index(stage), lap)
         a, b = lefts.index(2 * stage + HALF), stacked.index(stage)
+        if E4M3:
+            a = _as_e4m3(a, gl.float8e4nv, [SIDE, 2 * SIDE], _E4M3_SHARED)
+            b = _as_e4m3(b, gl.float8e4nv, [COLUMNS, 2 * SIDE], _E4M3_SHARED)
         if stacked.shape[1] != SIDE:
             b = b.permute((1, 0))
         pending = hopper.warpgroup_mma(a, b, pending, use_acc=True if ADD else step > 0, is_async=True)
@@ -233,6 +293,17 @@ def _squares(half: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
+def nothing(data: gl.tuple, top: gl.tensor) -> gl.tensor:
+    return top
+
+
+@gluon.jit
+def rounded(x: gl.tensor) -> gl.tensor:
+    """To bf16, in pairs. The compiler would take them singly, in the unit that an activation needs."""
+    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], gl.bfloat16, True, 2)
+
+
+@gluon.jit
 def put(out: gl.tensor, top: gl.tensor, first: gl.tensor, square: gl.tensor, buffer: gl.tensor) -> None:
     """Store a square of bf16. An epilogue must use its two buffers in turn, and each as often as the other."""
     tma.store_wait(1)
@@ -248,6 +319,7 @@ def run(
     rights: gl.tuple,
     more: gl.tuple,
     sides: gl.tuple,
+    scales: gl.tuple,
     walk: gl.tuple,
     drawn: gl.tensor,
     data: gl.tuple,
@@ -265,10 +337,14 @@ def run(
 
     `sides` is `(None,)`, or two matrices of the product's shape, which pass through the ring after a tile's operands.
     With them it is `left @ right`, and `AFTER(data, (square, one, other), top, first, buffers, i)` gets each square.
+
+    `scales` is `(None, None)`, or for operands in e4m3 the scales of the rows of `left` and of each of `rights`. Then
+    it is `left @ right.T` with `sides` too, and `more`, which stays in bf16, comes last.
     """
     lefts = gl.allocate_shared_memory(gl.bfloat16, [2 * _STAGES, SIDE, SIDE], left.layout)
     SIDED: gl.constexpr = sides[0] is not None
-    if SIDED:
+    E4M3: gl.constexpr = scales[0] is not None
+    if SIDED and not E4M3:
         stacked = gl.allocate_shared_memory(gl.bfloat16, [_STAGES, SIDE, COLUMNS], left.layout)
     else:
         stacked = gl.allocate_shared_memory(gl.bfloat16, [_STAGES, COLUMNS, SIDE], left.layout)
@@ -281,12 +357,14 @@ def run(
         mbarrier.init(empty.index(stage), count=2)
     hopper.fence_async_shared()
     ring = lefts, stacked, full, empty, tickets
-    extra = walk[3] if BETWEEN is None else more[2]
+    MORE: gl.constexpr = more[0] is not None
+    extra = more[2] if MORE else walk[3]
+    bounded = scales[0], scales[1], left.shape[0], rights[0].shape[0]
     gl.warp_specialize(
         [
-            (_multiply, (ring, walk, extra, buffers, data, BEFORE, BETWEEN, AFTER, SIDED, 0)),
-            (_multiply, (ring, walk, extra, buffers, data, BEFORE, BETWEEN, AFTER, SIDED, 1)),
-            (_copy, (left, rights, more, sides, ring, walk, drawn)),
+            (_multiply, (ring, walk, extra, bounded, buffers, data, BEFORE, BETWEEN, AFTER, SIDED, MORE, 0)),
+            (_multiply, (ring, walk, extra, bounded, buffers, data, BEFORE, BETWEEN, AFTER, SIDED, MORE, 1)),
+            (_copy, (left, rights, more, sides, ring, walk, drawn, E4M3)),
         ],
         [4, 1],  # the warps of the last two, and then their registers
         [240, 24],

@@ -19,6 +19,7 @@ from liger_dist.fuse.layer import RECOMPUTING, LayerPatch, note_checkpointing
 from liger_dist.fuse.model import ModelPatch, is_hf_model
 from liger_dist.head.call import path_to_head
 from liger_dist.head.fused import FusedLoss
+from liger_dist.layers.linear.modules import cover_eight_bits
 from liger_dist.layers.mixers.patch import cover_mixers
 from liger_dist.layers.mlp import unknown_form
 from liger_dist.layers.plan import expected_blocks, summarise
@@ -141,6 +142,7 @@ def _fuse(model: nn.Module, fusion: Fusion, left: Container[nn.Module]) -> None:
             aloud=False,
         )
     if readable():
+        cover_eight_bits(model, fusion)
         for name, module in model.named_modules():
             if module not in left:
                 _fuse_module(module, name, fusion)

@@ -99,7 +99,11 @@ class Mlp(Body):
         )
         product = self._product(run, rows, lora, kept)
         last = self.out_proj.prepare(run, product)
-        return (lora, last, product if policy.level == "keep" else None, *kept), (product, last)
+        whole = self.out_proj.for_backward(run, product) if policy.level == "keep" else None
+        return (lora, last, whole, *kept), (product, last)
+
+    def for_backward(self, run: Run, rows: Tensor, saved: ForBackward) -> Tensor:
+        return self.in_proj.for_backward(run, rows) if saved else rows
 
     def finish(self, run: Run, policy: CheckpointPolicy, rows: Tensor, started: Started, out: Tensor) -> None:
         if started is not None:
@@ -114,13 +118,14 @@ class Mlp(Body):
         if self.activation is None:
             (up,) = self.in_proj.forward(run, rows, lora, kept)
             return activated_forward(self.ungated, up, torch.empty_like(up) if kept else up)
-        if may_project(rows, self.out_proj.inputs) and (matrices := self.in_proj.matrices(run)):
+        if may_project(rows, self.out_proj.inputs) and (matrices := self.in_proj.matrices(run, rows)):
             halves = self._gate_and_up(matrices.weights, 0), kept and self._gate_and_up(kept)
             more: Any = matrices.low_rank and [lora, *self._gate_and_up(matrices.low_rank, 0)]
-            if (product := projected_glu(rows, *halves, self.activation, more)) is not None:
+            scales: Any = matrices.scales and [matrices.scales[0], *self._gate_and_up(matrices.scales[1:], 0)]
+            if (product := projected_glu(matrices.rows, *halves, self.activation, more, scales)) is not None:
                 return product
         gate, up = self._gate_and_up(self.in_proj.forward(run, rows, lora, kept))
-        return glu_forward(gate, up, self.activation, None if kept else gate)
+        return glu_forward(gate, up, self.activation, None if kept else gate, rows.shape[0] >= self.out_proj.casts_from)
 
     def _gate_and_up(self, parts: Sequence[Tensor], dim: int = -1) -> Sequence[Tensor]:
         return (parts if len(parts) == 2 else parts[0].chunk(2, dim))[:: 1 if self.gate_first else -1]
@@ -175,7 +180,9 @@ class Mlp(Body):
                 activated_backward(self.ungated, inner, projected[0], grads[0], rebuilt)
             else:
                 (gate, up), (of_gate, of_up) = self._gate_and_up(projected), self._gate_and_up(grads)
-                glu_backward(inner, gate, up, activation, grad_gate=of_gate, grad_up=of_up, product=rebuilt)
+                cast_for = grads[0] if self.gate_first and grad.shape[0] >= self.in_proj.casts_from else None
+                results = {"grad_gate": of_gate, "grad_up": of_up, "product": rebuilt}
+                glu_backward(inner, gate, up, activation, **results, cast_for=cast_for)
         if rebuilt is not None:
             out_proj.backward(run, (grad,), rebuilt, last, None, first)
 
@@ -195,7 +202,7 @@ class Mlp(Body):
         if not may_project(grad, out_proj.inputs, True) or not (back := out_proj.matrices_back(run, grad, first)):
             return False
         projected, results = self._gate_and_up(projected), (*self._gate_and_up(grads), product)
-        return glu_input_gradient(grad, *back[:3], projected, results, activation, back.dropout)
+        return glu_input_gradient(*back[:4], projected, results, activation, back.dropout, back.scales)
 
     def formula(self, run: Run, rows: Tensor) -> Tensor:
         projected = self.in_proj.formula(run, rows)

@@ -1,7 +1,7 @@
 """Matrices in e4m3 with a scale for each row, and their products.
 
-A scale is the least power of two that brings its row within 448, so scaling rounds nothing and no value overflows. It
-is NaN for a row with a value that is not finite, and so is then every result that the row takes part in.
+A scale brings the largest value of its row to 448. So nothing overflows, and that value, which is often an outlier, is
+not rounded. A row with a value that is not finite has a scale of NaN, as has every result that it takes part in.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from liger_dist._internals.float8 import SCALED_MM
 from liger_dist.ops._dispatch import kernels, on_triton
 
 E4M3, ALIGNMENT = torch.float8_e4m3fn, 16  # a card's GEMM takes inner sizes and widths that are multiples of that
-_INFINITE = 0x7F800000
+_LEAST = 2.0**-100  # a row with smaller values counts as having this one, so that its scale has an inverse
 
 
 class Scaled(NamedTuple):
@@ -24,6 +24,38 @@ class Scaled(NamedTuple):
 
     values: Tensor
     scales: Tensor
+
+    def as_pairs(self) -> Tensor:
+        """As Hopper's GEMMs take the values."""
+        return self.values.view(torch.bfloat16)
+
+    def packed(self) -> Tensor:
+        """The bytes of both as one tensor, which can be saved for backward. It has as many rows."""
+        return torch.cat([it.view(torch.uint8).flatten() for it in self]).view(len(self.scales), -1)
+
+    @classmethod
+    def unpacked(cls, packed: Tensor) -> "Scaled":
+        values, scales = packed.flatten().tensor_split([-4 * len(packed)])
+        return cls(values.view(E4M3).view(len(packed), -1), scales.view(torch.float32))
+
+
+class Blocks(NamedTuple):
+    """A matrix as checkpoints store it: e4m3, with a scale for each block of this size."""
+
+    values: Tensor
+    scales: Tensor
+    size: tuple[int, int]
+
+    @classmethod
+    def of(cls, values: Tensor, scales: Tensor, size: tuple[int, int]) -> "Blocks":
+        """From scales of any shape and floating type."""
+        return cls(values, scales.float().reshape(-(-len(values) // size[0]), -1), size)
+
+    def dequantised(self, dtype: torch.dtype) -> Tensor:
+        rows, columns = self.values.shape
+        scales = self.scales.repeat_interleave(self.size[0], 0)[:rows]
+        scales = scales if scales.shape[1] == 1 else scales.repeat_interleave(self.size[1], 1)[:, :columns]
+        return (self.values.float() * scales).to(dtype)
 
 
 @cache
@@ -34,38 +66,57 @@ def has_float8(device: torch.device) -> bool:
     return bool(SCALED_MM) and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def by_rows(*parts: Tensor) -> Scaled:
-    """Up to three matrices, side by side."""
-    if not on_triton(parts[0]):
-        return _rounded(torch.cat(parts, 1))
-    return _on_kernel("by_rows", parts, len(parts[0]), sum(it.shape[1] for it in parts))
+def by_rows(*parts: Tensor | Blocks) -> Scaled:
+    """Up to three matrices side by side. The kernel that has written them may have cast them already."""
+    if not _on_kernels(parts[0]):
+        return _rounded(torch.cat([*map(_in_fp32, parts)], 1))
+    values, scales = kernels("float8").by_rows(parts)
+    return Scaled(values.view(E4M3), scales)
 
 
-def by_columns(*parts: Tensor) -> Scaled:
+def by_columns(*parts: Tensor | Blocks) -> Scaled:
     """The transpose of these matrices above each other, with zeros up to the alignment."""
-    count = sum(map(len, parts))
-    if not on_triton(parts[0]):
-        return _rounded(F.pad(torch.cat(parts).T, (0, -count % ALIGNMENT)))
-    return _on_kernel("by_columns", parts, parts[0].shape[1], count + -count % ALIGNMENT)
+    if not _on_kernels(parts[0]):
+        whole = torch.cat([*map(_in_fp32, parts)])
+        return _rounded(F.pad(whole.T, (0, -len(whole) % ALIGNMENT)))
+    values, scales = kernels("float8").by_columns(parts, ALIGNMENT)
+    return Scaled(values.view(E4M3), scales)
 
 
-def _on_kernel(name: str, parts: Sequence[Tensor], rows: int, width: int) -> Scaled:
-    out, scales = parts[0].new_empty(rows, width, dtype=torch.uint8), parts[0].new_empty(rows, dtype=torch.float32)
-    getattr(kernels("float8"), name)([it if it.stride(1) == 1 else it.contiguous() for it in parts], out, scales)
-    return Scaled(out.view(E4M3), scales)
+def _on_kernels(part: Tensor | Blocks) -> bool:
+    return on_triton(part.scales if isinstance(part, Blocks) else part)
+
+
+def _in_fp32(part: Tensor | Blocks) -> Tensor:
+    return part.dequantised(torch.float32) if isinstance(part, Blocks) else part.float()
 
 
 def _rounded(x: Tensor) -> Scaled:
-    x = x.float()
-    most = (x.view(torch.int32) & 0x7FFFFFFF).amax(1).clamp(max=_INFINITE)
-    scales = ((((most + 0x1FFFFF) >> 23) - 8).clamp(min=1) << 23).view(torch.float32)
-    return Scaled((x / scales[:, None]).to(E4M3).contiguous(), scales.masked_fill(most == _INFINITE, torch.nan))
+    most = x.abs().amax(1, True).clamp(min=_LEAST)
+    values = (x * torch.full_like(most, 448).div_(most)).nan_to_num_().to(E4M3)
+    return Scaled(values.contiguous(), torch.where(most.isfinite(), most * (1 / 448), torch.nan)[:, 0])
 
 
-def product(a: Scaled, b: Scaled, out: Tensor, is_forward: bool = False) -> Tensor:
-    """`out = a @ b.T`, where `out` is contiguous. In forward a card sums with fewer bits, which is faster."""
+def product(a: Scaled, b: Scaled, out: Tensor, is_quick: bool = True, more: Sequence[Tensor] = ()) -> Tensor:
+    """`out = a @ b.T`, `+ more[0] @ more[1].T` if there is more. `out` is contiguous.
+
+    If it `is_quick`, a card keeps about 14 bits of each sum.
+    """
+    if more and _in_one_gemm(a, b, more, out):
+        return out
     if out.is_cuda:
         scales = a.scales[:, None], b.scales[None]
-        return SCALED_MM.value(a.values, b.values.T, *scales, out_dtype=out.dtype, use_fast_accum=is_forward, out=out)
-    with torch.autocast("cpu", enabled=False):
-        return out.copy_((a.values.float() @ b.values.float().T).mul_(a.scales[:, None]).mul_(b.scales))
+        SCALED_MM.value(a.values, b.values.T, *scales, out_dtype=out.dtype, use_fast_accum=is_quick, out=out)
+    else:
+        with torch.autocast("cpu", enabled=False):
+            out.copy_((a.values.float() @ b.values.float().T).mul_(a.scales[:, None]).mul_(b.scales))
+    return out.addmm_(more[0], more[1].T) if more else out
+
+
+def _in_one_gemm(a: Scaled, b: Scaled, more: Sequence[Tensor], out: Tensor) -> bool:
+    if not (out.is_cuda and on_triton(out) and kernels("hopper").WARPS_APART):
+        return False
+    operands, module = (a.as_pairs(), b.as_pairs()), kernels("float8_gemm")
+    if taken := kernels("hopper").fits(*operands, *more, out) and module.pays(out, a.values.shape[1]):
+        module.product(*operands, (a.scales, b.scales), more, out)
+    return taken

@@ -44,12 +44,14 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Approximate = 
     return glu(gate, up, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
-def glu_forward(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | None = None) -> Tensor:
-    """`activation(gate) * up`, outside autograd. `out` may be one of the inputs."""
+def glu_forward(
+    gate: Tensor, up: Tensor, activation: Activation, out: Tensor | None = None, casts: bool = False
+) -> Tensor:
+    """`activation(gate) * up`, outside autograd. `out` may be one of the inputs. With `casts`, `by_rows` follows."""
     _check_buffers(activation, gate, up, out)
     out = new_like(gate) if out is None else out
     if fusable(gate, up, out):
-        kernels("glu").forward(gate, up, out, activation)
+        kernels("glu").forward(gate, up, out, activation, cast_for=out if casts else None)
     else:
         out.detach().copy_(glu_formula(activation, gate.detach(), up.detach()))
     return out
@@ -62,17 +64,22 @@ def may_project(tokens: Tensor, width: int, backward: bool = False) -> bool:
 
 
 def projected_glu(
-    tokens: Tensor, weights: Sequence[Tensor], kept: Sequence[Tensor], activation: Activation, more: Any = ()
+    tokens: Tensor,
+    weights: Sequence[Tensor],
+    kept: Sequence[Tensor],
+    activation: Activation,
+    more: Any = (),
+    scales: Sequence[Tensor] = (),
 ) -> Tensor | None:
     """`glu_forward` of the gate's and up's projections, in their GEMM. None where it cannot read them.
 
     Outside autograd. `kept`, unless it is empty, receives the two projections. `more`, unless it is empty, is further
-    columns of `tokens` and of the two weights.
+    columns of `tokens` and of the two weights. With `scales`, those three hold pairs of e4m3.
     """
     if not kernels("hopper").fits(tokens, *weights, *kept, *more):
         return None
     out = tokens.new_empty(tokens.shape[0], weights[0].shape[0])
-    kernels("glu_gemm").project(tokens, weights, kept, out, activation, more)
+    kernels("glu_gemm").project(tokens, weights, kept, out, activation, more, scales)
     return out
 
 
@@ -85,15 +92,17 @@ def glu_input_gradient(
     results: Sequence[Tensor | None],
     activation: Activation,
     dropout: Dropout | None = None,
+    scales: Sequence[Tensor] = (),
 ) -> bool:
     """`glu_backward` of `factor * (grad @ weight + more[0] @ more[1])`, in that GEMM. False if it cannot read them.
 
     `projected` are gate and up. `results` are their gradients, which may replace them, and the product or None.
-    `dropout` is that of `more[0] @ more[1]`.
+    `dropout` is that of `more[0] @ more[1]`. With `scales`, the first two hold pairs of e4m3, and `weight` and
+    `more[1]` are transposed.
     """
     fits = kernels("hopper").fits(grad, weight, *more, *projected, *(it for it in results if it is not None))
     if fits:
-        kernels("glu_gemm").input_gradient(grad, weight, factor, more, projected, results, activation, dropout)
+        kernels("glu_gemm").input_gradient(grad, weight, factor, more, projected, results, activation, dropout, scales)
     return fits
 
 
@@ -106,16 +115,17 @@ def glu_backward(
     grad_gate: Tensor | None = None,
     grad_up: Tensor | None = None,
     product: Tensor | None = None,
+    cast_for: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`(grad_gate, grad_up)`, outside autograd. `product`, if given, receives what `glu_forward` gives.
 
-    Each output may be any one of the inputs.
+    Each output may be any one of the inputs. `by_rows` of both gradients will follow, if it starts with `cast_for`.
     """
     _check_buffers(activation, gate, grad, up, grad_gate, grad_up, product)
     grad_gate = new_like(gate) if grad_gate is None else grad_gate
     grad_up = new_like(up) if grad_up is None else grad_up
     if fusable(grad, gate, up, grad_gate, grad_up, product):
-        kernels("glu").backward(grad, gate, up, grad_gate, grad_up, product, activation)
+        kernels("glu").backward(grad, gate, up, grad_gate, grad_up, product, activation, cast_for=cast_for)
         return grad_gate, grad_up
     wide_grad, wide_gate, wide_up = (tensor.detach().to(math_dtype(gate)) for tensor in (grad, gate, up))
     activated = FUNCTIONS[activation](wide_gate)

@@ -79,10 +79,14 @@ def norm_forward(
     residual: Tensor | None,
     settings: NormSettings,
     dtype: torch.dtype,
+    casts: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Outside autograd, for plain tensors: the norm of `x + residual` in `dtype`, and that sum if there is one."""
+    """Outside autograd, for plain tensors: the norm of `x + residual` in `dtype`, and that sum if there is one.
+
+    With `casts`, `by_rows` of the result will follow.
+    """
     if on_triton(x):
-        return kernels("norm").forward(x, weight, bias, residual, settings, dtype)
+        return kernels("norm").forward(x, weight, bias, residual, settings, dtype, casts)
     total = None if residual is None else x + residual
     return norm_formula(settings, x if total is None else total, weight, bias).to(dtype), total
 
@@ -95,10 +99,11 @@ def norm_backward(
     bias: Tensor | None,
     needs: tuple[bool, bool, bool],
     settings: NormSettings,
+    casts: bool = False,
 ) -> Sequence[Tensor | None]:
     """The gradients of `norm_forward`'s sum, with `grad_total` added, and of its weight and bias."""
     if on_triton(x) and not torch.is_grad_enabled():
-        return kernels("norm").backward(grad, grad_total, x, weight, bias, needs, settings)
+        return kernels("norm").backward(grad, grad_total, x, weight, bias, needs, settings, casts=casts)
     grad_x, *own = differentiate(partial(norm_formula, settings), (x, weight, bias), needs, grad)
     return grad_x if grad_x is None or grad_total is None else grad_x + grad_total, *own
 

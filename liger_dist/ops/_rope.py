@@ -144,11 +144,20 @@ def _buffer(x: Tensor, strides: tuple[int, ...] | None) -> Tensor:
 
 
 def rotate_into(
-    heads: Sequence[Any], outs: Sequence[Any], cos: Tensor, sin: Tensor | None, settings: RopeSettings, transpose: bool
+    heads: Sequence[Any],
+    outs: Sequence[Any],
+    cos: Tensor,
+    sin: Tensor | None,
+    settings: RopeSettings,
+    transpose: bool,
+    cast: Sequence[Tensor] = (),
 ) -> Sequence[Any]:
-    """Outside autograd, for q and k or None. `transpose` rotates gradients back. Returns `outs`."""
+    """Outside autograd, for q and k or None. `transpose` rotates gradients back. Returns `outs`.
+
+    `cast` is empty, or `outs` as contiguous matrices and a third one, of which `by_rows` will follow.
+    """
     if fusable(*heads, sin, cos if sin is not None else cos.real):
-        kernels("rope").rotate(*heads, *outs, cos, sin, settings, transpose)
+        kernels("rope").rotate(*heads, *outs, cos, sin, settings, transpose, cast)
         return outs
     rotated = rope_formula(heads[0], heads[1], cos, sin, settings, transpose)
     return [None if x is None else out.copy_(x) for x, out in zip(rotated, outs, strict=True)]

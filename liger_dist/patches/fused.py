@@ -14,7 +14,7 @@ from liger_dist.engines.zero3 import children_muted
 from liger_dist.memory.cost import Part, Precision
 from liger_dist.memory.pending import expect_recompute
 from liger_dist.patches.modes import mode_obstacle
-from liger_dist.patches.patch import Fusion, Patch, is_bound_stock, is_stock, own_forward, patch_of, patches
+from liger_dist.patches.patch import Fusion, Patch, is_bound_stock, own_forward, patch_of, patches
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard, outcome_of
 
@@ -158,7 +158,7 @@ def check_own_code(modules: Iterable[nn.Module], fusion: Fusion) -> None:
     for module in modules:
         check_no_hook(module)
         ours = [patch for patch in patches(module) if patch.slot == "forward" and patch.ensure_installed()]
-        replaced = not is_stock(module, ours[0].previous, fusion) if ours else own_forward(module, fusion)
+        replaced = not ours[0].covers_stock() if ours else own_forward(module, fusion)
         if replaced or not only_moved(module):
             raise _replaced(module)
 

@@ -226,6 +226,10 @@ class Patch:
     def is_in_effect(self) -> bool:
         return not self.removed and vars(self.module).get(self._place()) in [it.entry for it in patches(self.module)]
 
+    def covers_stock(self) -> bool:
+        """Whether what it has taken the place of was chosen by nobody."""
+        return is_stock(self.module, self.previous, self.fusion)
+
     def _replaces(self, found: Any) -> bool:
         return found is None or (self.slot == "forward" and is_stock(self.module, found, self.fusion))
 

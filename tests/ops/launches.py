@@ -138,6 +138,11 @@ def hoppers_gemms(new):
         _glu.glu_input_gradient(x, x, 1.0, (), (x, x), (x, x, x), "gelu_tanh")
         _glu.glu_input_gradient(x, x, 0.5, (x, x), (x, x), (x, x, None), "gelu_tanh")
         _glu.glu_input_gradient(x, x, 1.0, (x, x), (x, x), (x, x, x), "silu", _low_rank.Dropout(8, 2**62, 2**30))
+        if hopper.fits(x):
+            scales = (floats(72),) * 3
+            kernels("float8_gemm").product(x, x, scales[:2], (x, x), x)
+            _glu.projected_glu(x, (x, x), (x, x), "silu", (x, x, x), scales)
+            _glu.glu_input_gradient(x, x, 1.0, (x, x), (x, x), (x, x, x), "silu", None, scales[:2])
     operands = new(ROWS, WIDTH), new(1000, WIDTH), new(1000), ids(ROWS), floats(ROWS), new(ROWS, 1024)
     for apart in {False, hopper.WARPS_APART} if hopper.fits(*operands[:2]) else ():
         with mock.patch.object(hopper, "WARPS_APART", apart):
@@ -227,7 +232,15 @@ def convolution(new):
 @case(BF16)
 def float8(new):
     if not torch.version.hip and torch.cuda.get_device_capability(0) >= (8, 9):
-        _float8.by_rows(*[new(ROWS, 8192)] * 3), _float8.by_columns(new(ROWS, WIDTH))
+        stored = _float8.Blocks(torch.empty(WIDTH, WIDTH, dtype=_float8.E4M3), floats(2, 2), (WIDTH // 2,) * 2)
+        for parts in ([new(ROWS, 8192)] * 3, [stored]):
+            _float8.by_rows(*parts), _float8.by_columns(parts[0])
+        x, wide, table = new(ROWS, 8192), new(ROWS, 16384), floats(1, ROWS, 128)
+        kernels("norm").forward(x, x[0], None, x, NORM, casts=True)
+        kernels("norm").backward(x, x, x, x[0], None, (True, True, False), NORM, casts=True)
+        kernels("glu").forward(wide, wide, wide, "silu", cast_for=wide)
+        kernels("glu").backward(*[wide] * 6, "silu", cast_for=wide)
+        kernels("rope").rotate(*[x.view(1, ROWS, -1, 128)] * 4, table, table, (False, 2, None), True, [x] * 3)
 
 
 @case(BF16, smallest=FP32)

@@ -10,12 +10,14 @@ import liger_dist
 from liger_dist import ops
 from liger_dist.layers.mlp import ACTIVATIONS
 from liger_dist.ops._dispatch import kernels
+from liger_dist.ops._float8 import by_rows
 from liger_dist.ops._glu import glu_forward, glu_input_gradient, may_project, projected_glu
 from liger_dist.ops._low_rank import DeviceSeed, Dropout, draw_seed, dropped
 from liger_dist_kernels import hopper
 from tests.compare import assert_close, error
 from tests.conftest import GPU
 from tests.ops.test_cross_entropy import check, problem
+from tests.ops.test_float8 import exact
 from tests.support import batch, step, tiny, with_lora
 
 on_hopper = pytest.mark.skipif(
@@ -76,6 +78,55 @@ def test_the_gemm_back_through_the_gate_equals_float64_and_keeps_within_its_matr
     for found, right in zip(results, (*torch.autograd.grad(product, (gate, up), incoming), product), strict=False):
         assert_close(found, right.detach())
     assert all(test() for test in untouched)
+
+
+@on_hopper
+@pytest.mark.parametrize("seed", range(12))
+def test_the_gemms_in_fp8_equal_float64_on_the_rounded_operands(seed):
+    count, depth, width = sizes(random.Random(seed))
+    depth, rank = 2 * depth, (0, 8, 136)[seed % 3]
+    x = torch.randn(count, depth, device="cuda") * torch.rand(count, 1, device="cuda")
+    x[count // 2] = 0
+    weights = [
+        torch.randn(width, depth, device="cuda") * torch.rand(width, 1, device="cuda") / depth**0.5 for _ in range(2)
+    ]
+    casts, more = (
+        [*map(by_rows, (x, *weights))],
+        [inside(it, rank)[0].normal_(std=0.1) for it in (count, width, width) if rank],
+    )
+    pairs, scales = [it.as_pairs() for it in casts], [it.scales for it in casts]
+    gate, up = (
+        (exact(casts[0]) @ exact(casts[it]).T).cuda() + (more[0].double() @ more[it].double().T if more else 0)
+        for it in (1, 2)
+    )
+    (alone, out, *kept, of_gate, of_up), untouched = zip(*(inside(count, width) for _ in range(6)), strict=True)
+    kernels("float8_gemm").product(*pairs[:2], scales[:2], more[:2], alone)
+    kernels("glu_gemm").project(pairs[0], pairs[1:], kept, out, "silu", more, scales)
+    assert glu_input_gradient(*pairs[:2], 1, more[:2], kept, (of_gate, of_up, None), "silu", None, scales[:2])
+    given = [it.double().requires_grad_() for it in kept]
+    product = ACTIVATIONS["silu"](given[0]) * given[1]
+    rights = gate, product.detach(), gate, up, *torch.autograd.grad(product, given, gate)
+    for found, right in zip((alone, out, *kept, of_gate, of_up), rights, strict=True):
+        assert_close(found, right)
+    assert all(test() for test in untouched)
+
+
+@on_hopper
+@pytest.mark.parametrize("level", ["keep", "lean", "mlp"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_model_in_fp8_is_the_same_with_these_gemms_and_without(lora, level, monkeypatch):
+    monkeypatch.setattr("liger_dist.layers.linear.float8.LEAST_WIDTH", 1)
+    monkeypatch.setattr("liger_dist.layers.linear.float8.LEAST_TOKENS", 1)
+    found = []
+    for taken in (True, False):
+        for name in ("glu_gemm", "float8_gemm"):
+            monkeypatch.setattr(kernels(name), "pays", lambda *_, taken=taken: taken)
+        model = tiny(hidden_size=64, intermediate_size=272, num_hidden_layers=1)
+        model = (with_lora(model, r=8) if lora else model).to("cuda", torch.bfloat16)
+        liger_dist.apply(model, fp8=True, activations=level, mlp_tile_tokens=72)
+        found.append(step(model, **batch(4, 40, device="cuda"))[1])
+    for name, right in found[1].items():
+        assert error(found[0][name], right) < 0.1, name  # some values round the other way; a wrong term gives 1
 
 
 @on_hopper

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from liger_dist._internals.engines import is_fsdp
 from liger_dist._internals.modules import children, own_tensor, unwrapped
 from liger_dist._shadow import shadowed
+from liger_dist.layers.linear.float8 import Float8
 from liger_dist.layers.linear.projection import Dense, Matrices, Projection, Transposed
 from liger_dist.layers.weights import BackwardRun, Planning, Run, Slot, WeightList
 from liger_dist.ops._low_rank import Dropout, LowRankForm, LowRankJob, dropped, multiply
@@ -130,7 +131,7 @@ class Adapted(Projection):
             base.temporary,
             base.restores_type,
         )
-        self._adapted = {it.output for it in self.terms}
+        self._adapted, self.casts_from = {it.output for it in self.terms}, base.casts_from
 
     def _term(self, adapter: Adapter, output: int, planning: Planning) -> _Term:
         probability, (a, b, _), apart = adapter.check_bypass(), adapter.modules(), adapter.is_gathered_apart()
@@ -170,7 +171,9 @@ class Adapted(Projection):
 
     def forward(self, run: Run, rows: Tensor, lora: Tensor | None, outs: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         """A GEMM can add a bias for nothing, or what the adapters have written, but not both."""
-        if comes_last := self.base.has_bias or not self.base.can_add:
+        if rows.shape[0] >= self.casts_from:
+            return cast(Float8, self.base).forward(run, rows, lora, outs, low_rank=self._all_b(run, rows))
+        if comes_last := self.base.has_bias:
             outs = self.base.forward(run, rows, None, outs)
         outs = outs or [*map(rows.new_empty, repeat(rows.shape[0]), self.outputs)]
         jobs = self._with_b(run, outs, cast(Tensor, lora))
@@ -197,12 +200,16 @@ class Adapted(Projection):
             self.base.backward(run, grads, rows, None, None)
         elif run.trains(self.slots):
             run.kept[self] = grads[0], of_lora
-        if out is not None and self.base.can_add:
+        if out is None:
+            return
+        if out.shape[0] < self.casts_from:
             multiply("sum", self._with_a(run, out, of_lora), first)
             self.base.input_grad(run, grads, out, add=True)
-        elif out is not None:
+        elif self.is_random:  # a GEMM in FP8 takes no dropout
             self.base.input_grad(run, grads, out)
             multiply("sum", self._with_a(run, out, of_lora), first, adds=True)
+        else:
+            cast(Float8, self.base).input_grad(run, grads, out, low_rank=(of_lora, self._all_a(run, out, True)))
 
     def _of_lora(self, run: Run, grads: Sequence[Tensor]) -> Tensor:
         of_lora = grads[0].new_empty(grads[0].shape[0], self.rank)
@@ -219,25 +226,38 @@ class Adapted(Projection):
         for of_weight, of_gradient in zip(given, jobs, strict=True):
             run.sink.add(of_weight.matrix, of_gradient.matrix)
 
-    def matrices(self, run: Run) -> Matrices | None:
-        if self.rank % 8 or (found := self.base.matrices(run)) is None:
-            return None
-        whole = found.weights[0].new_zeros(len(self.outputs), max(self.outputs), self.rank).unbind()
+    def _all_a(self, run: Run, like: Tensor, transposed: bool) -> Tensor:
+        """The adapters' first matrices above each other, as a GEMM takes them."""
+        whole = like.new_empty(self.inputs, self.rank).T if transposed else like.new_empty(self.rank, self.inputs)
+        for it in self.terms:
+            torch.div(run.weights[it.a], it.kept_share, out=whole.narrow(0, it.with_a.offset, it.with_a.rank))
+        return whole.T if transposed else whole
+
+    def _all_b(self, run: Run, like: Tensor) -> Sequence[Tensor]:
+        """For each output, its adapters' second matrices side by side, with zeros for those of the other outputs."""
+        whole = like.new_zeros(sum(self.outputs), self.rank).split_with_sizes(self.outputs)
         for it in self.terms:
             torch.mul(
                 run.weights[it.b], it.adapter.scale, out=whole[it.output].narrow(1, it.with_b.offset, it.with_b.rank)
             )
-        return Matrices(found.weights, whole)
+        return whole
+
+    def matrices(self, run: Run, rows: Tensor) -> Matrices | None:
+        if self.rank % 8 or (found := self.base.matrices(run, rows)) is None:
+            return None
+        return Matrices(found.rows, found.weights, self._all_b(run, rows), found.scales)
 
     def matrices_back(self, run: BackwardRun, grad: Tensor, first: int) -> Transposed | None:
-        if self.rank % 8 or len(self.terms) > 1 or (of_base := self.base.matrices_back(run, grad, first)) is None:
+        if self.rank % 8 or len(self.terms) > 1 or (self.is_random and grad.shape[0] >= self.casts_from):
+            return None
+        if (of_base := self.base.matrices_back(run, grad, first)) is None:
             return None
         of_lora, it = self._of_lora(run, (grad,)), self.terms[0]
         if run.trains(self.slots):
             run.kept[self] = grad, of_lora
-        a = torch.div(run.weights[it.a], it.kept_share, out=grad.new_empty(self.rank, self.inputs))
+        more = of_lora, self._all_a(run, grad, bool(of_base.scales))
         dropout = Dropout(first, run.seed ^ it.salt, it.with_a.threshold) if it.with_a.threshold else None
-        return Transposed(of_base.weight, 1, (of_lora, a), dropout)
+        return Transposed(of_base.grad, of_base.weight, 1, more, dropout, of_base.scales)
 
     def formula(self, run: Run, x: Tensor) -> list[Tensor]:
         results = self.base.formula(run, x)

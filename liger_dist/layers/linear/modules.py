@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from liger_dist._internals.float8 import decompress_unless, is_compressed, is_quantised_forward, scale_blocks
 from liger_dist._internals.modes import selective_checkpoint
 from liger_dist._internals.modules import children, own_tensor, unwrapped
 from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist._internals.peft import FOUR_BIT, LORA, kind_name
 from liger_dist.config import Config
 from liger_dist.layers.body import NodePatch
+from liger_dist.layers.linear.eight_bit import EightBit
 from liger_dist.layers.linear.float8 import in_float8
 from liger_dist.layers.linear.four_bit import FourBit
 from liger_dist.layers.linear.lora import Adapted, Adapter, adapters_of
@@ -23,9 +26,11 @@ from liger_dist.memory.cost import Precision
 from liger_dist.memory.pending import expect_recompute
 from liger_dist.memory.policy import CheckpointPolicy, current_policy
 from liger_dist.ops._dispatch import KERNEL_DTYPES
+from liger_dist.ops._float8 import E4M3, Blocks
 from liger_dist.ops._linear import linear_is_plain
 from liger_dist.patches.fused import check_bypass
 from liger_dist.patches.modes import mode_obstacle
+from liger_dist.patches.patch import Fusion, patch_of
 from liger_dist.probe.code import features
 from liger_dist.report import Declined, explain, note
 from liger_dist.state.guard import outcome_of
@@ -45,18 +50,19 @@ def projection_of(modules: Sequence[nn.Module], planning: Planning, is_called: b
         adapters.append(adapters_of(module) if kind_name(module) in LORA else [])
         if kind_name(module) in LORA:
             check_bypass(module := children(module)["base_layer"])
-        if type(module) is not nn.Linear and kind_name(module) != FOUR_BIT:
+        if type(module) is not nn.Linear and kind_name(module) != FOUR_BIT and not _is_eight_bit(module):
             raise Declined(f"a projection is a {kind_name(module)}, with code of its own")
         linears.append(module)
-    base = (Dense if all(type(it) is nn.Linear for it in linears) else FourBit)(linears, planning)
+    kind = Dense if all(type(it) is nn.Linear for it in linears) else FourBit
+    base = (EightBit if any(map(_is_eight_bit, linears)) else kind)(linears, planning)
     base = in_float8(base, planning) if planning.config.fp8 else base
     return Adapted(base, adapters, planning) if any(adapters) else base
 
 
-class FusedLora(NodePatch):
-    """The forward of one of PEFT's LoRA layers, for the code that calls it where no plan has taken its place."""
+class FusedProjection(NodePatch):
+    """The forward of a Linear or its stand-in, for the code that calls it where no plan has taken its place."""
 
-    label = "LoRA"
+    unfused: str  # the note on a call that cannot be fused
 
     def body(self, planning: Planning) -> Body:
         return Body(projection_of([self.module], planning, is_called=True))
@@ -74,11 +80,63 @@ class FusedLora(NodePatch):
             node, weights = self.planned(x := args[0])
         except Declined as reason:
             if torch.is_grad_enabled():
-                sentence = explain("Some LoRA layers run PEFT's own code", reason, reason.remedy)
+                sentence = explain(self.unfused, reason, reason.remedy)
                 note(self.fusion.report, sentence, topic=self.name)
             return self.stock(*args, **kwargs)
         out = node.apply(weights, current_policy() or CheckpointPolicy("keep", 0), None, x)
         return out.to(x.dtype) if node.sublayers[0].body.out_proj.restores_type else out
+
+
+class FusedLora(FusedProjection):
+    label, unfused = "LoRA", "Some LoRA layers run PEFT's own code"
+
+
+class FusedEightBit(FusedProjection):
+    """Of a Linear whose weight is stored in FP8. Its own code would need a hub kernel, or all weights in 16 bits."""
+
+    label, unfused = "FP8 weights", "Some weights in FP8 are cast up for each call"
+
+    def covers_stock(self) -> bool:
+        return self._replaces(self.previous)
+
+    def _replaces(self, found: Any) -> bool:
+        return super()._replaces(found) or is_quantised_forward(found)
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        linear: Any = self.module
+        if self.removed or (found := scale_blocks(linear)) is None:
+            return super().stock(*args, **kwargs)
+        (x,) = *args, *kwargs.values()
+        return F.linear(
+            x, Blocks.of(linear.weight, getattr(linear, found[0]), found[1]).dequantised(x.dtype), linear.bias
+        )
+
+
+def _is_eight_bit(module: nn.Module) -> bool:
+    return patch_of(module, FusedEightBit) is not None and scale_blocks(module) is not None
+
+
+def cover_eight_bits(model: nn.Module, fusion: Fusion) -> None:
+    """Take the Linears of a checkpoint in FP8, if `"fp8"` allows that their inputs are rounded in our way."""
+    modules = dict(model.named_modules())
+    stored = {name: it for name, it in modules.items() if getattr(own_tensor(it, "weight"), "dtype", None) == E4M3}
+    known = {it: name for name, it in stored.items() if scale_blocks(it)}
+    if fusion.config.fp8 and all(it in known for it in filter(is_compressed, modules.values())):
+        for linear, name in known.items():
+            FusedEightBit(linear).install(fusion, name)
+    elif stored:
+        why = (
+            ("some are of a form that we don't know", "")
+            if fusion.config.fp8
+            else ("ours round otherwise", 'set "fp8": true')
+        )
+        note(fusion.report, explain("The weights in FP8 are left to their library's GEMMs", *why), aloud=False)
+    for module in modules.values():
+        decompress_unless(module, _takes_all_compressed)
+
+
+def _takes_all_compressed(model: nn.Module) -> bool:
+    return all(map(_is_eight_bit, filter(is_compressed, model.modules())))
 
 
 class LinearCost(NamedTuple):

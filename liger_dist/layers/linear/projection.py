@@ -1,5 +1,6 @@
 """A projection: a linear map outside autograd. Attention and the MLP multiply through nothing else."""
 
+import sys
 from collections.abc import Container, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from liger_dist._internals.modules import own_tensor
 from liger_dist.layers.weights import BackwardRun, Block, Planning, Run, Slot
+from liger_dist.ops._float8 import Blocks
 from liger_dist.ops._head import add_product
 from liger_dist.ops._linear import weight_comes_first
 from liger_dist.ops._low_rank import Dropout
@@ -18,17 +20,23 @@ from liger_dist.ops._low_rank import Dropout
 class Matrices(NamedTuple):
     """Each output is `rows @ weight.T`, and with `low_rank`, `+ lora @ that.T`."""
 
+    rows: Tensor
     weights: Sequence[Tensor]
     low_rank: Sequence[Tensor] = ()
+    scales: Sequence[Tensor] = ()  # of the rows and of each weight, if those hold pairs of e4m3
 
 
 class Transposed(NamedTuple):
     """The rows' gradient is `factor * grad @ weight`, and with `low_rank`, `+` the product of those two."""
 
+    grad: Tensor
     weight: Tensor
     factor: float
     low_rank: Sequence[Tensor] = ()
     dropout: Dropout | None = None  # of that product
+    scales: Sequence[
+        Tensor
+    ] = ()  # of the first two, if they hold pairs of e4m3. Both right operands are then transposed.
 
 
 class Projection(Block):
@@ -45,6 +53,7 @@ class Projection(Block):
     kept = 0  # bytes a token of `lora`
     temporary = 0  # bytes that it allocates for the length of one GEMM
     restores_type = False  # whether its module returns the type of its input, even under autocast
+    casts_from = sys.maxsize  # the rows from which on it casts its operands to FP8, as their kernels may do for it
 
     def prepare(self, run: Run, rows: Tensor, first: int = 0) -> Tensor | None:
         """Whatever is small, and needed again in backward."""
@@ -53,6 +62,10 @@ class Projection(Block):
     def forward(self, run: Run, rows: Tensor, lora: Tensor | None, outs: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         """Into `outs`, if they are given."""
         raise NotImplementedError
+
+    def for_backward(self, run: Run, rows: Tensor) -> Tensor:
+        """What to keep of the rows, and give to `backward` in their place."""
+        return rows
 
     def backward(
         self,
@@ -66,7 +79,7 @@ class Projection(Block):
         """With `rows`, add to the weights' gradients. With `out`, which may be `rows`, write the rows' there."""
         raise NotImplementedError
 
-    def matrices(self, run: Run) -> Matrices | None:
+    def matrices(self, run: Run, rows: Tensor) -> Matrices | None:
         """For a GEMM with an epilogue, if the map is nothing more."""
         return None
 
@@ -83,7 +96,7 @@ class Dense(Projection):
     """Weights of shape (outputs, inputs), each with a bias or None. Under autocast they are cast for each GEMM."""
 
     factor: float = 1  # of the result, which the GEMMs apply. Only without biases.
-    can_add = True  # whether its GEMMs can add to what is in their results
+    is_float8 = False  # whether its weights are stored so
 
     def __init__(self, linears: Sequence[nn.Linear], planning: Planning) -> None:
         self.inputs, self.outputs = int(linears[0].in_features), [int(it.out_features) for it in linears]
@@ -107,6 +120,10 @@ class Dense(Projection):
     def matrix(self, run: Run, index: int) -> Tensor:
         weight = run.weights[self.weights[index]]
         return weight if weight.dtype == self.dtype else weight.to(self.dtype)
+
+    def stored(self, run: Run, index: int) -> Tensor | Blocks:
+        """The same in a form from which it can be cast to FP8."""
+        return self.matrix(run, index)
 
     def forward(
         self, run: Run, rows: Tensor, lora: Tensor | None, outs: Sequence[Tensor] = (), adds_to: Container[int] = ()
@@ -152,11 +169,11 @@ class Dense(Projection):
         for index, grad in enumerate(grads):
             add_product(out, grad, self.matrix(run, index), index == 0 and not add, self.factor)
 
-    def matrices(self, run: Run) -> Matrices | None:
-        return None if self.has_bias else Matrices([self.matrix(run, index) for index in range(len(self.weights))])
+    def matrices(self, run: Run, rows: Tensor) -> Matrices | None:
+        return None if self.has_bias else Matrices(rows, [self.matrix(run, it) for it in range(len(self.weights))])
 
     def matrices_back(self, run: BackwardRun, grad: Tensor, first: int) -> Transposed | None:
-        return Transposed(self.matrix(run, 0), self.factor)
+        return Transposed(grad, self.matrix(run, 0), self.factor)
 
     def formula(self, run: Run, x: Tensor) -> list[Tensor]:
         biases = [None if (bias := run.weights[slot]) is None else bias.to(self.dtype) for slot in self.biases]
