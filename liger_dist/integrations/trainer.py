@@ -65,7 +65,8 @@ def _entry_first(original: Callable[..., Any]) -> Callable[..., Any]:
             if entry is not None:
                 apply(trainer.model, entry)
                 vars(trainer.model)[ENTRY_APPLIED] = True
-        return original(trainer, *args, **kwargs)
+        with compact.without_upcast(trainer):
+            return original(trainer, *args, **kwargs)
 
     return train
 
