@@ -108,13 +108,22 @@ class Norm(Block):
         self.weight, self.bias, self.settings = weight, bias, settings
         self.slots = (bias, weight) if bias_first else (weight, bias)
 
-    def forward(self, run: Run, x: Tensor, dtype: torch.dtype, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual` in `dtype`, and that sum."""
-        out, total = norm_forward(x, run.weights[self.weight], run.weights[self.bias], residual, self.settings, dtype)
+    def forward(
+        self, run: Run, x: Tensor, dtype: torch.dtype, residual: Tensor | None = None, casts: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual` in `dtype`, and that sum. With `casts` the first goes to a GEMM in FP8."""
+        weight, bias = run.weights[self.weight], run.weights[self.bias]
+        out, total = norm_forward(x, weight, bias, residual, self.settings, dtype, casts)
         return out, x if total is None else total
 
     def backward(
-        self, run: BackwardRun, grad: Tensor, x: Tensor, needs_input_grad: bool, residual_grad: Tensor | None = None
+        self,
+        run: BackwardRun,
+        grad: Tensor,
+        x: Tensor,
+        needs_input_grad: bool,
+        residual_grad: Tensor | None = None,
+        casts: bool = False,
     ) -> Any:
         """The gradient of `x`, with `residual_grad` added, if that is needed."""
         needs = needs_input_grad, run.trained[self.weight], run.trained[self.bias]
@@ -125,7 +134,7 @@ class Norm(Block):
             run.weights[self.bias],
             residual_grad if needs[0] else None,
         )
-        of_x, of_weight, of_bias = norm_backward(grad, residual_grad, x, weight, bias, needs, self.settings)
+        of_x, of_weight, of_bias = norm_backward(grad, residual_grad, x, weight, bias, needs, self.settings, casts)
         run.sink.add(weight, of_weight)
         run.sink.add(bias, of_bias)
         return of_x
