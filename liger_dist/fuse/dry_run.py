@@ -9,7 +9,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,13 +17,15 @@ from torch import Tensor, nn
 
 from liger_dist._home import home
 from liger_dist._internals.modules import is_wrapper_name, unwrapped
+from liger_dist._internals.transformers import supports_sdpa
 from liger_dist._types import Kwargs
 from liger_dist.engines.live import weights_of
 from liger_dist.fuse.callers import Anyone, Classifier
 from liger_dist.fuse.sample_batch import LABELS, REAL, media_in, sample_batch
 from liger_dist.head.causal_loss import counted
 from liger_dist.head.lazy_logits import LazyLogits, LogitsRecipe, Source
-from liger_dist.layers.call import ArgumentKind, kinds_of
+from liger_dist.layers.attention.form import calls_attention
+from liger_dist.layers.call import ArgumentKind, CallForm, MaskKind, kinds_of
 from liger_dist.layers.trial import TrialCache, Untouchable, is_shared
 from liger_dist.probe.clone import Stub, overlapping, weightless_clone
 from liger_dist.probe.code import features
@@ -61,6 +63,19 @@ def passes_masks_on(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs
     return list(zip(dry_run.layers, dry_run.calls, strict=True))
 
 
+def packed_forms(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs) -> list[tuple[str, CallForm]]:
+    """The paths of the `layers` that get masks in such a call on packed rows, and the form of each one's call.
+
+    Raises `Declined` if the model does more with its masks, or if they do not have the documents.
+    """
+    dry_run = _PackedDryRun(guard, None, layers)
+    dry_run.run(arguments)
+    # A model with nothing but recurrent layers gets the documents from the call's own positions.
+    if any(mask.is_causal for mask in dry_run.asked) and any(map(calls_attention, guard.modules()[0].modules())):
+        raise Declined("the model gives its masks no positions")
+    return list(zip(dry_run.layers, map(dry_run.form, dry_run.calls), strict=True))
+
+
 def passes_states_on(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs, count: int) -> None:
     """Raises `Declined` unless such a call gives each layer's result to the next, and does nothing else with it.
 
@@ -72,14 +87,20 @@ def passes_states_on(guard: Guard, layers: Sequence[nn.Module], arguments: Kwarg
 
 
 def attends_causally(
-    guard: Guard, layers: Sequence[nn.Module], probed: Sequence[nn.Module], caches: SampleCall, arguments: Kwargs
+    guard: Guard,
+    layers: Sequence[nn.Module],
+    probed: Sequence[nn.Module],
+    caches: SampleCall,
+    arguments: Kwargs,
+    kept: Literal["real", "blind"] | None = None,
 ) -> None:
     """Raises `Declined` if, in such a call with stock's masks, a `probed` layer reads the padding at the end of a row.
 
-    `caches` has the types of the key-value caches that the layers get, which a dry run goes without.
+    `caches` has the types of the key-value caches that the layers get, which a dry run goes without. With `kept` the
+    layer must not read other padding either: only the real tokens, or also the last pad on the left.
     """
     dry_run = _CausalDryRun(guard, None, layers)
-    dry_run.probed, dry_run.caches = probed, caches
+    dry_run.probed, dry_run.caches, dry_run.kept = probed, caches, kept
     dry_run.run(arguments)
 
 
@@ -270,6 +291,7 @@ class _CausalDryRun(_DryRun):
 
     probed: Sequence[nn.Module]
     caches: dict[int | str, Any]
+    kept: str | None
 
     def defer(self, mask: masks.Mask) -> object:
         self._made.append(mask.dense)
@@ -282,11 +304,36 @@ class _CausalDryRun(_DryRun):
             [given[index] for index in range(1, len(args))],
             {key: it for key, it in given.items() if type(key) is str},
         )
+        kept = self.kept and (REAL if self.kept == "real" else REAL | self._needed)
         if layer in self.probed and (
-            reason := outcome_of(isolated, check_causal, layer, self._weights, x, REAL, *others)
+            reason := outcome_of(isolated, check_causal, layer, self._weights, x, REAL, *others, kept)
         ):
             raise reason.within(f"of a {type(layer).__name__}")
         return super()._layer(layer, *args, **kwargs)
+
+
+class _PackedDryRun(_DryRun):
+    """With no padding, the sample's positions make several documents of each row."""
+
+    def _batch(self, arguments: Kwargs) -> dict[str, Any]:
+        self.asked: list[masks.Mask] = []
+        return super()._batch(arguments) | {"attention_mask": None}
+
+    def defer(self, mask: masks.Mask) -> object:
+        made = super().defer(mask)
+        self.asked += [mask] * isinstance(made, masks.Whole)
+        return made
+
+    def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._width = (args[0] if args else kwargs["hidden_states"]).shape[-1]
+        return super()._layer(layer, *args, **kwargs)
+
+    def form(self, call: SampleCall) -> CallForm:
+        has_choice = supports_sdpa(self._model)
+        of_masks = [MaskKind(mask.backend, has_choice, has_blind_tokens=False) for mask in self.asked]
+        kinds = tuple(of_masks[it.number] if type(it) is SampleMask else it for it in call.values())
+        keywords = tuple(name for name in call if isinstance(name, str))
+        return CallForm(keywords, kinds, torch.float32, torch.device("cpu"), self._width, None)
 
 
 class _ChainDryRun(_DryRun):

@@ -143,8 +143,13 @@ def hidden_states_in(result: Any) -> Tensor:
     return result[0] if type(result) is tuple else result
 
 
-def check_causal(layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, args: Args, kwargs: Kwargs) -> None:
-    """Raises `Declined` unless nothing in this call depends on what follows the last `real` position of a row."""
+def check_causal(
+    layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, args: Args, kwargs: Kwargs, kept: Tensor | None
+) -> None:
+    """Raises `Declined` unless nothing in this call depends on what follows the last `real` position of a row.
+
+    The `kept` positions, if they are given, must depend on no others at all.
+    """
 
     def forward(x: Tensor) -> list[Tensor]:
         with (
@@ -157,7 +162,10 @@ def check_causal(layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, ar
     copy, to_the_last, few = tokenwise_clone(weights, layer), real.flip(1).cumsum(1).flip(1) > 0, torch.zeros_like(real)
     few[0, :2], (first, second) = True, (sample(x.shape, seed).detach() for seed in range(2))
     with probing(guard := Guard(layer.modules(), calls=False)):
-        for counts, rest in ((to_the_last, second), (few, second**5)):
+        # A short sample could miss a leak from far to the left. transformers tests its own layers on padded batches.
+        if kept is not None and guard.foreign:
+            raise Declined(MIXES)
+        for counts, rest in ((to_the_last, second), (few, second**5)) if kept is None else [(kept, second**5)]:
             inputs = first, first.where(counts[..., None], rest)
             runs = [results_at(Followed(copy, guard.foreign), forward, each, counts) for each in inputs]
             if not all(map(torch.equal, *runs)):

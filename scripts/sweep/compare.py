@@ -20,6 +20,7 @@ from liger_dist.config import PARTS
 from liger_dist.layers import experts
 from liger_dist.layers.attention import documents, qkv
 from liger_dist.layers.mixers import patch as mixers
+from liger_dist.layers.mixers.rows import DocumentRows
 from liger_dist.layers.mlp import Mlp
 from liger_dist.layers.norm import Norm
 from liger_dist.report import fused_layers
@@ -37,7 +38,7 @@ _OPS = dict.fromkeys(("rms_norm", "layer_norm", "group_norm", "dyt"), "norm")
 _OPS |= {"swiglu": "mlp", "geglu": "mlp", "rope": "rope"}
 _BLOCKS: tuple[Any, ...] = ((Norm, "forward", "norm"), (Mlp, "start", "mlp"), (qkv, "rotate_into", "rope"))
 _BLOCKS += ((TokenLayout, "unpadded", "unpad"), (documents, "attend", "attention"), (experts, "begin", "experts"))
-_BLOCKS += ((mixers, "on_documents", "documents"),)
+_BLOCKS += ((mixers, "on_documents", "documents"), (DocumentRows, "joined", "documents"))
 
 
 @dataclass

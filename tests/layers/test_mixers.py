@@ -157,14 +157,14 @@ def test_padding_inside_a_row_stays():
 @pytest.mark.parametrize(
     ("kind", "bias"), [("lfm2", "conv_bias"), ("nemotron_h", "use_bias"), ("jamba", "mamba_proj_bias")]
 )
-def test_padding_on_the_left_stays_where_a_bias_lets_it_leave_a_trace(kind, bias):
+def test_a_mixer_gets_its_padding_on_the_left_where_a_bias_lets_that_leave_a_trace(kind, bias):
     step(pair(kind)[1], padded([11, 3], side="left"))  # whose verdict must not be taken for this model's
     stock, fused = (build_anew(kind, **{bias: True}) for _ in range(2))
     report = liger_dist.apply(fused)
     for side in ("left", "right"):
         inputs = padded([11, 3, 6], side=side)
         assert_same_step(step(fused, inputs), step(stock, inputs))
-        assert bool(noted(report, "Padding is not dropped")) == (side == "left")
+        assert bool(noted(report, "padding leaves a trace")) == (side == "left")
 
 
 def test_a_function_that_somebody_has_replaced_runs_on_each_document_as_a_row(monkeypatch):
