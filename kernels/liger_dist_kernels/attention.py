@@ -184,7 +184,7 @@ def _backward_queries(
     )
 
 
-@triton.jit(do_not_specialize=["count", "seed"])
+@triton.jit(do_not_specialize=["key_count", "count", "seed"])
 def _backward_keys(
     q: tl.tensor,
     k: tl.tensor,
@@ -194,6 +194,7 @@ def _backward_keys(
     along: tl.tensor,
     of_k: tl.tensor,
     of_v: tl.tensor,
+    key_count: tl.tensor,
     ranges: tl.tensor,
     count: tl.tensor,
     scale: tl.tensor,
@@ -210,7 +211,7 @@ def _backward_keys(
     PART: tl.constexpr,
 ) -> None:
     """Here the keys are the rows of each tile. `of_k` and `of_v` have a head for each of q's, and one may be None."""
-    key, live, starts, ends, start, end = _own_tokens(ranges + 2 * count.to(tl.int64), count, BLOCK)
+    key, live, starts, ends, start, end = _own_tokens(ranges + 2 * count.to(tl.int64), key_count, BLOCK)
     head, feature, stride = tl.program_id(1), tl.program_id(2) * PART + tl.arange(0, PART), HEADS * SIZE
     shared = head // (HEADS // SHARED) * SIZE
     keys, values = (k + shared, SHARED * SIZE, key, live), (v + shared, SHARED * SIZE, key, live)
@@ -247,14 +248,14 @@ def _tiles(q: Tensor) -> tuple[_Tiles, ...]:
     return (wide if is_wide else _Tiles(64, 32, 32, 64, 4, stages),) * 3
 
 
-def _run(kernel: Any, tiles: _Tiles, settings: Settings, q: Tensor, k: Tensor, *tensors: Tensor | None) -> None:
+def _run(kernel: Any, tiles: _Tiles, settings: Settings, q: Tensor, k: Tensor, *others: Tensor | int | None) -> None:
     (ranges, scale, softcap, threshold, seed), (count, heads, size) = settings, q.shape
     whole = max(next_power_of_2(size), 16)
     tiles = tiles._replace(PIECE=min(tiles.PIECE, whole), PART=min(tiles.PART, whole))
     launch(
         kernel,
-        (cdiv(count, tiles.BLOCK), heads, cdiv(size, tiles.PART)),
-        *(q, k, *tensors, ranges, count, float(scale), None if softcap is None else float(softcap), *parts(seed)),
+        (cdiv(len(k) if kernel is _backward_keys else count, tiles.BLOCK), heads, cdiv(size, tiles.PART)),
+        *(q, k, *others, ranges, count, float(scale), None if softcap is None else float(softcap), *parts(seed)),
         **{"HEADS": heads, "SHARED": k.shape[1], "SIZE": size, "THRESHOLD": threshold, **tiles._asdict()},
     )
 
@@ -270,11 +271,12 @@ def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
     inputs, along = [*map(Tensor.contiguous, (q, k, v, grad, lse))], lse.new_empty(lse.shape)
-    (_, for_queries, for_keys), (of_q, of_k, of_v) = _tiles(q), (q.new_empty(q.shape) for _ in range(3))
+    _, for_queries, for_keys = _tiles(q)
+    of_q, of_k, of_v = (q.new_empty(len(it), *q.shape[1:]) for it in (q, k, v))
     _run(_backward_queries, for_queries, settings, *inputs, out.contiguous(), along, of_q)
     # The registers have room for two sums only with small heads.
     for results in ((of_k, of_v),) if q.shape[2] <= 128 else ((of_k, None), (None, of_v)):
-        _run(_backward_keys, for_keys, settings, *inputs, along, *results)
-    if k.shape != q.shape:
+        _run(_backward_keys, for_keys, settings, *inputs, along, *results, len(k))
+    if k.shape[1] != q.shape[1]:
         of_k, of_v = (it.unflatten(1, (k.shape[1], -1)).sum(2) for it in (of_k, of_v))
     return of_q, of_k, of_v

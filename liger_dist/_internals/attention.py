@@ -8,6 +8,9 @@ from torch import Tensor
 
 from liger_dist._internals import Private
 
+# Where the documents start among the queries and among the keys, and the most of each that one has.
+Bounds = tuple[Tensor, Tensor, int, int]
+
 _SLOW = "attention within documents runs in plain PyTorch"
 _FORWARD = Private("torch:ops.aten._flash_attention_forward.default", _SLOW)
 _BACKWARD = Private("torch:ops.aten._flash_attention_backward.default", _SLOW)
@@ -44,16 +47,16 @@ def _readable(*tensors: Tensor) -> list[Tensor]:
 
 
 def flash_forward(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, scale: float, causal: bool, reach: int | None
+    q: Tensor, k: Tensor, v: Tensor, bounds: Bounds, scale: float, causal: bool, reach: int | None
 ) -> tuple[Tensor, Tensor]:
-    """`reach` is how many other tokens a window holds on each side."""
-    settings = starts, starts, longest, longest, 0.0, causal, False
+    """`reach` is how many other tokens a window holds on each side. A document's last query stands at its last key."""
+    settings = *bounds, 0.0, causal, False
     return _FORWARD.value(*_readable(q, k, v), *settings, **_options(scale, causal, reach))[:2]
 
 
 def flash_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, longest: int, *pattern: Any
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bounds: Bounds, *pattern: Any
 ) -> tuple[Tensor, ...]:
     unused = q.new_empty(2, dtype=torch.uint64)  # the state of a dropout that is off
-    settings = starts, starts, longest, longest, 0.0, pattern[1], unused, unused
+    settings = *bounds, 0.0, pattern[1], unused, unused
     return _BACKWARD.value(*_readable(grad, q, k, v, out), lse.contiguous(), *settings, **_options(*pattern))

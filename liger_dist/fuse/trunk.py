@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple, cast
 
@@ -34,31 +34,35 @@ from liger_dist.fuse.dry_run import (
     passes_states_on,
 )
 from liger_dist.fuse.layer import LayerPatch, Layers
+from liger_dist.fuse.prefixes import Embedding, check_no_dropout
 from liger_dist.fuse.sample_batch import form_of, media_in
 from liger_dist.fuse.second_run import CACHE, ROUTER_LOGITS, SecondRun, is_sharded
 from liger_dist.graphs.call import GraphedCall
 from liger_dist.graphs.stack import Graphs
 from liger_dist.head.call import thread
-from liger_dist.layers.attention.documents import check_stock_attention
+from liger_dist.layers.attention.documents import FLASH_BOUNDS, check_stock_attention
 from liger_dist.layers.attention.form import calls_attention
 from liger_dist.layers.call import ArgumentKind, CallForm, LayerCall, MaskKind
 from liger_dist.layers.rows import NeedsRows
 from liger_dist.layers.trial import is_shared
 from liger_dist.patches.fused import check_no_hook, check_own_code
 from liger_dist.patches.modes import mode_obstacle
-from liger_dist.patches.patch import Fusion, Patch, patch_of, patches
+from liger_dist.patches.patch import Fusion, Patch, own_forward, patch_of, patches
 from liger_dist.patches.strict import Failure
-from liger_dist.report import Declined, explain, note
+from liger_dist.report import Declined, explain, looked_at, note
 from liger_dist.state.guard import Guard, outcome_of
 from liger_dist.state.saved import KEEPS_STATE, RandomState
 from liger_dist.tokens import masks
 from liger_dist.tokens.cache import is_cache
 from liger_dist.tokens.layout import TokenLayout
+from liger_dist.tokens.prefixes import TokenKeys
 from liger_dist.tokens.recurrent import deferring_forward
 from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed
 
 LOST = {"attention": "Attention takes a dense mask", "unpad": "Padding is not dropped"}
 DOCUMENTS_MIX = "The documents of a packed row are not kept apart in the recurrent layers"
+SHARED = "Rows or documents that begin alike run that beginning once."
+NOT_SHARED = "Rows or documents begin alike, and each runs that beginning by itself"
 _PUT_BACK = "The padding is put back for one part of a layer"
 _CHANGED = "The padding has been dropped, and a layer that has changed in the meantime needs it"
 
@@ -181,7 +185,9 @@ class Trunk(Layers):
         plain = mask.padding is None and not mask.cuts_rows and (mask.is_causal or not self._exact)
         is_chosen = mask.backend == "eager" and mask.has_choice and plain  # by the user
         is_none = mask.padding is None and mask.is_causal and mask.backend != "eager"  # as `dense`
-        if is_chosen or (is_none and not self._may_join(mask.shape) and not self.avoids_sdpa(mask)):
+        embedding = None if is_chosen or (is_none and mask.shape[0] == 1) else self._embedding
+        shares = is_none and embedding is not None and embedding.rows_share
+        if is_chosen or (is_none and not self._may_join(mask.shape) and not self.avoids_sdpa(mask) and not shares):
             layout.obstacle = Declined("its masks differ in their padding")
             if self.graphed is not None:
                 self.graphed.has_plain_masks = True
@@ -194,6 +200,8 @@ class Trunk(Layers):
             return layout.add(mask)
         except Declined as reason:
             layout.obstacle = reason.within()
+            if shares:
+                self.shared(0, reason)
             if mask.dense is not None:  # else stock builds none either, as for a mask of all ones
                 self.decline(may_have_padding(mask.padding, self._exact), reason)
             elif mask.backend == masks.RECURRENT and mask.padding is None and not is_none:
@@ -238,6 +246,56 @@ class Trunk(Layers):
         graphed = cast(GraphedCall, self.graphed)
         graphed.obstacle, graphed.has_plain_masks = outcome, graphed.has_plain_masks and outcome is not None
         graphed.make_room(self._layout.masks if outcome is None else ())
+
+    @cached_property
+    def _embedding(self) -> Embedding | None:
+        """It is first read at the first mask, so that its keys reach the host within the layout's wait."""
+        config, shape, trunk = self._config, self._masks[0].shape, cast(object, self)
+        is_on = config.share_prefixes and config.unpad and config.attention and self._call is not None
+        if not is_on or not all(shape) or self._prefers_graphs(shape[0] * shape[1]) or mode_obstacle():
+            return None
+        while isinstance(trunk, Trunk) and trunk.fusion is self.fusion:
+            if (found := Embedding.of(trunk._patch, trunk._arguments, shape)) is not None:
+                return found
+            trunk = trunk._outer
+        return None
+
+    def _prefers_graphs(self, tokens: int) -> bool:
+        """Fewer tokens gain nothing where the host is the limit. A call or two may pass before a graph can be had."""
+        return self._replays(tokens) and cast(GraphedCall, self.graphed).graphs.declines < 3
+
+    def keys(self, tokens: int) -> TokenKeys | None:
+        return None if self._embedding is None or self._prefers_graphs(tokens) else self._embedding.keys
+
+    def check_sharing(self, layout: TokenLayout) -> None:
+        embedding, is_flash = cast(Embedding, self._embedding), layout.masks[0].backend == "flash"
+        if self._routed:
+            raise Declined("the call has router logits, for a balancing loss", "pass output_router_logits=False")
+        if is_flash and not layout.has_padding and any(self._arguments.get(it) is not None for it in FLASH_BOUNDS):
+            raise Declined("FlashAttention is given documents of its own", "pass position_ids alone")
+        guard = self._own_guard if embedding.patch is self._patch else embedding.patch.guard()
+        for module in guard.modules():
+            # The hook with which checkpointing asks for the embeddings' gradient reads nothing.
+            if not foreign_hook(module) or may_change_modules(module) or own_forward(module, self.fusion):
+                _check_unobserved(module, self.fusion)
+        embedding.check(guard, self._patch.module, self._layers)
+        # A call with no mask has put these off. Nothing before the layers has drawn a random number.
+        self._random = self._random or RandomState(layout.masks[0].device)
+        self._call.guard = self._call.guard or self._call.patch.guard()
+        self.check(layout)
+        for layer, form in self._forms.items():
+            own = self._guards[layer]
+            own.remember("dropout", check_no_dropout, own)
+            for need in filter(None, layer.rows_needed(own, form._replace(shares_prefixes=True), self._patch.module)):
+                raise need.reason.within()
+
+    def shared(self, tokens: int, outcome: Declined | None) -> None:
+        if self.graphed is not None and outcome is None:
+            self.graphed.unshared = tokens
+        if self._trains:
+            looked_at("share_prefixes")
+            sentence = SHARED if outcome is None else explain(NOT_SHARED, outcome, outcome.remedy)
+            note(self.fusion.report, sentence, topic='"share_prefixes"')
 
     def lets_documents_mix(self, reason: Declined) -> None:
         self._report("attention", DOCUMENTS_MIX, reason)
@@ -299,7 +357,7 @@ class Trunk(Layers):
             if len(fewer := self._needs(layout)) == len(needs):
                 layout.without_cache = False
             needs = fewer if layout.without_cache else self._needs(layout)
-        if needs and not layout.has_padding:
+        if needs and (layout.shares_prefixes or not layout.has_padding):
             raise next(iter(needs.values()))[0].reason.within()
         if layout.without_cache and not layout.has_padding:
             raise Declined("it keeps a state in a cache", "pass use_cache=False")

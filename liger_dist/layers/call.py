@@ -55,6 +55,7 @@ class CallForm(NamedTuple):
     drops_padding: bool = False
     # What no guard of a layer sees: the SDPA that is in place, whether it may use FlashAttention, and other ranks.
     surroundings: Hashable = ()
+    shares_prefixes: bool = False  # only to ask whether a layer allows that. Its plan is the same.
 
     @property
     def mask(self) -> MaskKind | None:

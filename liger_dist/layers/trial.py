@@ -71,7 +71,8 @@ class _CallTrial(Trial):
         self._arguments, self._part, self._form = (child.args, child.kwargs), child.part, form
         self._checks: list[Callable[[], None]] = []
         self.attends, self._mixers = bool(masks_of(child, form)), mixers
-        self.key = repr(fill(self._arguments, (*form.kinds, "x"))), child.part
+        self.allows_dropout = not form.shares_prefixes
+        self.key = repr(fill(self._arguments, (*form.kinds, "x"))), child.part, self.allows_dropout
         self.key += (form, *mixers, *ALL_ATTENTION_FUNCTIONS.values()) if self.attends else ()
 
     def prepare(self, clone: nn.Module) -> None:

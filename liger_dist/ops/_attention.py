@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from liger_dist._internals.attention import flash_backward, flash_forward, has_flash
+from liger_dist._internals.attention import Bounds, flash_backward, flash_forward, has_flash
 from liger_dist._internals.autograd import Context
 from liger_dist._internals.tracing import is_traced, outside_compiler
 from liger_dist.ops._dispatch import autocast_dtype, kernels, math_dtype, on_triton, plain_numbers, without_autocast
@@ -93,6 +93,7 @@ def attend(
 
 def attention_forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern) -> tuple[Tensor, Tensor]:
     """The same two outside autograd, for a caller under `no_grad`."""
+    k, v = whole_keys(pattern.documents, k, v)
     if _on_flash(q, pattern):
         out, lse = flash_forward(q, k, v, *_for_flash(pattern, q.device))
     elif _on_our_kernel(q, pattern):
@@ -103,6 +104,16 @@ def attention_forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pat
         return out, lse
     total = torch.logaddexp(lse, sinks.float()[:, None])
     return out.mul_((lse - total).exp_().T[..., None]), total
+
+
+def whole_keys(documents: Documents, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """With a shared prefix in each document that has it. Backward makes these again, so only the others are kept."""
+    return (k, v) if documents.copies is None else (documents.copies.repeated(k), documents.copies.repeated(v))
+
+
+def flash_bounds(documents: Documents, device: torch.device) -> Bounds:
+    keys = documents.whole or documents
+    return documents.cu_seqlens.to(device), keys.cu_seqlens.to(device), documents.longest, keys.longest
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
@@ -155,12 +166,15 @@ class _Attention(Node):
         if torch.is_grad_enabled():
             formula = partial(_formula, pattern)
             return *differentiate(formula, (q, k, v, sinks), ctx.needs_input_grad[:4], grad), None, None
+        k, v = whole_keys(pattern.documents, k, v)
         if _on_flash(q, pattern):
             grads = flash_backward(grad.contiguous(), q, k, v, out, lse, *_for_flash(pattern, q.device))
         elif _on_our_kernel(q, pattern):
             grads = kernels("attention").backward(grad, q, k, v, out, lse, _for_our_kernel(pattern, q.device))
         else:
             grads = _blockwise_backward(grad, q, k, v, out, lse, pattern)
+        if (copies := pattern.documents.copies) is not None:
+            grads = grads[0], *map(copies.summed, grads[1:])
         of_sinks = None
         if ctx.needs_input_grad[3]:
             along = (grad * out).sum(-1, dtype=lse.dtype)
@@ -184,9 +198,9 @@ def _for_our_kernel(pattern: Pattern, device: torch.device) -> tuple[Tensor, flo
 
 
 def _for_flash(pattern: Pattern, device: torch.device) -> tuple[Any, ...]:
-    documents, window = pattern.documents, pattern.window
-    reach = None if window is None or window >= documents.longest else window - 1
-    return documents.cu_seqlens.to(device), documents.longest, pattern.scale, pattern.causal, reach
+    bounds, window = flash_bounds(pattern.documents, device), pattern.window
+    reach = None if window is None or window >= bounds[3] else window - 1
+    return bounds, pattern.scale, pattern.causal, reach
 
 
 class _Block(NamedTuple):
@@ -200,10 +214,11 @@ class _Block(NamedTuple):
 
 
 def _blocks(q: Tensor, k: Tensor, pattern: Pattern) -> Iterator[_Block]:
-    dtype, reach, ranges, heads = math_dtype(q), pattern.window or len(q), pattern.ranges, q.shape[1]
-    table, index = ranges.table.to(q.device), partial(torch.arange, device=q.device)
+    dtype, reach, ranges, heads = math_dtype(q), pattern.window or len(k), pattern.ranges, q.shape[1]
+    table, index = ranges.table.to(q.device)[: 2 * len(q)].view(2, -1), partial(torch.arange, device=q.device)
     for start, end in pairwise(pattern.documents.bounds):
-        step = max(min(BLOCK_QUERIES * (8 if q.is_cuda else 1), _SCORES // (heads * min(end - start, 2 * reach))), 1)
+        widest = min(int(ranges.ends[end - 1] - ranges.firsts[start]), 2 * reach)
+        step = max(min(BLOCK_QUERIES * (8 if q.is_cuda else 1), _SCORES // (heads * widest)), 1)
         for first in range(start, end, step):
             rows = slice(first, last := min(first + step, end))
             keys = slice(int(ranges.firsts[first]), int(ranges.ends[last - 1]))
@@ -228,7 +243,7 @@ def _grouped(x: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _formula(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
     """The same under autograd, for second derivatives."""
-    outs = []
+    outs, (k, v) = [], whole_keys(pattern.documents, k, v)
     with without_autocast(q):
         for _, keys, _, scores, dropped in _blocks(q, k, pattern):
             weights = _after_dropout((scores - _log_sums(scores, sinks)).exp(), dropped, pattern)

@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from liger_dist.ops._copies import Copies
+
 CHUNK = 64  # tokens of a recurrence that are computed together
 Indices = NDArray[np.integer[Any]]
 
@@ -22,7 +24,7 @@ def on_device(values: Sequence[int] | Indices, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class KeyRanges:
-    """Token `i` sees the keys from `firsts[i]` up to `ends[i]`, itself among them. Neither of the two ever falls."""
+    """Query `i` sees the keys from `firsts[i]` up to `ends[i]`, its own among them. Neither of the two ever falls."""
 
     firsts: Indices
     ends: Indices
@@ -30,10 +32,10 @@ class KeyRanges:
 
     @property
     def stacked(self) -> Indices:
-        """(4, tokens): those two, and the same for the queries that see each key."""
-        keys = np.arange(len(self.firsts))
+        """In one row: those two, and the same for the queries that see each key."""
+        keys = np.arange(self.ends.max(initial=0))
         queries = np.searchsorted(self.ends, keys, "right"), np.searchsorted(self.firsts, keys, "right")
-        return np.stack((self.firsts, self.ends, *queries))
+        return np.concatenate((self.firsts, self.ends, *queries))
 
     @cached_property
     def table(self) -> Tensor:
@@ -47,25 +49,36 @@ class KeyRanges:
 
 @dataclass(frozen=True, eq=False)
 class Documents:
-    """Where each starts, and where the last ends: on the host, and as int32 on the device. None is empty."""
+    """Where each starts, and where the last ends: on the host, and as int32 on the device. None is empty.
+
+    Where they share prefixes, each is only the end of one of the `whole` documents. Its queries see the keys of that
+    one, which `copies` makes from the tokens here.
+    """
 
     bounds: Sequence[int]
     cu_seqlens: Tensor
     longest: int
+    whole: "Documents | None" = None
+    copies: Copies | None = None
     _ranges: dict[tuple[bool, int | None], KeyRanges] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, bounds: Sequence[int], device: torch.device) -> "Documents":
-        return cls(bounds, on_device(bounds, device), max((end - start for start, end in pairwise(bounds)), default=0))
+    def of(
+        cls, bounds: Sequence[int], device: torch.device, whole: "Documents | None" = None, copies: Copies | None = None
+    ) -> "Documents":
+        longest = max((end - start for start, end in pairwise(bounds)), default=0)
+        return cls(bounds, on_device(bounds, device), longest, whole, copies)
 
     def _of_each_token(self, values: Sequence[int]) -> Indices:
         return np.repeat(np.array(values, np.int64), np.diff(self.bounds))
 
     def ranges(self, causal: bool, window: int | None) -> KeyRanges:
         if (causal, window) not in self._ranges:
-            tokens, reach = np.arange(self.bounds[-1]), window or self.longest
-            firsts = np.maximum(self._of_each_token(self.bounds[:-1]), tokens - reach + 1)
-            ends = np.minimum(self._of_each_token(self.bounds[1:]), tokens + (1 if causal else reach))
+            keys = self.whole or self
+            starts, ends = self._of_each_token(keys.bounds[:-1]), self._of_each_token(keys.bounds[1:])
+            own = np.arange(self.bounds[-1]) + ends - self._of_each_token(self.bounds[1:])  # the key of each query
+            reach = window or keys.longest
+            firsts, ends = np.maximum(starts, own - reach + 1), np.minimum(ends, own + (1 if causal else reach))
             self._ranges[causal, window] = KeyRanges(firsts, ends, self.cu_seqlens.device)
         return self._ranges[causal, window]
 

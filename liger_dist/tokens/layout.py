@@ -1,21 +1,23 @@
 """The token layout of one call of a trunk: its documents, and the positions that are dropped before the layers."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from liger_dist._internals.autograd import Context, base, may_install_hooks, version
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
+from liger_dist.ops._copies import Copies
 from liger_dist.ops._documents import Documents, Indices
 from liger_dist.report import Declined, looked_at
 from liger_dist.state.guard import outcome_of
 from liger_dist.tokens.cache import DeferredCache, Update, is_cache
 from liger_dist.tokens.masks import RECURRENT, Mask
+from liger_dist.tokens.prefixes import Prefixes, TokenKeys
 from liger_dist.tokens.ranges import Flags, resolve_by_ranges
 from liger_dist.tokens.static import bucket
 
@@ -49,15 +51,27 @@ class Rules(Protocol):
     def filled(self, outcome: Declined | None) -> None:
         """That has been done, or why it has not."""
 
+    def keys(self, tokens: int) -> TokenKeys | None:
+        """By which to look for shared prefixes among so many tokens. None if none would be shared."""
+
+    def check_sharing(self, layout: "TokenLayout") -> None:
+        """As `check`, where a token runs for all that have its keys, and the same keys before them."""
+
+    def shared(self, tokens: int, outcome: Declined | None) -> None:
+        """So many tokens have prefixes that are worth sharing. That is done, or why it is not."""
+
 
 class TokenLayout:
     def __init__(self, rules: Rules) -> None:
         self.rules: Rules | None = rules  # until the trunk returns
         self.is_resolved = self.has_padding = False
-        self.joins = False  # whether the rows become one: to be rid of padding, or for a CUDA graph
+        self.joins = False  # whether the rows become one: to be rid of padding, to share prefixes, or for a CUDA graph
         self.masks: list[Mask] = []
         self.shape = (0, 0)  # (rows, length)
         self.index: Tensor | None = None  # of the positions that are kept, if any are dropped
+        self._kept: Indices | None = None  # the same on the host
+        # Where prefixes are shared, `index` has only the positions that run. These give all that are kept from them.
+        self._copies: tuple[Copies, Tensor] | None = None
         self.silent: Indices = np.zeros(0, int)  # the numbers, among those, of the ones that see nothing
         self.is_filled = False  # whether copies of the first follow them, up to the size of a bucket
         self._taken: Tensor | None = None  # `index`, with that filler
@@ -70,6 +84,10 @@ class TokenLayout:
         self.updates: list[Update] = []  # of a key-value cache, which are deferred
         self._joined: dict[tuple[int, ...], tuple[Sequence[object], tuple[object, ...]]] = {}
         self._of_tensors: dict[Hashable, tuple[Tensor, Any]] = {}
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self._copies is not None
 
     def add(self, mask: Mask) -> Mask:
         """Take a mask, to be resolved when the first layer runs."""
@@ -99,9 +117,9 @@ class TokenLayout:
                 self._resolve_padded(starts, reals, needed)
             else:
                 self._resolve_unpadded(rules, starts)
-                if self._joins_full_rows(rules, starts):
-                    return
             self.has_padding = self.joins = padded
+            if self._shares_prefixes(rules, starts) or (not padded and self._joins_full_rows(rules, starts)):
+                return
             if padded or any(mask.documents is not None and mask.backend != RECURRENT for mask in self.masks):
                 rules.check(self)
         except Declined as reason:
@@ -159,28 +177,81 @@ class TokenLayout:
                 mask.is_plain()
             elif mask.backend != "flash" and not (plain and mask.has_choice):  # eager attention that the user chose
                 firsts[:, 0] = True
-                mask.documents = _documents(firsts.ravel(), mask.device)
+                mask.documents = Documents.of(_bounds(firsts.ravel()), mask.device)
 
     def _joins_full_rows(self, rules: Rules, starts: list[Flags | None]) -> bool:
         """For CUDA graphs, as if there were padding to drop. If the call does not allow that, all stays as it is."""
         plain = [mask.documents is None for mask in self.masks]
         if not rules.fills(self.shape[0] * self.shape[1], self.shape, plain):
             return False
-        before = [(it, vars(it).copy()) for it in (self, *self.masks)]
         try:
-            if self.obstacle is not None:
-                raise self.obstacle.within()
-            self.joins = True
-            self._keep(starts, np.ones(self.shape, bool), np.zeros(self.shape, bool))
-            rules.check(self)
+            with self._joined_on_trial(starts):
+                rules.check(self)
         except Declined as reason:
-            for owner, state in before:
-                vars(owner).clear()
-                vars(owner).update(state)
             rules.filled(reason.within("its rows cannot be joined"))
             return False
         self._fill(rules)
         return True
+
+    @contextmanager
+    def _joined_on_trial(self, starts: list[Flags | None]) -> Iterator[None]:
+        """Join the rows, even full ones. After a `Declined`, all is as it was."""
+        if self.obstacle is not None:
+            raise self.obstacle.within()
+        before = [(it, vars(it).copy()) for it in (self, *self.masks)]
+        try:
+            if not self.joins:
+                self.joins = True
+                self._keep(starts, np.ones(self.shape, bool), np.zeros(self.shape, bool))
+            yield
+        except Declined:
+            for owner, state in before:
+                vars(owner).clear()
+                vars(owner).update(state)
+            raise
+
+    def _shares_prefixes(self, rules: Rules, starts: list[Flags | None]) -> bool:
+        """If that pays, and the call allows it."""
+        kept = self._kept if self.has_padding else np.arange(self.shape[0] * self.shape[1])
+        if kept is None or any(it.is_bidirectional for it in self.masks) or (keys := rules.keys(len(kept))) is None:
+            return False
+        first = self.masks[0]
+        if first.documents is None:
+            bounds: Sequence[int] = _bounds((cast(Flags, starts[0]) | (np.arange(self.shape[1]) == 0)).ravel())
+        else:
+            bounds = first.documents.bounds
+        on_sdpa = first.documents is None and first.backend != "flash"
+        if (prefixes := keys.prefixes(kept, bounds)) is None or not prefixes.pays(on_sdpa):
+            return False
+        try:
+            # transformers gives a FlashAttention the documents of a single row, which start at its lowest position.
+            is_packed = first.backend == "flash" and not self.has_padding and len(bounds) > self.shape[0] + 1
+            if is_packed and (self.shape[0] > 1 or _bounds(keys.positions == keys.positions.min()) != bounds):
+                raise Declined("FlashAttention would find other documents than the mask has", "pack into one row")
+            with self._joined_on_trial(starts):
+                self._share(prefixes, kept)
+                rules.check_sharing(self)
+        except Declined as reason:
+            rules.shared(len(kept), reason)
+            return False
+        rules.shared(len(kept), None)
+        self.is_uniform = not self.without_cache
+        return True
+
+    def _share(self, prefixes: Prefixes, kept: Indices) -> None:
+        if any(mask.backend == RECURRENT for mask in self.masks):
+            raise Declined("a recurrent layer cannot branch")
+        if not all(mask.causal and mask.ranges is None for mask in self.masks):
+            raise Declined("the mask is not plainly causal, as where the tokens of images see each other")
+        if any(cast(Documents, mask.documents).bounds != prefixes.bounds for mask in self.masks):
+            raise Declined("its masks cut the rows at different places")
+        device, runs = self.masks[0].device, prefixes.runs
+        documents = prefixes.documents(device)
+        self._copies = cast(Copies, documents.copies), cast(Tensor, self.index)
+        self.index = self._taken = _on_device(kept[runs], device)
+        self.silent = runs.cumsum()[self.silent] - 1
+        for mask in self.masks:
+            mask.documents, mask.silent = documents, _on_device(self.silent, device) if len(self.silent) else None
 
     def _fill(self, rules: Rules) -> None:
         """The filler is one more document. Nothing reads its results, so its gradients are all zero."""
@@ -220,7 +291,7 @@ class TokenLayout:
         device = self.masks[0].device
         self.is_padded_on_the_right = not ((real[:, 1:] > real[:, :-1]).any() or blind.any())
         blind[0, 0] |= not (real.any() or blind.any())  # every layer is still called, as on the other ranks
-        kept = np.flatnonzero(real | blind)
+        self._kept = kept = np.flatnonzero(real | blind)
         self.index = self._taken = _on_device(kept, device)
         self.silent = np.flatnonzero(alone := blind.ravel()[kept])
         silent = _on_device(self.silent, device) if alone.any() else None
@@ -231,7 +302,7 @@ class TokenLayout:
                 continue
             firsts[:, 0] = True
             apart = (np.diff(firsts.cumsum()[kept]) > 0) | alone[1:] | alone[:-1]
-            mask.documents = _documents(np.concatenate(([True], apart)), device)
+            mask.documents = Documents.of(_bounds(np.concatenate(([True], apart))), device)
 
     def unpadded(self, x: Tensor) -> Tensor:
         """(rows, length, ...) to (1, kept, ...). A single row stands for all."""
@@ -242,21 +313,24 @@ class TokenLayout:
         return _Gather.apply(x.flatten(0, 1), index.to(x.device), len(self.index))[None]
 
     def padded(self, x: Tensor) -> Tensor:
-        """The reverse, with zeros."""
-        assert self.index is not None
-        kept = self._without_filler(x)
+        """The reverse, with zeros at the padding, and a shared token at each of its places."""
+        kept, index = self._at_kept_positions(x)
         if self.has_padding:
-            kept = _spread(kept, self.index.to(x.device), self.shape[0] * self.shape[1])
+            kept = _spread(kept, index.to(x.device), self.shape[0] * self.shape[1])
         return kept.unflatten(0, self.shape)
 
-    def _without_filler(self, x: Tensor) -> Tensor:
-        return x[0] if self._taken is self.index else x[0, : len(cast(Tensor, self.index))]
+    def _at_kept_positions(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A row for each of them, with no filler, and their index."""
+        assert self.index is not None
+        if self._copies is not None:
+            return self._copies[0].repeated(x[0]), self._copies[1]
+        return x[0] if self._taken is self.index else x[0, : len(self.index)], self.index
 
     def refilled(self, x: Tensor) -> Tensor:
         """The same for a module to run on, with copies of a token: zeros may give NaN, as in a norm with no eps."""
-        assert self.index is not None
+        kept, index = self._at_kept_positions(x)
         copies = x[0, :1].detach().expand(self.shape[0] * self.shape[1], -1)
-        return copies.index_put((self.index.to(x.device),), self._without_filler(x)).unflatten(0, self.shape)
+        return copies.index_put((index.to(x.device),), kept).unflatten(0, self.shape)
 
     def joined(self, values: Sequence[object]) -> tuple[object, ...]:
         """A layer's arguments for the kept tokens. Layers that are given the same ones share the result."""
@@ -338,9 +412,9 @@ def _spread(x: Tensor, index: Tensor, rows: int) -> Tensor:
     return x.new_zeros(rows, *x.shape[1:]).index_put_((index,), x)
 
 
-def _documents(firsts: Flags, device: torch.device) -> Documents:
-    return Documents.of([*np.flatnonzero(firsts).tolist(), len(firsts)], device)
+def _bounds(firsts: Flags) -> list[int]:
+    return [*np.flatnonzero(firsts).tolist(), len(firsts)]
 
 
-def _on_device(positions: NDArray[np.intp], device: torch.device) -> Tensor:
+def _on_device(positions: Indices, device: torch.device) -> Tensor:
     return torch.from_numpy(positions).to(device, non_blocking=True)

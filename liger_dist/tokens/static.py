@@ -55,7 +55,7 @@ class StaticMask(NamedTuple):
         if mask.backend == RECURRENT:
             tables += documents.offsets, documents.chunk_bounds, documents.first_chunks
         else:
-            tables.append((mask.ranges or documents.ranges(mask.causal, mask.window)).stacked.ravel())
+            tables.append((mask.ranges or documents.ranges(mask.causal, mask.window)).stacked)
         return static, on_device(np.concatenate([*map(_filled, tables, static._spans())]), mask.device)
 
     def _sizes(self) -> tuple[int, ...]:
@@ -88,11 +88,13 @@ def _filled(table: Indices, size: int) -> Indices:
 class _StaticDocuments:
     """The tables of `Documents`. What that has on the host would be the first batch's in every replay."""
 
+    whole = copies = None
+
     def __init__(self, cu_seqlens: Tensor, longest: int, own: list[Tensor]) -> None:
         self.cu_seqlens, self.longest, self.places, self.chunks, self._own = cu_seqlens, longest, own[0], own[1:], own
 
     def ranges(self, *pattern: object) -> Any:
-        return SimpleNamespace(table=self._own[0].view(4, -1))
+        return SimpleNamespace(table=self._own[0])
 
     def __getattr__(self, name: str) -> Any:
         raise Declined("it reads the bounds of the documents on the host")

@@ -114,12 +114,12 @@ def _launch(launch, executor, *args, **kwargs):
         return launch(executor, *args, **kwargs)
 
 
-def _flash_forward(q, k, v, starts, longest, scale, causal, reach):
+def _flash_forward(q, k, v, bounds, scale, causal, reach):
     """Like the kernel, it reads the bounds on the device, and leaves tokens beyond `longest` without a value."""
-    places = torch.arange(len(q))
-    documents = (places[:, None] >= starts).sum(1)
-    behind, groups = places[:, None] - places, q.shape[1] // k.shape[1]
-    seen = (documents[:, None] == documents) & ((behind >= 0) | (not causal)) & (behind.abs() <= (reach or len(q)))
+    (starts, key_starts, longest, _), places, keys = bounds, torch.arange(len(q)), torch.arange(len(k))
+    documents, of_keys = (places[:, None] >= starts).sum(1), (keys[:, None] >= key_starts).sum(1)
+    behind, groups = (places + (key_starts - starts)[documents])[:, None] - keys, q.shape[1] // k.shape[1]
+    seen = (documents[:, None] == of_keys) & ((behind >= 0) | (not causal)) & (behind.abs() <= (reach or len(k)))
     with torch.autocast("cpu", enabled=False):
         scores = torch.einsum("qhd,khd->hqk", q.float(), k.float().repeat_interleave(groups, 1)) * scale
         scores = scores.masked_fill(~seen, -torch.inf)

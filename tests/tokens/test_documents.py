@@ -123,11 +123,28 @@ def test_a_flash_attention_that_the_user_chose_is_given_the_documents(monkeypatc
         return ops.attention(q[0], k[0], v[0], cu_seqlens=cu_seq_lens_q, scale=softmax_scale)[None]
 
     monkeypatch.setattr(flash_attention, "_flash_attention_forward", kernel)
+    monkeypatch.setattr("liger_dist.layers.attention.documents.has_foreign_flash", lambda _: False)
     monkeypatch.setattr(flash_attention, "get_target_dtype", lambda *_: None)
     stock, fused, _ = pair()
     fused.config._attn_implementation = "flash_attention_2"
     assert_same_step(stock, fused, **padded([11, 3]))
     assert given == [(None, [0, 11, 14])] * 2
+
+
+def test_a_replaced_call_of_flash_attention_gets_stocks_arguments(monkeypatch):
+    """Other trainers put their exchange among ranks there. verl's is skipped in silence if it gets no positions."""
+    given = []
+
+    def exchange(q, k, v, mask, position_ids, **_):
+        given.append((q.shape[:2], mask.shape, position_ids.shape))
+        return q
+
+    monkeypatch.setattr(flash_attention, "_flash_attention_forward", exchange)
+    monkeypatch.setattr(flash_attention, "get_target_dtype", lambda *_: None)
+    _, fused, report = pair()
+    fused.config._attn_implementation = "flash_attention_2"
+    step(fused, **padded([11, 3]))
+    assert given == [((2, 11), (2, 11), (1, 11))] * 2 and noted(report, "replaced transformers' call")
 
 
 @pytest.mark.parametrize("kind", ["mistral", "gpt_oss"])

@@ -15,11 +15,11 @@ from liger_dist._home import home
 from liger_dist._internals.attention import has_flash
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._internals.modules import clone_with, parameters
-from liger_dist._internals.transformers import attention_implementation
+from liger_dist._internals.transformers import attention_implementation, has_foreign_flash
 from liger_dist._types import Args, Kwargs, ModelConfig
 from liger_dist.layers.call import CallForm, MaskKind
 from liger_dist.memory.policy import CheckpointPolicy, current_policy
-from liger_dist.ops._attention import LARGEST_FLASH_HEAD, Pattern, attend, attention_forward
+from liger_dist.ops._attention import LARGEST_FLASH_HEAD, Pattern, attend, attention_forward, flash_bounds, whole_keys
 from liger_dist.ops._dispatch import autocast_dtype
 from liger_dist.ops._documents import Documents
 from liger_dist.ops._low_rank import draw_seed
@@ -32,6 +32,7 @@ from liger_dist.tokens.masks import Mask
 
 AttentionFunction = Callable[..., Any]  # of (module, q, k, v, attention_mask, **options), heads before positions
 SINKS = "s_aux"  # transformers' keyword for them
+FLASH_BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"  # and those for the documents
 # No clamp, tanh, top-k or position is among these, so a few samples can vouch for a function that uses no others.
 _SMOOTH = frozenset(
     """matmul mul add sub softmax max cat to float reshape view expand transpose contiguous getitem get
@@ -55,8 +56,9 @@ def within_documents(
     if mask.silent is not None:
         v = v.index_fill(2, mask.silent.to(v.device), 0)
     if mask.backend == "flash":
-        starts, longest = documents.cu_seqlens.to(q.device), documents.longest
-        bounds = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": longest, "max_length_k": longest}
+        if documents.copies is not None:
+            k, v = (x.transpose(0, 1)[None] for x in whole_keys(documents, k[0].transpose(0, 1), v[0].transpose(0, 1)))
+        bounds = dict(zip(FLASH_BOUNDS, flash_bounds(documents, q.device), strict=True))
         return function(module, q, k, v, None, **options | bounds | {"position_ids": None})
     (rows, _, _, size), value_size, dtype = q.shape, v.shape[3], autocast_dtype(v) or v.dtype
     if value_size < size:  # as in latent attention. FlashAttention takes one size for all three.
@@ -143,6 +145,8 @@ def check_within_documents(
     """Raises `Declined` unless `within_documents` equals this call, on heads of `size`. `sinks` names an attribute."""
     mask, dtype = cast(MaskKind, form.mask), form.autocast or form.dtype
     _check_function(function, mask.backend, mask.has_choice)
+    if form.shares_prefixes and options.get("dropout"):
+        raise Declined("attention has dropout", "set that to 0")
     if mask.backend == "flash":
         return
     check_options(options)
@@ -172,6 +176,8 @@ def _check_function(function: AttentionFunction, backend: str, has_choice: bool)
         raise Declined(
             "attention runs in a function that you chose, which stays", 'load with attn_implementation="sdpa"'
         )
+    if backend == "flash" and has_foreign_flash(function):
+        raise Declined("something has replaced transformers' call of FlashAttention, as sequence parallelism does")
 
 
 def check_stock_attention(config: ModelConfig) -> None:

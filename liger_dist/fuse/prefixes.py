@@ -1,0 +1,116 @@
+"""Decide whether tokens with equal ids are equal in all that the layers get, so that one may run for the others.
+
+The gradient of them all then reaches that one alone. So the code before the layers must make each token's inputs from
+its own id and position and those before it, and nobody may see the gradients of single tokens there.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from liger_dist._types import Kwargs
+from liger_dist.fuse.dry_run import _DryRun
+from liger_dist.fuse.sample_batch import REAL, form_of, media_in
+from liger_dist.layers.attention.documents import FLASH_BOUNDS
+from liger_dist.patches.patch import Patch
+from liger_dist.report import Declined
+from liger_dist.state.guard import Guard
+from liger_dist.tokens.prefixes import TokenKeys
+
+_NO_KEYS = "attention_mask", "labels", "shift_labels", *FLASH_BOUNDS
+_ALIKE = 3  # tokens at the start of a dry run's rows
+_last_keys = weakref.WeakKeyDictionary[Patch, TokenKeys]()  # of each model's last call with full rows and no mask
+
+
+class Embedding:
+    """The call in which the ids become the layers' inputs. It is that of the trunk, or of a model round it."""
+
+    def __init__(self, patch: Patch, arguments: Kwargs, shape: tuple[int, int]) -> None:
+        self.patch, self._arguments = patch, arguments
+        self._per_token = {name: it for name, it in arguments.items() if name not in _NO_KEYS and _is_key(it, shape)}
+        self.keys = TokenKeys(self._per_token, shape)
+
+    @classmethod
+    def of(cls, patch: Patch, arguments: Kwargs, shape: tuple[int, int]) -> "Embedding | None":
+        has_ids = _is_key(arguments.get("input_ids"), shape) and arguments.get("inputs_embeds") is None
+        return cls(patch, arguments, shape) if has_ids else None
+
+    @cached_property
+    def rows_share(self) -> bool:
+        """For full rows with no mask, where nothing else waits for the device. So this does only if the last such
+        batch, whose keys have long arrived, had prefixes to share."""
+        last, _last_keys[self.patch] = _last_keys.get(self.patch), self.keys
+        waits = last is None or not self.keys.need_a_wait or torch.are_deterministic_algorithms_enabled()
+        return (waits or (last is not None and last.rows_share)) and self.keys.rows_share
+
+    def check(self, guard: Guard, trunk: nn.Module, layers: Sequence[nn.Module]) -> None:
+        """Raises `Declined` unless equal keys give equal inputs. `guard` is that of the model which embeds."""
+        if media_in(self._arguments):
+            raise Declined("the call has images or audio, for which equal ids may stand")
+        for name, value in self._arguments.items():
+            if isinstance(value, Tensor) and value.numel() > 1 and name not in (*_NO_KEYS, *self._per_token):
+                raise Declined(f"the call has `{name}`, which may differ between tokens with equal ids")
+        if guard.foreign:
+            raise Declined("code of your own runs between the ids and the layers, and may tell the rows apart")
+        key = "embeds alike", id(trunk), *form_of(self._arguments)
+        guard.remember(key, lambda: _AlikeDryRun(guard, trunk, layers).run(self._arguments))
+
+
+def check_no_dropout(guard: Guard) -> None:
+    """The probes replace an adapter with a stub, and so miss its dropout."""
+    if any(isinstance(it, nn.Dropout) and it.training and it.p for it in guard.modules()):
+        raise Declined("a layer or its adapter has dropout", "set that to 0")
+
+
+def _is_key(value: object, shape: tuple[int, int]) -> bool:
+    is_readable = type(value) is Tensor and (value.is_cpu or value.is_cuda) and not value.is_floating_point()
+    return is_readable and value.shape[-2:] in (shape, (1, shape[1]))  # type: ignore[attr-defined]
+
+
+class _AlikeDryRun(_DryRun):
+    """Its three rows begin alike, and differ before and after that. With positions, one begins in another column."""
+
+    def _batch(self, arguments: Kwargs) -> dict[str, Any]:
+        batch, has_mask = super()._batch(arguments), arguments.get("attention_mask") is not None
+        starts = [2, 2, 0] if arguments.get("position_ids") is not None else [2 * has_mask] * 3
+        places = torch.arange(REAL.shape[1]) - torch.tensor(starts)[:, None]
+        self._alike, self._random = (places >= 0) & (places < _ALIKE), torch.get_rng_state()
+        for name, value in batch.items():
+            if name == "position_ids" and value is not None:
+                batch[name] = (places % REAL.shape[1]).expand(value.shape)
+            elif name not in _NO_KEYS and _is_key(value, (len(REAL), REAL.shape[1])):
+                batch[name] = value.masked_scatter(self._alike, value[0, :_ALIKE].repeat(len(REAL)))
+        real = (places >= 0) & (places < _ALIKE + torch.arange(len(REAL))[:, None])
+        return batch | {"attention_mask": real.long() if has_mask else None}
+
+    def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        for tensor in _tensors_in((*args, *kwargs.values())):
+            if tensor.shape[:2] in (REAL.shape, (1, REAL.shape[1])):
+                found = tensor.detach().expand(*REAL.shape, *tensor.shape[2:])[self._alike].unflatten(0, (-1, _ALIKE))
+                if not found.allclose(found[0], 1e-5, 1e-6):
+                    self._check_no_draws()
+                    raise Declined("the model gives its layers other inputs for tokens with equal ids and positions")
+        result = super()._layer(layer, *args, **kwargs)
+        if not self.calls:
+            raise Declined("its first layer gets no mask of transformers' own making")
+        return result
+
+    def _after_trunk(self, *call: Any) -> None:
+        self._check_no_draws()
+        super()._after_trunk(*call)
+
+    def _check_no_draws(self) -> None:
+        if not torch.get_rng_state().equal(self._random):
+            raise Declined("the model has dropout or noise outside its layers", "set that to 0")
+
+
+def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if type(value) is tuple:
+            yield from _tensors_in(value)
+        elif type(value) is Tensor:
+            yield value
