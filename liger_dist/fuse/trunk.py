@@ -394,9 +394,13 @@ class Trunk(Layers):
             own, layers, form = self._own_guard, [layer.module for layer in reading], self._forms[next(iter(reading))]
             caches = {name: kind for name, kind in _by_name(form).items() if isinstance(kind, type) and is_cache(kind)}
             key = "causal", *map(self._guards.get, reading), *caches.items(), *form_of(self._arguments)
-            own.remember(key, attends_causally, own, self._layers, layers, caches, self._arguments)
+            check = partial(attends_causally, own, self._layers, layers, caches, self._arguments)
+            own.remember(key, check)
             if not layout.is_padded_on_the_right:
-                raise Declined(str(next(iter(reading.values())).reason), "pad on the right")
+                # A model that makes a recurrent mask has been written to hide its padding from all that mixes tokens.
+                hides, blind = any(it.backend == masks.RECURRENT for it in layout.masks), len(layout.silent) > 0
+                if not hides or outcome_of(own.remember, (*key, blind), check, "blind" if blind else "real"):
+                    raise Declined(str(next(iter(reading.values())).reason), "pad on the right")
         for reason, takes_mask, _ in {need.takes_mask: need for need in reversed(every)}.values():
             self._report("attention" if takes_mask else "unpad", LOST["attention"] if takes_mask else _PUT_BACK, reason)
 
