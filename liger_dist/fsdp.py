@@ -123,6 +123,12 @@ def install_with(config: Config | None) -> None:
             return () if evaluation_mode else (model,)
 
         hook(accelerate.Accelerator, "prepare_model", to_train)
+        if config is not None and config.compact_optimizer:  # which FSDP2's weights must know of before they are upcast
+            hook(
+                accelerate.Accelerator,
+                "prepare",
+                lambda *given, **_: tuple(it for it in given if isinstance(it, nn.Module)),
+            )
 
     when_imported("torch.distributed.fsdp", hook_both)
     when_imported("accelerate.accelerator", hook_accelerate)
