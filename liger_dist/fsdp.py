@@ -12,16 +12,20 @@ from torch import nn
 
 from liger_dist._imports import when_imported
 from liger_dist._internals.autograd import at_end_of_backward
-from liger_dist._internals.engines import FSDP2_STATE, fsdp1_takes_a_mixture
+from liger_dist._internals.engines import FSDP2_STATE, fsdp1_takes_a_mixture, is_fsdp
 from liger_dist._internals.modules import children, parameters
+from liger_dist._types import Kwargs
 from liger_dist.config import Config
 from liger_dist.fuse.apply import apply_once, report_of
+from liger_dist.fuse.sample_batch import media_in
 from liger_dist.head.call import is_task_model
 from liger_dist.ops._packed import Packed
 from liger_dist.probe.stacks import layers
 from liger_dist.report import say
 
 __all__ = ["auto_wrap_policy", "shard"]
+
+_TOWER_INPUTS = "pixel_values", "input_features"
 
 
 def auto_wrap_policy(model: nn.Module) -> Callable[..., bool]:
@@ -42,9 +46,34 @@ def auto_wrap_policy(model: nn.Module) -> Callable[..., bool]:
     always, if_need_be = {*units, *apart, *in_root}, set(() if in_root else _minority(model, rest, shared))
 
     def is_unit(module: nn.Module) -> bool:
-        return module in always or (module in if_need_be and not fsdp1_takes_a_mixture())
+        if module in always or module not in if_need_be or fsdp1_takes_a_mixture():
+            return module in always
+        if not optional.isdisjoint(module.parameters()):
+            watch_media()
+        return True
+
+    @functools.cache
+    def watch_media() -> None:
+        model.register_forward_pre_hook(_refuse_uneven_media, with_kwargs=True)
 
     return functools.partial(lambda_auto_wrap_policy, lambda_fn=is_unit)
+
+
+def _refuse_uneven_media(model: nn.Module, _: object, arguments: Kwargs) -> None:
+    """Parts of a tower are units of FSDP1, so a rank that calls it would wait for one that does not."""
+    unit: Any = next(it for it in model.modules() if is_fsdp(it, "FullyShardedDataParallel"))
+    if unit.sharding_strategy.name == "NO_SHARD" and not torch.is_grad_enabled():  # it has no collective
+        return
+    count = sum(len(arguments[name]) > 0 for name in media_in(arguments) if name.startswith(_TOWER_INPUTS))
+    extremes = torch.tensor([count, -count], device=unit.compute_device)
+    dist.all_reduce(
+        extremes, dist.ReduceOp.MAX, None if "HYBRID" in unit.sharding_strategy.name else unit.process_group
+    )
+    if extremes.sum():
+        raise RuntimeError(
+            "only some ranks have images or audio in this batch, and FSDP1 would hang, since it has had to shard the "
+            "tower's trained weights apart from its frozen ones; pass use_orig_params=True, or use FSDP2"
+        )
 
 
 def shard(model: nn.Module, **fully_shard_options: Any) -> nn.Module:

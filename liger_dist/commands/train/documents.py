@@ -23,6 +23,7 @@ from liger_dist.commands.train.job import Origin, TrainingRecipe
 from liger_dist.commands.train.options import Options
 from liger_dist.config import JsonObject
 from liger_dist.fuse.apply import report_of
+from liger_dist.fuse.document_rows import AS_ROWS
 from liger_dist.fuse.trunk import DOCUMENTS_MIX
 from liger_dist.report import say
 
@@ -80,9 +81,10 @@ def is_recurrent(model: nn.Module) -> bool:
 
 
 def why_mixed(model: nn.Module) -> str | None:
-    """Why the documents of its last call have not been kept apart, if they have not."""
+    """Why the documents of its last call have not been kept apart within one sequence, if they have not."""
     notes = report.notes if (report := report_of(model)) else []
-    return next((note.partition(": ")[2].partition("; ")[0] for note in notes if note.startswith(DOCUMENTS_MIX)), None)
+    found = (note for note in notes if note.startswith((DOCUMENTS_MIX, AS_ROWS)))
+    return next((note.partition(": ")[2].partition("; ")[0].rstrip(".") for note in found), None)
 
 
 def _fusion_of(recipe: TrainingRecipe) -> JsonObject:
@@ -97,8 +99,8 @@ def examine(options: Options, origin: Origin, config: "PreTrainedConfig", recipe
                 return _examine(_narrow(origin, config), options, recipe)
             # Only our own code keeps its documents apart, and then in one sequence. No rank can take a part of that.
             liger_dist.apply(model := _narrow(origin, config), _fusion_of(recipe))
-            verdict = _examine(model, options, recipe)
-            return Verdict(verdict.fast, verdict.fast, "it carries state along the sequence")
+            reason = _examine(model, options, recipe).fast or why_mixed(model)
+            return Verdict(reason, reason, "it carries state along the sequence")
     except Exception as error:  # an unusual model may fail in any way, and can still be trained on padded rows
         return Verdict(
             *[f"a small copy of it fails on them ({type(error).__name__}: {' '.join(str(error).split())[:80]})"] * 3
