@@ -35,7 +35,8 @@ class Body:
     def __init__(self, out_proj: Projection, *before: Block) -> None:
         """`before` are the blocks that it runs ahead of that one."""
         self.out_proj, self.blocks = out_proj, (*before, out_proj)
-        self.inputs = next(it for it in self.blocks if isinstance(it, Projection)).inputs
+        first = next(it for it in self.blocks if isinstance(it, Projection))
+        self.inputs, self.casts_from = first.inputs, first.casts_from
 
     def start(
         self, run: Run, policy: CheckpointPolicy, rows: Tensor, needs_input_grad: bool
@@ -46,6 +47,10 @@ class Body:
 
     def finish(self, run: Run, policy: CheckpointPolicy, rows: Tensor, started: Started, out: Tensor) -> None:
         self.out_proj.forward(run, rows, started, (out,))
+
+    def for_backward(self, run: Run, rows: Tensor, saved: ForBackward) -> Tensor:
+        """What to keep of the rows, and give to `backward` in their place."""
+        return rows
 
     def needs_rows(self, run: Run, saved: ForBackward) -> bool:
         """Whether `backward` must be given them."""
@@ -77,6 +82,8 @@ class Sublayer:
         if post is None and type(body.out_proj) is Dense and not body.out_proj.has_bias:
             body.out_proj.factor, scale = scale, 1
         self.pre, self.body, self.post, self.scale = pre, body, post, scale
+        # The rows from which on the stream's gradient is cast to FP8 as it is.
+        self.casts_from = body.out_proj.casts_from if post is None and scale == 1 else Projection.casts_from
         self.blocks = [block for block in (pre, *body.blocks, post) if block is not None]
         self.slots = [slot for block in self.blocks for slot in block.slots]
 
@@ -155,15 +162,15 @@ def _forward(
             given = stream = stream if branch is None else stream + branch
             rows = stream.to(dtype)
         else:
-            rows, stream = (
-                pre.forward(run, stream, dtype) if branch is None else pre.forward(run, branch, dtype, stream)
-            )
+            first, residual = (stream, None) if branch is None else (branch, stream)
+            rows, stream = pre.forward(run, first, dtype, residual, first.shape[0] >= body.casts_from)
             given = stream
         own, started = body.start(run, policy, rows, needs_input_grad)
+        kept = None if not keep else rows if pre is None else body.for_backward(run, rows, own)
         if pre is not None or body.is_expensive:
             policy.reach("lean")
         if sublayer is sublayers[-1] and post is None:
-            saved.append((given, rows if keep else None, None, *own))
+            saved.append((given, kept, None, *own))
             return saved, (stream, rows, started)
         output = rows.new_empty(rows.shape[0], body.out_proj.outputs[0])
         if not (body.is_expensive and policy.restore(output)):
@@ -171,7 +178,7 @@ def _forward(
             policy.record(output) if body.is_expensive else None
         branch = output if post is None else post.forward(run, output, stream.dtype)[0]
         branch = branch if sublayer.scale == 1 else branch.mul_(sublayer.scale)
-        saved.append((given, rows if keep else None, None if post is None else output, *own))
+        saved.append((given, kept, None if post is None else output, *own))
     return saved, (stream, branch)
 
 
@@ -237,7 +244,8 @@ class _Sublayers(Node):
                 if index == 0 and source is not None:
                     of_source = _backward(run, policy, sublayers[0], stream, saved.pop(), inputs[0], None)
                     break
-                stream = _backward(run, policy, sublayers[index], stream, saved.pop(), inputs[index], stream)
+                casts = index > 0 and stream.shape[0] >= sublayers[index - 1].casts_from
+                stream = _backward(run, policy, sublayers[index], stream, saved.pop(), inputs[index], stream, casts)
                 if stream is None:
                     break
         of_x = stream.view(grad.shape) if ctx.needs_input_grad[5] else None
@@ -255,11 +263,15 @@ def _backward(
     saved: ForBackward,
     needs_input_grad: bool,
     residual_grad: Tensor | None,
+    casts: bool = False,
 ) -> Any:
     """The gradient of what the sublayer was given, with `residual_grad` added, if that is needed."""
     (given, rows, output, *own), pre, body, dtype = saved, sublayer.pre, sublayer.body, sublayer.body.out_proj.dtype
     grad = grad if sublayer.scale == 1 else grad * sublayer.scale
-    grad = grad.to(dtype) if sublayer.post is None else sublayer.post.backward(run, grad, output, True)
+    if sublayer.post is None:
+        grad = grad.to(dtype)
+    else:
+        grad = sublayer.post.backward(run, grad, output, True, casts=grad.shape[0] >= body.out_proj.casts_from)
     rebuilt = rows is None and body.needs_rows(run, own)
     if rebuilt:
         rows = given.to(dtype) if pre is None else pre.forward(run, given, dtype)[0]
@@ -267,15 +279,21 @@ def _backward(
     if needs_input_grad or (pre is not None and run.trains(pre.slots)):
         out = rows if rebuilt and rows is not given else given.new_empty(given.shape, dtype=dtype)
     body.backward(run, policy, rows, grad, own, out)
-    return None if out is None else before_norm(run, pre, out, given, needs_input_grad, residual_grad)
+    return None if out is None else before_norm(run, pre, out, given, needs_input_grad, residual_grad, casts)
 
 
 def before_norm(
-    run: BackwardRun, norm: Norm | None, grad: Tensor, x: Tensor, needs_input_grad: bool, residual_grad: Tensor | None
+    run: BackwardRun,
+    norm: Norm | None,
+    grad: Tensor,
+    x: Tensor,
+    needs_input_grad: bool,
+    residual_grad: Tensor | None,
+    casts: bool = False,
 ) -> Any:
     """The gradient of `x`, from that of its norm, if it has one, and the residual's. This overwrites `grad`."""
     if norm is not None:
-        return norm.backward(run, grad, x, needs_input_grad, residual_grad)
+        return norm.backward(run, grad, x, needs_input_grad, residual_grad, casts)
     if residual_grad is None:
         return grad
     return grad.add_(residual_grad) if grad.dtype == residual_grad.dtype else residual_grad + grad

@@ -1,5 +1,7 @@
 """With `"fp8"` a model has the gradients of stock with Linears that round their operands, and no others."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ import liger_dist
 from liger_dist.layers.linear import float8
 from tests.compare import assert_close
 from tests.engines.support import launch
+from tests.layers.test_four_bit import quantised
 from tests.ops.test_float8 import rounded
 from tests.support import assert_same_step, batch, noted, padded, step, tiny, with_lora
 
@@ -26,11 +29,16 @@ class Rounded(torch.autograd.Function):
         return (rounded(grad) @ rounded(weight.T).T).to(x.dtype), (rounded(grad.T) @ rounded(x.T).T).to(x.dtype)
 
 
+def rounded_linear(linear, x):
+    out = Rounded.apply(x.flatten(0, -2), linear.weight).unflatten(0, x.shape[:-1])
+    return out if linear.bias is None else out + linear.bias
+
+
 def rounding(model):
     """Phi-3 has one Linear for q, k and v and one for the gate and up, and so the scales of a joint projection."""
     for name, module in model.named_modules():
         if type(module) is nn.Linear and "layers" in name and "lora" not in name:
-            module.forward = lambda x, it=module: Rounded.apply(x.flatten(0, 1), it.weight).unflatten(0, x.shape[:2])
+            module.forward = partial(rounded_linear, module)
     return model
 
 
@@ -49,13 +57,15 @@ def test_gradients_are_those_of_linears_that_round(lora, level):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2", "cohere", "gemma4_text", "qwen3_5_text"])
 @pytest.mark.parametrize("setup", ["all weights", "LoRA", "LoRA, checkpointing"])
-def test_any_model_is_close_to_stock_and_not_the_same(kind, setup):
+def test_any_model_is_about_as_close_to_stock_as_with_linears_that_round(kind, setup):
     stock, fused = (with_lora(tiny(kind, **SIZES)) if "LoRA" in setup else tiny(kind, **SIZES) for _ in range(2))
     if "checkpointing" in setup:
         fused.gradient_checkpointing_enable()
     liger_dist.apply(fused, fp8=True)
     found, right = (step(it, **padded([11, 4, 7]))[1] for it in (fused, stock))
-    assert 0.01 < torch.tensor(errors(found, right)).median() < 0.3  # e4m3 has three bits, and a wrong term gives 1
+    usual = torch.tensor(errors(step(rounding(stock), **padded([11, 4, 7]))[1], right)).median()
+    assert 0.01 < torch.tensor(errors(found, right)).median() < 1.25 * usual
+    assert usual < 0.5  # a wrong term gives 1
 
 
 @pytest.mark.parametrize("kind", ["llama", "cohere"])
@@ -67,16 +77,36 @@ def test_a_call_without_gradients_rounds_as_a_training_call_does(kind):
         assert_close(model(**batch()).loss, trained, 1e-6)
 
 
-def test_the_kernels_give_what_the_pytorch_path_gives(triton_device, monkeypatch):
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_the_kernels_give_what_the_pytorch_path_gives(kind, triton_device, monkeypatch):
     monkeypatch.setattr(float8, "LEAST_WIDTH", 1)
     monkeypatch.setattr(float8, "LEAST_TOKENS", 1)
     found, dtype = [], torch.bfloat16 if triton_device == "cuda" else torch.float32
     for on_kernels in (True, False):
         monkeypatch.setattr("liger_dist.ops._float8.on_triton", lambda x, on=on_kernels: on)
-        model = tiny(num_hidden_layers=1, **SIZES).to(triton_device, dtype)
+        model = tiny(kind, num_hidden_layers=1, **SIZES).to(triton_device, dtype)
         liger_dist.apply(model, fp8=True)
         found.append(step(model, **padded([11, 4], device=triton_device))[1])
     assert max(errors(*found)) == 0
+
+
+def test_what_only_a_weights_gradient_needs_is_kept_in_fp8():
+    kept = []
+    for fp8 in (False, True):
+        model, sizes = tiny(**SIZES), []
+        liger_dist.apply(model, fp8=fp8, activations="keep")
+        with torch.autograd.graph.saved_tensors_hooks(lambda it, to=sizes: to.append(it.nbytes) or it, lambda it: it):
+            model(**batch(2, 16))
+        kept.append(sum(sizes))
+    # Two norms' results and the gated product, in each layer: one byte for four, and a scale for each feature.
+    assert kept[0] - kept[1] == model.config.num_hidden_layers * (64 + 64 + 96) * (3 * 32 - 4)
+
+
+def test_on_four_bit_weights():
+    stock, fused = (with_lora(quantised(device="cpu")) for _ in range(2))
+    report = liger_dist.apply(fused, fp8=True, strict=True)
+    found, right = (step(it, **padded([11, 4, 7]))[1] for it in (fused, stock))
+    assert 0.01 < torch.tensor(errors(found, right)).median() < 0.3 and not noted(report, "GEMMs stay")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its model is in fp32, which only a CPU rounds")

@@ -65,14 +65,14 @@ class QkvProjection:
             set_gradient_order(run.in_order, outputs[1])
         return outputs
 
-    def rows(self, run: Run, stream: Tensor) -> Tensor:
+    def rows(self, run: Run, stream: Tensor, casts: bool = False) -> Tensor:
         dtype = self.projection.dtype
-        return stream.to(dtype) if self.pre is None else self.pre.forward(run, stream, dtype)[0]
+        return stream.to(dtype) if self.pre is None else self.pre.forward(run, stream, dtype, None, casts)[0]
 
     def forward(self, run: Run, x: Tensor, cos: RopeTable, sin: RopeTable) -> tuple[Any, ...]:
         """What backward needs: the rows, `lora`, and q and k if they have norms. Then q, k and v, each contiguous."""
         shape, projection = x.shape, self.projection
-        rows = self.rows(run, x.reshape(-1, shape[-1]))
+        rows = self.rows(run, x.reshape(-1, shape[-1]), shape[0] * shape[1] >= projection.casts_from)
         lora = projection.prepare(run, rows)
         q, k, v = self.split(projection.forward(run, rows, lora), shape)
         # As a view of a joint result, v would keep q and k as they were.
@@ -104,6 +104,7 @@ class QkvProjection:
         cos: RopeTable,
         sin: RopeTable,
         outs: Sequence[Tensor] = (),
+        cast: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
         """The gradients of q and k, perhaps in `outs`. `heads` are needed only with norms."""
         if self._norms_are_alike and self._in_one_launch(grads[0], cos):
@@ -118,7 +119,7 @@ class QkvProjection:
             return grads
         if self.rope is not None:
             outs = outs if outs and not self.norms else [grad.new_empty(grad.shape) for grad in grads]
-            grads = rotate_into(grads, outs, cos, sin, self.rope, True)
+            grads = rotate_into(grads, outs, cos, sin, self.rope, True, cast)
         if not self.norms:
             return grads
         triples = zip(self.norms, grads, heads, strict=True)
@@ -175,7 +176,8 @@ class _Qkv(Node):
     ) -> tuple[Tensor, ...]:
         saved, q, k, v = qkv.forward(run, x := rest[0], cos, sin)
         ctx.state = again, qkv, run
-        kept = saved if keep else (None, *saved[1:])
+        rows = None if not keep else saved[0] if qkv.pre is None else qkv.projection.for_backward(run, saved[0])
+        kept = rows, *saved[1:]
         ctx.save_for_backward(x, cos, sin, *(() if again else kept))
         same = x.detach()
         if not ctx.needs_input_grad[6]:
@@ -194,8 +196,11 @@ class _Qkv(Node):
         with without_autocast(x):
             q, k, v = (grad.transpose(1, 2) for grad in incoming[1:])
             joint = [v.new_empty(count, sum(qkv.widths))] if len(projection.outputs) == 1 else []
-            outs = joint and qkv.split(joint, shape)
-            grads = (*qkv.rotated_backward(run, (q, k), raw, cos, sin, outs[:2]), v)
+            outs, cast = joint and qkv.split(joint, shape), []
+            if count >= projection.casts_from and qkv.rope is not None and not (joint or qkv.norms):
+                cast = [*(v.new_empty(count, width) for width in qkv.widths[:2]), v.reshape(count, -1).contiguous()]
+                *_, v = outs = qkv.split(cast, shape)
+            grads = (*qkv.rotated_backward(run, (q, k), raw, cos, sin, outs[:2], cast), v)
             for index, part in enumerate(outs):
                 if part is not grads[index]:
                     part.copy_(grads[index])
@@ -204,8 +209,8 @@ class _Qkv(Node):
             if needs_input_grad or (qkv.pre is not None and run.trains(qkv.pre.slots)):
                 spare = rebuilt and qkv.pre is not None
                 out = rows if spare else stream.new_empty(stream.shape, dtype=projection.dtype)
-            projection.backward(run, joint or [grad.reshape(count, -1) for grad in grads], rows, lora, out)
-            del grads, joint, outs, raw
+            projection.backward(run, joint or cast or [grad.reshape(count, -1) for grad in grads], rows, lora, out)
+            del grads, joint, cast, outs, raw
             if out is not None:
                 out = before_norm(run, qkv.pre, out, stream, needs_input_grad, incoming[0].reshape(count, -1))
         return (None,) * 6 + (out.view(shape) if needs_input_grad and out is not None else None, *run.sink.results())
