@@ -15,6 +15,7 @@ import liger_dist
 from liger_dist.fuse.apply import report_of
 from liger_dist.optim import CompactAdamW
 from tests.engines.support import Engine, start
+from tests.integrations import shim
 from tests.support import batch, tiny
 
 SETTINGS = {"lr": 2e-3, "betas": (0.8, 0.95), "eps": 1e-7, "weight_decay": 0.5}
@@ -139,6 +140,22 @@ def with_partial_gradients(device):
     return torch.cat([it.to_local().float().cpu() for it in weights])
 
 
+def in_trainer(version, folder, **settings):
+    """With FSDP and `bf16=True`: the optimizer's class, the types of its weights, and the losses."""
+    from accelerate.state import AcceleratorState
+    from transformers import Trainer, TrainingArguments
+
+    AcceleratorState._reset_state(True)
+    sharding = {"fsdp": True, "fsdp_config": {"version": version, "sync_module_states": False}, "bf16": True}
+    quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "logging_steps": 1, "learning_rate": 3e-3}
+    arguments = TrainingArguments(folder, max_steps=3, per_device_train_batch_size=2, **sharding, **quiet, **settings)
+    liger_dist.apply(model := new_model(), compact_optimizer=True, **EAGER)
+    trainer = Trainer(model, arguments, train_dataset=[{"input_ids": it, "labels": it} for it in batch(2)["input_ids"]])
+    trainer.train()
+    optimizer, losses = trainer.optimizer.optimizer, [it["loss"] for it in trainer.state.log_history[:3]]
+    return type(optimizer).__name__, {it.dtype for it in optimizer.param_groups[0]["params"]}, losses
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("error", message=".*optimizer.step.*")
     folder, device = Path(sys.argv[1]), start()
@@ -148,5 +165,8 @@ if __name__ == "__main__":
         engine = Zero("zero2 config", device, zero_allow_untested_optimizer=True, **changes)
         engine.step(0, device)
         found[reason] = type(engine.optimizer).__name__, report_of(engine.model).notes
+    shim.install()
+    for version in (1, 2):
+        found[f"Trainer {version}"] = in_trainer(version, folder), in_trainer(version, folder, optim="rmsprop")
     torch.save(found, folder / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()

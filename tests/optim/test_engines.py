@@ -86,6 +86,13 @@ def test_deepspeed_keeps_an_optimizer_that_cannot_be_compact_and_says_so(reason,
     assert kind != "CompactAdamW" and any("has no effect" in it and reason in it for it in notes), notes
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_under_fsdp_trainer_makes_fp32_weights_only_for_another_optimizer(version, found):
+    (kind, types, losses), other = found[0][f"Trainer {version}"]
+    assert (kind, types) == ("CompactAdamW", {torch.bfloat16}) and losses[2] < losses[1] < losses[0]
+    assert other[:2] == ("RMSprop", {torch.float32}) and other[2][0] == losses[0]
+
+
 def train(folder, dtype=torch.bfloat16, resume=None, strict=False, **settings):
     model = ranks.new_model().to(dtype)
     report = liger_dist.apply(model, compact_optimizer=True, strict=strict)
