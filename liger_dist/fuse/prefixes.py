@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from liger_dist._types import Kwargs
 from liger_dist.fuse.dry_run import _DryRun
+from liger_dist.fuse.layer import LayerPatch
 from liger_dist.fuse.sample_batch import REAL, form_of, media_in
 from liger_dist.layers.attention.documents import FLASH_BOUNDS
+from liger_dist.layers.call import CallForm
 from liger_dist.patches.patch import Patch
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
@@ -36,8 +38,11 @@ class Embedding:
 
     @classmethod
     def of(cls, patch: Patch, arguments: Kwargs, shape: tuple[int, int]) -> "Embedding | None":
-        has_ids = _is_key(arguments.get("input_ids"), shape) and arguments.get("inputs_embeds") is None
-        return cls(patch, arguments, shape) if has_ids else None
+        """None if that call has no ids, or if a user captures it as a CUDA graph, which other ids will replay."""
+        if not _is_key(arguments.get("input_ids"), shape) or arguments.get("inputs_embeds") is not None:
+            return None
+        is_captured = arguments["input_ids"].is_cuda and torch.cuda.is_current_stream_capturing()
+        return None if is_captured else cls(patch, arguments, shape)
 
     @cached_property
     def rows_share(self) -> bool:
@@ -60,10 +65,16 @@ class Embedding:
         guard.remember(key, lambda: _AlikeDryRun(guard, trunk, layers).run(self._arguments))
 
 
-def check_no_dropout(guard: Guard) -> None:
-    """The probes replace an adapter with a stub, and so miss its dropout."""
-    if any(isinstance(it, nn.Dropout) and it.training and it.p for it in guard.modules()):
+def check_no_dropout(layer: LayerPatch, guard: Guard, form: CallForm, trunk: nn.Module) -> None:
+    """The probes find any but an adapter's, for which they have a stub."""
+    if guard.remember("dropout", _has_dropout_module, guard):
         raise Declined("a layer or its adapter has dropout", "set that to 0")
+    for need in filter(None, layer.rows_needed(guard, form._replace(shares_prefixes=True), trunk)):
+        raise need.reason.within()
+
+
+def _has_dropout_module(guard: Guard) -> bool:
+    return any(isinstance(it, nn.Dropout) and it.training and it.p for it in guard.modules())
 
 
 def _is_key(value: object, shape: tuple[int, int]) -> bool:

@@ -251,7 +251,8 @@ class Trunk(Layers):
     def _embedding(self) -> Embedding | None:
         """It is first read at the first mask, so that its keys reach the host within the layout's wait."""
         config, shape, trunk = self._config, self._masks[0].shape, cast(object, self)
-        is_on = config.share_prefixes and config.unpad and config.attention and self._call is not None
+        generates = self._arguments.get("use_cache") and not self._trains
+        is_on = config.share_prefixes and config.unpad and config.attention and not generates
         if not is_on or not all(shape) or self._prefers_graphs(shape[0] * shape[1]) or mode_obstacle():
             return None
         while isinstance(trunk, Trunk) and trunk.fusion is self.fusion:
@@ -279,15 +280,18 @@ class Trunk(Layers):
             if not foreign_hook(module) or may_change_modules(module) or own_forward(module, self.fusion):
                 _check_unobserved(module, self.fusion)
         embedding.check(guard, self._patch.module, self._layers)
-        # A call with no mask has put these off. Nothing before the layers has drawn a random number.
+        # A call with no mask has put this off. Nothing before the layers has drawn a random number.
         self._random = self._random or RandomState(layout.masks[0].device)
-        self._call.guard = self._call.guard or self._call.patch.guard()
-        self.check(layout)
-        for layer, form in self._forms.items():
-            own = self._guards[layer]
-            own.remember("dropout", check_no_dropout, own)
-            for need in filter(None, layer.rows_needed(own, form._replace(shares_prefixes=True), self._patch.module)):
-                raise need.reason.within()
+        call = self._call
+        if not layout.has_padding and self._shows_every_position():  # each of which keeps its value
+            self._call = Anyone(self._patch, self._arguments, None, layout.shape)
+        try:
+            self.check(layout)
+            for layer, form in self._forms.items():
+                check_no_dropout(layer, self._guards[layer], form, self._patch.module)
+        except Declined:
+            self._call = call
+            raise
 
     def shared(self, tokens: int, outcome: Declined | None) -> None:
         if self.graphed is not None and outcome is None:
@@ -456,8 +460,7 @@ class Trunk(Layers):
         trunk, call = self._patch.module, self._call
         if not self._config.unpad:
             raise Declined('"unpad" is off')
-        has_logits = call is None or (call.head is None and not isinstance(call, Caller))
-        if has_logits or call.guard is None or self._random is None or (call.head and call.needed() is None):
+        if self._shows_every_position() or self._random is None:
             raise Declined("the call returns logits or hidden states, which show the padding", *self._way_to_a_loss())
         if has_foreign_experts(trunk.config):  # it may have a capacity, or talk to other ranks
             raise Declined("the experts run in a function that you chose", "drop experts_implementation")
@@ -482,6 +485,12 @@ class Trunk(Layers):
         for module in {*around, *(module for path in after for module in _along(model, path))}:
             _check_unobserved(module, self.fusion)
         return dropping
+
+    def _shows_every_position(self) -> bool:
+        """Whether that must be assumed of the call round the trunk."""
+        if (call := self._call) is None or call.guard is None:
+            return True
+        return not isinstance(call, Caller) and (call.head is None or call.needed() is None)
 
     def _way_to_a_loss(self) -> tuple[str, ...]:
         """The remedy for a call that shows the padding."""

@@ -139,6 +139,27 @@ def test_through_logprobs_with_and_without_gradients(form):
     assert max(error(found[name], right[name]) for name in right) < 1e-5 and SHARED in report.notes
 
 
+@pytest.mark.parametrize("form", ["packed", "full", "full, with a mask"])
+def test_with_no_padding_anyone_may_read_all_positions(form):
+    (stock, fused, report), inputs = pair(), batch_of(ROWS, form)
+    del inputs["labels"]
+    right, found = (
+        gradients_of(it, it.model(**inputs).last_hidden_state.cumsum(0).sin().sum()) for it in (stock, fused)
+    )
+    assert max(error(found[name], right[name]) for name in right) < 1e-5 and SHARED in report.notes
+    with torch.no_grad():
+        assert_close(fused.eval()(**inputs).logits, stock(**inputs).logits)
+        assert shapes_in(fused, **inputs).rows == {24 if form == "packed" else 30}
+        assert_close(fused.model(**inputs, return_dict=False)[0], stock.model(**inputs)[0])
+
+
+def test_generation_from_equal_prompts_runs_each():
+    stock, fused, _ = pair()
+    inputs = {"input_ids": torch.tensor([PROMPT] * 3), "max_new_tokens": 2, "pad_token_id": 0}
+    assert torch.equal(fused.eval().generate(**inputs), stock.eval().generate(**inputs))
+    assert shapes_in(fused.generate, **inputs).rows == {18, 3}
+
+
 def test_a_reward_model_shares_them():
     stock, fused = (
         (

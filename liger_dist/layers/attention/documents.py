@@ -19,7 +19,8 @@ from liger_dist._internals.transformers import attention_implementation, has_for
 from liger_dist._types import Args, Kwargs, ModelConfig
 from liger_dist.layers.call import CallForm, MaskKind
 from liger_dist.memory.policy import CheckpointPolicy, current_policy
-from liger_dist.ops._attention import LARGEST_FLASH_HEAD, Pattern, attend, attention_forward, flash_bounds, whole_keys
+from liger_dist.ops._attention import LARGEST_FLASH_HEAD, Pattern, attend, attention_forward, flash_bounds
+from liger_dist.ops._copies import Copies
 from liger_dist.ops._dispatch import autocast_dtype
 from liger_dist.ops._documents import Documents
 from liger_dist.ops._low_rank import draw_seed
@@ -57,7 +58,7 @@ def within_documents(
         v = v.index_fill(2, mask.silent.to(v.device), 0)
     if mask.backend == "flash":
         if documents.copies is not None:
-            k, v = (x.transpose(0, 1)[None] for x in whole_keys(documents, k[0].transpose(0, 1), v[0].transpose(0, 1)))
+            k, v = (_repeated(policy, documents.copies, x) for x in (k, v))
         bounds = dict(zip(FLASH_BOUNDS, flash_bounds(documents, q.device), strict=True))
         return function(module, q, k, v, None, **options | bounds | {"position_ids": None})
     (rows, _, _, size), value_size, dtype = q.shape, v.shape[3], autocast_dtype(v) or v.dtype
@@ -74,6 +75,13 @@ def within_documents(
         out, lse = attend(q, k, v, sinks, pattern, known)
         policy.record(out, lse)
     return (out if value_size == size else out[..., :value_size].contiguous()).unflatten(0, (rows, -1)), None
+
+
+def _repeated(policy: CheckpointPolicy, copies: Copies, x: Tensor) -> Tensor:
+    """Keys or values for whole documents, with a recipe: the function that is given them would keep them."""
+    whole = copies.repeated(tokens := x[0].transpose(0, 1))
+    policy.rebuildable(whole, copies.repeated, tokens)
+    return whole.transpose(0, 1)[None]
 
 
 def _rebuildable(policy: CheckpointPolicy, pattern: Pattern, *inputs: Any) -> tuple[Tensor, Tensor]:
