@@ -256,7 +256,7 @@ class Trunk(Layers):
         if not is_on or not all(shape) or self._prefers_graphs(shape[0] * shape[1]) or mode_obstacle():
             return None
         while isinstance(trunk, Trunk) and trunk.fusion is self.fusion:
-            if (found := Embedding.of(trunk._patch, trunk._arguments, shape)) is not None:
+            if (found := Embedding.of(trunk._patch, trunk._arguments, self._arguments, shape)) is not None:
                 return found
             trunk = trunk._outer
         return None
@@ -396,7 +396,7 @@ class Trunk(Layers):
         check_stock_attention(self._patch.module.config)
         if reading := {layer: it for layer, found in needs.items() for it in found if it.may_read_padding}:
             own, layers, form = self._own_guard, [layer.module for layer in reading], self._forms[next(iter(reading))]
-            caches = {name: kind for name, kind in _by_name(form).items() if isinstance(kind, type) and is_cache(kind)}
+            caches: SampleCall = {at: it for at, it in _by_name(form).items() if isinstance(it, type) and is_cache(it)}
             key = "causal", *map(self._guards.get, reading), *caches.items(), *form_of(self._arguments)
             check = partial(attends_causally, own, self._layers, layers, caches, self._arguments)
             own.remember(key, check)

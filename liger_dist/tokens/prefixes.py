@@ -1,7 +1,7 @@
 """Find the beginnings that documents share, on the host, and judge whether it pays to run them once."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -39,6 +39,17 @@ class Prefixes(NamedTuple):
         copies = Copies((self.runs.cumsum() - 1)[self.sources], device)
         bounds = [0, *(np.diff(self.bounds) - self.shared).cumsum().tolist()]
         return Documents.of(bounds, device, Documents.of(self.bounds, device), copies)
+
+
+def hashes(states: Tensor) -> Tensor:
+    """64 bits for each token. Two whose bits differ anywhere get the same with a chance below 2⁻³²."""
+    words = states.detach().contiguous().view(torch.int32)
+    return (words * _factors(words.shape[-1], words.device)).sum(-1)
+
+
+@cache
+def _factors(count: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).integers(-(2**63), 2**63, count)).to(device)
 
 
 class TokenKeys:

@@ -20,7 +20,7 @@ from liger_dist.ops._documents import Documents
 from liger_dist.tokens.prefixes import TokenKeys
 from tests import checks, families
 from tests.compare import assert_close, error
-from tests.support import assert_same_step, gradients_of, noted, pair, shapes_in, step, tiny, with_lora
+from tests.support import Shapes, assert_same_step, gradients_of, noted, pair, shapes_in, step, tiny, with_lora
 
 KINDS = {
     "llama": {},
@@ -174,16 +174,24 @@ def test_a_reward_model_shares_them():
     assert SHARED in report.notes
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "qwen2_vl", "llava"])
-def test_an_image_text_model_shares_text_and_no_images(kind):
+@pytest.mark.parametrize("kind", ["gemma3", "qwen2_vl", "qwen3_vl", "llava"])
+def test_an_image_text_model_shares_text_and_equal_images_that_a_frozen_tower_embeds(kind):
+    def tokens_in(inputs):
+        checks.assert_same_step(checks.step(fused, inputs), checks.step(stock, inputs))
+        with Shapes(96) as shapes:
+            fused(**inputs)
+        return max(shapes.rows - {32})  # the patches in Qwen's towers
+
     stock, fused = families.build(kind), families.build(kind)
     report, images = liger_dist.apply(fused), families.batch(stock)
-    text = batch_of(ROWS) | ({"token_type_ids": torch.zeros(5, 10).long()} if kind == "gemma3" else {})
-    checks.assert_same_step(checks.step(fused, text), checks.step(stock, text))
-    assert SHARED in report.notes
+    assert tokens_in(batch_of(ROWS) | ({"token_type_ids": torch.zeros(5, 10).long()} if kind == "gemma3" else {})) == 24
     images["input_ids"][1, :9] = images["input_ids"][0, :9]
-    checks.assert_same_step(checks.step(fused, images), checks.step(stock, images))
-    assert noted(report, NOT_SHARED, "images") and SHARED not in report.notes
+    equal = images | {"pixel_values": torch.cat(images["pixel_values"].chunk(2)[:1] * 2)}
+    assert tokens_in(equal) == 24 and noted(report, NOT_SHARED, "images")
+    for name, weight in (*stock.named_parameters(), *fused.named_parameters()):
+        weight.requires_grad_("language_model" in name)
+    # Gemma's image tokens see each other. Before other images, the rows have two tokens in common.
+    assert (tokens_in(equal), tokens_in(images)) == ((24, 24) if kind == "gemma3" else (15, 22))
 
 
 def test_a_cache_that_is_read_and_a_second_derivative_are_stocks():
