@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -45,12 +45,12 @@ def context_parallel_group() -> Any:
 
 
 def local_shape(tensor: Tensor) -> tuple[int, ...]:
-    """Of the largest part that tensor parallelism gives a rank, however an engine has sharded that further."""
-    shape, mesh = list(whole_shape(tensor)), getattr(tensor, "device_mesh", None)
-    if mesh is not None and "tp" in (names := mesh.mesh_dim_names or ()):
-        placement = tensor.placements[names.index("tp")]  # type: ignore[attr-defined]
-        if hasattr(placement, "dim"):
-            shape[placement.dim] = -(-shape[placement.dim] // mesh.size(names.index("tp")))
+    """Of the largest part that tensor or expert parallelism gives a rank, however an engine shards that further."""
+    shape, mesh = list(whole_shape(tensor)), cast(Any, getattr(tensor, "device_mesh", None))
+    for index, name in enumerate(getattr(mesh, "mesh_dim_names", None) or ()):
+        placement = tensor.placements[index]  # type: ignore[attr-defined]
+        if name in ("tp", "ep") and hasattr(placement, "dim"):
+            shape[placement.dim] = -(-shape[placement.dim] // mesh.size(index))
     return tuple(shape)
 
 

@@ -11,7 +11,14 @@ def is_zero(engine: str) -> bool:
     return engine.startswith("zero")
 
 
-def check_engine(engine: str, qlora: bool) -> None:
+def check_engine(engine: str, ranks: int, qlora: bool, expert_parallel: int) -> None:
+    flag = f"--expert-parallel {expert_parallel}"
+    if ranks % expert_parallel:
+        raise ValueError(f"{flag} must divide the number of ranks, which is {ranks}; change one of the two")
+    if expert_parallel > 1 and engine != "fsdp2":
+        raise ValueError(f"{flag} runs under fsdp2, and the engine is {engine}; leave it out, or use --engine fsdp2")
+    if expert_parallel > 1 and qlora:
+        raise ValueError(f"{flag} splits experts at full size; leave it out, or give --lora in place of --qlora")
     if qlora and engine == "zero3":
         raise ValueError("ZeRO-3 cannot shard the 4-bit weights of --qlora; use --engine fsdp2, or ZeRO stage 2")
 

@@ -6,6 +6,8 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from liger_dist.layers.experts import is_stack
+
 
 class AutoClass(Protocol):
     """One of transformers' `AutoModelFor...` classes."""
@@ -58,6 +60,20 @@ def config_parts(config: PreTrainedConfig) -> list[PreTrainedConfig]:
     """The config, and those inside it at any depth."""
     inner = (getattr(config, name, None) for name in getattr(config, "sub_configs", {}))
     return [config, *(part for each in inner if each is not None for part in config_parts(each))]
+
+
+def check_experts(name: str, model: PreTrainedModel, parts: int) -> None:
+    """Refuse a model whose experts transformers cannot split among so many ranks."""
+    flag = f"--expert-parallel {parts}"
+    stacks = [it for each in model.modules() for own, it in each.named_parameters(recurse=False) if is_stack(each, own)]
+    if not stacks:
+        raise ValueError(f"{flag}: {name} has no stacked experts; leave it out")
+    if "ep_dispatch_experts" not in (getattr(model, "ep_plan", None) or {}).values():
+        raise ValueError(
+            f"{flag}: transformers has no plan that splits the experts of {name}; upgrade, or leave it out"
+        )
+    if uneven := [len(it) for it in stacks if len(it) % parts]:
+        raise ValueError(f"{flag} must divide the {uneven[0]} experts of {name}; change it")
 
 
 def untie(config: PreTrainedConfig) -> None:

@@ -17,7 +17,8 @@ def plan(
     engine: Annotated[
         EngineName | None,
         typer.Option(
-            help="How the model is sharded.", show_default="none on one GPU, zero3 on more; fsdp2 with --qlora"
+            help="How the model is sharded.",
+            show_default="none on one GPU, zero3 on more; fsdp2 with --qlora or --expert-parallel",
         ),
     ] = None,
     config: Annotated[str | None, typer.Option(help="A DeepSpeed JSON, in place of --engine.")] = None,
@@ -27,6 +28,7 @@ def plan(
     sequence_parallel: Annotated[
         int | None, typer.Option(help="Ranks that share each sequence, through Ulysses.", min=1, show_default="1")
     ] = None,
+    expert_parallel: Annotated[int, typer.Option(help="Ranks that split each layer's experts.", min=1)] = 1,
     accumulate: Annotated[bool, typer.Option("--accumulate", help="A step has more than one forward.")] = False,
     padded: Annotated[bool, typer.Option("--padded", help="Batches have padding, and so a mask.")] = False,
     lora: Annotated[bool, typer.Option("--lora", help="Train adapters on experts and linear layers.")] = False,
@@ -56,11 +58,10 @@ def plan(
     # Imported late, so that --help and a bad flag don't wait for transformers.
     from liger_dist.commands import plan_table as table
 
-    engine = engine or ("fsdp2" if qlora and not config else None)
-    job = replace(
-        table.PlannedJob.of(engine, config, gpus, micro_batch_size, accumulate, sequence_parallel), qlora=qlora
-    )
-    check_engine(job.name, qlora)
+    engine = engine or ("fsdp2" if (qlora or expert_parallel > 1) and not config else None)
+    job = table.PlannedJob.of(engine, config, gpus, micro_batch_size, accumulate, sequence_parallel)
+    job = replace(job, qlora=qlora, experts=expert_parallel)
+    check_engine(job.name, gpus, qlora, expert_parallel)
     job = job.with_optimizer(optimizer, compact_optimizer, lora)
     job = replace(job, entry=Config.parse(job.entry, fp8=True)) if fp8 else job
     text, fits = table.report(model, (lora_rank or 16) * lora, job, seq_len, padded, memory)

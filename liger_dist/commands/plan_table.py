@@ -12,7 +12,7 @@ from torch import nn
 from liger_dist.commands import adapters, quantised
 from liger_dist.commands.compact import against_compact
 from liger_dist.commands.engines import REDUCE_BUCKET, is_zero, runs_plain
-from liger_dist.commands.models import saved_class
+from liger_dist.commands.models import check_experts, saved_class
 from liger_dist.commands.plan_optimizers import optimizer_for
 from liger_dist.commands.stored import whole_config
 from liger_dist.config import LEVELS, Config, entry_for
@@ -44,6 +44,7 @@ class PlannedJob:
     tensor: int = 1  # ranks that share each layer's weights
     optimizer: str | None = None  # a choice of --optimizer, or "compact"
     qlora: bool = False
+    experts: int = 1  # ranks that split each layer's experts
 
     @classmethod
     def of(
@@ -97,6 +98,8 @@ class PlannedJob:
     def packing(self, config: "PreTrainedConfig", lora: bool) -> Packing:
         """What is held in 4 bits."""
         settings = quantised.settings_of(config) or {}
+        if self.experts > 1:
+            return Packing()
         if settings.get("quant_method") == "mxfp4":
             kept = self.qlora or (lora and quantised.stays_packed(settings, self.name, self.engine.ranks))
             return Packing(expert_bytes=MXFP4_BYTES * kept)
@@ -114,6 +117,8 @@ def meta_model(name: str, lora_rank: int, job: PlannedJob) -> nn.Module:
     kind, in_fp32 = saved_class(name, config), job.has_fp32_weights(bool(lora_rank))
     with torch.device("meta"):
         model = kind.from_config(config, dtype=torch.float32 if in_fp32 else job.dtype)
+        if job.experts > 1:
+            check_experts(name, model, job.experts)
         if not lora_rank:
             return model
         try:
@@ -128,7 +133,7 @@ def _outline(model: nn.Module, config: Config, job: PlannedJob, lora: bool) -> O
     if type(job.engine) is not Engine or not job.has_fp32_weights(lora):
         # FSDP casts weights as it gathers them, and autocast does so with adapters.
         mixed, packing = not isinstance(job.engine, Zero), job.packing(model.config, lora)
-        return planned_outline(model, config, job.dtype, mixed=mixed, packing=packing)
+        return planned_outline(model, config, job.dtype, mixed=mixed, packing=packing, expert_ranks=job.experts)
     return planned_outline(model, config, job.dtype, autocast=True)
 
 
@@ -160,6 +165,8 @@ def _remarks(job: PlannedJob, model: nn.Module, parameters: Parameters) -> Itera
         )
     if job.sequence > 1:
         yield f"{job.sequence} sequence-parallel ranks share each sequence. Lengths are those of the whole."
+    if job.experts > 1:
+        yield f"{job.experts} ranks split each layer's experts. Each is taken to get an even share of the tokens."
     if job.tensor > 1:
         yield f"Parameters are those of one of {job.tensor} tensor-parallel ranks, with the whole head and embedding."
     if isinstance(job.engine, Fsdp) and job.accumulating and job.engine.ranks > 1:
@@ -230,8 +237,9 @@ def report(name: str, lora_rank: int, job: PlannedJob, length: int, padded: bool
     most = longest(lambda n: least_budget([at(n)], CHOICES) <= budget)
     if levels := fastest([at(length)], CHOICES, budget):
         peaks["fit"], lengths["fit"] = at(length).peak(levels), most
+    trained = parameters.trained + parameters.trained_elsewhere
     lines = [
-        f"{name}: {sum(it.numel() for it in model.parameters()):,} parameters, {parameters.trained:,} trained",
+        f"{name}: {sum(it.numel() for it in model.parameters()):,} parameters, {trained:,} trained",
         f"Engine {job.name} on {job.engine.ranks * job.tensor} x {size(memory)}, "
         f"of which tensors may take {size(budget)}; {job.rows} x {-(-length // job.sequence)} tokens on each rank",
         *_remarks(job, model, parameters),

@@ -21,6 +21,8 @@ class Parameters:
     root: int  # outside the layers
     root_trained: int
     packed_bytes: int = 0  # of the 4-bit weights that no engine shards. The other sizes leave those out.
+    trained_elsewhere: int = 0  # of the experts that other ranks have, which the other sizes leave out too
+    frozen_bytes_elsewhere: int = 0
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,24 @@ class Engine:
     optimizer: Optimizer = Optimizer()
     ranks: int = 1  # that share one copy of whatever is sharded
 
+    @property
+    def stage(self) -> int:
+        """What it shards, as ZeRO counts: from 1 the optimizer's state, from 2 the gradients, and at 3 the weights."""
+        return 0
+
     def footprint(self, parameters: Parameters) -> Footprint:
         found = self._footprint(parameters)
+        if parameters.trained_elsewhere or parameters.frozen_bytes_elsewhere:
+            found = self._with_all_experts(found, parameters)
         return replace(found, weights=found.weights + parameters.packed_bytes)
+
+    def _with_all_experts(self, found: Footprint, own: Parameters) -> Footprint:
+        """A rank gathers only its own experts. Of whatever is sharded, it still has its share of the whole model's."""
+        trained, frozen = own.trained + own.trained_elsewhere, own.frozen_bytes + own.frozen_bytes_elsewhere
+        whole = self._footprint(replace(own, trained=trained, frozen_bytes=frozen))
+        whole = replace(whole, growth=whole.growth * trained / max(own.trained, 1))
+        stages = ("optimizer", "step", "host"), ("growth",), ("weights", "standing_gradients")
+        return replace(found, **{name: getattr(whole, name) for names in stages[: self.stage] for name in names})
 
     def _footprint(self, parameters: Parameters) -> Footprint:
         size, optimizer = parameters.stored_size, self.optimizer
@@ -92,9 +109,13 @@ class Ddp(Engine):
 class Zero(Engine):
     config: DeepSpeedJson
 
+    @property
+    def stage(self) -> int:
+        return int(self.config.zero.stage)
+
     def _footprint(self, parameters: Parameters) -> Footprint:
         zero, optimizer, ranks = self.config.zero, self.optimizer, self.ranks
-        stage, trained, size = int(zero.stage), parameters.trained, parameters.stored_size
+        stage, trained, size = self.stage, parameters.trained, parameters.stored_size
         if stage == 0 and size == 4:
             return super()._footprint(parameters)
         offloads_state, offloads_weights = (
@@ -153,6 +174,10 @@ class Fsdp(Engine):
     reshard: bool = True  # after a layer's forward
     offload: bool = False
     no_sync: bool = False  # whether it accumulates whole gradients, in the type that they are reduced in
+
+    @property
+    def stage(self) -> int:
+        return 3
 
     def _footprint(self, parameters: Parameters) -> Footprint:
         ranks, alone = self.ranks, super()._footprint(parameters)

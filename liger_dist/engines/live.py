@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from liger_dist._imports import when_imported
 from liger_dist._internals.engines import fsdp_units, has_gradient, under_no_sync
+from liger_dist._internals.expert_parallel import expert_ranks
 from liger_dist._internals.modules import parameters
 from liger_dist._internals.parallel import local_shape
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
@@ -47,12 +48,13 @@ def watch_engines() -> None:
 
 
 class Weight(NamedTuple):
-    shape: tuple[int, ...]  # of the whole tensor, or of this rank's part under tensor parallelism
+    shape: tuple[int, ...]  # of the whole tensor, or of this rank's part under tensor or expert parallelism
     stored: torch.dtype
     used: torch.dtype  # in forward
     trained: bool
     key: int  # the same for tied weights
     packed: int = 0  # its bytes, if each rank holds all of it in 4 bits
+    shares: int = 1  # the ranks that each have other experts of this shape
 
     @property
     def elements(self) -> int:
@@ -76,6 +78,9 @@ def weights_of(root: nn.Module) -> Weights:
         for users, shape, stored, trained in unit.parameters:
             for module, name in users:
                 found[module][name] = Weight(shape, stored, unit.gathered or stored, trained, hash(users[0]))
+    for module, own in found.items():
+        if (shares := expert_ranks(module)) > 1:
+            own.update({name: weight._replace(shares=shares) for name, weight in own.items()})
     return found
 
 
@@ -108,7 +113,8 @@ class LiveEngine:
         if zero is not None:
             self.engine = Zero(DeepSpeedJson(zero.config), optimizer=optimizer, ranks=zero.seq_dp_world_size)
         elif units:
-            unit = units[0] if units[0].version == 1 else units[-1]
+            # Experts that are split among ranks are sharded among fewer.
+            unit = units[0] if units[0].version == 1 else max(reversed(units), key=lambda it: it.ranks)
             sizes = (dtype and dtype.itemsize for dtype in (unit.gathered, unit.reduced))
             settings: Any = *sizes, any(each.reshard for each in units), unit.offload, under_no_sync(root)
             self.engine = Fsdp(unit.version, *settings, optimizer=optimizer, ranks=unit.ranks)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from liger_dist._internals.modules import clone_with
+from liger_dist._internals.transformers import behind_experts_interface
 from liger_dist._types import ModelConfig
 from liger_dist.config import Config
 from liger_dist.engines.engine import Engine
@@ -36,6 +37,7 @@ def planned_outline(
     mixed: bool = False,
     autocast: bool = False,
     packing: Packing | None = None,
+    expert_ranks: int = 1,
 ) -> Outline:
     """Of `model` as `config` would fuse it, computing in `dtype`. The model itself is not touched.
 
@@ -51,6 +53,12 @@ def planned_outline(
         own.update({name: weight._replace(used=dtype) for name, weight in own.items()})
     if packing is not None:
         _pack(copy, weights, packing)
+    for module, own in weights.items() if expert_ranks > 1 else ():
+        if behind_experts_interface(module):
+            own |= {
+                name: it._replace(shape=(it.shape[0] // expert_ranks, *it.shape[1:]), shares=expert_ranks)
+                for name, it in own.items()
+            }
     precision = Precision(torch.float32, dtype, gpu, gpu) if autocast else Precision(dtype, None, gpu, gpu)
     return outline_of(copy, stacks.values(), ModuleReader(weights, precision))
 

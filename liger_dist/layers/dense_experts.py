@@ -28,7 +28,9 @@ _EXPERTS, _INNER = 3, 8  # of the sample
 
 
 class DenseExperts(FusedExperts):
-    dense = True
+    @classmethod
+    def takes(cls, module: nn.Module) -> bool:
+        return may_be_dense(module)
 
     @classmethod
     def of(cls, module: nn.Module) -> "DenseExperts | None":

@@ -1,6 +1,6 @@
 """MoE experts as `ops.experts`, with PEFT's adapters on their weights at low rank. The router runs its own code."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from liger_dist._internals.autograd import keeps_order
+from liger_dist._internals.expert_parallel import dispatchers
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._internals.modules import children, clone_with, own_tensor
 from liger_dist._internals.peft import LORA_ON_PARAMETER, acts_on_columns, kind_name
@@ -62,11 +63,15 @@ def can_pack(module: nn.Module, name: str, shape: Sequence[int]) -> bool:
 
 class FusedExperts(GatedExperts):
     part = label = "experts"
-    dense = False
 
     def __init__(self, module: nn.Module, form: Form) -> None:
         super().__init__(module, list(children(module)))
         self.form = form
+
+    @classmethod
+    def takes(cls, module: nn.Module) -> bool:
+        """Whether this class of patch is the one to try on `module`."""
+        return not may_be_dense(module) and not dispatchers(module)
 
     @classmethod
     def of(cls, module: nn.Module) -> "FusedExperts | None":
@@ -78,7 +83,7 @@ class FusedExperts(GatedExperts):
         """On top of their fused gate, which stays for the calls that the op does not take."""
         report = fusion.report
         try:
-            if not (fusion.config.mlp and fusion.config.experts) or may_be_dense(module) != cls.dense:
+            if not (fusion.config.mlp and fusion.config.experts) or not cls.takes(module):
                 return
             if (patch := cls.of(module)) is None:
                 if patch_of(module, FusedGate) is not None:
@@ -122,37 +127,56 @@ class FusedExperts(GatedExperts):
         """Raises `Declined` before anything has run. `wrappers` are PEFT's, from the outermost."""
         module, given = self.module, [*args, *(kwargs[name] for name in _ARGUMENTS[len(args) :] if name in kwargs)]
         self.check_choice()
-        if is_parametrized(module) or GATE in vars(module) or not keeps_order():
+        if is_parametrized(module) or GATE in vars(module):
             raise Declined("their weights are parametrized, or their gate has been replaced")
         weights: list[Any] = [
             own_tensor(module, name) if index < 2 or getattr(module, "has_bias", False) else None
             for index, name in enumerate(weight_names(module))
         ]
-        plain = all(it is None or type(it) in (*ORDINARY, Packed) for it in (*given, *weights))
-        if not plain or not len(given) == len(args) + len(kwargs) == 3 or weights[0].dtype not in KERNEL_DTYPES:
-            raise Declined("they have other inputs than usual, or tensors of a class or type that the op does not take")
-        (x, chosen, scores), policy = given, current_policy() or CheckpointPolicy("keep", 0)
-        keeps = policy.level in ("keep", "lean")
-        form = replace(self.form, dtype=compute_dtype(x, weights[0]), keeps=keeps)
-        try:
-            check(form, chosen, x, scores, *weights)
-        except (TypeError, ValueError) as error:
-            raise Declined(str(error).split(";")[0]) from None
+        if not len(given) == len(args) + len(kwargs) == 3 or not all(type(it) in ORDINARY for it in given):
+            raise Declined("they have other inputs than usual")
+        x, chosen, scores = given
         adapters = [(it, adapter) for it in wrappers for adapter in adapters_of(it)]
         for _, adapter in adapters:
             adapter.check_bypass()
-        factors = [factor for it, adapter in adapters for factor in _factors(it, adapter, form, len(weights[0]))]
-        form = replace(form, adapted=tuple(weight_names(module).index(it.parameter_name) for it, _ in adapters))
-        if not keeps:
+        adapted = tuple(weight_names(module).index(it.parameter_name) for it, _ in adapters)
+        form = replace(self.form, dtype=compute_dtype(x, weights[0]), adapted=adapted)
+        factors = (it for wrapper, adapter in adapters for it in _factors(wrapper, adapter, form, *self.share()))
+        return self.compute(form, chosen, x, scores, *weights, factors=factors)
+
+    def adapted(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer]) -> Tensor:
+        """A call of the outermost of PEFT's wrappers."""
+        self.ensure_installed()
+        check_bypass(self.module)
+        return self.run(args, kwargs, wrappers)
+
+    def share(self) -> tuple[int, int]:
+        """Which of how many equal parts of the experts the module has."""
+        return 0, 1
+
+    def compute(self, form: Form, chosen: Tensor, *tensors: Any, factors: Iterable[Tensor] = ()) -> Tensor:
+        """The op, at the layer's level. The `factors` are made only if it takes the other tensors."""
+        plain = all(it is None or type(it) in (*ORDINARY, Packed) for it in tensors)
+        if not plain or tensors[2].dtype not in KERNEL_DTYPES or not keeps_order():
+            raise Declined("they have tensors of a class or type that the op does not take")
+        try:
+            check(form, chosen, *tensors[:6])
+        except (TypeError, ValueError) as error:
+            raise Declined(str(error).split(";")[0]) from None
+        policy, tensors = current_policy() or CheckpointPolicy("keep", 0), (*tensors, *factors)
+        if not (keeps := policy.level in ("keep", "lean")):
             policy.reach("mlp")
         with policy.no_attention(), unseen_by_selective_checkpoint():
             policy.before_save()
-            out, finish = begin(form, chosen, x, scores, *weights, *factors)
+            out, finish = begin(replace(form, keeps=keeps), chosen, *tensors)
             policy.after_save()
-            if not policy.restore(out):
-                finish()
-                policy.record(out)
+            self.complete(policy, out, finish)
         return out
+
+    def complete(self, policy: CheckpointPolicy, out: Tensor, finish: Callable[[], None]) -> None:
+        if not policy.restore(out):
+            finish()
+            policy.record(out)
 
     def cost_of(self, width: int, inner: int, choices: int, precision: Precision) -> Part:
         """Beside the input, which the router keeps too."""
@@ -163,14 +187,13 @@ class FusedExperts(GatedExperts):
         return Part(kept, 0, working, multiplied=choices * parts * inner * width, tiles="experts")
 
 
-def _factors(wrapper: nn.Module, adapter: Adapter, form: Form, experts: int) -> tuple[Tensor, Tensor]:
+def _factors(wrapper: Any, adapter: Adapter, form: Form, part: int, parts: int) -> tuple[Tensor, Tensor]:
     """(experts, inputs, rank) and (experts, rank, outputs), with a rank that grouped GEMMs take."""
-    a, b = adapter.matrices(needs_input_grad=False)
-    spare = -(len(a) // experts) % 8 * a.is_cuda
-    a = F.pad(a.view(experts, -1, a.shape[1]).to(form.dtype), (0, 0, 0, spare))
-    b = F.pad(
-        (b * adapter.scale).view(len(b), -1, experts).permute(2, 1, 0).to(form.dtype), (0, 0, 0, spare)
-    ).contiguous()
+    (a, b), experts = adapter.matrices(needs_input_grad=False), wrapper.num_experts
+    a, b = a.view(experts, -1, a.shape[1]), (b * adapter.scale).view(len(b), -1, experts).permute(2, 1, 0)
+    spare = -a.shape[1] % 8 * a.is_cuda
+    own = (it if parts == 1 else it.chunk(parts)[part] for it in (a, b))
+    a, b = (F.pad(it.to(form.dtype), (0, 0, 0, spare)).contiguous() for it in own)
     return (a.mT, b) if acts_on_columns(wrapper) != form.transposed else (b.mT, a)
 
 
@@ -189,11 +212,9 @@ class AdaptedExperts(Patch):
             try:
                 for module in wrappers[1:]:
                     check_bypass(module)
-                patch.ensure_installed()
-                check_bypass(inner)
                 if any(wrapper.parameter_name not in weight_names(inner)[:2] for wrapper in wrappers):
                     raise Declined("an adapter is on another of their parameters than the two weights")
-                return patch.run(args, kwargs, wrappers)
+                return patch.adapted(args, kwargs, wrappers)
             except Declined as reason:
                 patch.decline(reason)
         return self.stock(*args, **kwargs)

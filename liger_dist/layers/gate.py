@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.checkpoint import checkpoint
 
+from liger_dist._internals.expert_parallel import dispatchers
 from liger_dist._internals.modules import blank, clone_with
 from liger_dist._internals.transformers import GATE, experts_implementation
 from liger_dist.layers.mlp import ACTIVATIONS, gated_product
@@ -55,7 +56,7 @@ class FusedGate(GatedExperts):
 
     @classmethod
     def of(cls, module: nn.Module) -> "FusedGate | None":
-        found = recognise_gate(module)
+        found = None if dispatchers(module) else recognise_gate(module)  # whose forward is an exchange of tokens
         return None if found is None else cls(module, *found)
 
     def recognised(self) -> object:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from liger_dist._internals.peft import LORA, LORA_ON_PARAMETER, kind_name
 from liger_dist.layers.call import LayerCall, Step, fill
 from liger_dist.layers.description import SublayerForm
+from liger_dist.layers.expert_parallel import SortedExperts
 from liger_dist.layers.experts import AdaptedExperts, FusedExperts
 from liger_dist.layers.linear.modules import FusedLora
 from liger_dist.memory.policy import CheckpointPolicy
@@ -57,11 +58,13 @@ class WithRows(Step):
 
 
 def cover_adapters(layer: nn.Module, fusion: Fusion, name: str) -> None:
-    """Patch the adapters in a layer. They may come at any time after `apply`."""
+    """Patch the adapters in a layer, and AutoEP's experts. They may come at any time after `apply`."""
     with installing:
         for path, module in layer.named_modules(prefix=name):
             if kind_name(module) in LORA and not patches(module):
                 FusedLora(module).install(fusion, path)
+            if SortedExperts.takes(module) and not patches(module):
+                SortedExperts.fuse(module, path, fusion)
             outermost = kind_name(module) == LORA_ON_PARAMETER and not path.endswith(".base_layer")
             if outermost and not patches(module) and any(patches_in(module, FusedExperts)):
                 AdaptedExperts(module).install(fusion, path)

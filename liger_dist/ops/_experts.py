@@ -29,6 +29,9 @@ class Form:
     # For each pair of factors, (experts, inputs, rank) and (experts, rank, outputs): 0 or 1.
     adapted: tuple[int, ...] = ()
     keeps: bool = True  # the gate-up product, which backward otherwise computes again
+    # Whether each token is one row, and they are sorted by expert. Their scores are then 1, there are no biases, and
+    # rows of no expert get any values. gate_up is the gate's half, and the other half is the last tensor.
+    in_order: bool = False
 
 
 @outside_compiler
@@ -90,7 +93,7 @@ def check(form: Form, chosen: Tensor, x: Tensor, scores: Tensor, *weights: Any) 
     if weights[1].ndim != 3 or not weights[1].numel():
         raise ValueError(f"down must be (experts, width, inner), not {tuple(weights[1].shape)}; is it sharded?")
     count, width, inner = len(weights[1]), x.shape[1], weights[1].shape[1 if form.transposed else 2]
-    shapes: list[Any] = [(form.gate.parts * inner, width), (width, inner)]
+    shapes: list[Any] = [(inner if form.in_order else form.gate.parts * inner, width), (width, inner)]
     shapes = [shape[:: -1 if form.transposed else 1] for shape in shapes] + [(form.gate.parts * inner,), (width,)]
     for name, tensor, shape in zip(("gate_up", "down", "gate_up_bias", "down_bias"), weights, shapes, strict=True):
         if tensor is not None:
@@ -110,14 +113,15 @@ def check(form: Form, chosen: Tensor, x: Tensor, scores: Tensor, *weights: Any) 
 
 def begin(form: Form, chosen: Tensor, *tensors: Any) -> tuple[Tensor, Callable[[], None]]:
     """The result, not yet computed, and what computes it. A recompute that has saved all it needs can stop between."""
-    waiting: list[Callable[[Tensor], None]] = []
+    waiting: list[Callable[[Tensor], None]] = []  # which stays empty if the rows are in order
     recording = torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in tensors)
     out = _Experts.apply(form, recording, waiting, chosen, *tensors)
-    set_gradient_order((tensors[3], tensors[5], tensors[2], tensors[4]), out)
+    set_gradient_order((tensors[3], tensors[5], tensors[-1] if form.in_order else None, tensors[2], tensors[4]), out)
 
     def finish() -> None:
         with torch.no_grad(), without_autocast(out):
-            waiting.pop()(out.data)
+            while waiting:
+                waiting.pop()(out.data)
 
     return out, finish
 
@@ -128,10 +132,12 @@ class _Stack:
     def __init__(self, form: Form, routing: Routing, tensors: Sequence[Any], index: int) -> None:
         self._routing, self._tensors, self._form, self._place = routing, tensors, form, 2 + index
         self._pairs = [6 + 2 * pair for pair, which in enumerate(form.adapted) if which == index]
+        self._places = (self._place, len(tensors) - 1) if form.in_order and not index else (self._place,)
         self._low_grads: dict[int, Tensor] = {}
 
     def _matrices(self) -> Tensor:
-        weight = self._tensors[self._place].to(self._form.dtype)
+        halves = [self._tensors[at].to(self._form.dtype) for at in self._places]
+        weight = halves[0] if len(halves) == 1 else torch.cat(halves, 1)
         return weight if self._form.transposed else weight.mT
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -154,15 +160,18 @@ class _Stack:
         return out
 
     def trained(self, needs: Sequence[bool]) -> bool:
-        return needs[self._place] or any(needs[at] or needs[at + 1] for at in self._pairs)
+        return any(needs[at] for at in self._places) or any(needs[at] or needs[at + 1] for at in self._pairs)
 
     def add_gradients(self, rows: Tensor, grad: Tensor, needs: Sequence[bool], found: list[Any]) -> None:
         routing, tensors = self._routing, self._tensors
-        if needs[self._place]:
+        if any(needs[at] for at in self._places):
             weight = tensors[self._place]
             flipped = weight.stride(2) != 1  # a gradient of another layout than its weight would be copied
             outer = routing.outer(rows, grad) if self._form.transposed != flipped else routing.outer(grad, rows)
-            found[self._place] = outer.mT if flipped else outer
+            for at, half in zip(
+                self._places, (outer.mT if flipped else outer).chunk(len(self._places), 1), strict=True
+            ):
+                found[at] = half
         for at in self._pairs:
             if needs[at]:
                 found[at] = routing.narrow_outer(rows, self._low_grad(grad, at))
@@ -179,19 +188,21 @@ class _Experts(Node):
         routing = Routing.of(chosen, len(down))
 
         def project() -> Tensor:
-            return _Stack(form, routing, tensors, 0).forward(routing.rows(x, form.dtype))
+            return _Stack(form, routing, tensors, 0).forward(_rows(form, routing, x))
 
-        def finish(out: Tensor) -> None:
+        def results() -> Tensor:
             inner = routing.gated(form.gate, project() if projected is None else projected, gate_up_bias)
-            routing.combine(_Stack(form, routing, tensors, 1).forward(inner), scores.contiguous(), down_bias, out)
+            return _Stack(form, routing, tensors, 1).forward(inner)
 
         with without_autocast(x):
             projected = project() if form.keeps and recording else None
+            out = results().to(x.dtype) if form.in_order else x.new_empty(x.shape)
         # Without the product, the routing is this run's own, whatever a recompute's would be.
         ctx.form, ctx.routing = form, routing if projected is None else None
         ctx.save_for_backward(projected, *(routing if ctx.routing is None else [None] * 4), *tensors)
-        waiting.append(finish)
-        return x.new_empty(x.shape)
+        if not form.in_order:
+            waiting.append(lambda into: routing.combine(results(), scores.contiguous(), down_bias, into))
+        return out
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -207,6 +218,10 @@ class _Experts(Node):
         return None, None, None, None, *found
 
 
+def _rows(form: Form, routing: Routing, x: Tensor) -> Tensor:
+    return x.to(form.dtype).contiguous() if form.in_order else routing.rows(x, form.dtype)
+
+
 def _backward(
     form: Form, routing: Routing, tensors: Sequence[Any], kept: Tensor | None, grad: Tensor, needs: Sequence[bool]
 ) -> list[Tensor | None]:
@@ -214,8 +229,8 @@ def _backward(
     x, scores, _, _, gate_up_bias, down_bias = tensors[:6]
     found: list[Any] = [None] * len(tensors)
     first, second = (_Stack(form, routing, tensors, index) for index in range(2))
-    scores, projected = scores.contiguous(), first.forward(routing.rows(x, form.dtype)) if kept is None else kept
-    incoming, passes_gate = routing.rows(grad, form.dtype), needs[0] or needs[1] or needs[4] or first.trained(needs)
+    scores, projected = scores.contiguous(), first.forward(_rows(form, routing, x)) if kept is None else kept
+    incoming, passes_gate = _rows(form, routing, grad), needs[0] or needs[1] or needs[4] or first.trained(needs)
     if passes_gate:
         inner, of_projected = second.input_grad(incoming), projected if kept is None else torch.empty_like(projected)
         found[1] = routing.gated_backward(
@@ -233,8 +248,10 @@ def _backward(
     if needs[4]:
         found[4] = routing.sums(of_projected, None)
     if first.trained(needs):
-        first.add_gradients(routing.rows(x, form.dtype), of_projected, needs, found)
-    if needs[0]:
+        first.add_gradients(_rows(form, routing, x), of_projected, needs, found)
+    if needs[0] and form.in_order:
+        found[0] = first.input_grad(of_projected)
+    elif needs[0]:
         found[0] = x.new_empty(x.shape)
         routing.combine(first.input_grad(of_projected), None, None, found[0])
     return [each if need else None for each, need in zip(found, needs, strict=True)]
@@ -251,6 +268,7 @@ def formula(form: Form, chosen: Tensor, x: Tensor, scores: Tensor, *weights: Any
         return out if bias is None else out + bias[expert].to(form.dtype)
 
     weights = tuple(it.dequantised() if isinstance(it, Packed) else it for it in weights)
+    weights = (torch.cat((weights[0], weights[-1]), 1), *weights[1:]) if form.in_order else weights
     total = x.new_zeros(x.shape, dtype=math_dtype(x))
     for expert in range(len(weights[0])):
         if is_traced(x):  # no shape may depend on the choices, so each expert gets every token

@@ -79,6 +79,10 @@ class ModuleReader:
         part = part or self._mixer(module, width)
         if part is None and self._is_experts(module):
             part = self._experts(module, config, width)
+            if any(w.shares > 1 for w in self.weights[module].values()):
+                # With even routing a rank gets as many rows as it sends. It keeps those, and the results that return.
+                rows = (_experts_a_token(config) or 1) * width * self.precision.compute
+                yield Part(2 * rows, working=3 * rows)
         elif part is None and any(self._is_known(inner) for child in inside for inner in child.modules()):
             routed = isinstance(module, nn.ModuleList) and len(inside) > _experts_a_token(config) > 0
             share = _experts_a_token(config) / len(inside) if routed else 1
@@ -109,7 +113,13 @@ class ModuleReader:
         return attends and not class_names(type(module)) & {"topk", "one_hot"}  # as a router does
 
     def _is_experts(self, module: nn.Module) -> bool:
-        return sum(len(w.shape) == 3 and min(w.shape) > 1 for w in self.weights[module].values()) > 1
+        return (
+            sum(
+                len(w.shape) == 3 and min(w.shape[0] * w.shares, *w.shape[1:]) > 1
+                for w in self.weights[module].values()
+            )
+            > 1
+        )
 
     def _experts(self, module: nn.Module, config: ModelConfig, width: int) -> Part:
         """For each expert of a token: its input, the projections, the activation's result, and its output."""

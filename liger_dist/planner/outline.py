@@ -132,6 +132,8 @@ def _parameters(reader: ModuleReader, stacks: tuple[tuple[Layer, ...], ...]) -> 
         root=max(elements - sum(layer.elements for layer in everywhere), 0),
         root_trained=max(trained - sum(layer.trained for layer in everywhere), 0),
         packed_bytes=sum(w.packed for w in weights),
+        trained_elsewhere=sum(w.elements * (w.shares - 1) for w in weights if w.trained),
+        frozen_bytes_elsewhere=sum(w.elements * (w.shares - 1) * w.stored.itemsize for w in weights if not w.trained),
     )
 
 

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from deepspeed.moe.utils import configure_moe_param_groups
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
 from packaging.version import Version
 from torch.distributed.device_mesh import init_device_mesh
@@ -113,6 +114,8 @@ def engine_of(model, stage, options, **config):
     config |= {"zero_allow_untested_optimizer": True, "liger_dist": options}
     if "tensor_parallel" in config:  # which replaces the weights, so the optimizer is built after it
         optimizer = lambda weights: torch.optim.SGD(weights, LEARNING_RATE)  # noqa: E731
+    elif "expert_parallel" in config:
+        optimizer = lambda weights: torch.optim.SGD(configure_moe_param_groups(weights), LEARNING_RATE)  # noqa: E731
     else:
         optimizer = torch.optim.SGD(trained(model).values(), LEARNING_RATE)
     return liger_dist.deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=mpu)[0]

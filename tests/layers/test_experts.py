@@ -116,6 +116,24 @@ def test_mlp_off_turns_experts_off():
     assert "mlp" not in report.fused.values() and noted(report, '"experts" has no effect')
 
 
+@pytest.mark.parametrize("activation", ["swiglu", "geglu_tanh", "swiglu_clamped", "swiglu_oai"])
+def test_the_experts_of_autoep_equal_deepspeeds_loop_in_float64(activation, device):
+    """The rows after the last expert's are padding, which DeepSpeed drops."""
+    kind = pytest.importorskip("deepspeed.moe.ep_experts").GroupedExperts
+    fused = kind(16, 24, 3, use_grouped_mm=False, activation=activation, activation_limit=0.7).to(device)
+    for weight in fused.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    exact, report = copy.deepcopy(fused).double(), liger_dist.apply(fused)
+    x, counts, found = torch.randn(24, 16, device=device), torch.tensor([5, 0, 14], device=device), []
+    for module, rows in ((exact, x.double().requires_grad_()), (fused, x.requires_grad_())):
+        out = module(rows, counts)
+        of_rows, *others = torch.autograd.grad(out[:19].sin().sum(), [rows, *module.parameters()])
+        found.append((out[:19], of_rows[:19], *others))
+    assert report.fused[""] == "experts" and type(out.grad_fn).__name__ == "_ExpertsBackward"
+    for right, ours in zip(*found, strict=True):
+        assert_close(ours, right)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("kind", MIXTURES)

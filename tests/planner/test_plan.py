@@ -450,6 +450,17 @@ def test_plan_counts_experts_in_4_bits_whole_on_each_rank(tmp_path):
     assert found == pytest.approx([experts * 0.55, experts * 2 / 8], rel=0.025)
 
 
+def test_with_split_experts_a_rank_stores_as_much_and_gathers_less(tmp_path):
+    AutoConfig.for_model("qwen3_moe", num_hidden_layers=4, vocab_size=1024).save_pretrained(tmp_path)
+    flags = "--seq-len 2048 --gpus 8 --engine fsdp2 --accumulate"
+    (first, whole), (second, split) = (plan(tmp_path, f"{flags} --expert-parallel {parts}") for parts in (1, 4))
+    assert first.stdout.splitlines()[0] == second.stdout.splitlines()[0]
+    assert all(split[part] == whole[part] for part in ("weights", "optimizer"))
+    buffers, activations = (float(split[it][0]) / float(whole[it][0]) for it in ("engine's buffers", "activations"))
+    assert 0.25 < buffers < 0.3 and activations > 1.5
+    assert "must divide the 128 experts" in str(plan(tmp_path, "--seq-len 8 --gpus 3 --expert-parallel 3")[0].exception)
+
+
 def test_plan_builds_the_class_that_was_saved_and_the_adapters_that_train_would(tmp_path):
     config = llama_config(LLAMA_8B)
     config.architectures, config.num_labels = ["LlamaForSequenceClassification"], 1
@@ -466,6 +477,8 @@ def test_plan_builds_the_class_that_was_saved_and_the_adapters_that_train_would(
         ("--gpu-memory 80", "--gpu-memory: '80' is not a size"),
         ("--engine none --gpus 2", "runs on one GPU"),
         ("--engine zero2 --optimizer adamw-bf16", "state in fp32"),
+        ("--gpus 2 --expert-parallel 2", "no stacked experts"),
+        ("--gpus 2 --expert-parallel 2 --qlora", "in place of --qlora"),
         ("--lora-rank 4", "without --lora"),
         ("--config absent.json", "does not exist"),
     ],

@@ -13,7 +13,7 @@ FIXED = (
 INDIRECT = ("columns", "encoding", "chat_template", "config", "compact_optimizer")
 FREE = (
     *("steps", "epochs", "lr", "schedule", "warmup_steps", "max_grad_norm", "micro_batch_size"),
-    *("fuse", "fp8", "activations", "memory_budget", "sequence_parallel"),
+    *("fuse", "fp8", "activations", "memory_budget", "sequence_parallel", "expert_parallel"),
     *("eval_data", "eval_every", "save_every", "keep_checkpoints", "report_to", "output", "resume", "overwrite"),
     *("dry_run", "preview", "json", "nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port"),
 )

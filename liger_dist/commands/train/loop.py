@@ -92,7 +92,8 @@ def _begin(job: Job, folder: Folder, engine: Engine, peers: Peers) -> None:
 def _agreed(job: Job, folder: Folder, peers: Peers) -> Job:
     """Check that all nodes were given one job and one folder. Node 0 knows where the run goes on from."""
     mine = job.identity | {"--steps": job.steps, "--lr": job.recipe.lr, "--nproc-per-node": job.recipe.ranks}
-    for name in ("micro_batch_size", "save_every", "eval_every", "schedule", "warmup_steps", "sequence_parallel"):
+    parallel = "sequence_parallel", "expert_parallel"
+    for name in ("micro_batch_size", "save_every", "eval_every", "schedule", "warmup_steps", *parallel):
         mine[flag(name)] = getattr(job.options, name)
     mine |= {"--eval-data": job.data.eval_digest, "--max-grad-norm": job.recipe.max_grad_norm}
     everyone = peers.gather(mine)

@@ -33,6 +33,7 @@ def keeps_stored_form(job: Job, teacher: bool = False) -> bool:
     if job.options.qlora and not teacher:
         return bool(settings.get("load_in_4bit")) or (job.origin.rules.packs_experts and in_4_bits(settings))
     frozen = teacher or (job.options.adapted and not job.options.random_init)
+    frozen &= teacher or job.options.expert_parallel == 1
     return frozen and quantised.stays_packed(settings, job.recipe.engine, job.recipe.ranks)
 
 

@@ -93,10 +93,12 @@ class Options:
         _option(
             _MEMORY,
             "How to shard.",
-            default="zero3; fsdp2 with --qlora; on one rank, fsdp2 with --lora and none with --compact-optimizer",
+            default="zero3; fsdp2 with --qlora or --expert-parallel; "
+            "on one rank, fsdp2 with --lora and none with --compact-optimizer",
         ),
     ] = None
     sequence_parallel: Annotated[int, _option(_MEMORY, "Ranks that share each sequence.", min=1)] = 1
+    expert_parallel: Annotated[int, _option(_MEMORY, "Ranks that split each layer's experts, under fsdp2.", min=1)] = 1
     config: Annotated[str | None, _option(_MEMORY, "A DeepSpeed JSON. Flags that are given override it.")] = None
     fuse: Annotated[
         bool | None, _option(_MEMORY, "--no-fuse trains the stock model.", "--fuse/--no-fuse", default="fuse")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from liger_dist.commands import quantised
+from liger_dist.commands.models import check_experts
 from liger_dist.commands.train import models, pretrained, resume, saved_adapter, schedule
 from liger_dist.commands.train import recipe as recipes
 from liger_dist.commands.train.data.cache import cached
@@ -74,6 +75,9 @@ def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, "PreTrainedT
     recipe = recipes.resolve(options, file, engine, quantised=_check_quantisation(options, model))
     # Its faults shouldn't wait for the data.
     recipes.deepspeed_config(options, file, recipe, options.steps or 1_000_000)
+    if options.expert_parallel > 1:
+        outline = models.outline(origin, inputs.configs[options.model], recipe.dtype)
+        check_experts(options.model, outline, options.expert_parallel)
     if options.adapted:
         outline = models.outline(origin, inputs.configs[options.model], recipe.dtype)
         models.with_adapters(options, origin, outline, False, model)

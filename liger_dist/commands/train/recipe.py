@@ -56,7 +56,7 @@ def read_file(options: Options) -> DeepSpeedJson:
         raise ValueError(f"{name} is nested more than {_MOST_DEPTH} deep; --config takes a DeepSpeed JSON")
     for key in _UNSUPPORTED:
         if file.get(key):
-            instead = ", and give --sequence-parallel" * key.startswith("sequence")
+            instead = f", and give --{key.partition('_')[0]}-parallel" * key.startswith(("sequence", "expert"))
             raise ValueError(f'{name}: `liger-dist train` does not support "{key}"; remove it{instead}')
     return file
 
@@ -105,8 +105,17 @@ def resolve(
         groups=groups,
         micro_batch_given=bool(options.micro_batch_size or micro),
     )
+    if options.expert_parallel > 1:
+        _check_split_experts(options, recipe)
     _check_compact(options, recipe, None)
     return recipe
+
+
+def _check_split_experts(options: Options, recipe: TrainingRecipe) -> None:
+    if recipe.precision == "fp16":
+        raise ValueError("torch cannot scale the gradients of --expert-parallel for fp16; give --precision bf16")
+    if options.adapted and options.fuse is False:
+        raise ValueError("PEFT's own code cannot adapt the experts that --expert-parallel splits; leave out --no-fuse")
 
 
 def _check_compact(options: Options, recipe: TrainingRecipe, zero: JsonObject | None) -> None:
@@ -175,6 +184,8 @@ def _engine(options: Options, file: DeepSpeedJson, ranks: int, resumed: str | No
         usual = resumed if resumed and is_zero(resumed) else "zero2" if options.qlora else "zero3"
     elif resumed:
         usual = resumed
+    elif options.expert_parallel > 1:
+        usual = "fsdp2"
     elif options.compact_optimizer and ranks == 1:  # any engine would hold gathered weights and gradients once more
         usual = "none"
     else:  # Under FSDP2 one rank alone dequantises, and weights that are stored in 4 bits can stay so.
@@ -184,7 +195,7 @@ def _engine(options: Options, file: DeepSpeedJson, ranks: int, resumed: str | No
         cause = "--engine none runs" if options.engine else f"{options.output} has --engine none, which runs"
         other = ", or choose zero2, zero3, fsdp1 or fsdp2" * (resumed != "none")
         raise ValueError(f"{cause} as one process, not {ranks}; give --nproc-per-node 1 on one node{other}")
-    check_engine(engine, options.qlora)
+    check_engine(engine, ranks, options.qlora, options.expert_parallel)
     return engine
 
 

@@ -98,6 +98,16 @@ def test_the_command_line_imports_nothing_heavy():
         ({"precision": "fp16"}, "fp16 needs a GPU"),
         ({"lora_alpha": 4}, "--lora-alpha needs --lora or --qlora"),
         ({"lora": True, "lora_targets": "q_proj,v_prj"}, 'no layer "v_prj" to adapt; choose from down_proj,'),
+        ({"expert_parallel": 2}, "must divide the number of ranks"),
+        *(
+            ({"expert_parallel": 2, "nproc_per_node": 2} | more, words)
+            for more, words in (
+                ({"engine": "zero3"}, "runs under fsdp2"),
+                ({}, "no stacked experts"),
+                ({"precision": "fp16"}, "give --precision bf16"),
+                ({"lora": True, "no_fuse": True}, "leave out --no-fuse"),
+            )
+        ),
         ({"qlora": True, "engine": "zero3"}, "ZeRO-3 cannot shard the 4-bit weights"),
         ({"engine": "none", "nproc_per_node": 2}, "--engine none runs as one process, not 2"),
         ({"engine": "fsdp1", "config": "a.json"}, "leave it out with --engine fsdp1"),

@@ -65,6 +65,9 @@ CASES = {
     "own-head": {"model": "own-head"},
     "fp8": {"model": "fp8", "engine": "fsdp2"},
     "experts-lora": {"model": "gpt_oss", "lora": True},
+    "split-experts": {"engine": "fsdp2", "model": "balanced", "expert_parallel": 2, "activations": "layer"},
+    "split-experts-lora": {"engine": "fsdp2", "model": "gpt_oss", "expert_parallel": 2, "lora": True},
+    "split-experts-dpo": {"engine": "fsdp2", "model": "moe", "expert_parallel": 2, "loss": "dpo"},
     "split-lora": {"engine": "fsdp2", "sequence_parallel": 2, "lora": True, "memory_budget": "4GiB"},
     **{engine: {"engine": engine} for engine in NATIVE},
     **{f"{engine}-lora": {"engine": engine, "lora": True} for engine in NATIVE},
@@ -91,11 +94,12 @@ HALVES = {
     "none-bf16-teacher": {"engine": "none", "precision": "bf16", "teacher": "teacher"},
     "fsdp1-bf16-lora": {"engine": "fsdp1", "precision": "bf16", "lora": True},
     "fsdp1-bf16-alone": {"engine": "fsdp1", "precision": "bf16", "alone": True},
+    "split-experts-bf16": {"engine": "fsdp2", "model": "moe", "expert_parallel": 2, "precision": "bf16"},
     "zero0-bf16": {"config": "stage0", "precision": "bf16"},
 }
 RESUMED = ("zero2", "zero3-lora", "fsdp2-lora", "zero3-dpo", "zero3-bf16", "fsdp2-fp16", "dropout", "zero2-split")
 RESUMED += ("fsdp2-qlora-experts", "zero2-qlora-experts", "none-fp16", "none-bf16-compact", "zero0-bf16")
-RESUMED += ("fsdp1-fp16", "fsdp1-bf16-compact", "fsdp1-qlora", "fsdp1-alone")
+RESUMED += ("fsdp1-fp16", "fsdp1-bf16-compact", "fsdp1-qlora", "fsdp1-alone", "split-experts")
 OTHERS = {
     "dropout": {"engine": "fsdp2", "model": "dropout"},
     "always-noisy": {"engine": "fsdp2", "loss": "simpo", "fuse": False, "always_noisy": True},
@@ -123,7 +127,7 @@ CONFIG = {
 
 def unrunnable(case, on_gpu):
     """The reason why a case cannot run on this kind of device, if there is one."""
-    if on_gpu and "sequence_parallel" in case:
+    if on_gpu and case.keys() & {"sequence_parallel", "expert_parallel"}:
         return "needs two ranks, and the GPU has one"
     if not on_gpu and case.get("precision") == "fp16" and case["engine"].startswith("zero"):
         return "DeepSpeed's fp16 needs a GPU"
@@ -395,7 +399,7 @@ def test_16_bit_runs_follow_the_stock_loss_and_save_in_their_type(runs, name):
     ours = metrics(runs(name))
     assert ours[0]["loss"] == pytest.approx(lines[0]["loss"], rel=1e-2)
     actual = weights(runs(name) / "final")
-    key = "model.layers.0.mlp.up_proj.weight"
+    key = "model.layers.0.mlp." + ("experts.down_proj" if "experts" in name else "up_proj.weight")
     assert actual[key].dtype == (torch.float16 if "fp16" in name else torch.bfloat16)
     if "bf16" in name:  # fp16 may skip its first steps, to find its loss scale
         for metric, tolerance in (("loss", 1e-2), ("grad_norm", 5e-2)):

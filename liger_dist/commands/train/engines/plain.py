@@ -3,7 +3,7 @@
 FSDP1 and FSDP2 derive from it, and add their sharding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -39,7 +39,8 @@ class Plain:
         self._trained = {name: self._own(it) for name, it in self.unwrapped.named_parameters() if it.requires_grad}
         groups = models.parameter_groups(job, self.unwrapped)
         kind = CompactAdamW if job.recipe.compact else partial(torch.optim.AdamW, fused=True)
-        self._optimizer = kind([it | {"params": [*map(self._own, it["params"])]} for it in groups], job.recipe.lr)
+        groups = [it | {"params": each} for it in groups for each in by_mesh(map(self._own, it["params"]))]
+        self._optimizer = kind(groups, job.recipe.lr)
         self._scaler = torch.amp.GradScaler(device.type, enabled=job.recipe.precision == "fp16")
 
     @property
@@ -61,8 +62,13 @@ class Plain:
     ) -> tuple["PreTrainedModel", nn.Module]:
         """The fused model, and what to call for it."""
         model, whole = broadcast.load(self._job, dtype, teacher, finish, self._device)
+        if not teacher:
+            self._split_experts(model)
         announce(liger_dist.apply(model, fusion | {"compact_optimizer": False}))  # that is built here, not replaced
         return model, self._shard(model, whole, dtype)
+
+    def _split_experts(self, model: nn.Module) -> None:
+        """Give each rank its own, under `--expert-parallel`."""
 
     def _shard(self, model: nn.Module, whole: nn.Module | None, dtype: torch.dtype) -> nn.Module:
         """Shard a model that was loaded in `dtype`. If its weights are on `meta`, fill it from rank 0's `whole`."""
@@ -92,8 +98,8 @@ class Plain:
         self._scaler.unscale_(self._optimizer)
         parameters = list(self._trained.values())
         norm = self._norm([it.grad for it in parameters if it.grad is not None])
-        if self._job.recipe.max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(parameters, self._job.recipe.max_grad_norm, norm)
+        for each in by_mesh(parameters) if self._job.recipe.max_grad_norm else ():
+            torch.nn.utils.clip_grads_with_norm_(each, self._job.recipe.max_grad_norm, norm)
         if self._scaler.is_enabled() or norm.isfinite():
             self._scaler.step(self._optimizer)
         self._scaler.update()
@@ -142,6 +148,14 @@ class Plain:
         """The weights' names, in the optimizer's order."""
         names = {it: name for name, it in self._trained.items()}
         return [names[it] for group in self._optimizer.param_groups for it in group["params"]]
+
+
+def by_mesh(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Experts that are split among ranks lie on a mesh of their own, and no op takes tensors of two."""
+    found: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        found.setdefault(getattr(tensor, "device_mesh", None), []).append(tensor)
+    return list(found.values())
 
 
 def _all_in(dtype: torch.dtype, model: nn.Module) -> nn.Module:
