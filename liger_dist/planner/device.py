@@ -144,7 +144,8 @@ class DeviceFit:
             allocated = torch.cuda.memory_stats_as_nested_dict(hidden.device)["allocated_bytes"]["all"]["current"]
             beside = max(beside, allocated - survey.start(call)) + _WORKSPACES
         if mask is not None and mask.layout.index is not None:  # the head is given padded states, and returns such
-            beside += 2 * mask.shape[0] * mask.shape[1] * hidden.shape[-1] * hidden.element_size()
+            copies = 2 + 4 * mask.layout.shares_prefixes  # whole documents' keys and values, and their gradients
+            beside += copies * mask.shape[0] * mask.shape[1] * hidden.shape[-1] * hidden.element_size()
         levels = self._choose(call, allowed, beside)
         if levels is None and not survey.live.knows_optimizer and survey.forget_optimizer():
             if levels := self._choose(call, allowed, beside):
