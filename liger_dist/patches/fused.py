@@ -8,6 +8,7 @@ from torch import nn
 
 from liger_dist._home import home
 from liger_dist._internals.engines import known_to_zero3
+from liger_dist._internals.expert_parallel import dispatchers
 from liger_dist._internals.modules import any_hook, foreign_hook, forward_slot, only_moved, only_moves_inputs
 from liger_dist.config import Config
 from liger_dist.engines.zero3 import children_muted
@@ -159,7 +160,7 @@ def check_own_code(modules: Iterable[nn.Module], fusion: Fusion) -> None:
         check_no_hook(module)
         ours = [patch for patch in patches(module) if patch.slot == "forward" and patch.ensure_installed()]
         replaced = not ours[0].covers_stock() if ours else own_forward(module, fusion)
-        if replaced or not only_moved(module):
+        if (replaced and not dispatchers(module)) or not only_moved(module):  # those send any number of tokens
             raise _replaced(module)
 
 
