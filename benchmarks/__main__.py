@@ -26,6 +26,7 @@ PARTS = (
     "optimizer",
     "fp8",
     "experts",
+    "large_experts",
     "longest",
     "cold",
     "sharded",

@@ -10,6 +10,7 @@ import torch
 
 from liger_dist.ops import _adamw, _float8, _glu, _low_rank
 from liger_dist.ops._dispatch import kernels
+from liger_dist.ops._packed import Codes
 from liger_dist.ops._rare import ternary
 from liger_dist.ops._rare.fused import WIDEST_ROW
 from liger_dist.ops._rare.hyper_connections import _MOST_STREAMS
@@ -64,6 +65,13 @@ def experts(new):
     routing.combine(rows, scores, new(2, WIDTH), x)
     gate = Gate("gelu", True, 7.0, 1.702, 1.0)
     routing.gated_backward(gate, rows, new(2, WIDTH), scores, new(len(rows), WIDTH // 2), rows, True)
+
+
+@case(BF16, smallest=FP32)
+def four_bit_experts(new):
+    data, scales = (torch.empty(size, dtype=torch.uint8) for size in (WIDTH * 32, WIDTH))
+    for nested in ((), (floats(64), floats())):
+        Codes((1, WIDTH, 64), BF16, data, floats(16), scales, floats(256), *nested).dequantise(0, new(1, WIDTH, 64))
 
 
 @case(torch.int8)
