@@ -22,6 +22,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 import liger_dist
 from benchmarks.timing import interleaved, show
 from benchmarks.works import Work, run_works
+from liger_dist.ops._experts import Form, begin
+from liger_dist.ops._routing import Gate
 
 # Width, inner, experts, choices, and the targets: time as a multiple of the floor, and KiB kept for each token.
 SHAPES = {
@@ -61,6 +63,19 @@ def _floor(module: Any, chosen: Tensor) -> Callable[[], object]:
     return lambda: [F.grouped_mm(a, b, offs=ends).shape for a, b in pairs]
 
 
+def _sorted(module: Any, chosen: Tensor, x: Tensor, grad: Tensor) -> Callable[[], object]:
+    """As under DeepSpeed's AutoEP, which sorts the rows, holds gate and up apart, and has no biases."""
+    first, down = (it.data.mT if module.is_transposed else it.data for it in (module.gate_up_proj, module.down_proj))
+    gate, up, down = (it.contiguous().requires_grad_() for it in (*first.chunk(2, 1), down))
+    form, chosen, ones = Form(Gate(), x.dtype, in_order=True), chosen.sort(0).values, x.new_ones(chosen.shape)
+
+    def step() -> None:
+        out, _ = begin(form, chosen, x.requires_grad_(), ones, gate, down, None, None, up)
+        torch.autograd.grad(out, [x, gate, up, down], grad)
+
+    return step
+
+
 def measure(name: str, tokens: int, skewed: bool = False, ranks: int = 1) -> dict[str, Any]:
     """With several `ranks`, of one's experts. Each has `tokens`, and is sent a row for each choice of its experts."""
     (width, _, count, k, targets), stock, ours = SHAPES[name], _module(name, ranks), _module(name, ranks)
@@ -70,12 +85,15 @@ def measure(name: str, tokens: int, skewed: bool = False, ranks: int = 1) -> dic
     shares = torch.arange(1, count + 1, device="cuda").float() ** -int(skewed)
     chosen = torch.multinomial(shares.expand(tokens, count), k)
     x, grad = (torch.randn(tokens, width, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    scores = torch.rand_like(chosen, dtype=torch.bfloat16).requires_grad_()
+    scores = torch.rand_like(chosen, dtype=torch.bfloat16).requires_grad_(ranks == 1)
 
     def step(module: Any) -> None:
-        torch.autograd.grad(module(x.requires_grad_(), chosen, scores), [x, scores, *module.parameters()], grad)
+        trained = [it for it in (x.requires_grad_(), scores, *module.parameters()) if it.requires_grad]
+        torch.autograd.grad(module(x, chosen, scores), trained, grad)
 
     candidates = {"floor": _floor(ours, chosen), "ours": partial(step, ours), "stock": partial(step, stock)}
+    if ranks > 1:
+        candidates["sorted"] = _sorted(ours, chosen, x, grad)
     times = interleaved(dict(candidates), head_start=True)
     before = torch.cuda.memory_allocated()
     out = ours(x, chosen, scores)

@@ -35,7 +35,7 @@ def load_in_4bit(name: str | None, model_class: Any = AutoModelForCausalLM, **op
     if not settings and "quantization_config" not in options:
         dtype = options.get("dtype")
         options["quantization_config"] = nf4_config(config.dtype if dtype in (None, "auto") else dtype)
-    hook = _in_nf4 if not settings or settings.get("load_in_4bit") else lambda *_: None
+    hook: Any = _in_nf4 if not settings or settings.get("load_in_4bit") else lambda *_: None
     with (
         mock.patch.dict(AUTO_QUANTIZER_MAPPING, bitsandbytes_4bit=_Nf4, mxfp4=_Mxfp4),
         mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # or threads would read ahead, at full size

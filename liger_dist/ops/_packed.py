@@ -48,7 +48,7 @@ class Codes(NamedTuple):
         blocks = torch.arange(start // self.block, (start + out.numel()) // self.block, device=out.device)
         data, scales = self.data.view(-1, self.block // 2)[blocks], self.scale_levels[self.scales[blocks].int()]
         halves = [data & 15, data >> 4]
-        if self.nested is not None:
+        if self.nested is not None and self.offset is not None:
             halves, scales = halves[::-1], scales * self.nested[blocks // _NESTED_BLOCK] + self.offset
         return out.copy_((self.levels[torch.stack(halves, 2).int()] * scales[:, None, None]).view(out.shape))
 

@@ -106,7 +106,7 @@ def _in_four_bits(job: Job, dtype: torch.dtype, teacher: bool, device: torch.dev
         settings["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
     elif settings and not kept:  # transformers goes from no format to another
         plain = at_full_size(job.origin, stored, dtype)
-        kind, name = type(plain), None
+        kind, name = cast(Any, type(plain)), None
         options |= {"config": plain.config, "state_dict": as_stored(plain, plain.state_dict())}
     in_mxfp4 = kept and not settings.get("load_in_4bit")
     with_experts = in_mxfp4 or (job.options.qlora and not teacher and rules.packs_experts)
