@@ -17,7 +17,7 @@ class Caller:
     """What a trunk needs to know of the call round it. `ModelCall` has the same for a fused head."""
 
     head = None
-    dropped = False
+    dropped = is_on_trial = False
 
     def __init__(self, patch: Patch, arguments: Kwargs) -> None:
         self.patch, self._arguments = patch, arguments

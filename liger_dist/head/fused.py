@@ -170,6 +170,7 @@ class ModelCall:
         shift_labels = kwargs.get("shift_labels")
         self._given, self._labels, self._needed = (args, kwargs), (labels, shift_labels), request and request.needed
         self.dropped = False  # whether the trunk has run without the padding
+        self.is_on_trial = False
         self.guard: Guard | None = None  # of the model's own code as the call began, if its rows may be joined
         self._routed: _Routed | None = None
         self.patch, self.sources = patch, list[DeferredHead]()
