@@ -13,10 +13,10 @@ from liger_dist.commands.train.job import Job
 
 
 def entries(engine: Engine) -> Weights:
-    """The state dict, without the scales that a 4-bit weight adds to it."""
+    """The state dict, without the scales that a quantised weight adds to it."""
     module = engine.unwrapped
     own = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
-    return {name: tensor for name, tensor in module.state_dict(keep_vars=True).items() if name in own}
+    return quantised.without_scales({name: it for name, it in module.state_dict(keep_vars=True).items() if name in own})
 
 
 def adapter_entries(job: Job, engine: Engine) -> Weights:
@@ -43,9 +43,9 @@ def gathered(weights: Weights, engine: Engine, export: Export | None) -> Weights
 
 
 def _copies(weights: Weights, copy: Callable[[str, Tensor], Tensor]) -> Weights:
-    """Tied weights stay tied. A 4-bit one is handed on as it is, since each rank has all of it."""
+    """Tied weights stay tied. A quantised one is handed on as it is, since each rank has all of it."""
     copies: dict[int, Tensor] = {}
     for name, tensor in weights.items():
         if id(tensor) not in copies:
-            copies[id(tensor)] = tensor if quantised.is_packed(tensor) else copy(name, tensor)
+            copies[id(tensor)] = tensor if quantised.is_quantised(tensor) else copy(name, tensor)
     return {name: copies[id(tensor)] for name, tensor in weights.items()}

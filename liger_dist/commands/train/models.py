@@ -12,11 +12,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from liger_dist._internals.conversions import as_stored
 from liger_dist._internals.modules import whole_shape
 from liger_dist.commands import adapters, quantised
+from liger_dist.commands.engines import runs_plain
+from liger_dist.commands.models import AutoClass
 from liger_dist.commands.train import pretrained, saved_adapter
 from liger_dist.commands.train.job import Job, Origin, Stored
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.outcome import Refusal
 from liger_dist.loading import in_4_bits, load_in_4bit, nf4_config
+from liger_dist.ops._float8 import has_float8
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -53,7 +56,7 @@ def load(job: Job, dtype: torch.dtype, teacher: bool = False, device: torch.devi
         model = _in_four_bits(job, dtype, teacher, device)
     elif settings and quantised.obstacle(settings):  # a teacher, which need only run
         model = kind.from_pretrained(stored.base, config=config, dtype=dtype, device_map=device)
-    else:
+    elif teacher or not quantised.in_fp8(settings) or (model := _in_fp8(job, dtype, device)) is None:
         model = at_full_size(job.origin, stored, dtype, device)
     if stored.embeddings:
         model.resize_token_embeddings(stored.embeddings, mean_resizing=False)
@@ -71,19 +74,7 @@ def at_full_size(
     plain = outline(origin, quantised.without_quantisation(config), dtype)
     if not (packed := quantised.by_bitsandbytes(settings)):
         settings["dequantize"] = True
-    try:
-        options |= {"device_map": device or "cpu", "output_loading_info": True}
-        # Rank 0 may be alone here, and compressed-tensors would share out its work among all ranks.
-        with mock.patch.object(torch.distributed, "is_initialized", lambda: False):
-            source, found = kind.from_pretrained(stored.base, config=config, dtype=dtype, **options)
-        if found["missing_keys"]:
-            raise ValueError(f"its files have no {min(found['missing_keys'])}")
-    except (ValueError, RuntimeError, ImportError, KeyError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise Refusal(
-            f"transformers cannot dequantise {stored.base}: {error}; name the release that is not quantised"
-        ) from error
+    source = _read_quantised(kind, stored, config=config, dtype=dtype, device_map=device or "cpu", **options)
     weights, loaded = {}, source.state_dict(keep_vars=True)
     for name, place in plain.state_dict(keep_vars=True).items():
         weight = loaded[name]
@@ -93,6 +84,22 @@ def at_full_size(
     plain.load_state_dict(weights, assign=True)
     plain.tie_weights()
     return plain.to(device).eval()
+
+
+def _read_quantised(kind: AutoClass, stored: Stored, **options: object) -> PreTrainedModel:
+    try:
+        # Rank 0 may be alone here, and compressed-tensors would share out its work among all ranks.
+        with mock.patch.object(torch.distributed, "is_initialized", lambda: False):
+            model, found = kind.from_pretrained(stored.base, output_loading_info=True, **options)
+        if found["missing_keys"]:
+            raise ValueError(f"its files have no {min(found['missing_keys'])}")
+    except (ValueError, RuntimeError, ImportError, KeyError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise Refusal(
+            f"transformers cannot dequantise {stored.base}: {error}; name the release that is not quantised"
+        ) from error
+    return model
 
 
 def _in_four_bits(job: Job, dtype: torch.dtype, teacher: bool, device: torch.device | None) -> PreTrainedModel:
@@ -115,6 +122,20 @@ def _in_four_bits(job: Job, dtype: torch.dtype, teacher: bool, device: torch.dev
         raise Refusal(f"the files of {name} have no {min(found['missing_keys'])}; download them again")
     quantised.prepare_packed(model)
     return model
+
+
+def _in_fp8(job: Job, dtype: torch.dtype, device: torch.device | None) -> PreTrainedModel | None:
+    """The model as it is stored, or None to dequantise it. From two ranks on, a shard of that is no larger."""
+    options, recipe, config = job.options, job.recipe, pretrained.stored_config(job.model)
+    wanted = options.adapted and options.fp8 and options.fuse is not False and has_float8(device or torch.device("cpu"))
+    if not wanted or not runs_plain(recipe.engine, recipe.ranks, adapted=True):
+        return None
+    if any(it.ndim == 3 for it in outline(job.origin, config, dtype).parameters()):  # experts have no FP8 GEMMs
+        return None
+    model = _read_quantised(
+        job.origin.rules.auto_class(config), job.model, config=config, dtype=dtype, device_map=device
+    )
+    return model if quantised.prepare_fp8(model) else None
 
 
 def outline(origin: Origin, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from liger_dist.commands import quantised
@@ -29,7 +29,8 @@ def describe(job: Job, model: PreTrainedModel) -> str:
         base = model.get_base_model()
         adapted = {f"{name}.weight" for name in model.base_model.targeted_module_names}
         adapted |= set(model.base_model.targeted_parameter_names)
-    reached, weights = set(text_path(base).parameters()), dict(base.named_parameters(remove_duplicate=False))
+    reached = set(text_path(base).parameters())
+    weights = quantised.without_scales(dict(base.named_parameters(remove_duplicate=False)))
     packed = any(map(quantised.is_packed, weights.values()))
     groups, counted = {title: Counter[str]() for title in _TITLES}, set[tuple[str, int]]()
     for full, weight in weights.items():
@@ -46,16 +47,16 @@ def describe(job: Job, model: PreTrainedModel) -> str:
         del groups[_WHOLE]
     lines = [f"liger-dist: training {_count(base, True):,} of {_count(base, False):,} parameters"]
     lines += [f"  {title} ({sum(it.values()):,}): {', '.join(it)}" for title, it in groups.items() if it]
-    return "\n".join([*lines, *(f"  {remark}" for remark in _remarks(job, groups))])
+    return "\n".join([*lines, *(f"  {remark}" for remark in _remarks(job, groups, weights))])
 
 
-def _remarks(job: Job, groups: dict[str, Counter[str]]) -> list[str]:
+def _remarks(job: Job, groups: dict[str, Counter[str]], weights: dict[str, Tensor]) -> list[str]:
     options, remarks = job.options, []
     if job.model.adapter:
         remarks.append(f"The adapter goes on from {job.model.adapter}, on the weights of {job.model.base}.")
     settings = None if options.random_init else quantised.settings_of(pretrained.stored_config(job.model))
     if settings:
-        kept = models.keeps_stored_form(job)
+        kept = models.keeps_stored_form(job) if options.qlora else any(map(quantised.is_quantised, weights.values()))
         stored = f"The weights are stored in {quantised.format_name(settings)}"
         remarks.append(f"{stored}{', and are dequantised' * (not kept)}. The final model is not quantised.")
     if any("expert" in name for name in groups[_FULL]) and not options.qlora:
@@ -66,7 +67,8 @@ def _remarks(job: Job, groups: dict[str, Counter[str]]) -> list[str]:
 
 
 def _count(model: nn.Module, trained_only: bool) -> int:
-    counted = (it for it in model.parameters() if it.requires_grad or not trained_only)
+    weights = quantised.without_scales(dict(model.named_parameters())).values()
+    counted = (it for it in weights if it.requires_grad or not trained_only)
     return sum(math.prod(quantised.shape_of(it)) for it in counted)
 
 

@@ -56,6 +56,7 @@ OTHERS = {
     "qlora-format-3": ("mixtral", QLORA | {"format": 3}),
     "qlora-fp8-experts": ("fp8-experts", QLORA),
     "qlora-fp8": ("fp8", QLORA),
+    "compressed-kept": ("compressed", LORA | {"fp8": True}),
     "vanishing": ("vanishing", QLORA | {"vanishes": True}),
     "merge-fails": ("plain", LORA | {"lora_rank": 1, "file_limit": 60_000}),
     "merge-resumed": ("plain", LORA | {"lora_rank": 1, "file_limit": 60_000}),
@@ -108,7 +109,7 @@ def runs(tmp_path_factory, tokenizer):
     jobs = {}
     for name, (model, flags) in (CASES | OTHERS).items():
         model = paths.get(model) or str(folder / model / "final" / "adapter")
-        if name != "compressed" or find_spec("compressed_tensors"):
+        if "compressed" not in name or find_spec("compressed_tensors"):
             jobs[name] = usual | {"model": model, "output": str(folder / name)} | flags
     jobs["merge again"] = jobs["merge-resumed"] | {"resume": True, "file_limit": None}
     (folder / "tmp").mkdir()
@@ -175,6 +176,17 @@ def test_qlora_is_merged_into_the_stored_values(runs, name, source):
     merged = peft.PeftModel.from_pretrained(model, runs / name / "final" / "adapter").merge_and_unload()
     torch.testing.assert_close(support.weights(runs / name / "final"), merged.state_dict())
     assert "in 4 bits (" in said(runs / name)
+
+
+def test_with_lora_and_fp8_a_model_stays_in_fp8_and_is_exported_without_its_scales(runs):
+    pytest.importorskip("compressed_tensors")
+    kept, dequantised = runs / "compressed-kept", runs / "compressed"
+    assert "stored in compressed-tensors. The final" in said(kept) and "and are dequantised" in said(dequantised)
+    assert metrics(kept)[0]["loss"] == pytest.approx(metrics(dequantised)[0]["loss"], rel=2e-3)  # inputs are rounded
+    model = AutoModelForCausalLM.from_pretrained(runs / "plain-compressed")
+    merged = peft.PeftModel.from_pretrained(model, kept / "final" / "adapter").merge_and_unload()
+    torch.testing.assert_close(support.weights(kept / "final"), merged.state_dict())
+    assert stored(kept / "final").keys() == stored(dequantised / "final").keys()
 
 
 def test_a_run_outlives_the_folder_of_its_model(runs, tokenizer):
