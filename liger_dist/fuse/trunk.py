@@ -472,7 +472,8 @@ class Trunk(Layers):
             guard = call.patch.guard()  # transformers keeps what it will need to generate after an image
 
         def dry_run() -> Dropping:
-            stacks = (w.shape[0] for own in weights_of(trunk).values() for w in own.values() if len(w.shape) == 3)
+            weights = (w for own in weights_of(trunk).values() for w in own.values())
+            stacks = (w.shape[0] * w.shares for w in weights if len(w.shape) == 3)
             return drops_padding(guard, trunk, self._layers, call, next(stacks, 0) if self._routed else 0, must_pad)
 
         must_pad = bool(self._asked_for("output_hidden_states"))
