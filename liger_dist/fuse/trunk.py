@@ -307,7 +307,7 @@ class Trunk(Layers):
     def decline(self, padded: bool, reason: Declined) -> None:
         if padded and self.graphed is not None:
             self.graphed.obstacle = self.graphed.obstacle or Declined("its padding is not dropped")
-        if not (padded and self._is_on_trial()):
+        if not (padded and (self._is_on_trial() or (self._call is not None and self._call.is_on_trial))):
             option = "unpad" if padded else "attention"
             self._report(option, LOST[option], reason)
 
@@ -547,10 +547,12 @@ class Trunk(Layers):
         output["last_hidden_state"] = with_zeros(output["last_hidden_state"])
         if self._asked_for("output_hidden_states") and output.get("hidden_states"):
             output["hidden_states"] = tuple(it if it is None else with_zeros(it) for it in output["hidden_states"])
+        assert self._random is not None
+        guards, read = [self._own_guard, *self._guards.values()], self._readers.read
+        self._call.second_run = partial(SecondRun, layout=layout, random=self._random, guards=guards, read=read)
         if not (routed := output.get(ROUTER_LOGITS)) and not layout.updates and not layout.without_cache:
             return
-        assert self._random is not None
-        again = SecondRun(forward, layout, self._random, [self._own_guard, *self._guards.values()], self._readers.read)
+        again = self._call.second_run(forward)
         again.fill_on_first_use(layout.updates)
         for key_values in [it for it in output.values() if layout.without_cache and is_cache(type(it))]:
             again.compute_on_first_use(key_values)
