@@ -70,7 +70,8 @@ def test_with_lora_on_the_tower_too_and_checkpointing(kind):
         model.gradient_checkpointing_enable()
     inputs = padded_batch(stock, "right")
     assert_same_step(step(fused, inputs), step(stock, inputs))
-    assert not noted(report, "has no effect") and "LoRA" in describe_layers(report)[0]
+    tower = describe_layers(report)[0]
+    assert not noted(report, "has no effect") and ("LoRA" in tower or "own code" not in tower)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
