@@ -37,7 +37,12 @@ _MODULES = {
     "transformers.trainer.orpo_trainer": "transformers.trainer",
     "chunked_loss.functional": "chunked_loss.functional",
 }
-_HOMES = _MODULES | {f"{it}{path and '.'}{path}": it for it, paths in _PATHS.items() for path in ("", *paths)}
+# Internals that other trainers import. An installed Liger keeps its own, on which the rest of it is built.
+_INTERNALS = {"ops.utils": "_kernel_helpers"} | dict.fromkeys(
+    ("utils", "ops.configure", "ops.grpo_loss", "transformers.model", "transformers.model.loss_utils"), "_helpers"
+)
+_PUBLIC = _MODULES | {f"{it}{path and '.'}{path}": it for it, paths in _PATHS.items() for path in ("", *paths)}
+_HOMES = _PUBLIC | _INTERNALS
 
 
 def add_paths(package: str) -> None:
@@ -53,7 +58,7 @@ def serve_liger(even_if_installed: bool) -> None:
     if _FINDER in sys.meta_path or (not even_if_installed and _installed(_LIGER, None)):
         return
     sys.meta_path.insert(0, _FINDER)
-    if stale := [f"{_LIGER}.{path}" for path in _HOMES if f"{_LIGER}.{path}" in sys.modules]:
+    if stale := [f"{_LIGER}.{path}" for path in _PUBLIC if f"{_LIGER}.{path}" in sys.modules]:
         warnings.warn(
             "names already imported from liger_kernel stay Liger's; call compat.install() first", stacklevel=3
         )
@@ -122,7 +127,7 @@ class _Finder(MetaPathFinder, Loader):
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         root, _, rest = name.partition(".")
-        if root != _LIGER:
+        if root != _LIGER or (rest in _INTERNALS and _installed(_LIGER, None)):
             return None
         if rest and rest not in _HOMES:  # `from ... import` comes here too, for a name that the module lacks
             if is_import() and not _installed(_LIGER, None):

@@ -1,5 +1,6 @@
 """Liger's ways of patching a model, each of which ends in `apply`."""
 
+import sys
 from functools import partial
 from os import PathLike
 from types import ModuleType
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from liger_dist._home import home
 from liger_dist._imports import when_imported
 from liger_dist._types import Args, Kwargs
 from liger_dist.compat._alias import serve_liger
@@ -39,10 +41,22 @@ def apply_flags(model: nn.Module, flags: Flags, base: Config | None) -> Report:
     if not flags.get("cross_entropy") and any(map(has_trl_head, model.modules())):
         flags = {name: value for name, value in flags.items() if name != "fused_linear_cross_entropy"}
     options, left = options_for(model, flags)
+    if options.get("loss", True):
+        _check_loss_is_ligers()
     report = apply_except(model, Config.parse(base, **options), left, flags)
     if flags.get("cross_entropy"):
         report.fused |= _install_cross_entropy(model)
     return report
+
+
+def _check_loss_is_ligers() -> None:
+    """Liger's fused models call this function, so replacing it changes their loss. Ours would train on in silence."""
+    name, module = "liger_fused_linear_cross_entropy", sys.modules.get("liger_kernel.transformers.functional")
+    if module is not None and not home(getattr(module, name)).startswith(("liger_kernel.", "liger_dist.")):
+        raise ValueError(
+            f"something has replaced {name}, as Axolotl's liger_use_token_scaling does, and a model that liger-dist "
+            "fuses does not call it; turn that off, or train with Liger itself"
+        )
 
 
 class _LossOfLogits(LossFunction):

@@ -55,10 +55,13 @@ IMPORTS = {
     "from liger_kernel.transformers import LigerRMSNorm, functional, apply_liger_kernel_to_llama": True,
     "from liger_kernel.ops import LigerSomethingNew": False,
     "from liger_kernel.transformers.rms_norm import LigerRMSNorm, helper": False,
-    "from liger_kernel.ops.grpo_loss import fused_selective_log_softmax": False,
-    "from liger_kernel.transformers.model import loss_utils": False,
+    "from liger_kernel.ops.grpo_loss import fused_selective_log_softmax": True,
+    "from liger_kernel.transformers.model import loss_utils": True,
+    "from liger_kernel.transformers.model import llama": False,
+    "from liger_kernel.ops.utils import calculate_settings, is_hip": False,
     "from liger_kernel import set_impl": False,
-    "import liger_kernel.utils": False,
+    "import liger_kernel.utils": True,
+    "import liger_kernel.megatron": False,
 }
 EACH = """
 import sys
@@ -108,7 +111,8 @@ def test_code_that_runs_without_liger_runs_under_the_stand_in(run_without_liger)
 
 
 def test_install_serves_imports_beside_liger_itself(tmp_path):
-    run(SERVED + "from liger_kernel.ops.utils import calculate_settings", tmp_path)
+    theirs = "from liger_kernel.ops.utils import calculate_settings as it\nassert 'liger_dist' not in it.__module__"
+    run(SERVED + theirs, tmp_path)
 
 
 def test_what_we_lack_is_still_an_installed_ligers(tmp_path):

@@ -120,7 +120,8 @@ class Engine:
         self._calls += 1
         if self.name.startswith("zero"):
             self.model.backward(loss * self._accumulation)
-            self.model.step()
+            with torch.no_grad():  # or gloo refuses the all-gather of DeepSpeed 0.18's ZeRO-2
+                self.model.step()
             return
         loss.backward()
         if self._calls % self._accumulation == 0:

@@ -100,7 +100,9 @@ def _whole(parameter: Any) -> Any:
     return parameter.full_tensor(grad_placements=[Partial("avg")] * parameter.device_mesh.ndim)
 
 
-def _negative_logprobs(logits: Tensor, target: Tensor, scale: float) -> Tensor:
+def negative_logprobs(logits: Tensor, ids: Tensor, temperature: float) -> Tensor:
+    """The logits have one position more than the ids, and so has the result: a copy would be needed to drop it."""
+    target, scale = F.pad(ids, (0, 1), value=-100), tempered(1.0, None, temperature)[0]
     if logits.numel() and fusable(logits):
         return logits_loss(logits, target, -100, "none", RowOptions(scale=plain(scale)), in_place=False)[0]
     return ops.cross_entropy(logits.flatten(0, 1), target.flatten(), reduction="none", scale=scale).view(target.shape)
@@ -148,7 +150,7 @@ def triton_grpo_loss(
     ids = completion_ids if completion_mask is None else completion_ids.masked_fill(completion_mask == 0, -100)
     if logits.ndim != 3 or logits.shape[:2] != (len(ids), ids.shape[1] + 1):
         raise ValueError(f"logits {tuple(logits.shape)} must have one position more than the ids {tuple(ids.shape)}")
-    nll = _negative_logprobs(logits, F.pad(ids, (0, 1), value=-100), tempered(1.0, None, temperature)[0])
+    nll = negative_logprobs(logits, ids, temperature)
     others = (old_logp, ref_logp if beta else None, completion_mask)
 
     def by_formula(nll: Tensor, advantages: Tensor, *others: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:

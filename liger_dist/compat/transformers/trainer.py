@@ -2,11 +2,13 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from liger_dist._shadow import shadowed
 from liger_dist.head.logprobs import token_values
 from liger_dist.head.through import next_tokens
 from liger_dist.losses._inputs import sequence_means, token_mean
@@ -41,6 +43,20 @@ class LigerORPOTrainer(ORPOTrainer):
         means = map(token_mean, values[MEAN].detach().split(pairs), real.split(pairs))
         more = (output["aux_loss"],) if self.aux_loss_enabled else ()
         return *scores, *means, token_mean(values[LOSS][:pairs], real[:pairs]), *more
+
+
+class _FSDPForwardRedirection:
+    """Calls `method` in place of the forward of the module inside an FSDP1 wrapper, which has then gathered it."""
+
+    def __call__(self, wrapper_module: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        inner, forward = wrapper_module.module, wrapper_module.module.forward
+
+        def redirected(*args: Any, **kwargs: Any) -> Any:
+            with shadowed(inner, "forward", forward):  # which `method` may call
+                return method(*args, **kwargs)
+
+        with shadowed(inner, "forward", redirected):
+            return wrapper_module(*args, **kwargs)
 
 
 orpo_trainer = sys.modules[f"{__name__}.orpo_trainer"] = sys.modules[__name__]  # Liger's path to the class
