@@ -34,12 +34,14 @@ from liger_dist.probe.samples import (
     call_traced,
     isolated,
     judge,
+    matching,
     sample,
+    steps_of,
     takes_one_tensor,
 )
 from liger_dist.probe.trace import Trace
 from liger_dist.report import Declined
-from liger_dist.state.guard import Guard
+from liger_dist.state.guard import Guard, outcome_of
 
 # Without kernels: the fp32 tensors that the PyTorch path's backward holds at once, for RMSNorm and for LayerNorm.
 _TEMPORARIES = 7, 5
@@ -307,17 +309,16 @@ class _Probe:
         return Comparison((x, *(tensors[name] for name in names)), (y,), trace)
 
     def key(self) -> tuple[object, ...]:
-        steps = [tuple(self.run(Case(training=mode), self.width, ()).trace.steps) for mode in (True, False)]
-        return "norm", settings_key(self.module), self.width, tuple(self.shapes.items()), *steps
+        steps = steps_of(partial(self.run, width=self.width, names=()))
+        return "norm", settings_key(self.module), self.width, tuple(self.shapes.items()), steps
 
     def decide(self) -> tuple[NormFormula, tuple[str, ...], int | None]:
+        # At rank 2 GroupNorm's groups may have one or two values, which are all rounding error.
+        cases = [case for case in CASES if case.rank > 2 or not self.groups]
         for names in permutations(self.shapes):
-            first = self.run(Case(), self.width, names)
-            for formula in self.formulas(first):
-                if first.equals(formula.exact):
-                    if not all(self.holds(formula, names, case, self.width) for case in CASES):
-                        raise Declined("its formula changes with the mode, or with the rank or type of its input")
-                    return self.with_cast(formula, names), names, self.only_width(formula, names)
+            run = partial(self.run, width=self.width, names=names)
+            if formula := matching(run, self.formulas(run(Case())), NormFormula.exact, cases):
+                return self.with_cast(formula, names), names, self.only_width(formula, names)
         raise Declined("it computes none of RMSNorm, LayerNorm, GroupNorm and DyT")
 
     def formulas(self, run: Comparison) -> Iterator[NormFormula]:
@@ -339,19 +340,11 @@ class _Probe:
                 for groups, offset in product(group_counts(self.module, self.width), offsets):
                     yield NormFormula("rms", eps, offset, groups=groups)
 
-    def holds(self, formula: NormFormula, names: tuple[str, ...], case: Case, width: int) -> bool:
-        if formula.kind == "group" and case.rank == 2:  # groups of one or two values are all rounding error
-            return True
-        return self.run(case, width, names).equals(formula.exact, case.dtype)
-
     def only_width(self, formula: NormFormula, names: tuple[str, ...]) -> int | None:
-        try:
-            has_groups = self.groups or formula.groups > 1
-            if not has_groups and all(self.holds(formula, names, Case(), width) for width in _OTHER_WIDTHS):
-                return None
-        except Declined:
-            pass
-        return self.width
+        runs = (outcome_of(self.run, Case(), width, names) for width in _OTHER_WIDTHS)
+        has_groups = self.groups or formula.groups > 1
+        takes_any = not has_groups and all(type(it) is Comparison and it.equals(formula.exact) for it in runs)
+        return None if takes_any else self.width
 
     def with_cast(self, formula: NormFormula, names: tuple[str, ...]) -> NormFormula:
         """Llama rounds before it multiplies by the weight and Gemma after. Take the order that is closer in bf16."""

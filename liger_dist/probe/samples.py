@@ -4,10 +4,10 @@ The real weights are never read: they may be sharded, offloaded or on `meta`.
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -140,6 +140,25 @@ class Comparison(NamedTuple):
             return True
         pairs = zip(_gradients(self.outputs, self.inputs), _gradients(expected, exact), strict=True)
         return all(_close(found, wanted, _GRADIENT_TOLERANCE, None) for found, wanted in pairs)
+
+
+def matching(
+    run: Callable[[Case], Comparison],
+    candidates: Iterable[T],
+    exact: Callable[..., Tensor | Sequence[Tensor]],
+    cases: Sequence[Case] = CASES,
+) -> T | None:
+    """The first for which `exact(candidate, *inputs)` is what `run` gives. It must then be so in all the `cases`."""
+    first = run(Case())
+    found = next((it for it in candidates if first.equals(partial(exact, it))), None)
+    if found is not None and not all(run(case).equals(partial(exact, found), case.dtype) for case in cases):
+        raise Declined("its formula changes with the mode, or with the rank or type of its input")
+    return found
+
+
+def steps_of(run: Callable[[Case], Comparison]) -> tuple[object, ...]:
+    """In training and in evaluation, for the key of a verdict."""
+    return tuple(tuple(run(Case(training=mode)).trace.steps) for mode in (True, False))
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

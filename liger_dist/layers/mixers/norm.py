@@ -16,7 +16,7 @@ from liger_dist.ops._glu import FUNCTIONS, Pointwise, glu
 from liger_dist.ops._layer import ORDINARY
 from liger_dist.patches.fused import FusedModule
 from liger_dist.probe.code import settings_key
-from liger_dist.probe.samples import CASES, RANKS, Case, Comparison, call_traced, judge, sample
+from liger_dist.probe.samples import RANKS, Case, Comparison, call_traced, judge, matching, sample, steps_of
 from liger_dist.probe.trace import Trace
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
@@ -102,18 +102,15 @@ def _run(module: nn.Module, width: int, case: Case, weight_dtype: torch.dtype | 
         return Comparison(inputs, (call_traced(trace, clone, "forward", x, gate),), trace)
 
 
-def _key(module: nn.Module, width: int) -> tuple[object, ...]:
-    return "gated norm", settings_key(module), width, *_run(module, width, Case()).trace.steps
-
-
 def _probe(module: nn.Module, width: int) -> GatedNorm:
-    first = _run(module, width, Case())
-    constants = sorted((it for it in first.trace.constants if 0 <= it < 1), reverse=True)
+    run = partial(_run, module, width)
+    constants = sorted((it for it in run(Case()).trace.constants if 0 <= it < 1), reverse=True)
     norms = [NormFormula("rms", eps, groups=groups) for eps in constants for groups in group_counts(module, width)]
-    for activation, norm, gate_first in product(FUNCTIONS, norms, (False, True)):
-        if first.equals((formula := GatedNorm(norm, activation, gate_first, width)).exact):
-            if not all(_run(module, width, case).equals(formula.exact, case.dtype) for case in CASES):
-                raise Declined("its formula changes with the mode, or with the rank or type of its input")
-            mixed = _run(module, width, Case(dtype=torch.bfloat16), torch.float32)
-            return formula._replace(promotes=mixed.outputs[0].dtype == torch.float32)
-    raise Declined("it is no RMSNorm with SiLU, GELU or a sigmoid as its gate")
+    formulas = (GatedNorm(norm, name, first, width) for name, norm, first in product(FUNCTIONS, norms, (False, True)))
+    if (formula := matching(run, formulas, GatedNorm.exact)) is None:
+        raise Declined("it is no RMSNorm with SiLU, GELU or a sigmoid as its gate")
+    return formula._replace(promotes=run(Case(dtype=torch.bfloat16), torch.float32).outputs[0].dtype == torch.float32)
+
+
+def _key(module: nn.Module, width: int) -> tuple[object, ...]:
+    return "gated norm", settings_key(module), width, steps_of(partial(_run, module, width))
