@@ -2,8 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from liger_dist._home import is_library
 from liger_dist._internals import modes
 from liger_dist._internals.autograd import TRANSFORMED
+from liger_dist._shadow import shadowed
 from liger_dist.memory.pending import around_this_recompute
 from liger_dist.probe.samples import isolated, sample
 from liger_dist.report import Declined
@@ -37,18 +37,9 @@ def mode_obstacle() -> Declined | None:
         return _thread.repeated
     for mode in (*modes.function_modes(), *filter(_changes_results, modes.dispatch_modes())):
         obstacle = Declined(f"the mode {type(mode).__name__} is at work", _OUTSIDE)
-        around_this_recompute(_unfused(obstacle))  # which may come when the mode has ended
+        around_this_recompute(shadowed(_thread, "repeated", obstacle))  # which may come when the mode has ended
         return obstacle
     return _thread.repeated
-
-
-@contextmanager
-def _unfused(obstacle: Declined) -> Iterator[None]:
-    before, _thread.repeated = _thread.repeated, obstacle
-    try:
-        yield
-    finally:
-        _thread.repeated = before
 
 
 def _changes_results(mode: Any) -> bool:

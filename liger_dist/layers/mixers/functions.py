@@ -18,6 +18,7 @@ from torch import Tensor
 
 from liger_dist import ops
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
+from liger_dist._shadow import shadowed
 from liger_dist._types import Kwargs
 from liger_dist.memory.policy import CheckpointPolicy, current_policy
 from liger_dist.ops._convolution import convolution
@@ -47,11 +48,8 @@ thread = _Thread()
 
 @contextmanager
 def within(documents: Documents | None, seen: list[Tensor] | None = None) -> Iterator[None]:
-    before, thread.documents, thread.seen = (thread.documents, thread.seen), documents, seen
-    try:
+    with shadowed(thread, "documents", documents), shadowed(thread, "seen", seen):
         yield
-    finally:
-        thread.documents, thread.seen = before
 
 
 class MixerFunction:
