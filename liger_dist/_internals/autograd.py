@@ -182,7 +182,7 @@ def function_of(tensor: Tensor) -> type | None:
 
 def at_end_of_backward(output: object, callback: Callable[[], None]) -> None:
     """Once in each backward that reaches a tensor in `output`, ahead of what later hooks on those tensors queue."""
-    tensors = [it for it in tree_leaves(output) if type(it) is Tensor and it.requires_grad]
+    tensors = [it for it in tree_leaves(output) if isinstance(it, Tensor) and it.requires_grad]
     tasks = set[int]()
 
     def queue(_: Tensor) -> None:

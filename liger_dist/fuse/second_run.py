@@ -1,38 +1,24 @@
 """Run a trunk again with its padding, for somebody who reads an output there after the first run has dropped it."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch import Tensor
 
 from liger_dist._internals.autograd import version
-from liger_dist._internals.engines import is_fsdp_managed, known_to_zero3
+from liger_dist.engines.zero3 import is_sharded as is_sharded
 from liger_dist.head.call import thread
 from liger_dist.state.guard import Guard
 from liger_dist.state.saved import RandomState
 from liger_dist.tokens import masks
 from liger_dist.tokens.cache import Update, fill_on_first_use, is_cache, tensors_in
 from liger_dist.tokens.layout import TokenLayout
-from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed
+from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed, optimizer_steps
 
 ROUTER_LOGITS, CACHE = "router_logits", "past_key_values"
-
-
-def is_sharded(layer: nn.Module) -> bool:
-    """Whether a call of it needs the other ranks."""
-    return known_to_zero3(layer) or is_fsdp_managed(layer)
-
-
-@cache
-def _optimizer_steps() -> list[int]:
-    """A count, in a list. DeepSpeed changes the weights through `.data`, which their versions do not show."""
-    count = [0]
-    register_optimizer_step_post_hook(lambda *_: count.__setitem__(0, count[0] + 1))
-    return count
 
 
 class SecondRun:
@@ -45,22 +31,22 @@ class SecondRun:
         self, forward: "partial[Any]", layout: TokenLayout, random: RandomState, guards: Sequence[Guard], read: set[str]
     ) -> None:
         self._layout, self._random, self._guards, self._read = layout, random, guards, read
-        self._kept, self._sharded = layout.kept(), is_sharded(guards[-1].modules()[0])
+        self.kept, self._sharded = layout.kept(), is_sharded(guards[-1].modules()[0])
         args, kwargs = map(_own, forward.args), {key: _own(it) for key, it in forward.keywords.items()}
         self._forward = partial(forward.func, *args, **kwargs)
         self._autocast = (
-            (kind := self._kept.device.type),
+            (kind := self.kept.device.type),
             torch.get_autocast_dtype(kind),
             torch.is_autocast_enabled(kind),
         )
         self._grad_mode, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._versions, self._output = self._read_versions(), None
+        self._versions, self._outputs = self._read_versions(), dict[bool, Any]()
 
     def router_logits(self, padded: Sequence[Tensor]) -> list[Tensor]:
         def whole(index: int) -> Tensor:
-            return self._run(ROUTER_LOGITS)[index]
+            return self.output(ROUTER_LOGITS)[index]
 
-        return [Uncomputed.of(it, self._kept, partial(whole, index)) for index, it in enumerate(padded)]
+        return [Uncomputed.of(it, self.kept, partial(whole, index)) for index, it in enumerate(padded)]
 
     def fill_on_first_use(self, updates: Sequence[Update]) -> None:
         for key_values in {id(update.cache): update.cache for update in updates}.values():
@@ -76,7 +62,7 @@ class SecondRun:
 
     def _fill(self, updates: Sequence[tuple[Any, ...]], key_values: Any) -> None:
         def whole(index: int) -> Tensor:
-            return [*tensors_in(self._run(CACHE))][index][2]
+            return [*tensors_in(self.output(CACHE))][index][2]
 
         with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad_mode):
             for k, v, args, kwargs in updates:
@@ -84,23 +70,24 @@ class SecondRun:
                     k, v = (self._layout.padded(x.transpose(1, 2)).transpose(1, 2) for x in (k, v))
                 key_values.update(k, v, *args, **kwargs)
         for index, (layer, name, tensor) in enumerate(tensors_in(key_values) if self._layout.has_padding else ()):
-            setattr(layer, name, Uncomputed.of(tensor, self._kept, partial(whole, index)))
+            setattr(layer, name, Uncomputed.of(tensor, self.kept, partial(whole, index)))
 
-    def _run(self, name: str) -> Any:
-        return self._whole(name)[name]
+    def output(self, name: str, with_gradients: bool = True) -> Any:
+        return self._whole(name, with_gradients)[name]
 
-    def _whole(self, name: str) -> Any:
-        """All the outputs, for a reader of that one."""
+    def _whole(self, name: str, with_gradients: bool = True) -> Any:
+        """All the outputs, for a reader of that one. A reader who needs no gradient spares the run its graph."""
         self._read.add(name)
-        if self._output is None:
+        grad_mode = self._grad_mode and (with_gradients or True in self._outputs)
+        if grad_mode not in self._outputs:
             if reason := self._obstacle():
                 remedy = "pass use_cache=True" if name == CACHE else KEEP_PADDING
                 raise RuntimeError(
                     f"`{name}` is read at the padding, which the call has dropped, and {reason}; {remedy}. "
                     "Later calls keep their padding."
                 )
-            self._output = self._as_in_first_run(self._forward)
-        return self._output
+            self._outputs[grad_mode] = self._as_in_first_run(grad_mode)
+        return self._outputs[grad_mode]
 
     def _obstacle(self) -> str | None:
         if self._sharded:
@@ -109,12 +96,12 @@ class SecondRun:
             return "the model's mode, adapters or settings have changed since"
         return None if self._read_versions() == self._versions else "the weights or the inputs have changed since"
 
-    def _as_in_first_run(self, forward: Callable[[], Any]) -> Any:
+    def _as_in_first_run(self, grad_mode: bool) -> Any:
         outer, thread.call, masks.thread.maker = (thread.call, masks.thread.maker), None, None
         try:
-            with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad_mode):  # noqa: SIM117
+            with torch.inference_mode(self._inference), torch.set_grad_enabled(grad_mode):  # noqa: SIM117
                 with torch.autocast(*self._autocast), self._random.applied():
-                    return forward()
+                    return self._forward()
         finally:
             thread.call, masks.thread.maker = outer
 
@@ -123,9 +110,9 @@ class SecondRun:
             return []
         given = (it for it in (*self._forward.args, *self._forward.keywords.values()) if isinstance(it, Tensor))
         try:
-            return [*_optimizer_steps(), *map(version, chain(given, *map(Guard.weights, self._guards)))]
+            return [optimizer_steps(), *map(version, chain(given, *map(Guard.weights, self._guards)))]
         except RuntimeError:  # a tensor that was made in inference mode has none
-            return [*_optimizer_steps()]
+            return [optimizer_steps()]
 
 
 def _own(value: object) -> object:

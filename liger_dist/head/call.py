@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from liger_dist._internals import modules as inside
 from liger_dist._internals.autograd import FORWARD_GRAD, keeps_order, version
+from liger_dist._internals.engines import is_fsdp_managed
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._internals.modules import foreign_hook, own_tensor, unwrapped, whole_shape
 from liger_dist._types import Kwargs
-from liger_dist.engines.zero3 import is_sharding_unit
+from liger_dist.engines.zero3 import is_sharded, is_sharding_unit
 from liger_dist.head.keywords import Keywords
+from liger_dist.head.lazy import Origin, Projected, lazy
 from liger_dist.head.lazy_logits import LazyLogits, LogitsRecipe, SkippedLogits, Source
 from liger_dist.head.split import local, split_of
 from liger_dist.head.wrapped import low_rank, merges_tokens, operands, route
@@ -153,6 +155,7 @@ class DeferredHead(Source):
     def __init__(self, head: nn.Module, hidden: Tensor, scratch_mib: float, on_build: Callable[[str], None]) -> None:
         super().__init__()
         self._head, self._linear, self._hidden = head, unwrapped(route(head)[-1]), hidden
+        self.positions = hidden.shape[:-1]
         self._version = None if hidden.is_inference() else version(hidden)
         self._on_build = on_build
         kind = hidden.device.type
@@ -167,6 +170,10 @@ class DeferredHead(Source):
         self.fused = self.closed = False
         self.returned: Any = None  # the model's output, if that holds a handle: see `FusedLoss`
         self._more: Any = None  # in a fused call: the columns that LoRA adds
+        # Whether the caller is to get lazy logits, and whether it is expected to use them.
+        self.is_lazy = self.is_read = False
+        self.logits: Projected | None = None  # from the first fused call on
+        self.head_input: Tensor | None = None  # in that call
 
     def handle(self) -> LazyLogits:
         _, dtype, autocast = self._autocast
@@ -202,29 +209,67 @@ class DeferredHead(Source):
         finally:
             (thread.call, thread.fusing), self._more = outer, None
 
-    def fuse(self, logits: LazyLogits, op: Callable[[Head], Tensor]) -> Tensor | None:
-        """`op` on the head and the handle's hidden states. None if the weight turns out to be of a special kind."""
-        linear, results, kinds = self._linear, [], []
+    def fuse(self, logits: LazyLogits, op: Callable[[Head], Tensor] | None) -> Tensor | None:
+        """`op` on the head and the handle's hidden states. None if the weight turns out to be of a special kind.
 
-        def forward(hidden: Tensor) -> Tensor:
+        With no `op` the call only provides for lazy logits.
+        """
+        linear, results, kinds, origins = self._linear, [], [], list[Origin]()
+
+        def forward(hidden: Tensor) -> Any:
             weight, bias = operands(linear) if self.split is None else map(local, operands(linear))
             kinds.append(type(weight).__name__)
             if type(weight) not in ORDINARY or type(hidden) is not Tensor:
                 return F.linear(hidden, weight, bias)
             head = Head.checked(hidden, weight, bias, hidden.shape[:-1])
             head = head if self.split is None else replace(head, shard=self.split.shard)
-            results.append(op(head if self._more is None else head.widened(*self._more)))
-            return results[0]
+            head = head if self._more is None else head.widened(*self._more)
+            results.extend([] if op is None else [op(head)])
+            if (whole := self._for_all_positions(head, logits.recipe.hidden)) is None:
+                return results[0]
+            origins.append(Origin(whole, self.scratch_mib, is_sharded(linear), is_fsdp_managed(linear)))
+            if self.is_read:
+                origins[0].hold()
+            self.head_input = whole.hidden
+            return *results, origins[0].first_port(whole)  # an engine hooks both
 
         # Once on every rank, even with no labels: ZeRO-3 gathers the weight in this call, and the others wait for it.
         result = self._call(logits.recipe.hidden, forward)
-        if not results:
+        if origins:
+            self.logits, result = Projected(origins[0], result[-1] if result[-1].requires_grad else None), result[0]
+            if results and result.requires_grad:
+                origins[0].is_differentiated = True
+                if self.is_read or is_sharded(linear):
+                    result.register_hook(origins[0].at_backward_of_loss)
+        elif not results:
             if kinds:  # or else `remove` has come since the head was deferred
                 self._on_build(f"the head's weight is a {kinds[0]}, with a matrix product of its own")
-            self.realise("", self._call(self._hidden))
+            self.realise("", self._call(self._hidden) if op else result)
             return None
         self.fused = True
-        return exact(result, results[0]).to(logits.recipe.device)
+        return exact(result, results[0]).to(logits.recipe.device) if results else None
+
+    def _for_all_positions(self, head: Head, given: Tensor) -> Head | None:
+        """The head for lazy logits, if there are to be any, from that for the hidden states that a loss has chosen."""
+        if not self.is_lazy or self.logits is not None:
+            return None
+        hidden = self._hidden
+        is_reshaped = given.numel() == hidden.numel() and given.is_contiguous() and hidden.is_contiguous()
+        if given is hidden or (is_reshaped and given.data_ptr() == hidden.data_ptr()):
+            return head
+        return replace(head, hidden=hidden.to(head.hidden.device)) if self._more is None else None
+
+    def origin(self) -> Origin | None:
+        """At the end of the model's call: that of its lazy logits, if it can have any."""
+        if self.is_lazy and not self.fused and not self.real:
+            self.fuse(self.handle(), None)
+        return None if self.logits is None or self.real else self.logits.origin
+
+    def make_lazy(self) -> None:
+        """The handles come to stand for lazy tensors."""
+        assert self.logits is not None
+        recipe = self.handle().recipe
+        self.realise("", lazy(self.logits, (*self.positions, self.vocabulary), recipe.dtype, recipe.device))
 
     def loss(
         self,

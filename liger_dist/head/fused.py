@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,16 @@ from torch import Tensor, nn
 from liger_dist._internals.autograd import needs_order, never_compiled, version
 from liger_dist._internals.modes import has_no_values, is_exporting
 from liger_dist._internals.modules import own_tensor, unwrapped
+from liger_dist._internals.subclass import has_wrappers
 from liger_dist._internals.transformers import LOSS_FUNCTION
 from liger_dist._types import Args, Kwargs
+from liger_dist.engines.zero3 import is_sharded
 from liger_dist.head.call import DeferredHead, intercept, modules_along, obstacle, thread
 from liger_dist.head.causal_loss import LossFunction, counted, has_stock_loss, own_loss, targets
 from liger_dist.head.keywords import Keywords
+from liger_dist.head.lazy import Logits, Padding, Uses
 from liger_dist.head.lazy_logits import LazyLogits, SkippedLogits
-from liger_dist.head.split import all_fuse
+from liger_dist.head.split import all_fuse, split_of
 from liger_dist.head.warm_up import warm_up
 from liger_dist.ops._tokens import Labels
 from liger_dist.patches.modes import mode_obstacle
@@ -37,6 +41,8 @@ class Request:
     skip: bool | None = None  # whether to build no logits: a trainer knows better than the training mode does
     consumer: Callable[[Any], Tensor] | None = None  # turns the logits, lazy or real, into what replaces them
     needed: Tensor | None = None  # the positions whose logits the consumer reads
+    reads_logits: bool = False  # whether the caller is expected to, beside the loss
+    teachers: Collection["FusedLoss"] = ()  # other models, whose logits are lazy meanwhile even without gradients
 
 
 @contextmanager
@@ -57,9 +63,12 @@ class FusedLoss(Patch):
 
     def __init__(self, model: nn.Module, path: tuple[str, ...]) -> None:
         super().__init__(model)
-        self.path = path
+        self.path, self.uses = path, Uses()
         self.names = names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._labels_position = names.index("labels") if "labels" in names else None
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"uses": Uses()}
 
     def __call__(self, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
         if is_exporting():
@@ -78,10 +87,8 @@ class FusedLoss(Patch):
             if labels is None and skip_logits is not False and self._takes_shift_labels(args, kwargs):
                 kwargs["labels"] = kwargs["shift_labels"]
                 return self._within(ModelCall(self, kwargs["labels"], args, kwargs, request, alone=True), args, kwargs)
-            if skip_logits and labels is None:
-                raise ValueError("skip_logits is True, and without labels nothing is left; pass labels, or drop it")
-            skips = self._acts() and (self.skips_logits() if skip_logits is None else skip_logits)
-            if not skips or labels is None:
+            skips = self._acts() and (self._skips_unasked(labels, kwargs) if skip_logits is None else skip_logits)
+            if not skips or (labels is None and not self._may_be_lazy()):
                 if skip_logits is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
                     self._note_logits(labels is not None)
                 if isinstance(labels, Tensor) and needs_order() and not torch.compiler.is_compiling():
@@ -89,7 +96,19 @@ class FusedLoss(Patch):
                 if thread.call is None and request is None:
                     return self.stock(*args, **kwargs)
                 return self._within(None, args, kwargs)
-        return self._within(ModelCall(self, labels, args, kwargs, request), args, kwargs)
+        return self._within(ModelCall(self, labels, args, kwargs, request, asked=bool(skip_logits)), args, kwargs)
+
+    def _skips_unasked(self, labels: Any, kwargs: Kwargs) -> bool:
+        """Without gradients and labels a call evaluates or generates, and its logits may be kept for long."""
+        if labels is not None or torch.is_grad_enabled():
+            return self.skips_logits() and not self.uses.trains_on_whole
+        generates = kwargs.get("use_cache") or kwargs.get("past_key_values") is not None
+        return thread.request is not None and self in thread.request.teachers and not generates
+
+    def _may_be_lazy(self) -> bool:
+        if torch.compiler.is_compiling() or torch.is_anomaly_enabled() or not has_wrappers():
+            return False
+        return split_of(modules_along(self.module, self.path)[-1]) is None
 
     @never_compiled(recursive=False)  # the trunk inside may still be compiled
     def _within(self, call: "ModelCall | None", args: Args, kwargs: Kwargs) -> Any:
@@ -108,13 +127,20 @@ class FusedLoss(Patch):
         request, lost = self._request(), "so it builds the logits and the loss is not fused"
         if not self._acts() or (request is not None and request.skip is False):
             return
-        if has_labels:
-            sentence = f"A call with gradients finds the model in eval mode, {lost}; call `model.train()` to train it."
-            note(self.fusion.report, sentence, topic="")
+        if self.uses.trains_on_whole and self.skips_logits():
+            self.set_aside("the script trains on its logits in a way that needs them whole")
         elif self.skips_logits():
             cause, remedy = "a training step passes no labels", "pass labels, or use `liger_dist.logprobs`"
             self.fail("loss", "is not fused", cause, remedy)
             note(self.fusion.report, f"{cause}, {lost}; {remedy}.", topic="")
+        elif has_labels:
+            sentence = f"A call with gradients finds the model in eval mode, {lost}; call `model.train()` to train it."
+            note(self.fusion.report, sentence, topic="")
+
+    def note_built(self, use: str) -> None:
+        """Lazy logits have been needed whole."""
+        reason = f"the script uses the logits in a way that needs them whole ({use})"
+        self.fall_short("loss", "builds its logits", reason, "see the manual for the uses that need none")
 
     def _takes_shift_labels(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether the loss can be computed now, for a caller who passes `shift_labels` alone and then asks
@@ -154,7 +180,10 @@ def _head_weights(patch: FusedLoss) -> list[Any]:
 
 
 class ModelCall:
-    """One forward that defers `head`, unless there is a `reason`. `alone` says that `shift_labels` has no labels."""
+    """One forward that defers `head`, unless there is a `reason`.
+
+    `alone` says that `shift_labels` has no labels, and `asked` that the caller has passed `skip_logits=True`.
+    """
 
     @never_compiled
     def __init__(
@@ -165,12 +194,14 @@ class ModelCall:
         kwargs: Kwargs,
         request: Any,
         alone: bool = False,
+        asked: bool = False,
     ) -> None:
         self._alone = alone
         shift_labels = kwargs.get("shift_labels")
         self._given, self._labels, self._needed = (args, kwargs), (labels, shift_labels), request and request.needed
         self.dropped = False  # whether the trunk has run without the padding
-        self.is_on_trial = False
+        self.second_run: Callable[..., Any] | None = None  # then the trunk says how it can run again
+        self.keeps_padding = self.is_on_trial = False
         self.guard: Guard | None = None  # of the model's own code as the call began, if its rows may be joined
         self._routed: _Routed | None = None
         self.patch, self.sources = patch, list[DeferredHead]()
@@ -179,13 +210,15 @@ class ModelCall:
         modules = modules_along(patch.module, patch.path)
         owners = [it for it in modules[:-1] if has_stock_loss(it)]
         self.keywords = Keywords(kwargs if owners else {}, patch.names, patch.as_liger)
-        owners = owners if self.consumer is None and LOSS_FUNCTION else []
-        self.reason = obstacle(modules) if self.consumer else patch.reason_to_skip()
+        owners = owners if self.consumer is None and labels is not None and LOSS_FUNCTION else []
+        self.reason = obstacle(modules) if self.consumer or labels is None else patch.reason_to_skip()
+        self._is_read = self.consumer is None and (labels is None or bool(request and request.reads_logits))
         given = labels if self._needed is None else self._needed
+        given = _tokens_in(self.arguments()) if given is None else given
         if self.reason is None and (mode := mode_obstacle()):
             self.reason = str(mode)
         elif self.reason is None and isinstance(given, Tensor) and has_no_values(given):
-            self.reason = "the labels are fake, or on `meta`"
+            self.reason = "the batch is fake, or on `meta`"
         if isinstance(given, Tensor) and not all_fuse(modules[-1], self.reason is None, given.device):
             self.reason = self.reason or "another rank that has a part of the head builds the logits"
         self.head = modules[-1] if self.reason is None else None
@@ -195,6 +228,8 @@ class ModelCall:
             patch.set_aside(self.reason)
             return
         intercept(modules[-1], patch.fusion)
+        if self.consumer is None and (patch.uses.reads_padding or (self._is_read and not asked)):
+            self._plan_padding(is_sharded(modules[-1]))
         if patch.fusion.config.unpad and (patch.fusion.replays or self.arguments().get("attention_mask") is not None):
             self.guard = patch.guard()
         cold = isinstance(given, Tensor) and given.is_cuda and torch.is_grad_enabled()
@@ -204,6 +239,16 @@ class ModelCall:
         # Not while its kernel compiles, which the layers' would then have to wait for.
         if owners and isinstance(labels, Tensor) and (alone or not cold):
             self.early = _identity(labels, shift_labels, -100), _shifted(labels, shift_labels, -100)
+
+    def _plan_padding(self, sharded: bool) -> None:
+        """For a caller who may read the logits there. The first call keeps its padding, to learn whether that is so.
+
+        A sharded model keeps it always, since it could not run again for a reader who came later.
+        """
+        uses, mask = self.patch.uses, self.arguments().get("attention_mask")
+        if self.patch.fusion.config.unpad is True and (uses.reads_padding or sharded or not uses.has_watched):
+            self.keeps_padding = isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
+            self.is_on_trial = self.keeps_padding and not uses.reads_padding and not sharded
 
     def arguments(self) -> dict[str, Any]:
         return dict(zip(self.patch.names, self._given[0], strict=False)) | self._given[1]
@@ -219,8 +264,13 @@ class ModelCall:
 
     def needed(self) -> Tensor | None:
         """The positions whose logits count."""
-        if self._needed is None and self.consumer is None and not self._alone and isinstance(self._labels[0], Tensor):
-            self._needed = counted(self.patch.module, *self._labels)
+        if self.keeps_padding:
+            return None
+        if self._needed is None and self.consumer is None and not self._alone:
+            if isinstance(self._labels[0], Tensor):
+                self._needed = counted(self.patch.module, *self._labels)
+            elif self._labels[0] is None:
+                self._needed = _predicting(self.arguments())
         return self._needed
 
     @never_compiled
@@ -231,15 +281,26 @@ class ModelCall:
             self.patch.set_aside(self.reason)
             return None
         scratch_mib = self.patch.fusion.config.loss_scratch_mib
-        self.sources.append(DeferredHead(self.head, args[0], scratch_mib, self.patch.set_aside))
-        return self.sources[-1].handle()
+        self.sources.append(source := DeferredHead(self.head, args[0], scratch_mib, self.patch.set_aside))
+        source.is_lazy = self.consumer is None and not self._alone and source.split is None and has_wrappers()
+        source.is_read = self._is_read
+        return source.handle()
 
     @never_compiled
     def finish(self, output: Any) -> Any:
         if self.consumer is not None:
             output["logits"] = self.consumer(output["logits"])
-        elif self.dropped and any(source.real for source in self.sources):  # they would be wrong on the padding
-            output["logits"] = SkippedLogits()
+        origins = [source.origin() for source in self.sources]
+        is_fused = all(source.fused and not source.real for source in self.sources)
+        if self.consumer is None and any(source.real for source in self.sources):
+            self.patch.uses.reads_padding |= self._is_read
+            if self.dropped:  # they would be wrong on the padding
+                output["logits"] = SkippedLogits()
+        for place, (source, origin) in enumerate(zip(self.sources, origins, strict=True)):
+            if origin is not None:
+                origin.uses, origin.on_build = self.patch.uses, self.patch.note_built
+                origin.padding = self._padding(place, origin.device)
+                source.make_lazy()
         handle: Any = output["logits"] if self._alone else None
         output = self.keywords.added_to(_replace_handles(output, self._routed))
         for name in self.keywords.unread:
@@ -256,9 +317,56 @@ class ModelCall:
                 output["loss"].register_hook(lambda _: returned.clear())
         if self.reason is None and not self.sources:
             self.patch.set_aside(self.patch.unreached)
-        elif self.reason is None and all(source.fused and not source.real for source in self.sources):
+        elif self.reason is None and is_fused:
             self.patch.set_aside(None)
         return output
+
+    def _padding(self, place: int, device: torch.device) -> Padding | None:
+        """That of the logits of one call of the head."""
+        if not self.is_on_trial and not (self.dropped and self.second_run):
+            return None
+        arguments, positions, again = self.arguments(), self.sources[place].positions, None
+        if self.second_run is None or self.is_on_trial:
+            kept = _predicting(arguments)
+        else:
+            second_run = self.second_run(partial(_head_input, self.patch, place, **arguments))
+            kept, again = second_run.kept, partial(second_run.output, "logits")
+        assert kept is not None
+        if type(last := arguments.get("logits_to_keep")) is int:
+            kept = kept[:, -last:]
+        missing = ~kept if kept.shape == positions else kept.new_ones(positions)
+        return Padding(missing.to(device).flatten(), again)
+
+
+class _SecondCall(ModelCall):
+    """It keeps the padding, and returns what the logits would be computed from."""
+
+    def needed(self) -> None:
+        return None
+
+    def finish(self, output: Any) -> list[Tensor | None]:
+        return [source.origin() and source.head_input for source in self.sources]
+
+
+def _head_input(patch: FusedLoss, place: int, /, **arguments: Any) -> dict[str, Tensor]:
+    call = _SecondCall(patch, arguments.get("labels"), (), arguments, None, asked=True)
+    return {"logits": patch._within(call, (), arguments)[place]}
+
+
+def _tokens_in(arguments: Kwargs) -> Tensor | None:
+    """Something with the shape of the batch."""
+    ids, embedded = arguments.get("input_ids"), arguments.get("inputs_embeds")
+    return ids if isinstance(ids, Tensor) else embedded[..., 0] if isinstance(embedded, Tensor) else None
+
+
+def _predicting(arguments: Kwargs) -> Tensor | None:
+    """With no labels to go by: the real tokens, and the pad on the left from which the first of them is predicted."""
+    mask = arguments.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        tokens = _tokens_in(arguments) if mask is None else None
+        return None if tokens is None else torch.ones_like(tokens, dtype=torch.bool)
+    real = mask != 0
+    return real | (real.roll(-1, 1) & (real.cumsum(1) == 0))
 
 
 class _LazyLoss(LossFunction):
@@ -307,7 +415,10 @@ def _replace_handles(output: Any, routed: "_Routed | None") -> Any:
         return type(output)(routed[1](output))
     if isinstance(output, LazyLogits):
         skipped = isinstance(output.source, DeferredHead) and output.source.fused and not output.source.real
-        return SkippedLogits() if skipped else output.real("they are returned, and no cross-entropy is taken of them")
+        if skipped:
+            return SkippedLogits()
+        logits = output.real("they are returned, and no cross-entropy is taken of them")
+        return logits.clone() if isinstance(logits, Logits) and not logits.is_whole_head() else logits
     if isinstance(output, dict):
         for key, value in list(output.items()):
             output[key] = _replace_handles(value, routed)

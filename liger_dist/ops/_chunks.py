@@ -22,6 +22,7 @@ from liger_dist.ops._tokens import Tokens
 from liger_dist.ops._unseen import unseen_saves
 
 _TILE_ROWS = 128
+_BLOCK = 2**20  # logits that a formula takes at a time
 Foresight = Literal["rows", "uniform"] | None
 
 
@@ -72,6 +73,25 @@ class RowLoss:
         """`formula`, with a gradient for only those values that have one on the kernels."""
         values = self.formula(logits)
         return torch.cat((values[: self.differentiable], values[self.differentiable :].detach()))
+
+
+class FormulaRows(RowLoss):
+    """One that has no kernel. `function(logits, span)` gives the values of a span of the tokens in plain PyTorch."""
+
+    def __init__(self, function: Callable[[Tensor, slice], Tensor], values: int) -> None:
+        self.function, self.values, self.differentiable = function, values, values
+
+    def __call__(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        logits, first = chunk.head.logits(chunk.hidden, chunk.scratch()), chunk.span.start
+
+        def of_block(block: Tensor, rows: slice) -> Tensor:
+            return self.function(block, slice(first + rows.start, first + rows.start + len(block)))
+
+        # On a GPU small blocks would leave the card waiting for the host.
+        return by_formula(of_block, logits, chunk.seeds, logits, 2**24 if logits.is_cuda else _BLOCK)
+
+    def formula(self, logits: Tensor) -> Tensor:
+        return self.function(logits, slice(None))
 
 
 @dataclass(frozen=True)
@@ -245,7 +265,11 @@ class _PerToken(Node):
 
 
 def by_formula(
-    formula: Callable[[Tensor, slice], Tensor], logits: Tensor, seeds: Tensor | None, grads: Tensor | None
+    formula: Callable[[Tensor, slice], Tensor],
+    logits: Tensor,
+    seeds: Tensor | None,
+    grads: Tensor | None,
+    block_size: int = _BLOCK,
 ) -> tuple[Tensor, Tensor]:
     """The PyTorch path of a row kernel. `formula(logits[rows], rows)` gives (values, rows) in plain PyTorch.
 
@@ -253,7 +277,7 @@ def by_formula(
     """
     count, dtype = logits.shape[0], math_dtype(logits)
     units, values = logits.new_ones(count, dtype=dtype), []
-    step = formula_rows(*logits.shape)
+    step = formula_rows(len(logits), logits.shape[1], block_size)
     with torch.set_grad_enabled(seeds is not None), unseen_saves():
         for start in range(0, max(count, 1), step):
             rows = slice(start, start + step)
@@ -269,9 +293,9 @@ def by_formula(
     return torch.cat(values, dim=1), units
 
 
-def formula_rows(count: int, vocabulary: int) -> int:
+def formula_rows(count: int, vocabulary: int, block_size: int = _BLOCK) -> int:
     """How many rows `by_formula` takes at a time: so few that its fp32 temporaries stay small beside the logits."""
-    return max(min(2**20 // vocabulary, -(-count // 8)), 2**10 // vocabulary, 1)
+    return max(min(block_size // vocabulary, -(-count // 8)), 2**10 // vocabulary, 1)
 
 
 def transformed(logits: Tensor, scale: float, softcap: float | None) -> Tensor:

@@ -105,15 +105,19 @@ class DistillationRows(RowLoss):
         teacher = transformed(teacher.to(own.dtype), settings.teacher_scale, settings.teacher_softcap)
         compared = F.pad(own, (0, teacher.shape[1] - own.shape[1]))  # or cut short
         log_p, log_q = (_log_softmax(side.clamp(min=_NEVER) / settings.temperature) for side in (compared, teacher))
-        if beta in (0, 1):
-            loss = _kl(log_p, log_q) if beta else _kl(log_q, log_p)
-        else:
-            log_m = log_mixture(log_p, log_q, beta)
-            loss = beta * _kl(log_q, log_m) + (1 - beta) * _kl(log_p, log_m)
+        loss = divergence(log_p, log_q, beta)
         if not (weight := settings.hard_weight) and self.values == 1:
             return loss[None]
         hard = F.cross_entropy(own, target, reduction="none")
         return torch.stack(((1 - weight) * loss + weight * hard if weight else loss, loss, hard)[: self.values])
+
+
+def divergence(log_p: Tensor, log_q: Tensor, beta: float) -> Tensor:
+    """For each row of the student's and the teacher's log-probabilities."""
+    if beta in (0, 1):
+        return _kl(log_p, log_q) if beta else _kl(log_q, log_p)
+    log_m = log_mixture(log_p, log_q, beta)
+    return beta * _kl(log_q, log_m) + (1 - beta) * _kl(log_p, log_m)
 
 
 def aligned(like: Tensor, rows: int) -> Tensor:

@@ -81,6 +81,10 @@ class Head:
         head = replace(self, hidden=torch.cat((self.hidden, columns), -1), weight=matrix, frozen=self.weight)
         return head.joined() if self.weight.requires_grad else head
 
+    def scaled(self, factors: Tensor) -> "Head":
+        """With each token's logits multiplied by its factor. Not for a head with a bias."""
+        return replace(self, hidden=(self.hidden * factors[..., None]).to(self.hidden.dtype))
+
     def joined(self) -> "Head":
         if self.frozen is None:
             return self
@@ -106,10 +110,14 @@ class Head:
         return self.weight.new_empty(rows, self.bytes_a_row() // self.dtype.itemsize)[:, : self.vocabulary]
 
     def formula(self, rows: Tensor) -> Tensor:
-        """The logits of some hidden states, (rows, width), under autograd and in at least fp32."""
-        rows, weight = rows.to(self.dtype), self.joined().weight.to(self.dtype).T
-        logits = rows @ weight if self.bias is None else torch.addmm(self.bias.to(self.dtype), rows, weight)
+        """`product`, in at least fp32."""
+        logits = self.product(rows)
         return logits.to(math_dtype(logits))
+
+    def product(self, rows: Tensor) -> Tensor:
+        """The logits of some hidden states, (rows, width), under autograd."""
+        rows, weight = rows.to(self.dtype), self.joined().weight.to(self.dtype).T
+        return rows @ weight if self.bias is None else torch.addmm(self.bias.to(self.dtype), rows, weight)
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         for part in slabs(self.vocabulary):

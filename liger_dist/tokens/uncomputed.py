@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from liger_dist._internals.autograd import FORWARD_GRAD, function_of, never_compiled, plain_subclass
 from liger_dist._internals.modules import ENGINE_PACKAGES
 
-_FACTS = frozenset(
+FACTS = frozenset(
     """shape size ndim dim numel nelement __len__ dtype device layout is_cuda is_cpu is_meta is_sparse is_nested
     is_floating_point is_complex is_contiguous stride element_size nbytes itemsize requires_grad is_leaf grad_fn
     register_hook""".split()  # noqa: SIM905
@@ -59,7 +60,7 @@ class Uncomputed(Tensor):
         if isinstance(first, cls) and first._whole is None:
             if name == "_base":  # which FSDP2 asks of each output
                 return None
-            if name in _FACTS:
+            if name in FACTS:
                 return func(first.known, *args[1:], **kwargs)
             if name in _FOLLOWED and not any(isinstance(it, cls) and it is not first for it in args):
                 return first._followed(lambda x: func(*(x if it is first else it for it in args), **kwargs))
@@ -69,15 +70,15 @@ class Uncomputed(Tensor):
         def resolved(value: Any) -> Any:
             if type(value) in (tuple, list):
                 return type(value)(map(resolved, value))
-            if isinstance(value, cls) and value.known.requires_grad and _in_autograd_function():
+            if isinstance(value, Uncomputed) and value.known.requires_grad and in_autograd_function():
                 _refuse_function()
-            return value.whole() if isinstance(value, cls) else value
+            return value.whole() if isinstance(value, Uncomputed) else value
 
         return func(*map(resolved, args), **{key: resolved(value) for key, value in kwargs.items()})
 
     def _followed(self, step: Callable[[Tensor], Tensor]) -> Tensor:
         """An engine's autograd function passes its inputs on as they are, whatever it does to them inside."""
-        if _in_autograd_function():
+        if in_autograd_function():
             follower = self.of(self.known, self.kept, self.whole)
         else:
             again = torch.set_grad_enabled(torch.is_grad_enabled())(step)
@@ -100,13 +101,25 @@ def known(tensor: Tensor) -> Tensor:
     return tensor.known if isinstance(tensor, Uncomputed) and tensor._whole is None else tensor
 
 
+def optimizer_steps() -> int:
+    """It grows with each step of any optimizer. DeepSpeed writes through `.data`, which no version shows."""
+    return _step_counter()[0]
+
+
+@cache
+def _step_counter() -> list[int]:
+    count = [0]
+    register_optimizer_step_post_hook(lambda *_: count.__setitem__(0, count[0] + 1))
+    return count
+
+
 @cache
 def _nan(dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device)
 
 
-def _in_autograd_function() -> bool:
+def in_autograd_function() -> bool:
     return bool(FORWARD_GRAD) and not FORWARD_GRAD.value() and not torch.is_inference_mode_enabled()
 
 

@@ -1,0 +1,54 @@
+"""Tensors that have a shape and no memory, and whose ops run in Python."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from liger_dist._internals import Private
+
+_Tensor = TypeVar("_Tensor", bound=Tensor)
+
+_NOT_LAZY = "a call without labels builds its logits, and one with labels returns none"
+_WRAPPER = Private("torch:Tensor._make_wrapper_subclass", _NOT_LAZY)
+_DISABLED = Private("torch:_C.DisableTorchFunctionSubclass", _NOT_LAZY)
+_ENABLED = Private("torch:_C._EnableTorchFunction", _NOT_LAZY)
+_CORRECTED = Private("torch.utils._python_dispatch:return_and_correct_aliasing", _NOT_LAZY)
+_MAP = Private("torch.utils._pytree:tree_map_only", _NOT_LAZY)
+_PLAIN_BACKWARD = Private("torch:autograd._is_checkpoint_valid", _NOT_LAZY)
+
+
+def has_wrappers() -> bool:
+    return all((_WRAPPER, _DISABLED, _ENABLED, _CORRECTED, _MAP, _PLAIN_BACKWARD))
+
+
+def wrapper(kind: type[_Tensor], form: Tensor, device: torch.device) -> _Tensor:
+    """One with the shape, the strides and the type of `form`."""
+    geometry = form.shape, form.stride(), form.storage_offset()
+    return _WRAPPER.value(kind, *geometry, dtype=form.dtype, device=device)
+
+
+def natively() -> Any:
+    """A context in which no subclass's `__torch_function__` is asked."""
+    return _DISABLED.value()
+
+
+def as_usual() -> Any:
+    """A context that undoes `natively`."""
+    return _ENABLED.value()
+
+
+def with_new_geometry(operator: Any, args: Any, kwargs: Any, result: Tensor) -> Tensor:
+    """After an op such as `squeeze_`: give the wrapper that it was called on the shape of `result`."""
+    return _CORRECTED.value(operator, args, kwargs, result)
+
+
+def replaced(kind: type[_Tensor], function: Callable[[_Tensor], Any], tree: Any) -> Any:
+    """Nested arguments, with `function` of each tensor of that class."""
+    return _MAP.value(kind, function, tree)
+
+
+def reaches_all_leaves() -> bool:
+    """In a backward: whether it is neither `autograd.grad` nor limited by `inputs`."""
+    return _PLAIN_BACKWARD.value()

@@ -1,0 +1,70 @@
+"""The gradient of logits that do not exist.
+
+An engine hooks the tensors that a module returns, to gather weights and to scale gradients. So all that is computed
+from lazy logits must send its gradient back through them, and sends the gradients of the head's operands in its place.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from liger_dist._internals.subclass import wrapper
+
+aten = torch.ops.aten
+Gradients = Sequence[Tensor | None]  # of the hidden states, the weight and the bias
+
+NO_GRADIENT = (
+    "the gradient of the logits is asked for, and liger-dist has computed a loss from them without building them; "
+    "pass skip_logits=False to the model"
+)
+
+
+class HeadGradient(Tensor):
+    """The sum of `terms`, each a factor and gradients. A `dense` gradient of the logits may have been added to it."""
+
+    terms: list[tuple[float, Gradients]]
+    dense: Tensor | None
+
+    @classmethod
+    def of(cls, form: Tensor, device: torch.device, terms: list[tuple[float, Gradients]], dense: Any = None) -> Self:
+        gradient = wrapper(cls, form, device)
+        gradient.terms, gradient.dense = terms, dense
+        return gradient
+
+    def total(self) -> Gradients:
+        return _summed(self.terms)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<gradient of logits that were not built>"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = next(it for it in (*args, *(kwargs or {}).values()) if isinstance(it, cls)), kwargs or {}
+        terms, dense = first.terms, first.dense
+        if func is aten.add.Tensor and not kwargs:
+            other = args[args[0] is first]
+            more, other = (other.terms, other.dense) if isinstance(other, cls) else ([], other)
+            terms, dense = terms + more, other if dense is None else dense if other is None else dense + other
+            # Autograd is off here, so the terms of a second derivative are added later.
+            if len(terms) > 1 and not any(it is not None and it.requires_grad for _, each in terms for it in each):
+                terms = [(1.0, _summed(terms))]
+        elif func in (aten.mul.Tensor, aten.div.Tensor) and type(args[1]) in (int, float):
+            factor = args[1] if func is aten.mul.Tensor else 1 / args[1]
+            terms, dense = [(own * factor, each) for own, each in terms], None if dense is None else dense * factor
+        elif func not in (aten.detach.default, aten.clone.default, aten._to_copy.default):
+            raise RuntimeError(NO_GRADIENT)
+        form = torch.empty(first.shape, dtype=kwargs.get("dtype") or first.dtype, device="meta")
+        return cls.of(form, kwargs.get("device") or first.device, terms, dense)
+
+
+def _summed(terms: list[tuple[float, Gradients]]) -> Gradients:
+    totals: list[Tensor | None] = [None] * 3
+    for factor, gradients in terms:
+        for place, (total, gradient) in enumerate(zip(totals, gradients, strict=True)):
+            if gradient is not None and total is not None:
+                totals[place] = total.add(gradient, alpha=factor)
+            elif gradient is not None:
+                totals[place] = gradient if factor == 1 else gradient * factor
+    return totals

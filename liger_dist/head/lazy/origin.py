@@ -1,0 +1,178 @@
+"""The call of a head that lazy logits come from: it holds the operands, and knows whether they can still be used."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from liger_dist._internals.autograd import Context, version
+from liger_dist._internals.subclass import reaches_all_leaves
+from liger_dist._internals.tracing import keeps_graph
+from liger_dist.head.lazy.gradient import HeadGradient
+from liger_dist.ops._head import Head
+from liger_dist.ops._linear import linear_order
+from liger_dist.ops._sink import set_gradient_order
+from liger_dist.tokens.uncomputed import optimizer_steps
+
+REMEDY = "pass skip_logits=False to the model"
+PORT = torch.empty((), dtype=torch.float32, device="meta")
+
+
+@dataclass
+class Uses:
+    """What a script has turned out to do with one model's logits. Later calls are planned by it."""
+
+    reads_padding: bool = False
+    has_watched: bool = False  # a call has kept its padding, and the script has had the chance to read it
+    trains_on_whole: bool = False  # a gradient has come back through logits that had to be built
+
+
+@dataclass(frozen=True)
+class Padding:
+    positions: Tensor  # one flag for each row of the logits
+    # The head's input from a second run, with or without a graph. None if the call has only watched its padding.
+    again: Callable[[bool], Tensor] | None
+    gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # that input, and what it has been sent
+
+    def finish_backward(self) -> None:
+        """An engine would take a backward through the second run for another step's."""
+        if not self.gradients:
+            return
+        inputs, gradients = zip(*self.gradients, strict=True)
+        self.gradients.clear()
+        if dist.is_initialized() or torch.is_grad_enabled() or not reaches_all_leaves():
+            raise RuntimeError(
+                "the logits get a gradient at the padding, which the call has dropped; mask the loss there, or "
+                f"{REMEDY}. Later calls keep their padding."
+            )
+        torch.autograd.backward(inputs, gradients, retain_graph=keeps_graph())
+
+
+class Origin:
+    """Made inside the head's call, where an engine has gathered the weight. Holding that needs no other rank later.
+
+    Autograd reaches the operands only through ports: empty tensors, whose gradient is a `HeadGradient`.
+    """
+
+    def __init__(self, head: Head, scratch_mib: float, sharded: bool, borrowed: bool) -> None:
+        """A `borrowed` weight lies in memory that FSDP will free."""
+        tensors = head.hidden, head.weight, head.bias, head.frozen
+        self.scratch_mib, self.dtype, self.device = scratch_mib, head.dtype, head.hidden.device
+        self.rows, self.vocabulary, self.has_bias = (
+            head.hidden.shape[:-1].numel(),
+            head.vocabulary,
+            head.bias is not None,
+        )
+        trained = [it is not None and it.requires_grad for it in tensors[:3]]
+        self.needs = [it and torch.is_grad_enabled() for it in trained]
+        self.uses, self.on_build = Uses(), lambda use: None
+        self.padding: Padding | None = None
+        self.is_used = self.is_differentiated = False
+        self._sharded, self._borrowed = sharded, borrowed
+        # An engine's own writes to the weight would count as changes.
+        self._tensors: Any = [it if it is None else it.data if sharded else it.detach() for it in tensors]
+        self._versions = self._read_versions()
+        self._steps = optimizer_steps() if sharded or any(trained[1:]) else None
+
+    def first_port(self, head: Head) -> Tensor:
+        port = _Enter.apply(self, head.hidden, head.weight, head.bias)
+        set_gradient_order(linear_order(head.weight, head.bias, head.dtype), port)
+        return port
+
+    def head(self, port: Tensor | None, filled: bool = False) -> Head:
+        """With one row a token. It is a constant if there is no port. `filled` has the true values at the padding."""
+        self.hold()
+        self.is_differentiated |= port is not None and torch.is_grad_enabled()
+        hidden, weight, bias = self._tensors[:3] if port is None else _Open.apply(port, self)
+        hidden = hidden.reshape(self.rows, hidden.shape[-1])
+        if filled and self.padding is not None and self.padding.again is not None:
+            second = self.padding.again(torch.is_grad_enabled() and hidden.requires_grad)
+            hidden = _Fill.apply(hidden, [second], self.padding)
+        return Head(hidden, weight, bias, self.dtype, self._tensors[3])
+
+    def hold(self) -> None:
+        """Make sure of the weight, from now until backward."""
+        weights = [] if self._tensors is None else [it for it in self._tensors[1:] if it is not None]
+        if not weights or not all(it.untyped_storage().nbytes() for it in weights):
+            raise RuntimeError(f"the logits are read when the head's weight is no longer gathered; {REMEDY}")
+        if self._read_versions() != self._versions:
+            raise RuntimeError(f"the logits are read after the head's weight or input has been changed; {REMEDY}")
+        if self._borrowed:
+            self._tensors[1:] = [it if it is None else it.clone() for it in self._tensors[1:]]
+            self._borrowed, self._versions = False, self._read_versions()
+
+    def begin_use(self) -> None:
+        if self._steps not in (None, optimizer_steps()):
+            raise RuntimeError(
+                "the logits are read after an optimizer's step, and liger-dist has not built them before it; read "
+                f"them earlier, or {REMEDY}"
+            )
+        self.is_used = True
+        self.uses.has_watched |= self.padding is not None
+
+    def release(self) -> None:
+        """In backward, from where on the engine would not hold the gathered weight."""
+        if self._sharded and not keeps_graph():
+            self._tensors = None
+
+    def at_backward_of_loss(self, _: Tensor) -> None:
+        self.uses.has_watched |= self.padding is not None
+        if not self.is_used:
+            self.release()
+
+    def _read_versions(self) -> list[int]:
+        return [version(it) for it in self._tensors if it is not None and not it.is_inference()]
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, origin: Origin, *operands: Tensor | None) -> Tensor:
+        ctx.origin, ctx.forms = origin, [it if it is None else (it.shape, it.dtype) for it in operands]
+        ctx.set_materialize_grads(False)
+        return torch.empty_like(PORT, device=origin.device)
+
+    @staticmethod
+    def backward(ctx: Context, grad: HeadGradient | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 4
+        origin, found = ctx.origin, list(grad.total())
+        origin.release()
+        if origin.padding is not None:
+            origin.padding.finish_backward()
+        for place, needed in enumerate(origin.needs):
+            if needed and found[place] is None:  # the other ranks have one
+                found[place] = torch.zeros(ctx.forms[place][0], dtype=ctx.forms[place][1], device=origin.device)
+        return None, *found
+
+
+class _Open(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, port: Tensor, origin: Origin) -> tuple[Tensor | None, ...]:
+        operands = [it if it is None else it.detach() for it in origin._tensors[:3]]
+        constants = (it for it, needed in zip(operands, origin.needs, strict=True) if it is not None and not needed)
+        ctx.mark_non_differentiable(*constants)
+        ctx.set_materialize_grads(False)
+        ctx.device = port.device
+        return tuple(operands)
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor, None]:
+        return HeadGradient.of(PORT, ctx.device, [(1.0, grads)]), None
+
+
+class _Fill(torch.autograd.Function):
+    """Puts a second run's values at the padding. No edge can lead there, since its graph is newer than the logits'."""
+
+    @staticmethod
+    def forward(ctx: Context, hidden: Tensor, second: list[Tensor], padding: Padding) -> Tensor:
+        ctx.second, ctx.at, ctx.gradients = second[0], padding.positions[:, None], padding.gradients
+        return torch.where(ctx.at, ctx.second.reshape(hidden.shape), hidden)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, None]:
+        if (there := grad * ctx.at).any():
+            ctx.gradients.append((ctx.second, there.view_as(ctx.second)))
+        return grad * ~ctx.at, None, None

@@ -1,0 +1,156 @@
+"""What training scripts do with logits. Each takes them, each position's target, and the mask of those that count."""
+
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+
+def counted(inputs):
+    """The positions that predict a real token."""
+    mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+    return F.pad(mask[:, 1:], (0, 1)).bool()
+
+
+def picked(values, target):
+    return values.gather(-1, target[..., None]).squeeze(-1)
+
+
+def clipped(logprobs, mask):
+    """A policy's loss, which masks last."""
+    ratio = torch.exp(logprobs + 4.5)
+    return (torch.max(-ratio, -ratio.clamp(0.8, 1.2)) * mask).sum() / mask.sum()
+
+
+def entropy(logits):
+    return torch.logsumexp(logits, dim=-1) - torch.sum(logits.softmax(-1) * logits, dim=-1)
+
+
+def tempered(logits, target, mask):
+    rows = logits.flatten(0, 1)[None].squeeze(0)
+    rows = rows / torch.linspace(0.5, 1.5, len(rows), device=rows.device)[:, None]
+    bonus = torch.where(mask.flatten(), entropy(rows), 0).mean()
+    return clipped(picked(F.log_softmax(rows, dim=-1), target.flatten()), mask.flatten()) - bonus
+
+
+def in_place_and_in_pieces(logits, target, mask):
+    logits = logits.to(torch.float64)
+    logits.div_(0.7)
+    rows = logits.reshape(-1, logits.shape[-1])
+    chosen, totals = picked(logits, target), torch.zeros(len(rows), dtype=rows.dtype, device=rows.device)
+    for start in range(0, len(rows), 8):
+        totals[start : start + 8] = torch.logsumexp(rows[start : start + 8], dim=-1)
+    return clipped(chosen - totals.view_as(chosen), mask)
+
+
+def row_by_row(logits, target, mask):
+    logits, target, mask = logits[:, :-1, :], target[:, :-1], mask[:, :-1]
+    logprobs = picked(logits, target) - torch.stack([torch.logsumexp(row, dim=-1) for row in logits])
+    return logprobs.masked_fill(~mask, 0).sum(-1).sin().sum()
+
+
+def orpo(logits, target, mask):
+    first = logits[:1, :-1].contiguous().view(-1, logits.shape[-1])
+    loss = torch.nn.CrossEntropyLoss()(first, target.where(mask, -100)[:1, :-1].flatten())
+    return loss + row_by_row(logits, target, mask) + logits[1:, :-1].detach().mean()
+
+
+def accuracy(logits, target, mask):
+    best = logits.detach().argmax(-1)
+    score = ((best == target) & mask).sum() + best[mask].sum()
+    return F.cross_entropy(logits.mT, target.where(mask, -100), label_smoothing=0.1) * score
+
+
+def top(logits, target, mask):
+    values, places = logits[mask].log_softmax(-1).topk(3)
+    return (values * places).mean() + logits[mask].max(-1).values.mean()
+
+
+def banned(logits, target, mask):
+    logits = logits.masked_fill(torch.arange(logits.shape[-1]) % 7 == 0, -30.0)
+    return logits.softmax(-1).gather(-1, torch.stack((target, target // 2), -1))[mask].sum()
+
+
+FOLLOWED = {
+    "gather": lambda z, target, mask: clipped(picked(z.float().log_softmax(-1), target), mask),
+    "verl entropy": tempered,
+    "verl checkpoint": lambda z, target, mask: checkpoint(entropy, z, use_reentrant=False)[mask].sum(),
+    "openrlhf": in_place_and_in_pieces,
+    "trl": row_by_row,
+    "orpo": orpo,
+    "accuracy": accuracy,
+    "cross-entropy": lambda z, target, mask: clipped(-F.cross_entropy(z.mT, target, reduction="none"), mask),
+    "nll": lambda z, target, mask: F.nll_loss(z.log_softmax(-1)[mask], target[mask], reduction="sum"),
+    "indexed": lambda z, target, mask: z[mask].log_softmax(1)[torch.arange(int(mask.sum())), target[mask]].mean(),
+    "p log p": lambda z, target, mask: (-(z.log_softmax(-1).exp() * z.log_softmax(-1)).sum(-1) * mask).sum(),
+    "detached weights": lambda z, target, mask: (z.softmax(-1).detach() * z.log_softmax(-1) * z)[mask].sum(),
+    "squared probabilities": lambda z, target, mask: (torch.logsumexp(2 * z, -1) - 2 * z.logsumexp(-1))[mask].sum(),
+    "top": top,
+    "banned": banned,
+    "nothing counts": lambda z, target, mask: z[mask & False].log_softmax(-1).sum(),
+    "mean": lambda z, target, mask: z.mean() + z.square().mean(),
+    "unmasked": lambda z, target, mask: picked(z.log_softmax(-1), target).exp().mean(),
+}
+READ_PADDING = {"openrlhf", "orpo", "mean", "unmasked"}
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, z: z)
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+class Squared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        ctx.save_for_backward(z)
+        return z.square().mean(-1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (z,) = ctx.saved_tensors
+        return z * grad[..., None] * (2 / z.shape[-1])
+
+
+def changed_through_a_view(logits, target, mask):
+    before = logits.logsumexp(-1).detach() + (logits * 2).logsumexp(-1)
+    logits[:, 1:].div_(0.5)
+    logits[..., 3] = -5
+    return (before + logits.logsumexp(-1)).sum()
+
+
+def ragged(logits, target, mask):
+    lengths = torch.tensor([5, 3, 2])
+    rows = torch.nested.narrow(logits, 1, lengths * 0, lengths, layout=torch.jagged)
+    return torch.cat(rows.unbind()).logsumexp(-1).sum()
+
+
+BUILT = {
+    "autograd function": lambda z, target, mask: Squared.apply(z.float()[:, :-1].div_(0.7)).sum(),
+    "reversed": lambda z, target, mask: Reversed.apply(z)[:, 1:].logsumexp(-1).sum(),
+    "changed through a view": changed_through_a_view,
+    "some ids": lambda z, target, mask: z[..., :50].logsumexp(-1).sum() + z[:, 0].std(),
+    "learnt temperature": lambda z, target, mask: (z / torch.ones(1, requires_grad=True)).logsumexp(-1).sum(),
+    "single tokens": lambda z, target, mask: torch.stack([row.logsumexp(-1) for row in z[0]]).sum(),
+    "ragged": ragged,
+    "reentrant": lambda z, target, mask: checkpoint(entropy, z, use_reentrant=True).sum(),
+}
+
+
+def jensen_shannon(ours, theirs, mask, beta=0.3):
+    ours, theirs = (F.log_softmax(it.float() / 2, dim=-1) for it in (ours, theirs))
+    beta = torch.tensor(beta)
+    mixed = torch.logsumexp(torch.stack([ours + torch.log1p(-beta), theirs + torch.log(beta)]), dim=0)
+    to_theirs, to_ours = (F.kl_div(mixed, it, reduction="none", log_target=True) for it in (theirs, ours))
+    return (beta * to_theirs + (1 - beta) * to_ours)[mask].sum() / mask.sum()
+
+
+def with_epsilon(ours, theirs, mask):
+    p, q = ours.softmax(-1), theirs.softmax(-1)
+    return ((q * (torch.log(q + 1e-9) - torch.log(p + 1e-9))).sum(-1) * mask).sum()
+
+
+DIVERGENCES = {
+    "jensen-shannon": jensen_shannon,
+    "forward": lambda a, b, mask: F.kl_div(a[mask].log_softmax(-1), b[mask].softmax(-1), reduction="batchmean"),
+    "reverse": lambda a, b, mask: (a.softmax(-1) * (a.log_softmax(-1) - b.log_softmax(-1))).sum(-1)[mask].mean(),
+    "epsilon": with_epsilon,
+}

@@ -1,0 +1,266 @@
+"""The logits that a training call returns, against the unpatched model's."""
+
+import copy
+import pickle
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import liger_dist
+from liger_dist.head.fused import FusedLoss
+from liger_dist.head.lazy import Logits, reductions
+from liger_dist.ops._cross_entropy_rows import RowOptions
+from liger_dist.ops._dispatch import kernels
+from liger_dist.ops._distillation_rows import DistillationRows
+from liger_dist.patches.patch import patch_of
+from scripts.sweep.meter import Meter
+from tests.compare import assert_close
+from tests.head import patterns
+from tests.head.patterns import BUILT, FOLLOWED, READ_PADDING
+from tests.support import batch, padded, pair, tiny
+
+
+def is_lazy(logits):
+    return isinstance(logits, Logits) and logits.memory.real is None
+
+
+def same_step(stock, fused, use, inputs, **keywords):
+    """Returns the fused model's logits."""
+    found = []
+    for model in (stock, fused):
+        model.zero_grad()
+        output = model(**inputs, **keywords if model is fused else {})
+        loss = use(output.logits, inputs["input_ids"].roll(-1, 1), patterns.counted(inputs))
+        (loss if output.loss is None else loss + output.loss).backward()
+        found.append((loss, {name: it.grad for name, it in model.named_parameters() if it.requires_grad}))
+    assert_close(found[1][0], found[0][0], 1e-4)
+    for name, right in found[0][1].items():
+        assert_close(found[1][1][name], right, 2e-4, name)
+    return output.logits
+
+
+def unlabelled(inputs):
+    return {name: it for name, it in inputs.items() if name != "labels"}
+
+
+@pytest.fixture(scope="module", params=["llama", "gemma2", "phi"])
+def models(request):
+    """Plain, with a softcap, and with a bias."""
+    return pair(request.param)
+
+
+@pytest.fixture
+def fresh(models):
+    """What the last test has done with the logits is forgotten."""
+    patch = patch_of(models[1], FusedLoss)
+    patch.uses = type(patch.uses)()
+    return *models[:2], patch
+
+
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_a_usual_use_builds_nothing_and_learns_to_drop_the_padding(fresh, name):
+    stock, fused, _ = fresh
+    inputs = unlabelled(padded([11, 4, 7], side="left" if "verl" in name else "right"))
+    for has_dropped in (False, name not in READ_PADDING):
+        logits = same_step(stock, fused, FOLLOWED[name], inputs)
+        padding = logits.memory.formula.origin.padding
+        assert is_lazy(logits) and (padding is not None and padding.again is not None) == has_dropped
+
+
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_a_usual_use_beside_the_models_own_loss(fresh, name):
+    assert is_lazy(same_step(*fresh[:2], FOLLOWED[name], padded([11, 4, 7])))
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("name", BUILT)
+def test_any_other_use_gets_stocks_values_and_later_calls_build_them_at_once(fresh, name, labelled):
+    inputs = padded([11, 4, 7]) if labelled else unlabelled(padded([11, 4, 7]))
+    assert isinstance(same_step(*fresh[:2], BUILT[name], inputs), Logits)
+    assert type(same_step(*fresh[:2], BUILT[name], inputs)) is torch.Tensor
+
+
+@pytest.mark.parametrize("name", ["verl entropy", "openrlhf", "accuracy", "cross-entropy"])
+def test_on_the_kernels(triton_device, name):
+    stock, fused, _ = pair("gemma2", {"norm": False, "mlp": False, "rope": False}, device=triton_device)
+    assert is_lazy(same_step(stock, fused, FOLLOWED[name], unlabelled(batch(device=triton_device))))
+
+
+def test_a_triton_kernel_inside_an_autograd_function_reads_true_values(triton_device):
+    stock, fused, _ = pair(options={"norm": False, "mlp": False, "rope": False}, device=triton_device)
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits, target):
+            ctx.save_for_backward(logits, target)
+            return kernels("cross_entropy").rows(logits, target, None, None, **RowOptions().keywords())[0].clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            logits, target = ctx.saved_tensors
+            return (logits.softmax(1) - F.one_hot(target, logits.shape[1])) * grad[:, None], None
+
+    def use(logits, target, mask):
+        return Kernel.apply(logits.flatten(0, 1).div_(0.7), target.flatten()).mean()
+
+    same_step(stock, fused, use, unlabelled(batch(device=triton_device)))
+
+
+@pytest.mark.parametrize("name", ["mean", "orpo", "autograd function", "unmasked"])
+def test_a_reader_of_the_padding_who_comes_late_gets_a_second_run(fresh, name):
+    stock, fused, patch = fresh
+    inputs = unlabelled(padded([11, 4, 7]))
+    same_step(stock, fused, FOLLOWED["gather"], inputs)
+    assert same_step(stock, fused, (FOLLOWED | BUILT)[name], inputs).memory.formula.origin.padding.again is not None
+    assert patch.uses.reads_padding
+
+
+@pytest.mark.parametrize("lazy_teacher", [False, True])
+@pytest.mark.parametrize("name", patterns.DIVERGENCES)
+def test_a_divergence_from_another_model(name, lazy_teacher, monkeypatch):
+    (stock, fused, _), teachers = pair("gemma2"), pair("phi")[:2]
+    inputs, calls = unlabelled(padded([11, 4, 7])), []
+    monkeypatch.setattr(reductions, "DistillationRows", lambda *args: calls.append(1) or DistillationRows(*args))
+
+    def use(logits, target, mask):
+        ours = isinstance(logits, Logits)
+        with torch.no_grad():
+            taught = teachers[ours].eval()(**inputs, **{"skip_logits": lazy_teacher} if ours else {}).logits
+        loss = patterns.DIVERGENCES[name](logits[:, :-1], taught[:, :-1], mask[:, :-1])
+        assert is_lazy(taught) == (ours and lazy_teacher)
+        return loss
+
+    for _ in range(2):
+        assert is_lazy(same_step(stock, fused, use, inputs))
+    assert len(calls) == 2 * (lazy_teacher and "epsilon" not in name)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_chains_of_views_changes_and_reductions(seed):
+    stock, fused, _ = pair(options={"norm": False, "mlp": False, "rope": False})
+    steps = [
+        lambda x: x[:, 1:],
+        lambda x: x.flatten(0, -2)[None],
+        lambda x: x.transpose(0, 1),
+        lambda x: x.contiguous(),
+        lambda x: x.double(),
+        lambda x: x.div_(0.7),
+        lambda x: x.mul_(torch.linspace(0.5, 2, x.shape[1])[:, None]),
+        lambda x: x.detach(),
+        lambda x: x[[0, 0]],
+        lambda x: 3 * x.tanh(),
+        lambda x: x.add_(1),
+        lambda x: x.clone(),
+        patterns.Reversed.apply,
+    ]
+    ends = [lambda x: x.logsumexp(-1), lambda x: x.softmax(-1).square().sum(-1), lambda x: x.mean(), lambda x: x.std()]
+
+    def use(logits, target, mask):
+        choice, seen = random.Random(seed).choice, [logits]
+        for _ in range(5):
+            step, x = choice(steps), choice(seen)
+            # Autograd itself refuses some changes in place.
+            is_safe = x.requires_grad and "Reversed" not in str([it.grad_fn.name() for it in seen if it.requires_grad])
+            seen.append(step(x) if is_safe or step not in (steps[5], steps[6], steps[10]) else x)
+        return sum(choice(ends)(x).sin().sum() for x in seen)
+
+    same_step(stock, fused, use, padded([11, 4, 7]) if seed % 2 else unlabelled(batch()))
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]])
+@pytest.mark.parametrize("labelled", [False, True])
+def test_with_lora_through_from_pretrained(tmp_path, targets, labelled):
+    peft = pytest.importorskip("peft")
+    (model := tiny()).save_pretrained(tmp_path)
+    torch.manual_seed(1)
+    config = peft.LoraConfig(target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM")
+    stock = peft.get_peft_model(type(model).from_pretrained(tmp_path), config).train()
+    liger_dist.apply(fused := copy.deepcopy(stock))
+    inputs = padded([11, 4, 7]) if labelled else unlabelled(padded([11, 4, 7]))
+    for name in ("verl entropy", "trl", "unmasked"):
+        assert is_lazy(same_step(stock, fused, FOLLOWED[name], inputs))
+
+
+@pytest.mark.parametrize("name", ["verl entropy", "trl", "orpo", "squared probabilities"])
+def test_logits_never_exist_whole(name):
+    fused = pair(options={"loss_scratch_mib": 0.5}, vocab_size=8192, hidden_size=16)[1]
+    inputs = unlabelled(batch(rows=4, length=128))
+    with Meter() as meter:
+        FOLLOWED[name](fused(**inputs).logits, inputs["input_ids"], patterns.counted(inputs)).backward()
+    assert meter.peak < 4 * 128 * 8192 * 4 / 3
+
+
+def test_under_accelerates_autocast_the_error_is_no_more_than_stocks():
+    from accelerate.utils import convert_outputs_to_fp32
+
+    (stock, fused, _), inputs = pair(), unlabelled(batch())
+    gradients = []
+    for model, mixed in ((stock, False), (stock, True), (fused, True)):
+        model.zero_grad()
+        logits = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16, mixed)(model))(**inputs).logits
+        FOLLOWED["trl"](logits, inputs["input_ids"], patterns.counted(inputs)).backward()
+        gradients.append(model.lm_head.weight.grad.clone())
+    assert is_lazy(logits) and logits.dtype == torch.float32
+    assert (gradients[2] - gradients[0]).norm() < 1.5 * (gradients[1] - gradients[0]).norm()
+
+
+@pytest.mark.parametrize("change", ["step", "write"])
+def test_a_value_that_would_come_from_newer_weights_is_refused(change):
+    stock, fused, _ = pair()
+    early, late = fused(**batch()), fused(**batch())
+    early.loss.backward()
+    assert_close(early.logits.tolist()[0][0][0], stock(**batch()).logits[0, 0, 0].item())
+    if change == "step":
+        torch.optim.SGD(fused.parameters(), 0.1).step()
+    else:
+        fused.lm_head.weight.detach().mul_(2)
+    assert_close(early.logits, stock(**batch()).logits)
+    assert late.logits is not None and late.logits.shape == early.logits.shape
+    for use in (lambda x: x.argmax(-1), torch.Tensor.tolist):
+        with pytest.raises(RuntimeError, match="skip_logits=False"):
+            use(late.logits)
+
+
+def test_they_can_be_printed_copied_and_pickled():
+    stock, fused, _ = pair()
+    right = stock(**batch()).logits.detach()
+    for use in (copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), lambda x: torch.from_numpy(x.numpy())):
+        assert_close(use(fused(**batch()).logits.detach()), right)
+    assert f"{right[0, 0, 0]:.3f}"[:4] in repr(fused(**batch()).logits)
+    with torch.inference_mode():
+        assert_close(
+            fused(**batch(), skip_logits=True).logits[:, 1:].reshape(-1).double(), right[:, 1:].flatten().double()
+        )
+
+
+def test_a_gradient_of_the_logits_is_true_or_refused():
+    stock, fused, _ = pair()
+    found = [model(**unlabelled(batch())).logits for model in (stock, fused)]
+    for logits in found:
+        logits.retain_grad()
+        logits.logsumexp(-1).sum().backward()
+    assert_close(found[1].grad, found[0].grad)
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
+        pair()[1](**batch()).logits.retain_grad()
+
+
+def test_a_second_derivative():
+    stock, fused, _ = pair(options={"norm": False, "mlp": False, "rope": False}, attn_implementation="eager")
+
+    def use(logits, target, mask):
+        weight = (fused if isinstance(logits, Logits) else stock).lm_head.weight
+        loss = FOLLOWED["trl"](logits, target, mask) + FOLLOWED["verl entropy"](logits, target, mask)
+        return torch.autograd.grad(loss, weight, create_graph=True)[0].square().sum()
+
+    assert is_lazy(same_step(stock, fused, use, unlabelled(batch())))
+
+
+def test_evaluation_and_generation_get_real_logits():
+    stock, fused, report = pair()
+    ids = batch()["input_ids"]
+    with torch.no_grad():
+        assert type(fused(ids).logits) is torch.Tensor
+    assert torch.equal(*(it.generate(ids, max_new_tokens=2, do_sample=False) for it in (stock, fused)))
+    assert type(fused.eval()(ids).logits) is torch.Tensor and not report.notes
