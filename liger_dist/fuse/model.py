@@ -18,6 +18,7 @@ from liger_dist._internals.transformers import CHECKPOINT, named_kernels
 from liger_dist._types import Args, Kwargs, ModelConfig
 from liger_dist.engines.zero3 import make_unit, under_zero3
 from liger_dist.fuse.callers import is_classifier
+from liger_dist.fuse.document_rows import run_as_rows
 from liger_dist.fuse.layer import RECOMPUTING, CheckpointPatch, LayerPatch, has_cache
 from liger_dist.fuse.sequence import SplitCall
 from liger_dist.fuse.trunk import LOST, Readers, Trunk, may_have_padding
@@ -83,7 +84,8 @@ class ModelPatch(Patch):
             self._keep_padding(arguments.get("attention_mask"), "the sequence is split among ranks", "pack the rows")
             output = split.run(forward, arguments.get("position_ids"))
         elif (config.attention or config.unpad) and is_hf_model(self.module):
-            output = Trunk(self, self.layers, self.readers, self.graphs, arguments).run(forward)
+            trunk = Trunk(self, self.layers, self.readers, self.graphs, arguments)
+            output = run_as_rows(self, self.layers, arguments, trunk.lets_documents_mix) or trunk.run(forward)
         else:
             output = forward()
         self._review(covered, [layer for layer in self.layers if layer.without_gradients])
