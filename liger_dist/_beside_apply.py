@@ -8,7 +8,7 @@ from torch import nn
 
 from liger_dist._imports import when_imported
 from liger_dist.fuse.apply import report_of
-from liger_dist.integrations import trl
+from liger_dist.integrations import readers, trl
 
 
 def prepare(model: nn.Module) -> None:
@@ -20,6 +20,7 @@ def prepare(model: nn.Module) -> None:
 def _install() -> None:
     from liger_dist import deepspeed
 
+    readers.install()
     deepspeed.install_for_fused_models()
     when_imported("transformers.trainer", _serve_ligers_flag)
 

@@ -105,6 +105,11 @@ class FusedLoss(Patch):
         generates = kwargs.get("use_cache") or kwargs.get("past_key_values") is not None
         return thread.request is not None and self in thread.request.teachers and not generates
 
+    def can_be_lazy(self) -> bool:
+        """Whether `skip_logits=True` would get lazy logits now."""
+        modules = modules_along(self.module, self.path)
+        return self._acts() and self._may_be_lazy() and obstacle(modules) is None and mode_obstacle() is None
+
     def _may_be_lazy(self) -> bool:
         if torch.compiler.is_compiling() or torch.is_anomaly_enabled() or not has_wrappers():
             return False

@@ -1,4 +1,4 @@
-"""transformers' Trainer: tell a fused model when its logits will be read, and fuse label smoothing."""
+"""transformers' Trainer: say when the logits will be read, fuse label smoothing, and fuse references and teachers."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from liger_dist._imports import when_imported
 from liger_dist._shadow import shadowed
 from liger_dist.engines.deepspeed_json import entry_of
-from liger_dist.fuse.apply import apply, compact_fusion
+from liger_dist.fuse.apply import apply, compact_fusion, fusion_of
 from liger_dist.head.call import exact
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss, Request, requested
@@ -93,9 +93,8 @@ def _where_fused(
 
 
 def training_step(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
-    if reader := not has_trl_head(patch.module) and _reader_of_logits(trainer):
-        patch.set_aside(f"{reader} reads the logits, so they are built")
-    with requested(Request(patch, False if reader else None)), without_needless_train(given["model"]):
+    reads, teachers = not has_trl_head(patch.module) and _reads_logits(trainer), _fused_teachers(trainer, patch)
+    with requested(Request(patch, reads_logits=reads, teachers=teachers)), without_needless_train(given["model"]):
         loss = run()
     if not patch.reached:
         patch.set_aside(patch.unreached)
@@ -103,7 +102,8 @@ def training_step(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Ca
 
 
 def prediction_step(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
-    skip = bool(given["prediction_loss_only"]) and not _reader_of_logits(trainer)
+    skip = bool(given["prediction_loss_only"]) and not _reads_logits(trainer)
+    _fused_teachers(trainer, patch)
     # With Liger's flag on, Trainer would ask for no logits even where it goes on to compute the loss from them.
     with requested(Request(patch, skip)), shadowed(trainer.args, "use_liger_kernel", False):
         return run()
@@ -121,7 +121,8 @@ def compute_loss(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Cal
     smoother, labels = trainer.label_smoother, given["inputs"].get("labels")
     if not isinstance(labels, Tensor) or not _smooths_next_tokens(trainer, patch):
         return run()
-    if not (patch.skips_logits() and _can_fuse_smoothing(trainer, patch, given)):
+    is_read = not has_trl_head(patch.module) and _reads_logits(trainer)
+    if not (patch.skips_logits() and not is_read and _can_fuse_smoothing(trainer, patch, given)):
         with shadowed(trainer, "label_smoother", functools.partial(smoother, shift_labels=True)):
             return run()
     takes_count = "num_items_in_batch" in inspect.signature(smoother).parameters  # in transformers 5.6 it does not
@@ -169,15 +170,29 @@ def _can_fuse_smoothing(trainer: Any, patch: FusedLoss, given: dict[str, Any]) -
     return plain and not split and patch.reason_to_skip() is None
 
 
-def _reader_of_logits(trainer: Any) -> str | None:
-    """A subclass's `compute_loss` that names the logits. One that reads them unseen gets an error with the remedy."""
+def _fused_teachers(trainer: Any, patch: FusedLoss) -> list[FusedLoss]:
+    """Fuse the reference and the teachers as the model is, unless they have options of their own."""
+    several, config = vars(trainer).get("teacher_models"), patch.fusion.config
+    found = [
+        *map(vars(trainer).get, ("ref_model", "teacher_model")),
+        *(several.values() if type(several) is dict else ()),
+    ]
+    teachers = [it for it in found if isinstance(it, nn.Module) and config.enabled]
+    for teacher in teachers:
+        if fusion_of(teacher) is None:
+            apply(teacher, config, activations="keep", memory_budget=None, compact_optimizer=False, strict=False)
+    return [it for teacher in teachers if (it := next(patches_in(teacher, FusedLoss), None)) not in (None, patch)]  # type: ignore[misc]
+
+
+def _reads_logits(trainer: Any) -> bool:
+    """Whether a subclass's `compute_loss` names them. FSDP would free the head's weight before one that does not."""
     for owner in type(trainer).__mro__:
         if owner.__module__ == "transformers.trainer":
             break
         code = getattr(inspect.unwrap(vars(owner).get("compute_loss", object)), "__code__", None)
         if code is not None and _names_logits(code):
-            return f"{owner.__name__}.compute_loss"
-    return None
+            return True
+    return False
 
 
 def _names_logits(code: CodeType) -> bool:

@@ -6,6 +6,7 @@ twice.
 
 import functools
 import inspect
+import math
 import sys
 from types import MethodType, ModuleType
 from typing import Any
@@ -13,16 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from liger_dist._imports import when_imported
-from liger_dist._internals.trl import HOME, settings_of
+from liger_dist._imports import rebind, when_imported
+from liger_dist._internals.trl import DISTILLATION, HOME, divergence_parts, settings_of
 from liger_dist._types import Kwargs, ModelConfig
 from liger_dist.head.call import thread
 from liger_dist.head.causal_loss import targets
 from liger_dist.head.fused import FusedLoss
+from liger_dist.head.lazy import Logits
 from liger_dist.head.logprobs import token_values
 from liger_dist.ops._chunks import Foresight
 from liger_dist.ops._cross_entropy_rows import CORRECT, ENTROPY, LOSS, MEAN, SQUARES, RowOptions
-from liger_dist.patches.patch import Patch, patch_of
+from liger_dist.patches.patch import Patch, patch_of, patches_in
 from liger_dist.report import note
 from liger_dist.tokens.uncomputed import known
 
@@ -44,6 +46,7 @@ def has_trl_head(model: nn.Module) -> bool:
 @functools.cache
 def _watch() -> None:
     when_imported(HOME, _hook)
+    when_imported(DISTILLATION, _hook_distillation)
 
 
 def _hook(utils: ModuleType) -> None:
@@ -55,9 +58,46 @@ def _hook(utils: ModuleType) -> None:
         original(model, *args, **kwargs)
         _cover(model)
 
-    for name, module in list(sys.modules.items()):  # each trainer imports it by name
-        if name.startswith("trl.") and vars(module).get("add_fused_lm_head") is original:
-            vars(module)["add_fused_lm_head"] = add_and_cover
+    rebind("trl", original, add_and_cover)
+
+
+def _hook_distillation(module: ModuleType) -> None:
+    """Its trainer takes hidden states from the backbones to a loss of its own. It gets lazy logits in their place."""
+    if (parts := divergence_parts(module)) is None:
+        return
+    trainer_class, states_of, loss_of = parts
+
+    def states(trainer: Any, model: nn.Module, ids: Tensor, mask: Tensor, count: int, images: Kwargs) -> Tensor:
+        heads = [next(patches_in(it, FusedLoss), None) for it in (trainer.model, *trainer.teacher_models.values())]
+        whole = getattr(trainer.model.config.get_text_config(), "unpadded_vocab_size", None) is None
+        if not whole or not all(head is not None and head.can_be_lazy() for head in heads):
+            return states_of(trainer, model, ids, mask, count, images)
+        # The trainer has called the model, with all its hooks, and runs this in place of the forward.
+        model = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+        with trainer.accelerator.autocast():
+            output = model.forward(input_ids=ids, attention_mask=mask, use_cache=False, skip_logits=True, **images)
+        return output.logits[:, -count - 1 : -1] * 1  # no view, which the hooks of the teacher's engine would build
+
+    @functools.wraps(loss_of)
+    def loss(student: Tensor, teacher: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(student, Logits):
+            return loss_of(student, teacher, *args, **kwargs)
+        given = inspect.signature(loss_of).bind(student, teacher, *args, **kwargs).arguments
+        counted, count = given["completion_mask"] != 0, given["num_items_in_batch"]
+        ours, theirs = ((it[counted].float() / given["temperature"]).log_softmax(-1) for it in (student, teacher))
+        with torch.no_grad():
+            entropy = -(ours.exp() * ours).sum()
+        return _divergence(ours, theirs, given["beta"]).sum() / count, entropy, counted.sum()
+
+    rebind("trl", loss_of, loss)
+    setattr(trainer_class, states_of.__name__, functools.wraps(states_of)(states))
+
+
+def _divergence(ours: Tensor, theirs: Tensor, beta: float) -> Tensor:
+    if beta in (0, 1):
+        return ours.exp() * (ours - theirs) if beta else theirs.exp() * (theirs - ours)
+    mixed = torch.logaddexp(ours + math.log1p(-beta), theirs + math.log(beta))
+    return beta * theirs.exp() * (theirs - mixed) + (1 - beta) * ours.exp() * (ours - mixed)
 
 
 def _cover(model: nn.Module) -> None:

@@ -7,6 +7,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from liger_dist.head.lazy import Logits
+from liger_dist.head.lazy.gradient import HeadGradient
+
 
 class Meter(TorchDispatchMode):
     """`flops` of matrix products, `attentions` run forward, and the bytes made in the block: `live` now, and `peak`."""
@@ -22,9 +25,8 @@ class Meter(TorchDispatchMode):
         return sum(self._storages.values())
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = {
-            StorageWeakRef(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)
-        }
+        tensors = (it for it in tree_leaves((args, kwargs)) if isinstance(it, torch.Tensor) and _takes_memory(it))
+        given = {StorageWeakRef(it.untyped_storage()) for it in tensors}
         result = operator(*args, **(kwargs or {}))
         name = operator.overloadpacket.__name__.rstrip("_")
         if name in ("mm", "addmm"):
@@ -32,11 +34,16 @@ class Meter(TorchDispatchMode):
             self.flops += 2 * a.numel() * b.shape[1]
         self.attentions += name.startswith("_scaled_dot_product") and "backward" not in name
         for tensor in () if name == "set" else tree_leaves(result):  # which takes a storage that exists
-            if isinstance(tensor, torch.Tensor) and not (
-                tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned()
-            ):
+            if isinstance(tensor, torch.Tensor) and _takes_memory(tensor):
                 storage = StorageWeakRef(tensor.untyped_storage())
                 if storage not in given:
                     self._storages[storage] = tensor.untyped_storage().nbytes()
         self.peak = max(self.peak, self.live)
         return result
+
+
+def _takes_memory(tensor: torch.Tensor) -> bool:
+    """Lazy logits, their gradient and the shapes that stand for them have none."""
+    if tensor.is_meta or isinstance(tensor, Logits | HeadGradient):
+        return False
+    return not (tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned())

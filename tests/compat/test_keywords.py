@@ -9,6 +9,7 @@ import liger_dist
 from liger_dist import compat
 from liger_dist.fuse.apply import report_of
 from tests.compare import assert_close
+from tests.head.patterns import is_lazy
 from tests.support import assert_same_step, batch, noted, padded, pair, step, tiny
 
 ON = {
@@ -53,7 +54,7 @@ def test_they_take_effect_in_a_model_patched_as_liger_does(names, divisor, head,
     assert_close(output.loss, right, 1e-5)
     for name, parameter in stock.named_parameters():
         assert_close(grads[name], parameter.grad, 1e-5, name)
-    assert head != "fused" or not isinstance(output.logits, torch.Tensor)
+    assert head != "fused" or is_lazy(output.logits)
     assert not noted(report_of(fused), "though it has under Liger")
     if "return_predicted_tokens" in names:
         best = logits.argmax(2).masked_fill(F.pad(labels[:, 1:], (0, 1), value=-100) == -100, -1)

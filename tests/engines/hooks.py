@@ -13,6 +13,7 @@ import torch.distributed as dist
 import liger_dist
 from liger_dist.fuse.apply import report_of
 from tests.engines.support import start
+from tests.head.patterns import is_lazy
 from tests.leaving import leave
 from tests.support import batch, tiny
 
@@ -28,7 +29,7 @@ def outcome(build, model=None):
         if isinstance(model, torch.nn.Linear):
             return None, said.getvalue()
         output = engine(**batch(device=next(engine.parameters()).device))
-    return None if torch.is_tensor(output.logits) else report_of(model).activations, said.getvalue()
+    return report_of(model).activations if is_lazy(output.logits) else None, said.getvalue()
 
 
 def main(folder, order):

@@ -11,6 +11,7 @@ from transformers import LlamaForSequenceClassification
 import liger_dist
 from liger_dist.fuse.apply import report_of
 from tests.compare import assert_close
+from tests.head.patterns import is_lazy
 from tests.support import (
     assert_same_step,
     batch,
@@ -97,8 +98,8 @@ def test_apply_lists_every_cause_once():
 
 def test_a_step_that_builds_logits_is_an_error_unless_it_asks_for_them():
     fused, ids = pair(options={"strict": True})[1], batch()["input_ids"]
-    with pytest.raises(RuntimeError, match=r'no labels.*logprobs.*"loss": false'):
-        fused(ids)
+    with pytest.raises(RuntimeError, match=r'needs them whole.*"loss": false'):
+        fused(ids).logits.std()
     assert_close(fused(ids, skip_logits=False).logits, tiny()(ids).logits)
 
 
@@ -185,4 +186,4 @@ def test_a_refused_apply_leaves_the_model_as_it_was_even_before_a_backward(befor
     for name, value in right.items():
         assert_close(found[name], value, 1e-5, name)
     output = assert_same_step(stock, fused, **inputs)
-    assert isinstance(output.logits, torch.Tensor) == (before != {"experts": False})
+    assert is_lazy(output.logits) == (before == {"experts": False})

@@ -4,6 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from liger_dist.head.lazy import Logits
+
+
+def is_lazy(logits):
+    return isinstance(logits, Logits) and logits.memory.real is None
+
 
 def counted(inputs):
     """The positions that predict a real token."""

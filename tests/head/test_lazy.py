@@ -18,12 +18,8 @@ from liger_dist.patches.patch import patch_of
 from scripts.sweep.meter import Meter
 from tests.compare import assert_close
 from tests.head import patterns
-from tests.head.patterns import BUILT, FOLLOWED, READ_PADDING
+from tests.head.patterns import BUILT, FOLLOWED, READ_PADDING, is_lazy
 from tests.support import batch, padded, pair, tiny
-
-
-def is_lazy(logits):
-    return isinstance(logits, Logits) and logits.memory.real is None
 
 
 def same_step(stock, fused, use, inputs, **keywords):
@@ -62,7 +58,8 @@ def fresh(models):
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_a_usual_use_builds_nothing_and_learns_to_drop_the_padding(fresh, name):
     stock, fused, _ = fresh
-    inputs = unlabelled(padded([11, 4, 7], side="left" if "verl" in name else "right"))
+    is_sdpa = stock.config._attn_implementation == "sdpa"  # eager attention reads the padding on the left
+    inputs = unlabelled(padded([11, 4, 7], side="left" if "verl" in name and is_sdpa else "right"))
     for has_dropped in (False, name not in READ_PADDING):
         logits = same_step(stock, fused, FOLLOWED[name], inputs)
         padding = logits.memory.formula.origin.padding
@@ -200,7 +197,7 @@ def test_under_accelerates_autocast_the_error_is_no_more_than_stocks():
     for model, mixed in ((stock, False), (stock, True), (fused, True)):
         model.zero_grad()
         logits = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16, mixed)(model))(**inputs).logits
-        FOLLOWED["trl"](logits, inputs["input_ids"], patterns.counted(inputs)).backward()
+        (patterns.picked(logits, inputs["input_ids"]) - logits.logsumexp(-1)).sum().backward()
         gradients.append(model.lm_head.weight.grad.clone())
     assert is_lazy(logits) and logits.dtype == torch.float32
     assert (gradients[2] - gradients[0]).norm() < 1.5 * (gradients[1] - gradients[0]).norm()
@@ -211,7 +208,7 @@ def test_a_value_that_would_come_from_newer_weights_is_refused(change):
     stock, fused, _ = pair()
     early, late = fused(**batch()), fused(**batch())
     early.loss.backward()
-    assert_close(early.logits.tolist()[0][0][0], stock(**batch()).logits[0, 0, 0].item())
+    assert_close(early.logits[0, 0, 0], stock(**batch()).logits[0, 0, 0])
     if change == "step":
         torch.optim.SGD(fused.parameters(), 0.1).step()
     else:

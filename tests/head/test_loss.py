@@ -13,6 +13,7 @@ from transformers import LlamaForCausalLM
 import liger_dist
 from scripts.sweep.meter import Meter
 from tests.compare import assert_close
+from tests.head.patterns import is_lazy
 from tests.support import assert_same_step, batch, pair, step, tiny
 
 LOSS_ONLY = {"norm": False, "mlp": False, "rope": False, "activations": "keep"}
@@ -25,20 +26,12 @@ def test_loss_and_gradients_are_stocks(kind, tied):
     extra = {"output_router_logits": True} if kind == "mixtral" else {}
     output = assert_same_step(stock, fused, **batch(), **extra)
     assert report.fused == {"lm_head": "loss"} and not report.skipped
-    with pytest.raises(RuntimeError, match="skip_logits=False"):
-        output.logits.argmax(-1)
+    assert is_lazy(output.logits)
 
 
 def test_on_the_kernels(triton_device):
     stock, fused, _ = pair("gemma2", device=triton_device)
     assert_same_step(stock, fused, **batch(device=triton_device))
-
-
-@pytest.mark.parametrize("use", [torch.argmax, len, lambda x: x[0], lambda x: x + 1, lambda x: x.shape, lambda x: [*x]])
-def test_any_use_of_skipped_logits_names_the_option(use):
-    output = pair()[1](**batch())
-    with pytest.raises(RuntimeError, match="skip_logits=False"):
-        use(output.logits)
 
 
 @pytest.mark.parametrize("count", [7, torch.tensor(31), torch.tensor([31])])
@@ -77,11 +70,10 @@ def test_logits_are_kept_where_they_are_wanted():
     with torch.inference_mode():
         output = fused(**batch(), skip_logits=True)
     assert_close(output.loss, stock(**inputs).loss)
-    assert not isinstance(output.logits, torch.Tensor)
+    assert is_lazy(output.logits)
     tokens = [model.generate(inputs["input_ids"], max_new_tokens=3, do_sample=False) for model in (stock, fused)]
     assert torch.equal(*tokens)
-    with pytest.raises(ValueError, match="pass labels"):
-        fused(inputs["input_ids"], skip_logits=True)
+    assert is_lazy(fused(inputs["input_ids"], skip_logits=True).logits)
 
 
 def test_tuples_positional_labels_and_logits_to_keep():
@@ -89,9 +81,9 @@ def test_tuples_positional_labels_and_logits_to_keep():
     ids, labels = batch().values()
     output = fused(ids, labels=labels, return_dict=False)
     assert_close(output[0], stock(ids, labels=labels).loss)
-    assert not isinstance(output[1], torch.Tensor)
+    assert is_lazy(output[1])
     gap = list(inspect.signature(fused.forward).parameters).index("labels") - 1
-    assert not isinstance(fused(ids, *[None] * gap, labels).logits, torch.Tensor)
+    assert is_lazy(fused(ids, *[None] * gap, labels).logits)
     assert_same_step(stock, fused, input_ids=ids, labels=labels[:, -4:], logits_to_keep=4)
 
 
@@ -111,7 +103,7 @@ def test_embeddings_resized_after_apply():
         model.resize_token_embeddings(131, mean_resizing=False)
     inputs = batch()
     inputs["labels"][0, 3] = 130
-    assert not isinstance(assert_same_step(stock, fused, **inputs).logits, torch.Tensor)
+    assert is_lazy(assert_same_step(stock, fused, **inputs).logits)
 
 
 @pytest.mark.parametrize("late", [False, True])
@@ -212,7 +204,7 @@ def test_what_a_model_does_to_its_logits_is_followed_or_built(change, fuses, mon
     fused = copy.deepcopy(stock)
     report = liger_dist.apply(fused)
     output = assert_same_step(stock, fused, **batch())
-    assert isinstance(output["logits"], torch.Tensor) != fuses
+    assert is_lazy(output["logits"]) == fuses
     assert ("lm_head" in report.fused, "lm_head" in report.skipped) == (fuses, not fuses)
     if not fuses:
         liger_dist.apply(fused, strict=True)
@@ -259,16 +251,16 @@ def test_a_copy_uses_its_own_weights(duplicate, level):
     for parameter in fused.parameters():
         parameter.data.zero_()
     assert type(twin) is type(stock) and list(twin.state_dict()) == list(stock.state_dict())
-    assert not isinstance(assert_same_step(stock, twin, **batch()).logits, torch.Tensor)
+    assert is_lazy(assert_same_step(stock, twin, **batch()).logits)
 
 
 def test_remove_and_reconfigure_leave_no_trace(tmp_path):
     model, other = tiny(), tiny()
     before = [set(vars(module)) for module in model.modules()]
     liger_dist.apply(model, activations="layer")
-    assert isinstance(other(**batch()).logits, torch.Tensor)
+    assert not is_lazy(other(**batch()).logits)
     assert "loss" not in liger_dist.apply(model, {"loss": False}).fused.values()
-    assert isinstance(model(**batch()).logits, torch.Tensor)
+    assert not is_lazy(model(**batch()).logits)
     liger_dist.apply(model)
     model.save_pretrained(tmp_path)
     assert_same_step(LlamaForCausalLM.from_pretrained(tmp_path).train(), model, **batch())
@@ -302,7 +294,7 @@ def test_a_compiled_model_compiles_its_trunk_whole_and_builds_no_logits(level):
     # Where Hugging Face's `kernels` is installed, it sets a variable in each norm, which a traced checkpoint refuses.
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         assert_same_step(stock, fused, **batch(), use_cache=False)
-        assert not isinstance(assert_same_step(stock, fused, **batch(), use_cache=False).logits, torch.Tensor)
+        assert is_lazy(assert_same_step(stock, fused, **batch(), use_cache=False).logits)
     assert max(graphs) == 2 * 7
 
 
@@ -329,7 +321,7 @@ def test_offloaded_weights_of_a_device_map():
     with torch.no_grad():
         output = fused(**batch(), skip_logits=True)
     assert_close(output.loss, stock(**batch()).loss)
-    assert not isinstance(output.logits, torch.Tensor)
+    assert is_lazy(output.logits)
 
 
 def test_a_model_with_nothing_to_fuse_says_so_and_strict_raises():

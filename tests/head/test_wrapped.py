@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import liger_dist
-from liger_dist.head.lazy_logits import SkippedLogits
 from tests.compare import assert_close
+from tests.head.patterns import is_lazy
 from tests.support import Shapes, assert_same_step, noted, padded, step, tiny, with_lora
 
 WRAPPERS = {
@@ -28,7 +28,7 @@ def test_the_loss_is_fused_and_equals_pefts(name, early, device):
     report = liger_dist.apply(fused, strict=True) if early else None
     fused = wrapped(name, fused).to(device)
     report, inputs = report or liger_dist.apply(fused, strict=True), padded([11, 4], device=device)
-    assert isinstance(assert_same_step(stock, fused, **inputs).logits, SkippedLogits) and report.notes == []
+    assert is_lazy(assert_same_step(stock, fused, **inputs).logits) and report.notes == []
     with stock.disable_adapter(), fused.disable_adapter():
         assert_close(fused(**inputs).loss, stock(**inputs).loss)
     assert_close(fused.eval()(**inputs).logits, stock.eval()(**inputs).logits)

@@ -131,7 +131,9 @@ def logged(trainer):
 def train(engine, variant, model_folder, output):
     model, trainer = build_trainer(engine, variant, model_folder, output)
     seen, built = [], {}
-    model.register_forward_hook(lambda _, __, out: seen.append(getattr(out.get("logits"), "ndim", 0) == 3))
+    model.register_forward_hook(
+        lambda _, __, out: seen.append(type(out.get("logits")) is torch.Tensor and out["logits"].ndim == 3)
+    )
 
     def phase(name, action):
         seen.clear()

@@ -16,6 +16,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import liger_dist
 from tests.engines.support import ROOT, environment
+from tests.head.patterns import is_lazy
 from tests.integrations.cases import rows
 from tests.support import batch, pair, tiny
 
@@ -112,7 +113,7 @@ def test_the_model_keeps_its_logits_after_a_loss_only_evaluation(tmp_path):
     model = tiny(vocab_size=200)
     liger_dist.apply(model)
     trainer_of(model, tmp_path).evaluate()
-    assert torch.is_tensor(model(**batch(device=model.device)).logits)
+    assert type(model(**batch(device=model.device)).logits) is torch.Tensor
 
 
 def test_accelerate_can_wrap_our_forward_copy_it_and_unwrap_it():
@@ -124,7 +125,7 @@ def test_accelerate_can_wrap_our_forward_copy_it_and_unwrap_it():
     twin.lm_head.weight.data.zero_()
     assert twin(**inputs).loss.item() == pytest.approx(math.log(100))
     output = accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**inputs)
-    assert not torch.is_tensor(output.logits)
+    assert is_lazy(output.logits)
     torch.testing.assert_close(output.loss.cpu(), stock(**batch()).loss)
 
 

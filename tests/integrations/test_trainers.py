@@ -81,27 +81,16 @@ def test_rank_0_reports_once(folder, case):
         assert "activations: mlp" in said  # the entry, and not the launcher's default
 
 
-# Where the loss is not ours, and what is said about it.
-KEPT = {
-    "loss_func": "a training step passes no labels",
-    "reader": "Reader.compute_loss reads the logits",
-    "trl+smoothing": "a training step passes no labels",
-}
-
-
 @pytest.mark.parametrize("case", [case for case in CASES if "with_" not in case])
-def test_builds_logits_only_where_they_are_read_and_says_so_once(folder, case):
+def test_builds_logits_only_for_metrics(folder, case):
     fused = result(folder, "fused", case)
-    reason = next((reason for word, reason in KEPT.items() if word in case), None)
-    if reason is None:
-        assert fused["logits"] == {"training": False, "loss only": False, "metrics": True}
-        # What Trainer makes of "auto" for ZeRO-3's two buckets is less than a layer.
-        assert fused["said"].count("which is less than a layer") == 2 * case.startswith("zero3")
-        said = [line for line in fused["said"].splitlines() if "liger-dist:" in line]
-        assert len(said) == 1 + 2 * case.startswith("zero3") and "fused    loss" in fused["said"], said
-    else:
-        assert fused["logits"] == result(folder, "stock", case)["logits"]
-        assert fused["said"].count(reason) == 1
+    is_read = any(word in case for word in ("loss_func", "reader", "trl+smoothing"))  # in evaluation too
+    assert fused["logits"] == {"training": False, "loss only": is_read, "metrics": True}
+    # What Trainer makes of "auto" for ZeRO-3's two buckets is less than a layer.
+    assert fused["said"].count("which is less than a layer") == 2 * case.startswith("zero3")
+    said = [line for line in fused["said"].splitlines() if "liger-dist:" in line]
+    assert len(said) == 1 + 2 * case.startswith("zero3") or (is_read and "Padding is not dropped" in said[-1]), said
+    assert "fused    loss" in fused["said"]
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "with_" not in case and not in_bf16(case)])

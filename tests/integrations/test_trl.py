@@ -10,6 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 import liger_dist
+from liger_dist.fuse.apply import report_of
+from liger_dist.head.lazy.tensor import Memory
 from liger_dist.ops._chunks import Loop
 from liger_dist.state.guard import Guard
 from liger_dist.tokens.layout import TokenLayout
@@ -24,13 +26,17 @@ def tokenizer():
     words = {word: index for index, word in enumerate(["<pad>", "<s>", "</s>", *(f"w{i}" for i in range(97))])}
     inner = Tokenizer(models.WordLevel(words, "<pad>"))
     inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    template = "{% for message in messages %}{{ message.content }} </s> {% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template, **special)
 
 
 def rows(*columns):
     draw = random.Random(0)
 
     def value(column, index):
+        if column == "messages":
+            return [{"role": role, "content": value(role, index)} for role in ("user", "assistant")]
         return (
             index % 2 == 0
             if column == "label"
@@ -58,7 +64,16 @@ JOBS = {
     "dpo, full, weighted": ("DPO", ("prompt", "chosen", "rejected"), {"use_weighting": True}),
     "kto": ("KTO", ("prompt", "completion", "label"), {}),
     "grpo": ("GRPO", ("prompt",), GENERATING),
+    "rloo": ("RLOO", ("prompt",), GENERATING),
+    "orpo": ("ORPO", ("prompt", "chosen", "rejected"), {}),
+    "orpo, full": ("ORPO", ("prompt", "chosen", "rejected"), {}),
+    "cpo, full": ("CPO", ("prompt", "chosen", "rejected"), {}),
+    "gkd": ("GKD", ("messages",), {"max_new_tokens": 4, "lmbda": 1.0, "beta": 0.3}),
+    "gkd, full": ("GKD", ("messages",), {"lmbda": 0.0, "beta": 0.0}),
+    "distillation": ("Distillation", ("prompt",), {"max_completion_length": 5, "temperature": 0.8}),
+    "distillation, full": ("Distillation", ("prompt",), {"max_completion_length": 5, "beta": 0.3}),
 }
+READ_PADDING = "ORPO", "CPO"  # they log the mean of all logits
 
 
 def logs_of(job, folder, when=None, steps=2):
@@ -68,10 +83,13 @@ def logs_of(job, folder, when=None, steps=2):
     model = (
         model if "full" in job else with_lora(model, target_modules="all-linear" if kind == "granite" else ["q_proj"])
     )
+    strict = name not in READ_PADDING
     if when == "before":
-        report = liger_dist.apply(model, strict=True)
+        report = liger_dist.apply(model, strict=strict)
     others |= {"ref_model": tiny(pad_token_id=0)} if job.startswith("dpo, full") else {}
-    others |= {"reward_funcs": reward} if name == "GRPO" else {}
+    others |= {"reward_funcs": reward} if name in ("GRPO", "RLOO") else {}
+    others |= {"teacher_model": tiny("gemma2", pad_token_id=0)} if name in ("GKD", "Distillation") else {}
+    home = trl if hasattr(trl, f"{name}Trainer") else import_module(f"trl.experimental.{name.lower()}")
     usual = {
         "max_steps": steps,
         "logging_steps": 1,
@@ -86,13 +104,15 @@ def logs_of(job, folder, when=None, steps=2):
         "disable_tqdm": True,
         "per_device_eval_batch_size": 4,
     }
-    arguments = getattr(trl, f"{name}Config")(folder, **usual, **copy.deepcopy(options))
+    arguments = getattr(home, f"{name}Config")(folder, **usual, **copy.deepcopy(options))
     data = {"train_dataset": rows(*columns), "eval_dataset": rows(*columns).select(range(4))}
-    trainer = getattr(trl, f"{name}Trainer")(model, args=arguments, processing_class=tokenizer(), **data, **others)
+    trainer = getattr(home, f"{name}Trainer")(model, args=arguments, processing_class=tokenizer(), **data, **others)
     if when == "after":
-        report = liger_dist.apply(trainer.model, strict=True)
+        report = liger_dist.apply(trainer.model, strict=strict)
     trainer.train()
     trainer.evaluate()
+    for name in others.keys() & {"ref_model", "teacher_model"} if when else ():
+        assert "loss" in report_of(others[name]).fused.values()
     logs = enumerate(trainer.state.log_history)
     return {(i, key): it for i, log in logs for key, it in log.items() if not any(w in key for w in _TIMES)}, report
 
@@ -100,15 +120,17 @@ def logs_of(job, folder, when=None, steps=2):
 @pytest.mark.parametrize("job", [pytest.param(it, marks=[pytest.mark.gpu] * ("offloading" in it)) for it in JOBS])
 def test_a_trainer_logs_the_same(job, tmp_path, monkeypatch):
     right, calls = logs_of(job, tmp_path)[0], []
-    for owner, name in ((Loop, "run"), (TokenLayout, "padded")):
+    for owner, name in ((Loop, "run"), (TokenLayout, "padded"), (Memory, "built")):
         method = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, m=method, n=name: calls.append(n) or m(*args))
     for when in ("before", "after"):
         calls.clear()
         found, report = logs_of(job, tmp_path, when)
         assert found == pytest.approx(right, rel=2e-4, abs=2e-5, nan_ok=True)
-        assert not noted(report, "has no effect") and not noted(report, "TRL") and "loss" in report.fused.values()
-        assert "run" in calls and ("padded" in calls or "packing" in job)
+        keeps_padding = JOBS[job][0] in READ_PADDING
+        assert bool(noted(report, "has no effect")) == keeps_padding and not noted(report, "TRL")
+        assert "run" in calls and "built" not in calls and "loss" in report.fused.values()
+        assert "padded" in calls or "packing" in job or keeps_padding
         if job in ("sft", "sft, full"):  # two steps and an evaluation compute the logits once each
             assert calls.count("run") == 3 + torch.cuda.is_available()  # and a stand-in, to compile the kernels
 

@@ -3,13 +3,13 @@
 from functools import wraps
 
 import pytest
-import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules import module as modules
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.loss import loss_utils
 
+from tests.head.patterns import is_lazy
 from tests.support import assert_same_step, batch, pair
 
 
@@ -72,4 +72,4 @@ def test_torchs_own_observers_see_the_fused_model():
     _, fused, report = pair()
     with FlopCounterMode(display=False):
         output = fused(**batch())
-    assert not report.skipped and not torch.is_tensor(output.logits)
+    assert not report.skipped and is_lazy(output.logits)

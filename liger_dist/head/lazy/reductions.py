@@ -21,6 +21,7 @@ from liger_dist.head.lazy.formula import (
     projections,
     read_at_padding,
     selected,
+    with_projections,
 )
 from liger_dist.head.lazy.partial import Partial
 from liger_dist.ops._chunks import FormulaRows, Loop, transformed
@@ -182,7 +183,7 @@ def _as_divergence(formula: Formula, student: Projected, teacher: Projected) -> 
     """Either KL, or a Jensen-Shannon divergence whose `beta` is one of the formula's numbers."""
     found, samples = _on_samples(formula, student, teacher)
     numbers = {it for part in parts(formula) if isinstance(part, Applied) for it in part.operands if type(it) is float}
-    for beta in (0.0, 1.0, *sorted(number for number in numbers if 0 < number < 1)):
+    for beta in (0.0, 1.0, *sorted(number for number in numbers if 1e-3 <= number <= 1 - 1e-3)):
         factor = _ratio(found, divergence(*(it.log_softmax(1) for it in samples), beta))
         if factor is not None and student.origin.device == teacher.origin.device:
             return factor * _jensen_shannon(student, teacher, beta)
@@ -204,12 +205,11 @@ def _jensen_shannon(student: Projected, teacher: Projected, beta: float) -> Tens
 
 def _on_samples(formula: Formula, *sides: Projected) -> tuple[Tensor, list[Tensor]]:
     """Its sums, and each side's logits. These run from flat to so peaked that an epsilon in a logarithm shows."""
-    noise = torch.randn(
-        len(sides), 5, 13, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0)
-    )
-    spread = noise.new_tensor([0.3, 1, 3, 10, 30])[:, None]
-    products = {it.product: each * spread / abs(it.scale) for it, each in zip(sides, noise, strict=True)}
-    return evaluated(formula, products).sum(1), [transformed(products[it.product], **it.transform) for it in sides]
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(len(sides), 5, 13, dtype=torch.float64, device="cpu", generator=generator)
+    samples = [*noise * noise.new_tensor([0.3, 1, 3, 10, 30])[:, None]]
+    bare = with_projections(formula, lambda part: replace(part, scale=1.0, softcap=None))
+    return evaluated(bare, {side.product: it for side, it in zip(sides, samples, strict=True)}).sum(1), samples
 
 
 def _ratio(found: Tensor, known: Tensor) -> float | None:
