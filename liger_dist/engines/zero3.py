@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from liger_dist._internals.engines import is_fsdp, is_fsdp_managed, is_zero3_hook, known_to_zero3
+from liger_dist._internals.engines import is_fsdp, is_zero3_hook, known_to_zero3
 from liger_dist._internals.modules import descendants, forward_hook_tables, muted_hook
 
 
@@ -44,11 +44,6 @@ def children_muted(owner: nn.Module, only: Sequence[nn.Module] = ()) -> Iterator
 def under_zero3(module: nn.Module) -> bool:
     """Whether a call of `module` makes ZeRO-3 gather its parameters."""
     return any(map(is_zero3_hook, forward_hook_tables(module)[0].values()))
-
-
-def is_sharded(module: nn.Module) -> bool:
-    """Whether a call of it needs the other ranks."""
-    return known_to_zero3(module) or is_fsdp_managed(module)
 
 
 def is_sharding_unit(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import version
-from liger_dist.engines.zero3 import is_sharded as is_sharded
+from liger_dist.head.call import is_sharded as is_sharded
 from liger_dist.head.call import thread
 from liger_dist.state.guard import Guard
 from liger_dist.state.saved import RandomState

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from liger_dist._internals import modules as inside
 from liger_dist._internals.autograd import FORWARD_GRAD, keeps_order, version
-from liger_dist._internals.engines import is_fsdp_managed
+from liger_dist._internals.engines import is_fsdp_managed, known_to_zero3
+from liger_dist._internals.expert_parallel import exchanges_tokens
 from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._internals.modules import foreign_hook, own_tensor, unwrapped, whole_shape
 from liger_dist._types import Kwargs
-from liger_dist.engines.zero3 import is_sharded, is_sharding_unit
+from liger_dist.engines.zero3 import is_sharding_unit
 from liger_dist.head.keywords import Keywords
 from liger_dist.head.lazy import Origin, Projected, lazy
 from liger_dist.head.lazy_logits import LazyLogits, LogitsRecipe, SkippedLogits, Source
@@ -61,6 +62,11 @@ def path_to_head(model: nn.Module) -> tuple[str, ...] | None:
 def is_task_model(module: nn.Module) -> bool:
     """Whether it has a head, or takes labels as a classifier does. A bare trunk does neither."""
     return path_to_head(module) is not None or "labels" in inspect.signature(type(module).forward).parameters
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether a call of it needs the other ranks."""
+    return known_to_zero3(module) or is_fsdp_managed(module) or exchanges_tokens(module)
 
 
 def modules_along(model: nn.Module, path: tuple[str, ...]) -> list[nn.Module]:

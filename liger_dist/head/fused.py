@@ -16,8 +16,7 @@ from liger_dist._internals.modules import own_tensor, unwrapped
 from liger_dist._internals.subclass import has_wrappers
 from liger_dist._internals.transformers import LOSS_FUNCTION
 from liger_dist._types import Args, Kwargs
-from liger_dist.engines.zero3 import is_sharded
-from liger_dist.head.call import DeferredHead, intercept, modules_along, obstacle, thread
+from liger_dist.head.call import DeferredHead, intercept, is_sharded, modules_along, obstacle, thread
 from liger_dist.head.causal_loss import LossFunction, counted, has_stock_loss, own_loss, targets
 from liger_dist.head.keywords import Keywords
 from liger_dist.head.lazy import Logits, Padding, Uses
@@ -234,7 +233,7 @@ class ModelCall:
             return
         intercept(modules[-1], patch.fusion)
         if self.consumer is None and (patch.uses.reads_padding or (self._is_read and not asked)):
-            self._plan_padding(is_sharded(modules[-1]))
+            self._plan_padding(is_sharded(modules[-1]) or (needs_order() and is_sharded(patch.module)))
         if patch.fusion.config.unpad and (patch.fusion.replays or self.arguments().get("attention_mask") is not None):
             self.guard = patch.guard()
         cold = isinstance(given, Tensor) and given.is_cuda and torch.is_grad_enabled()
