@@ -22,6 +22,7 @@ from liger_dist._types import Kwargs
 from liger_dist.engines.zero3 import is_sharding_unit
 from liger_dist.head.keywords import Keywords
 from liger_dist.head.lazy import Origin, Projected, lazy
+from liger_dist.head.lazy.gradient import Join, Part
 from liger_dist.head.lazy_logits import LazyLogits, LogitsRecipe, SkippedLogits, Source
 from liger_dist.head.split import local, split_of
 from liger_dist.head.wrapped import low_rank, merges_tokens, operands, route
@@ -178,8 +179,9 @@ class DeferredHead(Source):
         self._more: Any = None  # in a fused call: the columns that LoRA adds
         # Whether the caller is to get lazy logits, and whether it is expected to use them.
         self.is_lazy = self.is_read = False
-        self.logits: Projected | None = None  # from the first fused call on
+        self.origin: Origin | None = None  # theirs, from the first fused call on
         self.head_input: Tensor | None = None  # in that call
+        self._logits: Tensor | None = None
 
     def handle(self) -> LazyLogits:
         _, dtype, autocast = self._autocast
@@ -215,49 +217,65 @@ class DeferredHead(Source):
         finally:
             (thread.call, thread.fusing), self._more = outer, None
 
-    def fuse(self, logits: LazyLogits, op: Callable[[Head], Tensor] | None) -> Tensor | None:
-        """`op` on the head and the handle's hidden states. None if the weight turns out to be of a special kind.
+    def _with_head(self, hidden: Tensor, op: Callable[[Head], Tensor]) -> Tensor | None:
+        """What the head's call returns with `op` in place of its product. None if the weight is of a special kind."""
+        linear, kinds, ran = self._linear, [], []
 
-        With no `op` the call only provides for lazy logits.
-        """
-        linear, results, kinds, origins = self._linear, [], [], list[Origin]()
-
-        def forward(hidden: Tensor) -> Any:
+        def forward(hidden: Tensor) -> Tensor:
             weight, bias = operands(linear) if self.split is None else map(local, operands(linear))
             kinds.append(type(weight).__name__)
             if type(weight) not in ORDINARY or type(hidden) is not Tensor:
                 return F.linear(hidden, weight, bias)
+            ran.append(True)
             head = Head.checked(hidden, weight, bias, hidden.shape[:-1])
             head = head if self.split is None else replace(head, shard=self.split.shard)
-            head = head if self._more is None else head.widened(*self._more)
-            results.extend([] if op is None else [op(head)])
-            if (whole := self._for_all_positions(head, logits.recipe.hidden)) is None:
-                return results[0]
-            origins.append(Origin(whole, self.scratch_mib, is_sharded(linear), is_fsdp_managed(linear)))
-            if self.is_read:
-                origins[0].hold()
-            self.head_input = whole.hidden
-            return *results, origins[0].first_port(whole)  # an engine hooks both
+            return op(head if self._more is None else head.widened(*self._more))
 
         # Once on every rank, even with no labels: ZeRO-3 gathers the weight in this call, and the others wait for it.
-        result = self._call(logits.recipe.hidden, forward)
-        if origins:
-            self.logits, result = Projected(origins[0], result[-1] if result[-1].requires_grad else None), result[0]
-            if results and result.requires_grad:
-                origins[0].is_differentiated = True
-                if self.is_read or is_sharded(linear):
-                    result.register_hook(origins[0].at_backward_of_loss)
-        elif not results:
+        result = self._call(hidden, forward)
+        if not ran:
             if kinds:  # or else `remove` has come since the head was deferred
                 self._on_build(f"the head's weight is a {kinds[0]}, with a matrix product of its own")
-            self.realise("", self._call(self._hidden) if op else result)
+            self.realise("", result if hidden is self._hidden else self._call(self._hidden))
             return None
         self.fused = True
-        return exact(result, results[0]).to(logits.recipe.device) if results else None
+        return result
+
+    def fuse(self, logits: LazyLogits, op: Callable[[Head], Tensor]) -> Tensor | None:
+        """`op` on the head and the handle's hidden states. None if the head's own product has had to run."""
+        results, ports, sharded = list[Tensor](), list[Tensor](), is_sharded(self._linear)
+
+        def run(head: Head) -> Tensor:
+            results.append(op(head))
+            if (whole := self._for_all_positions(head, logits.recipe.hidden)) is not None:
+                ports.append(self._first_port(whole))
+            return Join.apply(*results, *ports) if ports and sharded else results[0]
+
+        if (result := self._with_head(logits.recipe.hidden, run)) is None:
+            return None
+        if ports and self.origin is not None:
+            result, port = Part.apply(result) if sharded else (result, ports[0])
+            self._logits = self._lazy(port, self._hidden.device)
+            self.origin.is_differentiated = result.requires_grad
+            if result.requires_grad and (self.is_read or sharded):
+                result.register_hook(self.origin.at_backward_of_loss)
+        return exact(result, results[0]).to(logits.recipe.device)
+
+    def _first_port(self, head: Head) -> Tensor:
+        self.origin = Origin(head, self.scratch_mib, is_sharded(self._linear), is_fsdp_managed(self._linear))
+        if self.is_read:
+            self.origin.hold()
+        self.head_input = head.hidden
+        return self.origin.first_port(head)
+
+    def _lazy(self, port: Tensor, device: torch.device | None = None) -> Tensor:
+        assert self.origin is not None
+        formula = Projected(self.origin, port if any(self.origin.needs) else None)
+        return lazy(formula, (*self.positions, self.vocabulary), self.origin.dtype, device or self.origin.device)
 
     def _for_all_positions(self, head: Head, given: Tensor) -> Head | None:
         """The head for lazy logits, if there are to be any, from that for the hidden states that a loss has chosen."""
-        if not self.is_lazy or self.logits is not None:
+        if not self.is_lazy or self.origin is not None:
             return None
         hidden = self._hidden
         is_reshaped = given.numel() == hidden.numel() and given.is_contiguous() and hidden.is_contiguous()
@@ -265,17 +283,14 @@ class DeferredHead(Source):
             return head
         return replace(head, hidden=hidden.to(head.hidden.device)) if self._more is None else None
 
-    def origin(self) -> Origin | None:
-        """At the end of the model's call: that of its lazy logits, if it can have any."""
-        if self.is_lazy and not self.fused and not self.real:
-            self.fuse(self.handle(), None)
-        return None if self.logits is None or self.real else self.logits.origin
+    def lazy_logits(self) -> Tensor | None:
+        """At the end of the model's call, if it can have any.
 
-    def make_lazy(self) -> None:
-        """The handles come to stand for lazy tensors."""
-        assert self.logits is not None
-        recipe = self.handle().recipe
-        self.realise("", lazy(self.logits, (*self.positions, self.vocabulary), recipe.dtype, recipe.device))
+        Where no loss has called the head, they are what its call returns, so that an engine hooks what it would in stock.
+        """
+        if self.is_lazy and not self.fused and not self.real:
+            self._logits = self._with_head(self._hidden, lambda head: self._lazy(self._first_port(head)))
+        return None if self.real else self._logits
 
     def loss(
         self,

@@ -151,6 +151,8 @@ class FusedLoss(Patch):
         `loss_function`. It gets a handle for logits, since it may also want those, which FSDP1 could no longer give."""
         if not isinstance(kwargs.get("shift_labels"), Tensor) or not self._acts() or torch.compiler.is_compiling():
             return False
+        if "shift_labels" in self.names:  # then the forward has a use of its own for them
+            return False
         as_dict = kwargs.get("return_dict") is not False and getattr(self.module.config, "return_dict", False)
         wanted = self.skips_logits() and torch.is_grad_enabled() and "labels" in self.names[len(args) :] and as_dict
         flat = any(not isinstance(it, nn.Parameter) or "Flat" in type(it).__name__ for it in _head_weights(self))
@@ -294,18 +296,18 @@ class ModelCall:
     def finish(self, output: Any) -> Any:
         if self.consumer is not None:
             output["logits"] = self.consumer(output["logits"])
-        origins = [source.origin() for source in self.sources]
+        lazy = [source.lazy_logits() for source in self.sources]
         is_fused = all(source.fused and not source.real for source in self.sources)
         if self.consumer is None and any(source.real for source in self.sources):
             self.patch.uses.reads_padding |= self._is_read
             if self.dropped:  # they would be wrong on the padding
                 output["logits"] = SkippedLogits()
-        for place, (source, origin) in enumerate(zip(self.sources, origins, strict=True)):
-            if origin is not None:
+        for place, (source, logits) in enumerate(zip(self.sources, lazy, strict=True)):
+            if logits is not None and (origin := source.origin) is not None:
                 origin.uses, origin.on_build = self.patch.uses, self.patch.note_built
                 origin.padding = self._padding(place, origin.device)
-                source.make_lazy()
-        handle: Any = output["logits"] if self._alone else None
+                source.realise("", logits)
+        handle: Any = output.get("logits") if self._alone else None
         output = self.keywords.added_to(_replace_handles(output, self._routed))
         for name in self.keywords.unread:
             what = f"`{name}` has no effect on the model's loss, though it has under Liger Kernel"
@@ -314,7 +316,7 @@ class ModelCall:
                 remedy if self.patch.as_liger else "patch the model last with `compat.apply_liger_kernel_to_<type>`"
             )
             note(self.patch.fusion.report, f"{what}; {remedy}.", topic="")
-        if self._alone and not self.keywords.options and isinstance(output["logits"], SkippedLogits):
+        if self._alone and not self.keywords.options and isinstance(output.get("logits"), SkippedLogits):
             asked = _identity(*self._labels, -100), self._given[1].get("num_items_in_batch"), self.early
             output["logits"], handle.source.returned = handle, (returned := [(output, handle.recipe, *asked)])
             if output["loss"].requires_grad:  # or the output and its handle would keep each other alive
@@ -349,7 +351,7 @@ class _SecondCall(ModelCall):
         return None
 
     def finish(self, output: Any) -> list[Tensor | None]:
-        return [source.origin() and source.head_input for source in self.sources]
+        return [None if source.lazy_logits() is None else source.head_input for source in self.sources]
 
 
 def _head_input(patch: FusedLoss, place: int, /, **arguments: Any) -> dict[str, Tensor]:

@@ -48,6 +48,12 @@ def in_place_and_in_pieces(logits, target, mask):
     return clipped(chosen - totals.view_as(chosen), mask)
 
 
+def slice_in_place(logits, target, mask):
+    rows = logits[:, 2:-1]
+    rows /= 0.7
+    return clipped(picked(rows.log_softmax(-1), target[:, 2:-1]), mask[:, 2:-1]) + logits.logsumexp(-1)[mask].mean()
+
+
 def row_by_row(logits, target, mask):
     logits, target, mask = logits[:, :-1, :], target[:, :-1], mask[:, :-1]
     logprobs = picked(logits, target) - torch.stack([torch.logsumexp(row, dim=-1) for row in logits])
@@ -81,6 +87,7 @@ FOLLOWED = {
     "verl entropy": tempered,
     "verl checkpoint": lambda z, target, mask: checkpoint(entropy, z, use_reentrant=False)[mask].sum(),
     "openrlhf": in_place_and_in_pieces,
+    "slice in place": slice_in_place,
     "trl": row_by_row,
     "orpo": orpo,
     "accuracy": accuracy,

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import liger_dist
 from liger_dist.head.fused import FusedLoss
 from liger_dist.head.lazy import Logits, reductions
+from liger_dist.head.lazy.formula import projections
 from liger_dist.ops._cross_entropy_rows import RowOptions
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._distillation_rows import DistillationRows
@@ -35,6 +36,10 @@ def same_step(stock, fused, use, inputs, **keywords):
     for name, right in found[0][1].items():
         assert_close(found[1][1][name], right, 2e-4, name)
     return output.logits
+
+
+def padding_of(logits):
+    return projections(logits.memory.formula)[0].origin.padding
 
 
 def unlabelled(inputs):
@@ -62,7 +67,7 @@ def test_a_usual_use_builds_nothing_and_learns_to_drop_the_padding(fresh, name):
     inputs = unlabelled(padded([11, 4, 7], side="left" if "verl" in name and is_sdpa else "right"))
     for has_dropped in (False, name not in READ_PADDING):
         logits = same_step(stock, fused, FOLLOWED[name], inputs)
-        padding = logits.memory.formula.origin.padding
+        padding = padding_of(logits)
         assert is_lazy(logits) and (padding is not None and padding.again is not None) == has_dropped
 
 
@@ -110,7 +115,7 @@ def test_a_reader_of_the_padding_who_comes_late_gets_a_second_run(fresh, name):
     stock, fused, patch = fresh
     inputs = unlabelled(padded([11, 4, 7]))
     same_step(stock, fused, FOLLOWED["gather"], inputs)
-    assert same_step(stock, fused, (FOLLOWED | BUILT)[name], inputs).memory.formula.origin.padding.again is not None
+    assert padding_of(same_step(stock, fused, (FOLLOWED | BUILT)[name], inputs)).again is not None
     assert patch.uses.reads_padding
 
 

@@ -1,5 +1,6 @@
 """What lazy logits stand for: a formula that gives one row over the vocabulary for each token."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, reduce
@@ -123,6 +124,20 @@ def selected(formula: Formula, rows: Tensor) -> Any:
         return replace(part, rows=picked(part.rows, part.origin.device), factors=factors)
 
     return _rebuilt(formula, select)
+
+
+def simplified(formula: Formula) -> Formula:
+    """With a factor for each row, such as a temperature, inside the projection, where the kernels can apply it."""
+    if not (isinstance(formula, Applied) and formula.function is torch.mul):
+        return formula
+    logits, factors = simplified(formula.operands[0]), formula.operands[1].block(slice(None))[:, 0]
+    if not isinstance(logits, Projected) or not len(factors):
+        return formula
+    lowest, highest = torch.stack(factors.aminmax()).tolist()
+    if lowest == highest and lowest and math.isfinite(lowest):
+        return logits.times(lowest)
+    is_linear = logits.softcap is None and logits.factors is None and not logits.origin.has_bias
+    return replace(logits, factors=factors.to(logits.origin.device)) if is_linear else formula
 
 
 def padding_of(formula: Formula, counted: Tensor | None = None) -> Tensor | None:

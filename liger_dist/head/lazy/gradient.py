@@ -10,11 +10,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from liger_dist._internals.autograd import Context
 from liger_dist._internals.subclass import wrapper
 
 aten = torch.ops.aten
 Gradients = Sequence[Tensor | None]  # of the hidden states, the weight and the bias
 
+PORT = torch.empty((), dtype=torch.float32, device="meta")
 NO_GRADIENT = (
     "the gradient of the logits is asked for, and liger-dist has computed a loss from them without building them; "
     "pass skip_logits=False to the model"
@@ -57,6 +59,37 @@ class HeadGradient(Tensor):
             raise RuntimeError(NO_GRADIENT)
         form = torch.empty(first.shape, dtype=kwargs.get("dtype") or first.dtype, device="meta")
         return cls.of(form, kwargs.get("device") or first.device, terms, dense)
+
+
+class Join(torch.autograd.Function):
+    """A loss and a port as one output, and `Part` is the reverse.
+
+    ZeRO-3 notes each output of a module that backward reaches, and its ranks must all have noted the same.
+    """
+
+    @staticmethod
+    def forward(ctx: Context, loss: Tensor, port: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.device = port.device
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        if not isinstance(grad, HeadGradient):
+            return grad, None
+        return grad.dense, HeadGradient.of(PORT, ctx.device, grad.terms)
+
+
+class Part(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, joined: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.form, ctx.device = torch.empty_like(joined, device="meta"), joined.device
+        return joined.clone(), torch.empty_like(PORT, device=joined.device)
+
+    @staticmethod
+    def backward(ctx: Context, of_loss: Tensor | None, of_port: HeadGradient | None) -> Tensor | None:
+        return of_loss if of_port is None else HeadGradient.of(ctx.form, ctx.device, of_port.terms, of_loss)
 
 
 def _summed(terms: list[tuple[float, Gradients]]) -> Gradients:

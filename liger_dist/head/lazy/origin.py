@@ -11,14 +11,13 @@ from torch import Tensor
 from liger_dist._internals.autograd import Context, version
 from liger_dist._internals.subclass import reaches_all_leaves
 from liger_dist._internals.tracing import keeps_graph
-from liger_dist.head.lazy.gradient import HeadGradient
+from liger_dist.head.lazy.gradient import PORT, HeadGradient
 from liger_dist.ops._head import Head
 from liger_dist.ops._linear import linear_order
 from liger_dist.ops._sink import set_gradient_order
 from liger_dist.tokens.uncomputed import optimizer_steps
 
 REMEDY = "pass skip_logits=False to the model"
-PORT = torch.empty((), dtype=torch.float32, device="meta")
 
 
 @dataclass

@@ -19,9 +19,9 @@ from liger_dist._internals.modules import ENGINE_PACKAGES, hook_home
 from liger_dist._internals.subclass import replaced
 from liger_dist.config import plain
 from liger_dist.head.lazy import reductions
-from liger_dist.head.lazy.formula import Applied, Formula, Given, Projected, projections, selected
+from liger_dist.head.lazy.formula import Applied, Formula, Given, Projected, projections, selected, simplified
 from liger_dist.head.lazy.gradient import NO_GRADIENT
-from liger_dist.head.lazy.tensor import Logits, lazy, overwrite
+from liger_dist.head.lazy.tensor import Logits, lazy, scale_in_place
 from liger_dist.ops._cross_entropy import Options
 from liger_dist.ops._dispatch import math_dtype
 from liger_dist.tokens.uncomputed import in_autograd_function
@@ -197,26 +197,28 @@ def _call(func: Function, names: list[str], were_tensors: list[bool], *operands:
     return func(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
 
-def _scaled(func: Function, logits: Any, factor: Any = None, *more: Any) -> Projected | None:
+def _scaled(func: Function, logits: Any, operand: Any = None, *more: Any) -> Formula | None:
     """A softcap or a temperature, which the kernels apply themselves."""
-    if func in _IS_PRODUCT and isinstance(factor, Projected):
-        logits, factor = factor, logits
+    if func in _IS_PRODUCT and isinstance(operand, Projected):
+        logits, operand = operand, logits
     if more or not isinstance(logits, Projected):
         return None
     if func in (torch.tanh, Tensor.tanh):
         return replace(logits, softcap=1.0) if logits.softcap is None else None
-    if func not in _IS_PRODUCT | _IS_QUOTIENT:
+    if func not in _IS_PRODUCT | _IS_QUOTIENT or (factor := _factor(operand, func in _IS_QUOTIENT)) is None:
         return None
-    if isinstance(factor, Given) and factor.tensor.shape[1] == 1 and len(factor.tensor):
-        factors = factor.tensor[:, 0].to(logits.origin.device)
-        if (factors == factors[0]).all():
-            factor = factors[0].item()
-        elif logits.softcap is None and logits.factors is None and not logits.origin.has_bias:
-            factors = factors.to(math_dtype(factors))
-            return replace(logits, factors=factors if func in _IS_PRODUCT else 1 / factors)
-    if type(factor) not in (int, float) or not math.isfinite(factor) or not factor:
+    return (
+        simplified(Applied(torch.mul, (logits, Given(factor)))) if isinstance(factor, Tensor) else logits.times(factor)
+    )
+
+
+def _factor(operand: Any, divides: bool) -> Tensor | float | None:
+    """A number, or one for each row as (rows, 1). None for any other operand."""
+    if isinstance(operand, Given) and operand.tensor.shape[1] == 1:
+        operand = operand.tensor.to(math_dtype(operand.tensor))
+    elif type(operand) not in (int, float) or not math.isfinite(operand) or not operand:
         return None
-    return logits.times(factor if func in _IS_PRODUCT else 1 / factor)
+    return 1 / operand if divides else operand
 
 
 @_rule(f"{_SMOOTH} {_OTHERS}")
@@ -226,9 +228,11 @@ def _elementwise(func: Function, *args: Any, **kwargs: Any) -> Any:
 
 @_rule("mul_ __imul__ div_ __itruediv__ __idiv__")
 def _scale_in_place(func: Function, x: Any, factor: Any) -> Any:
-    _require(isinstance(x, Logits) and x.shows_all() and not isinstance(factor, Logits))
+    _formula(x)
     _require(x.is_differentiated() or all(part.port is None for part in projections(x.memory.formula)))
-    overwrite(x, _applied(torch.mul if "mul" in func.__name__ else torch.div, (x, factor), {})[1])
+    factor = _factor(_operand(factor, x), "div" in func.__name__)
+    _require(factor is not None and (x.is_contiguous() or all(x.stride())))
+    scale_in_place(x, factor)
     return x
 
 

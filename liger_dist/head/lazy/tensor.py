@@ -15,7 +15,9 @@ from liger_dist._internals.autograd import Context, base, function_of, never_com
 from liger_dist._internals.modules import ENGINE_PACKAGES
 from liger_dist._internals.subclass import as_usual, natively, replaced, with_new_geometry, wrapper
 from liger_dist.head.lazy.formula import (
+    Applied,
     Formula,
+    Given,
     Projected,
     evaluated,
     heads_of,
@@ -23,10 +25,11 @@ from liger_dist.head.lazy.formula import (
     projections,
     read_at_padding,
     selected,
+    simplified,
     with_projections,
 )
-from liger_dist.head.lazy.gradient import HeadGradient
-from liger_dist.head.lazy.origin import PORT
+from liger_dist.head.lazy.gradient import PORT, HeadGradient
+from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._layer import differentiate
 from liger_dist.tokens.uncomputed import Uncomputed, in_autograd_function
 
@@ -164,7 +167,7 @@ class Logits(Tensor):
                 return None
             if "all" not in known:
                 known["all"] = _as_seen_through(whole, memory.formula, self.is_differentiated())
-            known[geometry] = known["all"] if self.shows_all() else selected(known["all"], rows.flatten())
+            known[geometry] = simplified(known["all"] if self.shows_all() else selected(known["all"], rows.flatten()))
         return known[geometry]
 
 
@@ -182,8 +185,16 @@ def lazy(formula: Formula, shape: Any, dtype: torch.dtype, device: torch.device,
     return _Lazy.apply(None, memory, *_ports(formula))
 
 
-def overwrite(logits: Logits, formula: Formula) -> None:
-    """Change in place a tensor that shows all of its memory."""
+def scale_in_place(logits: Logits, factors: Tensor | float) -> None:
+    """Multiply the rows that it shows, which its base and the other views then show too."""
+    formula, rows = logits.remembered()["all"], logits.rows()
+    assert rows is not None
+    if isinstance(formula, Projected) and not isinstance(factors, Tensor) and logits.shows_all():
+        formula = formula.times(factors)
+    else:
+        every = torch.ones(logits.memory.form.shape[:-1].numel(), 1, dtype=math_dtype(logits), device=logits.device)
+        every[rows.flatten()] = factors if not isinstance(factors, Tensor) else factors.to(every)
+        formula = Applied(torch.mul, (formula, Given(every)))
     logits.memory.formula = formula
     if logits.is_differentiated():
         _Lazy.apply(base(logits), logits.memory, *_ports(formula))
