@@ -286,7 +286,7 @@ class DeferredHead(Source):
     def lazy_logits(self) -> Tensor | None:
         """At the end of the model's call, if it can have any.
 
-        Where no loss has called the head, they are what its call returns, so that an engine hooks what it would in stock.
+        Where no loss has called the head, its call returns them, so that an engine hooks what it would in stock.
         """
         if self.is_lazy and not self.fused and not self.real:
             self._logits = self._with_head(self._hidden, lambda head: self._lazy(self._first_port(head)))
