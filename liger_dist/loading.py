@@ -101,7 +101,7 @@ class _Mxfp4(_WithExperts):
 
     def get_weight_conversions(self) -> list[WeightConverter]:
         names = "gate_up_proj", "down_proj"
-        return [WeightConverter([f"{it}_blocks", f"{it}_scales"], it, [_AsStored(self)]) for it in names]
+        return [WeightConverter([f"{it}_blocks", f"{it}_scales"], it, operations=[_AsStored(self)]) for it in names]
 
 
 class _AsStored(ConversionOps):

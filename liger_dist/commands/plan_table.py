@@ -151,14 +151,15 @@ def _split_heads(name: str, config: "PreTrainedConfig", job: PlannedJob) -> None
 
 
 def _remarks(job: PlannedJob, model: nn.Module, parameters: Parameters) -> Iterator[str]:
+    in_four_bits = job.packing(model.config, lora=True).linear is not None
     if parameters.packed_bytes:
         yield f"Each rank holds all the 4-bit weights, which take {size(parameters.packed_bytes)}."
-    elif (settings := quantised.settings_of(model.config)) and not four_bit_settings(model.config):
+    elif (settings := quantised.settings_of(model.config)) and not in_four_bits:
         yield f"Its weights are stored in {quantised.format_name(settings)}, and are counted dequantised."
     elif settings:
         yield "Its linear layers are counted in 4 bits, and all else at full size."
     sharded = job.engine.ranks > 1 and job.name in ("zero3", "fsdp1", "fsdp2")
-    if four_bit_settings(model.config) and sharded and not job.qlora:
+    if in_four_bits and sharded and not job.qlora:
         yield (
             'The 4-bit weights are counted as sharded, which needs a "bnb_4bit_quant_storage" of floats. '
             "`liger-dist train` keeps them whole on each rank, and under ZeRO-3 dequantises them."

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from liger_dist._internals.modules import clone_with, own_tensor
 from liger_dist._types import Args, Kwargs
-from liger_dist.layers.experts import FusedExperts, may_be_dense, weight_names
+from liger_dist.layers.experts import FusedExperts, Ready, may_be_dense, weight_names
 from liger_dist.layers.linear.lora import LoraLayer
 from liger_dist.layers.mlp import ACTIVATIONS
 from liger_dist.memory.cost import Part, Precision
@@ -36,15 +36,15 @@ class DenseExperts(FusedExperts):
     def of(cls, module: nn.Module) -> "DenseExperts | None":
         return cls(module, _recognise(module)) if may_be_dense(module) else None
 
-    def run(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer] = ()) -> Tensor:
+    def prepare(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer] = ()) -> Ready:
         (x, *more), stack = (*args, *kwargs.values()), own_tensor(self.module, "down_proj")
         if more or type(x) is not Tensor or x.ndim != 2 or stack is None or not stack.numel() or len(x) % len(stack):
             raise Declined("they have other inputs than usual, or their weights are sharded")
         live = x.any(1).nonzero()  # a wait for the device, which saves a row of each tensor for each other expert
         chosen, places = live // max(len(x) // len(stack), 1), live[:, 0]
-        out = super().run((x.index_select(0, places), chosen, x.new_ones(live.shape)), {}, wrappers)
-        out = out.to(compute_dtype(x, stack))
-        return out.new_zeros(x.shape).index_put_((places,), out)
+        ready = super().prepare((x.index_select(0, places), chosen, x.new_ones(live.shape)), {}, wrappers)
+        dtype = compute_dtype(x, stack)
+        return lambda: x.new_zeros(x.shape, dtype=dtype).index_put_((places,), ready().to(dtype))
 
     def cost_of(self, width: int, inner: int, choices: int, precision: Precision) -> Part:
         """The code round them keeps the copies, and has their gradients."""

@@ -4,7 +4,7 @@ The exchange is a collective, which a recompute repeats. So nothing here decides
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from liger_dist._internals.expert_parallel import OWN_FORWARD, dispatchers, has_
 from liger_dist._internals.modules import own_tensor
 from liger_dist._shadow import shadowed
 from liger_dist._types import Args, Kwargs
-from liger_dist.layers.experts import FusedExperts, recognise_experts
+from liger_dist.layers.experts import FusedExperts, Ready, recognise_experts
 from liger_dist.layers.linear.lora import LoraLayer
 from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.ops._experts import Form
@@ -28,7 +28,7 @@ _thread = threading.local()  # its `wrappers` are PEFT's, round the experts whos
 
 
 class _Share(FusedExperts):
-    def complete(self, policy: CheckpointPolicy, out: Tensor, finish: Any) -> None:
+    def complete(self, policy: CheckpointPolicy, out: Tensor, finish: Callable[[], None]) -> None:
         """The result has a row for each choice of each token, which is too much to keep for a recompute."""
         finish()
 
@@ -55,20 +55,20 @@ class DispatchedExperts(_Share):
                 raise Declined(self.unreached, "undo that")
         return super().install(fusion, name)
 
-    def adapted(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer]) -> Tensor:
+    def adapted(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer]) -> Ready:
         """Each rank has the adapters of all experts, and gives the others' a gradient of zero."""
         if dispatchers(self.module)[0].tp_mesh.size() > 1:
             raise Declined("they have adapters, and tensor-parallel ranks share their batch")
-        with shadowed(_thread, "wrappers", wrappers):
-            return self.module(*args, **kwargs)
+        return partial(shadowed(_thread, "wrappers", wrappers)(self.module.__call__), *args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not (wrappers := getattr(_thread, "wrappers", ())):
             return super().__call__(*args, **kwargs)
         try:
-            return self.run(args, kwargs, wrappers)
+            ready = self.prepare(args, kwargs, wrappers)
         except Declined as reason:  # their own code would leave the adapters out
             raise RuntimeError(f"experts that are split among ranks cannot run with their adapters: {reason}") from None
+        return ready()
 
     def share(self) -> tuple[int, int]:
         mesh = dispatchers(self.module)[0].ep_mesh
@@ -103,11 +103,11 @@ class SortedExperts(_Share):
             raise Declined("they have an activation or a GEMM of their own")
         return cls(module, Form(gate, torch.float32, in_order=True))
 
-    def run(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer] = ()) -> Tensor:
+    def prepare(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer] = ()) -> Ready:
         if len(args) != 2 or any(it is not None for it in kwargs.values()):
             raise Declined("DeepSpeed defers their gradients, or weights their rows", "turn that off in its config")
         x, counts = args
         gate, down, up = (own_tensor(self.module, name) for name in ("w1", "w2", "w3"))
         chosen = torch.searchsorted(counts.cumsum(0), torch.arange(len(x), device=x.device), right=True)[:, None]
         form = replace(self.form, dtype=x.dtype)  # as theirs, which autocast leaves alone
-        return self.compute(form, chosen, x, x.new_ones(chosen.shape), gate, down, None, None, up)
+        return self.checked(form, chosen, x, x.new_ones(chosen.shape), gate, down, None, None, up)

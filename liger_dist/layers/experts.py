@@ -38,6 +38,9 @@ from liger_dist.report import Declined, explain, note, starred
 from liger_dist.state.guard import Guard
 
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
+# A call that the op has been found to take. It runs apart from those checks: what a graph's trial refuses in it is no
+# reason for the experts to run their own code.
+Ready = Callable[[], Tensor]
 
 
 def weight_names(module: nn.Module) -> tuple[str, ...]:
@@ -108,23 +111,23 @@ class FusedExperts(GatedExperts):
         return super().is_in_effect() and chosen_experts(self.module) is None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            if self.applies():
-                return self.run(args, kwargs)
-        except Declined as reason:
-            self.decline(reason)
-        return self.stock(*args, **kwargs)
+        ready = self.unless_declined(self.prepare, args, kwargs)
+        return self.stock(*args, **kwargs) if ready is None else ready()
 
-    def decline(self, reason: Declined) -> None:
-        if torch.is_grad_enabled():
-            self.fall_short("experts", 'runs its own code, so "experts" has no effect', str(reason), reason.remedy)
+    def unless_declined(self, prepare: Callable[..., Ready], *arguments: object) -> Ready | None:
+        try:
+            return prepare(*arguments) if self.applies() else None
+        except Declined as reason:
+            if torch.is_grad_enabled():
+                self.fall_short("experts", 'runs its own code, so "experts" has no effect', str(reason), reason.remedy)
+            return None
 
     def check_choice(self) -> None:
         if (name := chosen_experts(self.module)) is not None:
             raise Declined(f'you chose the implementation "{name}", which stays', "drop experts_implementation")
 
-    def run(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer] = ()) -> Tensor:
-        """Raises `Declined` before anything has run. `wrappers` are PEFT's, from the outermost."""
+    def prepare(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer] = ()) -> Ready:
+        """Raises `Declined` unless the op takes the call. `wrappers` are PEFT's, from the outermost."""
         module, given = self.module, [*args, *(kwargs[name] for name in _ARGUMENTS[len(args) :] if name in kwargs)]
         self.check_choice()
         if is_parametrized(module) or GATE in vars(module):
@@ -142,20 +145,20 @@ class FusedExperts(GatedExperts):
         adapted = tuple(weight_names(module).index(it.parameter_name) for it, _ in adapters)
         form = replace(self.form, dtype=compute_dtype(x, weights[0]), adapted=adapted)
         factors = (it for wrapper, adapter in adapters for it in _factors(wrapper, adapter, form, *self.share()))
-        return self.compute(form, chosen, x, scores, *weights, factors=factors)
+        return self.checked(form, chosen, x, scores, *weights, factors=factors)
 
-    def adapted(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer]) -> Tensor:
-        """A call of the outermost of PEFT's wrappers."""
+    def adapted(self, args: Args, kwargs: Kwargs, wrappers: Sequence[LoraLayer]) -> Ready:
+        """For a call of the outermost of PEFT's wrappers."""
         self.ensure_installed()
         check_bypass(self.module)
-        return self.run(args, kwargs, wrappers)
+        return self.prepare(args, kwargs, wrappers)
 
     def share(self) -> tuple[int, int]:
         """Which of how many equal parts of the experts the module has."""
         return 0, 1
 
-    def compute(self, form: Form, chosen: Tensor, *tensors: Any, factors: Iterable[Tensor] = ()) -> Tensor:
-        """The op, at the layer's level. The `factors` are made only if it takes the other tensors."""
+    def checked(self, form: Form, chosen: Tensor, *tensors: Any, factors: Iterable[Tensor] = ()) -> Ready:
+        """The `factors` are made only if the op takes the other tensors."""
         plain = all(it is None or type(it) in (*ORDINARY, Packed) for it in tensors)
         if not plain or tensors[2].dtype not in KERNEL_DTYPES or not keeps_order():
             raise Declined("they have tensors of a class or type that the op does not take")
@@ -163,7 +166,11 @@ class FusedExperts(GatedExperts):
             check(form, chosen, *tensors[:6])
         except (TypeError, ValueError) as error:
             raise Declined(str(error).split(";")[0]) from None
-        policy, tensors = current_policy() or CheckpointPolicy("keep", 0), (*tensors, *factors)
+        return partial(self.compute, form, chosen, *tensors, *factors)
+
+    def compute(self, form: Form, chosen: Tensor, *tensors: Any) -> Tensor:
+        """The op, at the layer's level."""
+        policy = current_policy() or CheckpointPolicy("keep", 0)
         if not (keeps := policy.level in ("keep", "lean")):
             policy.reach("mlp")
         with policy.no_attention(), unseen_by_selective_checkpoint():
@@ -208,16 +215,16 @@ class AdaptedExperts(Patch):
             wrappers.append(inner)
             inner = children(inner)["base_layer"]
         patch = patch_of(inner, FusedExperts)
-        if patch is not None and not self.removed and patch.applies():
-            try:
-                for module in wrappers[1:]:
-                    check_bypass(module)
-                if any(wrapper.parameter_name not in weight_names(inner)[:2] for wrapper in wrappers):
-                    raise Declined("an adapter is on another of their parameters than the two weights")
-                return patch.adapted(args, kwargs, wrappers)
-            except Declined as reason:
-                patch.decline(reason)
-        return self.stock(*args, **kwargs)
+
+        def prepare(patch: FusedExperts) -> Ready:
+            for module in wrappers[1:]:
+                check_bypass(module)
+            if any(wrapper.parameter_name not in weight_names(inner)[:2] for wrapper in wrappers):
+                raise Declined("an adapter is on another of their parameters than the two weights")
+            return patch.adapted(args, kwargs, wrappers)
+
+        ready = None if patch is None or self.removed else patch.unless_declined(prepare, patch)
+        return self.stock(*args, **kwargs) if ready is None else ready()
 
 
 def recognise_experts(module: nn.Module) -> Form | None:

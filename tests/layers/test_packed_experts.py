@@ -14,6 +14,7 @@ from liger_dist.ops._packed import Packed
 from tests.commands.train import stores
 from tests.compare import assert_close, error
 from tests.conftest import GPU
+from tests.graphs import support as graphs
 from tests.layers.test_experts import ADAPTED
 from tests.support import Shapes, assert_same_step, batch, noted, padded, step, tiny, with_lora
 from tests.tokens.test_padding import KINDS
@@ -106,6 +107,7 @@ def test_stocks_own_code_runs_on_them(folders, name):
     assert_same_step(stock, packed, **batch(device=DEVICE))
     prompt = {"input_ids": batch(device=DEVICE)["input_ids"], "max_new_tokens": 2, "do_sample": False}
     liger_dist.apply(packed)
+    stock.config.output_router_logits = packed.config.output_router_logits = False
     assert torch.equal(stock.generate(**prompt), packed.generate(**prompt))
     assert sum(isinstance(it, Packed) for it in packed.parameters()) == 4
 
@@ -122,6 +124,18 @@ def test_as_peft_prepares_them_under_autocast(folders, name, triton_device, monk
         right, found = (step(model, **batch(device=DEVICE))[1] for model in (stock, fused))
     assert max(error(found[key], it) for key, it in right.items()) < 1e-2
     assert sum(isinstance(it, Packed) for it in fused.parameters()) == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_graphs_replay_them_unless_the_host_must_know_the_pieces_rows(folders, in_pieces, monkeypatch):
+    monkeypatch.setattr(_packed, "BUFFER_BYTES", 2**13 if in_pieces else 2**20)
+    counts = graphs.replay_everything(monkeypatch.setattr)
+    models = [with_lora(loaded(folders, "mxfp4", dtype=torch.bfloat16)[1], **ADAPTED) for _ in range(2)]
+    _, report = (liger_dist.apply(it, graphs=on) for it, on in zip(models, (False, True), strict=True))
+    for seed in range(4):
+        graphs.assert_same(models, graphs.backward_of(padded([11, 4], seed=seed, device=DEVICE)))
+    assert bool(counts.replays) != in_pieces and not noted(report, '"experts" has no effect'), report.notes
 
 
 def test_they_stay_in_4_bits_when_they_are_moved_copied_or_pickled():
