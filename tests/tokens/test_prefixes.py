@@ -20,6 +20,7 @@ from liger_dist.ops._documents import Documents
 from liger_dist.tokens.prefixes import TokenKeys
 from tests import checks, families
 from tests.compare import assert_close, error
+from tests.head import patterns
 from tests.support import Shapes, assert_same_step, gradients_of, noted, pair, shapes_in, step, tiny, with_lora
 
 KINDS = {
@@ -151,6 +152,21 @@ def test_with_no_padding_anyone_may_read_all_positions(form):
         assert_close(fused.eval()(**inputs).logits, stock(**inputs).logits)
         assert shapes_in(fused, **inputs).rows == {24 if form == "packed" else 30}
         assert_close(fused.model(**inputs, return_dict=False)[0], stock.model(**inputs)[0])
+
+
+@pytest.mark.parametrize("form", ["left, with positions", "packed"])
+def test_lazy_logits_stay_lazy_and_may_be_read_at_the_padding(form):
+    (stock, fused, report), inputs = pair(), batch_of(ROWS, form)
+    del inputs["labels"]
+    uses = inputs["input_ids"].roll(-1, 1), patterns.counted(inputs)
+    for reads_all in (False, False, True):  # the first call keeps its padding
+        report.notes.clear()
+        logits = [model(**inputs).logits for model in (stock, fused)]
+        losses = [it.sin().sum() if reads_all else patterns.tempered(it, *uses) for it in logits]
+        right, found = map(gradients_of, (stock, fused), losses)
+        assert max(error(found[name], right[name]) for name in right) < 2e-5
+        assert reads_all or patterns.is_lazy(logits[1])
+    assert SHARED in report.notes
 
 
 def test_generation_from_equal_prompts_runs_each():
