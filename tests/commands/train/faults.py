@@ -59,6 +59,13 @@ def any_size(_, flags):
     return mock.patch.multiple("liger_dist.layers.linear.float8", LEAST_WIDTH=1, LEAST_TOKENS=1)
 
 
+def card_with_fp8(_, flags):
+    """Elsewhere transformers dequantises its fine-grained format."""
+    return mock.patch(
+        "transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer.validate_environment"
+    )
+
+
 def overflow(_, flags):
     """In the first step, in what the last rank alone holds of FSDP1's gradient."""
     pending = [torch.distributed.get_rank() == torch.distributed.get_world_size() - 1]
@@ -73,7 +80,7 @@ def overflow(_, flags):
 
 def take(flags):
     """Takes their keys out of `flags`, and returns a function that starts them."""
-    kinds = (file_limit, disk, vanishes, unmergeable, always_noisy, other_card, any_size, overflow)
+    kinds = (file_limit, disk, vanishes, unmergeable, always_noisy, other_card, any_size, card_with_fp8, overflow)
     given = [(kind, value) for kind in kinds if (value := flags.pop(kind.__name__, None))]
 
     def start():

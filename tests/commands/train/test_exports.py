@@ -57,6 +57,7 @@ OTHERS = {
     "qlora-fp8-experts": ("fp8-experts", QLORA),
     "qlora-fp8": ("fp8", QLORA),
     "compressed-kept": ("compressed", LORA | {"fp8": True}),
+    "fp8-kept": ("fp8", LORA | {"fp8": True, "card_with_fp8": True}),
     "vanishing": ("vanishing", QLORA | {"vanishes": True}),
     "merge-fails": ("plain", LORA | {"lora_rank": 1, "file_limit": 60_000}),
     "merge-resumed": ("plain", LORA | {"lora_rank": 1, "file_limit": 60_000}),
@@ -178,12 +179,14 @@ def test_qlora_is_merged_into_the_stored_values(runs, name, source):
     assert "in 4 bits (" in said(runs / name)
 
 
-def test_with_lora_and_fp8_a_model_stays_in_fp8_and_is_exported_without_its_scales(runs):
-    pytest.importorskip("compressed_tensors")
-    kept, dequantised = runs / "compressed-kept", runs / "compressed"
-    assert "stored in compressed-tensors. The final" in said(kept) and "and are dequantised" in said(dequantised)
+@pytest.mark.parametrize("name", ["fp8", "compressed"])
+def test_with_lora_and_fp8_a_model_stays_in_fp8_and_is_exported_without_its_scales(runs, name):
+    if name == "compressed":
+        pytest.importorskip("compressed_tensors")
+    kept, dequantised = runs / f"{name}-kept", runs / name
+    assert "are dequantised" not in said(kept) and "and are dequantised" in said(dequantised)
     assert metrics(kept)[0]["loss"] == pytest.approx(metrics(dequantised)[0]["loss"], rel=2e-3)  # inputs are rounded
-    model = AutoModelForCausalLM.from_pretrained(runs / "plain-compressed")
+    model = AutoModelForCausalLM.from_pretrained(runs / f"plain-{name}")
     merged = peft.PeftModel.from_pretrained(model, kept / "final" / "adapter").merge_and_unload()
     torch.testing.assert_close(support.weights(kept / "final"), merged.state_dict())
     assert stored(kept / "final").keys() == stored(dequantised / "final").keys()
