@@ -243,22 +243,20 @@ def foreign_hook(module: nn.Module, captures: bool = True) -> str | None:
     """The same, but not an engine's or TRL's, and without `captures`, none for hidden states or router logits."""
     if not may_have_hooks(module):
         return None
-    found = (hook for hook in hooks(module) if captures or _captured(hook) not in ("hidden_states", "router_logits"))
-    return next((_name(hook) for hook in found if not _is_engines(hook) and hook_home(hook) != _TRL), None)
+    found = (it for it in _foreign_hooks(module) if captures or _captured(it) not in ("hidden_states", "router_logits"))
+    return next(map(_name, found), None)
 
 
 def may_change_modules(module: nn.Module) -> bool:
     """Whether a hook of its might. That with which checkpointing asks for the embeddings' gradient does not."""
-    return foreign_hook(module) is not None and not all(
-        _is_engines(hook) or _name(hook) == _FOR_GRADIENTS for hook in hooks(module)
-    )
+    return may_have_hooks(module) and any(_name(hook) != _FOR_GRADIENTS for hook in _foreign_hooks(module))
 
 
 _FOR_GRADIENTS = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
 
 
-def _is_engines(hook: Any) -> bool:
-    return hook_home(hook).startswith(ENGINE_PACKAGES)
+def _foreign_hooks(module: nn.Module) -> Iterator[Any]:
+    return (hook for hook in hooks(module) if not hook_home(hook).startswith((*ENGINE_PACKAGES, _TRL)))
 
 
 def hook_home(hook: Any) -> str:

@@ -4,7 +4,7 @@ import statistics
 import time
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
@@ -49,7 +49,7 @@ class GraphedCall:
     last: Patch  # of the stack's layers
 
     def __init__(self, graphs: Graphs, passed_on: Callable[[], Collection[Patch]]) -> None:
-        self.graphs, self._find_passed_on = graphs, passed_on
+        self.graphs, self._passed_on = graphs, cache(passed_on)
         self._span: Span | None = None  # of the layers that have been put off
         self.obstacle = graphs.obstacle  # why no layer of this call can be replayed
         if any(graphs.draws_otherwise.values()):
@@ -133,7 +133,7 @@ class GraphedCall:
         else:
             span = self._span = Span(self.caught_up(x), member)
         goes_on = plan.slots in self.graphs.keeping_form and not member.shelf.alone and span.has_room()
-        if goes_on and layer in self._passed_on:
+        if goes_on and layer in self._passed_on():
             policy.reached = policy.level  # any note on that has been made by an eager call
             return span.x
         return self.caught_up(span.x)
@@ -165,10 +165,6 @@ class GraphedCall:
         self._has_declined = True
         what = f"The card waits for the host, and {starred(layer.name)} is not replayed as a CUDA graph"
         note(layer.fusion.report, explain(what, reason, reason.remedy), topic='"graphs"')
-
-    @cached_property
-    def _passed_on(self) -> Collection[Patch]:
-        return self._find_passed_on()
 
     def _member(
         self, layer: Patch, eagerly: RunPlan, plan: Plan, call: LayerCall, policy: CheckpointPolicy, x: Tensor

@@ -211,8 +211,7 @@ class Graphs:
             self._resident = may_reside and not self.varies and pool.take_over_cache()
         if (tokens := job.tensors[0].shape[:-1].numel()) > self._largest_captured:
             self._largest_captured = tokens
-            self._has_released = True  # the blocks that its eager call has left are too small for a replay's copies
-            self._free_released()
+            torch.cuda.empty_cache()  # the blocks that its eager call has left are too small for a replay's copies
         if (trial := shelf.trials.get(form)) is None or not trial.holds():
             with notes_made(shelf.notes):
                 trial = shelf.trials[form] = Trial(job, pool)

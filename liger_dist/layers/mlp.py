@@ -1,11 +1,11 @@
 """MLPs: SwiGLU and GeGLU, with two projections going in or a joint one, and those with no gate."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product, repeat
-from typing import Any, NamedTuple, get_args
+from itertools import product, repeat, starmap
+from typing import Any, NamedTuple, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ from liger_dist.ops._ungated import Ungated, activated, activated_backward, acti
 from liger_dist.ops._ungated import formula as ungated_formula
 from liger_dist.patches.fused import check_own_code
 from liger_dist.probe.code import class_names, features, settings_key
-from liger_dist.probe.samples import CASES, Case, Comparison, call_traced, judge, sample, takes_one_tensor
+from liger_dist.probe.samples import Case, Comparison, call_traced, judge, matching, sample, steps_of, takes_one_tensor
 from liger_dist.probe.tokenwise import check_tokenwise, check_weights
 from liger_dist.probe.trace import Trace
 from liger_dist.report import Declined
@@ -447,8 +447,8 @@ class MlpProbe:
         return pairs[0][0] if pairs[0][1] == 2 * pairs[1][0] else pairs[1][0]
 
     def key(self) -> tuple[object, ...]:
-        steps = [tuple(self.run(Case(training=mode), rows=False).trace.steps) for mode in (True, False)]
-        return "mlp", settings_key(self.module, *self.others.values()), tuple(self.widths.items()), *self.others, *steps
+        steps = steps_of(partial(self.run, rows=False))
+        return "mlp", settings_key(self.module, *self.others.values()), tuple(self.widths.items()), *self.others, steps
 
     def check_types(self) -> None:
         """As under autocast, where the projections return a narrower type than they were given."""
@@ -456,29 +456,27 @@ class MlpProbe:
         if [y.dtype for y in mixed.outputs] != [torch.float32] * (len(self.order) - 1) + [torch.bfloat16] * 2:
             raise Declined("it casts what goes into or comes out of a projection")
 
+    def form(
+        self, activation: Activation | None, gate_first: bool = True, ungated: Ungated = "relu_squared"
+    ) -> MlpForm:
+        """After a run, which has shown the order of the projections."""
+        return MlpForm(tuple(self.order[:-1]), self.order[-1], activation, gate_first, ungated, tuple(self.others))
+
     def decide(self) -> MlpForm:
-        first = self.run(Case())
-        *ins, down = self.order
-        fits = len({self.widths[name] for name in ins}) == 1 and self.widths[ins[0]][1] * len(ins) % 2 == 0
-        forms: Iterable[tuple[Activation | None, bool]] = product(ACTIVATIONS, (True, False)) if fits else ()
-        plain: list[Any] = ["relu_squared"] if self.gated else ["relu_squared", *FUNCTIONS]
-        for (activation, gate_first), ungated in product(forms if self.gated else [(None, True)], plain):
-            formula = partial(_exact, activation, gate_first, ungated)
-            if not first.equals(formula):
-                continue
-            if not all(self.run(case).equals(formula, case.dtype) for case in CASES):
-                raise Declined("its formula changes with the mode, or with the rank or type of its input")
-            self.check_types()
-            return MlpForm(tuple(ins), down, activation, gate_first, ungated, tuple(self.others))
-        raise Declined("it computes neither SwiGLU nor GeGLU")
+        self.run(Case())
+        ins = [self.widths[name] for name in self.order[:-1]]
+        if not self.gated:
+            forms = [self.form(None, True, it) for it in cast("list[Ungated]", ["relu_squared", *FUNCTIONS])]
+        else:
+            fits = len(set(ins)) == 1 and ins[0][1] * len(ins) % 2 == 0
+            forms = [*starmap(self.form, product(ACTIVATIONS, (True, False)))] if fits else []
+        if (form := matching(self.run, forms, _exact)) is None:
+            raise Declined("it computes neither SwiGLU nor GeGLU")
+        self.check_types()
+        return form
 
 
-def _exact(
-    activation: Activation | None, gate_first: bool, ungated: Ungated, x: Tensor, *results: Tensor
-) -> tuple[Tensor, ...]:
+def _exact(form: MlpForm, x: Tensor, *results: Tensor) -> tuple[Tensor, ...]:
+    """In float64 the product is its plain formula."""
     *ins, y = results
-    if activation is None:
-        return x, ins[0].relu().square() if ungated == "relu_squared" else FUNCTIONS[ungated](ins[0]), y
-    halves = ins if len(ins) == 2 else ins[0].chunk(2, dim=-1)
-    gate, up = halves if gate_first else reversed(halves)
-    return (*(x for _ in ins), ACTIVATIONS[activation](gate) * up, y)
+    return (*(x for _ in ins), _product(form, *ins), y)

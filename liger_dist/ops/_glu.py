@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_dist._internals.autograd import Context
-from liger_dist.ops._dispatch import kernels, math_dtype
+from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
 from liger_dist.ops._layer import Node, check_device, check_input, differentiate, evaluate, fusable
 from liger_dist.ops._low_rank import Dropout
 
@@ -50,7 +50,7 @@ def glu_forward(
     """`activation(gate) * up`, outside autograd. `out` may be one of the inputs. With `casts`, `by_rows` follows."""
     _check_buffers(activation, gate, up, out)
     out = new_like(gate) if out is None else out
-    if fusable(gate, up, out):
+    if on_triton(gate):
         kernels("glu").forward(gate, up, out, activation, cast_for=out if casts else None)
     else:
         out.detach().copy_(glu_formula(activation, gate.detach(), up.detach()))
