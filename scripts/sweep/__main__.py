@@ -39,8 +39,8 @@ FLOORS = {
     "experts": 60,
     "rope": 134,
     "right": 157,
-    "left": 150,
-    "packed": 148,
+    "left": 154,
+    "packed": 156,
 }  # with the newest transformers
 APPLY_SECONDS = 2.0
 WORKER_SECONDS = 300

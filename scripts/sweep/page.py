@@ -54,8 +54,8 @@ if it computes a formula that we have. A model that is missing below, or one wit
 | Part | Fused | Left alone |
 |---|---|---|
 | `loss` | The head and its cross-entropy | A head that is no plain `nn.Linear`; logits that are needed whole |
-| `norm` | RMSNorm, also with SiLU as a gate; LayerNorm, GroupNorm, DyT | Other gates, or a weight for each head |
-| `mlp` | SwiGLU and GeGLU, also clamped; GELU, SiLU and squared ReLU with no gate | Multipliers, dropout, other kinds |
+| `norm` | RMSNorm, also in groups or with a gate; LayerNorm, GroupNorm, DyT | A weight with several dimensions |
+| `mlp` | SwiGLU and GeGLU, also clamped; (quick) GELU, SiLU and squared ReLU with no gate | Multipliers, dropout |
 | `experts` | Those behind transformers' experts interface, and Llama 4's | Any others, but for their gate |
 | `rope` | Half-split, interleaved, partial, complex, multimodal | RoPE outside a function that attention calls |
 

@@ -3,6 +3,8 @@
 import io
 import re
 from contextlib import nullcontext, redirect_stderr
+from copy import deepcopy
+from functools import cache
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.rnn import pad_sequence
+from transformers import CONFIG_MAPPING
 
 import liger_dist
 from liger_dist.fuse.apply import report_of
@@ -18,7 +22,7 @@ from tests import families
 from tests.compare import assert_close
 from tests.engines.support import LEARNING_RATE, Engine, start
 from tests.leaving import leave
-from tests.support import batch, gradients_of, noted, padded, tiny, with_lora
+from tests.support import batch, gradients_of, noted, packed, padded, tiny, with_lora
 
 
 def check_steps(name, build, losses, options=None):
@@ -56,9 +60,37 @@ def check_images_on_one_rank():
         check_steps(name, lambda: build(("vision_tower", "multi_modal_projector")), steps)
     for name in ("fsdp1", "fsdp2"):
         check_steps(name, lambda: build(()), steps, {"activations": "fit"})
+
+    def adapted():
+        return with_lora(build(()), target_modules=["q_proj"])
+
+    check_steps("fsdp1 with the original parameters", adapted, steps)
+    engine = check_steps("fsdp1", adapted, [steps[3], steps[1]])
+    with pytest.raises(RuntimeError, match=r"only some ranks have images.*use_orig_params=True"):
+        steps[0](engine.model, rank)
     model = liger_dist.fsdp.shard(build(()))
     with_images_on([])(model, rank).backward()
     assert all(it.grad is None for it in model.model.vision_tower.parameters())  # or weight decay would shrink it
+
+
+def check_documents_as_rows(name):
+    """Rank 0 has documents of three sizes, and rank 1 has one. The reference gets them as rows."""
+
+    def loss(model, rank):
+        inputs = packed(lengths := [[9, 2, 5], [16]][rank], seed=rank)
+        inputs["labels"][inputs["position_ids"] == 0] = -100
+        if report_of(model):
+            return model(**inputs).loss
+        ids, labels = (inputs[key][0].split(lengths) for key in ("input_ids", "labels"))
+        return model(input_ids=pad_sequence(ids, True), labels=pad_sequence(labels, True, -100)).loss
+
+    if "qwen4_text" in CONFIG_MAPPING:
+        check_steps(name, lambda: deepcopy(_qwen4()), [loss] * 2)
+
+
+@cache
+def _qwen4():
+    return families.build("qwen4_text", num_hidden_layers=2, layer_types=["linear_attention", "indexed_attention"])
 
 
 def check_adapters_sharded_apart():
@@ -155,6 +187,7 @@ if __name__ == "__main__":
     check_a_second_backward_under_fsdp1_raises_as_in_stock()
     check_the_rank_that_fails_under_strict_says_so_at_once()
     for engine_name in ("fsdp1", "fsdp2", "zero2", "zero3"):  # ZeRO-3 replaces `F.linear` for good
+        check_documents_as_rows(engine_name)
         check_router_logits(engine_name)
     check_apply_before_deepspeeds_own_initialize()
     dist.barrier()
