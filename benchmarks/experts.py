@@ -99,6 +99,7 @@ def measure(name: str, tokens: int, skewed: bool = False, ranks: int = 1) -> dic
     out = ours(x, chosen, scores)
     kept = (torch.cuda.memory_allocated() - before - out.nbytes + x.nbytes) / tokens / 1024
     row = {"shape": name + ", skewed" * skewed, "tokens": tokens, **times, "÷ floor": times["ours"] / times["floor"]}
+    row |= {"sorted ÷ floor": times["sorted"] / times["floor"]} if ranks > 1 else {}
     met = targets and not skewed and ("yes" if row["÷ floor"] <= targets[0] and kept <= targets[1] else "NO")  # type: ignore[operator]
     return row | {"KiB a token": kept, "met": met or ""}
 

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -28,7 +27,6 @@ from benchmarks.models import config_of
 from benchmarks.timing import elapsed, interleaved, show
 from liger_dist.commands import adapters
 from liger_dist.commands.cli import app
-from liger_dist.ops import _packed
 
 GIB, RANK, LENGTH = 2**30, 4, 2048
 # Its layers, whether its experts are stored in MXFP4, and the most GiB in all.
@@ -128,7 +126,6 @@ def whole(name: str) -> dict[str, Any]:
 
 def four_layers(name: str) -> dict[str, Any]:
     steps = {title: _step(_model(name, 4, title == "4 bits"), 4) for title in ("bf16", "4 bits")}
-    steps["in one piece"] = mock.patch.object(_packed, "BUFFER_BYTES", 2**32)(steps["4 bits"])
     times = interleaved(dict(steps), repeats=5)
     ratio = times["4 bits"] / times["bf16"]
     return {"model": name, **times, "ratio": ratio, "at most": 1.2, "met": "yes" if ratio <= 1.2 else "NO"}
