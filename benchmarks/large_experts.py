@@ -24,7 +24,7 @@ from typer.testing import CliRunner
 import liger_dist
 from benchmarks import experts
 from benchmarks.models import config_of
-from benchmarks.timing import elapsed, interleaved, show
+from benchmarks.timing import bytes_of_graphs, elapsed, interleaved, show
 from liger_dist.commands import adapters
 from liger_dist.commands.cli import app
 
@@ -109,15 +109,16 @@ def _planned(name: str) -> float:
 
 def _peak(run: Callable[[], Any]) -> tuple[Any, float]:
     gc.collect()
+    torch.cuda.empty_cache()  # with the pools of an earlier model's graphs
     torch.cuda.reset_peak_memory_stats()
-    return run(), torch.cuda.max_memory_allocated() / GIB
+    return run(), (torch.cuda.max_memory_allocated() + bytes_of_graphs()) / GIB
 
 
 def whole(name: str) -> dict[str, Any]:
     layers, _, most = MODELS[name]
     model, loading = _peak(partial(_model, name, layers, True))
     (step := _step(model, 1))()
-    times, peak = _peak(lambda: [elapsed(step) for _ in range(3)])
+    times, peak = _peak(lambda: [elapsed(step) for _ in range(5)])
     row = {"model": name, "ms": min(times), "GiB to load": loading, "GiB in all": f"{peak:.2f}", "at most": most}
     planned = _planned(name)
     met = max(loading, peak) <= most and abs(planned / peak - 1) <= 0.05

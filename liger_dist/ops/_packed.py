@@ -17,8 +17,8 @@ NF4_BLOCK, MXFP4_BLOCK = 64, 32
 _NESTED_BLOCK = 256
 NF4_BYTES, MXFP4_BYTES = 0.5 + (1 + 4 / _NESTED_BLOCK) / NF4_BLOCK, 0.5 + 1 / MXFP4_BLOCK  # of a weight
 _QUANTISED_AT_ONCE = 2**26  # bitsandbytes counts elements in 32 bits
-# A larger stack takes several pieces, and a wait for the device. With a quarter of this, four layers of Qwen3 30B-A3B at
-# 4 × 2048 tokens took 1.5 times as long as in bf16 on an H100.
+# A larger stack takes several pieces, and a wait for the device. With a quarter of this, four layers of Qwen3 30B-A3B
+# at 4 × 2048 tokens took 1.5 times as long as in bf16 on an H100.
 BUFFER_BYTES = 2**30
 
 
