@@ -16,7 +16,7 @@ from liger_dist.state.guard import Guard
 class Caller:
     """What a trunk needs to know of the call round it. `ModelCall` has the same for a fused head."""
 
-    head = None
+    head = keeps_padding = None
     dropped = is_on_trial = False
 
     def __init__(self, patch: Patch, arguments: Kwargs) -> None:

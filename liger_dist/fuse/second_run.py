@@ -1,9 +1,9 @@
 """Run a trunk again with its padding, for somebody who reads an output there after the first run has dropped it."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -31,16 +31,20 @@ class SecondRun:
         self, forward: "partial[Any]", layout: TokenLayout, random: RandomState, guards: Sequence[Guard], read: set[str]
     ) -> None:
         self._layout, self._random, self._guards, self._read = layout, random, guards, read
-        self.kept, self._sharded = layout.kept(), is_sharded(guards[-1].modules()[0])
+        self._sharded = is_sharded(guards[-1].modules()[0])
         args, kwargs = map(_own, forward.args), {key: _own(it) for key, it in forward.keywords.items()}
         self._forward = partial(forward.func, *args, **kwargs)
         self._autocast = (
-            (kind := self.kept.device.type),
+            (kind := cast(Tensor, layout.index).device.type),
             torch.get_autocast_dtype(kind),
             torch.is_autocast_enabled(kind),
         )
         self._grad_mode, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._versions, self._outputs = self._read_versions(), dict[bool, Any]()
+
+    @cached_property
+    def kept(self) -> Tensor:
+        return self._layout.kept()
 
     def router_logits(self, padded: Sequence[Tensor]) -> list[Tensor]:
         def whole(index: int) -> Tensor:

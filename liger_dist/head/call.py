@@ -258,7 +258,7 @@ class DeferredHead(Source):
             self._logits = self._lazy(port, self._hidden.device)
             self.origin.is_differentiated = result.requires_grad
             if result.requires_grad and (self.is_read or sharded):
-                result.register_hook(self.origin.at_backward_of_loss)
+                self.origin.watch(result)
         return exact(result, results[0]).to(logits.recipe.device)
 
     def _first_port(self, head: Head) -> Tensor:

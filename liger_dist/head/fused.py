@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -26,10 +26,17 @@ from liger_dist.head.warm_up import warm_up
 from liger_dist.ops._tokens import Labels
 from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Patch, patch_of
-from liger_dist.report import note, reviewing
+from liger_dist.report import Declined, note, reviewing
 from liger_dist.state.guard import Guard
 
 _Routed = tuple[list[torch.Size], Callable[[Sequence[Tensor]], Sequence[Tensor]]]
+_READS_PADDING = Declined(
+    "the script reads the logits at the padding", 'set "unpad": "always", if any values there will do'
+)
+_MAY_READ_PADDING = Declined(
+    "a sharded model could not run again if the script read its logits at the padding",
+    "pass skip_logits=True if it never does, or use `liger_dist.logprobs`",
+)
 
 
 @dataclasses.dataclass
@@ -207,7 +214,8 @@ class ModelCall:
         self._given, self._labels, self._needed = (args, kwargs), (labels, shift_labels), request and request.needed
         self.dropped = False  # whether the trunk has run without the padding
         self.second_run: Callable[..., Any] | None = None  # then the trunk says how it can run again
-        self.keeps_padding = self.is_on_trial = False
+        self.keeps_padding: Declined | None = None  # why it does, for the sake of the logits
+        self.is_on_trial = False  # whether that is only to learn if they are read there
         self.guard: Guard | None = None  # of the model's own code as the call began, if its rows may be joined
         self._routed: _Routed | None = None
         self.patch, self.sources = patch, list[DeferredHead]()
@@ -252,9 +260,11 @@ class ModelCall:
         A sharded model keeps it always, since it could not run again for a reader who came later.
         """
         uses, mask = self.patch.uses, self.arguments().get("attention_mask")
-        if self.patch.fusion.config.unpad is True and (uses.reads_padding or sharded or not uses.has_watched):
-            self.keeps_padding = isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
-            self.is_on_trial = self.keeps_padding and not uses.reads_padding and not sharded
+        if self.patch.fusion.config.unpad is not True or (uses.has_watched and not uses.reads_padding and not sharded):
+            return
+        if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all():
+            self.keeps_padding = _READS_PADDING if uses.reads_padding else _MAY_READ_PADDING
+            self.is_on_trial = not uses.reads_padding and not sharded
 
     def arguments(self) -> dict[str, Any]:
         return dict(zip(self.patch.names, self._given[0], strict=False)) | self._given[1]
@@ -331,17 +341,18 @@ class ModelCall:
         """That of the logits of one call of the head."""
         if not self.is_on_trial and not (self.dropped and self.second_run):
             return None
-        arguments, positions, again = self.arguments(), self.sources[place].positions, None
+        arguments = self.arguments()
+        missing = partial(_missing, self.sources[place].positions, arguments.get("logits_to_keep"), device)
         if self.second_run is None or self.is_on_trial:
-            kept = _predicting(arguments)
-        else:
-            second_run = self.second_run(partial(_head_input, self.patch, place, **arguments))
-            kept, again = second_run.kept, partial(second_run.output, "logits")
-        assert kept is not None
-        if type(last := arguments.get("logits_to_keep")) is int:
-            kept = kept[:, -last:]
-        missing = ~kept if kept.shape == positions else kept.new_ones(positions)
-        return Padding(missing.to(device).flatten(), again)
+            return Padding(cache(partial(missing, _predicting(arguments))), None)
+        second_run = self.second_run(partial(_head_input, self.patch, place, **arguments))
+        return Padding(cache(lambda: missing(second_run.kept)), partial(second_run.output, "logits"))
+
+
+def _missing(positions: torch.Size, logits_to_keep: object, device: torch.device, kept: Tensor) -> Tensor:
+    """For each row of the logits. If it is not known where in the batch those lie, any may lie at the padding."""
+    kept = kept[:, -logits_to_keep:] if type(logits_to_keep) is int else kept
+    return (~kept if kept.shape == positions else kept.new_ones(positions)).to(device).flatten()
 
 
 class _SecondCall(ModelCall):

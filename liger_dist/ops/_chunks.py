@@ -1,7 +1,7 @@
 """The chunk loop: a head and a per-token loss as one op, so that the logits never exist whole."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any, Literal
@@ -23,7 +23,7 @@ from liger_dist.ops._unseen import unseen_saves
 
 _TILE_ROWS = 128
 _BLOCK = 2**20  # logits that a formula takes at a time
-Foresight = Literal["rows", "uniform"] | None
+Foresight = Literal["rows", "uniform", "sparse"] | None
 
 
 @dataclass
@@ -64,6 +64,10 @@ class RowLoss:
 
     def formula(self, logits: Tensor) -> Tensor:
         """The values of all counted tokens in plain PyTorch, from their logits in at least fp32."""
+        raise NotImplementedError
+
+    def narrowed(self, rows: Tensor) -> "RowLoss":
+        """The same for some of the counted tokens. Only a loss that is run with the foresight "sparse" needs it."""
         raise NotImplementedError
 
     def let_go(self) -> None:
@@ -122,15 +126,22 @@ class Loop:
 
         With `foresight`, forward computes the gradients of the first value, and backward scales them if it can: a
         frozen head's for any seeds, and a trained one's for "uniform" seeds. To learn which, it waits for the device.
+        With "sparse" it expects many seeds to be 0, and waits to leave those tokens out.
         """
         tensors = head.hidden, head.weight, head.bias
         if self.tokens.counted is not None or is_traced(*tensors):
             return self.formula(head)
         needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors)
         early = foresight == "uniform" or (foresight == "rows" and not any(needs[1:]))
-        values = _PerToken.apply(*tensors, head.dtype, head.frozen, self, needs if early else (False,) * 3)
+        ahead = needs if early else (False,) * 3
+        values = _PerToken.apply(*tensors, head.dtype, head.frozen, self, ahead, foresight == "sparse")
         set_gradient_order(linear_order(head.weight, head.bias, head.dtype), values)
         return values
+
+    def narrowed(self, rows: Tensor) -> "Loop":
+        tokens = self.tokens
+        index = rows if tokens.index is None else tokens.index[rows]
+        return replace(self, tokens=Tokens(tokens.shape, index, tokens.target[rows]), loss=self.loss.narrowed(rows))
 
     def formula(self, head: Head) -> Tensor:
         """The values in plain PyTorch, which builds the logits: for tracers, and for second derivatives."""
@@ -235,7 +246,7 @@ class _Summed(Node):
 class _PerToken(Node):
     @staticmethod
     def forward(ctx: Context, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        ctx.dtype, frozen, ctx.loop, needs = rest
+        ctx.dtype, frozen, ctx.loop, needs, ctx.is_sparse = rest
         ctx.save_for_backward(hidden, weight, bias, frozen)
         seeds = None
         if any(needs):
@@ -253,15 +264,18 @@ class _PerToken(Node):
             return Head(hidden, weight, bias, ctx.dtype, frozen)
 
         if torch.is_grad_enabled():
-            return *differentiate(lambda *it: ctx.loop.formula(head(*it)), tensors, needs, grad), None, None, None, None
+            return *differentiate(lambda *it: ctx.loop.formula(head(*it)), tensors, needs, grad), *[None] * 5
         seeds, early = grad[: ctx.loop.loss.differentiable], ctx.early.pop() if ctx.early else None
         if early is not None and not (seeds[1:].any() | (any(needs[1:]) and (seeds[0] != seeds[0, 0]).any())):
             if not any(needs[1:]):
                 early.scale_tokens(seeds[0])
-            return *early.finish(seeds[0, 0] if any(needs[1:]) else None), None, None, None, None
+            return *early.finish(seeds[0, 0] if any(needs[1:]) else None), *[None] * 5
         del early
-        _, gradients = ctx.loop.run(head(*tensors), seeds, needs)
-        return *gradients.finish(None), None, None, None, None
+        loop = ctx.loop
+        if ctx.is_sparse and len(rows := seeds.any(0).nonzero()[:, 0]) < seeds.shape[1]:
+            loop, seeds = loop.narrowed(rows), seeds[:, rows]
+        _, gradients = loop.run(head(*tensors), seeds, needs)
+        return *gradients.finish(None), *[None] * 5
 
 
 def by_formula(

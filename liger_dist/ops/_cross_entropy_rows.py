@@ -83,6 +83,9 @@ class CrossEntropyRows(RowLoss):
         result = kernels("cross_entropy").rows(logits, target, seeds, grads, **self.options.keywords())
         return result[: self.values], result[6]
 
+    def narrowed(self, rows: Tensor) -> "CrossEntropyRows":
+        return CrossEntropyRows(self.target[rows], self.options)
+
     def formula(self, logits: Tensor) -> Tensor:
         return self._formula(logits, self.target)
 

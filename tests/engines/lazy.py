@@ -19,7 +19,7 @@ from tests.support import padded, tiny
 RANKS, ACCUMULATION = 2, 2
 USES = FOLLOWED | BUILT
 # Each micro-batch has another use, and the ranks differ in it. Those that build the logits come last.
-ORDER = [*FOLLOWED, "divergence", "autograd function", "reversed", "changed through a view", "trl"]
+ORDER = [*FOLLOWED, "divergence", "gather", "autograd function", "reversed", "changed through a view", "trl"]
 # The engine, whether the head is tied, and whether the calls have labels.
 CASES = [
     *(("zero3", True, False), ("zero3", False, False), ("zero3", False, True), ("zero2", True, False)),

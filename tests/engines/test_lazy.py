@@ -9,6 +9,6 @@ def test_scripts_that_read_the_logits_end_with_the_weights_of_one_stock_process(
     result = json.loads((tmp_path / "result.json").read_text())
     assert len(result["errors"]) == len(CASES)
     assert {case: error for case, error in result["errors"].items() if not error <= 1e-4} == {}
-    assert result["lazy"] == [True] * len(CASES) * len(FOLLOWED)
+    assert result["lazy"] == [True] * len(CASES) * (len(FOLLOWED) + 1)
     weight, padding = result["refusals"]
     assert "skip_logits=False" in weight and '"unpad": false' in padding

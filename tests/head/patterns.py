@@ -86,6 +86,7 @@ FOLLOWED = {
     "gather": lambda z, target, mask: clipped(picked(z.float().log_softmax(-1), target), mask),
     "verl entropy": tempered,
     "verl checkpoint": lambda z, target, mask: checkpoint(entropy, z, use_reentrant=False)[mask].sum(),
+    "compiled": lambda z, target, mask: torch.compile(entropy, backend="eager")(z)[mask].sum(),
     "openrlhf": in_place_and_in_pieces,
     "slice in place": slice_in_place,
     "trl": row_by_row,

@@ -1,8 +1,10 @@
 """The logits that a training call returns, against the unpatched model's."""
 
 import copy
+import gc
 import pickle
 import random
+import weakref
 
 import pytest
 import torch
@@ -110,12 +112,14 @@ def test_a_triton_kernel_inside_an_autograd_function_reads_true_values(triton_de
     same_step(stock, fused, use, unlabelled(batch(device=triton_device)))
 
 
-@pytest.mark.parametrize("name", ["mean", "orpo", "autograd function", "unmasked"])
+@pytest.mark.parametrize("name", ["mean", "orpo", "autograd function", "unmasked", "compiled"])
 def test_a_reader_of_the_padding_who_comes_late_gets_a_second_run(fresh, name):
     stock, fused, patch = fresh
     inputs = unlabelled(padded([11, 4, 7]))
     same_step(stock, fused, FOLLOWED["gather"], inputs)
-    assert padding_of(same_step(stock, fused, (FOLLOWED | BUILT)[name], inputs)).again is not None
+    compiled = torch.compile(patterns.entropy, backend="eager")
+    uses = FOLLOWED | BUILT | {"compiled": lambda logits, target, mask: compiled(logits).sum()}
+    assert padding_of(same_step(stock, fused, uses[name], inputs)).again is not None
     assert patch.uses.reads_padding
 
 
@@ -194,17 +198,30 @@ def test_logits_never_exist_whole(name):
     assert meter.peak < 4 * 128 * 8192 * 4 / 3
 
 
-def test_under_accelerates_autocast_the_error_is_no_more_than_stocks():
+@pytest.mark.parametrize("use", ["log-probabilities", "entropy", "divergence", "kernel"])
+def test_under_accelerates_autocast_the_error_is_no_more_than_stocks(device, use):
     from accelerate.utils import convert_outputs_to_fp32
 
-    (stock, fused, _), inputs = pair(), unlabelled(batch())
-    gradients = []
+    stock, fused, _ = pair(options={"norm": False, "mlp": False, "rope": False}, device=device, vocab_size=256)
+    teachers = pair("gemma2", {"norm": False, "mlp": False, "rope": False}, device=device, vocab_size=256)
+    inputs, gradients = unlabelled(padded([11, 4, 7], device=device)), []
+    mask, target = patterns.counted(inputs), inputs["input_ids"]
+    uses = {
+        "log-probabilities": lambda logits, _: (patterns.picked(logits, target) - logits.logsumexp(-1)) * mask,
+        "entropy": lambda logits, _: patterns.entropy(logits)[mask],
+        "divergence": lambda logits, taught: patterns.jensen_shannon(logits, taught, mask),
+        "kernel": lambda logits, _: patterns.Squared.apply(logits) * mask,
+    }
     for model, mixed in ((stock, False), (stock, True), (fused, True)):
         model.zero_grad()
-        logits = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16, mixed)(model))(**inputs).logits
-        (patterns.picked(logits, inputs["input_ids"]) - logits.logsumexp(-1)).sum().backward()
+        autocast = torch.autocast(torch.device(device).type, torch.bfloat16, mixed)
+        asked = {"skip_logits": True} if model is fused else {}
+        logits = convert_outputs_to_fp32(autocast(model))(**inputs, **asked).logits
+        with torch.no_grad():
+            taught = convert_outputs_to_fp32(autocast(teachers[model is fused]))(**inputs, **asked).logits
+        uses[use](logits, taught).sum().backward()
         gradients.append(model.lm_head.weight.grad.clone())
-    assert is_lazy(logits) and logits.dtype == torch.float32
+    assert is_lazy(logits) == (use != "kernel") and logits.dtype == torch.float32
     assert (gradients[2] - gradients[0]).norm() < 1.5 * (gradients[1] - gradients[0]).norm()
 
 
@@ -223,6 +240,20 @@ def test_a_value_that_would_come_from_newer_weights_is_refused(change):
     for use in (lambda x: x.argmax(-1), torch.Tensor.tolist):
         with pytest.raises(RuntimeError, match="skip_logits=False"):
             use(late.logits)
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_loss_that_is_kept_holds_nothing_of_the_logits(labelled):
+    output = pair()[1](**padded([11, 4, 7]) if labelled else unlabelled(batch()))
+    loss = output.logits[:, :3].logsumexp(-1).sum()
+    origin = weakref.ref(projections(output.logits.memory.formula)[0].origin)
+    gc.disable()
+    try:
+        loss.backward()
+        del output
+        assert origin() is None
+    finally:
+        gc.enable()
 
 
 def test_they_can_be_printed_copied_and_pickled():

@@ -143,7 +143,7 @@ def simplified(formula: Formula) -> Formula:
 def padding_of(formula: Formula, counted: Tensor | None = None) -> Tensor | None:
     """Which rows, of those that count, lie at padding that a call has dropped or watches. None if no row does."""
     flags = [
-        padding.positions if part.rows is None else padding.positions[part.rows]
+        padding.positions() if part.rows is None else padding.positions()[part.rows]
         for part in projections(formula)
         if (padding := part.origin.padding) is not None and not part.filled
     ]

@@ -1,5 +1,6 @@
 """The call of a head that lazy logits come from: it holds the operands, and knows whether they can still be used."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from liger_dist._internals.tracing import keeps_graph
 from liger_dist.head.lazy.gradient import PORT, HeadGradient
 from liger_dist.ops._head import Head
 from liger_dist.ops._linear import linear_order
+from liger_dist.ops._node import Node
 from liger_dist.ops._sink import set_gradient_order
 from liger_dist.tokens.uncomputed import optimizer_steps
 
@@ -31,7 +33,7 @@ class Uses:
 
 @dataclass(frozen=True)
 class Padding:
-    positions: Tensor  # one flag for each row of the logits
+    positions: Callable[[], Tensor]  # one flag for each row of the logits
     # The head's input from a second run, with or without a graph. None if the call has only watched its padding.
     again: Callable[[bool], Tensor] | None
     gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # that input, and what it has been sent
@@ -117,16 +119,23 @@ class Origin:
         if self._sharded and not keeps_graph():
             self._tensors = None
 
-    def at_backward_of_loss(self, _: Tensor) -> None:
-        self.uses.has_watched |= self.padding is not None
-        if not self.is_used:
-            self.release()
+    def watch(self, loss: Tensor) -> None:
+        """For the backward of the model's own loss, which a script may keep for much longer than the logits."""
+        reference = weakref.ref(self)
+
+        def passed(_: Tensor) -> None:
+            if (origin := reference()) is not None:
+                origin.uses.has_watched |= origin.padding is not None
+                if not origin.is_used:
+                    origin.release()
+
+        loss.register_hook(passed)
 
     def _read_versions(self) -> list[int]:
         return [version(it) for it in self._tensors if it is not None and not it.is_inference()]
 
 
-class _Enter(torch.autograd.Function):
+class _Enter(Node):
     @staticmethod
     def forward(ctx: Context, origin: Origin, *operands: Tensor | None) -> Tensor:
         ctx.origin, ctx.forms = origin, [it if it is None else (it.shape, it.dtype) for it in operands]
@@ -162,12 +171,12 @@ class _Open(torch.autograd.Function):
         return HeadGradient.of(PORT, ctx.device, [(1.0, grads)]), None
 
 
-class _Fill(torch.autograd.Function):
+class _Fill(Node):
     """Puts a second run's values at the padding. No edge can lead there, since its graph is newer than the logits'."""
 
     @staticmethod
     def forward(ctx: Context, hidden: Tensor, second: list[Tensor], padding: Padding) -> Tensor:
-        ctx.second, ctx.at, ctx.gradients = second[0], padding.positions[:, None], padding.gradients
+        ctx.second, ctx.at, ctx.gradients = second[0], padding.positions()[:, None], padding.gradients
         return torch.where(ctx.at, ctx.second.reshape(hidden.shape), hidden)
 
     @staticmethod

@@ -73,6 +73,12 @@ class Partial(Uncomputed):
         args, kwargs = replaced(cls, lambda it: it.known, (args, kwargs))
         return func(*args, **kwargs)
 
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """With this, `torch.compile` leaves the tensor out of its graphs."""
+        args, kwargs = replaced(cls, cls.whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
 
 def _followed(name: str, func: Any, args: Any, kwargs: Any, given: list[Partial]) -> Tensor | None:
     def with_each(change: Callable[[Partial], Tensor], arguments: Any = (args, kwargs)) -> Tensor:

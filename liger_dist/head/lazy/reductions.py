@@ -144,7 +144,7 @@ def _on_kernel(logits: Projected, head: Head, target: Tensor | None = None, **op
     device = logits.origin.device
     tokens = _all_rows(head) if target is None else Labels(target, _NO_LABEL).tokens(head.vocabulary, device)
     rows = CrossEntropyRows(tokens.target, RowOptions(**logits.transform, **options))
-    return tokens.spread(Loop(tokens, rows, logits.origin.scratch_mib).per_token(head))
+    return tokens.spread(Loop(tokens, rows, logits.origin.scratch_mib).per_token(head, "sparse"))
 
 
 def _logsumexp_and_entropy(logits: Projected) -> Tensor:

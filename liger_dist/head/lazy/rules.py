@@ -189,8 +189,9 @@ def _applied(func: Function, args: Any, kwargs: Any) -> tuple[Logits, Any, torch
 
 
 def _call(func: Function, names: list[str], were_tensors: list[bool], *operands: Any) -> Tensor:
+    device = next(it.device for it in operands if isinstance(it, Tensor))
     values = [
-        torch.tensor(it, dtype=torch.float64, device="cpu") if was and type(it) is float else it
+        torch.full((), it, dtype=torch.float64, device=device) if was and type(it) is float else it
         for it, was in zip(operands, were_tensors, strict=True)
     ]
     count = len(values) - len(names)

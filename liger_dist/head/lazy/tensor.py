@@ -30,7 +30,7 @@ from liger_dist.head.lazy.formula import (
 )
 from liger_dist.head.lazy.gradient import PORT, HeadGradient
 from liger_dist.ops._dispatch import math_dtype
-from liger_dist.ops._layer import differentiate
+from liger_dist.ops._layer import Node, differentiate
 from liger_dist.tokens.uncomputed import Uncomputed, in_autograd_function
 
 aten = torch.ops.aten
@@ -204,7 +204,7 @@ def _ports(formula: Formula) -> list[Tensor]:
     return list(dict.fromkeys(part.port for part in projections(formula) if part.port is not None))
 
 
-class _Lazy(torch.autograd.Function):
+class _Lazy(Node):
     @staticmethod
     def forward(ctx: Context, changed: Logits | None, memory: Memory, *ports: Tensor) -> Tensor:
         # Not the memory itself, which would keep logits that have been built until backward.
