@@ -33,6 +33,7 @@ _BACKWARD = 1.4  # the host's time for it, as a multiple of a forward's or a rec
 # A capture takes the host as long as so many eager calls. It must pay for itself within the second number of calls, or
 # within as many as there have been.
 _COST, _HORIZON = 5, 200
+_SAMPLE = 6  # spans, among which a hybrid model has each kind of layer
 _STEADY = 100  # calls of one size, after which earlier sizes no longer count
 
 
@@ -201,7 +202,7 @@ class Graphs:
             raise shelf.refusal.within() from None
         shelf.graphs[key], self._has_grown = graph, True
         # A layer may be heavier than the rest, so the verdict waits for them all unless it is plain.
-        is_hopeless = len(self._ratios) >= 2 and min(self._ratios) > 1.5 * _GAIN
+        is_hopeless = len(self._ratios) >= 2 and min(self._ratios) > _GAIN * (1.5 if len(self._ratios) < _SAMPLE else 1)
         return None if is_hopeless and not self.judge(tokens) else graph
 
     def _captured(self, shelf: Shelf, form: Hashable, job: Job, may_reside: bool) -> LayerGraph:
