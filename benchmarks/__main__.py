@@ -22,6 +22,7 @@ PARTS = (
     "small",
     "trainers",
     "prefixes",
+    "rl",
     "train",
     "optimizer",
     "fp8",

@@ -49,7 +49,7 @@ def rows_of(model: str, scratch: bool) -> Tensor:
 
 
 def losses(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> Iterator[tuple[int, float]]:
-    """At some steps. Each run starts from the same weights, has the same batches, and computes in bf16."""
+    """At some steps, and last with no FP8. The runs have the same first weights and batches, and compute in bf16."""
     (dtype, kind), rows = WAYS.get(name, WAYS[EXACT]), rows.cuda() if torch.cuda.is_available() else rows
     torch.manual_seed(0)
     if scratch:
@@ -64,7 +64,6 @@ def losses(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> I
         with_torchao(model.model.layers)
     if name not in WAYS and not scratch:
         model, rate = peft.get_peft_model(model, peft.LoraConfig(**LORA)), 5e-4
-    float8.LEAST_WIDTH = float8.LEAST_TOKENS = 1
     liger_dist.apply(model, fp8=name == FP8)
     optimizer = kind([it for it in model.parameters() if it.requires_grad], rate)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps))
@@ -74,21 +73,29 @@ def losses(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> I
         with torch.autocast(rows.device.type, torch.bfloat16):
             return model(input_ids=ids, labels=ids, use_cache=False).loss
 
+    @torch.no_grad()
+    def held_out() -> float:
+        model.eval()
+        loss = statistics.mean(loss_of(ids).item() for ids in rows[:held].split(4))
+        model.train()
+        return loss
+
     for step in range(steps + 1):
         if step in {steps * part // looks for part in range(looks + 1)}:
-            model.eval()
-            with torch.no_grad():
-                loss = statistics.mean(loss_of(ids).item() for ids in rows[:held].split(4))
-            yield step, loss
-            model.train()
+            yield step, held_out()
         if step < steps:
             loss_of(rows[batches[step]]).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
+    for linear in (it for it in model.modules() if type(it).__name__ == "Float8Linear"):
+        linear.__class__ = torch.nn.Linear
+    liger_dist.apply(model)
+    yield steps, held_out()
 
 
+@float8.at_any_size()
 def curve(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> list[tuple[int, float]]:
     return [*losses(name, source, rows, steps, scratch)]
 
@@ -107,9 +114,11 @@ def main() -> None:
     with multiprocessing.get_context("spawn").Pool(len(names) if torch.cuda.is_available() else 1) as pool:
         curves = dict(zip(names, pool.map(run, names), strict=True))
     axes, exact = (figure := Figure((6, 3.5), layout="constrained")).subplots(), curves[names[0]][-1][1]
-    for (name, points), style in zip(curves.items(), ("-", "--", ":"), strict=True):
+    for (name, (*points, (_, unrounded))), style in zip(curves.items(), ("-", "--", ":"), strict=True):
         axes.plot(*zip(*points[options.scratch :], strict=True), style, label=name)  # random weights are off the scale
         print(f"{name}: from {points[0][1]:.4f} to {points[-1][1]:.4f}, {points[-1][1] - exact:+.4f} from {names[0]}")
+        if options.fp8:
+            print(f"    with these weights in bf16: {unrounded:.4f}, {unrounded - exact:+.4f}")
     print(f"The target for {names[1]} is within {MOST_GAPS[names[1]]}")
     axes.set(xlabel="Step", ylabel="Held-out loss", title="SmolLM2-135M" + " from scratch" * options.scratch)
     axes.legend()

@@ -64,7 +64,7 @@ class Step:
     def settle(self) -> None:
         """Ours capture their CUDA graphs, as they would have early in a run. A peer gets no row twice."""
         before, is_uneven = bytes_of_graphs(), len({tokens for _, tokens in self.batches}) > 1
-        batches = self.batches[:3] + 4 * self.batches[2:] if is_uneven else self.batches[:1] * 5
+        batches = self.batches[:3] + 4 * self.batches[2:] if is_uneven else self.batches[:1] * 7
         for batch, _ in batches if self._is_ours else ():
             self(batch)
         self.pool = bytes_of_graphs() - before

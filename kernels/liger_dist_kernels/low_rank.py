@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from liger_dist_kernels.dropout import dropped, whole_seed
 from liger_dist_kernels.numerics import dot, narrow, store
@@ -185,6 +186,51 @@ def _launch(
         num_warps=warps,
         num_stages=stages,
     )
+
+
+@triton.jit
+def _side_by_side(
+    out: tl.tensor,
+    matrix0: tl.tensor,
+    matrix1: tl.tensor,
+    matrix2: tl.tensor,
+    factor0: tl.tensor,
+    factor1: tl.tensor,
+    factor2: tl.tensor,
+    FORMS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> None:
+    """FORMS has for each matrix its first row in `out`, and then its WIDTH, RANK, OFFSET and TALL."""
+    matrices, factors = (matrix0, matrix1, matrix2), (factor0, factor1, factor2)
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, RANKS)[None, :]
+    total = tl.zeros((ROWS, RANKS), tl.float32)
+    for job in tl.static_range(3):
+        if matrices[job] is not None:
+            own, rank = row - FORMS[5 * job], column - FORMS[5 * job + 3]
+            inside = (own >= 0) & (own < FORMS[5 * job + 1]) & (rank >= 0) & (rank < FORMS[5 * job + 2])
+            at = _place(rank, own, FORMS[5 * job + 1], FORMS[5 * job + 2], FORMS[5 * job + 4])
+            total += tl.load(matrices[job] + at, inside, 0.0).to(tl.float32) * factors[job]
+    store(out + row * STRIDE + column, total, (row < HEIGHT) & (column < STRIDE))
+
+
+@by_sizes
+def _side_by_side_launch(shape: torch.Size, forms: tuple[int, ...], factors: tuple[float, ...]) -> Launch:
+    ranks = next_power_of_2(shape[1])
+    sizes = {"HEIGHT": shape[0], "STRIDE": shape[1], "ROWS": (rows := max(1024 // ranks, 1)), "RANKS": ranks}
+    return Launch(_side_by_side, (cdiv(shape[0], rows),), *(*factors, None, None)[:SLOTS], FORMS=forms, **sizes)
+
+
+def side_by_side(parts: Sequence[Any], out: Tensor) -> None:
+    """`parts` are `Placed` matrices."""
+    matrices, factors, forms = list[Any](), tuple[float, ...](), tuple[int, ...]()
+    for matrix, factor, top, form in parts:
+        matrices.append(matrix.contiguous())
+        factors += (float(factor),)
+        forms += top, *form[:4]
+    _side_by_side_launch(out.shape, forms, factors)(out, *(*matrices, None, None)[:SLOTS])
 
 
 def run(kind: str, jobs: Sequence[Any], first: int, add: bool) -> None:

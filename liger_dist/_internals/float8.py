@@ -23,7 +23,7 @@ def scale_blocks(linear: Any) -> tuple[str, tuple[int, int]] | None:
         return "weight_scale", (1, linear.in_features)
     if type(linear) is not nn.Linear or not is_compressed(linear):
         return None
-    scheme, scales = linear.quantization_scheme, table.get("weight_scale")
+    scheme, scales = vars(linear)["quantization_scheme"], table.get("weight_scale")
     plain = scheme.weights and scheme.weights.symmetric and not scheme.output_activations
     if not (plain and isinstance(scales, Tensor) and scales.is_floating_point()) or table.keys() & _UNKNOWN:
         return None

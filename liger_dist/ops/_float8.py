@@ -22,12 +22,16 @@ _LEAST = 2.0**-100  # a row with smaller values counts as having this one, so th
 class Scaled(NamedTuple):
     """Stands for `values * scales[:, None]`."""
 
-    values: Tensor
+    codes: Tensor  # the bytes of the values
     scales: Tensor
+
+    @property
+    def values(self) -> Tensor:
+        return self.codes.view(E4M3)
 
     def as_pairs(self) -> Tensor:
         """As Hopper's GEMMs take the values."""
-        return self.values.view(torch.bfloat16)
+        return self.codes.view(torch.bfloat16)
 
     def packed(self) -> Tensor:
         """The bytes of both as one tensor, which can be saved for backward. It has as many rows."""
@@ -36,7 +40,7 @@ class Scaled(NamedTuple):
     @classmethod
     def unpacked(cls, packed: Tensor) -> "Scaled":
         values, scales = packed.flatten().tensor_split([-4 * len(packed)])
-        return cls(values.view(E4M3).view(len(packed), -1), scales.view(torch.float32))
+        return cls(values.view(len(packed), -1), scales.view(torch.float32))
 
 
 class Blocks(NamedTuple):
@@ -66,12 +70,17 @@ def has_float8(device: torch.device) -> bool:
     return bool(SCALED_MM) and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def by_rows(*parts: Tensor | Blocks) -> Scaled:
+def by_rows(*parts: Tensor) -> Scaled:
     """Up to three matrices side by side. The kernel that has written them may have cast them already."""
+    return Scaled(*kernels("float8").beside(parts)) if on_triton(parts[0]) else _rounded(torch.cat(parts, 1).float())
+
+
+def each_by_rows(*parts: Tensor | Blocks) -> list[Scaled]:
+    """Up to three matrices of one width."""
     if not _on_kernels(parts[0]):
-        return _rounded(torch.cat([*map(_in_fp32, parts)], 1))
-    values, scales = kernels("float8").by_rows(parts)
-    return Scaled(values.view(E4M3), scales)
+        return [_rounded(_in_fp32(it)) for it in parts]
+    counts = [(it.values if isinstance(it, Blocks) else it).shape[0] for it in parts]
+    return [*map(Scaled, *[it.split_with_sizes(counts) for it in kernels("float8").above(parts)])]
 
 
 def by_columns(*parts: Tensor | Blocks) -> Scaled:
@@ -79,8 +88,7 @@ def by_columns(*parts: Tensor | Blocks) -> Scaled:
     if not _on_kernels(parts[0]):
         whole = torch.cat([*map(_in_fp32, parts)])
         return _rounded(F.pad(whole.T, (0, -len(whole) % ALIGNMENT)))
-    values, scales = kernels("float8").by_columns(parts, ALIGNMENT)
-    return Scaled(values.view(E4M3), scales)
+    return Scaled(*kernels("float8").transposed(parts, ALIGNMENT))
 
 
 def _on_kernels(part: Tensor | Blocks) -> bool:
@@ -94,7 +102,9 @@ def _in_fp32(part: Tensor | Blocks) -> Tensor:
 def _rounded(x: Tensor) -> Scaled:
     most = x.abs().amax(1, True).clamp(min=_LEAST)
     values = (x * torch.full_like(most, 448).div_(most)).nan_to_num_().to(E4M3)
-    return Scaled(values.contiguous(), torch.where(most.isfinite(), most * (1 / 448), torch.nan)[:, 0])
+    return Scaled(
+        values.contiguous().view(torch.uint8), torch.where(most.isfinite(), most * (1 / 448), torch.nan)[:, 0]
+    )
 
 
 def product(a: Scaled, b: Scaled, out: Tensor, is_quick: bool = True, more: Sequence[Tensor] = ()) -> Tensor:
@@ -117,6 +127,6 @@ def _in_one_gemm(a: Scaled, b: Scaled, more: Sequence[Tensor], out: Tensor) -> b
     if not (out.is_cuda and on_triton(out) and kernels("hopper").WARPS_APART):
         return False
     operands, module = (a.as_pairs(), b.as_pairs()), kernels("float8_gemm")
-    if taken := kernels("hopper").fits(*operands, *more, out) and module.pays(out, a.values.shape[1]):
+    if taken := kernels("hopper").fits(*operands, *more, out) and module.pays(out, a.codes.shape[1]):
         module.product(*operands, (a.scales, b.scales), more, out)
     return taken

@@ -55,6 +55,15 @@ class LowRankJob(NamedTuple):
     form: LowRankForm
 
 
+class Placed(NamedTuple):
+    """An adapter's matrix times a factor, as (width, rank), from this row on and in its own columns."""
+
+    matrix: Tensor
+    factor: float
+    top: int
+    form: LowRankForm
+
+
 class Dropout(NamedTuple):
     """The arguments of `dropped`."""
 
@@ -117,6 +126,17 @@ def multiply(
             low.addmm_(wide, matrix, beta=0, alpha=factor)
         else:
             wide.addmm_(low, matrix.T, beta=int(add), alpha=factor)
+
+
+def side_by_side(parts: Sequence[Placed], out: Tensor) -> Tensor:
+    """Write them to `out`, with zeros round them, for a GEMM that takes the adapters as further columns."""
+    if on_triton(out) and len(parts) <= kernels("low_rank").SLOTS:
+        kernels("low_rank").side_by_side(parts, out)
+        return out
+    out.zero_()
+    for matrix, factor, top, (width, rank, offset, tall, _) in parts:
+        torch.mul(matrix if tall else matrix.T, factor, out=out[top : top + width, offset : offset + rank])
+    return out
 
 
 def _in_steps(kind: str, wide: Tensor, low: Tensor, matrix: Tensor, factor: float, dropout: Dropout, add: bool) -> None:

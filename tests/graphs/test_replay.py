@@ -52,9 +52,8 @@ def test_each_level(counts, level, form):
     check(counts, twins("qwen3", {"activations": level, "mlp_tile_tokens": 48}), form)
 
 
-def test_fp8_casts_the_weights_anew_in_each_replay(counts, monkeypatch):
-    monkeypatch.setattr(float8, "LEAST_WIDTH", 1)
-    monkeypatch.setattr(float8, "LEAST_TOKENS", 1)
+@float8.at_any_size()
+def test_fp8_casts_the_weights_anew_in_each_replay(counts):
     models = twins(options={"fp8": True}, hidden_size=64, dtype=torch.bfloat16 if GPU else torch.float32)
     for seed in range(5):
         assert_same(models[:2], backward_of(rows("steady", seed)))

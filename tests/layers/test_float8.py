@@ -7,7 +7,11 @@ import torch
 from torch import nn
 
 import liger_dist
+from liger_dist.config import Config
 from liger_dist.layers.linear import float8
+from liger_dist.layers.linear.modules import projection_of
+from liger_dist.layers.linear.projection import Dense
+from liger_dist.layers.weights import Planning
 from tests.compare import assert_close
 from tests.engines.support import launch
 from tests.layers.test_four_bit import quantised
@@ -78,9 +82,8 @@ def test_a_call_without_gradients_rounds_as_a_training_call_does(kind):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@float8.at_any_size()
 def test_the_kernels_give_what_the_pytorch_path_gives(kind, triton_device, monkeypatch):
-    monkeypatch.setattr(float8, "LEAST_WIDTH", 1)
-    monkeypatch.setattr(float8, "LEAST_TOKENS", 1)
     found, dtype = [], torch.bfloat16 if triton_device == "cuda" else torch.float32
     for on_kernels in (True, False):
         monkeypatch.setattr("liger_dist.ops._float8.on_triton", lambda x, on=on_kernels: on)
@@ -129,11 +132,25 @@ def test_what_would_not_gain_or_cannot_be_done_stays_exact_and_is_noted(monkeypa
         inner.setattr(
             float8.Float8,
             "__init__",
-            lambda self, base, report, _, own=float8.Float8.__init__: own(self, base, report, 99),
+            lambda self, base, fusion, *_, own=float8.Float8.__init__: own(self, base, fusion, 99, True),
         )
-        check("fewer than 99 tokens", **SIZES)
+        check("from 99 tokens on", **SIZES)
     monkeypatch.setattr(float8, "has_float8", lambda device: False)
     model = check('"fp8" has no effect', **SIZES)
     liger_dist.apply(model, fp8=True, strict=True)
     with pytest.raises(ValueError, match="sm89"):
         step(model, **batch())
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "least_rows", "with_weight_grads"),
+    [(4096, 14336, 2004, True), (2048, 2048, 4007, False), (576, 1536, None, None)],
+)
+def test_on_a_card_only_the_gemms_that_gain_are_in_fp8(inputs, outputs, least_rows, with_weight_grads):
+    linear = nn.Linear(inputs, outputs, device="meta")
+    found = projection_of([linear], Planning(Config(fp8=True), torch.bfloat16))
+    assert (
+        (found.casts_from, found._with_weight_grads) == (least_rows, with_weight_grads)
+        if least_rows
+        else type(found) is Dense
+    )

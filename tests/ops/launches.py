@@ -49,6 +49,7 @@ def adapters(new):
     for kind in ("shrink", "collect", "expand", "sum"):
         form = _low_rank.LowRankForm(WIDTH, 256, 256, kind == "expand", 2**27)
         _low_rank.multiply(kind, [_low_rank.LowRankJob(wide, low, floats(256, WIDTH), 2**62, 0.5, form)])
+    _low_rank.side_by_side([_low_rank.Placed(floats(256, WIDTH), 0.5, 0, form)] * 3, low)
 
 
 @case(FP16, FP32)
@@ -241,8 +242,8 @@ def convolution(new):
 def float8(new):
     if not torch.version.hip and torch.cuda.get_device_capability(0) >= (8, 9):
         stored = _float8.Blocks(torch.empty(WIDTH, WIDTH, dtype=_float8.E4M3), floats(2, 2), (WIDTH // 2,) * 2)
-        for parts in ([new(ROWS, 8192)] * 3, [stored]):
-            _float8.by_rows(*parts), _float8.by_columns(parts[0])
+        _float8.by_rows(*[new(ROWS, 16384)] * 3)
+        _float8.each_by_rows(stored, new(ROWS, WIDTH)), _float8.by_columns(stored, new(ROWS, WIDTH))
         x, wide, table = new(ROWS, 8192), new(ROWS, 16384), floats(1, ROWS, 128)
         kernels("norm").forward(x, x[0], None, x, NORM, casts=True)
         kernels("norm").backward(x, x, x, x[0], None, (True, True, False), NORM, casts=True)

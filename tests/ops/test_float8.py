@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from liger_dist.ops._dispatch import kernels
-from liger_dist.ops._float8 import E4M3, Blocks, Scaled, by_columns, by_rows, has_float8, product
+from liger_dist.ops._float8 import E4M3, Blocks, Scaled, by_columns, by_rows, each_by_rows, has_float8, product
 from liger_dist.ops._glu import glu_backward, glu_forward
 from liger_dist.ops._norm import norm_backward, norm_forward
 from liger_dist.ops._rope import rotate_into
@@ -61,7 +61,10 @@ def test_a_stored_matrix_is_cast_as_its_values_are(size, device):
     right = values.float() * scales[torch.arange(70)[:, None] // size[0], torch.arange(160) // size[1]]
     stored = Blocks(values.to(device), scales.to(device), size)
     assert torch.equal(stored.dequantised(torch.float32).cpu(), right)
-    assert torch.equal(exact(by_rows(stored)), rounded(right))
+    assert torch.equal(
+        torch.cat([*map(exact, each_by_rows(stored, right[:5].to(device), stored))]),
+        rounded(torch.cat((right, right[:5], right))),
+    )
     assert torch.equal(exact(by_columns(stored, right.to(device)))[:, :140], rounded(torch.cat((right, right)).T))
 
 
@@ -86,7 +89,7 @@ def test_the_norm_the_gate_and_rope_cast_what_they_write(seed, triton_device, mo
         grads,
         turned,
     ]
-    monkeypatch.setattr(kernels("float8"), "launch", None)
+    monkeypatch.setattr(kernels("float8"), "_launch", None)
     for parts in written:
         assert torch.equal(exact(by_rows(*parts)), rounded(torch.cat(parts, 1)))
 

@@ -8,6 +8,7 @@ import torch
 
 import liger_dist
 from liger_dist import ops
+from liger_dist.layers.linear import float8
 from liger_dist.layers.mlp import ACTIVATIONS
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._float8 import by_rows
@@ -114,9 +115,8 @@ def test_the_gemms_in_fp8_equal_float64_on_the_rounded_operands(seed):
 @on_hopper
 @pytest.mark.parametrize("level", ["keep", "lean", "mlp"])
 @pytest.mark.parametrize("lora", [False, True])
+@float8.at_any_size()
 def test_a_model_in_fp8_is_the_same_with_these_gemms_and_without(lora, level, monkeypatch):
-    monkeypatch.setattr("liger_dist.layers.linear.float8.LEAST_WIDTH", 1)
-    monkeypatch.setattr("liger_dist.layers.linear.float8.LEAST_TOKENS", 1)
     found = []
     for taken in (True, False):
         for name in ("glu_gemm", "float8_gemm"):

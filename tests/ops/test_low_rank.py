@@ -5,7 +5,16 @@ import random
 import pytest
 import torch
 
-from liger_dist.ops._low_rank import DeviceSeed, LowRankForm, LowRankJob, draw_seed, dropped, multiply
+from liger_dist.ops._low_rank import (
+    DeviceSeed,
+    LowRankForm,
+    LowRankJob,
+    Placed,
+    draw_seed,
+    dropped,
+    multiply,
+    side_by_side,
+)
 from tests.compare import assert_close
 
 
@@ -103,3 +112,14 @@ def test_a_seed_follows_the_generator(triton_device):
         return [draw_seed(torch.empty(0, device=triton_device).device) for _ in range(2)]
 
     assert two() == two() and two()[0] != two()[1]
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])
+def test_adapters_side_by_side_have_zeros_round_them(count, device):
+    matrices = [torch.randn(40 + 7 * it, 3 + 9 * it, device=device) for it in range(count)]
+    right, parts, top, offset = torch.block_diag(*(it * 0.5 for it in matrices)).bfloat16(), [], 0, 0
+    for index, matrix in enumerate(matrices):
+        form = LowRankForm(*matrix.shape, offset, index % 2 == 0)
+        parts.append(Placed(matrix if form.tall else matrix.T.contiguous(), 0.5, top, form))
+        top, offset = top + form.width, offset + form.rank
+    assert torch.equal(side_by_side(parts, torch.empty_like(right)), right)

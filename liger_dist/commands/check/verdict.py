@@ -14,7 +14,7 @@ from liger_dist.commands.check.step import batch_for, cost, gradients
 from liger_dist.commands.check.subject import ROWS, Subject
 from liger_dist.config import PARTS, Config
 from liger_dist.fuse.apply import apply
-from liger_dist.layers.linear.float8 import LEAST_TOKENS
+from liger_dist.layers.linear.float8 import at_any_size
 from liger_dist.report import describe_layers
 
 MULTIPLE = 4  # of stock's rounding error, which ours may reach
@@ -39,7 +39,6 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
     """Prints the comparison, and returns whether the two agree."""
     transformers.logging.disable_progress_bar()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    length = max(length, LEAST_TOKENS // ROWS) if config.fp8 and device.type == "cuda" else length
     subject = Subject(name, dtype, length, device)
     print(apply(subject.whole, config))
     where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU, without the Triton kernels"
@@ -64,7 +63,7 @@ def compare(name: str, config: Config, dtype: torch.dtype, length: int) -> bool:
         wrong += [error for error in judged if error.excess > 1]
         if config.fp8 and each == dtype:
             report = apply(model, config)
-            with routing.replayed():
+            with routing.replayed(), at_any_size():
                 _print_fp8(_distances(gradients(model, batch), exact), errors["fused"])
         del model
     lines = *describe_layers(report), *(f"note: {text}" for text in report.notes)

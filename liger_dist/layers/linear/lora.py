@@ -19,7 +19,7 @@ from liger_dist._shadow import shadowed
 from liger_dist.layers.linear.float8 import Float8
 from liger_dist.layers.linear.projection import Dense, Matrices, Projection, Transposed
 from liger_dist.layers.weights import BackwardRun, Planning, Run, Slot, WeightList
-from liger_dist.ops._low_rank import Dropout, LowRankForm, LowRankJob, dropped, multiply
+from liger_dist.ops._low_rank import Dropout, LowRankForm, LowRankJob, Placed, dropped, multiply, side_by_side
 from liger_dist.patches.fused import check_bypass, check_own_code
 from liger_dist.patches.patch import Fusion
 from liger_dist.report import Declined
@@ -209,7 +209,7 @@ class Adapted(Projection):
             self.base.input_grad(run, grads, out)
             multiply("sum", self._with_a(run, out, of_lora), first, adds=True)
         else:
-            cast(Float8, self.base).input_grad(run, grads, out, low_rank=(of_lora, self._all_a(run, out, True)))
+            cast(Float8, self.base).input_grad(run, grads, out, low_rank=(of_lora, self._all_a(run, out)))
 
     def _of_lora(self, run: Run, grads: Sequence[Tensor]) -> Tensor:
         of_lora = grads[0].new_empty(grads[0].shape[0], self.rank)
@@ -226,21 +226,17 @@ class Adapted(Projection):
         for of_weight, of_gradient in zip(given, jobs, strict=True):
             run.sink.add(of_weight.matrix, of_gradient.matrix)
 
-    def _all_a(self, run: Run, like: Tensor, transposed: bool) -> Tensor:
-        """The adapters' first matrices above each other, as a GEMM takes them."""
-        whole = like.new_empty(self.inputs, self.rank).T if transposed else like.new_empty(self.rank, self.inputs)
-        for it in self.terms:
-            torch.div(run.weights[it.a], it.kept_share, out=whole.narrow(0, it.with_a.offset, it.with_a.rank))
-        return whole.T if transposed else whole
+    def _all_a(self, run: Run, like: Tensor) -> Tensor:
+        """The transposes of the adapters' first matrices, side by side."""
+        parts = [Placed(run.weights[it.a], 1, 0, it.with_a) for it in self.terms]
+        return side_by_side(parts, like.new_empty(self.inputs, self.rank))
 
     def _all_b(self, run: Run, like: Tensor) -> Sequence[Tensor]:
         """For each output, its adapters' second matrices side by side, with zeros for those of the other outputs."""
-        whole = like.new_zeros(sum(self.outputs), self.rank).split_with_sizes(self.outputs)
-        for it in self.terms:
-            torch.mul(
-                run.weights[it.b], it.adapter.scale, out=whole[it.output].narrow(1, it.with_b.offset, it.with_b.rank)
-            )
-        return whole
+        parts = [
+            Placed(run.weights[it.b], it.adapter.scale, sum(self.outputs[: it.output]), it.with_b) for it in self.terms
+        ]
+        return side_by_side(parts, like.new_empty(sum(self.outputs), self.rank)).split_with_sizes(self.outputs)
 
     def matrices(self, run: Run, rows: Tensor) -> Matrices | None:
         if self.rank % 8 or (found := self.base.matrices(run, rows)) is None:
@@ -255,9 +251,12 @@ class Adapted(Projection):
         of_lora, it = self._of_lora(run, (grad,)), self.terms[0]
         if run.trains(self.slots):
             run.kept[self] = grad, of_lora
-        more = of_lora, self._all_a(run, grad, bool(of_base.scales))
+        if of_base.scales:
+            a = self._all_a(run, grad)
+        else:
+            a = torch.div(run.weights[it.a], it.kept_share, out=grad.new_empty(self.rank, self.inputs))
         dropout = Dropout(first, run.seed ^ it.salt, it.with_a.threshold) if it.with_a.threshold else None
-        return Transposed(of_base.grad, of_base.weight, 1, more, dropout, of_base.scales)
+        return Transposed(of_base.grad, of_base.weight, 1, (of_lora, a), dropout, of_base.scales)
 
     def formula(self, run: Run, x: Tensor) -> list[Tensor]:
         results = self.base.formula(run, x)

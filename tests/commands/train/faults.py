@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from liger_dist.commands.train import saving
 from liger_dist.commands.train.engines.fsdp1 import Fsdp1
+from liger_dist.layers.linear import float8
 
 
 @contextmanager
@@ -56,7 +57,7 @@ def other_card(_, flags):
 
 def any_size(_, flags):
     """FP8 takes even a tiny model's GEMMs."""
-    return mock.patch.multiple("liger_dist.layers.linear.float8", LEAST_WIDTH=1, LEAST_TOKENS=1)
+    return float8.at_any_size()
 
 
 def card_with_fp8(_, flags):
