@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import product as combinations
 
 import torch
@@ -16,7 +15,7 @@ from liger_dist.layers.mlp import ACTIVATIONS, Mlp, MlpForm, MlpProbe, clamps, p
 from liger_dist.layers.weights import BackwardRun, Planning, Run
 from liger_dist.memory.cost import Part, Precision
 from liger_dist.ops._routing import Gate, Routing
-from liger_dist.probe.samples import CASES, Case
+from liger_dist.probe.samples import Case, matching
 from liger_dist.report import Declined
 
 _LARGEST_LIMIT = 100  # the samples must reach well beyond it
@@ -90,22 +89,20 @@ class _Probe(MlpProbe):
     clamps = True
 
     def decide(self) -> tuple[MlpForm, Gate]:  # type: ignore[override]
-        first = self.run(Case())
-        *ins, down = self.order
-        constants = sorted(it for it in first.trace.constants | {1.0} if it > 0)
+        constants = sorted(it for it in self.run(Case()).trace.constants | {1.0} if it > 0)
         if not self.gated or constants[-1] > _LARGEST_LIMIT:
             raise Declined("it clamps where no sample could show it")
-        for activation, limit, alpha, offset, gate_first in combinations(
-            ACTIVATIONS, constants, constants, (0.0, 1.0), (True, False)
-        ):
-            formula = partial(_exact, gate := Gate(activation, False, limit, alpha, offset), gate_first)
-            if first.equals(formula) and all(self.run(case).equals(formula, case.dtype) for case in CASES):
-                self.check_types()
-                return MlpForm(tuple(ins), down, activation, gate_first, "relu_squared", tuple(self.others)), gate
-        raise Declined("it clamps in another way than gpt-oss does")
+        gates = [
+            Gate(name, False, *rest) for name, *rest in combinations(ACTIVATIONS, constants, constants, (0.0, 1.0))
+        ]
+        forms = ((self.form(None, gate_first), gate) for gate in gates for gate_first in (True, False))
+        if (found := matching(self.run, forms, _exact)) is None:
+            raise Declined("it clamps in another way than gpt-oss does")
+        self.check_types()
+        return found
 
 
-def _exact(gate: Gate, gate_first: bool, x: Tensor, *results: Tensor) -> tuple[Tensor, ...]:
-    *ins, y = results
+def _exact(found: tuple[MlpForm, Gate], x: Tensor, *results: Tensor) -> tuple[Tensor, ...]:
+    (form, gate), (*ins, y) = found, results
     parts = ins if len(ins) == 2 else ins[0].chunk(2, -1)
-    return (*(x for _ in ins), gate(torch.cat([*parts[:: 1 if gate_first else -1]], -1)), y)
+    return (*(x for _ in ins), gate(torch.cat([*parts[:: 1 if form.gate_first else -1]], -1)), y)
