@@ -4,6 +4,7 @@ import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from packaging.version import Version
 from torch import nn
 
 from liger_dist._home import home
@@ -26,6 +27,15 @@ PACKED_ROWS = Private(
 _HUB = "transformers.integrations.hub_kernels"
 _MOE = "transformers.integrations.moe"
 GATE = "_apply_gate"  # of experts. Under another name it is simply not fused.
+
+
+def _release() -> tuple[int, ...]:
+    return Version(sys.modules["transformers"].__version__).release
+
+
+def mixers_heed_masks() -> bool:
+    """Before 5.15 a mixer ignores its mask in a batch of one row, so a document cannot run as a row of its own."""
+    return "transformers" not in sys.modules or _release() >= (5, 15)
 
 
 def attention_implementation(config: ModelConfig) -> str:
@@ -88,11 +98,7 @@ def named_kernels(model: nn.Module) -> Collection[str]:
 def runs_default_kernel(module: nn.Module, named: Collection[str]) -> bool:
     """Whether its forward is a hub kernel that `from_pretrained` puts there unasked, as it does from 5.27 on."""
     repository, kind = vars(module).get("_kernel_repo"), getattr(type(module), "kernel_layer_name", None)
-    if repository is None or kind in named or _HUB not in sys.modules:
-        return False
-    from packaging.version import Version
-
-    if Version(sys.modules["transformers"].__version__).release < (5, 27):
+    if repository is None or kind in named or _HUB not in sys.modules or _release() < (5, 27):
         return False
     mapping: Any = getattr(sys.modules[_HUB], "get_kernel_mapping_transformers", dict)()
     choices = (each.values() if isinstance(each, dict) else [each] for each in mapping.get(kind, {}).values())
