@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from liger_dist._home import home
-from liger_dist._internals.transformers import PACKED_ROWS
+from liger_dist._internals.transformers import PACKED_ROWS, mixers_heed_masks
 from liger_dist._types import Kwargs
 from liger_dist.patches.rebind import Rebinding
 from liger_dist.report import Declined
@@ -24,10 +24,12 @@ class _Deferring(Rebinding):
     def __init__(self, stock: FunctionType) -> None:
         super().__init__(stock)
         self.forward: Callable[..., Any] | None = None
-        if _MAKER in self.names and home(make := self.scope[_MAKER]) == "transformers.masking_utils" and PACKED_ROWS:
+        if not (PACKED_ROWS and mixers_heed_masks()):
+            return
+        if _MAKER in self.names and home(make := self.scope[_MAKER]) == "transformers.masking_utils":
             copy = outcome_of(self.copy, {_MAKER: partial(_make_or_defer, make)})
             self.forward = None if isinstance(copy, Declined) else copy
-        elif self._only_has_recurrent_layers() and PACKED_ROWS:
+        elif self._only_has_recurrent_layers():
             self.forward = partial(_with_deferred_argument, forward=stock)
 
     def _only_has_recurrent_layers(self) -> bool:

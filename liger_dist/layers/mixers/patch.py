@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from liger_dist._internals.modules import descendants
-from liger_dist._internals.transformers import kernel_functions
+from liger_dist._internals.transformers import kernel_functions, mixers_heed_masks
 from liger_dist.engines.live import Weights, weights_of
 from liger_dist.engines.zero3 import is_sharding_unit
 from liger_dist.layers.mixers.form import MixerForm, describe_mixer, forward_of, may_be_mixer, on_documents
@@ -19,9 +19,14 @@ from liger_dist.patches.fused import check_own_code
 from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Fusion, Patch, own_forward, patch_of
 from liger_dist.probe.stacks import layers
-from liger_dist.report import Declined
+from liger_dist.report import Declined, note
 from liger_dist.tokens.masks import Mask
 from liger_dist.tokens.recurrent import deferring_forward
+
+_TOO_OLD = (
+    "The documents of a packed row are not kept apart in the recurrent layers: this release of transformers has no "
+    "mask for that, so they run their own code, on padded rows; update it to 5.15."
+)
 
 
 class MixerPatch(Patch):
@@ -69,6 +74,8 @@ def cover_mixers(model: nn.Module, fusion: Fusion) -> None:
         for name, module in list(layer.named_modules(prefix=place))[1:]:
             if may_be_mixer(module) and (is_recurrent or MixerCode.of(type(module).forward).forward):
                 MixerPatch(module).install(fusion, name)
+            elif isinstance(module, nn.Conv1d) and not mixers_heed_masks():
+                note(fusion.report, _TOO_OLD, aloud=False)
 
 
 def mixer_form(module: nn.Module, width: int, fusion: Fusion, weights: Callable[[], Weights]) -> MixerForm:
