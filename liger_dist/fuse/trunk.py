@@ -163,8 +163,12 @@ class Trunk(Layers):
 
     @property
     def positions_without_attention(self) -> Tensor | None:
-        """A model with nothing but recurrent layers has no use for them, and they still say where documents start."""
-        positions = self._arguments.get("position_ids")
+        """A model with nothing but recurrent layers has no use for them, and they still say where documents start.
+
+        Its language model may not even pass them on.
+        """
+        is_own = isinstance(self._outer, Trunk) and self._outer._patch.module.config is self._patch.module.config
+        positions = (self._outer._arguments | self._arguments if is_own else self._arguments).get("position_ids")
         is_plain = isinstance(positions, Tensor) and positions.ndim == 2
         return positions if is_plain and not any(map(calls_attention, self._patch.module.modules())) else None
 
@@ -460,6 +464,8 @@ class Trunk(Layers):
         trunk, call = self._patch.module, self._call
         if not self._config.unpad:
             raise Declined('"unpad" is off')
+        if call is not None and call.keeps_padding:
+            raise call.keeps_padding.within()
         if self._shows_every_position() or self._random is None:
             raise Declined("the call returns logits or hidden states, which show the padding", *self._way_to_a_loss())
         if has_foreign_experts(trunk.config):  # it may have a capacity, or talk to other ranks

@@ -147,6 +147,13 @@ def test_documents_stay_apart_whatever_attention_runs_in(how, types):
     assert not noted(report, "apart")
 
 
+@pytest.mark.parametrize("kind", ["mamba", "falcon_mamba"])
+def test_documents_stay_apart_where_the_language_model_passes_no_positions_on(kind):
+    (stock, fused, report), (together, apart) = pair(kind), packed_and_apart([5, 1, 6])
+    assert_same_step(step(fused, together), step(stock, apart))
+    assert not noted(report, "not kept apart")
+
+
 def test_padding_inside_a_row_stays():
     (stock, fused, report), inputs = pair("qwen3_5_text"), padded([11, 9, 2])
     inputs["attention_mask"][0, 4:6], inputs["labels"][0, 4:7] = 0, -100
