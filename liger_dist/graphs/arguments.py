@@ -67,7 +67,7 @@ def without_sizes(template: Template) -> Template:
     if type(template) is _Tensor:
         return template[1:]
     if type(template) is StaticMask:  # a window that no document fills is none
-        return template[:5], template.window is not None and template.window < template.longest
+        return template[:6], template.window is not None and template.window < template.longest
     return (*map(without_sizes, template),) if type(template) in (tuple, _Shared) else template  # type: ignore[call-overload]
 
 

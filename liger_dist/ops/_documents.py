@@ -30,16 +30,15 @@ class KeyRanges:
     ends: Indices
     device: torch.device
 
-    @property
-    def stacked(self) -> Indices:
-        """In one row: those two, and the same for the queries that see each key."""
-        keys = np.arange(self.ends.max(initial=0))
+    def stacked(self, count: int) -> Indices:
+        """In one row: those two, and the same for the queries that see each of so many keys."""
+        keys = np.arange(count)
         queries = np.searchsorted(self.ends, keys, "right"), np.searchsorted(self.firsts, keys, "right")
         return np.concatenate((self.firsts, self.ends, *queries))
 
     @cached_property
     def table(self) -> Tensor:
-        return on_device(self.stacked, self.device)
+        return on_device(self.stacked(self.ends.max(initial=0)), self.device)
 
     def extended(self, tokens: int) -> "KeyRanges":
         """With more tokens, each of which sees only itself."""
@@ -52,22 +51,47 @@ class Documents:
     """Where each starts, and where the last ends: on the host, and as int32 on the device. None is empty.
 
     Where they share prefixes, each is only the end of one of the `whole` documents. Its queries see the keys of that
-    one, which `copies` makes from the tokens here.
+    one, each of which is a copy of the token here that `sources` names.
     """
 
     bounds: Sequence[int]
     cu_seqlens: Tensor
     longest: int
     whole: "Documents | None" = None
-    copies: Copies | None = None
+    sources: Indices | None = None
     _ranges: dict[tuple[bool, int | None], KeyRanges] = field(default_factory=dict)
 
     @classmethod
     def of(
-        cls, bounds: Sequence[int], device: torch.device, whole: "Documents | None" = None, copies: Copies | None = None
+        cls,
+        bounds: Sequence[int],
+        device: torch.device,
+        whole: "Documents | None" = None,
+        sources: Indices | None = None,
     ) -> "Documents":
         longest = max((end - start for start, end in pairwise(bounds)), default=0)
-        return cls(bounds, on_device(bounds, device), longest, whole, copies)
+        return cls(bounds, on_device(bounds, device), longest, whole, sources)
+
+    def extended(self, tokens: int) -> "Documents":
+        """With one more, up to so many tokens."""
+        device, added = self.cu_seqlens.device, np.arange(self.bounds[-1], tokens)
+        if self.whole is None or self.sources is None:
+            return Documents.of([*self.bounds, tokens], device)
+        whole = self.whole.extended(len(self.sources) + len(added))
+        return Documents.of([*self.bounds, tokens], device, whole, np.append(self.sources, added))
+
+    @property
+    def copy_tables(self) -> tuple[Indices, Indices, Indices]:
+        """Those of `Copies`, on the host."""
+        assert self.sources is not None
+        counts = np.bincount(self.sources)
+        return self.sources, np.argsort(self.sources, kind="stable"), counts.cumsum() - counts
+
+    @cached_property
+    def copies(self) -> Copies | None:
+        if self.sources is None:
+            return None
+        return Copies(self.bounds[-1], *(on_device(it, self.cu_seqlens.device) for it in self.copy_tables))
 
     def _of_each_token(self, values: Sequence[int]) -> Indices:
         return np.repeat(np.array(values, np.int64), np.diff(self.bounds))

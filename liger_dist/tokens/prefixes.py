@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from liger_dist.ops._copies import Copies
 from liger_dist.ops._documents import Documents, Indices
 
 _SHORTEST = 2  # of a shared prefix. So a position that sees nothing, which is a document of one token, shares none.
@@ -36,9 +35,9 @@ class Prefixes(NamedTuple):
         return tokens + attention - saved <= _MOST_COST * (tokens + attention * (_SDPA if against_sdpa else 1))
 
     def documents(self, device: torch.device) -> Documents:
-        copies = Copies((self.runs.cumsum() - 1)[self.sources], device)
+        sources = (self.runs.cumsum() - 1)[self.sources]
         bounds = [0, *(np.diff(self.bounds) - self.shared).cumsum().tolist()]
-        return Documents.of(bounds, device, Documents.of(self.bounds, device), copies)
+        return Documents.of(bounds, device, Documents.of(self.bounds, device), sources)
 
 
 def hashes(states: Tensor) -> Tensor:

@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from liger_dist.ops._copies import Copies
 from liger_dist.ops._documents import CHUNK, Documents, Indices, on_device
 from liger_dist.report import Declined
 from liger_dist.tokens.masks import RECURRENT, Mask
+
+_SPARE_COPIES = 8  # that are summed together, and thrown away. One thread would take long over them all.
 
 
 def bucket(tokens: int) -> int:
@@ -27,7 +30,8 @@ class Capacity(NamedTuple):
 
     def with_room_for(self, documents: Documents) -> "Capacity":
         """Both grow in powers of two, and there is one more document for the filler."""
-        count, longest = (1 << max(it - 1, 0).bit_length() for it in (len(documents.bounds) - 2, documents.longest))
+        sizes = len(documents.bounds) - 2, (documents.whole or documents).longest
+        count, longest = (1 << max(it - 1, 0).bit_length() for it in sizes)
         return Capacity(max(self.documents, count + 1), max(self.longest, longest))
 
 
@@ -39,29 +43,37 @@ class StaticMask(NamedTuple):
     window: int | None
     has_own_ranges: bool
     has_silent: bool
+    shares_prefixes: bool
     tokens: int
     documents: int
     longest: int
+    keys: int  # of the whole documents, in halves of the tokens
 
     @classmethod
     def of(cls, mask: Mask, capacity: Capacity) -> tuple["StaticMask", Tensor]:
         """And the buffer. Spare documents and chunks are empty, and spare silent positions repeat the last."""
         documents, flags = cast(Documents, mask.documents), (mask.ranges is not None, mask.silent is not None)
-        tokens = documents.bounds[-1]
+        tokens, whole = documents.bounds[-1], documents.whole
+        keys = tokens if whole is None else whole.bounds[-1] + -whole.bounds[-1] % (tokens // 2)
         # Room for five times the mean costs little, and spares most of the captures that a longer document would bring.
         sizes = tokens, capacity.documents, min(max(capacity.longest, 5 * tokens // capacity.documents), tokens)
-        static = cls(mask.backend, mask.causal, mask.window, *flags, *sizes)
+        static = cls(mask.backend, mask.causal, mask.window, *flags, whole is not None, *sizes, keys)
         tables: list[Any] = [documents.bounds, mask.layout.silent if static.has_silent else [0]]
         if mask.backend == RECURRENT:
             tables += documents.offsets, documents.chunk_bounds, documents.first_chunks
         else:
-            tables.append((mask.ranges or documents.ranges(mask.causal, mask.window)).stacked)
+            tables.append((mask.ranges or documents.ranges(mask.causal, mask.window)).stacked(keys))
+        if whole is not None:
+            (sources, by_source, starts), used = documents.copy_tables, whole.bounds[-1]
+            spare = np.append(np.arange(used, keys, _SPARE_COPIES), keys)
+            tables += whole.bounds, sources, by_source, np.append(starts, spare)
         return static, on_device(np.concatenate([*map(_filled, tables, static._spans())]), mask.device)
 
     def _sizes(self) -> tuple[int, ...]:
         starts, chunks = self.documents + 1, self.tokens // CHUNK + self.documents + 1
-        own = (self.tokens, chunks, starts) if self.backend == RECURRENT else (4 * self.tokens,)
-        return starts, self.documents, *own
+        own = (self.tokens, chunks, starts) if self.backend == RECURRENT else (2 * (self.tokens + self.keys),)
+        copies = starts, self.keys, self.keys, self.tokens + self.tokens // (2 * _SPARE_COPIES) + 1
+        return starts, self.documents, *own, *copies * self.shares_prefixes
 
     def _spans(self) -> list[int]:
         """Each table starts at a multiple of 16 bytes, as one of its own would."""
@@ -73,6 +85,11 @@ class StaticMask(NamedTuple):
         cu_seqlens, silent, *own = (buffer[at : at + size] for at, size in zip(starts, self._sizes(), strict=False))
         mask, documents = object.__new__(Mask), _StaticDocuments(cu_seqlens, self.longest, own)
         mask.backend, mask.causal, mask.window, mask.documents = self.backend, self.causal, self.window, documents  # type: ignore[assignment]
+        if self.shares_prefixes:
+            documents.whole, documents.copies = (
+                _StaticDocuments(own[1], self.longest, own),
+                Copies(self.tokens, *own[2:]),
+            )
         mask.ranges = documents.ranges() if self.has_own_ranges else None
         mask.silent = mask.real = None
         if self.has_silent:
@@ -88,7 +105,8 @@ def _filled(table: Indices, size: int) -> Indices:
 class _StaticDocuments:
     """The tables of `Documents`. What that has on the host would be the first batch's in every replay."""
 
-    whole = copies = None
+    whole: "_StaticDocuments | None" = None
+    copies: Copies | None = None
 
     def __init__(self, cu_seqlens: Tensor, longest: int, own: list[Tensor]) -> None:
         self.cu_seqlens, self.longest, self.places, self.chunks, self._own = cu_seqlens, longest, own[0], own[1:], own

@@ -131,7 +131,9 @@ def _flash_forward(q, k, v, bounds, scale, causal, reach):
 def _flash_backward(grad, q, k, v, out, lse, *pattern):
     with torch.enable_grad():
         inputs = [it.detach().requires_grad_() for it in (q, k, v)]
-        return torch.autograd.grad(_flash_forward(*inputs, *pattern)[0], inputs, grad)
+        grads = torch.autograd.grad(_flash_forward(*inputs, *pattern)[0], inputs, grad)
+    unwritten = (torch.arange(len(k)) >= pattern[0][1][-1])[:, None, None]  # the keys of no document
+    return grads[0], *(it.masked_fill(unwritten, torch.nan) for it in grads[1:])
 
 
 def install(patch):

@@ -15,7 +15,6 @@ import liger_dist
 from liger_dist.config import LEVELS
 from liger_dist.fuse.trunk import NOT_SHARED, SHARED
 from liger_dist.ops._attention import Pattern, attend
-from liger_dist.ops._copies import Copies
 from liger_dist.ops._documents import Documents
 from liger_dist.tokens.prefixes import TokenKeys
 from tests import checks, families
@@ -361,7 +360,8 @@ def test_attention_with_shared_keys_in_16_bits(seed):
 
 
 def test_the_gradients_of_many_copies_are_rounded_once():
-    copies, grad = Copies(np.arange(3000) % 3, checks.DEVICE), torch.rand(3000, 2, 8, device=checks.DEVICE).bfloat16()
+    copies = Documents.of([0, 3], checks.DEVICE, sources=np.arange(3000) % 3).copies
+    grad = torch.rand(3000, 2, 8, device=checks.DEVICE).bfloat16()
     assert_close(copies.summed(grad), grad.double().unflatten(0, (-1, 3)).sum(0), 2**-8)
 
 
