@@ -191,7 +191,7 @@ class Trunk(Layers):
         is_none = mask.padding is None and mask.is_causal and mask.backend != "eager"  # as `dense`
         embedding = None if is_chosen or (is_none and mask.shape[0] == 1) else self._embedding
         shares = is_none and embedding is not None and embedding.rows_share
-        if is_chosen or (is_none and not self._may_join(mask.shape) and not self.avoids_sdpa(mask) and not shares):
+        if is_chosen or (is_none and not (shares or self._may_join(mask.shape) or self.avoids_sdpa(mask))):
             layout.obstacle = Declined("its masks differ in their padding")
             if self.graphed is not None:
                 self.graphed.has_plain_masks = True
@@ -205,7 +205,7 @@ class Trunk(Layers):
         except Declined as reason:
             layout.obstacle = reason.within()
             if shares:
-                self.shared(0, reason)
+                self.shared(reason)
             if mask.dense is not None:  # else stock builds none either, as for a mask of all ones
                 self.decline(may_have_padding(mask.padding, self._exact), reason)
             elif mask.backend == masks.RECURRENT and mask.padding is None and not is_none:
@@ -257,7 +257,7 @@ class Trunk(Layers):
         config, shape, trunk = self._config, self._masks[0].shape, cast(object, self)
         generates = self._arguments.get("use_cache") and not self._trains
         is_on = config.share_prefixes and config.unpad and config.attention and not generates
-        if not is_on or not all(shape) or self._prefers_graphs(shape[0] * shape[1]) or mode_obstacle():
+        if not is_on or not all(shape) or mode_obstacle():
             return None
         while isinstance(trunk, Trunk) and trunk.fusion is self.fusion:
             if (found := Embedding.of(trunk._patch, trunk._arguments, self._arguments, shape)) is not None:
@@ -265,12 +265,8 @@ class Trunk(Layers):
             trunk = trunk._outer
         return None
 
-    def _prefers_graphs(self, tokens: int) -> bool:
-        """Fewer tokens gain nothing where the host is the limit. A call or two may pass before a graph can be had."""
-        return self._replays(tokens) and cast(GraphedCall, self.graphed).graphs.declines < 3
-
-    def keys(self, tokens: int) -> TokenKeys | None:
-        return None if self._embedding is None or self._prefers_graphs(tokens) else self._embedding.keys
+    def keys(self) -> TokenKeys | None:
+        return None if self._embedding is None else self._embedding.keys
 
     def check_sharing(self, layout: TokenLayout) -> None:
         embedding, is_flash = cast(Embedding, self._embedding), layout.masks[0].backend == "flash"
@@ -297,9 +293,7 @@ class Trunk(Layers):
             self._call = call
             raise
 
-    def shared(self, tokens: int, outcome: Declined | None) -> None:
-        if self.graphed is not None and outcome is None:
-            self.graphed.unshared = tokens
+    def shared(self, outcome: Declined | None) -> None:
         if self._trains:
             looked_at("share_prefixes")
             sentence = SHARED if outcome is None else explain(NOT_SHARED, outcome, outcome.remedy)

@@ -51,14 +51,14 @@ class Rules(Protocol):
     def filled(self, outcome: Declined | None) -> None:
         """That has been done, or why it has not."""
 
-    def keys(self, tokens: int) -> TokenKeys | None:
-        """By which to look for shared prefixes among so many tokens. None if none would be shared."""
+    def keys(self) -> TokenKeys | None:
+        """By which to look for shared prefixes. None if none would be shared."""
 
     def check_sharing(self, layout: "TokenLayout") -> None:
         """As `check`, where a token runs for all that have its keys, and the same keys before them."""
 
-    def shared(self, tokens: int, outcome: Declined | None) -> None:
-        """So many tokens have prefixes that are worth sharing. That is done, or why it is not."""
+    def shared(self, outcome: Declined | None) -> None:
+        """There are prefixes that are worth sharing. That is done, or why it is not."""
 
 
 class TokenLayout:
@@ -118,10 +118,11 @@ class TokenLayout:
             else:
                 self._resolve_unpadded(rules, starts)
             self.has_padding = self.joins = padded
-            if self._shares_prefixes(rules, starts) or (not padded and self._joins_full_rows(rules, starts)):
-                return
-            if padded or any(mask.documents is not None and mask.backend != RECURRENT for mask in self.masks):
-                rules.check(self)
+            if not self._shares_prefixes(rules, starts):
+                if not padded and self._joins_full_rows(rules, starts):
+                    return
+                if padded or any(mask.documents is not None and mask.backend != RECURRENT for mask in self.masks):
+                    rules.check(self)
         except Declined as reason:
             self.index, self.pads_between_layers, self.without_cache = None, False, False
             for mask in self.masks:
@@ -213,7 +214,7 @@ class TokenLayout:
     def _shares_prefixes(self, rules: Rules, starts: list[Flags | None]) -> bool:
         """If that pays, and the call allows it."""
         kept = self._kept if self.has_padding else np.arange(self.shape[0] * self.shape[1])
-        if kept is None or any(it.is_bidirectional for it in self.masks) or (keys := rules.keys(len(kept))) is None:
+        if kept is None or any(it.is_bidirectional for it in self.masks) or (keys := rules.keys()) is None:
             return False
         first = self.masks[0]
         if first.documents is None:
@@ -232,10 +233,9 @@ class TokenLayout:
                 self._share(prefixes, kept)
                 rules.check_sharing(self)
         except Declined as reason:
-            rules.shared(len(kept), reason)
+            rules.shared(reason)
             return False
-        rules.shared(len(kept), None)
-        self.is_uniform = not self.without_cache
+        rules.shared(None)
         return True
 
     def _share(self, prefixes: Prefixes, kept: Indices) -> None:
@@ -264,7 +264,7 @@ class TokenLayout:
         if tokens > count:
             self._taken = torch.cat((self.index, self.index[:1].expand(tokens - count)))
             for mask in self.masks:
-                mask.documents = Documents.of([*cast(Documents, mask.documents).bounds, tokens], mask.device)
+                mask.documents = cast(Documents, mask.documents).extended(tokens)
                 mask.ranges = mask.ranges and mask.ranges.extended(tokens)
         rules.filled(None)
 
@@ -322,9 +322,8 @@ class TokenLayout:
     def _at_kept_positions(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """A row for each of them, with no filler, and their index."""
         assert self.index is not None
-        if self._copies is not None:
-            return self._copies[0].repeated(x[0]), self._copies[1]
-        return x[0] if self._taken is self.index else x[0, : len(self.index)], self.index
+        run = x[0] if self._taken is self.index else x[0, : len(self.index)]
+        return (run, self.index) if self._copies is None else (self._copies[0].repeated(run), self._copies[1])
 
     def refilled(self, x: Tensor) -> Tensor:
         """The same for a module to run on, with copies of a token: zeros may give NaN, as in a norm with no eps."""

@@ -1,35 +1,38 @@
-"""A batch with shared prefixes is replayed whole where the host is the limit, and shares them elsewhere."""
+"""Batches whose prefixes differ in number and length are replayed from one graph."""
 
-import itertools
-from types import SimpleNamespace
+import random
 
 import pytest
+import torch
 
+import liger_dist
 from liger_dist.fuse.trunk import SHARED
-from liger_dist.graphs import call, stack
-from liger_dist.graphs.capture import LayerGraph
-from liger_dist.graphs.pool import Pool
-from tests.graphs.support import DEVICE, assert_same, backward_of, replay_everything, twins
+from tests.graphs.support import DEVICE, assert_same, backward_of, twins
 from tests.support import noted
 from tests.tokens.test_prefixes import batch_of
 
 
+def groups(seed):
+    """They have between 128 and 192 tokens, of which fewer than 128 run."""
+    draw = random.Random(seed)
+    prompts = [[draw.randrange(3, 90) for _ in range(draw.randint(18, 22))] for _ in range(2)]
+    return [prompts[min(row % 3, seed % 2)] + [10 + row] * draw.randint(5, 9) for row in range(6)]
+
+
 @pytest.mark.parametrize(
-    ("form", "shared", "card", "replays"),
-    [("right", 40, 1, True), ("full", 40, 1, True), ("right", 40, 9, False), ("right", 95, 1, False)],
+    ("form", "options"),
+    [
+        ("right", {"dtype": torch.bfloat16, "lora": {}, "checkpointing": True}),
+        ("left, with positions", {"kind": "mistral", "sliding_window": 9, "dtype": torch.bfloat16}),
+        ("packed", {}),
+        ("full", {"dtype": torch.bfloat16}),
+    ],
 )
-def test_the_faster_of_the_two_is_taken(monkeypatch, form, shared, card, replays):
-    """The card keeps up with each eager call. The host takes 4.8 seconds for one, and a replay takes `card`."""
-    pays, counts = stack.Graphs.pays, replay_everything(monkeypatch.setattr)
-    monkeypatch.setattr(stack.Graphs, "pays", pays)
-    monkeypatch.setattr(call, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
-    monkeypatch.setattr(Pool, "mark", staticmethod(lambda device: lambda: True))
-    monkeypatch.setattr(LayerGraph, "card_seconds", lambda *_: card)
-    *models, report = twins()
-    inputs = batch_of([[3] * shared + [10 + it] * (100 - shared - it) for it in range(3)], form, DEVICE)
-    for _ in range(9):
-        before = counts.replays
-        report.notes.clear()
-        assert_same(models, backward_of(inputs))
-    assert (counts.replays > before, SHARED in report.notes) == (replays, not replays)
-    assert not noted(report, "CUDA graph")
+def test_a_replay_gives_the_gradients_of_an_eager_call_that_shares_nothing(counts, form, options):
+    *models, report = twins(**options)
+    liger_dist.apply(models[0], graphs=False, share_prefixes=False)
+    for seed in range(7):
+        before = counts.replays, counts.captures
+        assert_same(models, backward_of(batch_of(groups(seed), form, DEVICE)))
+    assert (counts.replays, counts.captures) == (before[0] + 2, before[1])
+    assert SHARED in report.notes and not noted(report, "CUDA graph")
