@@ -152,6 +152,9 @@ def tiny_model(name: str, **overrides: Any) -> nn.Module:
             if end == "classifier" and getattr(text := model.config.get_text_config(), "pad_token_id", None) is None:
                 text.pad_token_id = 0
             randomise(model)
+            # One token of a row counts. If it saw next to nothing before it, a decay's gradient would be all rounding.
+            for key, parameter in model.named_parameters() if end == "classifier" else ():
+                parameter.data -= 3 * key.endswith("A_log")
             model = loaded_back(model)
             loss, gradients = step(model)
             if not all(tensor.isfinite().all() for tensor in (loss, *gradients.values())):
