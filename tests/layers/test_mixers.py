@@ -171,7 +171,9 @@ def test_a_mixer_gets_its_padding_on_the_left_where_a_bias_lets_that_leave_a_tra
     for side in ("left", "right"):
         inputs = padded([11, 3, 6], side=side)
         assert_same_step(step(fused, inputs), step(stock, inputs))
-        assert bool(noted(report, "padding leaves a trace") + noted(report, "Padding is not dropped")) == (side == "left")
+        assert bool(noted(report, "padding leaves a trace") + noted(report, "Padding is not dropped")) == (
+            side == "left"
+        )
 
 
 def test_a_function_that_somebody_has_replaced_runs_on_each_document_as_a_row(monkeypatch):
