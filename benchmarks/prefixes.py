@@ -10,6 +10,7 @@ python -m benchmarks.prefixes [grpo] [unrelated] [dpo]
 import gc
 import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -19,7 +20,7 @@ import torch
 import liger_dist
 from benchmarks.batches import Batch
 from benchmarks.models import build, save
-from benchmarks.timing import interleaved, peak_bytes, show
+from benchmarks.timing import bytes_of_graphs, interleaved, peak_bytes, show
 from benchmarks.trainers import train
 from benchmarks.works import GIB, Work, steps_of
 from liger_dist import losses
@@ -68,7 +69,12 @@ def grpo() -> Iterator[dict[str, Any]]:
     for count in (4, 1):
         batch = _groups(count, base)
         runs: dict[str, Any] = {variant: partial(update, model, batch) for variant, model in models.items()}
-        times, peaks = interleaved(runs, 3), [peak_bytes(it) / GIB for it in runs.values()]
+        for _ in range(10 * (count == 1)):  # which capture its CUDA graphs
+            runs[ON]()
+        times, peaks = (
+            interleaved(runs, 3),
+            [(peak_bytes(it) + bytes_of_graphs() * (name == ON)) / GIB for name, it in runs.items()],
+        )
         yield _row(f"GRPO, {count} × {GROUP} rows", times[ON], times[OFF], "≥ 2.5", peaks)
 
 
@@ -96,7 +102,8 @@ def dpo() -> Iterator[dict[str, Any]]:
     found = []
     for variant in ("ours", "no share_prefixes"):
         _free()
-        found.append(train("DPO", variant, model.saved.name))
+        with redirect_stdout(None):  # its logs
+            found.append(train("DPO", variant, model.saved.name))
     on, off = (1e6 / it["tokens a second"] for it in found)
     yield _row("TRL's DPO, for 1000 tokens", on, off, "≥ 1.15", [it["GiB in all"] for it in found])
 
