@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from liger_dist._internals.expert_parallel import exchanges_tokens
 from liger_dist._internals.modules import descendants, unwrapped
 from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist._internals.transformers import has_foreign_experts
@@ -107,10 +108,8 @@ def _check_may_rearrange(patch: Patch, arguments: Kwargs, shape: Sequence[int]) 
 
 def _needs_other_ranks(trunk: nn.Module) -> bool:
     """For its weights, or to send tokens to their experts. Then every rank calls it once."""
-    return has_foreign_experts(trunk.config) or any(
-        is_sharded(it) or is_tensor_parallel(it) or type(it).__module__.startswith("deepspeed.")
-        for it in descendants(trunk)
-    )
+    is_split = any(is_sharded(it) or is_tensor_parallel(it) for it in descendants(trunk))
+    return is_split or exchanges_tokens(trunk) or has_foreign_experts(trunk.config)
 
 
 def _picked(rows: DocumentRows, index: Tensor, name: str, value: object) -> object:
