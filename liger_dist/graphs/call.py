@@ -60,8 +60,6 @@ class GraphedCall:
         self._launching: list[float] = []  # the host's seconds for each eager layer
         self._start: tuple[torch.device, int] | None = None  # that of the first layer, and `other_draws` then
         self.has_plain_masks = False  # whether any has been left to SDPA
-        self.unshared = 0  # if it shares prefixes, and so runs eagerly: its tokens without that
-        self._has_declined = False
         self._has_begun, self._masks = False, dict[int, tuple[StaticMask, Tensor]]()
         self._has_caught_up: Callable[[], bool] | None = None
 
@@ -90,7 +88,6 @@ class GraphedCall:
         device, draws = self._start
         self.graphs.draws_otherwise[self.has_plain_masks] = other_draws(device) != draws
         self.graphs.judge(self._tokens)
-        self.graphs.declines += self._has_declined
         if self._has_caught_up is not None:
             self.graphs.note_pace(self._tokens, self._has_caught_up(), statistics.fmean(self._launching))
 
@@ -106,9 +103,7 @@ class GraphedCall:
             self.graphs.make_room_for(tokens)
             self._start = x.device, other_draws(x.device)
         self._tokens, self.has_plain_masks = max(self._tokens, tokens), self.has_plain_masks or call.mask is None
-        # Where the card waits for the host at this size, a replay of twice the tokens may well be faster.
-        self._tokens = max(self._tokens, min(self.unshared, 2 * tokens))
-        if self.unshared or not self.graphs.pays(tokens):
+        if not self.graphs.pays(tokens):
             self._has_caught_up = Pool.mark(x.device) if layer is self.last else None
             # A replay would spare only this, and none of the time that an engine takes round the layer.
             x = self.caught_up(x)
@@ -162,7 +157,6 @@ class GraphedCall:
 
     def _decline(self, layer: Patch, reason: Declined) -> None:
         self.graphs.is_plain = False  # the next call may get round this by joining its rows
-        self._has_declined = True
         what = f"The card waits for the host, and {starred(layer.name)} is not replayed as a CUDA graph"
         note(layer.fusion.report, explain(what, reason, reason.remedy), topic='"graphs"')
 
@@ -211,7 +205,6 @@ class GraphedCall:
             if (graph := self.graphs.capture(shelf, key, form, job, may_reside)) is None:
                 return None
         repeat_notes(shelf.notes)
-        self.graphs.declines = 0
         span.members[-1].policy.reached = graph.trial.reached
         guards, policies = [it.call.guard for it in span.members], [it.policy for it in span.members]
         return _Replayed(graph.results.deliver(replay(graph, job, placed, guards, policies), values))

@@ -76,7 +76,6 @@ class Graphs:
         self.lock, self.capacity = threading.RLock(), Capacity()
         self.varies = False  # whether its calls differ in size
         self.is_plain = False  # whether the last had full rows, plain masks and no cache
-        self.declines = 0  # calls since the last replay in which a layer has had to do without a graph
         self._size: Hashable = None
         self._streak = 0  # of calls at that size
         self._kept_up = -1  # in how many eager calls in a row the card has. The first call compiles.
