@@ -194,9 +194,8 @@ def _launch(kind: str, forms: tuple[_Form, ...], end: int) -> Launch:
     if kind in ("maxima", "transposed"):
         down = cdiv(grid[0], _TALL.value) if kind == "maxima" else cdiv(grid[0] + end - sum(counts), _ROWS.value)
         grid, warps = (down * cdiv(widths[0], _COLUMNS.value), grid[1]), 4
-    starts, ends = (*accumulate(counts[:-1]), end, end, end)[:3], (0, widths[0])
-    if kind == "beside":
-        starts, ends = (0, 0, 0), (0, *accumulate(widths))
+    starts = (0, 0, 0) if kind == "beside" else (*accumulate(counts[:-1]), end, end, end)[:3]
+    ends = 0, *accumulate(widths if kind == "beside" else widths[:1])
     constants = {"PARTS": len(forms), "ENDS": ends, "BLOCKS": (*chain(*blocks), *absent * 3), "BLOCK": block}
     return Launch(_cast, grid, *counts, *absent, *strides, *absent, *starts, KIND=kind, **constants, num_warps=warps)
 

@@ -68,7 +68,7 @@ def walk_of(left: Tensor, more: Sequence[Tensor], width: int, across: int = COLU
     return cdiv(count, ROWS.value), cdiv(width, across), cdiv(depth, SIDE.value) + extra, extra
 
 
-def start(kernel: Any, left: Tensor, *args: Any, **constants: object) -> None:
+def start(kernel: Any, left: Tensor, *args: Any, **constants: Any) -> None:
     """The kernel's first argument is `run`'s `drawn`."""
     launch(kernel, (multiprocessors(left.device),), left.new_zeros(1, dtype=torch.int32), *args, **constants, **OPTIONS)
 
