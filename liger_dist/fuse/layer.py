@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from copy import copy
 from functools import cache, partial
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from liger_dist._internals.autograd import may_install_hooks, never_compiled, when_traced
 from liger_dist._internals.modes import selective_checkpoint
+from liger_dist._internals.trainers import bare_checkpoint
 from liger_dist._internals.transformers import CHECKPOINT
 from liger_dist._types import Args, Kwargs
 from liger_dist.config import Config, is_given
@@ -322,14 +324,18 @@ class CheckpointPatch(Patch):
             return function(*args)
         if layer and args:
             args = _caught_up(args[0]), *args[1:]
-        return self.previous(partial(layer.call_muted, function) if layer else function, *args, **options)
+        if layer:  # LLaMA-Factory's checkpoint asks the function for its module
+            muted = partial(layer.call_muted, function)
+            function = MethodType(lambda _, /, *args, **kwargs: muted(*args, **kwargs), self.module)
+        return self.previous(function, *args, **options)
 
     def _replaces(self, found: Any) -> bool:
         return True  # `gradient_checkpointing_enable` may be called at any time
 
     def is_plain(self) -> bool:
-        keywords = getattr(self.previous, "keywords", {})
-        return getattr(self.previous, "func", None) is checkpoint and keywords.keys() <= {"use_reentrant", "early_stop"}
+        given = bare_checkpoint(self.previous)
+        function, keywords = bare_checkpoint(getattr(given, "func", None)), getattr(given, "keywords", {})
+        return function is checkpoint and keywords.keys() <= {"use_reentrant", "early_stop"}
 
 
 def note_checkpointing(fusion: Fusion, *, aloud: bool = True) -> None:

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from liger_dist._internals.modules import PARKED, READ_BY_PLANS, REPLICATE, forward_slot
+from liger_dist._internals.trainers import bare_forward
 from liger_dist._internals.transformers import runs_default_kernel
 from liger_dist.config import Config, entry_for
 from liger_dist.patches.strict import Failure, is_enforced, refusal
@@ -343,6 +344,7 @@ class _Unbound:
 
 def is_bound_stock(module: nn.Module, forward: Any) -> bool:
     """Whether `forward` is the class's own, bound to `module`."""
+    forward = bare_forward(module, forward)
     return inspect.ismethod(forward) and forward.__func__ is type(module).forward and forward.__self__ is module
 
 
