@@ -38,7 +38,7 @@ class Embedding:
         self.patch, self._arguments, self._media = patch, arguments, media_in(arguments)
         self._per_token, merged = _keys_in(arguments, shape), dict[str, Tensor]()
         embedded = of_trunk.get("inputs_embeds")
-        if self._media and type(embedded) is Tensor and embedded.shape[:-1] == shape and embedded.shape[2] % 2 == 0:
+        if self._media and type(embedded) is Tensor and (*embedded.shape[:-1],) == shape and embedded.shape[2] % 2 == 0:
             merged = {f"the trunk's {name}": it for name, it in _keys_in(of_trunk, shape).items()}
             merged["inputs_embeds"] = hashes(embedded)
         self.keys, self._compares_media = TokenKeys(self._per_token | merged, shape), bool(merged)
