@@ -180,7 +180,8 @@ def _fused_teachers(trainer: Any, patch: FusedLoss) -> list[FusedLoss]:
     teachers = [it for it in found if isinstance(it, nn.Module) and config.enabled]
     for teacher in teachers:
         if fusion_of(teacher) is None:
-            apply(teacher, config, activations="keep", memory_budget=None, compact_optimizer=False, strict=False)
+            model = trainer.accelerator.unwrap_model(teacher)
+            apply(model, config, activations="keep", memory_budget=None, compact_optimizer=False, strict=False)
     return [it for teacher in teachers if (it := next(patches_in(teacher, FusedLoss), None)) not in (None, patch)]  # type: ignore[misc]
 
 

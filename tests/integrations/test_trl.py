@@ -76,14 +76,14 @@ JOBS = {
 READ_PADDING = "ORPO", "CPO"  # they log the mean of all logits
 
 
-def logs_of(job, folder, when=None, steps=2):
+def logs_of(job, folder, when=None, steps=2, **engine):
     name, columns, options = JOBS[job]
     kind, settings = ("mixtral", {"output_router_logits": True}) if "experts" in job else ("granite", {})
     model, others, report = tiny(kind, pad_token_id=0, **settings), {}, None
     model = (
         model if "full" in job else with_lora(model, target_modules="all-linear" if kind == "granite" else ["q_proj"])
     )
-    strict = name not in READ_PADDING
+    strict = name not in READ_PADDING and not (engine and name == "GKD")  # which then keeps its padding
     if when == "before":
         report = liger_dist.apply(model, strict=strict)
     others |= {"ref_model": tiny(pad_token_id=0)} if job.startswith("dpo, full") else {}
@@ -104,7 +104,7 @@ def logs_of(job, folder, when=None, steps=2):
         "disable_tqdm": True,
         "per_device_eval_batch_size": 4,
     }
-    arguments = getattr(home, f"{name}Config")(folder, **usual, **copy.deepcopy(options))
+    arguments = getattr(home, f"{name}Config")(folder, **usual, **engine, **copy.deepcopy(options))
     data = {"train_dataset": rows(*columns), "eval_dataset": rows(*columns).select(range(4))}
     trainer = getattr(home, f"{name}Trainer")(model, args=arguments, processing_class=tokenizer(), **data, **others)
     if when == "after":
