@@ -143,6 +143,7 @@ def _index(func: Function, x: Any, index: Any) -> Any:
         rows, columns = torch.broadcast_tensors(numbers[..., 0][parts[:-1]], parts[-1].to(x.device))
         chosen = lazy(selected(formula, rows.flatten()), (*rows.shape, x.shape[-1]), x.dtype, x.device)
         return lambda: chosen.gather(-1, columns.where(columns >= 0, columns + x.shape[-1])[..., None])[..., 0]
+    parts = parts[:-1] if parts[-1] is Ellipsis else parts
     widths = [part.ndim if type(part) is Tensor and not part.is_signed() else part is not None for part in parts]
     reaches_last = sum(widths) >= x.ndim or any(part is Ellipsis for part in parts)
     _require(not reaches_last or (type(parts[-1]) is slice and parts[-1] == slice(None)))
@@ -208,9 +209,9 @@ def _scaled(func: Function, logits: Any, operand: Any = None, *more: Any) -> For
         return replace(logits, softcap=1.0) if logits.softcap is None else None
     if func not in _IS_PRODUCT | _IS_QUOTIENT or (factor := _factor(operand, func in _IS_QUOTIENT)) is None:
         return None
-    return (
-        simplified(Applied(torch.mul, (logits, Given(factor)))) if isinstance(factor, Tensor) else logits.times(factor)
-    )
+    if isinstance(factor, Tensor):
+        return simplified(Applied(torch.mul, (logits, Given(factor))))
+    return logits.times(factor)
 
 
 def _factor(operand: Any, divides: bool) -> Tensor | float | None:
