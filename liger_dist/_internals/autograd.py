@@ -103,6 +103,11 @@ def checkpoint_frame() -> Any:
     return inspect.getclosurevars(pack).nonlocals.get("frame") if inspect.isfunction(pack) else None
 
 
+def may_be_checkpointed() -> bool:
+    """Whether this is a checkpoint's first run, or a backward, in which its second would come."""
+    return _GRAPH_TASK.value() != -1 or checkpoint_frame() is not None
+
+
 def wrap_recompute(frame: Any, decorator: Callable[..., Any]) -> None:
     frame.recompute_fn = decorator(frame.recompute_fn)
 

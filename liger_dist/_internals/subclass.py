@@ -14,13 +14,15 @@ _NOT_LAZY = "a call without labels builds its logits, and one with labels return
 _WRAPPER = Private("torch:Tensor._make_wrapper_subclass", _NOT_LAZY)
 _DISABLED = Private("torch:_C.DisableTorchFunctionSubclass", _NOT_LAZY)
 _ENABLED = Private("torch:_C._EnableTorchFunction", _NOT_LAZY)
+_UNDISPATCHED = Private("torch:_C._DisableTorchDispatch", _NOT_LAZY)
+CAST = Private("torch:ops.aten._to_copy.default", _NOT_LAZY)
 _CORRECTED = Private("torch.utils._python_dispatch:return_and_correct_aliasing", _NOT_LAZY)
 _MAP = Private("torch.utils._pytree:tree_map_only", _NOT_LAZY)
 _PLAIN_BACKWARD = Private("torch:autograd._is_checkpoint_valid", _NOT_LAZY)
 
 
 def has_wrappers() -> bool:
-    return all((_WRAPPER, _DISABLED, _ENABLED, _CORRECTED, _MAP, _PLAIN_BACKWARD))
+    return all((_WRAPPER, _DISABLED, _ENABLED, _UNDISPATCHED, CAST, _CORRECTED, _MAP, _PLAIN_BACKWARD))
 
 
 def wrapper(kind: type[_Tensor], form: Tensor, device: torch.device) -> _Tensor:
@@ -32,6 +34,11 @@ def wrapper(kind: type[_Tensor], form: Tensor, device: torch.device) -> _Tensor:
 def natively() -> Any:
     """A context in which no subclass's `__torch_function__` is asked."""
     return _DISABLED.value()
+
+
+def undispatched() -> Any:
+    """The same for `__torch_dispatch__`, for a subclass that has memory of its own."""
+    return _UNDISPATCHED.value()
 
 
 def as_usual() -> Any:

@@ -1,12 +1,13 @@
 """Run a trunk again with its padding, for somebody who reads an output there after the first run has dropped it."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from liger_dist._internals.autograd import version
 from liger_dist.head.call import is_sharded as is_sharded
@@ -16,9 +17,17 @@ from liger_dist.state.saved import RandomState
 from liger_dist.tokens import masks
 from liger_dist.tokens.cache import Update, fill_on_first_use, is_cache, tensors_in
 from liger_dist.tokens.layout import TokenLayout
-from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed, optimizer_steps
+from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed
 
 ROUTER_LOGITS, CACHE = "router_logits", "past_key_values"
+
+
+@cache
+def _optimizer_steps() -> list[int]:
+    """A count, in a list. DeepSpeed changes the weights through `.data`, which their versions do not show."""
+    count = [0]
+    register_optimizer_step_post_hook(lambda *_: count.__setitem__(0, count[0] + 1))
+    return count
 
 
 class SecondRun:
@@ -114,9 +123,9 @@ class SecondRun:
             return []
         given = (it for it in (*self._forward.args, *self._forward.keywords.values()) if isinstance(it, Tensor))
         try:
-            return [optimizer_steps(), *map(version, chain(given, *map(Guard.weights, self._guards)))]
+            return [*_optimizer_steps(), *map(version, chain(given, *map(Guard.weights, self._guards)))]
         except RuntimeError:  # a tensor that was made in inference mode has none
-            return [optimizer_steps()]
+            return [*_optimizer_steps()]
 
 
 def _own(value: object) -> object:

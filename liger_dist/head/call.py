@@ -262,9 +262,8 @@ class DeferredHead(Source):
         return exact(result, results[0]).to(logits.recipe.device)
 
     def _first_port(self, head: Head) -> Tensor:
-        self.origin = Origin(head, self.scratch_mib, is_sharded(self._linear), is_fsdp_managed(self._linear))
-        if self.is_read:
-            self.origin.hold()
+        sharded, borrowed = is_sharded(self._linear), is_fsdp_managed(self._linear)
+        self.origin = Origin(head, self.scratch_mib, self.is_read, sharded, borrowed)
         self.head_input = head.hidden
         return self.origin.first_port(head)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from liger_dist._internals.autograd import needs_order, never_compiled, version
+from liger_dist._internals.autograd import may_be_checkpointed, needs_order, never_compiled, version
 from liger_dist._internals.modes import has_no_values, is_exporting
 from liger_dist._internals.modules import own_tensor, unwrapped
 from liger_dist._internals.subclass import has_wrappers
@@ -117,7 +117,8 @@ class FusedLoss(Patch):
         return self._acts() and self._may_be_lazy() and obstacle(modules) is None and mode_obstacle() is None
 
     def _may_be_lazy(self) -> bool:
-        if torch.compiler.is_compiling() or torch.is_anomaly_enabled() or not has_wrappers():
+        """A checkpoint's two runs must be alike, and what is learnt of the script between them changes a call."""
+        if torch.compiler.is_compiling() or torch.is_anomaly_enabled() or may_be_checkpointed() or not has_wrappers():
             return False
         return split_of(modules_along(self.module, self.path)[-1]) is None
 
@@ -260,7 +261,7 @@ class ModelCall:
         A sharded model keeps it always, since it could not run again for a reader who came later.
         """
         uses, mask = self.patch.uses, self.arguments().get("attention_mask")
-        if self.patch.fusion.config.unpad is not True or (uses.has_watched and not uses.reads_padding and not sharded):
+        if self.patch.fusion.config.unpad is not True or (not sharded and uses.spares_padding()):
             return
         if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all():
             self.keeps_padding = _READS_PADDING if uses.reads_padding else _MAY_READ_PADDING

@@ -301,7 +301,7 @@ def by_formula(
             if seeds is not None and grads is not None:
                 (grad,) = torch.autograd.grad(value[: seeds.shape[0]], block, seeds[:, rows])
                 if grads is logits:
-                    units[rows] = pack_rows(grad, grads[rows])
+                    units[rows] = pack_rows(grad.contiguous(), grads[rows])
                 else:
                     grads[rows] = grad
     return torch.cat(values, dim=1), units

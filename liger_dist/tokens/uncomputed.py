@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from liger_dist._internals.autograd import FORWARD_GRAD, function_of, never_compiled, plain_subclass
 from liger_dist._internals.modules import ENGINE_PACKAGES
@@ -70,9 +69,9 @@ class Uncomputed(Tensor):
         def resolved(value: Any) -> Any:
             if type(value) in (tuple, list):
                 return type(value)(map(resolved, value))
-            if isinstance(value, Uncomputed) and value.known.requires_grad and in_autograd_function():
+            if isinstance(value, cls) and value.known.requires_grad and in_autograd_function():
                 _refuse_function()
-            return value.whole() if isinstance(value, Uncomputed) else value
+            return value.whole() if isinstance(value, cls) else value
 
         return func(*map(resolved, args), **{key: resolved(value) for key, value in kwargs.items()})
 
@@ -99,18 +98,6 @@ class Uncomputed(Tensor):
 def known(tensor: Tensor) -> Tensor:
     """For a caller that masks the padding itself."""
     return tensor.known if isinstance(tensor, Uncomputed) and tensor._whole is None else tensor
-
-
-def optimizer_steps() -> int:
-    """It grows with each step of any optimizer. DeepSpeed writes through `.data`, which no version shows."""
-    return _step_counter()[0]
-
-
-@cache
-def _step_counter() -> list[int]:
-    count = [0]
-    register_optimizer_step_post_hook(lambda *_: count.__setitem__(0, count[0] + 1))
-    return count
 
 
 @cache

@@ -19,7 +19,8 @@ from tests.support import padded, tiny
 RANKS, ACCUMULATION = 2, 2
 USES = FOLLOWED | BUILT
 # Each micro-batch has another use, and the ranks differ in it. Those that build the logits come last.
-ORDER = [*FOLLOWED, "divergence", "gather", "autograd function", "reversed", "changed through a view", "trl"]
+ORDER = [*FOLLOWED, "divergence", "autograd function", "reversed", "changed through a view", "trl"]
+assert len(ORDER) % ACCUMULATION == 0
 # The engine, whether the head is tied, and whether the calls have labels.
 CASES = [
     *(("zero3", True, False), ("zero3", False, False), ("zero3", False, True), ("zero2", True, False)),
@@ -114,6 +115,15 @@ def refusals(device):
     return found
 
 
+def error_after_a_step(name, device):
+    """Of logits from a call without labels, which only one rank reads."""
+    engine, inputs = engine_of(name, tiny(), device), {"input_ids": padded([11], device=device)["input_ids"]}
+    for _ in range(ACCUMULATION):
+        logits = engine.model(**inputs).logits
+        engine.backward_and_step(logits.logsumexp(-1).mean())
+    return error(logits.detach().float(), tiny().to(device)(**inputs).logits) if dist.get_rank() == 0 else 0
+
+
 def main(output):
     device, errors = start(), {}
     for case in CASES:
@@ -121,6 +131,7 @@ def main(output):
         ours, right = our_weights(*case, device), stock_weights(*case[1:], device)
         begun = tiny(tie_word_embeddings=case[1]).named_parameters()
         errors[str(case)] = worst(error(ours[name] - first, right[name] - first) for name, first in begun)
+    errors |= {name: error_after_a_step(name, device) for name in ("zero2", "zero3", "fsdp2 frees")}
     result = {"errors": errors, "lazy": LAZY, "refusals": refusals(device)}
     if dist.get_rank() == 0:
         Path(output).write_text(json.dumps(result))

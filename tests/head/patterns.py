@@ -99,6 +99,7 @@ FOLLOWED = {
     "detached weights": lambda z, target, mask: (z.softmax(-1).detach() * z.log_softmax(-1) * z)[mask].sum(),
     "squared probabilities": lambda z, target, mask: (torch.logsumexp(2 * z, -1) - 2 * z.logsumexp(-1))[mask].sum(),
     "top": top,
+    "shifted": lambda z, target, mask: (z + 1).mean(-1)[mask].sum(),
     "banned": banned,
     "nothing counts": lambda z, target, mask: z[mask & False].log_softmax(-1).sum(),
     "mean": lambda z, target, mask: z.mean() + z.square().mean(),
@@ -131,6 +132,12 @@ def changed_through_a_view(logits, target, mask):
     return (before + logits.logsumexp(-1)).sum()
 
 
+def viewed_without_gradients(logits, target, mask):
+    with torch.no_grad():
+        constant = logits[:, :-1]
+    return (constant[1:].logsumexp(-1) * logits[1:, 1:].logsumexp(-1)).sum()
+
+
 def ragged(logits, target, mask):
     lengths = torch.tensor([5, 3, 2])
     rows = torch.nested.narrow(logits, 1, lengths * 0, lengths, layout=torch.jagged)
@@ -145,6 +152,8 @@ BUILT = {
     "learnt temperature": lambda z, target, mask: (z / torch.ones(1, requires_grad=True)).logsumexp(-1).sum(),
     "single tokens": lambda z, target, mask: torch.stack([row.logsumexp(-1) for row in z[0]]).sum(),
     "ragged": ragged,
+    "viewed without gradients": viewed_without_gradients,
+    "centred": lambda z, target, mask: (z - z.mean(-1, keepdim=True)).exp().sum(-1)[mask].sum(),
     "reentrant": lambda z, target, mask: checkpoint(entropy, z, use_reentrant=True).sum(),
 }
 

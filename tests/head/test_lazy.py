@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import liger_dist
 from liger_dist.head.fused import FusedLoss
@@ -71,6 +72,8 @@ def test_a_usual_use_builds_nothing_and_learns_to_drop_the_padding(fresh, name):
         logits = same_step(stock, fused, FOLLOWED[name], inputs)
         padding = padding_of(logits)
         assert is_lazy(logits) and (padding is not None and padding.again is not None) == has_dropped
+        del logits, padding
+        gc.collect() if name == "compiled" else None
 
 
 @pytest.mark.parametrize("name", FOLLOWED)
@@ -121,6 +124,81 @@ def test_a_reader_of_the_padding_who_comes_late_gets_a_second_run(fresh, name):
     uses = FOLLOWED | BUILT | {"compiled": lambda logits, target, mask: compiled(logits).sum()}
     assert padding_of(same_step(stock, fused, uses[name], inputs)).again is not None
     assert patch.uses.reads_padding
+
+
+class Negated(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, values: values.clone())
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+def _written_through_a_view(values, mask, weight):
+    values[0, :3].zero_()
+    first = values[0]
+    values *= 3
+    return first.sum() + values.sum()
+
+
+def _hooked(values, mask, weight):
+    values.register_hook(lambda grad: 2 * grad + 0.1)
+    return (values * mask).sum()
+
+
+def _read_after_arithmetic(values, mask, weight):
+    ratio = (values + 4).exp()
+    both = torch.minimum(ratio.square(), values.abs() / 4)
+    return (both * mask).sum() + ratio.std() + both.sum() + sum(values.tolist()[1])
+
+
+OF_EACH_TOKEN = {
+    "written through a view": _written_through_a_view,
+    "hooked": _hooked,
+    "read after arithmetic": _read_after_arithmetic,
+    "divisor": lambda values, mask, weight: (weight[0, :11] / values * mask).sum(),
+    "read in C++": lambda values, mask, weight: torch.as_tensor(values, dtype=torch.float64).sum().float(),
+    "autograd function": lambda values, mask, weight: Negated.apply(values).sum(),
+    "own gradient": lambda values, mask, weight: (
+        torch.autograd.grad(values.exp().sum(), values, retain_graph=True)[0] * values
+    ).sum(),
+}
+
+
+@pytest.mark.parametrize("asked", [{}, {"skip_logits": True}], ids=["watched", "dropped"])
+@pytest.mark.parametrize("name", OF_EACH_TOKEN)
+def test_log_probabilities_are_stocks_whatever_is_done_with_them(fresh, name, asked):
+    stock, fused, _ = fresh
+
+    def use(logits, target, mask):
+        weight = (fused if isinstance(logits, Logits) else stock).lm_head.weight
+        return OF_EACH_TOKEN[name](patterns.picked(logits.log_softmax(-1), target), mask, weight)
+
+    assert is_lazy(same_step(stock, fused, use, unlabelled(padded([11, 4, 7])), **asked))
+
+
+def test_values_that_are_kept_for_an_epochs_metrics_keep_the_padding():
+    (stock, fused, _), inputs, kept = pair(), unlabelled(padded([11, 4, 7])), []
+    for _ in range(3):
+        logits = fused(**inputs).logits
+        kept.append(logits.argmax(-1))
+        torch.optim.SGD(fused.parameters(), 0.0).step()
+    assert torch.equal(torch.stack(kept), stock(**inputs).logits.argmax(-1).expand(3, -1, -1))
+
+
+@pytest.mark.parametrize("how", ["in a checkpoint", "on embeddings"])
+def test_a_call_that_shares_its_graph(how):
+    inputs, found = unlabelled(padded([11, 4, 7])), []
+    for model, asked in zip(pair()[:2], ({}, {"skip_logits": True}), strict=True):
+        if how == "in a checkpoint":
+            loss = checkpoint(lambda it: it(**inputs).logits.logsumexp(-1)[:, :4].sum(), model, use_reentrant=False)
+        else:
+            embedded = model.model.embed_tokens(inputs["input_ids"]).sin()
+            loss = (
+                model(inputs_embeds=embedded, attention_mask=inputs["attention_mask"], **asked)
+                .logits.logsumexp(-1)
+                .sum()
+            )
+        loss.backward()
+        found.append(model.model.embed_tokens.weight.grad)
+    assert_close(found[1], found[0], 1e-4)
 
 
 @pytest.mark.parametrize("lazy_teacher", [False, True])
@@ -225,16 +303,18 @@ def test_under_accelerates_autocast_the_error_is_no_more_than_stocks(device, use
     assert (gradients[2] - gradients[0]).norm() < 1.5 * (gradients[1] - gradients[0]).norm()
 
 
-@pytest.mark.parametrize("change", ["step", "write"])
+@pytest.mark.parametrize("change", ["step", "write", "data"])
 def test_a_value_that_would_come_from_newer_weights_is_refused(change):
     stock, fused, _ = pair()
     early, late = fused(**batch()), fused(**batch())
     early.loss.backward()
     assert_close(early.logits[0, 0, 0], stock(**batch()).logits[0, 0, 0])
+    torch.optim.SGD(stock.parameters(), 0.1).step()
+    assert torch.equal(late.logits.argmax(-1), early.logits.argmax(-1))
     if change == "step":
         torch.optim.SGD(fused.parameters(), 0.1).step()
     else:
-        fused.lm_head.weight.detach().mul_(2)
+        (fused.lm_head.weight.data if change == "data" else fused.lm_head.weight.detach()).mul_(2)
     assert_close(early.logits, stock(**batch()).logits)
     assert late.logits is not None and late.logits.shape == early.logits.shape
     for use in (lambda x: x.argmax(-1), torch.Tensor.tolist):
@@ -254,6 +334,25 @@ def test_a_loss_that_is_kept_holds_nothing_of_the_logits(labelled):
         assert origin() is None
     finally:
         gc.enable()
+
+
+def test_without_labels_they_outlast_a_step_with_the_values_of_their_call():
+    found = []
+    for model in pair()[:2]:
+        logits = model(**unlabelled(batch())).logits
+        logits.logsumexp(-1).sum().backward()
+        torch.optim.SGD(model.parameters(), 1.0).step()
+        found.append(logits.detach().softmax(-1).square().sum(-1))
+    assert_close(found[1], found[0])
+    assert is_lazy(logits)
+
+
+def test_their_data_can_be_replaced():
+    def use(logits, target, mask):
+        logits.data = logits.data / 2
+        return logits.logsumexp(-1).sum()
+
+    same_step(*pair()[:2], use, unlabelled(batch()))
 
 
 def test_they_can_be_printed_copied_and_pickled():

@@ -30,7 +30,8 @@ def main(folder):
     shim.install()
     results, calls = {}, []
     for owner, name in ((Loop, "run"), (Memory, "built")):
-        setattr(owner, name, lambda *args, m=getattr(owner, name), n=name: calls.append(n) or m(*args))
+        method = getattr(owner, name)
+        setattr(owner, name, lambda *args, m=method, n=name: calls.append(n) or m(*args))
     for engine, job in CASES:
         found = results[f"{engine} {job}"] = {}
         for when in (None, "before"):

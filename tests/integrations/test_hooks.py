@@ -170,8 +170,7 @@ def train(kind, fuse, **more):
 cases = (Reader, {}), (Trainer, {"label_smoothing_factor": 0.2}), (Trainer, {})
 for (kind, more), right in zip(cases, [train(kind, False, **more)[0] for kind, more in cases]):
     loss, report = train(kind, True, **more, use_liger_kernel=not more and kind is Trainer)
-    assert abs(loss - right) < 1e-5 and ("lm_head" in report.fused) == (kind is Trainer), report
-    assert kind is Reader or not report.notes, report
+    assert abs(loss - right) < 1e-5 and "lm_head" in report.fused and not report.notes, report
 """
 
 

@@ -13,6 +13,7 @@ from liger_dist._internals.autograd import version
 from liger_dist.head.lazy.origin import REMEDY, Origin
 from liger_dist.ops._chunks import transformed
 from liger_dist.ops._head import Head
+from liger_dist.ops._layer import differentiate
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,3 +177,18 @@ def evaluated(formula: Formula, products: Mapping[Hashable, Tensor], span: slice
 def heads_of(formula: Formula) -> dict[Hashable, Head]:
     distinct = {part.product: part for part in projections(formula)}
     return {product: part.head() for product, part in distinct.items()}
+
+
+def ports_of(formula: Formula) -> list[Tensor]:
+    return list(dict.fromkeys(part.port for part in projections(formula) if part.port is not None))
+
+
+def port_gradients(formula: Formula, compute: Callable[[Formula], Tensor], grad: Tensor) -> list[Any]:
+    """In a backward: those of `compute(formula)`, which is computed again."""
+    ports = ports_of(formula)
+
+    def value(*aliases: Tensor) -> Tensor:
+        alias_of: dict[Tensor | None, Tensor] = dict(zip(ports, aliases, strict=True))
+        return compute(with_projections(formula, lambda part: replace(part, port=alias_of.get(part.port))))
+
+    return differentiate(value, ports, [True] * len(ports), grad)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import Context
-from liger_dist._internals.subclass import wrapper
+from liger_dist._internals.subclass import CAST, wrapper
 
 aten = torch.ops.aten
 Gradients = Sequence[Tensor | None]  # of the hidden states, the weight and the bias
@@ -55,7 +55,7 @@ class HeadGradient(Tensor):
         elif func in (aten.mul.Tensor, aten.div.Tensor) and type(args[1]) in (int, float):
             factor = args[1] if func is aten.mul.Tensor else 1 / args[1]
             terms, dense = [(own * factor, each) for own, each in terms], None if dense is None else dense * factor
-        elif func not in (aten.detach.default, aten.clone.default, aten._to_copy.default):
+        elif func not in (aten.detach.default, aten.clone.default, CAST.value):
             raise RuntimeError(NO_GRADIENT)
         form = torch.empty(first.shape, dtype=kwargs.get("dtype") or first.dtype, device="meta")
         return cls.of(form, kwargs.get("device") or first.device, terms, dense)

@@ -1,13 +1,16 @@
 """The call of a head that lazy logits come from: it holds the operands, and knows whether they can still be used."""
 
+import gc
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from liger_dist._internals.autograd import Context, version
 from liger_dist._internals.subclass import reaches_all_leaves
@@ -17,8 +20,8 @@ from liger_dist.ops._head import Head
 from liger_dist.ops._linear import linear_order
 from liger_dist.ops._node import Node
 from liger_dist.ops._sink import set_gradient_order
-from liger_dist.tokens.uncomputed import optimizer_steps
 
+_MOST_WAITS = 8  # calls, which may all belong to one step
 REMEDY = "pass skip_logits=False to the model"
 
 
@@ -29,6 +32,20 @@ class Uses:
     reads_padding: bool = False
     has_watched: bool = False  # a call has kept its padding, and the script has had the chance to read it
     trains_on_whole: bool = False  # a gradient has come back through logits that had to be built
+    _values: "weakref.ref[object] | None" = None  # the first that were computed while a call watched
+    _waits: int = 0
+
+    def watch(self, values: object) -> None:
+        self._values = self._values or weakref.ref(values)
+
+    def spares_padding(self) -> bool:
+        """For a new call. Values that the script still keeps, as for an epoch's metrics, may be read at any time."""
+        is_kept = self._values is not None and self._values() is not None
+        self._waits += is_kept
+        if is_kept and self._waits == _MOST_WAITS:
+            gc.collect()  # a compiler's garbage may hold them
+        self.reads_padding |= self._waits > _MOST_WAITS
+        return self.has_watched and not is_kept and not self.reads_padding
 
 
 @dataclass(frozen=True)
@@ -49,7 +66,7 @@ class Padding:
                 "the logits get a gradient at the padding, which the call has dropped; mask the loss there, or "
                 f"{REMEDY}. Later calls keep their padding."
             )
-        torch.autograd.backward(inputs, gradients, retain_graph=keeps_graph())
+        torch.autograd.backward(inputs, gradients, retain_graph=True)  # both runs may share the graph of an input
 
 
 class Origin:
@@ -58,8 +75,11 @@ class Origin:
     Autograd reaches the operands only through ports: empty tensors, whose gradient is a `HeadGradient`.
     """
 
-    def __init__(self, head: Head, scratch_mib: float, sharded: bool, borrowed: bool) -> None:
-        """A `borrowed` weight lies in memory that FSDP will free."""
+    def __init__(self, head: Head, scratch_mib: float, is_read: bool, sharded: bool, borrowed: bool) -> None:
+        """A `borrowed` weight lies in memory that FSDP will free.
+
+        Logits that are expected to be read stay readable while they live, at the cost of a copy of the weight.
+        """
         tensors = head.hidden, head.weight, head.bias, head.frozen
         self.scratch_mib, self.dtype, self.device = scratch_mib, head.dtype, head.hidden.device
         self.rows, self.vocabulary, self.has_bias = (
@@ -67,16 +87,19 @@ class Origin:
             head.vocabulary,
             head.bias is not None,
         )
-        trained = [it is not None and it.requires_grad for it in tensors[:3]]
-        self.needs = [it and torch.is_grad_enabled() for it in trained]
+        self.needs = [it is not None and it.requires_grad and torch.is_grad_enabled() for it in tensors[:3]]
         self.uses, self.on_build = Uses(), lambda use: None
         self.padding: Padding | None = None
         self.is_used = self.is_differentiated = False
-        self._sharded, self._borrowed = sharded, borrowed
+        self._is_read, self._sharded, self._borrowed, self._is_copy = is_read, sharded, borrowed, False
         # An engine's own writes to the weight would count as changes.
         self._tensors: Any = [it if it is None else it.data if sharded else it.detach() for it in tensors]
         self._versions = self._read_versions()
-        self._steps = optimizer_steps() if sharded or any(trained[1:]) else None
+        self._sample, self._is_stale = self._read_sample().clone(), False
+        self._weights = {id(it) for it in tensors[1:] if it is not None and it.requires_grad}
+        _live_origins().add(self)
+        if is_read:
+            self._hold()
 
     def first_port(self, head: Head) -> Tensor:
         port = _Enter.apply(self, head.hidden, head.weight, head.bias)
@@ -85,7 +108,7 @@ class Origin:
 
     def head(self, port: Tensor | None, filled: bool = False) -> Head:
         """With one row a token. It is a constant if there is no port. `filled` has the true values at the padding."""
-        self.hold()
+        self._hold()
         self.is_differentiated |= port is not None and torch.is_grad_enabled()
         hidden, weight, bias = self._tensors[:3] if port is None else _Open.apply(port, self)
         hidden = hidden.reshape(self.rows, hidden.shape[-1])
@@ -94,29 +117,43 @@ class Origin:
             hidden = _Fill.apply(hidden, [second], self.padding)
         return Head(hidden, weight, bias, self.dtype, self._tensors[3])
 
-    def hold(self) -> None:
-        """Make sure of the weight, from now until backward."""
+    def _hold(self) -> None:
+        """Raises unless the operands are still those of the call."""
         weights = [] if self._tensors is None else [it for it in self._tensors[1:] if it is not None]
         if not weights or not all(it.untyped_storage().nbytes() for it in weights):
             raise RuntimeError(f"the logits are read when the head's weight is no longer gathered; {REMEDY}")
         if self._read_versions() != self._versions:
             raise RuntimeError(f"the logits are read after the head's weight or input has been changed; {REMEDY}")
         if self._borrowed:
+            self._copy_weight()
+
+    def _copy_weight(self) -> None:
+        if not self._is_copy:
             self._tensors[1:] = [it if it is None else it.clone() for it in self._tensors[1:]]
-            self._borrowed, self._versions = False, self._read_versions()
+            self._is_copy, self._versions = True, self._read_versions()
 
     def begin_use(self) -> None:
-        if self._steps not in (None, optimizer_steps()):
+        if not self._is_stale:
+            self._hold()
+        if self._is_stale or not torch.allclose(self._read_sample(), self._sample, 0, 0, equal_nan=True):
             raise RuntimeError(
-                "the logits are read after an optimizer's step, and liger-dist has not built them before it; read "
-                f"them earlier, or {REMEDY}"
+                "the logits are read after a step has changed the weights, and liger-dist has not built them before "
+                f"it; read them earlier, or {REMEDY}"
             )
         self.is_used = True
         self.uses.has_watched |= self.padding is not None
 
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """An engine's optimizer has other tensors than the model, so any of its steps may change this head."""
+        stepped = (it for group in optimizer.param_groups for it in group["params"]) if self._weights else ()
+        if self._sharded or any(id(it) in self._weights or type(it) is Tensor for it in stepped):
+            if self._is_read and self._read_versions() == self._versions:
+                self._copy_weight()
+            self._is_stale = not self._is_copy
+
     def release(self) -> None:
         """In backward, from where on the engine would not hold the gathered weight."""
-        if self._sharded and not keeps_graph():
+        if self._sharded and not self._is_read and not keeps_graph():
             self._tensors = None
 
     def watch(self, loss: Tensor) -> None:
@@ -131,8 +168,24 @@ class Origin:
 
         loss.register_hook(passed)
 
+    def _read_sample(self) -> Tensor:
+        """One column of the weight. It shows a write through `.data`, which no version does."""
+        return next(it for it in (self._tensors[3], self._tensors[1]) if it is not None)[:, 0]
+
     def _read_versions(self) -> list[int]:
         return [version(it) for it in self._tensors if it is not None and not it.is_inference()]
+
+
+@cache
+def _live_origins() -> "weakref.WeakSet[Origin]":
+    origins = weakref.WeakSet[Origin]()
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for origin in [*origins]:
+            origin.before_step(optimizer)
+
+    register_optimizer_step_pre_hook(before_step)
+    return origins
 
 
 class _Enter(Node):

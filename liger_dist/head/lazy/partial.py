@@ -1,7 +1,10 @@
-"""A value for each token, from a call that has dropped its padding or may learn to. Masking it there costs nothing."""
+"""A value for each token, from a call that has dropped its padding or may learn to. Masking it there costs nothing.
 
-import weakref
-from collections.abc import Callable
+It is an ordinary tensor with an ordinary graph, whose memory holds 1 where a value is missing. Before anybody reads
+those, the true values are written there, and into all that has been computed from them and that backward will use.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,8 +12,8 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import never_compiled
-from liger_dist._internals.subclass import replaced
-from liger_dist.tokens.uncomputed import FACTS, Uncomputed, in_autograd_function
+from liger_dist._internals.subclass import natively, replaced, undispatched
+from liger_dist.tokens.uncomputed import FACTS, in_autograd_function
 
 
 def _names(text: str) -> frozenset[str]:
@@ -19,7 +22,9 @@ def _names(text: str) -> frozenset[str]:
 
 # Each element of the result comes from one element of the first argument, or is a constant.
 _MOVES = _names("getitem view reshape flatten unflatten squeeze unsqueeze transpose roll narrow pad stack cat")
-_COPIES = _names("detach clone contiguous to cpu float double half bfloat16 long")
+_COPIES = _names("detach clone contiguous to float double half bfloat16 long")
+# These refuse a subclass, or would copy it as one.
+_OF_MEMORY = _names("numpy tolist __array__ __dlpack__ __repr__ __format__ __reduce_ex__ __deepcopy__")
 # The result is 0 wherever one operand is.
 _PRODUCTS = _names("mul rmul and rand logical_and")
 _ELEMENTWISE = _PRODUCTS | _names(
@@ -27,82 +32,96 @@ _ELEMENTWISE = _PRODUCTS | _names(
 )
 
 
-class Partial(Uncomputed):
-    """`known` is right wherever `missing` is false.
+class Gap:
+    """The missing values of one result. `fill` writes them, and is no more than a report if none is really missing."""
 
-    A call that only watches its padding knows all values. This is then an ordinary tensor that reports being read.
-    """
+    def __init__(self, fill: Callable[[], object], is_real: bool) -> None:
+        self.is_real, self.is_open, self.steps = is_real, True, [fill]
 
+    def close(self) -> None:
+        if self.is_open:
+            for step in self.steps:
+                step()
+            self.is_open, self.steps = False, []
+
+
+class Partial(Tensor):
     missing: Tensor
-    _report: Callable[[], object] | None = None
+    gaps: Sequence[Gap]
 
     @classmethod
-    def dropped(cls, known: Tensor, missing: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-        tensor = cls.of(known, missing, compute)
-        tensor.missing = missing
+    def of(cls, values: Tensor, missing: Tensor, gaps: Sequence[Gap]) -> Tensor:
+        tensor = values.as_subclass(cls)
+        tensor.missing, tensor.gaps = missing, gaps
         return tensor
 
-    @classmethod
-    def watched(cls, known: Tensor, missing: Tensor, report: Callable[[], object]) -> Tensor:
-        tensor = known.as_subclass(cls)
-        vars(tensor).update(known=known, missing=missing, _report=report)
-        return tensor
-
-    def whole(self) -> Tensor:
-        if self._report is None:
-            return super().whole()
-        self._report()
-        self._whole = self.known
-        return self._whole
+    def plain(self) -> Tensor:
+        with natively(), undispatched():
+            return self.as_subclass(Tensor)
 
     @classmethod
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, given = kwargs or {}, list[Partial]()
-        replaced(cls, given.append, (args, kwargs))
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if given and not in_autograd_function() and all(it._whole is None for it in given):
-            result = _followed(name.strip("_") if name.startswith("__") else name, func, args, kwargs, given)
-            if result is not None:
+        kwargs, name = kwargs or {}, func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        given = _partials(args, kwargs)
+        gaps = [*dict.fromkeys(gap for tensor in given for gap in tensor.gaps if gap.is_open)]
+        if gaps and name not in FACTS and name != "_base":
+            short = name.strip("_") if name.startswith("__") else name
+            may_follow = all(issubclass(kind, cls) or kind is Tensor for kind in types) and not in_autograd_function()
+            if may_follow and (result := _followed(short, func, args, kwargs, given, gaps)) is not None:
                 return result
-        if name not in FACTS and name != "_base":
-            for tensor in given:
-                tensor.whole()
-        if any(it._report is None for it in given):
-            return super().__torch_function__(func, types, args, kwargs)
-        args, kwargs = replaced(cls, lambda it: it.known, (args, kwargs))
-        return func(*args, **kwargs)
+            for gap in gaps:
+                gap.close()
+        if name in _OF_MEMORY or not all(issubclass(kind, cls) or kind is Tensor for kind in types):
+            args, kwargs = replaced(cls, cls.plain, (args, kwargs))
+            return func(*args, **kwargs)
+        with natively():
+            return func(*args, **kwargs)
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """With this, `torch.compile` leaves the tensor out of its graphs."""
-        args, kwargs = replaced(cls, cls.whole, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        """For readers in C++, such as TorchScript. It also keeps the tensor out of compiled graphs."""
+        for gap in [gap for tensor in _partials(args, kwargs) for gap in tensor.gaps if gap.is_open]:
+            with torch.overrides.enable_reentrant_dispatch():
+                gap.close()
+        with natively(), undispatched():
+            return func(*args, **kwargs or {})
 
 
-def _followed(name: str, func: Any, args: Any, kwargs: Any, given: list[Partial]) -> Tensor | None:
-    def with_each(change: Callable[[Partial], Tensor], arguments: Any = (args, kwargs)) -> Tensor:
-        changed = replaced(Partial, change, arguments)
-        return func(*changed[0], **changed[1])
+def _partials(*arguments: Any) -> list[Partial]:
+    found = list[Partial]()
+    replaced(Partial, found.append, arguments)
+    return found
 
-    if "out" in kwargs or (missing := _missing(name, func, args, kwargs, given)) is None:
+
+def _followed(name: str, func: Any, args: Any, kwargs: Any, given: list[Partial], gaps: list[Gap]) -> Tensor | None:
+    with natively():
+        if "out" in kwargs or (missing := _missing(name, func, args, kwargs, given)) is None:
+            return None
+    plain_args, plain_kwargs = replaced(Partial, Partial.plain, (args, kwargs))
+    result = func(*plain_args, **plain_kwargs)
+    if result.device != given[0].missing.device:  # whoever moves them means to keep them
         return None
-    known = with_each(lambda it: it.known)
-    missing = missing.to(known.device).expand(known.shape).contiguous()
+    missing = missing.expand(result.shape).contiguous()
     if name not in _COPIES and not missing.any():
-        return known
-    if reports := [it._report for it in given if it._report is not None]:
-        if len(reports) == len(given):
-            return Partial.watched(known, missing, lambda: [report() for report in reports])
-        return None
-    if name not in _MOVES | _COPIES:  # what stands there must never grow to infinity, which a mask would turn into NaN
-        known = known.masked_fill(missing, 0)
-    kept = replaced(Tensor, lambda it: it if isinstance(it, Partial) else it.clone(), (args, kwargs))
-    again = torch.set_grad_enabled(torch.is_grad_enabled())(with_each)
-    result: Any = Partial.dropped(known, missing, lambda: again(Partial.whole, kept))
-    for tensor in given:
-        tensor._followers.append(weakref.ref(result))
-    return result
+        return result
+    if real := [gap for gap in gaps if gap.is_real]:
+        memory = result.data
+        if name not in _MOVES | _COPIES:  # what stands there must never grow to infinity, which a mask turns into NaN
+            memory.masked_fill_(missing, 1)
+        kept = replaced(
+            Tensor, lambda it: it.plain().data if isinstance(it, Partial) else it.detach().clone(), (args, kwargs)
+        )
+        for gap in real:
+            gap.steps.append(lambda: _overwrite(memory, missing, func(*kept[0], **kept[1])))
+    return Partial.of(result, missing, gaps)
+
+
+def _overwrite(memory: Tensor, missing: Tensor, values: Tensor) -> None:
+    """`memory` is some tensor's `.data`, so that autograd does not take this for a change."""
+    with torch.inference_mode():
+        memory.copy_(values.where(missing, memory))
 
 
 def _missing(name: str, func: Any, args: Any, kwargs: Any, given: list[Partial]) -> Tensor | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import Context, may_install_hooks
+from liger_dist._internals.subclass import as_usual
 from liger_dist.head.lazy.formula import (
     Applied,
     Formula,
@@ -18,18 +19,21 @@ from liger_dist.head.lazy.formula import (
     heads_of,
     padding_of,
     parts,
+    port_gradients,
+    ports_of,
     projections,
     read_at_padding,
     selected,
     with_projections,
 )
-from liger_dist.head.lazy.partial import Partial
+from liger_dist.head.lazy.partial import Gap, Partial
 from liger_dist.ops._chunks import FormulaRows, Loop, transformed
 from liger_dist.ops._cross_entropy import Options, head_cross_entropy
 from liger_dist.ops._cross_entropy_rows import CORRECT, ENTROPY, LOSS, CrossEntropyRows, RowOptions
 from liger_dist.ops._dispatch import math_dtype
 from liger_dist.ops._distillation_rows import DistillationRows, Settings, divergence
 from liger_dist.ops._head import Head
+from liger_dist.ops._node import Node
 from liger_dist.ops._tokens import Labels, Tokens
 
 _NO_LABEL = -(2**30)  # so that a negative index is an error, as it is for `gather`
@@ -109,17 +113,49 @@ def _per_token(formula: Formula, compute: Callable[..., Tensor], *operands: Tens
     if (missing := padding_of(formula, counted)) is None:
         return _computed(compute, formula, *operands)
 
-    def flags(known: Tensor) -> Tensor:
-        return missing.to(known.device).view(-1, *[1] * (known.ndim - 1)).expand(known.shape).contiguous()
+    origins = [it.origin for it in projections(formula) if it.origin.padding is not None]
+    if is_real := any(it.padding is not None and it.padding.again is not None for it in origins):
 
-    if all(it.origin.padding is None or it.origin.padding.again is None for it in projections(formula)):
-        known = _computed(compute, formula, *operands)
-        return Partial.watched(known, flags(known), partial(read_at_padding, formula))
-    kept = (~missing).nonzero()[:, 0]
-    found = _computed(compute, selected(formula, kept), *(it[kept.to(it.device)] for it in operands))
-    known = found.new_zeros(len(missing), *found.shape[1:]).index_copy(0, kept.to(found.device), found)
-    whole = torch.set_grad_enabled(torch.is_grad_enabled())(_computed)
-    return Partial.dropped(known, flags(known), lambda: whole(compute, read_at_padding(formula), *operands))
+        def of_rows(rows: Tensor, formula: Formula) -> Tensor:
+            return compute(selected(formula, rows), *(it[rows.to(it.device)] for it in operands))
+
+        kept, dropped = (~missing).nonzero()[:, 0], missing.nonzero()[:, 0]
+        at_padding = partial(_at_padding, partial(of_rows, dropped))
+        found = _computed(partial(of_rows, kept), formula)
+        values = _Spread.apply(found, kept, dropped, formula, at_padding, *ports_of(formula))
+        gap = Gap(partial(_fill, values.data, dropped, at_padding, formula), is_real)
+    else:
+        values, gap = _computed(compute, formula, *operands), Gap(partial(read_at_padding, formula), is_real)
+        for origin in origins:
+            origin.uses.watch(gap)
+    flags = missing.to(values.device).view(-1, *[1] * (values.ndim - 1)).expand(values.shape).contiguous()
+    return Partial.of(values, flags, [gap])
+
+
+def _at_padding(compute: Callable[[Formula], Tensor], formula: Formula) -> Tensor:
+    return _computed(compute, read_at_padding(formula))
+
+
+def _fill(memory: Tensor, dropped: Tensor, at_padding: Callable[[Formula], Tensor], formula: Formula) -> None:
+    with as_usual(), torch.no_grad():
+        values = at_padding(formula)
+    with torch.inference_mode():
+        memory[dropped.to(memory.device)] = values
+
+
+class _Spread(Node):
+    """The values of the kept rows among all. Those of the others are computed in backward, if they get a gradient."""
+
+    @staticmethod
+    def forward(ctx: Context, found: Tensor, kept: Tensor, dropped: Tensor, *rest: Any) -> Tensor:
+        ctx.kept, ctx.dropped, (ctx.formula, ctx.at_padding, *_) = kept.to(found.device), dropped.to(found.device), rest
+        return found.new_ones(len(kept) + len(dropped), *found.shape[1:]).index_copy_(0, ctx.kept, found)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        there, ports = grad[ctx.dropped], ports_of(ctx.formula)
+        found = port_gradients(ctx.formula, ctx.at_padding, there) if there.any() else [None] * len(ports)
+        return grad[ctx.kept], None, None, None, None, *found
 
 
 def _by_rows(formula: Formula, function: Callable[..., Tensor], values: int, *operands: Tensor) -> Tensor:
@@ -181,10 +217,10 @@ def _as_entropy(formula: Formula, logits: Projected) -> Tensor | None:
 
 def _as_divergence(formula: Formula, student: Projected, teacher: Projected) -> Tensor | None:
     """Either KL, or a Jensen-Shannon divergence whose `beta` is one of the formula's numbers."""
-    found, samples = _on_samples(formula, student, teacher)
+    found, (ours, theirs) = _on_samples(formula, student, teacher)
     numbers = {it for part in parts(formula) if isinstance(part, Applied) for it in part.operands if type(it) is float}
     for beta in (0.0, 1.0, *sorted(number for number in numbers if 1e-3 <= number <= 1 - 1e-3)):
-        factor = _ratio(found, divergence(*(it.log_softmax(1) for it in samples), beta))
+        factor = _ratio(found, divergence(ours.log_softmax(1), theirs.log_softmax(1), beta))
         if factor is not None and student.origin.device == teacher.origin.device:
             return factor * _jensen_shannon(student, teacher, beta)
     return None

@@ -21,6 +21,7 @@ from liger_dist.config import plain
 from liger_dist.head.lazy import reductions
 from liger_dist.head.lazy.formula import Applied, Formula, Given, Projected, projections, selected, simplified
 from liger_dist.head.lazy.gradient import NO_GRADIENT
+from liger_dist.head.lazy.origin import REMEDY
 from liger_dist.head.lazy.tensor import Logits, lazy, scale_in_place
 from liger_dist.ops._cross_entropy import Options
 from liger_dist.ops._dispatch import math_dtype
@@ -88,12 +89,23 @@ def _memory(func: Function, x: Logits, *args: Any, **kwargs: Any) -> Any:
 
 @_rule("register_hook retain_grad")
 def _hook(func: Function, x: Logits, hook: Function | None = None) -> Any:
-    """An engine's hook waits for the gradient or scales it, and needs no values."""
-    if x.memory.real is None and not (hook_home(hook).startswith(ENGINE_PACKAGES) and x.is_whole_head()):
+    """A hook of an engine's or of torch's waits for the gradient or scales it, and needs no values."""
+    if x.memory.real is None and not (hook_home(hook).startswith(("torch.", *ENGINE_PACKAGES)) and x.is_whole_head()):
         if any(part.origin.is_differentiated for part in projections(x.memory.formula)):
             raise RuntimeError(NO_GRADIENT)
         x.built(func.__name__)
     return NotImplemented
+
+
+def _set_data(func: Function, x: Logits, values: Tensor) -> None:
+    """As in stock, its views keep the old memory."""
+    if values.shape != x.shape or values.dtype != x.dtype or not x.shows_all():
+        raise RuntimeError(f"the `.data` of lazy logits takes only values of their own shape and type; {REMEDY}")
+    values = values.built("data") if isinstance(values, Logits) else values.detach()
+    x.memory = replace(x.memory, real=values.contiguous().view(-1))
+
+
+Logits.rules[Tensor.data.__set__] = _set_data  # type: ignore[attr-defined]
 
 
 @_rule("unbind")
@@ -293,11 +305,10 @@ def _logsumexp(func: Function, input: Any, dim: Any, keepdim: bool = False) -> A
     _require(isinstance(input, Logits))
     dtype, memory = func(_no_rows(input), -1).dtype, input.memory
     if memory.stacked and _only(dim) == 0 and not keepdim:
-        has_ports = any(part.port is not None for part in projections(memory.formula))
-        _require(memory.real is None and base(input) is input and input.is_differentiated() == has_ports)
-        _require(function_of(input) is None or function_of(input).__module__ == Logits.__module__)
-        mixture = Applied(torch.logaddexp, memory.stacked)
-        _require(len({part.product for part in projections(mixture) if part.port is not None}) <= 1)
+        mixture, maker = Applied(torch.logaddexp, memory.stacked), function_of(input)
+        trained = {part.product for part in projections(mixture) if part.port is not None}
+        _require(memory.real is None and input.is_differentiated() == len(trained) and base(input) is input)
+        _require(maker is None or maker.__module__ == Logits.__module__)
         return lazy(mixture, input.shape[1:], dtype, input.device)
     formula = _formula(input, _only(dim))
     places, known = input.remembered().get("logsumexp", (None, None))
@@ -351,7 +362,7 @@ def _topk(func: Function, input: Any, k: int, dim: Any = -1) -> Any:
 @_rule("max")
 def _max(func: Function, input: Any, dim: Any, keepdim: bool = False) -> Any:
     _formula(input, dim)
-    return lambda: torch.return_types.max([it if keepdim else it[..., 0] for it in input.topk(1)])
+    return lambda: torch.return_types.max(input.topk(1) if keepdim else [it[..., 0] for it in input.topk(1)])  # type: ignore[arg-type]
 
 
 @_rule("cross_entropy nll_loss")
@@ -360,7 +371,7 @@ def _cross_entropy(
 ) -> Any:
     _require(isinstance(input, Logits) and input.ndim > 1 and not target.is_floating_point())
     x, smoothing = input.movedim(1, -1), more.pop("label_smoothing", 0.0)
-    logits = _formula(x) if func is F.cross_entropy else _under_log_softmax(_formula(x))
+    logits: Any = _formula(x) if func is F.cross_entropy else _under_log_softmax(_formula(x))
     _require(isinstance(logits, Projected) and target.shape == x.shape[:-1])
     _require(all(it is None for it in more.values()))
     dtype = func(_no_rows(x), target.new_empty(0, dtype=torch.int64)).dtype

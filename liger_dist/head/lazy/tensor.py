@@ -22,6 +22,8 @@ from liger_dist.head.lazy.formula import (
     evaluated,
     heads_of,
     padding_of,
+    port_gradients,
+    ports_of,
     projections,
     read_at_padding,
     selected,
@@ -29,8 +31,9 @@ from liger_dist.head.lazy.formula import (
     with_projections,
 )
 from liger_dist.head.lazy.gradient import PORT, HeadGradient
+from liger_dist.head.lazy.partial import Partial
 from liger_dist.ops._dispatch import math_dtype
-from liger_dist.ops._layer import Node, differentiate
+from liger_dist.ops._node import Node
 from liger_dist.tokens.uncomputed import Uncomputed, in_autograd_function
 
 aten = torch.ops.aten
@@ -73,7 +76,7 @@ class Logits(Tensor):
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(issubclass(kind, Uncomputed) for kind in types):  # which calls again, with its values
+        if any(issubclass(kind, Partial | Uncomputed) for kind in types):  # which calls again, with its values
             return NotImplemented
         with natively():
             result = cls.rules[func](func, *args, **kwargs) if func in cls.rules else NotImplemented
@@ -158,8 +161,10 @@ class Logits(Tensor):
         if memory.real is not None or memory.stacked or in_autograd_function():
             return None
         if self.is_differentiated():
-            maker = function_of(whole)
-            if self.grad_fn is None or maker is None or not maker.__module__.startswith(_PASS_GRADIENTS_ON):
+            maker, node = function_of(whole), self.grad_fn
+            while node is not None and node is not whole.grad_fn:  # a view that was made under `no_grad` ends the way
+                node = node.next_functions[0][0] if node.next_functions else None
+            if node is None or maker is None or not maker.__module__.startswith(_PASS_GRADIENTS_ON):
                 return None
         known, geometry = self.remembered(), (self.shape, self.stride(), self.storage_offset())
         if geometry not in known:
@@ -182,7 +187,7 @@ def _as_seen_through(whole: Tensor, formula: Formula, differentiated: bool) -> F
 
 def lazy(formula: Formula, shape: Any, dtype: torch.dtype, device: torch.device, stacked: Any = ()) -> Logits:
     memory = Memory(formula, torch.empty(shape, dtype=dtype, device="meta"), device, stacked)
-    return _Lazy.apply(None, memory, *_ports(formula))
+    return _Lazy.apply(None, memory, *ports_of(formula))
 
 
 def scale_in_place(logits: Logits, factors: Tensor | float) -> None:
@@ -197,11 +202,7 @@ def scale_in_place(logits: Logits, factors: Tensor | float) -> None:
         formula = Applied(torch.mul, (formula, Given(every)))
     logits.memory.formula = formula
     if logits.is_differentiated():
-        _Lazy.apply(base(logits), logits.memory, *_ports(formula))
-
-
-def _ports(formula: Formula) -> list[Tensor]:
-    return list(dict.fromkeys(part.port for part in projections(formula) if part.port is not None))
+        _Lazy.apply(base(logits), logits.memory, *ports_of(formula))
 
 
 class _Lazy(Node):
@@ -220,16 +221,11 @@ class _Lazy(Node):
     @staticmethod
     def backward(ctx: Context, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         formula = ctx.memory.formula
-        ports = _ports(formula)
+        ports = ports_of(formula)
         found: list[Any] = [None] * len(ports)
         dense = grad.dense if isinstance(grad, HeadGradient) else grad
         if dense is not None:
-
-            def value(*aliases: Tensor) -> Tensor:
-                alias_of = dict(zip(ports, aliases, strict=True))
-                return ctx.memory.value(with_projections(formula, lambda it: replace(it, port=alias_of.get(it.port))))
-
-            found = differentiate(value, ports, [True] * len(ports), dense.to(ctx.memory.form.dtype))
+            found = port_gradients(formula, ctx.memory.value, dense.to(ctx.memory.form.dtype))
             for part in projections(formula):
                 part.origin.uses.trains_on_whole |= part.port is not None
         if isinstance(grad, HeadGradient):
