@@ -376,6 +376,9 @@ def test_a_gradient_of_the_logits_is_true_or_refused():
     assert_close(found[1].grad, found[0].grad)
     with pytest.raises(RuntimeError, match="skip_logits=False"):
         pair()[1](**batch()).logits.retain_grad()
+    logits = pair()[1](**unlabelled(batch())).logits.float() * 2
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
+        torch.autograd.grad(logits.logsumexp(-1).sum(), logits, allow_unused=True)
 
 
 def test_a_second_derivative():

@@ -109,7 +109,6 @@ class Origin:
     def head(self, port: Tensor | None, filled: bool = False) -> Head:
         """With one row a token. It is a constant if there is no port. `filled` has the true values at the padding."""
         self._hold()
-        self.is_differentiated |= port is not None and torch.is_grad_enabled()
         hidden, weight, bias = self._tensors[:3] if port is None else _Open.apply(port, self)
         hidden = hidden.reshape(self.rows, hidden.shape[-1])
         if filled and self.padding is not None and self.padding.again is not None:

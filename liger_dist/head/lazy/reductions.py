@@ -104,6 +104,7 @@ def summed(formula: Formula) -> Tensor:
 def _computed(compute: Callable[..., Tensor], formula: Formula, *operands: Tensor) -> Tensor:
     for part in projections(formula):
         part.origin.begin_use()
+        part.origin.is_differentiated |= part.port is not None and torch.is_grad_enabled()
     with torch.autocast(part.origin.device.type, enabled=False):
         return compute(formula, *operands)
 

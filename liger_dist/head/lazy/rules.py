@@ -91,10 +91,19 @@ def _memory(func: Function, x: Logits, *args: Any, **kwargs: Any) -> Any:
 def _hook(func: Function, x: Logits, hook: Function | None = None) -> Any:
     """A hook of an engine's or of torch's waits for the gradient or scales it, and needs no values."""
     if x.memory.real is None and not (hook_home(hook).startswith(("torch.", *ENGINE_PACKAGES)) and x.is_whole_head()):
-        if any(part.origin.is_differentiated for part in projections(x.memory.formula)):
-            raise RuntimeError(NO_GRADIENT)
+        _check_gradient_is_whole(x)
         x.built(func.__name__)
     return NotImplemented
+
+
+def _gradient_of(func: Function, outputs: Any, *args: Any, inputs: Any = (), **kwargs: Any) -> Any:
+    replaced(Logits, _check_gradient_is_whole, (args, inputs))
+    return NotImplemented
+
+
+def _check_gradient_is_whole(x: Logits) -> None:
+    if any(part.origin.is_differentiated for part in projections(x.memory.formula)):
+        raise RuntimeError(NO_GRADIENT)
 
 
 def _set_data(func: Function, x: Logits, values: Tensor) -> None:
@@ -105,6 +114,7 @@ def _set_data(func: Function, x: Logits, values: Tensor) -> None:
     x.memory = replace(x.memory, real=values.contiguous().view(-1))
 
 
+Logits.rules[torch.autograd.grad] = Logits.rules[torch.autograd.backward] = _gradient_of
 Logits.rules[Tensor.data.__set__] = _set_data  # type: ignore[attr-defined]
 
 
