@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from liger_dist._home import home, is_library
+from liger_dist._internals.expert_parallel import is_autoep_block
 from liger_dist._internals.modules import own_tensor, parameters
 from liger_dist._internals.peft import DORA, LORA_ON_PARAMETER, kind_name, special_kind
 from liger_dist._internals.transformers import behind_experts_interface
@@ -200,6 +201,8 @@ def _stub(weights: Weights, module: Any) -> nn.Module | None:
     inner = module.get_base_layer() if kind_name(module) == LORA_ON_PARAMETER else module
     if behind_experts_interface(inner):
         return Stub(inner, lambda x, chosen, scores: x * (scores * (1 + chosen)).sum(-1, keepdim=True).to(x.dtype))
+    if is_autoep_block(module):
+        return _autoep_stub(weights, module)
     forward, sizes = type(module).forward, features(module)
     for variant in vars(module).get("lora_variant", {}).values():  # VeLoRA's gradients depend on all tokens together
         if (name := type(variant).__name__) != DORA:
@@ -215,6 +218,20 @@ def _stub(weights: Weights, module: Any) -> nn.Module | None:
         vars(stub).update(dict.fromkeys(parameters(module)) | own)  # for an adapter that reads them
         return stub
     return None
+
+
+def _autoep_stub(weights: Weights, block: Any) -> nn.Module:
+    """Its own code would wait for the other ranks. It routes each token alone, so only shared experts run."""
+    if block.expert_bias is not None:
+        raise Declined("it balances its experts by their counts of tokens", "set load_balance_coeff to null")
+    shared = [tokenwise_clone(weights, it) for it in (block.shared_experts, block.shared_experts_gate) if it]
+
+    def forward(x: Tensor) -> Any:
+        out = x.sin() + sum(it(x) for it in shared)
+        out = out.flatten(0, 1) if block.moe_output_shape == "flat" else out
+        return (out, None) if block.return_router_logits else out
+
+    return Stub(block, forward)
 
 
 class _Without(TorchFunctionMode):

@@ -21,6 +21,14 @@ def test_four_ranks_that_also_split_the_data_update_as_one_process_does():
     launch("tests.engines.parallel", "TpPlan", "Context", "AutoTp", "Ulysses", ranks=4)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="gloo has no all-to-all on a GPU")
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_that_split_the_experts_update_as_one_process_does(ranks):
+    pytest.importorskip("transformers.distributed.expert_parallel")
+    pytest.importorskip("deepspeed.module_inject.auto_ep_layer")
+    launch("tests.engines.split_experts", ranks=ranks)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on GPUs it goes on to time the 1B model")
 def test_the_benchmark_of_the_engines_finds_each_right():
     command = [sys.executable, "-m", "benchmarks.sharded"]
