@@ -13,9 +13,10 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 
 from liger_dist._internals.conversions import is_loaded
+from liger_dist._internals.peft import LORA_ON_PARAMETER, before_merging, kind_name
 from liger_dist.config import JsonObject
 from liger_dist.layers.experts import can_pack
-from liger_dist.ops._packed import MXFP4_BYTES, Packed
+from liger_dist.ops._packed import MXFP4_BYTES, Packed, frozen_error
 
 
 def load_in_4bit(name: str | None, model_class: Any = AutoModelForCausalLM, **options: Any) -> PreTrainedModel:
@@ -68,6 +69,12 @@ def _in_nf4(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter 
     return packed
 
 
+def _refuse_merge(model: Any) -> None:
+    """The experts themselves would refuse it halfway, when the adapters before theirs are gone."""
+    if any(kind_name(it) == LORA_ON_PARAMETER and isinstance(it.get_param(), Packed) for it in model.modules()):
+        raise frozen_error()
+
+
 class _WithExperts(HfQuantizer):
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         """For `device_map="auto"`, and for the memory that transformers reserves beforehand."""
@@ -81,6 +88,7 @@ class _WithExperts(HfQuantizer):
         self._has_experts = bool(stacks)
         for stack in stacks:
             stack.requires_grad_(False)
+            before_merging(_refuse_merge)
         return super().postprocess_model(model, **options)
 
     def is_serializable(self) -> bool:

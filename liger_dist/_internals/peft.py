@@ -1,11 +1,13 @@
 """Which of PEFT's and bitsandbytes' classes a module is, with the forward that its library wrote."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache, wraps
 from typing import Any
 
 from torch import Tensor, nn
 
 from liger_dist._home import home
+from liger_dist._imports import when_imported
 
 LORA = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
 LORA_ON_PARAMETER = "peft.tuners.lora.layer.ParamWrapper"
@@ -38,3 +40,14 @@ def special_kind(weight: Tensor) -> str | None:
 def acts_on_columns(wrapper: nn.Module) -> bool:
     """Of LoRA on a stack of matrices: whether A has the size of their last dimension, and not of the one before."""
     return bool(getattr(wrapper, "_did_swap_in_out_features", False))
+
+
+@cache
+def before_merging(check: Callable[[nn.Module], object]) -> None:
+    """From now on, `check` may refuse a model before PEFT merges the first of its adapters and removes it."""
+
+    def hook(tuners: Any) -> None:
+        if allowed := getattr(tuners.BaseTuner, "_check_merge_allowed", None):
+            tuners.BaseTuner._check_merge_allowed = wraps(allowed)(lambda tuner: check(tuner) or allowed(tuner))
+
+    when_imported("peft.tuners.tuners_utils", hook)

@@ -105,7 +105,7 @@ class Packed(Wrapper):
     def data(self, other: Tensor) -> None:
         """`nn.Module.to` moves a parameter so."""
         if not isinstance(other, Packed):
-            raise _frozen()
+            raise frozen_error()
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         self.codes, self.transposed = other.codes, other.transposed
 
@@ -142,7 +142,7 @@ class Packed(Wrapper):
         # DDP writes each weight back when it starts, and `load_state_dict` may. That is allowed if it changes nothing.
         for own, written in zip(written_by(op, args, kwargs), written_by(op, *whole), strict=True):
             if isinstance(own, Packed) and not torch.equal(own.dequantised(), written):
-                raise _frozen()
+                raise frozen_error()
             result = own if result is written else result
         return result
 
@@ -154,7 +154,7 @@ def buffer_bytes(shape: tuple[int, ...], size: int) -> int:
     return -(-shape[0] // pieces) * matrix
 
 
-def _frozen() -> RuntimeError:
+def frozen_error() -> RuntimeError:
     return RuntimeError(
         "experts in 4 bits cannot be trained or changed; train adapters on them, and to merge those, "
         "load the model at full size"

@@ -154,9 +154,14 @@ def test_nothing_changes_them_in_silence(folders, tmp_path):
     model = loaded(folders, "mxfp4")[1]
     with pytest.raises(ValueError, match="not serializable"):
         model.save_pretrained(tmp_path)
-    for safely in (False, True):
+    stack = model.model.layers[0].mlp.experts.down_proj
+    adapted = with_lora(model, **ADAPTED)
+    before = peft.get_peft_model_state_dict(adapted).keys()
+    writes = lambda: stack.data.add_(1), lambda: setattr(stack, "data", stack + 1)
+    for change in (adapted.merge_and_unload, adapted.merge_adapter, *writes):
         with pytest.raises(RuntimeError, match="load the model at full size"):
-            with_lora(copy.deepcopy(model), **ADAPTED).merge_and_unload(safe_merge=safely)
+            change()
+    assert peft.get_peft_model_state_dict(adapted).keys() == before
 
 
 def test_another_format_is_refused(tmp_path):
