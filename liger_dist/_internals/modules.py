@@ -39,7 +39,7 @@ PARKED = ("_old_forward", "_original_forward")
 
 
 # Attributes that decide what a call does, though no model's code names them.
-READ_BY_PLANS = ("_hf_hook", CALL.uses, "output_attentions")
+READ_BY_PLANS = ("_hf_hook", CALL.uses, "output_attentions", "is_causal")
 
 
 def readable() -> bool:
