@@ -334,6 +334,13 @@ class Trunk(Layers):
                 raise Declined(f"the call has {name}, which shows every position", "leave that out")
         if not torch.backends.cuda.flash_sdp_enabled():
             raise Declined("you have chosen other kernels for SDPA than FlashAttention", "allow that one too")
+        shares_in_flash = layout.shares_prefixes and layout.masks[0].backend == "flash"
+        if shares_in_flash or any(mask.documents is not None for mask in layout.skipped):
+            told = self._arguments.get("is_causal")
+            if not (
+                all(it.remember("causal", _is_causal, it) for it in self._guards.values()) if told is None else told
+            ):
+                raise Declined("attention is given no mask, and its `is_causal` is off")
         if layout.joins:
             layout.pads_between_layers = self._check_call().pads_between_layers
             if layout.index is None:
@@ -580,6 +587,10 @@ def _check_takes_masks(layer: LayerPatch, guard: Guard) -> bool:
     _check_uncompiled(layer.module)
     check_no_hook(layer.module)
     return not guard.foreign and not any(map(foreign_hook, guard.modules()))
+
+
+def _is_causal(guard: Guard) -> bool:
+    return all(getattr(module, "is_causal", True) for module in guard.modules())
 
 
 def _is_called_bare(layer: LayerPatch) -> bool:

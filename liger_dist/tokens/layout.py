@@ -80,6 +80,7 @@ class TokenLayout:
         self.obstacle: Declined | None = None  # why a mask of this call is not among `masks`
         self.pads_between_layers = False  # whether each layer returns padded rows, for the trunk's own code
         self.without_cache = False  # whether the layers get none, so that only a second run can fill it
+        self.skipped: list[Mask] = []  # for which stock's SDPA gets None, so that the module says whether it is causal
         self.is_uniform = True  # whether the layers' arguments need no `resolved`
         self.updates: list[Update] = []  # of a key-value cache, which are deferred
         self._joined: dict[tuple[int, ...], tuple[Sequence[object], tuple[object, ...]]] = {}
@@ -99,7 +100,7 @@ class TokenLayout:
 
     def close(self) -> None:
         """The masks live until backward, and must not keep the model or each other alive."""
-        self.rules, self.is_resolved, self.masks, self.updates = None, True, [], []
+        self.rules, self.is_resolved, self.masks, self.skipped, self.updates = None, True, [], [], []
         self._joined.clear()
         self._of_tensors.clear()
 
@@ -173,7 +174,10 @@ class TokenLayout:
                 if not mask.is_bidirectional:
                     resolve_by_ranges(mask, everything, ~everything)
                 continue
-            plain = not (firsts[:, 1:].any() or mask.cuts_rows or (mask.backend == "sdpa" and rules.avoids_sdpa(mask)))
+            plain = not (firsts[:, 1:].any() or mask.cuts_rows)
+            if plain and mask.backend == "sdpa":
+                self.skipped.append(mask)
+                plain = not rules.avoids_sdpa(mask)
             if plain and mask.backend != "eager":
                 mask.is_plain()
             elif mask.backend != "flash" and not (plain and mask.has_choice):  # eager attention that the user chose

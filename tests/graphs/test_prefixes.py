@@ -8,7 +8,7 @@ import torch
 import liger_dist
 from liger_dist.fuse.trunk import SHARED
 from tests.graphs.support import DEVICE, assert_same, backward_of, twins
-from tests.support import noted
+from tests.support import batch, noted
 from tests.tokens.test_prefixes import batch_of
 
 
@@ -36,3 +36,11 @@ def test_a_replay_gives_the_gradients_of_an_eager_call_that_shares_nothing(count
         assert_same(models, backward_of(batch_of(groups(seed), form, DEVICE)))
     assert (counts.replays, counts.captures) == (before[0] + 2, before[1])
     assert SHARED in report.notes and not noted(report, "CUDA graph")
+
+
+def test_full_rows_are_not_joined_for_attention_that_is_not_causal(counts):
+    *models, _ = twins()
+    for model in models:
+        model.model.layers[1].self_attn.is_causal = False
+    for seed in range(5):
+        assert_same(models, backward_of(batch(2, 9 + seed, seed, DEVICE)))

@@ -274,6 +274,17 @@ def test_dropout_that_is_switched_on_later_ends_it():
         assert (SHARED in report.notes, len(noted(report, NOT_SHARED))) == (not training, training)
 
 
+@pytest.mark.parametrize("form", ["full", "full, with a mask", "right", "packed"])
+def test_attention_that_is_made_bidirectional_later_is_so_wherever_stock_gives_it_no_mask(form):
+    (stock, fused, report), inputs = pair(), batch_of(ROWS, form)
+    assert_same_step(stock, fused, **inputs)
+    assert_same_step(stock, fused, **inputs, is_causal=False)
+    for model in (stock, fused):
+        model.model.layers[1].self_attn.is_causal = False
+    assert_same_step(stock, fused, **inputs)
+    assert bool(noted(report, NOT_SHARED, "is_causal")) == ("full" in form)
+
+
 def test_each_embedding_that_is_passed_in_gets_its_own_gradient():
     (stock, fused, _), inputs = pair(), batch_of(ROWS)
     embedded = stock.model.embed_tokens(inputs.pop("input_ids")).detach().requires_grad_()
@@ -325,6 +336,10 @@ def test_a_flash_attention_that_the_user_chose_gets_whole_keys_for_shorter_queri
     fused.config._attn_implementation = "flash_attention_2"
     assert_same_step(stock, fused, **batch_of(ROWS, form))
     assert SHARED in report.notes
+    fused.model.layers[0].self_attn.is_causal = False
+    monkeypatch.setattr(flash_attention, "_flash_attention_forward", lambda q, *_, **__: q)
+    fused(**batch_of(ROWS, form))
+    assert noted(report, NOT_SHARED, "is_causal")
 
 
 def check_attention(seed, device, dtype, size, tolerance, lengths):
