@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+_ATEN = torch.ops.aten
+# The ops that give the same values, perhaps in another type or on another device.
+COPIES = _ATEN.detach.default, _ATEN.alias.default, _ATEN.clone.default, _ATEN._to_copy.default
+
 
 class Wrapper(Tensor):
     """A subclass gets each op in `__torch_dispatch__`, below autograd."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import written_by
-from liger_dist._internals.subclasses import Wrapper, map_tensors
+from liger_dist._internals.subclasses import COPIES, Wrapper, map_tensors
 from liger_dist.ops._dispatch import kernels, on_triton
 
 _ATEN = torch.ops.aten
@@ -130,7 +130,7 @@ class Packed(Wrapper):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
-        if op in (_ATEN.detach.default, _ATEN.alias.default, _ATEN.clone.default, _ATEN._to_copy.default):
+        if op in COPIES:
             if (dtype := kwargs.get("dtype") or first.dtype).is_floating_point:
                 return cls(first.codes.to(kwargs.get("device") or first.device), first.transposed, dtype)
         elif op is _ATEN.transpose.int and {args[1] % 3, args[2] % 3} == {1, 2}:
