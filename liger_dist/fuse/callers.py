@@ -17,7 +17,7 @@ class Caller:
     """What a trunk needs to know of the call round it. `ModelCall` has the same for a fused head."""
 
     head = keeps_padding = None
-    dropped = is_on_trial = False
+    dropped = is_on_trial = may_build_logits = False
 
     def __init__(self, patch: Patch, arguments: Kwargs) -> None:
         self.patch, self._arguments = patch, arguments

@@ -151,6 +151,7 @@ class FusedLoss(Patch):
 
     def note_built(self, use: str) -> None:
         """Lazy logits have been needed whole."""
+        self.uses.has_built = True
         reason = f"the script uses the logits in a way that needs them whole ({use})"
         self.fall_short("loss", "builds its logits", reason, "see the manual for the uses that need none")
 
@@ -266,6 +267,11 @@ class ModelCall:
         if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all():
             self.keeps_padding = _READS_PADDING if uses.reads_padding else _MAY_READ_PADDING
             self.is_on_trial = not uses.reads_padding and not sharded
+
+    @property
+    def may_build_logits(self) -> bool:
+        """Until a script that is expected to read them has done so, and has never needed them whole."""
+        return self.patch.uses.has_built or (self._is_read and not self.patch.uses.has_read)
 
     def arguments(self) -> dict[str, Any]:
         return dict(zip(self.patch.names, self._given[0], strict=False)) | self._given[1]

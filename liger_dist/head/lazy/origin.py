@@ -29,6 +29,8 @@ REMEDY = "pass skip_logits=False to the model"
 class Uses:
     """What a script has turned out to do with one model's logits. Later calls are planned by it."""
 
+    has_read: bool = False  # or has at least had the chance
+    has_built: bool = False
     reads_padding: bool = False
     has_watched: bool = False  # a call has kept its padding, and the script has had the chance to read it
     trains_on_whole: bool = False  # a gradient has come back through logits that had to be built
@@ -140,7 +142,7 @@ class Origin:
                 f"it; read them earlier, or {REMEDY}"
             )
         self.is_used = True
-        self.uses.has_watched |= self.padding is not None
+        self._had_chance()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """An engine's optimizer has other tensors than the model, so any of its steps may change this head."""
@@ -161,11 +163,15 @@ class Origin:
 
         def passed(_: Tensor) -> None:
             if (origin := reference()) is not None:
-                origin.uses.has_watched |= origin.padding is not None
+                origin._had_chance()
                 if not origin.is_used:
                     origin.release()
 
         loss.register_hook(passed)
+
+    def _had_chance(self) -> None:
+        self.uses.has_read = True
+        self.uses.has_watched |= self.padding is not None
 
     def _read_sample(self) -> Tensor:
         """One column of the weight. It shows a write through `.data`, which no version does."""
