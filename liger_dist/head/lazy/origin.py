@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from liger_dist._internals.autograd import Context, version
+from liger_dist._internals.autograd import Context, never_compiled, version
 from liger_dist._internals.subclass import reaches_all_leaves
 from liger_dist._internals.tracing import keeps_graph
 from liger_dist.head.lazy.gradient import PORT, HeadGradient
@@ -84,11 +84,8 @@ class Origin:
         """
         tensors = head.hidden, head.weight, head.bias, head.frozen
         self.scratch_mib, self.dtype, self.device = scratch_mib, head.dtype, head.hidden.device
-        self.rows, self.vocabulary, self.has_bias = (
-            head.hidden.shape[:-1].numel(),
-            head.vocabulary,
-            head.bias is not None,
-        )
+        self.rows, self.vocabulary = head.hidden.shape[:-1].numel(), head.vocabulary
+        self.has_bias = head.bias is not None
         self.needs = [it is not None and it.requires_grad and torch.is_grad_enabled() for it in tensors[:3]]
         self.uses, self.on_build = Uses(), lambda use: None
         self.padding: Padding | None = None
@@ -185,6 +182,7 @@ class Origin:
 def _live_origins() -> "weakref.WeakSet[Origin]":
     origins = weakref.WeakSet[Origin]()
 
+    @never_compiled
     def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for origin in [*origins]:
             origin.before_step(optimizer)
