@@ -62,6 +62,8 @@ def losses(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> I
     rate, warm_up, batch, held, looks = (3e-4, 50, 8, 256, 10) if scratch else (2e-5, 1, 2, 16, 4)
     if name == PEER:
         with_torchao(model.model.layers)
+        for layer in model.model.layers if rows.is_cuda else ():  # as it is meant to be used
+            layer.compile(dynamic=False)
     if name not in WAYS and not scratch:
         model, rate = peft.get_peft_model(model, peft.LoraConfig(**LORA)), 5e-4
     liger_dist.apply(model, fp8=name == FP8)
@@ -74,6 +76,7 @@ def losses(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> I
             return model(input_ids=ids, labels=ids, use_cache=False).loss
 
     @torch.no_grad()
+    @torch.compiler.set_stance("force_eager")
     def held_out() -> float:
         model.eval()
         loss = statistics.mean(loss_of(ids).item() for ids in rows[:held].split(4))

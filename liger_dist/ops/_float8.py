@@ -107,16 +107,16 @@ def _rounded(x: Tensor) -> Scaled:
     )
 
 
-def product(a: Scaled, b: Scaled, out: Tensor, is_quick: bool = True, more: Sequence[Tensor] = ()) -> Tensor:
+def product(a: Scaled, b: Scaled, out: Tensor, more: Sequence[Tensor] = ()) -> Tensor:
     """`out = a @ b.T`, `+ more[0] @ more[1].T` if there is more. `out` is contiguous.
 
-    If it `is_quick`, a card keeps about 14 bits of each sum.
+    A card keeps about 14 bits of each sum. Over 28,672 terms that is an error of 0.4%, beside the casts' 4%.
     """
     if more and _in_one_gemm(a, b, more, out):
         return out
     if out.is_cuda:
         scales = a.scales[:, None], b.scales[None]
-        SCALED_MM.value(a.values, b.values.T, *scales, out_dtype=out.dtype, use_fast_accum=is_quick, out=out)
+        SCALED_MM.value(a.values, b.values.T, *scales, out_dtype=out.dtype, use_fast_accum=True, out=out)
     else:
         with torch.autocast("cpu", enabled=False):
             out.copy_((a.values.float() @ b.values.float().T).mul_(a.scales[:, None]).mul_(b.scales))

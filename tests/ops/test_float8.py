@@ -119,8 +119,8 @@ def test_nothing_overflows(device):
 def test_each_product(tokens, device):
     x, weight, grad = awkward(tokens, 96, device), awkward(48, 96, device), awkward(tokens, 48, device)
     pairs = (by_rows(x), by_rows(weight)), (by_rows(grad), by_columns(weight)), (by_columns(grad), by_columns(x))
-    for index, (a, b) in enumerate(pairs):
-        found = product(a, b, x.new_empty(len(a.values), len(b.values)), is_quick=index < 2)
+    for a, b in pairs:
+        found = product(a, b, x.new_empty(len(a.values), len(b.values)))
         # The result is rounded to bf16, and a card's FP8 sums keep about 13 bits of their largest term.
         error, right = found.cpu().double() - exact(a) @ exact(b).T, exact(a).abs() @ exact(b).abs().T
         assert (error.abs() <= right * 2**-7).all()

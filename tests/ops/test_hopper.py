@@ -139,7 +139,7 @@ def test_a_model_has_the_same_dropout_in_the_gemm_back_through_the_gate(level, m
     inputs, input_grad = batch(4, 40, device="cuda"), module.input_gradient
     right = step(stock, **inputs)[1]
     monkeypatch.setattr(module, "pays", lambda tokens, width, backward: backward)
-    monkeypatch.setattr(module, "input_gradient", lambda *args: (firsts.add(args[-1].first), input_grad(*args)))
+    monkeypatch.setattr(module, "input_gradient", lambda *args: (firsts.add(args[-2].first), input_grad(*args)))
     for name, found in step(fused, **inputs)[1].items():
         assert error(found, right[name]) < 0.03, name  # of two runs in bf16; another mask gives 0.3
     assert firsts == ({0} if level == "lean" else {0, 72, 144})

@@ -110,7 +110,7 @@ class Float8(Dense):
         for grad, slot in zip(grads, self.weights, strict=True):
             if run.trained[slot]:
                 weight = run.weights[slot]
-                run.sink.add(weight, product(by_columns(grad), x, grad.new_empty(weight.shape), is_quick=False))
+                run.sink.add(weight, product(by_columns(grad), x, grad.new_empty(weight.shape)))
         return None
 
     def input_grad(
