@@ -1,7 +1,7 @@
 """Code that calls the 1B model without labels and reads its logits: verl's update, and TRL's ORPO and GKD trainers.
 
 verl's update trains all weights on 16,384 packed tokens. The trainers come as they are, with gradient checkpointing and
-LoRA, on 16 and 8 uneven rows of at most 1024 tokens. GKD trains on the data's answers, so it generates nothing.
+LoRA, on 16 and 4 uneven rows of at most 1024 tokens. GKD trains on the data's answers, so it generates nothing.
 
 python -m benchmarks.rl [verl] [ORPO] [GKD]
 """
@@ -27,7 +27,8 @@ from benchmarks.timing import bytes_of_graphs, interleaved, peak_bytes, show
 from benchmarks.trainers import _Clock
 
 MODEL, GIB, TEMPERATURE = "Llama 3.2 1B", 2**30, 0.8
-WARM, TIMED, EXAMPLES, LONGEST = 3, 5, 8, 1024
+WARM, TIMED, LONGEST = 3, 5, 1024
+EXAMPLES = {"ORPO": 8, "GKD": 4}  # with 8, stock's GKD does not fit in 80 GB
 VARIANTS: dict[str, dict[str, Any]] = {"stock": {}, "ours": {}, 'ours, "unpad": "always"': {"unpad": "always"}}
 
 
@@ -87,7 +88,7 @@ def _examples(job: str, vocabulary: int) -> list[dict[str, Any]]:
     def text(tokens: float) -> str:
         return "".join(f" w{word}" for word in draw.integers(3, vocabulary, int(tokens)))
 
-    for sizes in np.reshape(lengths(2 * EXAMPLES * (WARM + TIMED), 0), (-1, 2)).clip(max=LONGEST - 8):
+    for sizes in np.reshape(lengths(2 * EXAMPLES[job] * (WARM + TIMED), 0), (-1, 2)).clip(max=LONGEST - 8):
         prompt = PROMPT * sizes.min()
         question, chosen, rejected = text(prompt), *(text(size - prompt) for size in sizes)
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": chosen}]
@@ -102,7 +103,7 @@ def _train(job: str, variant: str, base: Any, tokenizer: Any) -> dict[str, Any]:
     import peft
 
     home, clock = import_module(f"trl.experimental.{job.lower()}"), _Clock()
-    options = {"max_length": LONGEST, "per_device_train_batch_size": EXAMPLES, "num_train_epochs": 1}
+    options = {"max_length": LONGEST, "per_device_train_batch_size": EXAMPLES[job], "num_train_epochs": 1}
     options |= {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}  # type: ignore[dict-item]
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as output:
