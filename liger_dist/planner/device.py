@@ -309,8 +309,7 @@ class _Survey:
 
 
 def _builds_logits() -> bool:
-    """A fused head stands aside in a call without labels."""
-    return thread.call is None or thread.call.head is None
+    return thread.call is None or thread.call.head is None or thread.call.may_build_logits
 
 
 def _rounded(call: StackCall) -> StackCall:

@@ -132,7 +132,7 @@ class Estimate:
             # It waits for the embedding's, so the engine has not taken it yet.
             gradients = self._gradients(self._done[position] - self._head_trained) + self._head_gradient()
         own = self.layers[position].trained * footprint.gradient_size
-        activations, working = before + self.shared + cost.kept, cost.peak - cost.kept - own
+        activations, working = before + self.shared + cost.kept + self._lazy_logits(), cost.peak - cost.kept - own
         return self._moment("backward", gradients + own, footprint.layer_buffers, activations, working)
 
     def at_loss(self, last_level: str, before: int = 0) -> Moment:
@@ -151,7 +151,7 @@ class Estimate:
         second *= not (footprint.unhooked and outline.kernels)
         buffers, working = (0, second) if second > footprint.root_buffers else (footprint.root_buffers, 0)
         stream = self.layers[0].stream * self.call.batch.tokens
-        return self._moment("embedding", gradients, buffers, self.shared, working + stream)
+        return self._moment("embedding", gradients, buffers, self.shared + self._lazy_logits(), working + stream)
 
     def at_step(self) -> Moment:
         footprint = self.footprint
@@ -192,6 +192,10 @@ class Estimate:
     def _early_gradient(self) -> int:
         """The fused loss computes the head's gradient in forward."""
         return self._head_gradient() if self.head and self.head.fused else 0
+
+    def _lazy_logits(self) -> int:
+        """They hold the head's input, and a script may keep the model's output through backward."""
+        return self.layers[-1].stream * self.call.batch.tokens if self.head and self.head.fused else 0
 
     def _last_hidden_states(self) -> int:
         """The last norm's input and output."""

@@ -281,6 +281,10 @@ def test_fit_notices_frozen_weights_and_a_call_without_labels():
     model(batch()["input_ids"])
     outline = fit_of(model)._survey.outline
     assert not outline.head.fused and outline.parameters.layer_trained == 0
+    for use, is_fused in ((lambda logits: logits.argmax(-1), True), (torch.std, False)):
+        use(model(batch()["input_ids"]).logits)
+        model(batch()["input_ids"])
+        assert fit_of(model)._survey.outline.head.fused == is_fused
 
 
 def test_a_copy_of_a_model_plans_for_itself():
