@@ -2,36 +2,40 @@
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from liger_dist._internals.autograd import Context
+from liger_dist.ops._dispatch import kernels, on_triton
 from liger_dist.ops._node import Node
 
 
 class Copies(NamedTuple):
-    """Row `i` of the result is row `sources[i]`, of so many `rows`."""
+    """Row `i` of the result is row `sources[i]`."""
 
-    rows: int
     sources: Tensor
     by_source: Tensor  # the copies of each row in turn
-    starts: Tensor  # of each row's, among those. Any further ones take up the spare copies of a CUDA graph.
+    starts: Tensor  # of each row's, among those, and where the last row's end. A CUDA graph has spare ones after that.
 
     def repeated(self, x: Tensor) -> Tensor:
-        return _Repeat.apply(x, self)
+        return _Repeat.apply(x, self) if torch.is_grad_enabled() else x.index_select(0, self.sources.to(x.device))
 
     def summed(self, grad: Tensor) -> Tensor:
-        """The gradient of `repeated`. This op sums in fp32 and in a fixed order, and `index_add` does neither."""
-        order, starts = self.by_source.to(grad.device), self.starts.to(grad.device)
-        sums = F.embedding_bag(order, grad.reshape(len(grad), -1), starts, mode="sum")
-        return sums[: self.rows].to(grad.dtype).view(-1, *grad.shape[1:])
+        """The gradient of `repeated`. It is summed in fp32 and in a fixed order, and `index_add` does neither."""
+        rows, order, starts = grad.flatten(1), self.by_source.to(grad.device), self.starts.to(grad.device)
+        if on_triton(grad) and not torch.is_grad_enabled():
+            sums = kernels("copies").summed(rows, order, starts)
+        else:
+            sums = F.embedding_bag(order, rows, starts, mode="sum")[:-1].to(grad.dtype)
+        return sums.view(-1, *grad.shape[1:])
 
 
 class _Repeat(Node):
     @staticmethod
     def forward(ctx: Context, x: Tensor, copies: Copies) -> Tensor:
         ctx.copies = copies
-        return x.index_select(0, copies.sources.to(x.device))
+        return copies.repeated(x)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:

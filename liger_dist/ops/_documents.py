@@ -84,14 +84,13 @@ class Documents:
     def copy_tables(self) -> tuple[Indices, Indices, Indices]:
         """Those of `Copies`, on the host."""
         assert self.sources is not None
-        counts = np.bincount(self.sources)
-        return self.sources, np.argsort(self.sources, kind="stable"), counts.cumsum() - counts
+        return self.sources, np.argsort(self.sources, kind="stable"), np.append(0, np.bincount(self.sources).cumsum())
 
     @cached_property
     def copies(self) -> Copies | None:
         if self.sources is None:
             return None
-        return Copies(self.bounds[-1], *(on_device(it, self.cu_seqlens.device) for it in self.copy_tables))
+        return Copies(*(on_device(it, self.cu_seqlens.device) for it in self.copy_tables))
 
     def _of_each_token(self, values: Sequence[int]) -> Indices:
         return np.repeat(np.array(values, np.int64), np.diff(self.bounds))

@@ -13,8 +13,6 @@ from liger_dist.ops._documents import CHUNK, Documents, Indices, on_device
 from liger_dist.report import Declined
 from liger_dist.tokens.masks import RECURRENT, Mask
 
-_SPARE_COPIES = 8  # that are summed together, and thrown away. One thread would take long over them all.
-
 
 def bucket(tokens: int) -> int:
     """The count rounded up: to 128, to a multiple of 256, and from 4096 on of 512 or a sixteenth of it."""
@@ -64,15 +62,13 @@ class StaticMask(NamedTuple):
         else:
             tables.append((mask.ranges or documents.ranges(mask.causal, mask.window)).stacked(keys))
         if whole is not None:
-            (sources, by_source, starts), used = documents.copy_tables, whole.bounds[-1]
-            spare = np.append(np.arange(used, keys, _SPARE_COPIES), keys)
-            tables += whole.bounds, sources, by_source, np.append(starts, spare)
+            tables += whole.bounds, *documents.copy_tables
         return static, on_device(np.concatenate([*map(_filled, tables, static._spans())]), mask.device)
 
     def _sizes(self) -> tuple[int, ...]:
         starts, chunks = self.documents + 1, self.tokens // CHUNK + self.documents + 1
         own = (self.tokens, chunks, starts) if self.backend == RECURRENT else (2 * (self.tokens + self.keys),)
-        copies = starts, self.keys, self.keys, self.tokens + self.tokens // (2 * _SPARE_COPIES) + 1
+        copies = starts, self.keys, self.keys, self.tokens + 1
         return starts, self.documents, *own, *copies * self.shares_prefixes
 
     def _spans(self) -> list[int]:
@@ -88,7 +84,7 @@ class StaticMask(NamedTuple):
         if self.shares_prefixes:
             documents.whole, documents.copies = (
                 _StaticDocuments(own[1], self.longest, own),
-                Copies(self.tokens, *own[2:]),
+                Copies(*own[2:]),
             )
         mask.ranges = documents.ranges() if self.has_own_ranges else None
         mask.silent = mask.real = None

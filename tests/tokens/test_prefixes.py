@@ -374,10 +374,11 @@ def test_attention_with_shared_keys_in_16_bits(seed):
     check_attention(seed, torch.device("cuda"), dtype, (64, 128, 256)[seed % 3], tolerance, (0, 1, 17, 130, 300))
 
 
-def test_the_gradients_of_many_copies_are_rounded_once():
-    copies = Documents.of([0, 3], checks.DEVICE, sources=np.arange(3000) % 3).copies
-    grad = torch.rand(3000, 2, 8, device=checks.DEVICE).bfloat16()
-    assert_close(copies.summed(grad), grad.double().unflatten(0, (-1, 3)).sum(0), 2**-8)
+def test_the_gradients_of_many_copies_are_rounded_once(device):
+    copies = Documents.of([0, 3], device, sources=np.arange(300) % 3).copies
+    grad = torch.rand(300, 2, 600, device=device).bfloat16()
+    with torch.no_grad():
+        assert_close(copies.summed(grad), grad.double().unflatten(0, (-1, 3)).sum(0), 2**-8)
 
 
 @pytest.mark.gpu
