@@ -4,11 +4,13 @@ Hardly anyone reads it, and padded it would take more memory than the step. So i
 its keys and values are `Uncomputed`. A later call whose mask hides the padding needs no more of them than is known.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
+from transformers import DynamicCache
 
 from liger_dist.tokens.uncomputed import Uncomputed, known
 
@@ -49,6 +51,22 @@ def is_cache(kind: type) -> bool:
 def fill_on_first_use(key_values: KeyValueCache, fill: Callable[[KeyValueCache], None]) -> None:
     object.__setattr__(key_values, _FILL, fill)
     key_values.__class__ = _unfilled(key_values.__class__)
+
+
+def with_refused_cache(output: Any) -> Any:
+    """For a packed row. Given None, a caller who passes the cache on would go on without the context, and not know."""
+
+    def refuse(key_values: KeyValueCache) -> None:
+        fill_on_first_use(key_values, refuse)
+        raise RuntimeError(
+            "a packed row has no key-value cache, with which its documents would attend to each other; "
+            "pass use_cache=True to let them mix"
+        )
+
+    if not dataclasses.is_dataclass(output) or not hasattr(output, "past_key_values"):
+        return output
+    fill_on_first_use(key_values := DynamicCache(), refuse)
+    return type(output)(**{**output, "past_key_values": key_values})  # type: ignore[operator,dict-item]
 
 
 def tensors_in(key_values: object) -> Iterator[tuple[Any, str, Tensor]]:
