@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # What runs on another set of releases. Many of the other tests pin optimisations that only the newest ones allow.
 QUICK := tests/frameworks tests/_internals/test_releases.py tests/fuse/test_families.py tests/tokens/test_padding.py \
 	tests/tokens/test_prefixes.py tests/integrations/test_hooks.py tests/commands/test_check.py \
-	-k "not (triton or qwen2_vl or mixer)"
+	-k "not (triton or qwen2_vl or mixer or copies_work)"
 
 .PHONY: train test lint bench
 .PRECIOUS: $(VENV)/sets/%/installed
