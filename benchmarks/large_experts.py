@@ -118,7 +118,7 @@ def whole(name: str) -> dict[str, Any]:
     layers, _, most = MODELS[name]
     model, loading = _peak(partial(_model, name, layers, True))
     (step := _step(model, 1))()
-    times, peak = _peak(lambda: [elapsed(step) for _ in range(5)])
+    times, peak = _peak(lambda: [elapsed(step) for _ in range(9)])
     row = {"model": name, "ms": min(times), "GiB to load": loading, "GiB in all": f"{peak:.2f}", "at most": most}
     planned = _planned(name)
     met = max(loading, peak) <= most and abs(planned / peak - 1) <= 0.05

@@ -10,6 +10,7 @@ from liger_dist._internals.engines import is_fsdp_managed, known_to_zero3
 from liger_dist._internals.modules import any_hook, buffers, descendants, parameters, table_with
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit
 from liger_dist.layers.weights import WeightList, WeightSlots
+from liger_dist.ops._packed import Packed
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
 
@@ -30,6 +31,8 @@ class HeldTensors:
                 )
         if any(map(is_sharding_unit, inside)):
             raise Declined("an engine gathers a part of it by itself", "shard it as one unit")
+        if any(isinstance(it, Packed) for it in layer.parameters()):
+            raise Declined("its experts are in 4 bits to save memory, and a graph would hold their buffer for good")
         self.move = known_to_zero3(layer) or is_fsdp_managed(layer)  # between one call and the next
         self.slots, self._others = WeightSlots(), WeightSlots()
         read_by_plan = {(id(table), name) for table, name in planned.places()}

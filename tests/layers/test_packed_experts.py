@@ -126,16 +126,14 @@ def test_as_peft_prepares_them_under_autocast(folders, name, triton_device, monk
     assert sum(isinstance(it, Packed) for it in fused.parameters()) == 4
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("in_pieces", [False, True])
-def test_graphs_replay_them_unless_the_host_must_know_the_pieces_rows(folders, in_pieces, monkeypatch):
-    monkeypatch.setattr(_packed, "BUFFER_BYTES", 2**13 if in_pieces else 2**20)
+def test_no_graph_holds_their_buffer(folders, monkeypatch):
     counts = graphs.replay_everything(monkeypatch.setattr)
-    models = [with_lora(loaded(folders, "mxfp4", dtype=torch.bfloat16)[1], **ADAPTED) for _ in range(2)]
-    _, report = (liger_dist.apply(it, graphs=on) for it, on in zip(models, (False, True), strict=True))
+    model = with_lora(loaded(folders, "nf4", dtype=torch.bfloat16 if GPU else torch.float32)[1], **ADAPTED)
+    model.config.output_router_logits = False
+    report = liger_dist.apply(model, strict=True)
     for seed in range(4):
-        graphs.assert_same(models, graphs.backward_of(padded([11, 4], seed=seed, device=DEVICE)))
-    assert bool(counts.replays) != in_pieces and not noted(report, '"experts" has no effect'), report.notes
+        step(model, **padded([11, 4], seed=seed, device=DEVICE))
+    assert not counts.captures and noted(report, "CUDA graph", "experts are in 4 bits"), report.notes
 
 
 def test_they_stay_in_4_bits_when_they_are_moved_copied_or_pickled():
