@@ -139,8 +139,12 @@ def _written_through_a_view(values, mask, weight):
 
 
 def _hooked(values, mask, weight):
-    values.register_hook(lambda grad: 2 * grad + 0.1)
-    return (values * mask).sum()
+    values = values * 2
+    with torch.no_grad():
+        values = values.contiguous()
+    values.float().register_hook(lambda grad: 2 * grad + 0.1)
+    values *= mask
+    return values.sum()
 
 
 def _read_after_arithmetic(values, mask, weight):

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_dist._internals.autograd import never_compiled
+from liger_dist._internals.autograd import Context, base, never_compiled, plain_subclass
+from liger_dist._internals.modules import ENGINE_PACKAGES, hook_home
 from liger_dist._internals.subclass import natively, replaced, undispatched
 from liger_dist.tokens.uncomputed import FACTS, in_autograd_function
 
@@ -51,7 +52,8 @@ class Partial(Tensor):
 
     @classmethod
     def of(cls, values: Tensor, missing: Tensor, gaps: Sequence[Gap]) -> Tensor:
-        tensor = values.as_subclass(cls)
+        # Autograd treats a view differently from a new tensor, so this must be whichever stock's is.
+        tensor = _Renamed.apply(values) if base(values) is values else values.as_subclass(cls)
         tensor.missing, tensor.gaps = missing, gaps
         return tensor
 
@@ -65,7 +67,9 @@ class Partial(Tensor):
         kwargs, name = kwargs or {}, func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         given = _partials(args, kwargs)
         gaps = [*dict.fromkeys(gap for tensor in given for gap in tensor.gaps if gap.is_open)]
-        if gaps and name not in FACTS and name != "_base":
+        # A user's hook may send a gradient to the padding.
+        reads = not hook_home(args[-1]).startswith(ENGINE_PACKAGES) if name == "register_hook" else name not in FACTS
+        if gaps and reads and name != "_base":
             short = name.strip("_") if name.startswith("__") else name
             may_follow = all(issubclass(kind, cls) or kind is Tensor for kind in types) and not in_autograd_function()
             if may_follow and (result := _followed(short, func, args, kwargs, given, gaps)) is not None:
@@ -89,6 +93,16 @@ class Partial(Tensor):
             return func(*args, **kwargs or {})
 
 
+class _Renamed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, values: Tensor) -> Tensor:
+        return plain_subclass(Partial, values, False)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> Tensor:
+        return grad
+
+
 def _partials(*arguments: Any) -> list[Partial]:
     found = list[Partial]()
     replaced(Partial, found.append, arguments)
@@ -97,10 +111,13 @@ def _partials(*arguments: Any) -> list[Partial]:
 
 def _followed(name: str, func: Any, args: Any, kwargs: Any, given: list[Partial], gaps: list[Gap]) -> Tensor | None:
     with natively():
-        if "out" in kwargs or (missing := _missing(name, func, args, kwargs, given)) is None:
+        is_usual = args and "out" not in kwargs and kwargs.get("mode", "constant") == "constant"
+        if not is_usual or (missing := _missing(name, func, args, kwargs, given)) is None:
             return None
     plain_args, plain_kwargs = replaced(Partial, Partial.plain, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
+    if result is plain_args[0]:  # a cast to the type that it has
+        return args[0]
     if result.device != given[0].missing.device:  # whoever moves them means to keep them
         return None
     missing = missing.expand(result.shape).contiguous()

@@ -164,7 +164,8 @@ def _index(func: Function, x: Any, index: Any) -> Any:
     if len(parts) == x.ndim and all(type(part) is Tensor and part.dtype == torch.int64 for part in parts):
         rows, columns = torch.broadcast_tensors(numbers[..., 0][parts[:-1]], parts[-1].to(x.device))
         chosen = lazy(selected(formula, rows.flatten()), (*rows.shape, x.shape[-1]), x.dtype, x.device)
-        return lambda: chosen.gather(-1, columns.where(columns >= 0, columns + x.shape[-1])[..., None])[..., 0]
+        columns = columns.where(columns >= 0, columns + x.shape[-1])
+        return lambda: chosen.gather(-1, columns[..., None])[..., 0].clone()
     parts = parts[:-1] if parts[-1] is Ellipsis else parts
     widths = [part.ndim if type(part) is Tensor and not part.is_signed() else part is not None for part in parts]
     reaches_last = sum(widths) >= x.ndim or any(part is Ellipsis for part in parts)
@@ -372,7 +373,7 @@ def _topk(func: Function, input: Any, k: int, dim: Any = -1) -> Any:
 @_rule("max")
 def _max(func: Function, input: Any, dim: Any, keepdim: bool = False) -> Any:
     _formula(input, dim)
-    return lambda: torch.return_types.max(input.topk(1) if keepdim else [it[..., 0] for it in input.topk(1)])  # type: ignore[arg-type]
+    return lambda: torch.return_types.max(input.topk(1) if keepdim else [it[..., 0].clone() for it in input.topk(1)])  # type: ignore[arg-type]
 
 
 @_rule("cross_entropy nll_loss")
