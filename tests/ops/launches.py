@@ -222,6 +222,11 @@ def attention(new):
 
 
 @case(BF16, FP32)
+def shared_prefixes(new):
+    kernels("copies").summed(new(ROWS, 2048), ids(ROWS).int(), ids(ROWS + 1).int())
+
+
+@case(BF16, FP32)
 def recurrence(new):
     module, chunks = kernels("recurrence"), (ids(2).int(), ids(2).int())
     key = module.LARGEST_KEY_BYTES // new(0).element_size()
