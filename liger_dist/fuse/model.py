@@ -30,7 +30,7 @@ from liger_dist.patches.patch import Patch, own_forward, patch_of
 from liger_dist.patches.strict import Failure, is_enforced
 from liger_dist.report import note, record_own_code, reviewing
 from liger_dist.tokens import masks
-from liger_dist.tokens.cache import continue_with, is_cache
+from liger_dist.tokens.cache import continue_with, is_cache, with_refused_cache
 from liger_dist.tokens.positions import cutting_at_starts, starts, watch_packed_rows
 from liger_dist.tokens.recurrent import deferring_forward
 
@@ -72,6 +72,7 @@ class ModelPatch(Patch):
     def _eager(self, args: Args, kwargs: Kwargs) -> Any:
         self.layers = [layer for layer in self.layers if layer.reference() is not None]  # some may have been taken out
         split, config = self._split() if dist.is_initialized() else None, self.fusion.config
+        use_cache = kwargs.get("use_cache")
         forward = partial(self._without_cache(args, kwargs, split is not None), *args, **kwargs)
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
         continue_with(
@@ -89,7 +90,7 @@ class ModelPatch(Patch):
         else:
             output = forward()
         self._review(covered, [layer for layer in self.layers if layer.without_gradients])
-        return output
+        return output if kwargs.get("use_cache") is use_cache or self._trains() else with_refused_cache(output)
 
     def _keep_padding(self, mask: object, reason: str, remedy: str) -> None:
         """For a call that has no `Trunk`. Only `strict` is worth a wait for the device, and a break in a graph."""
@@ -103,13 +104,15 @@ class ModelPatch(Patch):
 
     def _without_cache(self, args: Args, kwargs: Kwargs, split: bool) -> Callable[..., Any]:
         """The forward to call. If the call must go without a key-value cache, this says so in `kwargs`."""
-        if not (
-            self.module.training and torch.is_grad_enabled() and self.layers and self._drops_cache(args, kwargs, split)
-        ):
+        if not (self.layers and self._drops_cache(args, kwargs, split)):
             return self.stock
         kwargs["use_cache"] = False
-        checkpointed = getattr(self.layers[0].module, "gradient_checkpointing", False)  # then stock has none either
+        # Then stock has none either.
+        checkpointed = self.module.training and getattr(self.layers[0].module, "gradient_checkpointing", False)
         return partial(cutting_at_starts, self.stock) if self._config_wants_cache() and not checkpointed else self.stock
+
+    def _trains(self) -> bool:
+        return self.module.training and torch.is_grad_enabled()
 
     def _config_wants_cache(self) -> bool:
         config: ModelConfig = getattr(self.module, "config", None)
@@ -125,7 +128,7 @@ class ModelPatch(Patch):
         return SplitCall.of(self) if self.layers and is_hf_model(self.module) else None
 
     def _drops_cache(self, args: Args, kwargs: Kwargs, split: bool) -> bool:
-        """Whether a training call that has not asked for a key-value cache must go without."""
+        """Whether a call that has not asked for a key-value cache must go without."""
         by_position = "use_cache" in self._names[: len(args)]
         if (
             not self._takes_cache
@@ -134,18 +137,22 @@ class ModelPatch(Patch):
             or has_cache(*args, *kwargs.values())
         ):
             return False
-        if split:  # it would hold a part of the sequence only
+        trains = self._trains()
+        if split and trains:  # it would hold a part of the sequence only
             return True
         # A recompute would write to it twice, so, as with transformers' checkpointing, there is none.
         level, compiling = self.fusion.config.activations, torch.compiler.is_compiling()
-        recomputes = level in RECOMPUTING or (compiling and level == "mlp")
+        recomputes = trains and (level in RECOMPUTING or (compiling and level == "mlp"))
         tensors = (it for it in (*args, *kwargs.values()) if isinstance(it, Tensor))
         if recomputes and not compiling and (mode_obstacle() or any(map(has_no_values, tensors))):
             recomputes = False  # no level applies, and with no cache transformers would read the positions
         positions = self.argument("position_ids", args, kwargs)
         if not isinstance(positions, Tensor) or self.argument("attention_mask", args, kwargs) is not None:
             return recomputes
-        return (self._config_wants_cache() and (compiling or self._is_packed(positions))) or recomputes
+        # A compiled call cannot look, and in eval mode it may begin a generation.
+        return (
+            self._config_wants_cache() and (self.module.training if compiling else self._is_packed(positions))
+        ) or recomputes
 
     @never_compiled
     def _is_packed(self, positions: Tensor) -> bool:
