@@ -4,8 +4,7 @@ Hardly anyone reads it, and padded it would take more memory than the step. So i
 its keys and values are `Uncomputed`. A later call whose mask hides the padding needs no more of them than is known.
 """
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -63,10 +62,11 @@ def with_refused_cache(output: Any) -> Any:
             "pass use_cache=True to let them mix"
         )
 
-    if not dataclasses.is_dataclass(output) or not hasattr(output, "past_key_values"):
+    if not isinstance(output, Mapping) or not hasattr(output, "past_key_values"):
         return output
     fill_on_first_use(key_values := DynamicCache(), refuse)
-    return type(output)(**{**output, "past_key_values": key_values})  # type: ignore[operator,dict-item]
+    kind: Any = type(output)
+    return kind(**{**output, "past_key_values": key_values})
 
 
 def tensors_in(key_values: object) -> Iterator[tuple[Any, str, Tensor]]:
