@@ -19,6 +19,14 @@ CAST = Private("torch:ops.aten._to_copy.default", _NOT_LAZY)
 _CORRECTED = Private("torch.utils._python_dispatch:return_and_correct_aliasing", _NOT_LAZY)
 _MAP = Private("torch.utils._pytree:tree_map_only", _NOT_LAZY)
 _PLAIN_BACKWARD = Private("torch:autograd._is_checkpoint_valid", _NOT_LAZY)
+# The ops that give the same values, perhaps in another type or on another device.
+COPIES = torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.clone.default, CAST.value
+
+
+class Wrapper(Tensor):
+    """A subclass gets each op in `__torch_dispatch__` alone, below autograd."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
 
 def has_wrappers() -> bool:

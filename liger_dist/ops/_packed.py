@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import written_by
-from liger_dist._internals.subclasses import COPIES, Wrapper, map_tensors
+from liger_dist._internals.subclass import COPIES, Wrapper, replaced, wrapper
 from liger_dist.ops._dispatch import kernels, on_triton
 
 _ATEN = torch.ops.aten
@@ -39,7 +39,7 @@ class Codes(NamedTuple):
         return MXFP4_BLOCK if self.nested is None else NF4_BLOCK
 
     def to(self, device: torch.device) -> "Codes":
-        return self if device == self.data.device else map_tensors(lambda it: it.to(device), self)
+        return self if device == self.data.device else replaced(Tensor, lambda it: it.to(device), self)
 
     def dequantise(self, first: int, out: Tensor) -> Tensor:
         """Fill `out` with the matrices from number `first` on."""
@@ -66,9 +66,8 @@ class Packed(Wrapper):
 
     def __new__(cls, codes: Codes, transposed: bool = False, dtype: torch.dtype | None = None) -> "Packed":
         count, *sides = codes.shape
-        packed = cls.without_storage(
-            (count, *sides[:: -1 if transposed else 1]), dtype or codes.dtype, codes.data.device
-        )
+        form = torch.empty(count, *sides[:: -1 if transposed else 1], dtype=dtype or codes.dtype, device="meta")
+        packed = wrapper(cls, form, codes.data.device)
         packed.codes, packed.transposed = codes, transposed
         return packed
 
@@ -137,7 +136,7 @@ class Packed(Wrapper):
             return cls(first.codes, not first.transposed, first.dtype)
         elif op.overloadpacket is _ATEN.set_ and args[1] is first:  # as PEFT's parametrization does
             return first
-        whole = map_tensors(lambda it: it.dequantised() if isinstance(it, Packed) else it, (args, kwargs))
+        whole = replaced(Packed, Packed.dequantised, (args, kwargs))
         result = op(*whole[0], **whole[1])
         # DDP writes each weight back when it starts, and `load_state_dict` may. That is allowed if it changes nothing.
         for own, written in zip(written_by(op, args, kwargs), written_by(op, *whole), strict=True):
