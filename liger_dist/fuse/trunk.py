@@ -318,6 +318,9 @@ class Trunk(Layers):
     def needed(self) -> Tensor | None:
         return None if self._call is None or not self._config.unpad else self._call.needed()
 
+    def keeps_padding(self) -> bool:
+        return self._call is not None and self._call.keeps_padding is not None and not self._call.is_on_trial
+
     def enter(self, call: LayerCall, hidden: Tensor) -> None:
         self._first_form = partial(call.form, hidden)
         self._layout.resolve()

@@ -24,7 +24,7 @@ def on_device(values: Sequence[int] | Indices, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class KeyRanges:
-    """Query `i` sees the keys from `firsts[i]` up to `ends[i]`, its own among them. Neither of the two ever falls."""
+    """Query `i` sees the keys from `firsts[i]` up to `ends[i]`, one at least. Neither of the two ever falls."""
 
     firsts: Indices
     ends: Indices
@@ -38,7 +38,7 @@ class KeyRanges:
 
     @cached_property
     def table(self) -> Tensor:
-        return on_device(self.stacked(self.ends.max(initial=0)), self.device)
+        return on_device(self.stacked(self.ends.max(initial=len(self.ends))), self.device)
 
     def extended(self, tokens: int) -> "KeyRanges":
         """With more tokens, each of which sees only itself."""

@@ -18,7 +18,7 @@ from liger_dist.state.guard import outcome_of
 from liger_dist.tokens.cache import DeferredCache, Update, is_cache
 from liger_dist.tokens.masks import RECURRENT, Mask
 from liger_dist.tokens.prefixes import Prefixes, TokenKeys
-from liger_dist.tokens.ranges import Flags, resolve_by_ranges
+from liger_dist.tokens.ranges import Flags, resolve_by_ranges, resolve_with_padding
 from liger_dist.tokens.static import bucket
 
 _SLICING = "SelectBackward0", "SliceBackward0", "AliasBackward0"
@@ -29,6 +29,9 @@ class Rules(Protocol):
 
     def needed(self) -> Tensor | None:
         """The positions on which something that the call returns depends, if that is known."""
+
+    def keeps_padding(self) -> bool:
+        """Whether that is settled for this call and those to come, for the sake of the logits there."""
 
     def check(self, layout: "TokenLayout") -> None:
         """Raises `Declined` unless the layers can take the masks and the tokens as they are resolved."""
@@ -130,6 +133,10 @@ class TokenLayout:
                 mask.documents = mask.documents if mask.backend == RECURRENT and not padded else None
             if padded or any(mask.dense is not None for mask in self.masks):  # else stock builds none either
                 rules.decline(padded, reason)
+            self.joins = False
+            if padded and rules.keeps_padding() and not outcome_of(rules.check, self):
+                for mask in self.masks if (np.stack(reals) == reals[0]).all() else ():
+                    resolve_with_padding(mask, reals[0])
         if self.index is not None and rules.fills(len(self.index), bucket(len(self.index)), [False]):
             needs_rows = any(chain(*self.with_rows.values()))
             rules.filled(Declined("a layer needs the padded rows")) if needs_rows else self._fill(rules)

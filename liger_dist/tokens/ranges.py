@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from liger_dist.ops._documents import Documents, KeyRanges
+from liger_dist.ops._documents import Documents, KeyRanges, whole_rows
 from liger_dist.report import Declined
 from liger_dist.tokens.masks import Mask
 
@@ -34,3 +34,15 @@ def resolve_by_ranges(mask: Mask, real: Flags, blind: Flags) -> None:
     usual = documents.ranges(mask.causal, mask.window)
     if (usual.firsts != firsts).any() or (usual.ends != ends).any():
         mask.ranges = KeyRanges(firsts, ends, mask.device)
+
+
+def resolve_with_padding(mask: Mask, real: Flags) -> None:
+    """For padding that stays: as in stock, it sees the real tokens of its row, and nothing sees it.
+
+    The mask stays dense unless it is SDPA's causal one, and each row has its padding after its tokens.
+    """
+    is_usual = mask.backend == "sdpa" and mask.is_causal and not mask.cuts_rows and mask.padding is not None
+    if is_usual and real[:, 0].all() and not (real[:, 1:] > real[:, :-1]).any():
+        mask.documents = whole_rows(*real.shape, mask.device)
+        firsts = mask.documents.ranges(True, None).firsts
+        mask.ranges = KeyRanges(firsts, firsts + real.cumsum(1).ravel(), mask.device)

@@ -15,6 +15,7 @@ import liger_dist
 from liger_dist.head.fused import FusedLoss
 from liger_dist.head.lazy import Logits, reductions
 from liger_dist.head.lazy.formula import projections
+from liger_dist.layers.attention import documents
 from liger_dist.ops._cross_entropy_rows import RowOptions
 from liger_dist.ops._dispatch import kernels
 from liger_dist.ops._distillation_rows import DistillationRows
@@ -23,7 +24,7 @@ from scripts.sweep.meter import Meter
 from tests.compare import assert_close
 from tests.head import patterns
 from tests.head.patterns import BUILT, FOLLOWED, READ_PADDING, is_lazy
-from tests.support import batch, padded, pair, tiny
+from tests.support import batch, padded, pair, tiny, with_lora
 
 
 def same_step(stock, fused, use, inputs, **keywords):
@@ -403,3 +404,45 @@ def test_evaluation_and_generation_get_real_logits():
         assert type(fused(ids).logits) is torch.Tensor
     assert torch.equal(*(it.generate(ids, max_new_tokens=2, do_sample=False) for it in (stock, fused)))
     assert type(fused.eval()(ids).logits) is torch.Tensor and not report.notes
+
+
+def attends_by_ranges(stock, fused, inputs, monkeypatch):
+    """In a step that trains on the padding too, once that is known to be read."""
+    patterns_seen, attend = [], documents.attend
+    same_step(stock, fused, FOLLOWED["unmasked"], inputs := unlabelled(inputs))
+    monkeypatch.setattr(documents, "attend", lambda *args: patterns_seen.append(args[4]) or attend(*args))
+    same_step(stock, fused, FOLLOWED["unmasked"], inputs)
+    return any(it.own_ranges is not None for it in patterns_seen)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "lengths", "side", "expected"),
+    [
+        ("llama", {}, [4, 11, 1], "right", True),
+        ("llama", {}, [7], "right", True),
+        ("phi", {}, [11, 4, 7], "right", True),
+        (
+            "gemma3_text",
+            {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3},
+            [11, 2],
+            "right",
+            True,
+        ),
+        ("gemma4_text", {}, [11, 2, 7], "right", True),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, [11, 4, 7], "right", True),
+        ("mistral", {"sliding_window": 3}, [11, 4, 7], "right", False),
+        ("llama", {}, [11, 4, 7], "left", False),
+        ("llama", {}, [11, 0, 7], "right", False),
+    ],
+)
+def test_kept_padding_on_the_right_needs_no_dense_mask(kind, settings, lengths, side, expected, monkeypatch):
+    stock, fused, _ = pair(kind, **settings)
+    assert attends_by_ranges(stock, fused, padded(lengths, side=side), monkeypatch) == expected
+
+
+def test_kept_padding_on_the_kernel_with_lora_and_checkpointing(triton_device, monkeypatch):
+    """Whole tiles of keys are seen by no query, the last ones among them."""
+    stock, fused = (with_lora(tiny(max_position_embeddings=512)).to(triton_device) for _ in range(2))
+    fused.gradient_checkpointing_enable()
+    liger_dist.apply(fused, {"norm": False, "mlp": False, "rope": False})
+    assert attends_by_ranges(stock, fused, padded([9, 5], 260, device=triton_device), monkeypatch)
