@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
-from transformers import DynamicCache
 
 from liger_dist.tokens.uncomputed import Uncomputed, known
 
@@ -54,6 +53,7 @@ def fill_on_first_use(key_values: KeyValueCache, fill: Callable[[KeyValueCache],
 
 def with_refused_cache(output: Any) -> Any:
     """For a packed row. Given None, a caller who passes the cache on would go on without the context, and not know."""
+    from transformers import DynamicCache
 
     def refuse(key_values: KeyValueCache) -> None:
         fill_on_first_use(key_values, refuse)

@@ -118,7 +118,10 @@ def test_only_tokens_with_another_past_run(form, tokens):
 
 
 @pytest.mark.parametrize("level", [*LEVELS, "checkpointing", "reentrant"])
-def test_with_lora_and_a_window_at_every_level(level, device):
+@pytest.mark.parametrize("kernels", [False, True])
+def test_with_lora_and_a_window_at_every_level(kernels, level, request):
+    """Not with `device`, whose `torch.empty` would count as a user's code."""
+    device = request.getfixturevalue("triton_device") if kernels else "cpu"
     stock, fused = (with_lora(tiny("mistral", sliding_window=7)).to(device) for _ in range(2))
     report = liger_dist.apply(fused, {"activations": level} if level in LEVELS else {}, strict=level != "offload")
     for model in (stock, fused) if level not in LEVELS else ():
