@@ -28,7 +28,7 @@ from tests.ops.offline import SHARED_KIB
 GLUON = {"exp_warps.gemm", "glu_gemm._project", "glu_gemm._input_gradient", "float8_gemm._product"}
 HOPPERS = GLUON | {"exp_tiles.gemm", "exp_gemm._targets", "exp_gemm._finish"}
 NOT_ON_TURING = {"rare.ternary._matmul", *(f"recurrence._{it}" for it in ("prepare", "scan", "scan_back", "gradients"))}
-FLOAT8 = {"float8._rows", "float8._column_maxima", "float8._transposed"}
+FLOAT8 = {"float8._cast", "float8._rows", "float8._column_maxima", "float8._transposed"}
 MOST_INSTRUCTIONS = 8192  # 128 KiB; with 10,300 the GEMM back through the gate takes over twice as long
 TAKES_GLUON = triton.__version__.startswith(hopper.RELEASES)
 

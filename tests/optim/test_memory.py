@@ -84,6 +84,6 @@ def test_when_nothing_fits_plan_names_a_change_that_does(llama_8b, flags, change
     assert plan(llama_8b, f"{flags} {named}")[0].exit_code == 0
 
 
-@pytest.mark.parametrize("flags", ["--lora --compact-optimizer", "--optimizer muon --compact-optimizer"])
-def test_plan_refuses_a_compact_optimizer_that_would_not_run(llama_8b, flags):
-    assert "would have no effect" in str(plan(llama_8b, f"--seq-len 64 {flags}")[0].exception)
+@pytest.mark.parametrize(("flags", "cause"), [("--lora", "adapters have little"), ("--optimizer muon", "not of muon")])
+def test_plan_refuses_a_compact_optimizer_that_would_not_run(llama_8b, flags, cause):
+    assert cause in str(plan(llama_8b, f"--seq-len 64 --compact-optimizer {flags}")[0].exception)
