@@ -6,7 +6,7 @@ import pytest
 
 import liger_dist
 from scripts.sweep.compare import Result, check
-from scripts.sweep.page import page
+from scripts.sweep.page import FAMILIES, page
 
 ALL = ["loss", "norm", "mlp", "rope"]
 MOE = [*ALL, "experts"]
@@ -72,3 +72,16 @@ def test_the_page_has_a_row_for_each_type():
     text = page(results, Counter(loss=1, rope=1), 0.5)
     assert "| `one` | yes |  |  | yes |  | 0 of 0 |  | `OneMLP`: it applies dropout |" in text
     assert text.endswith("`two`\n")
+
+
+def test_the_page_opens_with_what_the_sweep_found_for_twenty_families():
+    results = [
+        Result("llama", "same", fused=ALL, whole=(4, 4), uneven=["right", "left", "packed"]),
+        Result("glm4_moe", "same", fused=["loss", "experts"], whole=(1, 4), uneven=["right"], dense="it has a bias"),
+        Result("qwen3", "untested"),
+    ]
+    opening = page(results, Counter(), 0.5).partition("\n## ")[0]
+    assert len(FAMILIES) == opening.count("` | ") == 20
+    assert "| `llama` | loss, norm, mlp, rope | all | right and left | yes |" in opening
+    assert "([with limits](#by-model-type)) | `glm4_moe` | loss, experts | some | right | no |" in opening
+    assert "| `qwen3` | not tested |" in opening
