@@ -32,7 +32,6 @@ FAMILIES = {
     "granite": "Granite 3",
     "olmo3": "OLMo 3",
 }
-_PARTS = (*PARTS, "experts")
 
 
 def _row(*cells: object) -> str:
@@ -59,7 +58,7 @@ def _family_row(model_type: str, result: Result | None) -> str:
 def _type_row(result: Result) -> str:
     return _row(
         f"`{result.model_type}`",
-        *("yes" if part in result.fused else "" for part in _PARTS),
+        ", ".join(result.fused),
         "{} of {}".format(*result.whole),
         "; ".join(filter(None, (", ".join(result.uneven), result.dense))),
         "; ".join(f"`{name}`: {reason}" for name, reason in result.skipped.items()),
@@ -87,7 +86,7 @@ def page(results: list[Result], counts: Counter[str], seconds: float) -> str:
         rows="\n".join(map(_type_row, tested.values())),
         others="\n".join(_class_row(end, found) for end, found in others.items()),
         untested=untested or "None.",
-        **{part: counts[part] for part in (*_PARTS, *UNEVEN)},
+        **{part: counts[part] for part in (*PARTS, "experts", *UNEVEN)},
         whole=sum(0 < result.whole[0] == result.whole[1] for result in tested.values()),
     )
 
@@ -161,12 +160,12 @@ On an 80-layer Llama on `meta`, `apply` takes {seconds:.1f} s of one CPU core.
 
 ## By model type
 
-"yes" means that the fused op ran. An empty cell with no reason beside it means that the type's default config has no
+"Fused parts" names the ops that ran. If a part is missing with no reason beside it, the type's default config has no
 such part, or none that we recognise. "Uneven rows" names the sides on which padding is dropped, and says "packed" if
 packed rows need no dense mask. Any text after that is the reason for what is missing or limited.
 
-| Type | Loss | Norm | MLP | RoPE | Experts | Whole layers | Uneven rows | Left alone |
-|---|---|---|---|---|---|---|---|---|
+| Type | Fused parts | Whole layers | Uneven rows | Left alone |
+|---|---|---|---|---|
 {rows}
 
 ## Not tested

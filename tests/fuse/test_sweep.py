@@ -70,7 +70,7 @@ def test_the_page_has_a_row_for_each_type():
         Result("two", "untested"),
     ]
     text = page(results, Counter(loss=1, rope=1), 0.5)
-    assert "| `one` | yes |  |  | yes |  | 0 of 0 |  | `OneMLP`: it applies dropout |" in text
+    assert "| `one` | loss, rope | 0 of 0 |  | `OneMLP`: it applies dropout |" in text
     assert text.endswith("`two`\n")
 
 
