@@ -7,11 +7,10 @@ For a real job, load a model and pass the DeepSpeed engine or the FSDP model whe
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 import liger_dist
 from liger_dist import losses
@@ -34,11 +33,11 @@ def reward(ids: Tensor) -> Tensor:
     return (ids[:, PROMPT:] % 2 == 0).float().mean(1)
 
 
-def sample(policy: Any, ids: Tensor) -> Tensor:
+def sample(policy: PreTrainedModel, ids: Tensor) -> Tensor:
     return policy.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, max_new_tokens=ANSWER)
 
 
-def kto_loss(policy: Any, reference: Any) -> Tensor:
+def kto_loss(policy: PreTrainedModel, reference: PreTrainedModel) -> Tensor:
     desirable = torch.rand(16, device=DEVICE) < 0.5
     answers = 2 * torch.randint(VOCABULARY // 2, (16, ANSWER), device=DEVICE) + ~desirable[:, None]
     ids = torch.cat((prompts(16), answers), 1)
@@ -53,7 +52,7 @@ def kto_loss(policy: Any, reference: Any) -> Tensor:
     return losses.kto(logprobs, frozen, losses.label_mask(labels), desirable, kl=kl)[0]
 
 
-def grpo_loss(policy: Any, reference: Any) -> Tensor:
+def grpo_loss(policy: PreTrainedModel, reference: PreTrainedModel) -> Tensor:
     ids = sample(policy, prompts(4).repeat_interleave(GROUP, 0))
     labels, rewards = answers_only(ids), reward(ids).view(-1, GROUP)
     advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
@@ -64,7 +63,7 @@ def grpo_loss(policy: Any, reference: Any) -> Tensor:
     return losses.grpo(logprobs, advantages.flatten(), losses.label_mask(labels), reference=frozen, beta=0.02)[0]
 
 
-def train(loss: Callable[[Any, Any], Tensor], steps: int = 25) -> tuple[float, float]:
+def train(loss: Callable[[PreTrainedModel, PreTrainedModel], Tensor], steps: int = 25) -> tuple[float, float]:
     """The mean reward before and after."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
