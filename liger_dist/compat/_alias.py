@@ -14,7 +14,7 @@ from types import ModuleType
 
 from packaging.utils import canonicalize_name
 
-from liger_dist.compat._probes import is_caught, is_import, uncaught_imports
+from liger_dist.compat._importers import is_caught, is_import, uncaught_imports
 
 VERSION = "0.8.7"  # of the interface
 _LIGER, _OURS = "liger_kernel", "liger_dist.compat"
@@ -38,9 +38,12 @@ _MODULES = {
     "chunked_loss.functional": "chunked_loss.functional",
 }
 # Internals that other trainers import. An installed Liger keeps its own, on which the rest of it is built.
-_INTERNALS = {"ops.utils": "_kernel_helpers"} | dict.fromkeys(
-    ("utils", "ops.configure", "ops.grpo_loss", "transformers.model", "transformers.model.loss_utils"), "_helpers"
+_OF_HELPERS = (
+    "chunked_loss.fused_linear_distillation ops.backends ops.backends.registry ops.configure ops.grpo_loss "
+    "transformers.model transformers.model.loss_utils utils"
 )
+_INTERNALS = {"ops.utils": "_kernel_helpers"} | dict.fromkeys(_OF_HELPERS.split(), "_helpers")
+_WITH_INTERNALS = {"ops.fused_linear_cross_entropy": "_helpers"}  # a public module that holds some of them too
 _PUBLIC = _MODULES | {f"{it}{path and '.'}{path}": it for it, paths in _PATHS.items() for path in ("", *paths)}
 _HOMES = _PUBLIC | _INTERNALS
 
@@ -83,6 +86,12 @@ def _absent(name: str) -> ModuleNotFoundError:
     )
 
 
+def _sources(path: str) -> list[ModuleType]:
+    """Our modules that hold the names of Liger's module at `path`."""
+    internals = [_WITH_INTERNALS[path]] if path in _WITH_INTERNALS and not _installed(_LIGER, None) else []
+    return [import_module(f"{_OURS}.{name}") for name in (_HOMES[path], *internals)]
+
+
 def _serves(module: str, names: tuple[str, ...]) -> bool:
     path = module.partition(".")[2]
     if not path:
@@ -90,10 +99,10 @@ def _serves(module: str, names: tuple[str, ...]) -> bool:
     if path not in _HOMES:
         return False
     try:
-        ours = import_module(f"{_OURS}.{_HOMES[path]}")
+        sources = _sources(path)
     except ImportError:
         return False
-    return all(it == "*" or f"{path}.{it}" in _HOMES or hasattr(ours, it) for it in names)
+    return all(it == "*" or f"{path}.{it}" in _HOMES or any(hasattr(ours, it) for ours in sources) for it in names)
 
 
 def _satisfies_caller() -> bool:
@@ -152,15 +161,16 @@ class _Finder(MetaPathFinder, Loader):
             vars(module)["__version__"] = VERSION
             return
         try:
-            ours = import_module(f"{_OURS}.{_HOMES[name.partition('.')[2]]}")
+            sources = _sources(name.partition(".")[2])
         except ImportError as error:  # the trainer needs TRL
             raise ModuleNotFoundError(str(error), name=_LIGER) from error
 
         def find(attribute: str) -> object:
             if (path := f"{name}.{attribute}").partition(".")[2] in _HOMES:
                 return import_module(path)
-            if attribute == "__all__" or (not attribute.startswith("__") and hasattr(ours, attribute)):
-                return getattr(ours, attribute)
+            for ours in sources:
+                if attribute == "__all__" or (not attribute.startswith("__") and hasattr(ours, attribute)):
+                    return getattr(ours, attribute)
             if theirs is None or attribute.startswith("__") or PathFinder.find_spec(path, module.__path__):
                 raise AttributeError(f"liger-dist stands in for {name}, and has no {attribute!r} there")
             if name not in self.originals:
@@ -168,7 +178,7 @@ class _Finder(MetaPathFinder, Loader):
                 vars(self.originals[name]).update(it for it in vars(module).items() if not it[0].startswith("__"))
             return getattr(self.originals[name], attribute)
 
-        vars(module).update(__getattr__=find, __dir__=lambda: dir(ours))
+        vars(module).update(__getattr__=find, __dir__=lambda: dir(sources[0]))
         module.__class__ = _StandIn
 
 

@@ -1,13 +1,16 @@
 """The few of Liger's internals that verl, Axolotl and ms-swift import. Only the stand-in serves them."""
 
+import os
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from inspect import signature
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from liger_dist.compat._losses import all_outputs
 from liger_dist.compat.transformers import functional
 from liger_dist.compat.transformers._policy_losses import negative_logprobs
 from liger_dist.head.causal_loss import targets
@@ -61,6 +64,52 @@ def fused_selective_log_softmax(
     return -negative_logprobs(logits, ids, temperature)[:, :-1].float()
 
 
+def fused_linear_cross_entropy_forward(
+    _input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    ce_weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *settings: Any,
+    **options: Any,
+) -> tuple[Tensor | None, ...]:
+    """The four results of the fused loss, and then the gradients of its sum for the input, the weight and the bias.
+
+    The other arguments are those of `liger_fused_linear_cross_entropy`, from `ignore_index` on. As in Liger, nothing
+    gets a gradient if the input needs none, and zeros then stand for the input's.
+    """
+    needs = _input.requires_grad, _input.requires_grad and weight.requires_grad, _input.requires_grad
+    pairs = zip((_input, weight, bias), needs, strict=True)
+    x, w, b = (it if it is None else it.detach().requires_grad_(need) for it, need in pairs)
+    with torch.enable_grad():
+        result = functional.liger_fused_linear_cross_entropy(x, w, target, b, ce_weight, *settings, **options)
+        loss, *others = all_outputs(result)
+        if _input.requires_grad:
+            loss.sum().backward()
+    grad_input = x.grad if _input.requires_grad else torch.zeros_like(_input)
+    return loss.detach(), *others, grad_input, w.grad, None if b is None else b.grad
+
+
+def fused_linear_cross_entropy_backward(
+    grad_output: Tensor, grad_input: Tensor, grad_weight: Tensor | None, grad_bias: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """Multiply the gradients that the forward has returned by the scalar `grad_output`, in place."""
+    return tuple(it if it is None else it.mul_(grad_output) for it in (grad_input, grad_weight, grad_bias))
+
+
+class LigerFusedLinearDistillationBase(torch.autograd.Function):
+    """The base of Axolotl's distillation loss, which writes its own forward and backward and inherits nothing."""
+
+    @staticmethod
+    def forward(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(
+            "liger-dist stands in for Liger, and has no chunk loop in LigerFusedLinearDistillationBase; "
+            "use `liger_dist.ops.linear_distillation`, or run `pip install liger-kernel`"
+        )
+
+    backward = forward
+
+
 @dataclass(frozen=True)
 class FusedLinearCrossEntropyConfig:
     max_tokens: int
@@ -71,5 +120,13 @@ class FusedLinearCrossEntropyConfig:
 
 
 def configure(**resources: object) -> bool:
-    """Liger reserves workspace for a package apart, and gives False without that. Our ops need none."""
+    """Liger reserves workspace for an optional package, and returns False without it. Our ops need none."""
     return False
+
+
+def __getattr__(name: str) -> dict[str, SimpleNamespace]:
+    """`IMPL_REGISTRY`, in which Axolotl checks that the chosen back end is loaded. Our ops serve whichever it is."""
+    if name != "IMPL_REGISTRY":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    chosen = os.environ.get("LIGER_KERNEL_IMPL", "").strip().lower()
+    return {chosen: SimpleNamespace(name=chosen, module_path="liger_kernel.ops")} if chosen else {}

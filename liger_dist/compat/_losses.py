@@ -41,6 +41,12 @@ class CrossEntropyOutput:
     predicted_tokens: Tensor | None = None
 
 
+def all_outputs(result: Tensor | CrossEntropyOutput) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The result of a cross-entropy as Liger's autograd functions return it."""
+    whole = CrossEntropyOutput(result) if isinstance(result, Tensor) else result
+    return whole.loss, whole.z_loss, whole.token_accuracy, whole.predicted_tokens
+
+
 def _cross_entropy(
     module: "LigerCrossEntropyLoss | LigerFusedLinearCrossEntropyLoss",
     op: Callable[..., Any],

@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 from liger_dist import ops as native
 from liger_dist.compat._alias import add_paths
 from liger_dist.compat._arguments import Function
-from liger_dist.compat._losses import CrossEntropyOutput
+from liger_dist.compat._losses import all_outputs
 from liger_dist.compat._scaled_cross_entropy import scaled_cross_entropy
 from liger_dist.compat.transformers import _losses, functional
 from liger_dist.compat.transformers._mlps import apply_tiled_mlp
@@ -21,17 +21,13 @@ from liger_dist.ops._rare.ternary import pack_weights as pack_weights
 from liger_dist.ops._rare.ternary import unpack_weights as unpack_weights
 
 
-def _all_four(result: Any) -> tuple[Tensor | None, ...]:
-    return tuple(vars(CrossEntropyOutput(result) if isinstance(result, Tensor) else result).values())
-
-
 def _cross_entropy(logits: Tensor, target: Tensor, *settings: Any) -> tuple[Tensor | None, ...]:
-    return _all_four(_losses.LigerCrossEntropyLoss(*settings).forward(logits, target))
+    return all_outputs(_losses.LigerCrossEntropyLoss(*settings).forward(logits, target))
 
 
 def _linear_cross_entropy(*arguments: Any) -> tuple[Tensor | None, ...]:
     """Two arguments near the end pick among Liger's implementations, as the last ones of some others below do."""
-    return _all_four(functional.liger_fused_linear_cross_entropy(*arguments[:15], *arguments[17:]))
+    return all_outputs(functional.liger_fused_linear_cross_entropy(*arguments[:15], *arguments[17:]))
 
 
 def _score_centering(*arguments: Any) -> tuple[Tensor, ...]:

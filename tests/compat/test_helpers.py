@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
@@ -36,6 +37,38 @@ def test_log_probabilities_are_those_of_the_last_ids(device):
     right = (logits[:, :-1].double() / 0.7).log_softmax(-1).gather(-1, ids[:, -6:, None])[..., 0]
     assert_close(_helpers.fused_selective_log_softmax(logits, ids, 0.7), right)
     assert_close(_helpers.fused_selective_log_softmax(logits, ids, 0.7, mask), right * mask[:, -6:])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_two_halves_of_the_fused_loss_give_its_gradients(reduction, device):
+    x, weight, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((9, 16), (100, 16), (100,)))
+    target = torch.randint(100, (9,), device=device).index_fill(0, torch.tensor([2], device=device), -100)
+    right = F.cross_entropy(F.linear(x.double(), weight.double(), bias.double()), target, reduction=reduction)
+    with torch.no_grad():  # as inside an autograd function
+        found = _helpers.fused_linear_cross_entropy_forward(x, weight, target, None, bias, -100, reduction=reduction)
+        gradients = _helpers.fused_linear_cross_entropy_backward(torch.tensor(3.0, device=device), *found[4:])
+    assert_close(found[0], right)
+    for pair in zip(gradients, torch.autograd.grad(3 * right.sum(), (x, weight, bias)), strict=True):
+        assert_close(*pair)
+    assert found[1:4] == (None,) * 3 and weight.grad is None
+    assert _helpers.fused_linear_cross_entropy_forward(x, weight.detach(), target)[5:] == (None, None)
+    *_, of_input, of_weight, _ = _helpers.fused_linear_cross_entropy_forward(x.detach(), weight, target)
+    assert not of_input.any() and of_weight is None
+
+
+def test_a_distillation_loss_that_needs_ligers_chunk_loop_is_refused():
+    class Inheriting(_helpers.LigerFusedLinearDistillationBase):
+        pass
+
+    with pytest.raises(NotImplementedError, match="linear_distillation"):
+        Inheriting.apply(torch.ones(2))
+
+
+def test_the_back_end_that_is_chosen_counts_as_loaded(monkeypatch):
+    monkeypatch.delenv("LIGER_KERNEL_IMPL", raising=False)
+    assert not _helpers.IMPL_REGISTRY
+    monkeypatch.setenv("LIGER_KERNEL_IMPL", "cutile")
+    assert {name: it.module_path for name, it in _helpers.IMPL_REGISTRY.items()} == {"cutile": "liger_kernel.ops"}
 
 
 def test_the_tools_for_kernels_are_ligers():

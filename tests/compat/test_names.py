@@ -59,6 +59,10 @@ IMPORTS = {
     "from liger_kernel.transformers.model import loss_utils": True,
     "from liger_kernel.transformers.model import llama": False,
     "from liger_kernel.ops.utils import calculate_settings, is_hip": False,
+    "from liger_kernel.ops.fused_linear_cross_entropy import fused_linear_cross_entropy_forward": True,
+    "from liger_kernel.chunked_loss.fused_linear_distillation import LigerFusedLinearDistillationBase": True,
+    "from liger_kernel.ops.backends.registry import IMPL_REGISTRY": True,
+    "from liger_kernel.ops.backends.registry import register_impl": False,
     "from liger_kernel import set_impl": False,
     "import liger_kernel.utils": True,
     "import liger_kernel.megatron": False,
@@ -72,6 +76,12 @@ for script, right in {}:
         del sys.modules[name]
     exec(script, scope := {{"__name__": "script"}})
     assert scope["found"] == right, script
+"""
+THEIR_INTERNALS = """
+from liger_kernel.chunked_loss.fused_linear_distillation import LigerFusedLinearDistillationBase as base
+from liger_kernel.ops.fused_linear_cross_entropy import fused_linear_cross_entropy_forward as forward
+from liger_kernel.ops.utils import calculate_settings
+assert all(it.__module__.startswith("liger_kernel.") for it in (base, forward, calculate_settings))
 """
 BESIDE = """
 from liger_kernel.transformers.rms_norm import _helper
@@ -111,8 +121,7 @@ def test_code_that_runs_without_liger_runs_under_the_stand_in(run_without_liger)
 
 
 def test_install_serves_imports_beside_liger_itself(tmp_path):
-    theirs = "from liger_kernel.ops.utils import calculate_settings as it\nassert 'liger_dist' not in it.__module__"
-    run(SERVED + theirs, tmp_path)
+    run(SERVED + THEIR_INTERNALS, tmp_path)
 
 
 def test_what_we_lack_is_still_an_installed_ligers(tmp_path):

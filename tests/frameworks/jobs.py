@@ -70,7 +70,7 @@ def ms_swift(folder, liger):
         _command(f"swift.cli.{command}", *(it for name, value in (usual | more).items() for it in (f"--{name}", value)))
 
 
-def axolotl(folder, liger):
+def _axolotl_settings(liger):
     fields = {"field_instruction": "prompt", "field_output": "chosen", "format": "{instruction}"}
     settings = _TRAINER | {"base_model": "model", "datasets": [{"path": "rows.jsonl", "type": fields}]}
     settings |= {"sequence_len": 64, "micro_batch_size": 4, "gradient_accumulation_steps": 1, "learning_rate": 1e-4}
@@ -78,8 +78,34 @@ def axolotl(folder, liger):
     if liger:
         flags = "rope", "rms_norm", "glu_activation", "fused_linear_cross_entropy"
         settings |= {"plugins": ["axolotl.integrations.liger.LigerPlugin"]} | {f"liger_{it}": True for it in flags}
+    return settings
+
+
+def axolotl(folder, liger):
     for more in ({}, {"sample_packing": True, "micro_batch_size": 2, "gradient_checkpointing": True}):
-        _command("axolotl.cli.train", _config(folder / "job.yaml", **settings | more))
+        _command("axolotl.cli.train", _config(folder / "job.yaml", **_axolotl_settings(liger) | more))
+
+
+def axolotl_distilling(folder, liger):
+    settings, rows = _axolotl_settings(liger), map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
+    teacher = {"target_token_ids": [[3, 4, 5], [6, 7, 8]], "logprobs": [[-1.0, -2.0, -3.0]] * 2}  # of the last tokens
+    chats = (
+        {"messages": [{"role": "user", "content": it["prompt"]}, {"role": "assistant", "content": it["chosen"]}]}
+        for it in rows
+    )
+    (folder / "chats.jsonl").write_text("\n".join(json.dumps(it | teacher) for it in chats))
+    data = {"path": "chats.jsonl", "type": "axolotl.integrations.kd.chat_template", "field_messages": "messages"}
+    distilling = {"kd_trainer": True, "kd_ce_alpha": 0.5, "kd_alpha": 0.5, "kd_temperature": 1.0, "datasets": [data]}
+    distilling |= {"plugins": [*settings.get("plugins", ()), "axolotl.integrations.kd.KDPlugin"], "sequence_len": 256}
+    _command("axolotl.cli.train", _config(folder / "job.yaml", **settings | distilling))
+
+
+def axolotl_compiled(folder, liger):
+    settings = _axolotl_settings(liger) | {"torch_compile": True}
+    if liger:
+        settings["liger_kernel_impl"] = os.environ["LIGER_KERNEL_IMPL"] = "cutile"
+        import_module("liger_kernel.ops")  # as Axolotl's own kernels do. It then checks which back end is loaded.
+    _command("axolotl.cli.train", _config(folder / "job.yaml", **settings))
 
 
 def lightning(folder, liger):

@@ -34,3 +34,14 @@ def test_gradients_are_stocks_and_the_fast_paths_run(package, job, ranks, ways, 
             notes = " ".join(step.notes)
             assert step.fused >= {"norm", "mlp", "rope"} and "own code" not in notes, notes
             assert (step.head_runs > 0 and "builds its logits" not in notes) == expected, notes
+
+
+@pytest.mark.skipif(not find_spec("axolotl"), reason="needs axolotl")
+@pytest.mark.parametrize("job", [jobs.axolotl_distilling, jobs.axolotl_compiled])
+def test_axolotls_options_that_import_ligers_internals_run_under_the_stand_in(job, tmp_path):
+    save_model(tmp_path / "model", build_tokenizer())
+    write_rows(tmp_path / "rows.jsonl", sample_rows(("prompt", "chosen"), 24))
+    (step,) = run(job, tmp_path, stand_in)
+    assert_same_gradients([step], run(job, tmp_path))
+    assert step.fused >= {"norm", "mlp", "rope"}
+    assert step.head_runs or job is jobs.axolotl_distilling  # whose loss is Axolotl's own
