@@ -20,8 +20,9 @@ from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._internals.modules import foreign_hook, own_tensor, unwrapped, whole_shape
 from liger_dist._types import Kwargs
 from liger_dist.engines.zero3 import is_sharding_unit
+from liger_dist.head.causal_loss import Divisor
 from liger_dist.head.keywords import Keywords
-from liger_dist.head.lazy import Origin, Projected, lazy
+from liger_dist.head.lazy import Origin, OwnLoss, Projected, lazy
 from liger_dist.head.lazy.gradient import Join, Part
 from liger_dist.head.lazy_logits import LazyLogits, LogitsRecipe, SkippedLogits, Source
 from liger_dist.head.split import local, split_of
@@ -173,9 +174,9 @@ class DeferredHead(Source):
         shape = () if (weight := own_tensor(linear, "weight")) is None else whole_shape(weight)
         self.split = split_of(self._linear)
         self.vocabulary = self.split.columns if self.split else shape[0] if len(shape) == 2 else linear.out_features
+        self.classes = self.split.shard.classes if self.split else self.vocabulary  # what the labels may name
         self.scratch_mib = scratch_mib
         self.fused = self.closed = False
-        self.returned: Any = None  # the model's output, if that holds a handle: see `FusedLoss`
         self._more: Any = None  # in a fused call: the columns that LoRA adds
         # Whether the caller is to get lazy logits, and whether it is expected to use them.
         self.is_lazy = self.is_read = False
@@ -190,7 +191,7 @@ class DeferredHead(Source):
         return LazyLogits(self, LogitsRecipe(hidden, dtype, hidden.device))
 
     def build(self, use: str) -> Tensor:
-        if self.closed and not self.returned:
+        if self.closed:
             SkippedLogits()._refuse()
         if self._grad_mode and not FORWARD_GRAD.value():
             raise RuntimeError(
@@ -199,11 +200,7 @@ class DeferredHead(Source):
             )
         with torch.set_grad_enabled(self._grad_mode):  # a metric that is taken under `no_grad` makes no evaluation
             self._on_build(f"the model uses its logits in a way that needs them whole ({use})")
-        logits = self._call(self._hidden)
-        if not self.returned:
-            return logits
-        # Engines start their backward from hooks on the tensors that the model has returned.
-        return logits + (self.returned.pop()[0]["loss"] * 0).to(logits).sum()
+        return self._call(self._hidden)
 
     def _call(self, hidden: Tensor, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         if self._version not in (None, None if self._hidden.is_inference() else version(self._hidden)):
@@ -241,14 +238,18 @@ class DeferredHead(Source):
         self.fused = True
         return result
 
-    def fuse(self, logits: LazyLogits, op: Callable[[Head], Tensor]) -> Tensor | None:
-        """`op` on the head and the handle's hidden states. None if the head's own product has had to run."""
+    def fuse(self, logits: LazyLogits, op: Callable[[Head], Tensor], loss_arguments: object = None) -> Tensor | None:
+        """`op` on the head and the handle's hidden states. None if the head's own product has had to run.
+
+        With `loss_arguments`, the lazy logits keep the result as `Origin.own_loss`.
+        """
         results, ports, sharded = list[Tensor](), list[Tensor](), is_sharded(self._linear)
 
         def run(head: Head) -> Tensor:
             results.append(op(head))
             if (whole := self._for_all_positions(head, logits.recipe.hidden)) is not None:
-                ports.append(self._first_port(whole))
+                is_kept = loss_arguments is not None and whole is head
+                ports.append(self._first_port(whole, OwnLoss(results[0], loss_arguments) if is_kept else None))
             return Join.apply(*results, *ports) if ports and sharded else results[0]
 
         if (result := self._with_head(logits.recipe.hidden, run)) is None:
@@ -256,16 +257,16 @@ class DeferredHead(Source):
         if ports and self.origin is not None:
             result, port = Part.apply(result) if sharded else (result, ports[0])
             self._logits = self._lazy(port, self._hidden.device)
-            self.origin.is_differentiated = result.requires_grad
+            self.origin.is_differentiated = result.requires_grad and loss_arguments is None
             if result.requires_grad and (self.is_read or sharded):
                 self.origin.watch(result)
         return exact(result, results[0]).to(logits.recipe.device)
 
-    def _first_port(self, head: Head) -> Tensor:
+    def _first_port(self, head: Head, loss: OwnLoss | None = None) -> Tensor:
         sharded, borrowed = is_sharded(self._linear), is_fsdp_managed(self._linear)
-        self.origin = Origin(head, self.scratch_mib, self.is_read, sharded, borrowed)
+        self.origin = Origin(head, self.scratch_mib, self.is_read, sharded, borrowed, self.split)
         self.head_input = head.hidden
-        return self.origin.first_port(head)
+        return self.origin.first_port(head, loss)
 
     def _lazy(self, port: Tensor, device: torch.device | None = None) -> Tensor:
         assert self.origin is not None
@@ -296,8 +297,9 @@ class DeferredHead(Source):
         logits: LazyLogits,
         labels: Labels,
         options: Kwargs,
-        divisor: Any = None,
+        divisor: Divisor = None,
         keywords: Keywords | None = None,
+        loss_arguments: object = None,
     ) -> Tensor | None:
         more = {} if keywords is None else keywords.options
         settings = Options(**options, **more, **logits.recipe.transform)
@@ -307,14 +309,14 @@ class DeferredHead(Source):
             result = head_cross_entropy(head, tokens, settings, self.scratch_mib, divisor=divisor)
             return keywords.take(result) if keywords and more else result
 
-        return self.fuse(logits, op)
+        return self.fuse(logits, op, loss_arguments)
 
     def cross_entropy(self, logits: LazyLogits, target: Any, **keywords: Any) -> Any:  # type: ignore[override]
         options: Kwargs = {key: keywords.pop(key) for key in keywords.keys() & {"reduction", "label_smoothing"}}
         options["class_weight"], ignore_index = keywords.pop("weight", None), keywords.pop("ignore_index", -100)
         indices = isinstance(target, Tensor) and not target.is_floating_point() and target.shape == logits.shape[:1]
         usual = all(value is None for value in keywords.values()) and torch.is_grad_enabled() == self._grad_mode
-        if logits.ndim != 2 or not indices or not usual or self.returned or (self.split and not self.split.gathers):
+        if logits.ndim != 2 or not indices or not usual or self.closed or (self.split and not self.split.gathers):
             return NotImplemented
         loss = self.loss(logits, Labels(target, ignore_index), options)
         return NotImplemented if loss is None else loss.clone()  # never a view, which may not be changed in place

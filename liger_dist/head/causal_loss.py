@@ -15,6 +15,9 @@ from liger_dist._internals.transformers import LOSS_FUNCTION
 from liger_dist.head.lazy_logits import LazyLogits
 from liger_dist.patches.patch import Patch, patches
 
+LabelArguments = tuple[Tensor, Tensor | None, int]  # those of `targets`
+Divisor = Tensor | float | None  # transformers' `num_items_in_batch`
+
 
 def stock_loss() -> Callable[..., Tensor]:
     """transformers' `ForCausalLMLoss`."""
@@ -28,7 +31,7 @@ def targets(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: in
     return F.pad(labels[..., 1:], (0, min(labels.shape[-1], 1)), value=ignore_index)
 
 
-def undivided_loss(logits: Tensor, vocabulary: int, labels: tuple[Any, ...], divisor: Any, **options: Any) -> Any:
+def undivided_loss(logits: Tensor, vocabulary: int, labels: LabelArguments, divisor: Divisor, **options: Any) -> Any:
     """`cross_entropy` for the arguments of `LossFunction.loss`: the sum if there is a divisor, and else the mean."""
     options |= {"ignore_index": labels[2], "reduction": "mean" if divisor is None else "sum"}
     return ops.cross_entropy(logits.reshape(-1, vocabulary), targets(*labels).flatten(), **options)
@@ -44,7 +47,7 @@ class LossFunction(Patch):
         logits: Any,
         labels: Tensor,
         vocab_size: int,
-        num_items_in_batch: Any = None,
+        num_items_in_batch: Divisor = None,
         ignore_index: int = -100,
         shift_labels: Tensor | None = None,
         **kwargs: Any,
@@ -60,8 +63,7 @@ class LossFunction(Patch):
         options = {"num_items_in_batch": num_items_in_batch, "ignore_index": ignore_index, "shift_labels": shift_labels}
         return (self.previous or _by_type(self.module))(logits, labels, vocab_size, **options, **kwargs)
 
-    def loss(self, logits: Any, vocab_size: int, labels: tuple[Any, ...], divisor: Any) -> Tensor | None:
-        """`labels` are the arguments of `targets`."""
+    def loss(self, logits: Any, vocab_size: int, labels: LabelArguments, divisor: Divisor) -> Tensor | None:
         raise NotImplementedError
 
 
@@ -118,12 +120,12 @@ def _loss_utils() -> Any:
 def counted(model: nn.Module, labels: Tensor, shift_labels: Tensor | None = None) -> Tensor:
     """The positions whose logits may count. A model that computes its loss by itself may not shift the labels."""
     shifted = targets(labels, shift_labels) != -100
-    if _calls_loss_function(type(model).forward) or labels.shape != shifted.shape:
+    if calls_loss_function(type(model).forward) or labels.shape != shifted.shape:
         return shifted
     return shifted | (labels != -100).to(shifted.device)
 
 
 @cache
-def _calls_loss_function(forward: Callable[..., object]) -> bool:
+def calls_loss_function(forward: Callable[..., object]) -> bool:
     inner = inspect.unwrap(forward)
     return not home(inner).startswith("transformers.") or "loss_function" in inner.__code__.co_names

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from liger_dist.head.causal_loss import undivided_loss
+from liger_dist.head.causal_loss import Divisor, LabelArguments, undivided_loss
 from liger_dist.ops._cross_entropy import divided
 
 _OPTIONS = {
@@ -37,7 +37,7 @@ class Keywords:
         self._returned = {"token_accuracy": result.accuracy, "predicted_tokens": getattr(result, "predicted", None)}
         return result.loss
 
-    def loss_of(self, logits: Tensor, vocabulary: int, labels: tuple[Any, ...], divisor: Any) -> Tensor:
+    def loss_of(self, logits: Tensor, vocabulary: int, labels: LabelArguments, divisor: Divisor) -> Tensor:
         """For a head that could not be fused."""
         if type(logits) is not Tensor or logits.shape[-1] != vocabulary:
             names = ", ".join(self.unread)

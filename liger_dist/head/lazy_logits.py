@@ -1,4 +1,6 @@
-"""What a model's forward holds in place of its logits.
+"""What a model's own forward holds in place of its logits, while the call of the head is deferred.
+
+A handle never leaves that forward. The caller gets a tensor, which is in `lazy/`.
 
 The handle records what models do between the head and the loss: scalar factors, tanh, casts, and picking or reshaping
 rows. Any other use builds the real logits and replays the record on them, so an unknown model is slower, never wrong.

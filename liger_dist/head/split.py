@@ -1,25 +1,40 @@
 """A head that tensor parallelism has split by rows of the vocabulary."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from liger_dist._internals.autograd import needs_order
 from liger_dist._internals.modules import unwrapped
 from liger_dist._internals.parallel import split_rows
-from liger_dist.ops._head import Shard
+from liger_dist.ops._exchange import exchange
+from liger_dist.ops._head import Head, Shard
 from liger_dist.patches.patch import patches
 
 
 class Split(NamedTuple):
     shard: Shard
-    columns: int  # of the logits that the head's own call returns: all, or this rank's
+    sizes: list[int]  # the rows of each rank
+    gathers: bool  # whether the head's own call returns all the logits, or only this rank's
 
     @property
-    def gathers(self) -> bool:
-        return self.columns == self.shard.classes
+    def columns(self) -> int:
+        return self.shard.classes if self.gathers else self.sizes[self.shard.group.rank()]
+
+    def as_returned(self, head: Head) -> Head:
+        """From this rank's rows, an ordinary head with the logits that the module returns. All ranks must call it."""
+        if not self.gathers:
+            return replace(head, hidden=exchange("share", head.hidden, self.shard.group))
+        bias = None if head.bias is None else self._gathered(head.bias)
+        return replace(head, weight=self._gathered(head.weight), bias=bias)
+
+    def _gathered(self, rows: Tensor) -> Tensor:
+        padded = torch.cat((rows, rows.new_zeros(max(self.sizes) - len(rows), *rows.shape[1:])))
+        parts = exchange("gather", padded, self.shard.group)
+        return torch.cat([part[:size] for part, size in zip(parts, self.sizes, strict=True)])
 
 
 def split_of(head: nn.Module) -> Split | None:
@@ -33,7 +48,7 @@ def split_of(head: nn.Module) -> Split | None:
     if (found := split_rows(linear, forward)) is None or not all(found[1]):
         return None
     group, sizes, gathers = found
-    return Split(Shard(group, sum(sizes[: group.rank()]), sum(sizes)), sum(sizes) if gathers else sizes[group.rank()])
+    return Split(Shard(group, sum(sizes[: group.rank()]), sum(sizes)), sizes, gathers or len(sizes) == 1)
 
 
 def all_fuse(head: nn.Module, fuses: bool, device: torch.device) -> bool:

@@ -46,7 +46,7 @@ def test_they_take_effect_in_a_model_patched_as_liger_does(names, divisor, head,
     if head == "hooked":
         fused.lm_head.register_forward_hook(lambda *_: None)
     elif head == "read":  # so that the head is put off, and then runs after all
-        monkeypatch.setattr("liger_dist.head.fused._fused_loss", lambda *_: None)
+        monkeypatch.setattr("liger_dist.head.loss_function._fused_loss", lambda *_: None)
     keywords, labels = {name: ON[name] for name in names}, inputs["labels"]
     logits = stock(**inputs).logits
     (right := formula(logits, labels, divisor, **keywords)).backward()

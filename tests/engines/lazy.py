@@ -21,11 +21,12 @@ USES = FOLLOWED | BUILT
 # Each micro-batch has another use, and the ranks differ in it. Those that build the logits come last.
 ORDER = [*FOLLOWED, "divergence", "autograd function", "reversed", "changed through a view", "trl"]
 assert len(ORDER) % ACCUMULATION == 0
-# The engine, whether the head is tied, and whether the calls have labels.
+# The engine, whether the head is tied, and whether the calls have labels, or only `shift_labels`.
 CASES = [
     *(("zero3", True, False), ("zero3", False, False), ("zero3", False, True), ("zero2", True, False)),
     *(("fsdp2", True, False), ("fsdp2 frees", True, False), ("fsdp2 head", False, False), ("fsdp2", False, True)),
     *(("fsdp1", True, False), ("ddp", True, False)),
+    *((name, True, "shifted") for name in ("zero3", "fsdp2 frees", "fsdp1", "ddp")),
 ]
 
 
@@ -50,9 +51,10 @@ class Other(Engine):
 
 def loss_of(model, teacher, call, rank, labelled, device):
     """Both ranks must call a sharded teacher. A sharded call with labels drops its padding for good."""
-    inputs = padded([11, 11, 11] if labelled else [11, 4 + rank, 7], seed=10 * call + rank, device=device)
+    inputs = padded([11, 11, 11] if labelled is True else [11, 4 + rank, 7], seed=10 * call + rank, device=device)
     labels, mask, name = inputs.pop("labels"), counted(inputs), ORDER[call]
-    output = model(**inputs, labels=labels if labelled else None)
+    shifted = {"shift_labels": labels.roll(-1, 1)} if labelled == "shifted" else {}
+    output = model(**inputs, **shifted, labels=labels if labelled is True else None)
     if name == "divergence":
         with torch.no_grad():
             taught = teacher(**inputs, **{"skip_logits": True} if is_lazy(output.logits) else {}).logits
@@ -63,7 +65,11 @@ def loss_of(model, teacher, call, rank, labelled, device):
     if name in FOLLOWED and call < ORDER.index("autograd function") and type(output.logits) is not torch.Tensor:
         LAZY.append(is_lazy(output.logits))
     loss = loss / (10 * loss.detach().abs() + 10)
-    return (loss + output.loss if labelled else loss) / ACCUMULATION / 4
+    if shifted:  # the ranks differ in whether they take the call's loss, another, or both
+        plain = model.module if hasattr(model, "module") else model
+        own = plain.loss_function(output.logits, None, plain.config.vocab_size, **shifted)
+        loss = (own, loss, own + loss)[(call + rank) % 3]
+    return (loss + output.loss if labelled is True else loss) / ACCUMULATION / 4
 
 
 LAZY = []

@@ -4,7 +4,7 @@ import gc
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from tempfile import TemporaryDirectory
 from unittest import mock
 
@@ -103,7 +103,13 @@ def loss_of(model, plain, inputs, counted, variant):
         return model(**inputs, num_items_in_batch=counted).loss
     del inputs["labels"]
     logits = model(**inputs).logits
-    return plain.loss_function(logits, None, plain.config.vocab_size, counted, shift_labels=inputs["shift_labels"])
+    loss_from = partial(
+        plain.loss_function, labels=None, vocab_size=plain.config.vocab_size, num_items_in_batch=counted
+    )
+    loss = loss_from(logits, shift_labels=inputs["shift_labels"])
+    if "read" in variant:  # with a copy of the labels it is computed anew, from the logits
+        loss = (loss + loss_from(logits, shift_labels=inputs["shift_labels"].clone())) / 2
+    return loss
 
 
 def engine_of(model, stage, options, **config):
@@ -249,6 +255,8 @@ SPLIT_WEIGHTS = [
     Case("layer", "qwen3"),
     Case("mlp", "gemma2", "gathered"),
     Case(variant="packed"),
+    Case(variant="alone"),
+    Case(variant="alone, read, odd"),
 ]
 WAYS = {
     Zero3: [],
@@ -277,7 +285,8 @@ def check_update(way, case, device):
         tighten(fit_of(run.model), 0, length=None)
     for step in range(STEPS):
         run.step(step)
-    assert not noted(report_of(run.model), "logits"), report_of(run.model).notes
+    builds = way is AutoTp and "read" in case.variant  # its own loss is an autograd function
+    assert bool(noted(report_of(run.model), "logits")) == builds, report_of(run.model).notes
     assert len(run.nodes) > 4, run.nodes
     weights, before = run.weights(), start_weights(reference(case))
     for name, right in stock_update(reference(case), device).items():

@@ -14,7 +14,7 @@ from liger_dist._internals.autograd import Context
 from liger_dist._internals.subclass import CAST, wrapper
 
 aten = torch.ops.aten
-Gradients = Sequence[Tensor | None]  # of the hidden states, the weight and the bias
+Gradients = Sequence[Tensor | None]  # of the hidden states, the weight, the bias, and the call's own loss
 
 PORT = torch.empty((), dtype=torch.float32, device="meta")
 NO_GRADIENT = (
@@ -93,7 +93,7 @@ class Part(torch.autograd.Function):
 
 
 def _summed(terms: list[tuple[float, Gradients]]) -> Gradients:
-    totals: list[Tensor | None] = [None] * 3
+    totals: list[Tensor | None] = [None] * 4
     for factor, gradients in terms:
         for place, (total, gradient) in enumerate(zip(totals, gradients, strict=True)):
             if gradient is not None and total is not None:

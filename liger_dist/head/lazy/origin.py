@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from liger_dist._internals.autograd import Context, never_compiled, version
 from liger_dist._internals.subclass import reaches_all_leaves
 from liger_dist._internals.tracing import keeps_graph
 from liger_dist.head.lazy.gradient import PORT, HeadGradient
+from liger_dist.head.split import Split
 from liger_dist.ops._head import Head
 from liger_dist.ops._linear import linear_order
 from liger_dist.ops._node import Node
@@ -71,20 +72,31 @@ class Padding:
         torch.autograd.backward(inputs, gradients, retain_graph=True)  # both runs may share the graph of an input
 
 
+class OwnLoss(NamedTuple):
+    """The loss that the head's call has computed, and what it was computed from."""
+
+    value: Tensor
+    arguments: object
+
+
 class Origin:
     """Made inside the head's call, where an engine has gathered the weight. Holding that needs no other rank later.
 
     Autograd reaches the operands only through ports: empty tensors, whose gradient is a `HeadGradient`.
     """
 
-    def __init__(self, head: Head, scratch_mib: float, is_read: bool, sharded: bool, borrowed: bool) -> None:
+    def __init__(
+        self, head: Head, scratch_mib: float, is_read: bool, sharded: bool, borrowed: bool, split: Split | None
+    ) -> None:
         """A `borrowed` weight lies in memory that FSDP will free.
 
         Logits that are expected to be read stay readable while they live, at the cost of a copy of the weight.
         """
         tensors = head.hidden, head.weight, head.bias, head.frozen
         self.scratch_mib, self.dtype, self.device = scratch_mib, head.dtype, head.hidden.device
-        self.rows, self.vocabulary = head.hidden.shape[:-1].numel(), head.vocabulary
+        self.rows, self.classes, self._split = head.hidden.shape[:-1].numel(), head.classes, split
+        self._loss: Tensor | None = None
+        self.loss_arguments: object = None
         self.has_bias = head.bias is not None
         self.needs = [it is not None and it.requires_grad and torch.is_grad_enabled() for it in tensors[:3]]
         self.uses, self.on_build = Uses(), lambda use: None
@@ -100,8 +112,10 @@ class Origin:
         if is_read:
             self._hold()
 
-    def first_port(self, head: Head) -> Tensor:
-        port = _Enter.apply(self, head.hidden, head.weight, head.bias)
+    def first_port(self, head: Head, loss: OwnLoss | None) -> Tensor:
+        if loss is not None:
+            self._loss, self.loss_arguments = loss.value.detach(), loss.arguments
+        port = _Enter.apply(self, head.hidden, head.weight, head.bias, None if loss is None else loss.value)
         set_gradient_order(linear_order(head.weight, head.bias, head.dtype), port)
         return port
 
@@ -113,7 +127,14 @@ class Origin:
         if filled and self.padding is not None and self.padding.again is not None:
             second = self.padding.again(torch.is_grad_enabled() and hidden.requires_grad)
             hidden = _Fill.apply(hidden, [second], self.padding)
-        return Head(hidden, weight, bias, self.dtype, self._tensors[3])
+        head = Head(hidden, weight, bias, self.dtype, self._tensors[3])
+        return head if self._split is None else self._split.as_returned(head)
+
+    def own_loss(self, port: Tensor | None) -> Tensor:
+        """Its gradient goes back through the logits, so that it passes whatever an engine has put on those."""
+        assert self._loss is not None
+        self.is_differentiated |= port is not None
+        return self._loss if port is None else _OpenLoss.apply(port, self._loss)
 
     def _hold(self) -> None:
         """Raises unless the operands are still those of the call."""
@@ -201,13 +222,14 @@ class _Enter(Node):
     @staticmethod
     def backward(ctx: Context, grad: HeadGradient | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return (None,) * 4
+            return (None,) * 5
         origin, found = ctx.origin, list(grad.total())
         origin.release()
         if origin.padding is not None:
             origin.padding.finish_backward()
         for place, needed in enumerate(origin.needs):
-            if needed and found[place] is None:  # the other ranks have one
+            # The other ranks have a gradient, so this one needs one too. The call's own loss gives all three.
+            if needed and found[place] is None and found[-1] is None:
                 found[place] = torch.zeros(ctx.forms[place][0], dtype=ctx.forms[place][1], device=origin.device)
         return None, *found
 
@@ -224,7 +246,18 @@ class _Open(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor, None]:
-        return HeadGradient.of(PORT, ctx.device, [(1.0, grads)]), None
+        return HeadGradient.of(PORT, ctx.device, [(1.0, (*grads, None))]), None
+
+
+class _OpenLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, port: Tensor, loss: Tensor) -> Tensor:
+        ctx.device = port.device
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
+        return HeadGradient.of(PORT, ctx.device, [(1.0, (None, None, None, grad))]), None
 
 
 class _Fill(Node):
