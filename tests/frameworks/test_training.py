@@ -11,7 +11,7 @@ from tests.frameworks.support import assert_same_gradients, install_as_ray_does,
 
 # The package, its job, the ranks, and for each way to turn us on: whether each step builds no logits.
 CASES = [
-    ("verl", jobs.verl, 2, {install_as_ray_does: (1, 0, 1, 0), stand_in: (0, 0, 0, 1)}),
+    ("verl", jobs.verl, 2, {install_as_ray_does: (1, 1, 1, 0), stand_in: (0, 0, 0, 1)}),
     ("openrlhf", jobs.openrlhf, 2, {install_as_ray_does: (1, 1), stand_in: (1, 1)}),
     ("llamafactory", jobs.llama_factory, 1, {install: (1, 1, 1), stand_in: (1, 1, 0)}),
     ("lightning", jobs.lightning, 2, {install: (1, 1, 1, 1)}),

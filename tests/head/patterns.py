@@ -82,11 +82,28 @@ def banned(logits, target, mask):
     return logits.softmax(-1).gather(-1, torch.stack((target, target // 2), -1))[mask].sum()
 
 
+def real_tokens(logits, target, mask):
+    """As verl takes them from padded rows."""
+    lengths, logits = mask.sum(1), logits / torch.tensor([0.5, 1, 2], device=logits.device).view(3, 1, 1)
+    rows, target = (
+        torch.cat(torch.nested.narrow(it, 1, mask.int().argmax(1), lengths, layout=torch.jagged).unbind())
+        for it in (logits, target)
+    )
+    return picked(rows.log_softmax(-1), target).sin().sum()
+
+
+def joined(logits, target, mask):
+    rows, target, mask = (torch.cat((it[:, 6:], it[:, :7]), 1) for it in (logits, target, mask))
+    return picked(torch.cat([rows[:2], rows[2:]], dim=-3).log_softmax(-1), target)[mask].sin().sum()
+
+
 FOLLOWED = {
     "gather": lambda z, target, mask: clipped(picked(z.float().log_softmax(-1), target), mask),
     "verl entropy": tempered,
     "verl checkpoint": lambda z, target, mask: checkpoint(entropy, z, use_reentrant=False)[mask].sum(),
     "compiled": lambda z, target, mask: torch.compile(entropy, backend="eager")(z)[mask].sum(),
+    "verl padded": real_tokens,
+    "joined": joined,
     "openrlhf": in_place_and_in_pieces,
     "slice in place": slice_in_place,
     "trl": row_by_row,
@@ -138,10 +155,9 @@ def viewed_without_gradients(logits, target, mask):
     return (constant[1:].logsumexp(-1) * logits[1:, 1:].logsumexp(-1)).sum()
 
 
-def ragged(logits, target, mask):
-    lengths = torch.tensor([5, 3, 2])
-    rows = torch.nested.narrow(logits, 1, lengths * 0, lengths, layout=torch.jagged)
-    return torch.cat(rows.unbind()).logsumexp(-1).sum()
+def on_a_jagged_tensor(logits, target, mask):
+    rows = torch.nested.narrow(logits, 1, 0, torch.tensor([5, 3, 2]), layout=torch.jagged)
+    return sum(row.logsumexp(-1).sum() for row in rows.sin().unbind())
 
 
 BUILT = {
@@ -151,7 +167,10 @@ BUILT = {
     "some ids": lambda z, target, mask: z[..., :50].logsumexp(-1).sum() + z[:, 0].std(),
     "learnt temperature": lambda z, target, mask: (z / torch.ones(1, requires_grad=True)).logsumexp(-1).sum(),
     "single tokens": lambda z, target, mask: torch.stack([row.logsumexp(-1) for row in z[0]]).sum(),
-    "ragged": ragged,
+    "jagged": on_a_jagged_tensor,
+    "joined with a copy": lambda z, target, mask: torch.cat((z, z * 2, z.detach())).logsumexp(-1).sum(),
+    "joined with a detached view": lambda z, target, mask: torch.cat((z[:1].detach(), z[1:])).logsumexp(-1).sum(),
+    "joined ids": lambda z, target, mask: torch.cat((z, z), -1).logsumexp(-1).sum(),
     "viewed without gradients": viewed_without_gradients,
     "centred": lambda z, target, mask: (z - z.mean(-1, keepdim=True)).exp().sum(-1)[mask].sum(),
     "reentrant": lambda z, target, mask: checkpoint(entropy, z, use_reentrant=True).sum(),

@@ -446,3 +446,21 @@ def test_kept_padding_on_the_kernel_with_lora_and_checkpointing(triton_device, m
     fused.gradient_checkpointing_enable()
     liger_dist.apply(fused, {"norm": False, "mlp": False, "rope": False})
     assert attends_by_ranges(stock, fused, padded([9, 5], 260, device=triton_device), monkeypatch)
+
+
+JAGGED = {
+    "rows": lambda it, logits: torch.cat(it.unbind()).logsumexp(-1).sum(),
+    "values": lambda it, logits: it.values().logsumexp(-1).sum(),
+    "softmax": lambda it, logits: torch.cat(it.contiguous().softmax(-1).unbind()).square().sum(),
+    "changed in place": lambda it, logits: (logits.div_(2), torch.cat(it.unbind()))[1].logsumexp(-1).sum(),
+    "detached": lambda it, logits: torch.cat(it.detach().unbind()).logsumexp(-1).mean() * logits.mean(),
+}
+
+
+@pytest.mark.parametrize("lengths", [[11, 11], [11, 4]])
+@pytest.mark.parametrize("name", JAGGED)
+def test_a_jagged_view_of_them(name, lengths):
+    def use(logits, target, mask):
+        return JAGGED[name](torch.nested.narrow(logits, 1, 0, torch.tensor(lengths), layout=torch.jagged), logits)
+
+    assert is_lazy(same_step(*pair()[:2], use, unlabelled(padded(lengths)))) or name == "softmax"

@@ -5,7 +5,7 @@ A rule runs with `__torch_function__` off. Where its result may be a `Partial`, 
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -172,6 +172,18 @@ def _index(func: Function, x: Any, index: Any) -> Any:
     _require(not reaches_last or (type(parts[-1]) is slice and parts[-1] == slice(None)))
     rows = numbers[index][..., 0]
     return lazy(selected(formula, rows.flatten()), (*rows.shape, x.shape[-1]), x.dtype, x.device)
+
+
+@_rule("cat concat concatenate")
+def _cat(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    """Of views of one tensor, such as the real tokens of each row."""
+    x = next(it for it in tensors if isinstance(it, Logits))
+    _require(type(dim) is int and dim not in (-1, x.ndim - 1))
+    for part in tensors:
+        _formula(part)
+        _require(part.memory is x.memory and base(part) is base(x) and part.requires_grad == x.requires_grad)
+    rows = torch.cat([part.rows() for part in tensors], dim + (dim < 0))
+    return lazy(selected(x.remembered()["all"], rows.flatten()), (*rows.shape, x.shape[-1]), x.dtype, x.device)
 
 
 # Ops on each element.

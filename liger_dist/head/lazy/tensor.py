@@ -88,6 +88,8 @@ class Logits(Tensor):
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs, name = args[0], kwargs or {}, func.overloadpacket.__name__
+        if func.is_view and any(it.is_nested for it in tensors_in(args)):
+            return NotImplemented  # a jagged view holds the logits, and its own ops come here with them
         with natively():
             if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result  # in inference mode `reshape` and `to` come here, and they may copy
