@@ -18,7 +18,7 @@ from liger_dist.commands.stored import whole_config
 from liger_dist.config import LEVELS, Config, entry_for
 from liger_dist.engines.deepspeed_json import ENTRY, DeepSpeedJson
 from liger_dist.engines.engine import Engine, Footprint, Fsdp, Parameters, Zero
-from liger_dist.fuse.estimate import Packing, four_bit_settings, planned_outline
+from liger_dist.fuse.estimate import Packing, four_bit_settings, graph_bytes, planned_outline
 from liger_dist.memory.cost import BatchShape
 from liger_dist.ops._packed import MXFP4_BYTES, NF4_BYTES
 from liger_dist.planner.choice import CHOICES, fastest, least_budget, longest, size, summary, usable
@@ -233,11 +233,12 @@ def report(name: str, lora_rank: int, job: PlannedJob, length: int, padded: bool
     def uniform(level: str, length: int) -> Moment:
         return (estimate := at(length)).peak(estimate.uniform(level))
 
-    peaks = {level: uniform(level, length) for level in LEVELS}
+    estimate = at(length)
+    columns = {level: estimate.uniform(level) for level in LEVELS}
     lengths = {level: longest(lambda n, level=level: uniform(level, n).total <= budget) for level in LEVELS}  # type: ignore[misc]
     most = longest(lambda n: least_budget([at(n)], CHOICES) <= budget)
-    if levels := fastest([at(length)], CHOICES, budget):
-        peaks["fit"], lengths["fit"] = at(length).peak(levels), most
+    if levels := fastest([estimate], CHOICES, budget):
+        columns["fit"], lengths["fit"] = levels, most
     trained = parameters.trained + parameters.trained_elsewhere
     lines = [
         f"{name}: {sum(it.numel() for it in model.parameters()):,} parameters, {trained:,} trained",
@@ -245,16 +246,16 @@ def report(name: str, lora_rank: int, job: PlannedJob, length: int, padded: bool
         f"of which tensors may take {size(budget)}; {job.rows} x {-(-length // job.sequence)} tokens on each rank",
         *_remarks(job, model, parameters),
         "",
-        *_table(peaks, lengths, budget),
+        *_table(estimate, columns, lengths, budget),
         "",
     ]
-    offloaded = sum(at(length).cost(i, level).lingering for i, level in enumerate(levels or ()))
+    offloaded = sum(estimate.cost(i, level).lingering for i, level in enumerate(levels or ()))
     if held.host + offloaded:
         lines.append(f"Each rank also needs {size(held.host + offloaded)} of host memory.")
     if most:
         lines.append(f"The longest sequence that fits has {most} tokens.")
     if levels is None:
-        needed = least_budget([at(length)], CHOICES)
+        needed = least_budget([estimate], CHOICES)
         lines.append(f"Nothing fits: the least is {size(needed)}, {size(needed - budget)} too much.")
         for flags, other, changed in _changes(name, lora_rank, job, padded, priced):
             if least_budget([other.estimate(changed, length)], CHOICES) <= budget:
@@ -288,12 +289,16 @@ def _remedy(job: PlannedJob, lora_rank: int, shorter: bool) -> str:
     return advice[0].upper() + advice[1:] if shorter else f"No shorter batch would help: {advice}"
 
 
-def _table(peaks: dict[str, Moment], lengths: dict[str, int], budget: int) -> list[str]:
-    moments = peaks.values()
+def _table(estimate: Estimate, columns: dict[str, list[str]], lengths: dict[str, int], budget: int) -> list[str]:
+    """`columns` has the level of each layer. Graphs take only spare memory, so they never decide what fits."""
+    moments = [*map(estimate.peak, columns.values())]
+    pools = [graph_bytes(estimate, it) * (name != "fit" or set(it) == {"lean"}) for name, it in columns.items()]
+    totals = (m.total + pool for m, pool in zip(moments, pools, strict=True))
     rows = [
-        ["GiB on each rank", *peaks],
+        ["GiB on each rank", *columns],
         *([part, *(f"{m.parts[index] / 2**30:.2f}" for m in moments)] for index, part in enumerate(_PARTS)),
         ["peak", *(f"{m.total / 2**30:.2f}" for m in moments)],
+        ["with CUDA graphs", *(f"{it / 2**30:.2f}" if any(pools) and it <= budget else "-" for it in totals)],
         ["reached at", *(m.name for m in moments)],
         ["fits", *("yes" if m.total <= budget else "no" for m in moments)],
         ["longest sequence", *map(str, lengths.values())],

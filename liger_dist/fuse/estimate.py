@@ -1,5 +1,6 @@
 """Estimates for a model that is not running: what it would need if it were fused."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from liger_dist.config import Config
 from liger_dist.engines.engine import Engine
 from liger_dist.engines.live import Weights, weights_of
 from liger_dist.fuse.apply import apply
+from liger_dist.graphs.span import most_layers
 from liger_dist.layers.experts import can_pack
 from liger_dist.memory.cost import BatchShape, Precision
 from liger_dist.ops._packed import NF4_BLOCK, NF4_BYTES
@@ -85,17 +87,31 @@ def _pack(model: nn.Module, weights: Weights, packing: Packing) -> None:
                 weights[module][name] = weight._replace(packed=size) if packing.whole else flat
 
 
-def predicted_peak(model: nn.Module, rows: int, length: int, level: str, **options: Any) -> int:
-    """Bytes in all of a step in one process, with fused AdamW. A model on `meta` is taken to run on a GPU."""
+def graph_bytes(estimate: Estimate, levels: Sequence[str]) -> int:
+    """What CUDA graphs add to the peak, if they are captured. Their pool serves nobody else.
+
+    It holds the backward of one span. Where the activations stay in it, so does a copy of each layer's inputs.
+    """
+    batch, outline = estimate.call.batch, estimate.outline
+    if not estimate.config.graphs or len(set(levels)) > 1 or "offload" in levels:
+        return 0
+    costs = [estimate.cost(position, level) for position, level in enumerate(levels)]
+    trained = max(layer.trained for layer in estimate.layers) * estimate.footprint.gradient_size
+    others = min(most_layers(batch.tokens, trained), len(levels)) - 1
+    span = max(it.peak for it in costs) + others * (max(it.kept for it in costs) + trained)
+    inputs = (sum(layer.stream for layer in estimate.layers) + outline.beside) * batch.tokens
+    return span + inputs * (not batch.padded and "layer" not in levels)
+
+
+def predicted_peak(model: nn.Module, rows: int, length: int, level: str, replayed: bool = False, **options: Any) -> int:
+    """Bytes in all of a step in one process, with fused AdamW. A model on `meta` is taken to run on a GPU.
+
+    `replayed` counts the pool of the CUDA graphs.
+    """
     config, weight = Config.parse(options), next(model.parameters())
     outline = planned_outline(model, config, weight.dtype, gpu=not weight.is_cpu)
     held = Engine().footprint(outline.parameters)
-    estimate = Estimate(
-        outline,
-        held,
-        config,
-        StackCall(
-            outline.main, BatchShape(rows, length, False, config.attention), constant=not outline.embedding_trained
-        ),
-    )
-    return estimate.peak(estimate.uniform("layer" if level == "offload" and weight.is_cpu else level)).total
+    batch = BatchShape(rows, length, False, config.attention)
+    estimate = Estimate(outline, held, config, StackCall(outline.main, batch, constant=not outline.embedding_trained))
+    levels = estimate.uniform("layer" if level == "offload" and weight.is_cpu else level)
+    return estimate.peak(levels).total + replayed * graph_bytes(estimate, levels)

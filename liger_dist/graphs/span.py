@@ -30,6 +30,11 @@ MOST_LAYERS, MOST_TOKENS, MOST_TRAINED_BYTES = 8, 4096, 2**25  # the last two of
 RunPlan = Callable[[Plan, LayerCall, CheckpointPolicy, Tensor], Any]  # eagerly
 
 
+def most_layers(tokens: int, trained_bytes: int) -> int:
+    """In one span, if each has so many of both."""
+    return max(min(MOST_LAYERS, MOST_TOKENS // max(tokens, 1), MOST_TRAINED_BYTES // max(trained_bytes, 1)), 1)
+
+
 class Member(NamedTuple):
     """One layer's call. `own` are the tensors that the layer holds."""
 
@@ -55,9 +60,7 @@ class Span:
 
     def has_room(self) -> bool:
         """For one more layer like its last."""
-        count = len(self.members) + 1
-        fits = count * self.x.shape[:-1].numel() <= MOST_TOKENS
-        return fits and count <= MOST_LAYERS and count * self.members[-1].held.trained_bytes <= MOST_TRAINED_BYTES
+        return len(self.members) < most_layers(self.x.shape[:-1].numel(), self.members[-1].held.trained_bytes)
 
     def job(self, static_of: StaticOf) -> tuple[Job, Values, Hashable, Template]:
         """Also the layers' arguments, each once; where each layer finds its own among those; and their templates."""

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlavaConfig, LlavaFor
 from typer.testing import CliRunner
 
 import liger_dist
+from benchmarks.models import adapted, config_of
 from liger_dist.commands.cli import app
 from liger_dist.config import Config
 from liger_dist.engines.engine import Engine
@@ -159,6 +160,15 @@ def test_llama_1b_is_planned_as_an_h100_measured_it(rows, length, measured):
     """GiB in all, from `python -m benchmarks.step`."""
     model = hollow(LLAMA_1B)
     planned = {level: predicted_peak(model, rows, length, level) / GIB for level in measured}
+    assert planned == pytest.approx(measured, rel=0.05)
+
+
+@pytest.mark.parametrize(("name", "measured"), [("Qwen3.5 2B", [16.6, 18.0]), ("Gemma 4 E2B", [30.3, 33.0])])
+def test_todays_models_are_planned_as_an_h100_measured_them_without_graphs_and_with(name, measured):
+    """GiB in all, from `python -m benchmarks.today`."""
+    with torch.device("meta"):
+        model = adapted(AutoModelForCausalLM.from_config(config_of(name), dtype=torch.bfloat16), ["LoRA"])
+    planned = [predicted_peak(model, 4, 2048, "lean", replayed) / GIB for replayed in (False, True)]
     assert planned == pytest.approx(measured, rel=0.05)
 
 
@@ -337,6 +347,9 @@ def test_plan_prints_the_shared_arithmetic_and_an_entry_to_paste(llama_8b):
     result, rows = plan(llama_8b, "--seq-len 2048 --micro-batch-size 4 --gpu-memory 79GiB --optimizer adamw-bf16")
     assert result.exit_code == 0 and entry(result) == {"activations": "lean"}
     assert rows["peak"][1] == f"{predicted_peak(hollow(LLAMA_8B), 4, 2048, 'lean') / GIB:.2f}"
+    keep, lean, mlp, _, offload, fit = rows["with CUDA graphs"]  # which the card has no room for in three columns
+    assert (keep, lean, fit, offload) == ("-", "-", "-", rows["peak"][4])
+    assert mlp == f"{predicted_peak(hollow(LLAMA_8B), 4, 2048, 'mlp', replayed=True) / GIB:.2f}" != rows["peak"][2]
     assert rows["weights"][0] == f"{8_030_261_248 * 2 / GIB:.2f}" and rows["fits"][:2] == ["no", "yes"]
 
 
