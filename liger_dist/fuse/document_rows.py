@@ -4,7 +4,8 @@ The trunk's own code then makes its masks for an ordinary padded batch, so it do
 That is decided before the trunk runs: ranks may differ in their documents, and must call each module equally often.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -22,6 +23,7 @@ from liger_dist.fuse.dry_run import packed_forms
 from liger_dist.fuse.layer import LayerPatch, has_cache
 from liger_dist.fuse.sample_batch import form_of
 from liger_dist.fuse.second_run import is_sharded
+from liger_dist.fuse.trunk import Trunk
 from liger_dist.head.call import thread
 from liger_dist.layers.mixers.functions import BOUNDS
 from liger_dist.layers.mixers.rows import DocumentRows
@@ -31,20 +33,25 @@ from liger_dist.patches.patch import Patch, patch_of
 from liger_dist.report import Declined, explain, looked_at, note
 from liger_dist.state.guard import Guard, outcome_of
 from liger_dist.tokens.positions import starts
-from liger_dist.tokens.recurrent import deferring_forward
+from liger_dist.tokens.recurrent import deferring_forward, takes_no_mask
 
 AS_ROWS = "Each document of a packed row runs as a row of its own"
 _OF_THE_PACKED_ROW = {*BOUNDS, "max_length_q", "max_length_k"}
 
 
-def run_as_rows(patch: Patch, layers: Sequence[Patch], arguments: Kwargs, let_mix: Callable[[Declined], None]) -> Any:
+class _OfRows(Anyone):
+    """The call on one batch of rows. Nobody reads its padding, so that may be dropped."""
+
+
+def run_as_rows(patch: Patch, layers: Sequence[Patch], arguments: Kwargs, call: Trunk) -> Any:
     """The output of the patched trunk. None if it is to run on the batch as it is."""
-    if not layers or (positions := _packed_positions(patch, layers[0], arguments)) is None:
+    no_mask_reaches = cast(Any, patch).recurs_without_mask
+    if not layers or not (no_mask_reaches or deferring_forward(patch.module)) or isinstance(thread.call, _OfRows):
         return None
-    guard, modules = patch.guard(), [layer.module for layer in layers]
-    check = partial(_check_takes_bounds, guard, modules, arguments)
-    # A refusal may rest on something in a layer, which this guard does not watch.
-    if not outcome_of(guard.remember, ("takes bounds", *form_of(arguments)), check) or not (why := outcome_of(check)):
+    if (positions := _packed_positions(patch, layers[0], call.as_called if no_mask_reaches else arguments)) is None:
+        return None
+    why = Declined("its recurrent layers take no mask") if no_mask_reaches else _why_no_bounds(patch, layers, arguments)
+    if not why:
         return None
     given = {name: it for name, it in arguments.items() if name not in _OF_THE_PACKED_ROW}
     tokens = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
@@ -52,16 +59,19 @@ def run_as_rows(patch: Patch, layers: Sequence[Patch], arguments: Kwargs, let_mi
     if not firsts[:, 1:].any():
         return None
     if obstacle := outcome_of(_check_may_rearrange, patch, given, firsts.shape):
-        return let_mix(obstacle)
+        return call.lets_documents_mix(obstacle)
     looked_at("attention")
     note(patch.fusion.report, explain(AS_ROWS, why, ""), topic='"attention"')
     bounds = [*firsts.flatten().nonzero()[:, 0].tolist(), firsts.numel()]
-    rows, outputs = DocumentRows(bounds, firsts.shape, at_once=_needs_other_ranks(patch.module)), []
+    # Layers with no mask may need whole chunks, as the packed row has them.
+    takes_mask, chunk = not takes_no_mask(layers[0].module), getattr(patch.module.config, "chunk_size", 1)
+    multiple = 1 if takes_mask else math.gcd(chunk, firsts.shape[1])
+    rows, outputs = DocumentRows(bounds, firsts.shape, _needs_other_ranks(patch.module), multiple), []
     for index, inside in rows.batches:
         batch = {name: _picked(rows, index, name, it) for name, it in given.items()}
-        batch["attention_mask"] = inside.to(tokens.device, torch.long, non_blocking=True)
-        # Nobody reads this padding, so it may be dropped.
-        with shadowed(thread, "call", Anyone(patch, batch, None, index.shape)):
+        if takes_mask:
+            batch["attention_mask"] = inside.to(tokens.device, torch.long, non_blocking=True)
+        with shadowed(thread, "call", _OfRows(patch, batch, None, index.shape)):
             outputs.append(patch(**batch))
     return _packed_again(rows, outputs)
 
@@ -71,7 +81,7 @@ def _packed_positions(patch: Patch, layer: Patch, arguments: Kwargs) -> Tensor |
     trunk, positions = patch.module, arguments.get("position_ids")
     if not isinstance(positions, Tensor) or arguments.get("attention_mask") is not None:
         return None
-    if not deferring_forward(trunk) or not patch.fusion.config.attention or mode_obstacle() or positions.is_meta:
+    if not patch.fusion.config.attention or mode_obstacle() or positions.is_meta:
         return None
     checkpointed = trunk.training and getattr(layer.module, "gradient_checkpointing", False)
     by_default = getattr(trunk.config, "use_cache", False) and not checkpointed
@@ -81,6 +91,13 @@ def _packed_positions(patch: Patch, layer: Patch, arguments: Kwargs) -> Tensor |
     positions = positions[0] if positions.ndim == 3 and len(positions) == 4 else positions
     has_tokens = any(arguments.get(name) is not None for name in ("input_ids", "inputs_embeds"))
     return positions if positions.ndim == 2 and positions.numel() and has_tokens else None
+
+
+def _why_no_bounds(patch: Patch, layers: Sequence[Patch], arguments: Kwargs) -> Declined | None:
+    guard = patch.guard()
+    check = partial(_check_takes_bounds, guard, [layer.module for layer in layers], arguments)
+    # A refusal may rest on something in a layer, which this guard does not watch.
+    return outcome_of(guard.remember, ("takes bounds", *form_of(arguments)), check) and outcome_of(check)
 
 
 def _check_takes_bounds(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs) -> None:

@@ -32,7 +32,7 @@ from liger_dist.report import note, record_own_code, reviewing
 from liger_dist.tokens import masks
 from liger_dist.tokens.cache import continue_with, is_cache, with_refused_cache
 from liger_dist.tokens.positions import cutting_at_starts, starts, watch_packed_rows
-from liger_dist.tokens.recurrent import deferring_forward
+from liger_dist.tokens.recurrent import deferring_forward, recurs_without_mask
 
 
 class ModelPatch(Patch):
@@ -47,6 +47,7 @@ class ModelPatch(Patch):
         self.graphs, self.has_large_heads = Graphs(), any(type(it) is int and it > LARGEST_FLASH_HEAD for it in sizes)
         self._names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._takes_cache = "use_cache" in self._names or ("kwargs" in self._names and is_hf_model(model))
+        self.recurs_without_mask = is_hf_model(model) and recurs_without_mask(model, [it.module for it in layers])
         if is_hf_model(model):
             watch_packed_rows()
 
@@ -86,7 +87,7 @@ class ModelPatch(Patch):
             output = split.run(forward, arguments.get("position_ids"))
         elif (config.attention or config.unpad) and is_hf_model(self.module):
             trunk = Trunk(self, self.layers, self.readers, self.graphs, arguments)
-            output = run_as_rows(self, self.layers, arguments, trunk.lets_documents_mix) or trunk.run(forward)
+            output = run_as_rows(self, self.layers, arguments, trunk) or trunk.run(forward)
         else:
             output = forward()
         self._review(covered, [layer for layer in self.layers if layer.without_gradients])
@@ -160,8 +161,8 @@ class ModelPatch(Patch):
         readable = positions.ndim == 2 and positions.numel() and not (has_no_values(positions) or is_batched(positions))
         packed = bool(readable and starts(positions)[:, 1:].any())
         if packed:
-            what = "The documents of a packed row are kept apart, and no key-value cache is returned"
-            sentence = f"{what}, though the config asks for one; pass use_cache=True to let them mix."
+            what = "A packed row gets no key-value cache, though the config asks for one"
+            sentence = f"{what}: with a cache its documents always mix; pass use_cache=True to let them."
             note(self.fusion.report, sentence, topic="")
         return packed
 

@@ -162,13 +162,15 @@ class Trunk(Layers):
             layout.close()
 
     @property
-    def positions_without_attention(self) -> Tensor | None:
-        """A model with nothing but recurrent layers has no use for them, and they still say where documents start.
-
-        Its language model may not even pass them on.
-        """
+    def as_called(self) -> Kwargs:
+        """Its arguments, and those of its language model, which does not pass on what the trunk has no use for."""
         is_own = isinstance(self._outer, Trunk) and self._outer._patch.module.config is self._patch.module.config
-        positions = (self._outer._arguments | self._arguments if is_own else self._arguments).get("position_ids")
+        return self._outer._arguments | self._arguments if is_own else self._arguments
+
+    @property
+    def positions_without_attention(self) -> Tensor | None:
+        """A model with nothing but recurrent layers has no use for them, and they still say where documents start."""
+        positions = self.as_called.get("position_ids")
         is_plain = isinstance(positions, Tensor) and positions.ndim == 2
         return positions if is_plain and not any(map(calls_attention, self._patch.module.modules())) else None
 

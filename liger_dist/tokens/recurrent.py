@@ -1,7 +1,7 @@
 """Defer the mask that a model makes for its recurrent layers, which does not come from transformers' mask interface."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -34,16 +34,40 @@ class _Deferring(Rebinding):
 
     def _only_has_recurrent_layers(self) -> bool:
         """Such a trunk makes no mask at all, and hands its layers the one that it is given."""
-        names = inspect.signature(self.chain[-1]).parameters
-        is_trunk = (
-            "attention_mask" in names and "labels" not in names and home(self.chain[-1]).startswith("transformers.")
-        )
-        return is_trunk and "causal_conv1d_fn" in self.scope and "ALL_ATTENTION_FUNCTIONS" not in self.scope
+        takes_mask = "attention_mask" in inspect.signature(self.chain[-1]).parameters
+        is_recurrent = "causal_conv1d_fn" in self.scope and "ALL_ATTENTION_FUNCTIONS" not in self.scope
+        return takes_mask and is_recurrent and _is_of_a_trunk(self.chain[-1])
+
+
+def _is_of_a_trunk(forward: Callable[..., Any]) -> bool:
+    """Whether it is the forward of one of transformers' models that has no head."""
+    return "labels" not in inspect.signature(forward).parameters and home(forward).startswith("transformers.")
 
 
 def deferring_forward(model: nn.Module) -> Callable[..., Any] | None:
     """A copy of its class's forward that defers such a mask. None if it makes none."""
     return _Deferring.of(forward).forward if isinstance(forward := type(model).forward, FunctionType) else None
+
+
+def takes_no_mask(layer: nn.Module) -> bool:
+    return not any("mask" in name for name in inspect.signature(type(layer).forward).parameters)
+
+
+def recurs_without_mask(model: nn.Module, layers: Sequence[nn.Module]) -> bool:
+    """Whether it is the trunk of a causal LM whose layers carry a state along a row, and get no mask for that.
+
+    Such a layer has a convolution along the tokens, or else its model has neither masks nor positions.
+    """
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    forward = inspect.unwrap(type(model).forward)
+    names = inspect.signature(forward).parameters
+    if not layers or "input_ids" not in names or not _is_of_a_trunk(forward) or deferring_forward(model):
+        return False
+    convolves = mixers_heed_masks() and any(isinstance(it, nn.Conv1d) for layer in layers for it in layer.modules())
+    recurs = convolves or ("position_ids" not in names and all(map(takes_no_mask, layers)))
+    has_towers = bool(getattr(model.config, "sub_configs", None))  # whose convolutions are along other things
+    return recurs and not has_towers and type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def _with_deferred_argument(self: nn.Module, /, *args: Any, forward: Callable[..., Any], **kwargs: Any) -> Any:

@@ -40,11 +40,12 @@ def packed_batch(lengths, rows=1):
     return inputs
 
 
-def one_by_one(stock, inputs, lengths):
+def one_by_one(stock, inputs, lengths, multiple=1):
     """The loss and the gradients, from a call for each document."""
     stock.zero_grad()
     documents = inputs["input_ids"].flatten().split(lengths)
-    logits = torch.cat([stock(input_ids=ids[None], use_cache=False).logits[0] for ids in documents])
+    rows = (F.pad(ids, (0, -len(ids) % multiple))[None] for ids in documents)
+    logits = torch.cat([stock(it, use_cache=False).logits[0, :count] for it, count in zip(rows, lengths, strict=True)])
     loss = F.cross_entropy(logits, inputs["labels"].flatten().roll(-1))
     loss.backward()
     gradients = {name: it.grad for name, it in stock.named_parameters() if it.grad is not None}
@@ -61,6 +62,38 @@ def test_a_packed_row_equals_its_documents_one_by_one(seed):
     inputs = packed_batch(lengths, rows=2)
     assert_same_step(step(fused, inputs), one_by_one(stock, inputs, lengths))
     assert noted(report, AS_ROWS) and not noted(report, "not kept apart")
+
+
+@pytest.mark.parametrize(
+    ("kind", "level", "options"),
+    [
+        ("rwkv", "lean", {}),
+        ("rwkv", "layer", {}),
+        ("xlstm", "checkpointing", {}),
+        ("xlstm", "lean", {"mode": "train", "chunk_size": 4, "return_last_states": True}),
+        ("recurrent_gemma", "mlp", {}),
+    ],
+)
+def test_recurrent_layers_that_get_no_mask_start_afresh_at_each_document(kind, level, options):
+    (stock, fused), lengths = (tiny_model(kind, **options) for _ in range(2)), [3, 1, 12, 9, 7]
+    switch_dropout_off(stock), switch_dropout_off(fused)
+    inputs = packed_batch(lengths, rows=2)
+    report = liger_dist.apply(fused, **{} if level == "checkpointing" else {"activations": level})
+    fused.gradient_checkpointing_enable() if level == "checkpointing" else None
+    assert_same_step(step(fused, inputs), one_by_one(stock, inputs, lengths, options.get("chunk_size", 1)))
+    assert noted(report, AS_ROWS) and not noted(report, "not kept apart")
+    whole = {"input_ids": inputs["input_ids"], "labels": inputs["labels"], "position_ids": torch.arange(16)[None]}
+    assert_same_step(step(fused, whole), step(stock, whole))
+
+
+def test_their_bare_trunk_does_so_too_unless_it_is_asked_for_a_cache():
+    (stock, fused, _), lengths = pair("rwkv"), [5, 1, 6]
+    given = {name: packed_batch(lengths)[name] for name in ("input_ids", "position_ids")}
+    with torch.no_grad():
+        stock, fused = stock.eval().base_model, fused.eval().base_model
+        alone = [stock(ids).last_hidden_state for ids in given["input_ids"].split(lengths, 1)]
+        assert_close(fused(**given).last_hidden_state, torch.cat(alone, 1), 1e-4)
+        assert_close(fused(**given, use_cache=True).last_hidden_state, stock(**given).last_hidden_state, 1e-4)
 
 
 def test_hidden_states_and_router_logits_come_back_in_their_places():

@@ -17,17 +17,19 @@ class DocumentRows:
     """`bounds` count through a batch of this `shape`. A row goes on with copies of its last token.
 
     Unless all must run `at_once`, documents of about the same length share a batch, so that at most half is wasted.
+    The length of each batch is a `multiple` of so many.
     """
 
-    def __init__(self, bounds: Sequence[int], shape: Sequence[int], at_once: bool) -> None:
+    def __init__(self, bounds: Sequence[int], shape: Sequence[int], at_once: bool, multiple: int = 1) -> None:
         self.shape = tuple(shape)
         self.batches: list[tuple[Tensor, Tensor]] = []  # the number of each position's token, and whether it is no copy
         starts, lengths = np.array(bounds[:-1]), np.diff(bounds)
-        sizes, places = np.zeros_like(lengths) if at_once else np.frexp(lengths)[1], []
+        padded = -(-lengths // multiple) * multiple
+        sizes, places = np.zeros_like(lengths) if at_once else np.frexp(padded)[1], []
         for _, group in groupby(np.argsort(sizes, kind="stable"), sizes.__getitem__):
             own = np.array([*group])
             # A row of one token may be taken for a step of decoding.
-            steps, own_lengths = np.arange(max(lengths[own].max(), 2)), lengths[own, None]
+            steps, own_lengths = np.arange(max(padded[own].max(), 2)), lengths[own, None]
             index, inside = starts[own, None] + np.minimum(steps, own_lengths - 1), steps < own_lengths
             self.batches.append((torch.from_numpy(index), torch.from_numpy(inside)))
             places.append(np.where(inside, index, bounds[-1]).ravel())
