@@ -19,6 +19,8 @@ from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.engines.live import watch_engines
 from liger_dist.fuse.apply import apply, apply_once, compact_fusion, report_of
 from liger_dist.integrations import compact, trainer
+from liger_dist.layers.linear.modules import pair_eight_bits
+from liger_dist.layers.linear.paired import DEQUANTISE
 from liger_dist.patches.patch import Patch, patches_in
 from liger_dist.probe.stacks import layers
 from liger_dist.report import Report, announce, say
@@ -90,6 +92,8 @@ def _hook(deepspeed: ModuleType) -> None:
         if not (_policy.every_engine or _is_fused(model) or compact_fusion(model)):
             return build(engine, *args, **kwargs)
         _fuse(model, config := DeepSpeedJson(given["config"]))
+        if pair_eight_bits(model) and (key := config.lossy_for_pairs):
+            raise ValueError(f'DeepSpeed\'s "{key}" would corrupt the weights in FP8; turn it off, or {DEQUANTISE}')
         if fusion := compact_fusion(model):
             given["optimizer"] = compact.for_deepspeed(given.get("optimizer"), given["config_class"], config, fusion)
         if not (report := _is_fused(model)):

@@ -19,6 +19,7 @@ from liger_dist.config import Config
 from liger_dist.fuse.apply import apply_once, report_of
 from liger_dist.fuse.sample_batch import media_in
 from liger_dist.head.call import is_task_model
+from liger_dist.layers.linear.modules import pair_eight_bits, pair_under_wrappers
 from liger_dist.ops._packed import Packed
 from liger_dist.probe.stacks import layers
 from liger_dist.report import say
@@ -37,6 +38,7 @@ def auto_wrap_policy(model: nn.Module) -> Callable[..., bool]:
     from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
     apply_once(model)
+    pair_eight_bits(model)
     units, shared = units_of(model), _shared(model)
     rest = set(model.parameters()) - {parameter for unit in units for parameter in unit.parameters()}
     apart = [leaf for unit in units for leaf in _minority(unit, set(unit.parameters()), shared)]
@@ -84,6 +86,7 @@ def shard(model: nn.Module, **fully_shard_options: Any) -> nn.Module:
     if not dist.is_initialized():
         raise RuntimeError("shard needs a process group; start with torchrun, and call init_process_group() first")
     apply_once(model)
+    pair_eight_bits(model)
     if fully_shard_options.get("mesh") is None:
         on_gpu = "nccl" in dist.get_backend() or any(parameter.is_cuda for parameter in model.parameters())
         on_gpu = torch.cuda.is_available() and (on_gpu or dist.get_backend() != "gloo")
@@ -159,6 +162,7 @@ def install_with(config: Config | None) -> None:
                 lambda *given, **_: tuple(it for it in given if isinstance(it, nn.Module)),
             )
 
+    pair_under_wrappers()  # first, so that it runs after the model has been fused
     when_imported("torch.distributed.fsdp", hook_both)
     when_imported("accelerate.accelerator", hook_accelerate)
     hook(nn.parallel.DistributedDataParallel, "__init__", lambda module, *_, **__: (module,))

@@ -40,6 +40,12 @@ def is_compressed(module: nn.Module) -> bool:
     return vars(module).get("quantization_status") == "compressed"
 
 
+def forget_compression(module: nn.Module) -> None:
+    """compressed-tensors will leave this module alone from now on."""
+    for name in ("quantization_status", "quantization_scheme"):
+        vars(module).pop(name, None)
+
+
 def is_quantised_forward(forward: Any) -> bool:
     """Whether it is the one that compressed-tensors gives each Linear."""
     return getattr(getattr(forward, "__code__", None), "co_name", None) == "quantized_forward"

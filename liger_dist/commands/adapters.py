@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from liger_dist._internals.modules import clone_with, whole_shape
 from liger_dist.commands.models import text_path
 from liger_dist.layers.experts import is_stack
+from liger_dist.layers.linear.paired import PairedLinear
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
@@ -124,7 +125,7 @@ def _unusual(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 def _multiplies(layer: nn.Linear) -> bool:
     """Whether its own forward is that of `nn.Linear`, on a small weight."""
-    if type(layer).__module__.startswith("bitsandbytes."):
+    if isinstance(layer, PairedLinear) or type(layer).__module__.startswith("bitsandbytes."):
         return True
     generator = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(size, generator=generator, device="cpu") for size in ((3, 16), (8, 16)))

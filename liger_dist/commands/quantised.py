@@ -8,16 +8,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from liger_dist._internals.float8 import scale_blocks
 from liger_dist._internals.modules import whole_shape
 from liger_dist.commands.models import config_parts
 from liger_dist.config import JsonObject
 from liger_dist.loading import in_4_bits
-from liger_dist.ops._float8 import E4M3, Blocks
 from liger_dist.ops._packed import Packed
 
 Settings = JsonObject
-_BLOCKS = "liger_dist_blocks"
 
 
 def settings_of(config: PreTrainedConfig) -> Settings | None:
@@ -65,33 +62,8 @@ def is_packed(tensor: Tensor) -> bool:
     return isinstance(tensor, Packed) or getattr(tensor, "quant_state", None) is not None
 
 
-def is_quantised(tensor: Tensor) -> bool:
-    """Whether it is held in 4 bits or in FP8."""
-    return is_packed(tensor) or hasattr(tensor, _BLOCKS)
-
-
 def in_fp8(settings: Settings) -> bool:
     return settings.get("quant_method") == "fp8" or settings.get("format") == "float-quantized"
-
-
-def prepare_fp8(model: nn.Module) -> bool:
-    """Give each weight in FP8 its scales, for the export. False if one is of a kind that "fp8" does not train on."""
-    for module in model.modules():
-        for weight in (it for it in module.parameters(recurse=False) if it.dtype == E4M3 and it.ndim > 1):
-            if (found := scale_blocks(module)) is None:
-                return False
-            if weight is module.weight:
-                setattr(weight, _BLOCKS, Blocks.of(weight.data, module.get_parameter(found[0]).data, found[1]))
-    return True
-
-
-def without_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Leave out what a Linear in FP8 has beside its weight and its bias."""
-    paths = {name.removesuffix(".weight") for name, it in tensors.items() if hasattr(it, _BLOCKS)}
-    parts = {name: name.rpartition(".") for name in tensors}
-    return {
-        name: it for name, it in tensors.items() if parts[name][0] not in paths or parts[name][2] in ("weight", "bias")
-    }
 
 
 def shape_of(weight: Any) -> tuple[int, ...]:
@@ -122,8 +94,6 @@ def full_size(weight: Any, owner: nn.Module) -> Tensor:
     """A quantised weight as `owner` holds it, which is that layer in the model that is not quantised."""
     if isinstance(weight, Packed):
         return weight.dequantised()
-    if hasattr(weight, _BLOCKS):
-        return getattr(weight, _BLOCKS).dequantised(owner.weight.dtype)
     from bitsandbytes import functional
 
     if is_packed(weight):

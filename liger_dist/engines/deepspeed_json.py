@@ -79,6 +79,13 @@ class DeepSpeedJson:
         """The dtype that the model computes in. "auto" counts as on, unless another type is."""
         return next((dtype for on in (True, None) for dtype, it in self.half_dtypes.items() if it is on), torch.float32)
 
+    @property
+    def lossy_for_pairs(self) -> str | None:
+        """A key that is on, and makes DeepSpeed compute on frozen weights where it would otherwise copy their bytes."""
+        keys = "zero_quantized_weights", "zero_quantized_nontrainable_weights", "stage3_use_all_reduce_for_fetch_params"
+        found = (key for key in keys if self.get(f"zero_optimization.{key}"))
+        return "fp16" if self.dtype == torch.float16 else next(found, None)
+
     def _section(self, key: str, model: Any) -> Any:
         from pydantic import ValidationError
 

@@ -1,4 +1,4 @@
-"""Start real ranks, and wrap a model in each of the four engines behind one interface."""
+"""Start real ranks, and wrap a model in each engine behind one interface."""
 
 import os
 import socket
@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import liger_dist
+from tests.leaving import leave
 
 ROOT = Path(__file__).parents[2]
 ENGINES = ("zero2", "zero3", "fsdp1", "fsdp2")
@@ -76,6 +77,12 @@ def start():
     return torch.device("cuda", 0) if gpu else torch.device("cpu")
 
 
+def finish():
+    """On a rank: wait for the others, and exit."""
+    dist.barrier()
+    leave()
+
+
 class Engine:
     """A model, fused and sharded, with plain SGD. `model` is what to call. Gradients are averaged over the ranks."""
 
@@ -111,6 +118,8 @@ class Engine:
             self.model = FullyShardedDataParallel(
                 model, auto_wrap_policy=policy, device_id=device, use_orig_params=name != "fsdp1"
             )
+        elif name == "ddp":
+            self.model = torch.nn.parallel.DistributedDataParallel(model.to(device))
         else:
             self.model = liger_dist.fsdp.shard(model.to(device))
         self._optimizer = torch.optim.SGD(self.model.parameters(), LEARNING_RATE)

@@ -113,9 +113,9 @@ def test_on_four_bit_weights():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its model is in fp32, which only a CPU rounds")
-def test_under_each_engine():
-    engines = "fsdp1 with its own weights", "fsdp2", "zero2", "zero3"  # which replaces `F.linear` for good
-    output = launch("tests.layers.float8_ranks", *engines, ranks=2)
+def test_under_each_engine(tmp_path):
+    engines = "ddp", "fsdp1", "fsdp1 with its own weights", "fsdp2", "zero2", "zero3"  # which replaces `F.linear`
+    output = launch("tests.layers.float8_ranks", tmp_path, *engines, ranks=2)
     assert all(output.count(f"{name} holds") == 2 for name in engines)
 
 

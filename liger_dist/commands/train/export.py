@@ -120,7 +120,7 @@ class Export:
             say(f"note: the files of {job.model.base} have changed, so the adapter is merged into their 4-bit copy")
 
         def unpacked(name: str, weight: Tensor) -> Tensor:
-            if not quantised.is_quantised(weight):
+            if not quantised.is_packed(weight):
                 return weight
             if not self._tried:
                 return torch.empty_like(model.get_parameter(name))

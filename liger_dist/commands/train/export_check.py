@@ -19,7 +19,8 @@ def checked_export(job: Job, folder: Folder, engine: Engine, peers: Peers) -> Ex
     try:
         if peers.rank == 0:
             export = Export(job)
-            size = export.try_without_weights(meta_copies(adapter_entries(job, engine)), meta_copies(entries(engine)))
+            adapter, weights = meta_copies(adapter_entries(job, engine), engine), meta_copies(entries(engine), engine)
+            size = export.try_without_weights(adapter, weights)
             cause = _lack_of_room(job, folder, size)
     except Exception as error:  # whatever transformers or PEFT would have raised after the last step
         remedy = "train all weights, or other adapters" if job.options.adapted else "choose another --model"

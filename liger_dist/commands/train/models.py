@@ -6,20 +6,23 @@ from unittest import mock
 import torch
 import transformers
 from accelerate import init_empty_weights
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from liger_dist._internals.conversions import as_stored
-from liger_dist._internals.modules import whole_shape
+from liger_dist._internals.modules import parameters, whole_shape
 from liger_dist.commands import adapters, quantised
-from liger_dist.commands.engines import runs_plain
 from liger_dist.commands.models import AutoClass
 from liger_dist.commands.train import pretrained, saved_adapter
 from liger_dist.commands.train.job import Job, Origin, Stored
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.outcome import Refusal
+from liger_dist.engines.deepspeed_json import DeepSpeedJson
+from liger_dist.layers.experts import is_stack
+from liger_dist.layers.linear.eight_bit import storage_of
+from liger_dist.layers.linear.paired import hold_in_pairs
 from liger_dist.loading import in_4_bits, load_in_4bit, nf4_config
-from liger_dist.ops._float8 import has_float8
+from liger_dist.ops._float8 import E4M3, has_float8
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -56,7 +59,7 @@ def load(job: Job, dtype: torch.dtype, teacher: bool = False, device: torch.devi
         model = _in_four_bits(job, dtype, teacher, device)
     elif settings and quantised.obstacle(settings):  # a teacher, which need only run
         model = kind.from_pretrained(stored.base, config=config, dtype=dtype, device_map=device)
-    elif teacher or not quantised.in_fp8(settings) or (model := _in_fp8(job, dtype, device)) is None:
+    elif not _may_keep_fp8(job, teacher) or (model := _in_fp8(job, dtype, device)) is None:
         model = at_full_size(job.origin, stored, dtype, device)
     if stored.embeddings:
         model.resize_token_embeddings(stored.embeddings, mean_resizing=False)
@@ -75,15 +78,24 @@ def at_full_size(
     if not (packed := quantised.by_bitsandbytes(settings)):
         settings["dequantize"] = True
     source = _read_quantised(kind, stored, config=config, dtype=dtype, device_map=device or "cpu", **options)
-    weights, loaded = {}, source.state_dict(keep_vars=True)
-    for name, place in plain.state_dict(keep_vars=True).items():
-        weight = loaded[name]
-        if packed and (quantised.is_packed(weight) or weight.dtype == torch.int8):
-            weight = quantised.full_size(weight, plain.get_submodule(name.rpartition(".")[0]))
-        weights[name] = weight.detach().to(dtype) if place.is_meta and weight.ndim > 1 else weight.detach()
-    plain.load_state_dict(weights, assign=True)
-    plain.tie_weights()
-    return plain.to(device).eval()
+    weights = source.state_dict(keep_vars=True)
+    for name in plain.state_dict() if packed else ():
+        if quantised.is_packed(weights[name]) or weights[name].dtype == torch.int8:
+            weights[name] = quantised.full_size(weights[name], plain.get_submodule(name.rpartition(".")[0])).to(dtype)
+    return _filled(plain, weights, dtype, device)
+
+
+def _filled(
+    model: PreTrainedModel, weights: dict[str, Tensor], dtype: torch.dtype, device: torch.device | None
+) -> PreTrainedModel:
+    """Give an outline the weights of a quantised model, which also has scales and the like."""
+    own = {}
+    for name, place in model.state_dict().items():
+        weight = weights[name].detach()
+        own[name] = weight.to(dtype) if place.is_meta and weight.ndim > 1 else weight
+    model.load_state_dict(own, assign=True)
+    model.tie_weights()
+    return model.to(device).eval()
 
 
 def _read_quantised(kind: AutoClass, stored: Stored, **options: object) -> PreTrainedModel:
@@ -124,18 +136,44 @@ def _in_four_bits(job: Job, dtype: torch.dtype, teacher: bool, device: torch.dev
     return model
 
 
-def _in_fp8(job: Job, dtype: torch.dtype, device: torch.device | None) -> PreTrainedModel | None:
-    """The model as it is stored, or None to dequantise it. From two ranks on, a shard of that is no larger."""
-    options, recipe, config = job.options, job.recipe, pretrained.stored_config(job.model)
-    wanted = options.adapted and options.fp8 and options.fuse is not False and has_float8(device or torch.device("cpu"))
-    if not wanted or not runs_plain(recipe.engine, recipe.ranks, adapted=True):
-        return None
-    if any(it.ndim == 3 for it in outline(job.origin, config, dtype).parameters()):  # experts have no FP8 GEMMs
-        return None
-    model = _read_quantised(
-        job.origin.rules.auto_class(config), job.model, config=config, dtype=dtype, device_map=device
+def _may_keep_fp8(job: Job, teacher: bool) -> bool:
+    """Whether `load` tries to keep the weights of a checkpoint in FP8."""
+    stored, recipe = job.model, job.recipe
+    if teacher or job.options.qlora or job.options.random_init or not job.options.adapted:
+        return False
+    card = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return bool(
+        quantised.in_fp8(quantised.settings_of(pretrained.stored_config(stored)) or {})
+        and recipe.fusion.get("fp8")
+        and recipe.fusion.get("enabled", True)
+        and recipe.precision != "fp16"
+        and has_float8(card)
+        and not DeepSpeedJson(job.deepspeed or {}).lossy_for_pairs
+        and not (stored.adapter and saved_adapter.needs_whole_weights(stored.adapter))
     )
-    return model if quantised.prepare_fp8(model) else None
+
+
+def _in_fp8(job: Job, dtype: torch.dtype, device: torch.device | None) -> PreTrainedModel | None:
+    """The model with its Linears in FP8, or None if it has other FP8 weights too, and must be dequantised."""
+    config = pretrained.stored_config(job.model)
+    plain, kind = outline(job.origin, config, dtype), job.origin.rules.auto_class(config)
+    if any(is_stack(module, name) for module in plain.modules() for name in parameters(module)):  # no FP8 GEMMs
+        return None
+    source = _read_quantised(kind, job.model, config=config, dtype=dtype, device_map=device or "cpu")
+    weights = source.state_dict(keep_vars=True)
+    in_bytes = {name for name, it in source.named_parameters() if it.element_size() == 1}
+    for name in in_bytes & plain.state_dict().keys():
+        path = name.removesuffix(".weight")
+        storage = storage_of(linear := source.get_submodule(path)) if path != name else None
+        if storage is None or weights[name].dtype != E4M3 or type(own := plain.get_submodule(path)) is not nn.Linear:
+            return None
+        if own is plain.get_output_embeddings() or own.in_features % 2:  # a head may be resized, or tied
+            return None
+        hold_in_pairs(own, storage.blocks(linear), dtype)
+        weights[name] = own.weight
+    if not plain.state_dict().keys() <= weights.keys():  # some are packed in another format
+        return None
+    return _filled(plain, weights, dtype, device)
 
 
 def outline(origin: Origin, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:

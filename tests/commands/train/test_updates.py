@@ -97,9 +97,20 @@ HALVES = {
     "split-experts-bf16": {"engine": "fsdp2", "model": "moe", "expert_parallel": 2, "precision": "bf16"},
     "zero0-bf16": {"config": "stage0", "precision": "bf16"},
 }
+# LoRA on a checkpoint that stays in FP8. In bf16 the engines would cast its weights and its scales, if they could.
+# In fp32 they make one step, since in later ones the last bit of an adapter can change how an activation is rounded.
+KEPT_CASES = {
+    f"{engine}-{precision}-kept": {"engine": engine, "precision": precision, "fp8": True, "card_with_fp8": True} | case
+    for engine in ("zero2", *SHARDED, *NATIVE)
+    for precision, case in (
+        ("fp32", {"model": "fp8-adapter", "steps": 1, "warmup_steps": 0}),
+        ("bf16", {"model": "fp8", "lora": True}),
+    )
+}
 RESUMED = ("zero2", "zero3-lora", "fsdp2-lora", "zero3-dpo", "zero3-bf16", "fsdp2-fp16", "dropout", "zero2-split")
 RESUMED += ("fsdp2-qlora-experts", "zero2-qlora-experts", "none-fp16", "none-bf16-compact", "zero0-bf16")
 RESUMED += ("fsdp1-fp16", "fsdp1-bf16-compact", "fsdp1-qlora", "fsdp1-alone", "split-experts")
+RESUMED += tuple(f"{engine}-bf16-kept" for engine in ("zero2", "fsdp1", *SHARDED))
 OTHERS = {
     "dropout": {"engine": "fsdp2", "model": "dropout"},
     "always-noisy": {"engine": "fsdp2", "loss": "simpo", "fuse": False, "always_noisy": True},
@@ -165,7 +176,11 @@ def runs(request, tmp_path_factory, model, tokenizer):
     stores.in_fp8(paths["fp8"])
     lora = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], lora_dropout=0.2, init_lora_weights=False)
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora).save_pretrained(folder / "adapter")
-    paths["adapter"] = str(folder / "adapter")
+    lora = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    on_fp8 = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora)
+    on_fp8.active_peft_config.base_model_name_or_path = paths["fp8"]
+    on_fp8.save_pretrained(folder / "fp8-adapter")
+    paths |= {name: str(folder / name) for name in ("adapter", "fp8-adapter")}
     paths |= {"auto": str(folder / "auto.json"), "offload": str(ROOT / "configs" / "zero3_offload.json")}
     for stage in (0, 1):
         paths[f"stage{stage}"] = str(folder / f"stage{stage}.json")
@@ -186,7 +201,7 @@ def runs(request, tmp_path_factory, model, tokenizer):
             options["config"] = str(folder / "shard.json")
         return options | case | {key: paths[value] for key, value in case.items() if value in paths}
 
-    every = CASES | HALVES | OTHERS
+    every = CASES | HALVES | KEPT_CASES | OTHERS
     cases = {name: case for name, case in every.items() if not unrunnable(case, on_gpu)}
     jobs = [job(name, case) for name, case in cases.items()]
     for name in filter(cases.__contains__, RESUMED):
@@ -383,7 +398,30 @@ def test_fp8_rounds_the_gemms_and_follows_the_run_in_bf16(runs):
         assert ours == pytest.approx(theirs, rel=tolerance) and ours[0] != theirs[0]
 
 
-@pytest.mark.parametrize("name", ["fsdp2", "fsdp2-lora", "fsdp2-new", "fsdp2-teacher", "fp8", "fsdp1-teacher"])
+@pytest.mark.parametrize("name", KEPT_CASES)
+def test_a_checkpoint_stays_in_fp8_and_trains_as_on_one_rank(runs, name):
+    output, precision = runs(name), KEPT_CASES[name]["precision"]
+    said = (output / "said").read_text()
+    assert "in FP8 (17,408): self_attn.q_proj" in said and not re.search("dequantised|cast up", said)
+    alone, tolerance = runs(f"none-{precision}-kept"), 1e-4 if precision == "fp32" else 5e-2
+    for metric in ("loss", "grad_norm"):
+        ours, right = ([line[metric] for line in metrics(it)] for it in (output, alone))
+        assert ours == pytest.approx(right, rel=tolerance)
+    if precision == "fp32":
+        ours, right = (stores.stored(it / "final" / "adapter") for it in (output, alone))
+        for key, start in stores.stored(output.with_name("fp8-adapter")).items():
+            assert_close(ours[key] - start, right[key] - start, 2e-3, key)
+    job = Job.read(output / ".node-0" / "job.json")
+    model = models.at_full_size(job.origin, job.model, torch.float32).to(job.recipe.dtype)
+    adapted = peft.PeftModel.from_pretrained(
+        model, output / "final" / "adapter", autocast_adapter_dtype=not name.startswith("zero")
+    )
+    torch.testing.assert_close(weights(output / "final"), adapted.merge_and_unload().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["fsdp2", "fsdp2-lora", "fsdp2-new", "fsdp2-teacher", "fp8", "fsdp1-teacher", "fsdp2-bf16-kept"]
+)
 def test_under_fsdp_one_rank_alone_loads_the_model(runs, name):
     assert [path.name for path in runs(name).glob(".node-0/loaded-*")] == ["loaded-0"]
 

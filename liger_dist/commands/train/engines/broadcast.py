@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from liger_dist.commands import quantised
 from liger_dist.commands.train import models, pretrained
 from liger_dist.commands.train.job import Job
+from liger_dist.layers.linear.paired import empty_blocks, hold_in_pairs, paired_weights
 
 
 def load(
@@ -23,8 +24,20 @@ def load(
         return finish(models.load(job, dtype, teacher, device)).to(device), None
     if teacher and settings and quantised.obstacle(settings):  # its modules are not those that its config builds
         return finish(models.load(job, dtype, teacher)), None
-    whole = finish(models.load(job, dtype, teacher)) if dist.get_rank() == 0 else None
-    return _conform(finish(models.outline(job.origin, pretrained.config_of(stored), dtype)), whole), whole
+    whole = models.load(job, dtype, teacher) if dist.get_rank() == 0 else None
+    outline = models.outline(job.origin, pretrained.config_of(stored), dtype)
+    _pair_alike(outline, whole, dtype)
+    whole = None if whole is None else finish(whole)
+    return _conform(finish(outline), whole), whole
+
+
+def _pair_alike(outline: nn.Module, whole: nn.Module | None, dtype: torch.dtype) -> None:
+    """Give the outline the Linears that the loaded model keeps in FP8."""
+    sizes = [{} if whole is None else {name: it.block_size for name, it in paired_weights(whole).items()}]
+    dist.broadcast_object_list(sizes)
+    for name, size in sizes[0].items():
+        linear = outline.get_submodule(name.removesuffix(".weight"))
+        hold_in_pairs(linear, empty_blocks(linear, size), dtype)
 
 
 def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
