@@ -2,6 +2,7 @@
 
 verl's update trains all weights on 16,384 packed tokens. The trainers come as they are, with gradient checkpointing and
 LoRA, on 16 and 4 uneven rows of at most 1024 tokens. GKD trains on the data's answers, so it generates nothing.
+The first steps don't count, and ours get more of those, in which they capture their CUDA graphs.
 
 python -m benchmarks.rl [verl] [ORPO] [GKD]
 """
@@ -10,10 +11,12 @@ import gc
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -24,12 +27,14 @@ import liger_dist
 from benchmarks.batches import PROMPT, Batch, batches, lengths
 from benchmarks.models import LORA, build, word_tokenizer
 from benchmarks.timing import bytes_of_graphs, interleaved, peak_bytes, show
-from benchmarks.trainers import _Clock
+from benchmarks.trainers import CAPTURING, TIMED, WARM, _Clock
 
 MODEL, GIB, TEMPERATURE = "Llama 3.2 1B", 2**30, 0.8
-WARM, TIMED, LONGEST = 3, 5, 1024
+LONGEST = 1024
 EXAMPLES = {"ORPO": 8, "GKD": 4}  # with 8, stock's GKD does not fit in 80 GB
-VARIANTS: dict[str, dict[str, Any]] = {"stock": {}, "ours": {}, 'ours, "unpad": "always"': {"unpad": "always"}}
+ALWAYS, KEPT_CACHE = 'ours, "unpad": "always"', "ours, without TRL's empty_cache"
+OURS: dict[str, dict[str, Any]] = {"ours": {}, ALWAYS: {"unpad": "always"}, KEPT_CACHE: {}}
+VARIANTS = {"ORPO": ("stock", "ours", ALWAYS), "GKD": ("stock", "ours", KEPT_CACHE)}
 
 
 def _by_log_softmax(logits: Tensor, target: Tensor) -> Tensor:
@@ -82,13 +87,16 @@ def verl() -> Iterator[dict[str, Any]]:
             yield row | ratios | ({"target": "both ≤ 1.1"} if "gather" in name else {})
 
 
-def _examples(job: str, vocabulary: int) -> list[dict[str, Any]]:
-    draw, found = np.random.default_rng(0), []
+def _examples(job: str, vocabulary: int, more_steps: int) -> list[dict[str, Any]]:
+    """The first steps are the same, and the last have the same lengths, however many more come between them."""
+    draw, found, a_step = np.random.default_rng(0), [], 2 * EXAMPLES[job]
+    every = lengths(a_step * (WARM + TIMED), 0)
+    every[a_step * WARM : a_step * WARM] = lengths(a_step * more_steps, 1)
 
     def text(tokens: float) -> str:
         return "".join(f" w{word}" for word in draw.integers(3, vocabulary, int(tokens)))
 
-    for sizes in np.reshape(lengths(2 * EXAMPLES[job] * (WARM + TIMED), 0), (-1, 2)).clip(max=LONGEST - 8):
+    for sizes in np.reshape(every, (-1, 2)).clip(max=LONGEST - 8):
         prompt = PROMPT * sizes.min()
         question, chosen, rejected = text(prompt), *(text(size - prompt) for size in sizes)
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": chosen}]
@@ -105,25 +113,30 @@ def _train(job: str, variant: str, base: Any, tokenizer: Any) -> dict[str, Any]:
     home, clock = import_module(f"trl.experimental.{job.lower()}"), _Clock()
     options = {"max_length": LONGEST, "per_device_train_batch_size": EXAMPLES[job], "num_train_epochs": 1}
     options |= {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}  # type: ignore[dict-item]
+    options |= {"train_sampling_strategy": "sequential"}  # type: ignore[dict-item]
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as output:
         trainer = getattr(home, f"{job}Trainer")(
             build(MODEL, base),
             args=getattr(home, f"{job}Config")(output, **options, **{"lmbda": 0.0} if job == "GKD" else {}),
-            train_dataset=datasets.Dataset.from_list(_examples(job, base.config.vocab_size)),
+            train_dataset=datasets.Dataset.from_list(
+                _examples(job, base.config.vocab_size, CAPTURING * (variant in OURS))
+            ),
             processing_class=tokenizer,
             peft_config=peft.LoraConfig(**LORA),
             callbacks=[clock],
             **{"teacher_model": build(MODEL)} if job == "GKD" else {},
         )
-        if variant != "stock":
-            liger_dist.apply(trainer.model, VARIANTS[variant])
+        if variant in OURS:
+            liger_dist.apply(trainer.model, OURS[variant])
         trainer.remove_callback(PrinterCallback)
         torch.cuda.reset_peak_memory_stats()
-        trainer.train()
+        # GKD frees the allocator's cache in every step, and then has to ask the driver for that memory again.
+        with mock.patch(f"{type(trainer).__module__}.empty_cache") if variant == KEPT_CACHE else nullcontext():
+            trainer.train()
     figures = {"ms": 1000 * (clock.times[-1] - clock.times[-1 - TIMED]) / TIMED}
     figures |= {"GiB": (torch.cuda.max_memory_allocated() + bytes_of_graphs()) / GIB}
-    return {"job": job, "variant": variant, **figures, "last loss": f"{trainer.state.log_history[-2]['loss']:.4f}"}
+    return {"job": job, "variant": variant, **figures, "first loss": f"{trainer.state.log_history[0]['loss']:.4f}"}
 
 
 def trainer(job: str) -> Iterator[dict[str, Any]]:
@@ -133,7 +146,7 @@ def trainer(job: str) -> Iterator[dict[str, Any]]:
     base, stock = build(MODEL), None
     tokenizer = word_tokenizer(base.config.vocab_size)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} </s>{% endfor %}"
-    for variant in [*VARIANTS][: 2 + (job == "ORPO")]:
+    for variant in VARIANTS[job]:
         gc.collect()
         row = _train(job, variant, base, tokenizer)
         stock = stock or row

@@ -1,5 +1,7 @@
-"""What ms-swift and LLaMA-Factory put round the libraries' functions in every job, and which changes no result."""
+"""What trainers put round a model and the libraries' functions in every job, and which changes no result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -18,3 +20,29 @@ def bare_forward(module: nn.Module, forward: Any) -> Any:
     """Without the wrapper that moves an adapter's input to its weight's device, where PEFT has put both anyway."""
     moves = home(forward) == "swift.tuners.peft" and forward.__name__ == "keep_device_forward"
     return vars(module).get("forward_origin", forward) if moves else forward
+
+
+def has_peft_status(model: nn.Module) -> bool:
+    """Whether it is a PEFT model whose `get_model_status` is PEFT's own."""
+    return home(getattr(model, "get_model_status", None)) == "peft.peft_model"
+
+
+def is_adapter_layer(module: nn.Module) -> bool:
+    """A model of transformers' has a method of the same name."""
+    return isinstance(getattr(type(module), "disable_adapters", None), property)
+
+
+@contextmanager
+def without_piling_hooks(model: nn.Module) -> Iterator[None]:
+    """Round a step. transformers hooks the embeddings anew whenever TRL turns checkpointing back on.
+
+    Each of those hooks does the same, and the model can remove only its last. So only the first and the last stay.
+    """
+    before = vars(model).get("_require_grads_hooks") or ()
+    yield
+    if (after := vars(model).get("_require_grads_hooks")) and after is not before:
+        for handle in before:
+            table = handle.hooks_dict_ref() or {}
+            code = getattr(table.get(handle.id), "__code__", None)
+            if code and sum(getattr(hook, "__code__", None) is code for hook in table.values()) > 2:
+                handle.remove()

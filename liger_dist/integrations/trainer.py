@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_dist._imports import when_imported
+from liger_dist._internals.trainers import without_piling_hooks
 from liger_dist._shadow import shadowed
 from liger_dist.engines.deepspeed_json import entry_of
 from liger_dist.fuse.apply import apply, compact_fusion, fusion_of
@@ -19,7 +20,7 @@ from liger_dist.head.fused import FusedLoss, Request, requested
 from liger_dist.head.lazy_logits import SkippedLogits
 from liger_dist.integrations import compact
 from liger_dist.integrations.trl import has_trl_head
-from liger_dist.integrations.walks import remembered_count, without_needless_train
+from liger_dist.integrations.walks import remembered_count, with_quick_adapter_switch, without_needless_train
 from liger_dist.patches.patch import Patch, patches_in
 
 ENTRY_APPLIED = "_liger_dist_entry_applied"  # a mark on the model, which the next engine takes off
@@ -94,7 +95,12 @@ def _where_fused(
 
 def training_step(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
     reads, teachers = not has_trl_head(patch.module) and _reads_logits(trainer), _fused_teachers(trainer, patch)
-    with requested(Request(patch, reads_logits=reads, teachers=teachers)), without_needless_train(given["model"]):
+    with (
+        requested(Request(patch, reads_logits=reads, teachers=teachers)),
+        without_needless_train(given["model"]),
+        with_quick_adapter_switch(trainer.model),
+        without_piling_hooks(patch.module),
+    ):
         loss = run()
     if not patch.reached:
         patch.set_aside(patch.unreached)

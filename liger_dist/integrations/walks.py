@@ -1,6 +1,7 @@
-"""Trainer walks over all modules in every step, to set their mode and to count their parameters.
+"""Spare a trainer the walks over all modules that it repeats in every step.
 
-With LoRA each walk is 4% of the host's time. Here it is repeated only after a change, which loops in C look for.
+Trainer walks to set the modules' mode and to count their parameters. With LoRA each walk is 4% of the host's time.
+Here it is repeated only after a change, which loops in C look for. PEFT walks before each reference's forward.
 """
 
 import weakref
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from liger_dist._home import home
 from liger_dist._internals.modules import outline_of_modules, weights_in
+from liger_dist._internals.trainers import has_peft_status, is_adapter_layer
 from liger_dist._shadow import shadowed
 
 _SET_ONLY_THE_MODE = "torch.nn.modules.module", "transformers.modeling_utils"
@@ -24,7 +26,8 @@ class _Tree:
         self._modules = [*map(weakref.ref, model.modules())]
         self._children = [*outline_of_modules(map(vars, model.modules()))]
         self.models = [weakref.ref(it) for it in model.modules() if hasattr(type(it), "use_kernels")]
-        self.count: tuple[list[object], int] = [], 0  # after what it rests on
+        self.adapters = [weakref.ref(it) for it in model.modules() if is_adapter_layer(it)]
+        self.count: tuple[list[object], int] = [], 0  # what the count of parameters depends on, and that count
 
     def modules(self) -> list[Any] | None:
         """None if they are no longer all, and only, the model's."""
@@ -62,6 +65,42 @@ def without_needless_train(model: nn.Module) -> Iterator[None]:
         if _is_training(*_walked(model)):
             stack.enter_context(shadowed(model, "train", train))
         yield
+
+
+@contextmanager
+def with_quick_adapter_switch(model: nn.Module) -> Iterator[None]:
+    """Inside, PEFT's `disable_adapter` does not describe every layer only to learn that all adapters are enabled."""
+    if not has_peft_status(model):
+        yield
+        return
+    peft_model: Any = model
+    stock_switch, stock_status = peft_model.disable_adapter, peft_model.get_model_status
+
+    def status() -> object:
+        layers: list[Any] = [*map(call, _walked(model)[0].adapters)]
+        return _AllEnabled(stock_status) if layers and not any(it.disable_adapters for it in layers) else stock_status()
+
+    @contextmanager
+    def disable_adapter() -> Iterator[None]:
+        with ExitStack() as stack:
+            with shadowed(model, "get_model_status", status):
+                stack.enter_context(stock_switch())
+            yield
+
+    with shadowed(model, "disable_adapter", disable_adapter):
+        yield
+
+
+class _AllEnabled:
+    """A model's status. Its other fields are computed if a release of PEFT asks for them."""
+
+    enabled = True
+
+    def __init__(self, compute: Callable[[], object]) -> None:
+        self._compute = compute
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._compute(), name)
 
 
 def _is_training(tree: _Tree, modules: list[Any]) -> bool:

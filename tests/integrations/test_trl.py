@@ -2,7 +2,10 @@
 
 import copy
 import random
+import warnings
+from contextlib import nullcontext
 from importlib import import_module
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedTokenizer
 import liger_dist
 from liger_dist.fuse.apply import report_of
 from liger_dist.head.lazy.tensor import Memory
+from liger_dist.integrations.walks import with_quick_adapter_switch
 from liger_dist.ops._chunks import Loop
 from liger_dist.state.guard import Guard
 from liger_dist.tokens.layout import TokenLayout
@@ -197,3 +201,46 @@ def test_a_reward_model_drops_its_padding_and_logs_what_it_logs_without_us(tmp_p
         logs.append([[step[key] for key in ("loss", "grad_norm", "margin")] for step in trainer.state.log_history[:3]])
         assert bool(dropped) == fused and not noted(report, "has no effect")
     assert_close(torch.tensor(logs[1]), torch.tensor(logs[0]), 1e-4)
+
+
+def test_a_reference_costs_no_description_of_the_adapters_and_piles_up_no_hooks(tmp_path):
+    import peft
+
+    arguments = {
+        "max_steps": 4,
+        "per_device_train_batch_size": 2,
+        "bf16": False,
+        "report_to": [],
+        "save_strategy": "no",
+    }
+    found = []
+    for is_fused in (False, True):
+        trainer = trl.DPOTrainer(
+            tiny(pad_token_id=0),
+            args=trl.DPOConfig(tmp_path, learning_rate=0.01, **arguments),
+            train_dataset=rows("prompt", "chosen", "rejected"),
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(target_modules=["q_proj"]),
+        )
+        if is_fused:
+            liger_dist.apply(trainer.model)
+        with mock.patch("peft.peft_model.get_layer_status", wraps=peft.peft_model.get_layer_status) as describe:
+            loss = trainer.train().training_loss
+        found.append((loss, describe.call_count, len(trainer.model.get_input_embeddings()._forward_hooks)))
+    assert found[0][1] == 4 and found[1] == (pytest.approx(found[0][0], rel=1e-4), 0, 2)
+
+
+@pytest.mark.parametrize("disabled", ["none", "one", "all"])
+def test_the_quick_switch_leaves_the_adapters_as_pefts_own_does(disabled):
+    found = []
+    for switch in (nullcontext, with_quick_adapter_switch):
+        model = with_lora(tiny())
+        layers = [it for it in model.modules() if hasattr(it, "lora_A")]
+        for layer in {"none": [], "one": layers[:1], "all": layers}[disabled]:
+            layer.enable_adapters(False)
+        with warnings.catch_warnings(record=True) as said, switch(model):
+            warnings.simplefilter("always")
+            with model.disable_adapter():
+                inside = model.get_model_status()
+        found.append((inside, model.get_model_status(), [str(it.message) for it in said]))
+    assert found[1] == found[0] and found[1][1].enabled == (disabled != "all")
