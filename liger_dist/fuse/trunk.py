@@ -1,53 +1,34 @@
 """Decide for each call of a model whether its layers attend within documents, and whether its padding is dropped."""
 
 import weakref
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import chain
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from liger_dist._internals.modules import (
-    CALL,
-    any_hook,
-    children,
-    foreign_hook,
-    may_change_modules,
-    only_autocasts,
-    only_moved,
-    unwrapped,
-)
+from liger_dist._internals.modules import foreign_hook, may_change_modules
 from liger_dist._internals.transformers import has_foreign_experts, supports_sdpa
 from liger_dist._types import Kwargs
 from liger_dist.engines.live import weights_of
 from liger_dist.fuse.callers import Anyone, Caller, Classifier, predicting
-from liger_dist.fuse.dry_run import (
-    Dropping,
-    SampleCall,
-    SampleMask,
-    attends_causally,
-    drops_padding,
-    passes_masks_on,
-    passes_states_on,
-)
+from liger_dist.fuse.dry_run import Dropping, drops_padding
 from liger_dist.fuse.layer import LayerPatch, Layers
+from liger_dist.fuse.observers import along, check_forward, check_unobserved
 from liger_dist.fuse.prefixes import Embedding, check_no_dropout
+from liger_dist.fuse.route import Route, takes_cache
 from liger_dist.fuse.sample_batch import form_of, media_in
 from liger_dist.fuse.second_run import CACHE, ROUTER_LOGITS, SecondRun, is_sharded
 from liger_dist.graphs.call import GraphedCall
 from liger_dist.graphs.stack import Graphs
 from liger_dist.head.call import thread
-from liger_dist.layers.attention.documents import FLASH_BOUNDS, check_stock_attention
+from liger_dist.layers.attention.documents import FLASH_BOUNDS
 from liger_dist.layers.attention.form import calls_attention
-from liger_dist.layers.call import ArgumentKind, CallForm, LayerCall, MaskKind
-from liger_dist.layers.rows import NeedsRows
-from liger_dist.layers.trial import is_shared
-from liger_dist.patches.fused import check_no_hook, check_own_code
+from liger_dist.layers.call import CallForm, LayerCall
 from liger_dist.patches.modes import mode_obstacle
-from liger_dist.patches.patch import Fusion, Patch, own_forward, patch_of, patches
+from liger_dist.patches.patch import Patch, own_forward
 from liger_dist.patches.strict import Failure
 from liger_dist.report import Declined, explain, looked_at, note
 from liger_dist.state.guard import Guard, outcome_of
@@ -56,7 +37,6 @@ from liger_dist.tokens import masks
 from liger_dist.tokens.cache import is_cache
 from liger_dist.tokens.layout import TokenLayout
 from liger_dist.tokens.prefixes import TokenKeys
-from liger_dist.tokens.recurrent import deferring_forward
 from liger_dist.tokens.uncomputed import KEEP_PADDING, Uncomputed
 
 LOST = {"attention": "Attention takes a dense mask", "unpad": "Padding is not dropped"}
@@ -75,15 +55,6 @@ class Readers:
     watched: bool = False  # whether it has had router logits with their padding, up to a backward
 
 
-class _Route(NamedTuple):
-    """The way of a call's masks, by a dry run."""
-
-    layers: list[LayerPatch]
-    around: "list[weakref.ref[nn.Module]]"  # the containers and the wrappers on the way to them
-    first_call: SampleCall
-    calls: list[SampleCall | None]  # of each layer, where it differs from the first's
-
-
 class Trunk(Layers):
     """One call of a model whose own forward may make masks."""
 
@@ -93,10 +64,7 @@ class Trunk(Layers):
         self._patch, self.fusion, self._readers, self._arguments = patch, patch.fusion, readers, arguments
         self._layers = cast("list[nn.Module]", [layer.reference() for layer in layers])
         self._config, self._layout = patch.fusion.config, TokenLayout(self)
-        self._route: _Route | None = None  # once it has been checked
-        self._guards: dict[LayerPatch, Guard] = {}  # of the layers on the route, which held when that was checked
-        self._guards_last = False  # whether no code but the libraries' runs between that check and the layers
-        self._forms: dict[LayerPatch, CallForm] = {}  # of their calls, as they were foreseen
+        self._route: Route | None = None  # once it has been checked
         self._trains, self._outer = torch.is_grad_enabled(), masks.thread.maker
         self._exact = self._config.strict and self._trains  # whether to wait for the device, so that no error is false
         self._routed = bool(self._asked_for("output_router_logits"))
@@ -202,7 +170,7 @@ class Trunk(Layers):
             if not self._config.attention:
                 raise Declined('"attention" is off', "turn it on")
             mask.check()
-            self._check_route()
+            self._checked_route()
             return layout.add(mask)
         except Declined as reason:
             layout.obstacle = reason.within()
@@ -238,15 +206,12 @@ class Trunk(Layers):
             return False
         self.graphed.begin(size)
         graphs = self.graphed.graphs
-        graphs.is_plain = all(plain) and not self._has_cache()
+        graphs.is_plain = all(plain) and not takes_cache(self._first_form())
         self.graphed.has_plain_masks |= any(plain)
         # Within documents our dropout would replace SDPA's, so an eager call must have shown that there is none.
         if any(plain) and True not in graphs.draws_otherwise:
             return False
         return self._replays(tokens) and (graphs.varies or not graphs.is_plain)
-
-    def _has_cache(self) -> bool:
-        return any(isinstance(kind, type) and is_cache(kind) for kind in self._first_form().kinds)
 
     def filled(self, outcome: Declined | None) -> None:
         graphed = cast(GraphedCall, self.graphed)
@@ -276,11 +241,12 @@ class Trunk(Layers):
             raise Declined("the call has router logits, for a balancing loss", "pass output_router_logits=False")
         if is_flash and not layout.has_padding and any(self._arguments.get(it) is not None for it in FLASH_BOUNDS):
             raise Declined("FlashAttention is given documents of its own", "pass position_ids alone")
-        guard = self._own_guard if embedding.patch is self._patch else embedding.patch.guard()
+        route = cast(Route, self._route)
+        guard = route.guard if embedding.patch is self._patch else embedding.patch.guard()
         for module in guard.modules():
             # The hook with which checkpointing asks for the embeddings' gradient reads nothing.
             if not foreign_hook(module) or may_change_modules(module) or own_forward(module, self.fusion):
-                _check_unobserved(module, self.fusion)
+                check_unobserved(module, self.fusion)
         embedding.check(guard, self._patch.module, self._layers)
         # A call with no mask has put this off. Nothing before the layers has drawn a random number.
         self._random = self._random or RandomState(layout.masks[0].device)
@@ -289,8 +255,8 @@ class Trunk(Layers):
             self._call = Anyone(self._patch, self._arguments, None, layout.shape)
         try:
             self.check(layout)
-            for layer, form in self._forms.items():
-                check_no_dropout(layer, self._guards[layer], form, self._patch.module)
+            for layer, form in route.forms.items():
+                check_no_dropout(layer, route.guards[layer], form, self._patch.module)
         except Declined:
             self._call = call
             raise
@@ -329,12 +295,11 @@ class Trunk(Layers):
         del self._first_form
 
     def guard_of(self, layer: LayerPatch) -> Guard | None:
-        return self._guards.get(layer) if self._guards_last else None
+        return self._route.guards.get(layer) if self._route is not None and self._route.guards_last else None
 
     def check(self, layout: TokenLayout) -> None:
-        for name in ("output_attentions", "output_hidden_states")[
-            : 1 + (layout.joins and self._config.unpad != "always")
-        ]:
+        route, hides_states = cast(Route, self._route), layout.joins and self._config.unpad != "always"
+        for name in ("output_attentions", "output_hidden_states")[: 1 + hides_states]:
             if (asked := self._asked_for(name)) is not None and asked is not False:
                 raise Declined(f"the call has {name}, which shows every position", "leave that out")
         if not torch.backends.cuda.flash_sdp_enabled():
@@ -342,129 +307,40 @@ class Trunk(Layers):
         shares_in_flash = layout.shares_prefixes and layout.masks[0].backend == "flash"
         if shares_in_flash or any(mask.documents is not None for mask in layout.skipped):
             told = self._arguments.get("is_causal")
-            if not (
-                all(it.remember("causal", _is_causal, it) for it in self._guards.values()) if told is None else told
-            ):
+            if not (route.is_causal() if told is None else told):
                 raise Declined("attention is given no mask, and its `is_causal` is off")
         if layout.joins:
             layout.pads_between_layers = self._check_call().pads_between_layers
             if layout.index is None:
                 raise Declined("the labels have another shape than the batch")
-            self._check_layers(layout)
+            needs = route.check_joined(layout, self._first_form())
+            for reason, takes_mask, _ in {need.takes_mask: need for need in reversed(needs)}.values():
+                self._report(*("attention", LOST["attention"]) if takes_mask else ("unpad", _PUT_BACK), reason)
 
     def check_recurrent(self, layout: TokenLayout) -> None:
-        route, first = cast(_Route, self._route), self._first_form()
-        for layer, sample_call in zip(route.layers, route.calls, strict=True):
-            form = _form_like(first, route.first_call, sample_call or route.first_call, self._masks)
-            if form.has_recurrent_mask:
-                guard = self._guards[layer] if self._guards_last else layer.guard()
-                for need in filter(None, layer.rows_needed(guard, form, self._patch.module)):
-                    raise need.reason.within()
-
-    def _check_layers(self, layout: TokenLayout) -> None:
-        """Only the model's config can have asked for a cache here, so the layers go without one if that helps."""
-        has_cache = self._has_cache()
-        layout.without_cache = has_cache and any(mask.backend == masks.RECURRENT for mask in layout.masks)
-        needs = self._needs(layout)
-        if needs and has_cache and not layout.without_cache:
-            layout.without_cache = True
-            if len(fewer := self._needs(layout)) == len(needs):
-                layout.without_cache = False
-            needs = fewer if layout.without_cache else self._needs(layout)
-        if needs and (layout.shares_prefixes or not layout.has_padding):
-            raise next(iter(needs.values()))[0].reason.within()
-        if layout.without_cache and not layout.has_padding:
-            raise Declined("it keeps a state in a cache", "pass use_cache=False")
-        if needs:
-            self._check_putting_back(layout, needs)
-
-    def _needs(self, layout: TokenLayout) -> dict[LayerPatch, list[NeedsRows]]:
-        route, trunk, first = cast(_Route, self._route), self._patch.module, self._first_form()
-        if layout.without_cache:
-            first = first._replace(
-                kinds=tuple(None if isinstance(it, type) and is_cache(it) else it for it in first.kinds)
-            )
-        needs: dict[LayerPatch, list[NeedsRows]] = {}
-        for layer, sample_call in zip(route.layers, route.calls, strict=True):
-            form = first if sample_call is None else _form_like(first, route.first_call, sample_call, self._masks)
-            guard = self._guards[layer] if self._guards_last else layer.guard()
-            found, self._guards[layer], self._forms[layer] = layer.rows_needed(guard, form, trunk), guard, form
-            layout.with_rows[layer.name] = (*map(bool, found),)
-            if any(found):
-                needs[layer] = [*filter(None, found)]
-        return needs
-
-    def _check_putting_back(self, layout: TokenLayout, needs: dict[LayerPatch, list[NeedsRows]]) -> None:
-        """What will stand at the padding is not stock's. Code that may read it must be causal, with it on the right."""
-        every = [need for found in needs.values() for need in found]
-        nothing_gained = all(chain(*layout.with_rows.values()))
-        has_no_mask = any(MaskKind not in map(type, self._forms[layer].kinds) for layer in needs)
-        shares_keys = any(map(is_shared, chain(*(form.kinds for form in self._forms.values()))))
-        # No CPU can probe a FlashAttention.
-        if nothing_gained or has_no_mask or shares_keys or any(mask.backend == "flash" for mask in layout.masks):
-            raise every[0].reason.within()
-        check_stock_attention(self._patch.module.config)
-        if reading := {layer: it for layer, found in needs.items() for it in found if it.may_read_padding}:
-            own, layers, form = self._own_guard, [layer.module for layer in reading], self._forms[next(iter(reading))]
-            caches: SampleCall = {at: it for at, it in _by_name(form).items() if isinstance(it, type) and is_cache(it)}
-            key = "causal", *map(self._guards.get, reading), *caches.items(), *form_of(self._arguments)
-            check = partial(attends_causally, own, self._layers, layers, caches, self._arguments)
-            own.remember(key, check)
-            if not layout.is_padded_on_the_right:
-                # A model that makes a recurrent mask has been written to hide its padding from all that mixes tokens.
-                hides, blind = any(it.backend == masks.RECURRENT for it in layout.masks), len(layout.silent) > 0
-                if not hides or outcome_of(own.remember, (*key, blind), check, "blind" if blind else "real"):
-                    raise Declined(str(next(iter(reading.values())).reason), "pad on the right")
-        for reason, takes_mask, _ in {need.takes_mask: need for need in reversed(every)}.values():
-            self._report("attention" if takes_mask else "unpad", LOST["attention"] if takes_mask else _PUT_BACK, reason)
+        cast(Route, self._route).check_recurrent(self._first_form())
 
     def check_form(self, layer: LayerPatch, guard: Guard, form: CallForm) -> None:
-        if form != self._forms[layer] or guard is not self._guards[layer]:
+        assert self._route is not None
+        if form != self._route.forms[layer] or guard is not self._route.guards[layer]:
             found = outcome_of(layer.rows_needed, guard, form, layer.module)
             allowed = self._layout.with_rows[layer.name]
             if isinstance(found, Declined) or (any(found) and (*map(bool, found),) != allowed and not all(allowed)):
                 reason = found if isinstance(found, Declined) else next(filter(None, found)).reason
                 raise RuntimeError(explain(_CHANGED, reason, KEEP_PADDING))
 
-    def _check_route(self) -> None:
-        """Raises `Declined` unless nobody but our layers would see what stands in for a mask."""
+    def _checked_route(self) -> Route:
         if obstacle := mode_obstacle():
             raise obstacle
-        if self._route is not None:
-            return
-        if not self._layers:
-            raise Declined("no layers were found", "keep them in an nn.ModuleList")
-        _check_forward(self._patch.module)
-        if self._patch.previous is not None and deferring_forward(self._patch.module):
-            raise Declined("something had wrapped the forward of the trunk before `apply`", "call `apply` first")
-        check_no_hook(self._layers[-1])  # first, or a hook on all modules would see the dry run
-        self._own_guard = own = self._patch.guard()
-        route = own.remember(form_of(self._arguments), _find_route, own, self._layers, self._arguments)
-        for module in cast("list[nn.Module]", [it() for it in route.around]):
-            _check_uncompiled(module)
-            check_no_hook(module)
-        self._guards_last = not own.foreign and not any(map(may_change_modules, own.modules()))
-        for layer in route.layers:
-            guard = self._guards[layer] = layer.guard()
-            self._guards_last &= guard.remember("mask", _check_takes_masks, layer, guard)
-        self._route = route
+        self._route = self._route or Route(self._patch, self._layers, self._arguments, self._masks)
+        return self._route
 
     def _passed_on(self) -> Collection[Patch]:
         """The layers whose results go to the next layer, with no code on the way that could see them."""
-        has_more = (
-            media_in(self._arguments) or self._asked_for("output_hidden_states") or self._layout.pads_between_layers
-        )
-        if has_more or self._config.activations == "fit" or outcome_of(self._check_route) or not self._guards_last:
+        shows_more = media_in(self._arguments) or self._asked_for("output_hidden_states")
+        if shows_more or self._layout.pads_between_layers or self._config.activations == "fit":
             return ()
-        route, own = cast(_Route, self._route), self._own_guard
-        if not all(self._guards[it].remember("bare", _is_called_bare, it) for it in route.layers):
-            return ()
-        if any(unwrapped(module) is not module for module in cast("list[nn.Module]", [it() for it in route.around])):
-            return ()
-        key = "passed on", *form_of(self._arguments)
-        if outcome_of(own.remember, key, passes_states_on, own, self._layers, self._arguments, len(route.layers)):
-            return ()
-        return {*route.layers} - {route.layers[-1]}
+        return () if isinstance(route := outcome_of(self._checked_route), Declined) else route.passed_on()
 
     def _check_call(self) -> Dropping:
         trunk, call = self._patch.module, self._call
@@ -491,12 +367,12 @@ class Trunk(Layers):
         must_pad = bool(self._asked_for("output_hidden_states"))
         key = id(trunk), type(call).__name__, self._routed, must_pad, *form_of(arguments)
         place, after, _ = dropping = guard.remember(key, dry_run)
-        around = [*_along(model, place)]
+        around = [*along(model, place)]
         if (around or [model])[-1] is not trunk or self._is_inside_itself():
             raise Declined("the model is called from inside another")
-        _check_forward(model)
-        for module in {*around, *(module for path in after for module in _along(model, path))}:
-            _check_unobserved(module, self.fusion)
+        check_forward(model)
+        for module in {*around, *(module for path in after for module in along(model, path))}:
+            check_unobserved(module, self.fusion)
         return dropping
 
     def _shows_every_position(self) -> bool:
@@ -559,8 +435,8 @@ class Trunk(Layers):
         output["last_hidden_state"] = with_zeros(output["last_hidden_state"])
         if self._asked_for("output_hidden_states") and output.get("hidden_states"):
             output["hidden_states"] = tuple(it if it is None else with_zeros(it) for it in output["hidden_states"])
-        assert self._random is not None
-        guards, read = [self._own_guard, *self._guards.values()], self._readers.read
+        assert self._random is not None and self._route is not None
+        guards, read = [self._route.guard, *self._route.guards.values()], self._readers.read
         self._call.second_run = partial(SecondRun, layout=layout, random=self._random, guards=guards, read=read)
         if not (routed := output.get(ROUTER_LOGITS)) and not layout.updates and not layout.without_cache:
             return
@@ -571,89 +447,6 @@ class Trunk(Layers):
         if routed:
             output[ROUTER_LOGITS] = tuple(layout.padded(it.reshape(1, -1, it.shape[-1])).flatten(0, 1) for it in routed)
             self._call.wrap_router_logits(output[ROUTER_LOGITS], again.router_logits)
-
-
-def _find_route(guard: Guard, layers: Sequence[nn.Module], arguments: Kwargs) -> _Route:
-    trunk, calls = guard.modules()[0], passes_masks_on(guard, layers, arguments)
-    ways = [[*_along(trunk, path)] for path, _ in calls]
-    found = [patch_of(way[-1], LayerPatch) for way in ways]
-    if None in found:
-        raise Declined("something has replaced a layer", "call `apply` again")
-    around, first = {module for way in ways for module in way[:-1]}, calls[0][1]
-    return _Route(
-        [*filter(None, found)], [*map(weakref.ref, around)], first, [None if it == first else it for _, it in calls]
-    )
-
-
-def _check_takes_masks(layer: LayerPatch, guard: Guard) -> bool:
-    """Returns whether its call runs nothing of a user's."""
-    if layer.removed or not layer.ensure_installed() or not only_moved(layer.module):
-        raise Declined("something has replaced a layer, or its forward", "undo that")
-    _check_uncompiled(layer.module)
-    check_no_hook(layer.module)
-    return not guard.foreign and not any(map(foreign_hook, guard.modules()))
-
-
-def _is_causal(guard: Guard) -> bool:
-    return all(getattr(module, "is_causal", True) for module in guard.modules())
-
-
-def _is_called_bare(layer: LayerPatch) -> bool:
-    """With no engine's hook, and none of Accelerate's."""
-    return layer.previous is None and "_hf_hook" not in vars(layer.module) and not any_hook(layer.module)
-
-
-def _by_name(form: CallForm) -> SampleCall:
-    return dict(zip((*range(len(form.kinds) - len(form.keywords)), *form.keywords), form.kinds, strict=True))
-
-
-def _form_like(first: CallForm, first_sample: SampleCall, sample_call: SampleCall, asked: list[masks.Mask]) -> CallForm:
-    """That of a layer whose call in the dry run differs from the first layer's."""
-
-    def real_kind(name: int | str, kind: ArgumentKind) -> ArgumentKind:
-        if type(kind) is SampleMask:
-            if kind.number >= len(asked):
-                raise Declined("the model makes other masks than in a dry run")
-            return Tensor if asked[kind.number].documents is None else MaskKind.of(asked[kind.number])
-        return real[name] if name in real and first_sample.get(name) == kind else kind
-
-    real = _by_name(first)
-    kinds = tuple(real_kind(name, kind) for name, kind in sample_call.items())
-    if MaskKind not in map(type, kinds):  # then it gets the joined tokens, and its other arguments as they are
-        kinds = tuple(it if it is None or type(it) in (bool, int, str) else object for it in kinds)
-    return first._replace(keywords=tuple(name for name in sample_call if type(name) is str), kinds=kinds)
-
-
-def _along(module: nn.Module, path: str) -> Iterator[nn.Module]:
-    """Each module on the way as it is now, with the wrappers of engines."""
-    for name in filter(None, path.split(".")):
-        yield (module := children(module)[name])
-        while unwrapped(module) is not module:
-            yield (module := next(iter(children(module).values())))
-
-
-def _check_uncompiled(module: nn.Module) -> None:
-    if vars(module).get(CALL.uses) is not None:
-        raise Declined(f"a {type(module).__name__} is compiled", "drop torch.compile")
-
-
-def _check_unobserved(module: nn.Module, fusion: Fusion) -> None:
-    """Raises `Declined` unless a call of it runs only what its weightless clone has run in the dry run."""
-    _check_uncompiled(module)
-    if not hasattr(type(module), "config_class"):
-        return check_own_code([module], fusion)
-    check_no_hook(module)
-    if "forward" in vars(module) and not any(vars(module)["forward"] == patch.entry for patch in patches(module)):
-        raise Declined(f"something has replaced the forward of {type(module).__name__}", "undo that")
-    return _check_forward(module)
-
-
-def _check_forward(model: nn.Module) -> None:
-    """Beneath our patches it must run the forward of its class, which is the one that the dry run has."""
-    ours = [patch for patch in patches(model) if patch.slot == "forward"]
-    found = ours[0].previous if ours else None
-    if found is not None and not (getattr(found, "calls_stock", False) or only_autocasts(model, found)):
-        raise Declined(f"something had replaced the forward of {type(model).__name__} before `apply`", "undo that")
 
 
 def may_have_padding(mask: object, exact: bool) -> bool:
