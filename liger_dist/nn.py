@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
 from liger_dist import ops
 from liger_dist.ops._dispatch import math_dtype
@@ -23,7 +24,7 @@ __all__ = [
 
 
 def _rows(x: Tensor, shape: tuple[int, ...], *parameters: Tensor | None) -> tuple[Any, ...]:
-    """x and the parameters, with the normalised dimensions merged into one."""
+    """Return x and the parameters, with the normalised dimensions merged into one."""
     if x.shape[-len(shape) :] != shape:
         raise ValueError(f"x must end in the dimensions {shape} (normalized_shape), but has shape {tuple(x.shape)}")
     if len(shape) == 1:
@@ -60,7 +61,12 @@ class DyT(nn.Module):
     """`weight * tanh(alpha * x) + bias` over a last dimension of `num_features`, in place of a norm."""
 
     def __init__(
-        self, num_features: int, alpha_init: float = 0.5, bias: bool = True, device: Any = None, dtype: Any = None
+        self,
+        num_features: int,
+        alpha_init: float = 0.5,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.num_features, self.alpha_init = num_features, alpha_init
@@ -86,7 +92,12 @@ class SwiGLU(nn.Module):
     """`down_proj(silu(gate_proj(x)) * up_proj(x))`. The projections are called, so adapters on them run."""
 
     def __init__(
-        self, hidden_size: int, intermediate_size: int, bias: bool = False, device: Any = None, dtype: Any = None
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        bias: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = _projections(hidden_size, intermediate_size, bias, device, dtype)
@@ -103,8 +114,8 @@ class GeGLU(nn.Module):
         hidden_size: int,
         intermediate_size: int,
         bias: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         approximate: Approximate = "tanh",
     ) -> None:
@@ -116,7 +127,7 @@ class GeGLU(nn.Module):
         return self.down_proj(ops.geglu(self.gate_proj(x), self.up_proj(x), approximate=self.approximate))
 
 
-def _projections(hidden: int, inner: int, bias: bool, device: Any, dtype: Any) -> list[nn.Linear]:
+def _projections(hidden: int, inner: int, bias: bool, device: Device, dtype: torch.dtype | None) -> list[nn.Linear]:
     return [nn.Linear(a, b, bias, device, dtype) for a, b in ((hidden, inner), (hidden, inner), (inner, hidden))]
 
 
@@ -148,8 +159,8 @@ class LinearCrossEntropy(nn.Linear):
         in_features: int,
         out_features: int,
         bias: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)

@@ -13,9 +13,10 @@ ALL: "list[Private]" = []
 
 
 class Private:
-    """`path` is "module:attribute". With `uses`, it names a function, whose code must use that private name.
+    """A private name of another library. `value` is what was found, or else `fallback`.
 
-    `value` is what was found, or `fallback`. `cost` says what is lost without it.
+    `path` is "module:attribute". With `uses`, the path names a function, whose code must use that private name. `cost`
+    says what is lost without it.
     """
 
     def __init__(self, path: str, cost: str, fallback: Any = None, uses: str = "") -> None:
@@ -39,7 +40,7 @@ class Private:
 
 
 def _uses(function: Any, name: str) -> bool:
-    """Also through a wrapper that holds the function in its closure, as torch.compile's of `Module.__init__` does."""
+    """Whether the function uses `name`, or one in its closure does, as in `Module.__init__` after torch.compile."""
     functions = [inspect.unwrap(function)]
     for each in functions:
         if name in (*each.__code__.co_names, *each.__code__.co_consts):
@@ -50,5 +51,5 @@ def _uses(function: Any, name: str) -> bool:
 
 
 def missing() -> list[Private]:
-    """Of the libraries that are loaded."""
+    """Return the private names that the loaded libraries lack."""
     return [name for name in ALL if name.path.partition(":")[0] in sys.modules and not name]

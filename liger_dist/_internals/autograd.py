@@ -1,4 +1,4 @@
-"""Torch's autograd engine, checkpoints, dispatch modes and compiler."""
+"""The private names of torch's autograd engine, checkpoints, dispatch modes and compiler."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -17,6 +17,9 @@ _Tensor = TypeVar("_Tensor", bound=Tensor)
 # Torch's own types for these two lack most of their attributes.
 Context: TypeAlias = Any  # of an autograd function
 GraphNode: TypeAlias = Any
+# Torch's types for these two are private.
+Operator: TypeAlias = Any  # an overload of an aten op, as a dispatch mode is given it
+CheckpointFrame: TypeAlias = Any
 
 _NO_LEVELS = 'no layer goes beyond "mlp", and one that is not fused whole keeps all'
 _UNKNOWN = (object, object)
@@ -91,11 +94,11 @@ def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None
 
 
 def may_install_hooks() -> bool:
-    """False under anybody's saved-tensor hooks, and in backward, where a forward is a checkpoint's second run."""
+    """Whether we may install saved-tensor hooks. We may not under anybody else's, nor in a recompute."""
     return saved_tensor_hooks() is None and _GRAPH_TASK.value() == -1 and _HOOKS_REFUSED.value() is None
 
 
-def checkpoint_frame() -> Any:
+def checkpoint_frame() -> CheckpointFrame | None:
     """The state of the checkpoint whose first run this is, if there is one."""
     pack = (saved_tensor_hooks() or _UNKNOWN)[0]
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint" or not _CHECKPOINT_FRAME:
@@ -108,7 +111,7 @@ def may_be_checkpointed() -> bool:
     return _GRAPH_TASK.value() != -1 or checkpoint_frame() is not None
 
 
-def wrap_recompute(frame: Any, decorator: Callable[..., Any]) -> None:
+def wrap_recompute(frame: CheckpointFrame, decorator: Callable[..., Any]) -> None:
     frame.recompute_fn = decorator(frame.recompute_fn)
 
 
@@ -127,19 +130,20 @@ def needs_order() -> bool:
 
 
 def keeps_order() -> bool:
+    """Whether the order of gradients can be set, or need not be."""
     return bool(_SET_SEQUENCE and _SEQUENCE) or not needs_order()
 
 
-def sequence_number(node: Any) -> int:
+def sequence_number(node: GraphNode) -> int:
     return node._sequence_nr() if _SEQUENCE else 0
 
 
-def set_sequence_number(node: Any, number: int) -> None:
+def set_sequence_number(node: GraphNode, number: int) -> None:
     if _SET_SEQUENCE:
         node._set_sequence_nr(number)
 
 
-def accumulates_unseen(accumulator: Any, parameter: Any) -> bool:
+def accumulates_unseen(accumulator: GraphNode, parameter: Tensor) -> bool:
     """Whether this backward will run the accumulator, and no hook in Python would see what that is given."""
     if not (_WILL_RUN and all(_TENSOR_HOOKS)) or parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
         return False
@@ -154,15 +158,15 @@ def accumulates_unseen(accumulator: Any, parameter: Any) -> bool:
 
 
 def last_holders(tensor: Tensor) -> int | None:
-    """How many tensors share its memory, if torch owns that and this backward is the last through the graph."""
+    """Return how many tensors share its memory. None unless torch owns that, and no other backward may follow."""
     if not (_HOLDERS and _STORAGE) or KEEPS_GRAPH.value() or type(tensor) is not Tensor:
         return None
     storage = tensor.untyped_storage()  # which holds it too
     return _HOLDERS.value(storage._cdata) - 1 if storage.resizable() else None
 
 
-def embedding_lookup(node: Any) -> tuple[Tensor, int] | None:
-    """The ids and the padding's id, if `node` is the backward of a plain `F.embedding` outside any checkpoint."""
+def embedding_lookup(node: GraphNode) -> tuple[Tensor, int] | None:
+    """Return the ids and the padding's id, if `node` is the backward of a plain `F.embedding` outside a checkpoint."""
     if node.name() != "EmbeddingBackward0" or not all(_LOOKUP):
         return None
     if node._saved_sparse or node._saved_scale_grad_by_freq or node._raw_saved_indices.unpack_hook is not None:
@@ -175,18 +179,18 @@ def embedding_lookup(node: Any) -> tuple[Tensor, int] | None:
 
 
 def plain_subclass(kind: type[_Tensor], tensor: Tensor, requires_grad: bool) -> _Tensor:
-    """A leaf of that class, with the memory of `tensor`."""
+    """Return a leaf of class `kind` that shares the memory of `tensor`."""
     return Tensor._make_subclass(kind, tensor, requires_grad)
 
 
 def function_of(tensor: Tensor) -> type | None:
-    """The autograd function that has returned `tensor`, if one has. A subclass is not asked."""
+    """Return the autograd function that has made `tensor`, or None. No `__torch_function__` is called."""
     with torch._C.DisableTorchFunctionSubclass():
         return getattr(tensor.grad_fn, "_forward_cls", None)
 
 
 def at_end_of_backward(output: object, callback: Callable[[], None]) -> None:
-    """Once in each backward that reaches a tensor in `output`, ahead of what later hooks on those tensors queue."""
+    """Call `callback` once at the end of each backward that reaches `output`, before what later hooks queue."""
     tensors = [it for it in tree_leaves(output) if isinstance(it, Tensor) and it.requires_grad]
     tasks = set[int]()
 
@@ -199,13 +203,13 @@ def at_end_of_backward(output: object, callback: Callable[[], None]) -> None:
         tensor.register_hook(queue)
 
 
-def outside(mode: type) -> AbstractContextManager[Any]:
-    """Leave the innermost dispatch mode, if it is of this class."""
+def outside(mode: type) -> AbstractContextManager[object]:
+    """Return a context that leaves the innermost dispatch mode, if it is of this class."""
     return _WITHOUT_MODE.value() if type(_CURRENT_MODE.value()) is mode else nullcontext()
 
 
-def is_attention(operator: Any) -> bool:
-    """One of PyTorch's fused kernels, or the forward of the flash-attn package."""
+def is_attention(operator: Operator) -> bool:
+    """Whether it is one of PyTorch's fused attention kernels, or the forward of the flash-attn package."""
     if any(operator is known.value for known in SDPA_OPS):
         return True
     schema = getattr(operator, "_schema", None)
@@ -217,13 +221,13 @@ def can_replay() -> bool:
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    """In nested tuples, lists and dicts."""
+    """Return the tensors in nested tuples, lists and dicts."""
     if isinstance(value, tuple | list | dict):
         return [it for item in (value.values() if isinstance(value, dict) else value) for it in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
-def written_by(operator: Any, args: Sequence[object], kwargs: dict[str, object]) -> list[Tensor]:
+def written_by(operator: Operator, args: Sequence[object], kwargs: dict[str, object]) -> list[Tensor]:
     """The tensors that this call changes."""
     if not operator._schema.is_mutable:
         return []
@@ -233,7 +237,7 @@ def written_by(operator: Any, args: Sequence[object], kwargs: dict[str, object])
 
 
 def copies_of(tensors: Sequence[Tensor], into: Sequence[Tensor] = ()) -> Sequence[Tensor]:
-    """With one launch for all, where they are of one type. Unless they go `into` others, they are of floats."""
+    """Copy tensors, in one launch if they have one type. Unless they go `into` others, they must hold floats."""
     if into:
         torch._foreach_copy_([*into], [*tensors])
     return into or (tensors and torch._foreach_mul([*tensors], 1))

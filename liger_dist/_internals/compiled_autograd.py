@@ -1,5 +1,8 @@
-"""Compiled autograd traces each backward. Ours launch kernels and read values on the host, so they enter its graph as
-one opaque operator. A graph break would do too, but each costs the compiler time in proportion to the whole graph."""
+"""Put each backward of ours into the graph of compiled autograd as one opaque operator.
+
+Ours launch kernels and read values on the host, so they cannot be traced. A graph break would work too, but each costs
+the compiler time in proportion to the whole graph.
+"""
 
 import sys
 import weakref
@@ -20,7 +23,7 @@ _NEEDED = [
     Private("torch:_C._FunctionBase._input_metadata", _BREAKS),
     *(Private(f"torch:_C.{it}", _BREAKS) for it in ("_ForceDispatchKeyGuard", "_dispatch_tls_local_exclude_set")),
 ]
-_announced: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_announced: "weakref.WeakValueDictionary[int, Context]" = weakref.WeakValueDictionary()
 
 
 class Replay:
@@ -38,13 +41,13 @@ class Replay:
 
 
 def in_compiled_autograd() -> bool:
-    """Whether its graph is being traced or run."""
+    """Whether the graph of compiled autograd is being traced or run."""
     loaded = sys.modules.get("torch._dynamo.compiled_autograd")
     return torch.compiler.is_compiling() or getattr(loaded, "in_compiled_autograd_region", False)
 
 
 def install_backward(function: Any, backward: Callable[..., Any]) -> None:
-    """The engine then calls `backward` directly. Only compiled autograd goes through `function.backward`."""
+    """Make autograd's engine call `backward` directly. Only compiled autograd goes through `function.backward`."""
     if all(_NEEDED):
         function._backward_cls.apply = backward
         function._compiled_autograd_key, function.backward = staticmethod(_announce), staticmethod(_in_graph)
@@ -59,8 +62,10 @@ def install_backward(function: Any, backward: Callable[..., Any]) -> None:
 
 
 def _announce(ctx: Context) -> object:
-    """Compiled autograd asks each node for its key before every backward. All that differs between two goes into
-    tensors, which are inputs of the graph."""
+    """Return the key for which compiled autograd asks each node before every backward.
+
+    All that differs between two backwards goes into tensors, which are inputs of the graph.
+    """
     _define_operator()
     _announced[id(ctx)], ctx.replay_ticket = ctx, torch.tensor(id(ctx), device="cpu")
     inputs = (node._input_metadata[place] for node, place in ctx.next_functions if node is not None)
@@ -73,7 +78,10 @@ def _announce(ctx: Context) -> object:
 
 @cache
 def _hiding_saved_tensors(kind: Any) -> type:
-    """Dynamo guards those of a retained graph, and takes outputs, which are new objects at each read, for one."""
+    """Return a subclass of a context that hides its saved tensors from Dynamo.
+
+    Dynamo guards those of a retained graph, and mistakes outputs, which are new objects at each read, for one tensor.
+    """
 
     def saved_tensors(ctx: object) -> tuple[Tensor, ...]:
         if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
@@ -103,7 +111,7 @@ def _room(like: Tensor, grads: list[Tensor | None]) -> Tensor:
 
 
 def _run(ticket: Tensor, saved: list[Tensor | None], grads: list[Tensor | None], likes: list[Tensor]) -> list[Tensor]:
-    """An operator's results must be dense, and share memory with nothing."""
+    """Run the backward of the node that `ticket` names. An operator's results must be dense, and alias nothing."""
     ctx = _announced[int(ticket)]
     wanted = ctx.replay_wanted
     # An operator runs with autograd switched off, and a backward may need it.

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def adopt_names(model: "PreTrainedModel", stored: Iterable[str]) -> dict[str, str]:
-    """The name under which `from_pretrained` would look for each stored tensor's place in `model`.
+    """Return, for each stored tensor, the name in `model` that `from_pretrained` would load it into.
 
     From now on `as_stored` undoes just the conversions that these names need, as it does for a model that was loaded.
     """

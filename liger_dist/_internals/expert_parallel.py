@@ -13,7 +13,7 @@ OWN_FORWARD = "experts_forward"  # what a dispatcher calls on the rows that it h
 
 
 def dispatchers(module: nn.Module) -> list[Any]:
-    """transformers' own, which its forward chooses among. None unless it sends these experts their tokens."""
+    """Return the dispatchers among which transformers' forward of these experts chooses. Most modules have none."""
     if home(forward := vars(module).get("forward")) != _TRANSFORMERS:
         return []
     outer = inspect.getclosurevars(forward).nonlocals.get("implementation")  # type: ignore[arg-type]
@@ -31,7 +31,7 @@ def is_autoep_experts(module: nn.Module) -> bool:
 
 
 def has_own_gemms(experts: nn.Module) -> bool:
-    """Of AutoEP's: whether something, such as quantisation, has taken the place of their grouped GEMM."""
+    """Whether something, such as quantisation, has replaced the grouped GEMM of AutoEP's experts."""
     leaf = getattr(experts, "grouped_mm", None)
     replaced = leaf is not None and (type(leaf).__module__ != _DEEPSPEED or leaf.operation is not None)
     return replaced or getattr(experts, "grouped_mm_fn", None) is not None
@@ -42,7 +42,7 @@ def exchanges_tokens(layer: nn.Module) -> bool:
 
 
 def expert_ranks(module: nn.Module) -> int:
-    """Among how many ranks the experts are split that this module has some of. It is 1 for any other."""
+    """Return the number of ranks among which these experts are split. It is 1 for any other module."""
     if found := dispatchers(module):
         return found[0].ep_mesh.size()
     group = getattr(module._parameters.get("w1"), "group_name", "") if is_autoep_experts(module) else ""

@@ -12,10 +12,11 @@ from liger_dist._internals.modules import parameters
 SCALED_MM = Private("torch:_scaled_mm", '"fp8" has no effect on a GPU')  # the public call writes to no given tensor
 _FINE_GRAINED = "transformers.integrations.finegrained_fp8.FP8Linear"
 _ROW_WISE = "transformers.integrations.compressed_tensors.CompressedTensorsFP8Linear"
+_UNKNOWN = {"weight_g_idx", "weight_global_scale"}  # tensors of schemes that do more than scale
 
 
 def scale_blocks(linear: Any) -> tuple[str, tuple[int, int]] | None:
-    """For a Linear that scales its stored weight and does no more to it: the scales' name, and what each covers."""
+    """Return the name of a Linear's scales, and the block that each covers. None unless it only scales its weight."""
     kind, table = f"{type(linear).__module__}.{type(linear).__name__}", parameters(linear)
     if kind == _FINE_GRAINED:
         return "weight_scale_inv", tuple(linear.block_size or (linear.out_features, linear.in_features))
@@ -32,9 +33,6 @@ def scale_blocks(linear: Any) -> tuple[str, tuple[int, int]] | None:
     return "weight_scale", (size[0], size[1] if size[1] > 0 else linear.in_features)
 
 
-_UNKNOWN = {"weight_g_idx", "weight_global_scale"}
-
-
 def is_compressed(module: nn.Module) -> bool:
     """Whether compressed-tensors has yet to decompress its weight."""
     return vars(module).get("quantization_status") == "compressed"
@@ -46,14 +44,17 @@ def forget_compression(module: nn.Module) -> None:
         vars(module).pop(name, None)
 
 
-def is_quantised_forward(forward: Any) -> bool:
-    """Whether it is the one that compressed-tensors gives each Linear."""
+def is_quantised_forward(forward: object) -> bool:
+    """Whether it is the forward that compressed-tensors gives each Linear."""
     return getattr(getattr(forward, "__code__", None), "co_name", None) == "quantized_forward"
 
 
 def decompress_unless(model: nn.Module, is_needless: Callable[[nn.Module], bool]) -> None:
-    """compressed-tensors has a hook that turns all weights into 16 bits at the model's first call, and may then bind
-    each forward anew, which no patch survives. So it runs now, or else once it is needed."""
+    """Decompress the model now, or else at the first call for which `is_needless` is False.
+
+    compressed-tensors has a hook that turns all weights into 16 bits at the model's first call. It may then bind each
+    forward anew, which no patch survives.
+    """
     if (handle := vars(model).get("ct_decompress_hook")) is not None:
         hooks = handle.hooks_dict_ref()
         if not isinstance(hooks[handle.id], partial):
@@ -61,6 +62,8 @@ def decompress_unless(model: nn.Module, is_needless: Callable[[nn.Module], bool]
         hooks[handle.id](model, ())
 
 
-def _unless(is_needless: Callable[[nn.Module], bool], hook: Callable[..., None], model: nn.Module, args: Any) -> None:
+def _unless(
+    is_needless: Callable[[nn.Module], bool], hook: Callable[..., None], model: nn.Module, args: object
+) -> None:
     if not is_needless(model):
         hook(model, args)

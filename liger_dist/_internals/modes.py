@@ -1,4 +1,4 @@
-"""The transforms and modes of torch's that may be at work round a call."""
+"""Which of torch's transforms and modes are active."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,7 +22,7 @@ _NOTHING = nullcontext()
 
 
 def function_modes() -> Sequence[object]:
-    """But for the one that only sets the default device."""
+    """Return the active function modes, except for the one that only sets the default device."""
     return [mode for mode in _FUNCTION_STACK.value() if type(mode).__module__ != "torch.utils._device"]
 
 
@@ -40,7 +40,7 @@ def traces(mode: object) -> bool:
 
 
 def is_exporting() -> bool:
-    """Dynamo in torch 2.11 takes the public `is_exporting` to be true under `torch.compile` too."""
+    """Whether `torch.export` is tracing. In torch 2.11 the public call is true under `torch.compile` too."""
     return getattr(torch.compiler, "_is_exporting_flag", False)
 
 
@@ -54,11 +54,11 @@ def is_batched(tensor: torch.Tensor) -> bool:
 
 
 def selective_checkpoint() -> type | None:
-    """The class of its dispatch mode, inside either run of a checkpoint that has a policy for what it saves."""
+    """Return the class of the dispatch mode of a selective checkpoint, inside either of its runs. Else None."""
     kind = type(dispatch_modes()[-1]) if DISPATCH_MODES.value() else object
     return kind if kind.__module__ == "torch.utils.checkpoint" else None
 
 
 def unseen_by_selective_checkpoint() -> AbstractContextManager[object]:
-    """Its policy keeps the results of single ops for the recompute, and our ops change some of those in place."""
+    """Hide ops from a selective checkpoint. It keeps single ops' results, and our ops change some in place."""
     return _NOTHING if (kind := selective_checkpoint()) is None else outside(kind)

@@ -13,11 +13,13 @@ from liger_dist._internals import Private
 from liger_dist._internals.autograd import VERSIONS
 
 State = Mapping[str, Any]  # a module's `__dict__`
+Hook = Callable[..., object]
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NOTHING = "nothing is fused"
 _GLOBAL_HOOKS = [Private(f"torch.nn.modules.module:_global{table}", _NOTHING, {}) for table in _HOOK_TABLES]
 _GLOBAL_TABLES = [table.value for table in _GLOBAL_HOOKS]
-REPLICATE = "_replicate_for_data_parallel"
+REPLICATE, REDUCE = "_replicate_for_data_parallel", "__reduce_ex__"  # through which a module is copied
+PATCHES = "_liger_dist_patches"  # the list of ours in a module's `__dict__`, innermost first
 _ESSENTIAL = [
     *(Private("torch:nn.Module.__init__", _NOTHING, uses=name) for name in ("_modules", "_parameters", "_buffers")),
     *(Private("torch:nn.Module.__init__", _NOTHING, uses=name) for name in _HOOK_TABLES),
@@ -43,6 +45,7 @@ READ_BY_PLANS = ("_hf_hook", CALL.uses, "output_attentions", "is_causal")
 
 
 def readable() -> bool:
+    """Whether this release of torch has all the private names that fusing needs."""
     return all(_ESSENTIAL)
 
 
@@ -59,7 +62,7 @@ def children(module: nn.Module) -> dict[str, Any]:
 
 
 def descendants(module: nn.Module) -> list[nn.Module]:
-    """As `module.modules()`, several times faster, and in another order."""
+    """Return what `module.modules()` does, several times faster and in another order."""
     found = [module]
     for each in found:
         if each is not None:
@@ -76,7 +79,7 @@ def buffers(module: nn.Module) -> dict[str, Any]:
 
 
 def table_with(module: nn.Module, name: str) -> Callable[[nn.Module], dict[str, Any]]:
-    """What gets the table in which `module` has the tensor of that name. FSDP1 keeps weights as plain attributes."""
+    """Return a getter of the table that holds the tensor `name`. FSDP1 keeps weights as plain attributes."""
     state = module.__dict__
     if state["_parameters"].get(name) is None and (name in state or name in state["_buffers"]):
         return vars if name in state else attrgetter("_buffers")
@@ -84,12 +87,12 @@ def table_with(module: nn.Module, name: str) -> Callable[[nn.Module], dict[str, 
 
 
 def own_tensor(module: nn.Module, name: str) -> Any:
-    """Not read as an attribute: ZeRO-3 would gather it, and from then on hold it whole through every step."""
+    """Return the tensor `name`, or None. Reading the attribute would make ZeRO-3 hold it gathered in every step."""
     return table_with(module, name)(module).get(name)
 
 
 def blank(module: nn.Module) -> nn.Module:
-    """An empty instance of its class, to copy its state into. A finaliser would release what the two then share."""
+    """Return an empty instance of the module's class, with no finaliser to release what a copy would share."""
     kind: Any = type(module)
     return object.__new__(_without_finaliser(kind) if hasattr(kind, "__del__") else kind)
 
@@ -107,12 +110,7 @@ def clone_with(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) 
         state[name] = dict(value.items()) if isinstance(value, dict) else value[:] if type(value) is list else value
         if name.startswith(("_forward_", "_backward_")) and isinstance(value, dict):
             state[name] = type(value)()
-    for name in (
-        "forward",
-        "__reduce_ex__",
-        CALL.uses,
-        *(patch.slot for patch in state.pop("_liger_dist_patches", ())),
-    ):
+    for name in ("forward", REDUCE, CALL.uses, *(patch.slot for patch in state.pop(PATCHES, ()))):
         state.pop(name, None)
     state["_modules"] = {
         name: None if child is None else clone_with(child, {}, training)
@@ -124,7 +122,7 @@ def clone_with(module: nn.Module, stand_ins: Mapping[str, Any], training: bool) 
 
 
 def forward_slot(module: nn.Module) -> str:
-    """Where the forward stands that a `device_map`'s hook calls, once it has moved the inputs and the weights."""
+    """Return the name of the attribute that holds the real forward. A `device_map`'s hook moves it to another."""
     outer = getattr(module.__dict__.get("forward"), "func", None)
     return PARKED[0] if getattr(outer, "__module__", None) == "accelerate.hooks" else "forward"
 
@@ -136,7 +134,7 @@ def execution_device(module: nn.Module) -> torch.device | None:
 
 
 def modules_on(device: torch.device, root: nn.Module, outer: torch.device | None = None) -> Iterator[nn.Module]:
-    """Those that run on `device`. One with no hook, such as an adapter, runs where its parent does."""
+    """Yield the modules that run on `device`. One with no hook, such as an adapter, runs where its parent does."""
     own = execution_device(root) or outer
     if own == device:
         yield root
@@ -151,11 +149,11 @@ def only_moved(module: nn.Module) -> bool:
 
 
 def only_moves_inputs(module: nn.Module) -> bool:
-    """Whether it also leaves the weights where they are. Then it does nothing to inputs that are on their device."""
+    """Whether Accelerate's hook, if there is one, moves inputs and no weights."""
     return only_moved(module) and not getattr(vars(module).get("_hf_hook"), "offload", False)
 
 
-def only_autocasts(module: nn.Module, forward: Any) -> bool:
+def only_autocasts(module: nn.Module, forward: object) -> bool:
     """Whether `forward` is the class's own, inside Accelerate's autocast or its hook that moves tensors."""
     parked = [vars(module)[name] for name in PARKED if name in vars(module)]
     stock = parked and getattr(parked[0], "__func__", None) is type(module).forward and only_moved(module)
@@ -163,14 +161,14 @@ def only_autocasts(module: nn.Module, forward: Any) -> bool:
     return bool(stock) and code.get("__name__", "").startswith("accelerate.")
 
 
-def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Hook], dict[int, Hook]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
 def outline_of_modules(states: Iterable[State], called: Sequence[State] = ()) -> Iterator[object]:
-    """Which children some modules have, and for the `called` among them, which hooks and which classes of weights.
+    """Yield the ids of some modules' children, and the hooks and weights' classes of the `called` among them.
 
-    This and the functions below take the `__dict__`s of the modules, and run no Python for each.
+    This and the next three functions take the `__dict__`s of the modules, and run no Python for each.
     """
     inside = chain.from_iterable(map(dict.values, filter(None, map(_CHILDREN, states))))
     # Torch gives no two hooks one number.
@@ -188,7 +186,7 @@ def buffers_in(states: Iterable[State]) -> Iterator[Tensor | None]:
 
 
 def inner_tables(states: Iterable[State]) -> Iterator[dict[Any, Any]]:
-    """Those of their children and buffers, and of the hooks that their forward runs, with those on all modules."""
+    """Yield the modules' tables of children, buffers and forward hooks, and the tables of global hooks."""
     return chain(chain.from_iterable(map(_INNER, states)), _GLOBAL_TABLES)
 
 
@@ -197,12 +195,12 @@ _VALUES = methodcaller("values")  # compressed-tensors keeps weights in mappings
 _INNER = itemgetter("_modules", "_buffers", *(name for name in vars(nn.Module()) if name.startswith("_forward_")))
 
 
-def muted_hook(*_: Any) -> None:
+def muted_hook(*_: object) -> None:
     """Holds the place of an engine's hook that is not needed just now."""
 
 
-def hooks(module: nn.Module) -> Iterator[Any]:
-    """All that a call of `module` runs beside its forward. Torch's own counters only look, and should see what runs."""
+def hooks(module: nn.Module) -> Iterator[Hook]:
+    """Yield all that a call of `module` runs beside its forward. Torch's global hooks only count, and are left out."""
     own = (hook for table in _HOOK_TABLES for hook in module.__dict__[table].values())
     yield from (hook for hook in own if hook is not muted_hook and _captured(hook) != "attentions")
     yield from (hook for table in _GLOBAL_TABLES for hook in table.values() if not hook_home(hook).startswith("torch."))
@@ -210,14 +208,15 @@ def hooks(module: nn.Module) -> Iterator[Any]:
         yield type(module).__call__
 
 
-# Whose `__call__` only checkpoints, or refuses.
+# In these Python modules, a class's own `__call__` only checkpoints or raises.
 _LAYERS = "transformers.modeling_layers", "torch.nn.modules.container", "peft.tuners._buffer_dict"
 
 
 def _captured(hook: Any) -> str | None:
-    """Once any of `output_attentions` and its like is asked for, transformers installs the hooks of all, for good.
+    """Return the key that one of transformers' hooks captures, such as "attentions". None for any other hook.
 
-    Each does nothing in a call that does not ask for its key, which is what this returns.
+    Once any such output is asked for, transformers installs the hooks of all for good. Each does nothing in a call that
+    does not ask for its key.
     """
     if hook_home(hook) != "transformers.utils.output_capturing" or "key" not in (names := hook.__code__.co_freevars):
         return None
@@ -225,7 +224,7 @@ def _captured(hook: Any) -> str | None:
 
 
 def may_have_hooks(module: nn.Module) -> bool:
-    """A quick look, before `hooks`."""
+    """A quick test, which is False only if `hooks` would yield nothing."""
     state = module.__dict__
     own = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
     return bool(own or state["_backward_pre_hooks"] or any(_GLOBAL_TABLES)) or type(module).__call__ is not _CALL
@@ -235,12 +234,15 @@ _CALL = nn.Module.__call__
 
 
 def any_hook(module: nn.Module) -> str | None:
-    """The name of something that a call of `module` does besides its forward."""
+    """Return the name of something that a call of `module` runs beside its forward, or None."""
     return next(map(_name, hooks(module)), None) if may_have_hooks(module) else None
 
 
 def foreign_hook(module: nn.Module, captures: bool = True) -> str | None:
-    """The same, but not an engine's or TRL's, and without `captures`, none for hidden states or router logits."""
+    """The same as `any_hook`, but an engine's hooks and TRL's do not count.
+
+    Without `captures`, neither do transformers' hooks for hidden states and router logits.
+    """
     if not may_have_hooks(module):
         return None
     found = (it for it in _foreign_hooks(module) if captures or _captured(it) not in ("hidden_states", "router_logits"))
@@ -248,22 +250,22 @@ def foreign_hook(module: nn.Module, captures: bool = True) -> str | None:
 
 
 def may_change_modules(module: nn.Module) -> bool:
-    """Whether a hook of its might. That with which checkpointing asks for the embeddings' gradient does not."""
+    """Whether a hook on it might change a module. Checkpointing's hook on the embeddings does not."""
     return may_have_hooks(module) and any(_name(hook) != _FOR_GRADIENTS for hook in _foreign_hooks(module))
 
 
 _FOR_GRADIENTS = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
 
 
-def _foreign_hooks(module: nn.Module) -> Iterator[Any]:
+def _foreign_hooks(module: nn.Module) -> Iterator[Hook]:
     return (hook for hook in hooks(module) if not hook_home(hook).startswith((*ENGINE_PACKAGES, _TRL)))
 
 
-def hook_home(hook: Any) -> str:
+def hook_home(hook: object) -> str:
     return getattr(getattr(hook, "func", hook), "__module__", None) or ""
 
 
-def _name(hook: Any) -> str:
+def _name(hook: object) -> str:
     return getattr(getattr(hook, "func", hook), "__qualname__", type(hook).__name__)
 
 
@@ -278,7 +280,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def whole_shape(tensor: Tensor) -> tuple[int, ...]:
-    """Also of a parameter that ZeRO-3 has emptied."""
+    """Return the shape, also of a parameter that ZeRO-3 has emptied."""
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from liger_dist._home import home
 from liger_dist._internals import Private
+from liger_dist._internals.autograd import Operator
 from liger_dist._internals.modules import own_tensor, whole_shape
 from liger_dist._internals.transformers import attention_implementation
 from liger_dist._types import Args
@@ -38,14 +39,14 @@ def ulysses(model: nn.Module) -> Any:
     return next((it for it in found if isinstance(it, sys.modules[package].UlyssesSPAttentionHF)), None)
 
 
-def context_parallel_group() -> Any:
+def context_parallel_group() -> dist.ProcessGroup | None:
     """The ranks that share a sequence, inside torch's `context_parallel`. Else None."""
     mesh = _closure(F.scaled_dot_product_attention, "torch.distributed.").get("device_mesh")
     return None if mesh is None else mesh.get_group()
 
 
 def local_shape(tensor: Tensor) -> tuple[int, ...]:
-    """Of the largest part that tensor or expert parallelism gives a rank, however an engine shards that further."""
+    """Return the shape of the largest part that tensor or expert parallelism gives a rank, before any sharding."""
     shape, mesh = list(whole_shape(tensor)), cast(Any, getattr(tensor, "device_mesh", None))
     for index, name in enumerate(getattr(mesh, "mesh_dim_names", None) or ()):
         placement = tensor.placements[index]  # type: ignore[attr-defined]
@@ -60,10 +61,10 @@ def is_tensor_parallel(module: nn.Module) -> bool:
     return state.get("mp_group") is not None or ".tensor_parallel" in home(state.get("forward"))
 
 
-def split_rows(linear: nn.Module, forward: Any) -> tuple[Any, list[int], bool] | None:
-    """Of a linear map that is split by rows: the group, the rows of each rank, and whether its call gathers the result.
+def split_rows(linear: nn.Module, forward: object) -> tuple[dist.ProcessGroup, list[int], bool] | None:
+    """Describe a linear map that is split by rows: its group, each rank's rows, and whether it gathers its result.
 
-    `forward` is the one in the instance, or None. The answer is None unless the call does just that.
+    `forward` is the one in the instance, or None. The result is None if a call of the map does anything more.
     """
     kind, state = type(linear), vars(linear)
     if kind.__module__ == home(kind.forward) == _AUTOTP and forward is None and _SIZES in state:
@@ -87,14 +88,13 @@ def split_rows(linear: nn.Module, forward: Any) -> tuple[Any, list[int], bool] |
 def is_autotp_loss(function: Any) -> bool:
     """Whether it is DeepSpeed's causal loss over a split vocabulary, as AutoTP sets that up by default."""
     kind = type(function)
-    return (home(kind.__call__), kind.__name__) == (
-        "deepspeed.sequence.cross_entropy",
-        "VocabParallelCausalLMLoss",
-    ) and (function.sp_group, function.ignore_index, function.backend) == (None, -100, "torch")
+    if home(kind.__call__) != "deepspeed.sequence.cross_entropy" or kind.__name__ != "VocabParallelCausalLMLoss":
+        return False
+    return (function.sp_group, function.ignore_index, function.backend) == (None, -100, "torch")
 
 
-def groups_of(operator: Any, args: Args) -> Iterator[Any]:
-    """The process group, if `operator` is a collective."""
+def groups_of(operator: Operator, args: Args) -> Iterator[dist.ProcessGroup]:
+    """Yield the process group, if `operator` is a collective."""
     for value in args if "c10d" in operator.namespace else ():
         if isinstance(value, torch.ScriptObject) and "ProcessGroup" in str(value._type()):
             yield dist.ProcessGroup.unbox(value)

@@ -18,7 +18,7 @@ FOUR_BIT = "bitsandbytes.nn.modules.Linear4bit"
 
 
 def kind_name(module: nn.Module) -> str:
-    """A class whose forward somebody else has replaced gets a name that matches none of the above."""
+    """Return the full name of the module's class. If somebody has replaced its forward, the name matches none above."""
     kind: Any = type(module)
     return _name(kind, kind.forward)
 
@@ -31,14 +31,14 @@ def _name(kind: type, forward: object) -> str:
 
 
 def special_kind(weight: Tensor) -> str | None:
-    """The name of its class, or of its shard's, if that has a matrix product of its own. bitsandbytes' have none."""
+    """Return the name of the weight's class, or its shard's, if that has a matrix product of its own."""
     kind = type(getattr(weight, "_local_tensor", weight))
     plain = kind in (Tensor, nn.Parameter) or kind.__module__.startswith(("bitsandbytes.", "liger_dist.", "torch."))
     return None if plain else kind.__name__
 
 
 def acts_on_columns(wrapper: nn.Module) -> bool:
-    """Of LoRA on a stack of matrices: whether A has the size of their last dimension, and not of the one before."""
+    """For LoRA on a stack of matrices: whether A has the size of their last dimension, and not of the one before."""
     return bool(getattr(wrapper, "_did_swap_in_out_features", False))
 
 

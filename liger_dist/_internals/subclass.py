@@ -1,12 +1,15 @@
 """Tensors that have a shape and no memory, and whose ops run in Python."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from liger_dist._internals import Private
+from liger_dist._internals.autograd import Operator
+from liger_dist._types import Args, Kwargs
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
 
@@ -34,33 +37,33 @@ def has_wrappers() -> bool:
 
 
 def wrapper(kind: type[_Tensor], form: Tensor, device: torch.device) -> _Tensor:
-    """One with the shape, the strides and the type of `form`."""
+    """Return a tensor of class `kind` with no memory, and with the shape, the strides and the type of `form`."""
     geometry = form.shape, form.stride(), form.storage_offset()
     return _WRAPPER.value(kind, *geometry, dtype=form.dtype, device=device)
 
 
-def natively() -> Any:
+def natively() -> AbstractContextManager[object]:
     """A context in which no subclass's `__torch_function__` is asked."""
     return _DISABLED.value()
 
 
-def undispatched() -> Any:
-    """The same for `__torch_dispatch__`, for a subclass that has memory of its own."""
+def undispatched() -> AbstractContextManager[object]:
+    """A context in which no `__torch_dispatch__` is asked, for a subclass that has memory of its own."""
     return _UNDISPATCHED.value()
 
 
-def as_usual() -> Any:
+def as_usual() -> AbstractContextManager[object]:
     """A context that undoes `natively`."""
     return _ENABLED.value()
 
 
-def with_new_geometry(operator: Any, args: Any, kwargs: Any, result: Tensor) -> Tensor:
+def with_new_geometry(operator: Operator, args: Args, kwargs: Kwargs, result: Tensor) -> Tensor:
     """After an op such as `squeeze_`: give the wrapper that it was called on the shape of `result`."""
     return _CORRECTED.value(operator, args, kwargs, result)
 
 
 def replaced(kind: type[_Tensor], function: Callable[[_Tensor], Any], tree: Any) -> Any:
-    """Nested arguments, with `function` of each tensor of that class."""
+    """Return `tree` with `function` applied to each tensor of class `kind`."""
     return _MAP.value(kind, function, tree)
 
 

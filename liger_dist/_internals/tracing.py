@@ -18,7 +18,7 @@ _is_batched = Private("torch:_C._functorch.is_legacy_batchedtensor", "`is_grads_
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
-    """Whether only plain PyTorch will do, which reads no value on the host. `torch.compile` alone does not count."""
+    """Whether an op must use plain PyTorch, and read no value on the host. `torch.compile` alone does not count."""
     if torch.compiler.is_dynamo_compiling():
         return modes.is_exporting() or _transformed()
     if _transformed() or modes.in_forward_ad() or _jit_tracing():
@@ -46,7 +46,7 @@ def outside_compiler(function: _Function) -> _Function:
 
 
 def is_traced_backward(grads: tuple[Tensor | None, ...]) -> bool:
-    """The forward may have been an ordinary one: `is_grads_batched` and a vectorised Jacobian map only the backward."""
+    """The same for a backward. `is_grads_batched` and a vectorised Jacobian trace it after an ordinary forward."""
     for grad in grads:
         if grad is not None and _is_batched(grad):
             return True

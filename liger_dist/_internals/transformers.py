@@ -34,7 +34,7 @@ def _release() -> tuple[int, ...]:
 
 
 def mixers_heed_masks() -> bool:
-    """Before 5.15 a mixer ignores its mask in a batch of one row, so a document cannot run as a row of its own."""
+    """Whether a document can run as a row of its own. Before 5.15 a mixer ignores the mask of a single row."""
     return "transformers" not in sys.modules or _release() >= (5, 15)
 
 
@@ -43,9 +43,9 @@ def attention_implementation(config: ModelConfig) -> str:
 
 
 def has_foreign_flash(function: Any) -> bool:
-    """Whether the call of the kernel beneath transformers' `function` is another's, which may talk to other ranks.
+    """Whether somebody has replaced the kernel call beneath transformers' `function`. It may talk to other ranks.
 
-    verl always puts its own there. That only passes the call on, unless sequences are split.
+    verl always puts its own there, which only passes the call on unless sequences are split.
     """
     inner = home(function.__globals__.get("_flash_attention_forward"))
     if inner.startswith("verl."):
@@ -67,12 +67,12 @@ def behind_experts_interface(module: nn.Module) -> bool:
 
 
 def default_experts() -> Any:
-    """From 5.27 on the default is "auto", which is this one but for a few tokens."""
+    """Return transformers' default implementation. From 5.27 on that is "auto", which differs only for few tokens."""
     return sys.modules[_MOE].ALL_EXPERTS_FUNCTIONS["grouped_mm"]
 
 
 def chosen_experts(module: nn.Module) -> str | None:
-    """The implementation, unless it is the default, as transformers wrote that."""
+    """Return the name of the experts' implementation, or None if it is transformers' own default."""
     if not behind_experts_interface(module):
         return None
     name, known = experts_implementation(vars(module).get("config")), sys.modules[_MOE].ALL_EXPERTS_FUNCTIONS

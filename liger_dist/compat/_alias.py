@@ -49,7 +49,7 @@ _HOMES = _PUBLIC | _INTERNALS
 
 
 def add_paths(package: str) -> None:
-    """Called by each of the three packages as it is imported."""
+    """Register Liger's module paths under `package`. Each of the three packages calls this as it is imported."""
     module = sys.modules[package]
     for path in _PATHS[package.rpartition(".")[2]]:
         sys.modules[f"{package}.{path}"] = module
@@ -79,7 +79,7 @@ def _installed(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
 
 
 def _absent(name: str) -> ModuleNotFoundError:
-    """Code that runs without Liger is ready for the error that it gets without Liger, and may be for no other."""
+    """Return the error that Python raises without Liger. Code that runs without Liger may be ready for no other."""
     return ModuleNotFoundError(
         f"No module named {_LIGER!r}: liger-dist stands in for it, and has no {name}; run `pip install liger-kernel`",
         name=_LIGER,
@@ -93,6 +93,7 @@ def _sources(path: str) -> list[ModuleType]:
 
 
 def _serves(module: str, names: tuple[str, ...]) -> bool:
+    """Whether the stand-in has these names in that module."""
     path = module.partition(".")[2]
     if not path:
         return all(it in ("*", "__version__") or it in _HOMES for it in names)
@@ -106,7 +107,7 @@ def _serves(module: str, names: tuple[str, ...]) -> bool:
 
 
 def _satisfies_caller() -> bool:
-    """Code that asks whether Liger is installed may go on to import any of it. It is told so only if we have that."""
+    """Whether the stand-in has all that the code on the stack imports, which it may do once it has found Liger."""
     return all(_serves(*it) for it in uncaught_imports(_LIGER))
 
 
@@ -120,7 +121,7 @@ class _Metadata(Distribution):
 
 
 class _StandIn(ModuleType):
-    """An installed Liger's internals read their own module, so what is patched here is patched there too."""
+    """A module that copies each assignment to an installed Liger's own module, which Liger's internals read."""
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)

@@ -1,4 +1,4 @@
-"""What the adapters do with Liger's arguments."""
+"""Check Liger's arguments, and turn them into ours."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,14 +32,14 @@ def one_of(name: str, value: object, *choices: object, remedy: str = "") -> None
 
 
 def call(module: Any, arguments: dict[str, object], **renamed: str) -> Any:
-    """Build a module of `Fields` from those `arguments` that it has, and call it on the rest."""
+    """Build a module of `Fields` from those `arguments` that are its fields, and call it on the others."""
     arguments = {renamed.get(name, name): value for name, value in arguments.items()}
     settings = {name: arguments.pop(name) for name in module.__dataclass_fields__ if name in arguments}
     return module(**settings).forward(**arguments)
 
 
 class Function:
-    """This replaces one of Liger's autograd functions, of which callers use only `apply`."""
+    """Takes the place of one of Liger's autograd functions, of which callers use only `apply`."""
 
     def __init__(self, apply: Callable[..., Any]) -> None:
         self.apply = apply
@@ -52,9 +52,9 @@ def summing(accum_dtype: torch.dtype | None, otherwise: Summing = "fine") -> Sum
 
 
 def scratch_mib(chunk_size: int | None, logits_each: int, weight: Tensor, roomy: bool = False) -> float:
-    """The scratch in which `chunk_size` units of so many logits fit.
+    """Return the scratch in which `chunk_size` units fit, each with `logits_each` logits.
 
-    `roomy` allows it the size of a trained weight, of whose gradient Liger's chunked losses hold a second copy.
+    With `roomy` it may be as large as a trained weight, since Liger's chunked losses hold a second gradient of that.
     """
     usual = Config().loss_scratch_mib
     if chunk_size is None:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any
 
 from torch import nn
 
@@ -12,6 +11,7 @@ from liger_dist.layers.experts import FusedExperts
 from liger_dist.layers.gate import FusedGate
 from liger_dist.layers.mlp import FusedMlp
 from liger_dist.layers.norm import FusedNorm
+from liger_dist.patches.fused import FusedModule
 from liger_dist.report import Declined
 
 Flags = Mapping[str, object]  # as the caller gave them: `check_flags` checks the values
@@ -23,7 +23,7 @@ _PARTS = {
     "mlp": ("swiglu", "geglu", "relu_squared"),
 }
 FLAGS = ("cross_entropy", *(flag for flags in _PARTS.values() for flag in flags))
-_READERS: dict[Any, str] = {
+_READERS: dict[type[FusedModule], str] = {
     FusedNorm: "formula.kind",
     FusedMlp: "form.activation",
     FusedGate: "activation",
@@ -50,7 +50,7 @@ def check_flags(flags: Flags) -> None:
 
 
 def options_for(model: nn.Module, flags: Flags) -> tuple[dict[str, bool], set[nn.Module]]:
-    """The options, and the modules to leave alone though their option is on."""
+    """Return the options of `apply`, and the modules to leave alone though their option is on."""
     check_flags(flags)
     kinds = {} if all(flags.values()) else {module: _flag_of(module) for module in model.modules()}
     options, off = {"loss": False} if flags.get("cross_entropy") else {}, set[str]()

@@ -78,15 +78,16 @@ def fused_linear_cross_entropy_forward(
     The other arguments are those of `liger_fused_linear_cross_entropy`, from `ignore_index` on. As in Liger, nothing
     gets a gradient if the input needs none, and zeros then stand for the input's.
     """
-    needs = _input.requires_grad, _input.requires_grad and weight.requires_grad, _input.requires_grad
-    pairs = zip((_input, weight, bias), needs, strict=True)
-    x, w, b = (it if it is None else it.detach().requires_grad_(need) for it, need in pairs)
+    needs_grad = _input.requires_grad
+    x = _input.detach().requires_grad_(needs_grad)
+    w = weight.detach().requires_grad_(needs_grad and weight.requires_grad)
+    b = None if bias is None else bias.detach().requires_grad_(needs_grad)
     with torch.enable_grad():
         result = functional.liger_fused_linear_cross_entropy(x, w, target, b, ce_weight, *settings, **options)
         loss, *others = all_outputs(result)
-        if _input.requires_grad:
+        if needs_grad:
             loss.sum().backward()
-    grad_input = x.grad if _input.requires_grad else torch.zeros_like(_input)
+    grad_input = x.grad if needs_grad else torch.zeros_like(_input)
     return loss.detach(), *others, grad_input, w.grad, None if b is None else b.grad
 
 

@@ -1,4 +1,4 @@
-"""Read the running code, to learn whether it would survive being told that a package is installed."""
+"""Read the code on the call stack, to learn whether it would survive being told that a package is installed."""
 
 import dis
 import inspect
@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 
 
 def is_import() -> bool:
-    """In a finder: whether the module will be loaded, and not only looked for by `importlib.util.find_spec`."""
+    """Whether the module will be loaded, and not only looked for with `find_spec`. Call this from a finder."""
     searching = next((it for it in _frames() if it.f_code.co_name == "_find_spec"), None)
     return searching is not None and getattr(searching.f_back, "f_globals", {}).get("__name__") != "importlib.util"
 
@@ -20,7 +20,7 @@ def is_caught() -> bool:
 
 
 def uncaught_imports(package: str) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """What the code on the stack imports from `package` outside any `try`: each module, and the names taken from it."""
+    """Yield each module of `package` that the code on the stack imports outside a `try`, with the names it takes."""
     pending = [it.f_code for it in _frames()]
     while pending:
         code = pending.pop()

@@ -29,7 +29,7 @@ def _bias(size: int, random: bool) -> nn.Parameter:
 
 
 def cast_of(casting_mode: str | int) -> Cast:
-    """Liger takes numbers too. Its "none" rounds at every step, of which we keep the one before the weight."""
+    """Return our order of casts. Liger's "none" rounds at every step, and ours only before the weight."""
     one_of("casting_mode", casting_mode, "llama", "gemma", "none", 0, 1, -1)
     return "after" if casting_mode in ("gemma", 1) else "before"
 
@@ -155,13 +155,14 @@ def mlp_sizes(config: "PreTrainedConfig", inner: int | None = None) -> tuple[int
 
 
 def is_bare(projection: nn.Module) -> bool:
+    """Whether it is an `nn.Linear` with no hook and no other forward."""
     return type(projection) is nn.Linear and not any_hook(projection) and "forward" not in vars(projection)
 
 
 def gated_down(
     down: nn.Module, gate: Tensor, up: Tensor, activation: Activation = "silu", scales: Scales = (1.0, 1.0)
 ) -> Tensor:
-    """`down` of the gated product. A bare Linear gives that a gradient of its own, whose memory backward reuses."""
+    """Apply `down` to the gated product. A bare Linear makes a new gradient for that, whose memory backward reuses."""
     return down(scaled_glu(gate, up, scales, activation, not torch.compiler.is_compiling() and is_bare(down)))
 
 

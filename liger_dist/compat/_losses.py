@@ -20,11 +20,11 @@ from liger_dist.ops._divergence import floored_kl_div
 from liger_dist.ops._head import Head
 from liger_dist.ops._tokens import LabelOutOfRange, Labels, Tokens
 
-_LEAST_MIB = 32  # a smaller scratch saves nothing that counts
+_LEAST_MIB = 32  # a smaller scratch would save too little to matter
 
 
 def ligers_logits_mib(hidden: Tensor, weight: Tensor, multiple: int) -> float:
-    """Of one of its chunks: about this multiple of the hidden states, in a power of two of tokens."""
+    """Return the size of one of Liger's chunks: about `multiple` times the hidden states, in 2ⁿ tokens."""
     if weight.ndim != 2 or not weight.numel():  # which the op refuses
         return _LEAST_MIB
     (vocabulary, width), tokens = weight.shape, hidden.shape[:-1].numel()
@@ -116,7 +116,7 @@ class LigerFusedLinearCrossEntropyLoss(Fields):
             linear_loss,
             *(_input, lin_weight, target, bias),
             ligers_logits_mib(_input, lin_weight, self.chunk_mem_const),
-            # Our finer sum of so many chunks needs a buffer beside the gradient, and many more passes.
+            # Over so many chunks, our finer sum would need a buffer beside the gradient, and many more passes.
             summing(self.accum_dtype, "narrow"),
             class_weight=self.ce_weight,
             scale_by_probability=self.use_token_scaling,
@@ -177,7 +177,7 @@ class LigerFusedLinearJSD(Fields):
 
 
 def counted_labels(hidden: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
-    """0 or -100, for labels that only say which tokens count."""
+    """Return 0 for each token that counts, and -100 for the others."""
     if shift_labels is None:
         return hidden.new_zeros(hidden.shape[:-1], dtype=torch.int64)
     return torch.where(shift_labels == ignore_index, -100, 0)
@@ -216,7 +216,7 @@ class LigerFusedLinearJSDLoss(Fields):
         return (loss, *(values[1:].sum(1) / tokens.divisor())) if self.return_soft_hard_loss else loss
 
     def _rows(self, student: Head, teacher: Head, tokens: Tokens) -> tuple[RowLoss, float]:
-        """And what multiplies their loss."""
+        """Return the row loss, and the factor by which it is multiplied."""
         total = self.weight_hard_loss + self.weight_soft_loss
         settings = Settings(*map(plain, (self.beta, self.temperature, self.weight_hard_loss / (total or 1))))
         return DistillationRows(teacher, None, tokens, settings, self.return_soft_hard_loss), total

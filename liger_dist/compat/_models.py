@@ -50,7 +50,7 @@ def apply_flags(model: nn.Module, flags: Flags, base: Config | None) -> Report:
 
 
 def _check_loss_is_ligers() -> None:
-    """Liger's fused models call this function, so replacing it changes their loss. Ours would train on in silence."""
+    """Raise if somebody has replaced the loss that Liger's models call. Ours would ignore that in silence."""
     name, module = "liger_fused_linear_cross_entropy", sys.modules.get("liger_kernel.transformers.functional")
     if module is not None and not home(getattr(module, name)).startswith(("liger_kernel.", "liger_dist.")):
         raise ValueError(
@@ -122,7 +122,7 @@ def install() -> None:
 
 
 def install_with(default: Config | None) -> None:
-    """`liger_kernel_config` goes on top of `default`. An installed Liger is still what `import liger_kernel` finds."""
+    """Serve Trainer's flag, with `liger_kernel_config` on top of `default`. An installed Liger keeps its imports."""
     serve_liger(even_if_installed=False)
 
     def serve(trainer: ModuleType) -> None:

@@ -16,7 +16,7 @@ _OWN_OBJECTIVE = "cispo", "sapo", "vespo"
 
 
 class Policy:
-    """For a class that has the settings of `LigerFusedLinearGRPOLoss`."""
+    """A mixin for a class that has the settings of `LigerFusedLinearGRPOLoss`."""
 
     beta: float
     epsilon_low: float
@@ -48,13 +48,11 @@ class Policy:
         if own and self.delta is not None:
             warnings.warn(f"delta has no effect with loss_type={self.loss_type!r}; drop it", stacklevel=2)
         return Objective(
-            *(
-                self.loss_type if own else "clip",
-                level,
-                self.epsilon_low,
-                self.epsilon_high,
-                None if own else self.delta,
-            ),
+            kind=self.loss_type if own else "clip",
+            ratio=level,
+            epsilon=self.epsilon_low,
+            epsilon_high=self.epsilon_high,
+            delta=None if own else self.delta,
             sapo_temperature=(self.sapo_temperature_pos, self.sapo_temperature_neg),
             vespo_k=(self.vespo_k_pos, self.vespo_k_neg),
             vespo_lambda=(self.vespo_lambda_pos, self.vespo_lambda_neg),
@@ -91,7 +89,7 @@ class Policy:
 
 
 def all_tokens(mask: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:
-    """Of all ranks. A loss is divided by a rank's share of them, since gradients are averaged over the ranks."""
+    """Count the tokens of all ranks. A loss is divided by one rank's share, since gradients are averaged over ranks."""
     if num_items_in_batch is not None:
         return torch.as_tensor(num_items_in_batch, device=mask.device)
     return mask.sum() if ranks() == 1 else exchange("sum", mask.sum(), cast(dist.ProcessGroup, dist.group.WORLD))

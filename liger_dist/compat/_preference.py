@@ -23,7 +23,7 @@ _Head = tuple[Any, Any, Tensor | None]  # hidden states, weight, bias
 
 
 def _warn_if_given(name: str, value: Tensor | float | None, reason: str) -> None:
-    """Liger passes over an argument that other settings leave without effect."""
+    """Warn of an argument that other settings leave without effect. Liger ignores it in silence."""
     if value is not None:
         shown = "a tensor" if isinstance(value, Tensor) else value
         warnings.warn(f"{name}={shown} has no effect: {reason}", stacklevel=2)
@@ -53,14 +53,14 @@ class _Chunked(Fields):
         return self._logprobs(head, target, **options)
 
     def _scores(self, logprobs: Tensor, target: Tensor, average: bool) -> Tensor:
-        """(sequences, 1): the losses then see each sequence as one token."""
+        """Return each sequence's log-probability as (sequences, 1), so that the losses see it as one token."""
         lengths = (target != self.ignore_index).sum(1, keepdim=True).clamp(min=1)
         return logprobs.sum(1, keepdim=True) / (lengths if average else 1)
 
 
 @torch.no_grad()
 def _logit_sums(head: _Head) -> Tensor:
-    """Of each sequence. A sum of logits is linear, so it needs none of them."""
+    """Return the sum of each sequence's logits. That is linear, so no logit is computed."""
     hidden, weight, bias = head
     sums = (hidden.sum(1, dtype=torch.float32) * weight.sum(0, dtype=torch.float32)).sum(1)
     return sums if bias is None else sums + hidden.shape[1] * bias.sum(dtype=torch.float32)

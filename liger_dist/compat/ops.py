@@ -26,7 +26,7 @@ def _cross_entropy(logits: Tensor, target: Tensor, *settings: Any) -> tuple[Tens
 
 
 def _linear_cross_entropy(*arguments: Any) -> tuple[Tensor | None, ...]:
-    """Two arguments near the end pick among Liger's implementations, as the last ones of some others below do."""
+    """The two arguments that are dropped choose among Liger's implementations. So do those cut off below."""
     return all_outputs(functional.liger_fused_linear_cross_entropy(*arguments[:15], *arguments[17:]))
 
 
@@ -40,8 +40,7 @@ def _kl(y_pred: Tensor, y_true: Tensor, reduction: str = "batchmean", *settings:
 
 
 def _coefficients(*arguments: Any) -> tuple[Tensor, ...]:
-    names = "allow_fp32", "tmax", "rms_eps", "pre_eps", "sinkhorn_eps", "post_mult"
-    return functional.liger_mhc_coeffs(*arguments[:6], **dict(zip(names, arguments[6:], strict=True)))
+    return functional.liger_mhc_coeffs(*arguments[:6], **dict(zip(functional.MHC_SETTINGS, arguments[6:], strict=True)))
 
 
 def _strided_rope(

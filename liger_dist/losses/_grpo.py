@@ -108,7 +108,7 @@ class Objective:
     def costs(
         self, logprobs: Tensor, log_ratio: Tensor, advantages: Tensor, mask: Tensor, sampler_ratio: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The costs, `r`, and where the lower and the upper bound hold it. All broadcast to the mask's shape."""
+        """Return the costs, `r`, and where the lower and the upper bound clip it. All broadcast to the mask's shape."""
         counted = torch.where(mask.bool(), log_ratio, 0)
         r = (log_ratio if self.ratio == "token" else sequence_means(counted, mask)[:, None]).exp()
         low = high = torch.zeros_like(r, dtype=torch.bool)
@@ -142,7 +142,7 @@ def _by_sign(positive: Tensor, pair: Signed, like: Tensor) -> Tensor:
 
 
 def by_token(name: str, values: Tensor, mask: Tensor) -> Tensor:
-    """Detached, and as a column if there is one value a sequence."""
+    """Check the shape of `values`, and return them detached. One value for each sequence becomes a column."""
     if values.shape not in (mask.shape[:1], (len(mask), 1), mask.shape):
         raise ValueError(f"{name} must be ({len(mask)},) or {tuple(mask.shape)}, not {tuple(values.shape)}")
     return (values[:, None] if values.ndim == 1 else values).detach()
@@ -155,12 +155,13 @@ def masked_by_token(name: str, values: Tensor, mask: Tensor, neutral: int) -> Te
 
 
 def kl_estimate(reference: Tensor, logprobs: Tensor) -> Tensor:
-    """In float64 on the way: near the reference, the difference cancels all of fp32's digits."""
+    """Return `exp(d) - d - 1`, computed in float64: near the reference the difference cancels all of fp32's digits."""
     gap = (reference - logprobs).double()
     return (gap.expm1() - gap).to(logprobs.dtype)
 
 
 def reduced(losses: Tensor, mask: Tensor, divide_by: str | float | Tensor) -> Tensor:
+    """Sum the losses, and divide as `grpo` describes for `divide_by`."""
     if isinstance(divide_by, str):
         check_choice("divide_by, unless it is a number,", divide_by, "sequence", "token")
         return mean(sequence_means(losses, mask)) if divide_by == "sequence" else token_mean(losses, mask)

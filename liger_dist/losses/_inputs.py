@@ -32,7 +32,7 @@ def masked(values: Tensor, mask: Tensor, name: str = "logprobs") -> Tensor:
 
 
 def sequence_means(values: Tensor, mask: Tensor) -> Tensor:
-    """Of values that are 0 outside the mask. A sequence with no token has 0."""
+    """Return each sequence's mean. The values must be 0 outside the mask. A sequence with no token gets 0."""
     return values.sum(1) / mask.bool().sum(1).clamp(min=1)
 
 
@@ -41,7 +41,7 @@ def token_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def mean(values: Tensor) -> Tensor:
-    """0, not NaN, on a rank with no sequences."""
+    """Return the mean, which is 0 and not NaN on a rank with no sequences."""
     return values.sum() / max(values.numel(), 1)
 
 

@@ -62,7 +62,7 @@ def check_dpo(kind: str, label_smoothing: float, discopop_tau: float) -> None:
 
 
 def _dpo_costs(kind: str, chosen: Tensor, rejected: Tensor, beta: float, smoothing: float, tau: float) -> Tensor:
-    """Of each pair, from its two log-ratios."""
+    """Return each pair's loss, from its two log-ratios."""
     margin, good, bad = beta * (chosen - rejected), beta * chosen, beta * rejected
     match kind:
         case "hinge":
@@ -138,6 +138,7 @@ def _halves(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _lead(values: Tensor) -> Tensor:
+    """Return each chosen answer's value less the rejected one's."""
     return torch.sub(*_halves(values))
 
 

@@ -1,4 +1,4 @@
-"""What one call of one layer costs at each level, in bytes and in time, from what its parts say of themselves."""
+"""What one call of one layer costs at each level, in bytes and in time, from the costs of its parts."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -8,7 +8,7 @@ import torch
 from liger_dist.ops._attention import BLOCK_QUERIES
 from liger_dist.ops._head import MOST_16_BIT_SUMMANDS
 
-# What a level recomputes beside its GEMMs, as a share of the layer's own. They only rank choices that save the same.
+# The time that a recompute takes beyond its GEMMs, as a share of theirs. These only rank choices that save the same.
 _ELEMENT_WISE, _COPYING = 0.1, 0.3
 
 
@@ -22,7 +22,7 @@ class Precision(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That GEMMs run in."""
+        """The type in which the GEMMs run."""
         return self.autocast or self.stream_dtype
 
     @property
@@ -40,7 +40,7 @@ class BatchShape(NamedTuple):
     padded: bool = False
     documents: bool = False  # whether attention that can do so takes documents in place of a mask
     split: int = 1  # ranks that share each sequence through Ulysses; `length` is one rank's
-    share: float = 1.0  # of the positions that run, where padding is dropped but for the sublayers that attend
+    share: float = 1.0  # the share of real tokens, where padding is dropped in all but the sublayers that attend
 
     @property
     def tokens(self) -> int:
@@ -52,7 +52,7 @@ class BatchShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """What in attention grows with the square of the length, and what a mask adds."""
+    """The memory of attention that grows with the square of the length, and what a mask adds."""
 
     pair_kept: int  # bytes for each query and key, where the scores are built
     pair_working: int
@@ -64,6 +64,7 @@ class Scores:
     block_working: int = 0  # bytes for each query and key of one block, where that op takes its PyTorch path
 
     def apply(self, batch: BatchShape) -> bool:
+        """Whether these costs arise. They do not where our attention takes the place of a mask."""
         return not (self.within and batch.documents and self.masked(batch))
 
     def masked(self, batch: BatchShape) -> bool:
@@ -74,22 +75,25 @@ class Scores:
 class Part:
     """A norm, an MLP, attention, or any other part of a layer. The first four are bytes a token."""
 
-    kept: float = 0  # at `lean`
-    rebuilt: float = 0  # what `keep` holds beside that; and a recompute too, unless the part is `fused`
-    working: float = 0  # at the height of its backward, beside what is kept
+    kept: float = 0  # what `lean` holds
+    rebuilt: float = 0  # what `keep` holds as well. So does a recompute, unless the part is `fused`.
+    working: float = 0  # what its backward adds at its peak
     replayed: float = 0  # what `layer` keeps
-    trained: int = 0  # elements
+    trained: int = 0  # elements of its trained weights
     casts: int = 0  # bytes of autocast's copies of its weights, which its own code keeps
     temporary: int = 0  # bytes of such a copy that lives for one GEMM
     multiplied: float = 0  # weights that a token meets in a recompute
     fused: bool = False  # whether it is part of a node of ours
-    attends: bool = False  # whether its sublayer does
+    attends: bool = False  # whether its sublayer has attention
     tiles: Literal["node", "children", "whole", "experts"] | None = None  # how `mlp` recomputes it
     scores: Scores | None = None
     heads: tuple[int, int, int] = (0, 0, 1)  # of attention: bytes a token of q and of k with v, and the key-value heads
 
     def exchanged(self, ranks: int) -> "Part":
-        """Under Ulysses the output is kept in two layouts, and `layer` keeps q, k and v, to repeat no all-to-all."""
+        """Return the cost under Ulysses.
+
+        The output is then kept in two layouts, and `layer` keeps q, k and v so that it repeats no all-to-all.
+        """
         queries, own, count = self.heads
         others = own * max(ranks // count, 1)  # no rank has less than one key-value head
         kept, working = self.kept + queries + others - own, self.working + queries + others
@@ -105,7 +109,7 @@ class Layer:
     recomputable: bool
 
     def on_a_constant(self) -> "Layer":
-        """Where the input needs no gradient, casts of it have no history by which `lean` could know them."""
+        """Return the cost for an input that needs no gradient, whose casts `lean` cannot recognise."""
         parts = (replace(p, kept=p.kept + p.rebuilt, rebuilt=0) if p.scores and not p.fused else p for p in self.parts)
         return replace(self, parts=tuple(parts))
 
@@ -118,7 +122,7 @@ class Cost(NamedTuple):
 
 
 def layer_cost(layer: Layer, level: str, batch: BatchShape, tile_tokens: int, gradient_size: int) -> Cost:
-    """A layer's backward runs through its parts from the last: each frees what it kept, and leaves its gradients."""
+    """Backward runs through the parts from the last. Each frees what it has kept, and leaves its gradients."""
     tokens, recomputed = batch.tokens, level in ("layer", "offload")
     if batch.split > 1:
         layer = replace(layer, parts=tuple(part.exchanged(batch.split) for part in layer.parts))
@@ -128,18 +132,10 @@ def layer_cost(layer: Layer, level: str, batch: BatchShape, tile_tokens: int, gr
     for part in layer.parts:
         kept, working = _part_bytes(part, level, batch.of(part), tile_tokens, gradient_size)
         held += kept
-        # With the stream's gradient; and, where a GEMM is the height, its input and the gradient of that, which in a
-        # node of ours takes the input's place.
-        peak = max(
-            peak,
-            held
-            + working
-            + part.temporary
-            + gradients
-            + (1 if part.scores else 2 + bool(part.multiplied and not part.fused))
-            * layer.stream
-            * batch.of(part).tokens,
-        )
+        # One tensor of the stream's size is its gradient. Where the peak is at a GEMM, that GEMM's input is another.
+        # The input's gradient is a third, except in a node of ours, where it takes the input's place.
+        streams = 1 if part.scores else 2 + bool(part.multiplied and not part.fused)
+        peak = max(peak, held + working + part.temporary + gradients + streams * layer.stream * batch.of(part).tokens)
         gradients -= part.trained * gradient_size
         if recomputed or (level == "mlp" and part.tiles):
             time += part.multiplied * batch.of(part).tokens
@@ -157,7 +153,7 @@ def layer_cost(layer: Layer, level: str, batch: BatchShape, tile_tokens: int, gr
 
 
 def _part_bytes(part: Part, level: str, batch: BatchShape, tile_tokens: int, gradient_size: int) -> tuple[float, float]:
-    """What a part holds when its layer's backward starts, and what its own backward adds."""
+    """Return what a part holds when its layer's backward starts, and what its own backward adds."""
     tokens, tile = batch.tokens, min(batch.tokens, tile_tokens)
     if part.tiles == "node" and level not in ("keep", "lean"):
         wide_sums = 4 * part.trained * (tokens > MOST_16_BIT_SUMMANDS * tile and gradient_size < 4)

@@ -11,12 +11,12 @@ _V1, _V2 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"), ("memor
 
 
 def local_ranks() -> int:
-    """On this node, as torchrun or DeepSpeed's launcher says."""
+    """Return the number of ranks on this node, as torchrun or DeepSpeed's launcher gives it."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
 def host_memory_available(root: Path = Path("/")) -> int:
-    """The machine's, or less if a control group of this process, or one above it, has a limit."""
+    """Return the machine's available bytes, or fewer if a control group of this process has a limit."""
     return min([psutil.virtual_memory().available, *_room_in_groups(root)])
 
 

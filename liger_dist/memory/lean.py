@@ -1,6 +1,6 @@
 """The `lean` level: where autograd would save a norm's output or a gated product, it gets a recipe for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,13 +8,17 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from liger_dist._internals.autograd import base, never_compiled, version
-from liger_dist.memory.policy import CheckpointPolicy
+from liger_dist.memory.policy import CheckpointPolicy, LayerForward
+
+# A tensor and its version; or else a `_Recipe`, and the dtype, shape, strides and offset of the view that was saved.
+_Packed = tuple[Any, ...]
 
 
 class Lean(CheckpointPolicy):
-    """It is `layer` too, for a layer of blocks alone, where attention gets recipes for q, k and v.
+    """The policy of the levels up to `mlp`. It also serves `layer` where no module runs its own code.
 
-    With an `owner`, both live for as long as the layer's saved tensors, by which `fit` knows that a backward is due.
+    Attention then gets recipes for q, k and v. An `owner` lives for as long as the layer's saved tensors do, which is
+    how `fit` knows that a backward is due.
     """
 
     def __init__(self, level: str, tile_tokens: int, owner: object = None, rebuilds_all: bool = False) -> None:
@@ -23,8 +27,8 @@ class Lean(CheckpointPolicy):
         # By address. Holding each output until the layer ends keeps its address from being given out again.
         self._recipes: dict[int, tuple[Tensor, int, _Recipe]] = {}
 
-    def run(self, forward: Callable[[CheckpointPolicy, Tensor], Any], hidden: Tensor, only_blocks: bool) -> Any:
-        if only_blocks and self._owner is None:  # each saved tensor would go through Python twice, for nothing
+    def run(self, forward: LayerForward, hidden: Tensor, only_blocks: bool) -> Any:
+        if only_blocks and self._owner is None:  # hooks would send each saved tensor through Python for nothing
             return forward(self, hidden)
         try:
             with saved_tensors_hooks(self, _unpack_hook):
@@ -57,7 +61,7 @@ class Lean(CheckpointPolicy):
         return _kept(tensor)
 
     def _source_of_cast(self, tensor: Tensor) -> "tuple[Tensor, int, _Recipe] | None":
-        """Under autocast, and in LoRA, a Linear saves a cast copy of its input."""
+        """Find the recipe for the source of a cast. A Linear saves a cast of its input under autocast and in LoRA."""
         copy = base(tensor)
         node = copy.grad_fn
         if node is None or type(node).__name__ != "ToCopyBackward0" or version(copy) or not copy.is_contiguous():
@@ -73,7 +77,7 @@ class Lean(CheckpointPolicy):
 class _Recipe:
     """Rebuilds a tensor once for all who saved it, and lets it go after the last of them."""
 
-    def __init__(self, rebuild: Callable[..., Tensor], packed: list[Any]) -> None:
+    def __init__(self, rebuild: Callable[..., Tensor], packed: Sequence[_Packed | None]) -> None:
         self._rebuild, self._inputs = rebuild, packed
         self.users = self._served = 0
         self._built: Tensor | None = None
@@ -96,12 +100,12 @@ def _kept(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor if tensor.is_leaf else tensor.detach(), version(tensor)
 
 
-def _unpack_hook(packed: tuple[Any, ...]) -> Tensor:
-    """Compiled autograd would trace it. To switch the compiler off costs microseconds, for each saved tensor."""
+def _unpack_hook(packed: _Packed) -> Tensor:
+    """Keep compiled autograd from tracing `_unpack`. To do so always would cost microseconds for each tensor."""
     return (_unpack_uncompiled if torch.compiler.is_compiling() else _unpack)(packed)
 
 
-def _unpack(packed: tuple[Any, ...]) -> Tensor:
+def _unpack(packed: _Packed) -> Tensor:
     if len(packed) > 2:
         recipe, dtype, *geometry = packed
         return recipe.get().to(dtype).as_strided(*geometry)

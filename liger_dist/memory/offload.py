@@ -23,7 +23,7 @@ class Offloader:
         self.device, self.stream = device, torch.cuda.Stream(device)
         self.free: list[Tensor] = []
         self.pinned_bytes = 0
-        self.newest: Any = lambda: None  # a weak reference to the `SavedTensors` that closed last
+        self.newest: Callable[[], SavedTensors | None] = lambda: None  # a weak reference to those that closed last
 
     def pages(self, size: int) -> list[Tensor]:
         count = -(-size // _PAGE)
@@ -42,7 +42,7 @@ class Offloader:
 
 
 def check_host_memory(needed: int, pinned: int) -> None:
-    """Pinned memory cannot be swapped out, so too much of it gets the job killed without a word."""
+    """Raise unless the host has room. Pinned memory cannot be swapped out, so too much gets the job killed."""
     if needed <= pinned:
         return
     ranks = local_ranks()
@@ -55,6 +55,8 @@ def check_host_memory(needed: int, pinned: int) -> None:
 
 
 class Saved:
+    """One saved tensor. While it is offloaded, `tensor` is None and `pages` hold its bytes."""
+
     def __init__(self, tensor: Tensor) -> None:
         self.wrap: Callable[[Tensor], Tensor] = Tensor.detach
         if hasattr(tensor, "to_local"):  # a DTensor, as under context parallelism
@@ -63,7 +65,7 @@ class Saved:
             self.wrap = partial(layout.from_local, **place, shape=tensor.shape, stride=tensor.stride())
             tensor = layout.detach().to_local()
         self.tensor: Tensor | None = tensor.detach()
-        self.version, self.spoilt = version(tensor), False
+        self.version, self.was_changed = version(tensor), False
         self.geometry = tensor.shape, tensor.stride()
         self.dtype, self.pages = tensor.dtype, list[Tensor]()
 
@@ -86,7 +88,7 @@ class SavedTensors:
         return self._items[-1]
 
     def close(self) -> None:
-        """The layer's forward has ended."""
+        """Start to copy the tensors out. Call this when the layer's forward has ended."""
         for item in self._items:
             _check_unchanged(item)
         if (offloader := self._offloader) is None:
@@ -101,7 +103,7 @@ class SavedTensors:
         self._copying = offloader.copy([(page, part) for item in self._moved for page, part in _paged(item)])
 
     def fetch(self, only: Sequence[Saved] | None = None) -> None:
-        """The layer's recompute is about to start, or backward needs `only` these."""
+        """Bring the tensors back for the layer's recompute, or `only` those that backward needs."""
         if self._offloader is None:
             return
         self._bring_back(self._moved if only is None else [item for item in only if item.pages])
@@ -119,10 +121,10 @@ class SavedTensors:
         return item.wrap(item.tensor)
 
     def release(self, but: Sequence[Saved] = ()) -> None:
-        """Keep only the host's copy."""
+        """Free the device's copies, `but` for these. The host's copies stay."""
         self._wait()
         for item in (item for item in self._moved if item not in but):
-            item.spoilt, item.tensor = _changed(item), None  # a change may have overtaken the copy
+            item.was_changed, item.tensor = _changed(item), None  # a change may have overtaken the copy
 
     def _bring_back(self, items: list[Saved]) -> None:
         assert self._offloader is not None
@@ -145,7 +147,7 @@ class SavedTensors:
 
 
 def _changed(item: Saved) -> bool:
-    return item.spoilt or (item.tensor is not None and item.version not in (-1, version(item.tensor)))
+    return item.was_changed or (item.tensor is not None and item.version not in (-1, version(item.tensor)))
 
 
 def _check_unchanged(item: Saved) -> None:
@@ -162,7 +164,7 @@ def _movable(tensor: Tensor, device: torch.device) -> bool:
 
 
 def _paged(item: Saved) -> list[tuple[Tensor, Tensor]]:
-    """Each page beside the bytes of the tensor that it holds."""
+    """Pair each page with the bytes of the tensor that it holds."""
     assert item.tensor is not None
     parts = item.tensor.as_strided((item.tensor.numel(),), (1,)).view(torch.uint8).split(_PAGE)
     return [(page[: len(part)], part) for page, part in zip(item.pages, parts, strict=True)]

@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from liger_dist._internals.autograd import checkpoint_frame, wrap_recompute
+from liger_dist._internals.autograd import CheckpointFrame, checkpoint_frame, wrap_recompute
 
-_frames, _decorated = weakref.WeakSet[Any](), weakref.WeakSet[Any]()
+_frames, _decorated = weakref.WeakSet[CheckpointFrame](), weakref.WeakSet[CheckpointFrame]()
 
 
 def expect_recompute() -> None:
@@ -16,13 +16,13 @@ def expect_recompute() -> None:
 
 
 def around_this_recompute(decorator: Callable[..., Any]) -> None:
-    """Of the checkpoint whose first run this is, if there is one. Only the first decorator counts."""
+    """Decorate the recompute of the checkpoint whose first run this is, if any. Only the first decorator counts."""
     if (frame := checkpoint_frame()) is not None and frame not in _decorated:
         _decorated.add(frame)
         wrap_recompute(frame, decorator)
 
 
 def around_recomputes(decorator: Callable[..., Any]) -> None:
-    """A recompute must save the very tensors that the first run saved, whatever becomes of the model meanwhile."""
+    """Decorate all recomputes that are due. Each must save the same tensors as its first run, even after `remove`."""
     for frame in list(_frames):
         wrap_recompute(frame, decorator)

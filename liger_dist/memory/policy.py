@@ -1,4 +1,4 @@
-"""How the fused forms inside a layer learn that layer's level."""
+"""The checkpoint policy, through which the fused modules in a layer learn that layer's level."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,19 +11,21 @@ from liger_dist._internals.autograd import saved_tensor_hooks
 from liger_dist.state.guard import Guard
 
 _NOTHING = nullcontext()
+LayerForward = Callable[["CheckpointPolicy", Tensor], Any]  # it returns whatever the layer does
 
 
 class CheckpointPolicy:
-    """One run of one layer. A subclass is the layer's pack hook, and so is current while it decides what is saved.
+    """The policy of one run of one layer. This base class keeps everything.
 
-    Under any checkpoint or hooks that somebody opens further in, no policy is current, in forward and in the recompute
-    alike, and the fused modules take their plain form both times.
+    A subclass installs itself as the layer's pack hook, and `current_policy` finds it there. Under a checkpoint or
+    hooks that somebody opens further in, no policy is current. The fused modules then take their plain form, in forward
+    and in the recompute alike.
     """
 
     stops_early = False  # whether it is a checkpoint, whose recompute stops once all is saved
     rebuilds = False  # whether the blocks keep only their inputs, and compute the rest again by themselves
-    rebuilds_all = False  # whether they then do so even with what is expensive: attention's results, and an MLP's
-    guard: Guard | None = None  # of the layer, if modules in it run their own code
+    rebuilds_all = False  # whether they then compute even the outputs of attention and of the MLP again
+    guard: Guard | None = None  # the layer's, if modules in it run their own code
 
     def __init__(self, level: str, tile_tokens: int) -> None:
         self.level, self.tile_tokens = level, tile_tokens
@@ -34,47 +36,53 @@ class CheckpointPolicy:
         """Whether no code in the layer changes a tensor in a way that autograd cannot see."""
         return self.guard is None or not self.guard.raw
 
-    def run(self, forward: "Callable[[CheckpointPolicy, Tensor], Any]", hidden: Tensor, only_blocks: bool) -> Any:
-        """`only_blocks`: no module runs its own code, and attention keeps no more than its inputs and results."""
+    def run(self, forward: LayerForward, hidden: Tensor, only_blocks: bool) -> Any:
+        """Run the layer.
+
+        `only_blocks` says that no module runs its own code, and that attention keeps only its inputs and results.
+        """
         return forward(self, hidden)
 
     def reach(self, level: str) -> None:
+        """Record that `level` has changed what the layer keeps."""
         if self.level != "keep" and self.reached != "mlp":
             self.reached = level
 
     def rebuildable(self, output: Tensor, rebuild: Callable[..., Tensor], *inputs: Tensor | None) -> None:
         """Note that `output` need not be kept, since it is `rebuild(*inputs)` and those are kept anyway."""
 
-    def no_attention(self) -> AbstractContextManager[Any]:
-        """For a stretch that is known to have none, and so need not be watched for it."""
+    def no_attention(self) -> AbstractContextManager[object]:
+        """Return a context for code that has no attention, and so need not be watched for it."""
         return _NOTHING
 
     def before_save(self) -> None:
-        """A node is about to save its tensors, and computes its output only after `after_save`."""
+        """A node calls this before it saves its tensors. It computes its output only after `after_save`."""
 
     def after_save(self) -> None:
         """A recompute that now has all that it needs ends here, and so skips the layer's last GEMM."""
 
     def replayed(self) -> Sequence[Tensor] | None:
-        """The first run's results of something that is expensive to compute. Either way, `record` them next."""
+        """In a recompute, return the first run's results of an expensive call. Either way, call `record` next."""
         return None
 
     def record(self, *results: Tensor) -> None:
+        """Keep these results for the recompute."""
         pass
 
     def once(self, function: Callable[[], Tensor], device: torch.device) -> Tensor:
-        """`function()`, which a recompute does not repeat: all that it saves is kept. It may draw random numbers."""
+        """Return `function()`, which may draw random numbers. A recompute skips it, so all that it saves is kept."""
         return function()
 
     def restore(self, out: Tensor) -> bool:
-        """Fill `out` from the first run. If this is False, compute it and `record` it."""
+        """Fill `out` from the first run. If this returns False, compute `out` and `record` it."""
         if (known := self.replayed()) is not None:
             out.data.copy_(known[0])
         return known is not None
 
 
 def current_policy() -> CheckpointPolicy | None:
+    """Return the policy of the layer that is running with gradients, or None."""
     hooks = saved_tensor_hooks()
-    return (
-        hooks[0] if hooks is not None and isinstance(hooks[0], CheckpointPolicy) and torch.is_grad_enabled() else None
-    )
+    if hooks is not None and isinstance(hooks[0], CheckpointPolicy) and torch.is_grad_enabled():
+        return hooks[0]
+    return None

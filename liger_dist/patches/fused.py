@@ -1,4 +1,4 @@
-"""A fused forward that steps aside when its module is no longer the one that was probed."""
+"""The base of the patches that fuse one module. Each runs the stock code if the module is no longer as probed."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
@@ -50,7 +50,10 @@ class FusedModule(Patch):
 
     @classmethod
     def of(cls, module: nn.Module) -> Self | None:
-        """It changes nothing. None for a module of another kind; `Declined` for one that cannot be fused."""
+        """Return a patch for `module`, and change nothing.
+
+        The result is None for a module of another kind. One of this kind that cannot be fused raises `Declined`.
+        """
         raise NotImplementedError
 
     @classmethod
@@ -62,21 +65,21 @@ class FusedModule(Patch):
             fusion.skip(name, option, str(patch), patch.remedy)
         elif patch is not None:
             fusion.report.fused[name] = option
-            # It stays installed, and takes over if the other's code goes, as a hub kernel may at `train()`.
+            # It stays installed even if other code is in its way, which may go: a hub kernel can, at `train()`.
             installed = patch.install(fusion, name).ensure_installed()
             if obstacle := patch.others_code(fusion) if installed else own_forward(module, fusion):
                 patch.set_aside(obstacle, aloud=False)
 
     def recognised(self) -> object:
-        """What the probe has found the module to compute."""
+        """Return what the probe has found the module to compute, in a form that can be compared."""
         raise NotImplementedError
 
     def _new_probe_guard(self, *more: object) -> Guard | None:
-        """The probes cover both modes."""
+        """It ignores `training`, since the probes try both modes."""
         return Guard([self.module, *self.bypassed.values()], *more, calls=False, ignored=["training"])
 
     def others_code(self, fusion: Fusion) -> str | None:
-        """What of somebody else's the fused form would bypass."""
+        """Name the hook or the replaced forward that the fused form would bypass. None if there is none."""
         for path, child in self.bypassed.items():
             if hook := foreign_hook(child):
                 return f"its child `{path}` has a hook ({hook}), which the fused form would bypass"
@@ -85,7 +88,7 @@ class FusedModule(Patch):
         return None
 
     def is_as_probed(self) -> bool:
-        """After any change to what its code may read, the module is probed again."""
+        """Whether the module still computes the same. It is probed again after any change that its guard sees."""
         if self._probe_guard is None or not self._probe_guard.holds():
             now = outcome_of(self.of, self.module)
             now = None if isinstance(now, Declined) else now
@@ -95,7 +98,7 @@ class FusedModule(Patch):
         return self._is_as_probed
 
     def obstacle(self) -> Declined | None:
-        """Why the fused form may not run now."""
+        """Return the reason why the fused form may not run now, or None."""
         if not self.is_as_probed():
             return Declined("it has changed since `apply`", "call `apply` again")
         reason = self.others_code(self.fusion)
@@ -105,7 +108,7 @@ class FusedModule(Patch):
         return super().is_in_effect() and self.obstacle() is None
 
     def applies(self) -> bool:
-        """The compiler gets the stock code, which it fuses by itself."""
+        """Whether this call runs fused. torch.compile gets the stock code, which it fuses by itself."""
         if torch.compiler.is_compiling() or self.removed:
             return False
         self.reached = True
@@ -122,13 +125,13 @@ class FusedModule(Patch):
             return super().stock(*args, **kwargs)
 
     def unusual(self, *args: Any, **kwargs: Any) -> Any:
-        """`stock`, for a call that the fused form does not take."""
+        """Run the stock code for a call that the fused form does not take, and note that."""
         reason = "it has more than one input, or a tensor of a shape, type or class that the kernels don't take"
         self.fall_short(self.part, "runs unfused", reason, "give it plain tensors in bf16, fp16 or fp32")
         return self.stock(*args, **kwargs)
 
     def cost(self, width: int, precision: Precision) -> Part | None:
-        """For the planner, where it differs from that of the module's own code. `width` is the stream's."""
+        """Return the cost for the planner, or None if it is that of the stock code. `width` is the hidden size."""
         return None
 
 
@@ -142,14 +145,14 @@ def check_bypass(module: nn.Module) -> None:
     if not only_moves_inputs(module):
         raise Declined(f"Accelerate offloads a {type(module).__name__}, or has another hook on it", "undo that")
     kind, forward = type(module), module.__dict__.get(forward_slot(module))
-    patched = kind in (nn.Dropout, nn.Identity) and home(kind.forward) != kind.__module__  # no probe looks at these
+    patched = kind in (nn.Dropout, nn.Identity) and home(kind.forward) != kind.__module__  # no probe checks these two
     ours = (patch.entry for patch in patches(module) if not patch.wraps_anything)
     if patched or not (forward in (None, *ours) or is_bound_stock(module, forward)):
         raise _replaced(module)
 
 
 def check_no_hook(module: nn.Module) -> None:
-    """Raises `Declined` if it has one that may read a tensor."""
+    """Raises `Declined` if the module has a hook that may read a tensor."""
     if hook := foreign_hook(module, captures=False):
         raise _hooked(module, hook)
 
@@ -160,7 +163,7 @@ def check_own_code(modules: Iterable[nn.Module], fusion: Fusion) -> None:
         check_no_hook(module)
         ours = [patch for patch in patches(module) if patch.slot == "forward" and patch.ensure_installed()]
         replaced = not ours[0].covers_stock() if ours else own_forward(module, fusion)
-        if (replaced and not dispatchers(module)) or not only_moved(module):  # those send any number of tokens
+        if (replaced and not dispatchers(module)) or not only_moved(module):  # a dispatcher takes any number of tokens
             raise _replaced(module)
 
 
@@ -173,7 +176,7 @@ def _replaced(module: nn.Module) -> Declined:
 
 
 def fused_patch(module: nn.Module, kind: type[_Fused], config: Config) -> _Fused:
-    """The patch of `module`. Raises `Declined` unless calling `module` would run that one's fused form and no more."""
+    """Return the patch of `module`. Raises `Declined` unless a call of `module` would run just its fused form."""
     patch = patch_of(module, kind)
     if patch is None:
         if not getattr(config, kind.part or "enabled"):

@@ -1,4 +1,4 @@
-"""Decide whether fused forms may run at all, under the transforms and modes that are at work round a call."""
+"""Decide whether anything may run fused, given the transforms and modes of torch's that are active."""
 
 import threading
 import weakref
@@ -12,6 +12,7 @@ from liger_dist._home import is_library
 from liger_dist._internals import modes
 from liger_dist._internals.autograd import TRANSFORMED
 from liger_dist._shadow import shadowed
+from liger_dist._types import Args
 from liger_dist.memory.pending import around_this_recompute
 from liger_dist.probe.samples import isolated, sample
 from liger_dist.report import Declined
@@ -30,20 +31,20 @@ _thread = _Thread()
 
 
 def mode_obstacle() -> Declined | None:
-    """Why nothing may run fused now. A mode expects to be given stock's ops, and ours are others."""
+    """Return the reason why nothing may run fused now, or None. A mode expects to see stock's ops."""
     if TRANSFORMED.value() or torch.jit.is_tracing() or modes.in_forward_ad():
         return Declined("`torch.func`, `torch.jit.trace` or forward-mode AD is at work", _OUTSIDE)
     if not (modes.FUNCTION_MODES.value() or modes.DISPATCH_MODES.value()):
         return _thread.repeated
     for mode in (*modes.function_modes(), *filter(_changes_results, modes.dispatch_modes())):
         obstacle = Declined(f"the mode {type(mode).__name__} is at work", _OUTSIDE)
-        around_this_recompute(shadowed(_thread, "repeated", obstacle))  # which may come when the mode has ended
+        around_this_recompute(shadowed(_thread, "repeated", obstacle))  # which may run after the mode has ended
         return obstacle
     return _thread.repeated
 
 
-def _changes_results(mode: Any) -> bool:
-    """A dispatch mode that only counts or measures should see the fused model, so a user's is tried on a few ops."""
+def _changes_results(mode: object) -> bool:
+    """Whether a dispatch mode may change results. A user's mode is tried on a few ops, since it may only count."""
     if is_library(type(mode).__module__):
         return modes.traces(mode)
     if mode not in _only_looks:
@@ -55,10 +56,10 @@ def _gives_plain_results(mode: Any) -> bool:
     def is_plain(operator: Callable[..., Tensor], *args: object) -> bool:
         return torch.equal(operator(*args), mode.__torch_dispatch__(operator, (), args, {}))
 
-    if (guard := Guard((), mode, type(mode).__torch_dispatch__)).opaque:  # it writes a log, say
+    if (guard := Guard((), mode, type(mode).__torch_dispatch__)).opaque:  # such as a file that it logs to
         return True
     aten, (x, y) = torch.ops.aten, (sample((16, 16), seed).detach() for seed in range(2))
-    calls: list[tuple[Any, ...]]
+    calls: list[Args]
     calls = [(aten.mm.default, x, y), (aten.addmm.default, x, x, y), (aten.bmm.default, x[None], y[None])]
     calls += [(aten.add.Tensor, x, y), (aten.mul.Tensor, x, y), (aten.rsqrt.default, x.abs()), (aten.silu.default, x)]
     calls += [(aten.gelu.default, x), *((getattr(aten, it).default, x, 1, False) for it in modes.SOFTMAX_OPS)]

@@ -1,6 +1,6 @@
-"""Stand in for the forward of one module instance, stay there, and go again.
+"""Install a forward of ours on one module instance, keep it installed, and remove it.
 
-A patch holds nothing of a call, and its module only weakly: threads share it, and `del model` frees the weights.
+A patch holds nothing of a call, so threads may share it. It holds its module weakly, so `del model` frees the weights.
 """
 
 import copy
@@ -13,16 +13,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, ClassVar, Self, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import nn
 
-from liger_dist._internals.modules import PARKED, READ_BY_PLANS, REPLICATE, forward_slot
+from liger_dist._internals.modules import PARKED, PATCHES, READ_BY_PLANS, REDUCE, REPLICATE, forward_slot
 from liger_dist._internals.trainers import bare_forward
 from liger_dist._internals.transformers import runs_default_kernel
 from liger_dist.config import Config, entry_for
+from liger_dist.patches.copies import Reduced, reduce_for_copy, reduce_for_pickle, stock_replica
 from liger_dist.patches.strict import Failure, is_enforced, refusal
 from liger_dist.probe.stacks import outside_layers
 from liger_dist.report import Report, explain, note, starred, withdraw
@@ -30,8 +31,7 @@ from liger_dist.state.guard import Guard, Watch
 
 _Patch = TypeVar("_Patch", bound="Patch")
 _UNDO = "undo that, if it should be"
-installing = threading.RLock()  # for the patches that a call installs
-_LIST, _REDUCE = "_liger_dist_patches", "__reduce_ex__"
+installing = threading.RLock()  # held by a call that installs patches, since threads may share a model
 
 
 @dataclass(eq=False)
@@ -41,25 +41,25 @@ class Fusion:
     config: Config = field(default_factory=Config)
     report: Report = field(default_factory=Report)
     named_kernels: frozenset[str] = frozenset()  # the kinds of layer for which the user has chosen a hub kernel
-    is_applied: bool = False  # or else a patch is only lent, or waits for a first step
+    is_applied: bool = False  # False for a patch that serves one call only, or that waits for a first step
     liger_flags: Mapping[str, object] | None = None  # if it was applied under Liger's names
     patches: "list[weakref.ref[Patch]]" = field(default_factory=list)
-    failures: dict[str, list[Failure]] | None = None  # by module, while `apply` runs, which raises them all at once
+    failures: dict[str, list[Failure]] | None = None  # by module, while `apply` runs; it raises them all at once
     warmed_up: set[object] = field(default_factory=set)  # the parts whose kernels have been compiled ahead
-    replays: bool = False  # whether CUDA graphs have been found to pay, for which full rows are joined too
-    key: str = field(default_factory=lambda: uuid.uuid4().hex)  # for the compiler, which passes on only constants
-    by_key: ClassVar[weakref.WeakValueDictionary[str, Any]] = weakref.WeakValueDictionary()
+    replays: bool = False  # whether CUDA graphs have been found to pay, in which case full rows are joined too
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)  # names it in compiled code, which passes only constants
+    by_key: ClassVar["weakref.WeakValueDictionary[str, Fusion]"] = weakref.WeakValueDictionary()
 
     def __post_init__(self) -> None:
         self.by_key[self.key] = self
 
     def options(self) -> dict[str, object]:
-        """All that a pickle holds of it, as plain data. `_pickles.reopen` reads that."""
+        """Return all that a pickle holds of this object, as plain data. `_pickles.reopen` reads it."""
         flags = None if self.liger_flags is None else dict(self.liger_flags)
         return {"format": 1, "options": entry_for(self.config), "liger_flags": flags}
 
     def displaced(self) -> "list[Patch]":
-        """The patches that are not what their module's slot holds. This runs in each call, so it calls nothing."""
+        """Return the patches that are not in their module's slot. This runs in each call, so it calls no Python."""
         found = []
         for reference in self.patches:
             if (patch := reference()) is not None and not patch.removed and (module := patch.reference()) is not None:
@@ -69,7 +69,7 @@ class Fusion:
         return found
 
     def fail(self, failure: Failure, module: str = "", with_gradients: bool | None = None) -> None:
-        """An option cannot be carried out. Under `strict` that is an error, unless the model only evaluates.
+        """Record that an option cannot be carried out. Under `strict` that is an error in a training call.
 
         `with_gradients` is the grad mode of the model's call, where the present one may differ from that.
         """
@@ -89,8 +89,8 @@ class Fusion:
         patches = (reference() for reference in self.patches)
         return any(patch is not None and patch.has_module() and patch.module.training for patch in patches)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # For `deepcopy`. The copies of the patches enlist themselves.
+    def __reduce__(self) -> Reduced:
+        # For `deepcopy`. Each copy of a patch adds itself to `patches`.
         return Fusion, (self.config, self.report, self.named_kernels, self.is_applied, self.liger_flags)
 
 
@@ -103,38 +103,39 @@ class Patch:
     slot = "forward"
     part: ClassVar[str | None] = None  # the option that it carries out
     label: ClassVar[str | None] = None  # what the report's line for a layer calls it
-    of_model: ClassVar[bool] = False
+    of_model: ClassVar[bool] = False  # whether its module is a whole model
     unreached: ClassVar[str] = "something else has replaced its forward"
     fusion: Fusion
     name = ""
-    previous: Any = None  # what stood in the slot before
-    removed = reached = False
-    wraps_anything = True  # what it finds when it is installed
+    previous: Any = None  # the function that was in the slot before, unless that was the class's own
+    removed = False
+    reached = False  # whether it has ever been called
+    wraps_anything = True  # whether it takes the slot even from somebody else's function, which it then calls
 
     def __init__(self, module: nn.Module) -> None:
         self.reference, self._token = weakref.ref(module), uuid.uuid4()
         self._watch, self._recompute_watch = Watch(), Watch()
 
     def _state(self) -> dict[str, Any]:
-        """What a copy takes over."""
+        """Return the attributes that a copy takes over."""
         return vars(self) | {"reference": self.module, "_watch": None, "_recompute_watch": None}
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         memo[id(self)] = other = object.__new__(type(self))
         return other._restore(copy.deepcopy(self._state(), memo))
 
+    def copy_for(self, module: nn.Module) -> Self:
+        """Return the same patch for a shallow copy of its module."""
+        return object.__new__(type(self))._restore(self._state() | {"reference": module})
+
     def _restore(self, state: dict[str, Any]) -> Self:
         vars(self).update(state, reference=weakref.ref(state["reference"]), _watch=Watch(), _recompute_watch=Watch())
         self.fusion.patches.append(weakref.ref(self))
         return self
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        """A pickle meets a patch only inside somebody's wrapper round it, which then gets what the patch covered."""
-        return (
-            (partial, (self.previous,))
-            if self.previous
-            else (partial, (getattr(type(self.module), self.slot), self.module))
-        )
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        """A pickle meets a patch only inside somebody's wrapper. That wrapper gets the function that it covered."""
+        return partial, (self.previous,) if self.previous else (getattr(type(self.module), self.slot), self.module)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only the pickles of older releases hold patches."""
@@ -152,9 +153,10 @@ class Patch:
 
     @property
     def entry(self) -> Callable[..., Any]:
-        """What stands in the module. torch.compile compiles each layer anew unless the forwards inside it are methods.
+        """The object that stands in the module's slot.
 
-        A whole model's only looks like one, since Accelerate binds its function to the model.
+        It is a method, or torch.compile would compile each layer anew. A whole model's patch only looks like a method,
+        since Accelerate binds its `__func__` to the model.
         """
         return self if self.of_model else self.__call__
 
@@ -182,15 +184,15 @@ class Patch:
         return type(module).forward(module, *args, **kwargs)
 
     def guard(self) -> Guard:
-        """Of all that the module's code may read, and of which hooks there are. Its plans last while this holds."""
+        """Return the guard on all that the module's code may read, and on its hooks. Plans last while it holds."""
         return self._watch.current(self._new_guard)
 
     def recompute_guard(self) -> Guard:
-        """Of all that a call may read or change, in its hooks too, for a recompute to put back."""
+        """Return a guard on all that a call may read or change, in hooks too. A recompute restores that state."""
         return self._recompute_watch.current(lambda: Guard(self.module.modules()), exact=False)
 
     def _new_guard(self) -> Guard:
-        """A whole model's leaves out the layers, which have their own, and the hooks, which no dry run has."""
+        """A model's guard leaves out the layers, which have their own, and the hooks, which no dry run calls."""
         if self.of_model:
             return Guard(outside_layers(self.module), calls=False)
         return Guard(self.module.modules(), *READ_BY_PLANS, follows_hooks=False)
@@ -199,9 +201,9 @@ class Patch:
         self.fusion, self.name = fusion or Fusion(), name
         self.fusion.patches.append(weakref.ref(self))
         state = vars(self.module)
-        state.setdefault(_LIST, []).append(self)
-        state.setdefault(REPLICATE, self._stock_replica)
-        state.setdefault(_REDUCE, self._reduce_module)
+        state.setdefault(PATCHES, []).append(self)
+        for hook, function in self.copy_hooks().items():
+            state.setdefault(hook, function)
         if self.wraps_anything:
             self._take(self._place())
         self.ensure_installed()
@@ -210,7 +212,7 @@ class Patch:
     def ensure_installed(self) -> bool:
         """Return to the slot if it was emptied or reset, as hub kernels do at each `train()` and `eval()`.
 
-        False if somebody else's function is there, which may or may not call this one.
+        The result is False if somebody else's function is there, which may or may not call this one.
         """
         module = self.module
         if module.__dict__.get(self.slot) == self.entry:
@@ -228,10 +230,10 @@ class Patch:
         return not self.removed and vars(self.module).get(self._place()) in [it.entry for it in patches(self.module)]
 
     def covers_stock(self) -> bool:
-        """Whether what it has taken the place of was chosen by nobody."""
+        """Whether the function that this patch has replaced is stock, in the sense of `is_stock`."""
         return is_stock(self.module, self.previous, self.fusion)
 
-    def _replaces(self, found: Any) -> bool:
+    def _replaces(self, found: object) -> bool:
         return found is None or (self.slot == "forward" and is_stock(self.module, found, self.fusion))
 
     def _place(self) -> str:
@@ -242,12 +244,24 @@ class Patch:
         if (found := state.get(place)) != self.entry:  # which another thread may have put there just now
             self.previous, state[place] = None if is_bound_stock(self.module, found) else found, self.entry
 
+    def vacate(self, module: nn.Module, state: dict[str, Any], previous: object) -> None:
+        """Put `previous` wherever this patch stands in `state`, which is the `__dict__` of `module` or a copy of it."""
+        for place in (self.slot, *PARKED):
+            if state.get(place) != self.entry:
+                continue
+            if previous is not None:
+                state[place] = previous
+            elif place == self.slot:
+                del state[place]
+            else:
+                state[place] = type(module).forward.__get__(module)
+
     def note(self, what: str, reason: str, remedy: str, *, aloud: bool = True) -> None:
-        """It is withdrawn when a training call does not make it again."""
+        """Add a note to the report. It is withdrawn when a training call does not make it again."""
         note(self.fusion.report, explain(f"{starred(self.name)} {what}", reason, remedy), aloud=aloud, topic=self.name)
 
     def fall_short(self, option: str | None, what: str, reason: str, remedy: str) -> None:
-        """A `note` that `option` is not carried out in this module, or under `strict` an error."""
+        """Note that `option` is not carried out in this module. Under `strict`, raise an error."""
         self.fail(option, what, reason, remedy)
         self.note(what, reason, remedy)
 
@@ -271,70 +285,34 @@ class Patch:
             report.skipped[self.name] = reason
             note(report, _not_fused(name, reason), aloud=aloud)
 
-    def _stock_replica(self) -> nn.Module:
-        """`nn.DataParallel` copies a module's `__dict__`, and a patch in it would use the original's weights."""
-        replica = getattr(type(self.module), REPLICATE)(self.module)
-        _make_stock(replica, vars(replica), keeps_forward=False)
-        return replica
+    def copy_hooks(self) -> dict[str, Callable[..., object]]:
+        """Return what the module needs in its `__dict__` so that no copy of it shares this patch."""
+        return {REPLICATE: self._stock_replica, REDUCE: self._reduce_module}
 
-    def _reduce_module(self, protocol: int) -> tuple[Any, ...]:
-        """A copy gets patches of its own. A pickle gets the stock module and, of a whole model, its options."""
-        module = self.module
-        make, arguments, state, *rest = cast(tuple[Any, ...], type(module).__reduce_ex__(module, protocol))
-        caller = cast(Any, inspect.currentframe()).f_back
-        if caller.f_globals.get("__name__") == "copy":  # `copy.copy` has no other way to an instance
-            return _blank_copy, (make, arguments), state, *rest
-        options = [it.fusion.options() for it in patches(module) if it.of_model and it.fusion.is_applied]
-        _make_stock(module, state := dict(state), keeps_forward=True)
-        if not options:
-            return make, arguments, state, *rest
-        return make, arguments, (state, options[0]), None, None, import_module("liger_dist._pickles").reopen
+    def _stock_replica(self) -> nn.Module:
+        """The pickles of older releases name this method."""
+        return stock_replica(self.module)
+
+    def _reduce_module(self, protocol: int) -> Reduced:
+        caller = cast(FrameType, cast(FrameType, inspect.currentframe()).f_back)
+        is_copy = caller.f_globals.get("__name__") == "copy"  # `copy.copy` asks an instance for nothing else
+        return (reduce_for_copy if is_copy else reduce_for_pickle)(self.module, protocol)
 
 
 def _not_fused(name: str, reason: str) -> str:
     return f"{name} is not fused: {reason}; {_UNDO}."
 
 
-def _blank_copy(make: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
-    module = make(*arguments)
-    vars(module)["__setstate__"] = partial(_fill_copy, module)
-    return module
-
-
-def _fill_copy(module: nn.Module, state: dict[str, Any]) -> None:
-    """A deep copy comes with patches of its own. A shallow one is given copies."""
-    del vars(module)["__setstate__"]
-    module.__setstate__(state)
-    shared, own = (
-        [patch for patch in patches(module) if vars(patch).get("reference", lambda: module)() is not module],
-        vars(module),
-    )
-    if not shared:
-        return
-    copies = [object.__new__(type(patch))._restore(patch._state() | {"reference": module}) for patch in shared]
-
-    def rebound(entry: object) -> object:
-        return next((new.entry for old, new in zip(shared, copies, strict=True) if entry == old.entry), entry)
-
-    for patch in copies:
-        patch.previous = rebound(patch.previous)
-    own.update({place: rebound(own[place]) for place in {*PARKED, *(patch.slot for patch in shared)} & own.keys()})
-    own.update({_LIST: copies, REPLICATE: copies[0]._stock_replica, _REDUCE: copies[0]._reduce_module})
-
-
 class _Unbound:
-    """A patch as the function of a method. Accelerate wraps that and binds it anew, to a copy of the model too."""
+    """The `__func__` of a patch. Accelerate wraps that and binds it anew, perhaps to a copy of the model."""
 
     def __init__(self, patch: Patch) -> None:
         self._patch, self._class = patch, type(patch.module)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        patch = self._patch
-        own = (
-            patch
-            if module is patch.reference()
-            else next((s for s in patches(module) if s._token == patch._token), None)
-        )
+        own: Patch | None = self._patch
+        if module is not self._patch.reference():  # it is a copy, whose patch has the same token
+            own = next((it for it in patches(module) if it._token == self._patch._token), None)
         return type(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
 
     @property
@@ -342,13 +320,13 @@ class _Unbound:
         return inspect.signature(self._class.forward)
 
 
-def is_bound_stock(module: nn.Module, forward: Any) -> bool:
+def is_bound_stock(module: nn.Module, forward: object) -> bool:
     """Whether `forward` is the class's own, bound to `module`."""
     forward = bare_forward(module, forward)
     return inspect.ismethod(forward) and forward.__func__ is type(module).forward and forward.__self__ is module
 
 
-def is_stock(module: nn.Module, forward: Any, fusion: Fusion) -> bool:
+def is_stock(module: nn.Module, forward: object, fusion: Fusion) -> bool:
     """Whether nobody chose `forward`: it is the class's, or a hub kernel that transformers has put there unasked."""
     if forward is None or is_bound_stock(module, forward):
         return True
@@ -356,7 +334,7 @@ def is_stock(module: nn.Module, forward: Any, fusion: Fusion) -> bool:
 
 
 def own_forward(module: nn.Module, fusion: Fusion) -> str | None:
-    """What somebody has made this instance run in place of its class's forward, if anything."""
+    """Say what somebody has made this instance run in place of its class's forward. None if nothing."""
     if "forward" not in module.__dict__ or is_stock(module, vars(module).get(forward_slot(module)), fusion):
         return None
     if hasattr(type(module), "kernel_layer_name") and _is_borrowed(vars(module).get(forward_slot(module))):
@@ -364,18 +342,18 @@ def own_forward(module: nn.Module, fusion: Fusion) -> str | None:
     return Patch.unreached
 
 
-def _is_borrowed(forward: Any) -> bool:
-    """As `kernels` does it: the forward of a layer of its own, bound to the module."""
+def _is_borrowed(forward: object) -> bool:
+    """Whether it is another class's forward, bound to the module, which is how `kernels` installs a hub kernel."""
     return inspect.ismethod(forward) and getattr(forward, "__qualname__", "").endswith(".forward")
 
 
 def patches(module: nn.Module) -> list[Patch]:
-    """What is installed on `module`, innermost first."""
-    return module.__dict__.get(_LIST, [])
+    """Return the patches of `module`, innermost first."""
+    return module.__dict__.get(PATCHES, [])
 
 
 def patch_of(module: nn.Module, kind: type[_Patch]) -> _Patch | None:
-    for patch in module.__dict__.get(_LIST, ()):
+    for patch in module.__dict__.get(PATCHES, ()):
         if isinstance(patch, kind):
             return patch
     return None
@@ -386,34 +364,15 @@ def patches_in(model: nn.Module, kind: type[_Patch]) -> Iterator[_Patch]:
 
 
 def uninstall(patch: Patch) -> None:
-    """One that somebody has wrapped since stays in their chain, marked `removed`."""
+    """Remove a patch. If somebody has wrapped it since, it stays inside their wrapper, and runs the stock code."""
     module, state = patch.module, vars(patch.module)
     patch.removed = True
-    state[_LIST] = [other for other in patches(module) if other is not patch]
-    if not state[_LIST]:
-        del state[_LIST]
+    state[PATCHES] = [other for other in patches(module) if other is not patch]
+    if not state[PATCHES]:
+        del state[PATCHES]
         state.pop(REPLICATE, None)
-        state.pop(_REDUCE, None)
-    _vacate(module, state, patch, patch.previous)
-
-
-def _make_stock(module: nn.Module, state: dict[str, Any], keeps_forward: bool) -> None:
-    """Take the patches out of a copy of a module's `__dict__`. A forward that they cover is bound to the original."""
-    del state[REPLICATE], state[_REDUCE]
-    for patch in state.pop(_LIST)[::-1]:
-        _vacate(module, state, patch, patch.previous if keeps_forward or patch.slot != "forward" else None)
-
-
-def _vacate(module: nn.Module, state: dict[str, Any], patch: Patch, previous: object) -> None:
-    for place in (patch.slot, *PARKED):
-        if state.get(place) != patch.entry:
-            continue
-        if previous is not None:
-            state[place] = previous
-        elif place == patch.slot:
-            del state[place]
-        else:
-            state[place] = type(module).forward.__get__(module)
+        state.pop(REDUCE, None)
+    patch.vacate(module, state, patch.previous)
 
 
 @contextmanager
@@ -435,9 +394,9 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
 
 
 def as_now(model: nn.Module) -> Any:
-    """A context, and a decorator, in which the modules of `model` run what they run now, even after `remove`."""
+    """Return a context, which is also a decorator, that brings back the present patches of `model` after `remove`."""
     present = [patch for module in model.modules() for patch in patches(module)]
-    names = {_LIST, "forward", *PARKED, *(patch.slot for patch in present)}
+    names = {PATCHES, "forward", *PARKED, *(patch.slot for patch in present)}
 
     def read() -> list[dict[str, Any]]:
         return [{name: vars(module)[name] for name in names & vars(module).keys()} for module in modules]

@@ -15,12 +15,13 @@ from torch import nn
 from liger_dist._home import home, is_library
 from liger_dist.probe.code import code_names
 from liger_dist.report import Declined
+from liger_dist.state.reach import filled_cells
 
 
 class Rebinding:
-    """What is known of one forward, for as long as the globals that it uses stay what they are."""
+    """A forward and the globals that it uses. `of` caches it for as long as those globals stay the same."""
 
-    _known: ClassVar[dict[tuple[type, object], Any]] = {}
+    _known: ClassVar[dict[tuple[type, object], Any]] = {}  # by the subclass and the forward
 
     def __init__(self, stock: FunctionType) -> None:
         self.chain = [stock]  # the decorators' wrappers, then the forward itself
@@ -38,7 +39,7 @@ class Rebinding:
         return found
 
     def definition(self, name: str) -> FunctionType | None:
-        """The function as the file defines it, inside the libraries' wrappers. None for anything else."""
+        """Return the function `name` as its file defines it, inside any wrappers of the libraries. Else None."""
         pending, seen = [self.scope[name]], set[int]()
         for each in pending:
             function = type(each).forward if isinstance(each, nn.Module) else each  # as `kernels` wraps a function
@@ -50,7 +51,10 @@ class Rebinding:
         return None
 
     def copy(self, replaced: Mapping[str, object], in_helpers: bool = False) -> Callable[..., Any]:
-        """With `in_helpers`, the functions of its file through which it reaches a replaced name are copied too."""
+        """Return a copy of the forward in which some globals are `replaced`.
+
+        With `in_helpers`, the functions of its file through which it reaches a replaced name are copied too.
+        """
         if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(self.chain[-1])):
             raise Declined("its forward writes to a global")
         # With `__name__`, torch.compile would resolve these globals in the original module.
@@ -60,10 +64,13 @@ class Rebinding:
                 scope[name] = _copy(helper, scope, helper.__closure__)
         copy = _copy(self.chain[-1], scope, self.chain[-1].__closure__)
         for wrapper, wrapped in zip(self.chain[-2::-1], self.chain[:0:-1], strict=True):
-            cells = wrapper.__closure__ or ()
-            if (held := CellType(wrapped)) not in cells:
+            holders = [cell for cell in filled_cells(wrapper).values() if cell.cell_contents is wrapped]
+            if not holders:
                 raise Declined("its forward has a decorator that cannot be applied to a copy")
-            copy = _copy(wrapper, wrapper.__globals__, tuple(CellType(copy) if c == held else c for c in cells))
+            cells = (
+                CellType(copy) if any(cell is it for it in holders) else cell for cell in wrapper.__closure__ or ()
+            )
+            copy = _copy(wrapper, wrapper.__globals__, tuple(cells))
         return copy
 
 
@@ -75,11 +82,11 @@ def _copy(function: FunctionType, scope: dict[str, Any], cells: tuple[CellType, 
 
 
 def _closure(function: FunctionType) -> Iterable[object]:
-    return [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+    return [cell.cell_contents for cell in filled_cells(function).values()]
 
 
 def _names_used(function: FunctionType, scope: dict[str, Any]) -> set[str]:
-    """The names in `scope` that `function` uses, itself or through the functions that it calls or wraps."""
+    """Return the names in `scope` that `function` uses, itself or through the functions that it calls or wraps."""
     names, seen, pending = set[str](), set[object](), list[object]([function])
     while pending:
         each = pending.pop()

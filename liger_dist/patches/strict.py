@@ -17,7 +17,7 @@ _TO_TURN_OFF = {"activations": 'set "activations": "lean"', "mlp_tile_tokens": '
 
 
 class StrictError(ValueError, RuntimeError):
-    """The same cause may show in `apply`, as a bad argument, or only when the model runs."""
+    """It is both, since the same cause may show in `apply`, as a bad argument, or only when the model runs."""
 
 
 class Failure(NamedTuple):
@@ -41,8 +41,11 @@ def is_enforced(config: Config, option: str) -> bool:
 
 
 def refusal(failures: Iterable[Failure]) -> StrictError:
-    """The error to raise. One of several ranks prints it too, since the others may not have met the cause: they wait
-    in a collective, and a script that handles the error with a collective of its own would hang with no message."""
+    """Return the error to raise. With several ranks, also print it.
+
+    The other ranks may not have met the cause, and wait in a collective. A script that handles the error with a
+    collective of its own would then hang with no message.
+    """
     lines = dict.fromkeys(map(str, failures))
     message = "\n  ".join(('"strict" is set, and an option that is on cannot be carried out:', *lines))
     if dist.is_initialized() and dist.get_world_size() > 1:

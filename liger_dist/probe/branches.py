@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from liger_dist._home import is_library
+from liger_dist._types import Args, Kwargs
+from liger_dist.probe.trace import TorchFunction, name_of
 from liger_dist.report import Declined
 
 _READS = frozenset(("__bool__", "__int__", "__float__", "__len__", "item", "numpy", "__array__", "equal", "allclose"))
@@ -19,16 +21,16 @@ def _refuse() -> NoReturn:
 
 
 class _Size(int):
-    """It may be handed back to PyTorch, alone or in a sum or a product, and compared with 0 or with another size."""
+    """A size of the batch. Code may add to it, multiply it, pass it to PyTorch, and compare it with 0 or a size."""
 
     __hash__ = int.__hash__
 
 
-def _arithmetic(name: str) -> Callable[[int, Any], Any]:
+def _arithmetic(name: str) -> Callable[[int, object], int]:
     return lambda size, other: _Size(getattr(int, name)(size, other)) if isinstance(other, int) else NotImplemented
 
 
-def _comparison(name: str) -> Callable[[int, Any], Any]:
+def _comparison(name: str) -> Callable[[int, object], bool]:
     return lambda size, other: getattr(int, name)(size, other) if type(other) is _Size or other == 0 else _refuse()
 
 
@@ -41,17 +43,19 @@ for _name in ("floordiv", "mod", "divmod", "truediv", "float"):
 
 
 class NoBranches(TorchFunctionMode):
-    """The libraries' code is passed over: it chooses only among ways to the same result.
+    """Raises `Declined` at such a branch. The libraries' code may branch, since each way gives the same result.
 
-    With `in_models` that of transformers' models is not, since their attention may scale by the length of a row.
+    With `in_models`, transformers' models may not either, since their attention may scale by the length of a row.
     """
 
     def __init__(self, in_models: bool = False) -> None:
         super().__init__()
         self._in_models = in_models
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+    def __torch_function__(
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        name = name_of(func)
         result, tensor = func(*args, **(kwargs or {})), args[0] if args else None
         if not isinstance(tensor, Tensor) or isinstance(tensor, nn.Parameter) or not self._watches(_caller()):
             return result
@@ -71,7 +75,7 @@ class NoBranches(TorchFunctionMode):
 
 
 def _has_far_bound(tensor: Tensor, index: object) -> bool:
-    """`x[:, 512:]` is empty in a small sample."""
+    """Whether a slice has a bound that a small sample does not reach, as in `x[:, 512:]`."""
     parts = index if isinstance(index, tuple) else (index,)
     if tensor.is_floating_point() and (len(parts) >= tensor.ndim > 1 or any(part is ... for part in parts[:-1])):
         parts = parts[:-1]  # which cuts the features

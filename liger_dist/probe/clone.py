@@ -12,7 +12,7 @@ from liger_dist.engines.live import Weight, Weights
 
 
 class Stub(nn.Module):
-    """Stands for `module` with `function` as its forward, and has its plain settings."""
+    """Takes the place of `module`. It has the same public attributes, and `function` as its forward."""
 
     def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ def weightless_clone(
     device: str,
     stub: Callable[[nn.Module], nn.Module | None] = lambda _: None,
 ) -> nn.Module:
-    """`stub` may give something else to put in the place of a module."""
+    """Clone `module`, with `stand_in(weight)` for each weight. `stub` may return a replacement for a submodule."""
     module = unwrapped(module)
     if (other := stub(module)) is not None:
         return other

@@ -30,7 +30,7 @@ def class_names(cls: type[nn.Module]) -> frozenset[str]:
 
 
 @lru_cache(maxsize=1024)
-def _class_names(cls: Any, _forward: Any) -> frozenset[str]:
+def _class_names(cls: Any, _forward: object) -> frozenset[str]:
     names: set[str] = set()
     for base in cls.__mro__:
         if base in nn.Module.__mro__ or base.__module__.startswith("torch.distributed."):
@@ -45,11 +45,11 @@ def _class_names(cls: Any, _forward: Any) -> frozenset[str]:
 
 
 def settings(module: nn.Module) -> dict[str, Any]:
-    """By dotted path, the attributes that the module's code may read, those of its config too. No tensors."""
+    """Return the attributes that the module's code may read, and its config's, by dotted path. Tensors are left out."""
     return dict(_settings(module, class_names(type(module)), depth=2))
 
 
-def _settings(owner: Any, names: frozenset[str], depth: int) -> Iterator[tuple[str, Any]]:
+def _settings(owner: object, names: frozenset[str], depth: int) -> Iterator[tuple[str, Any]]:
     weights = parameters(owner).items() if isinstance(owner, nn.Module) else ()  # by key, ZeRO-3 would gather them
     state = {**vars(type(owner)), **dict(weights), **vars(owner)}
     for name in sorted(names & state.keys()):
@@ -76,7 +76,7 @@ def settings_key(*modules: nn.Module) -> tuple[Any, ...]:
 
 
 def features(child: nn.Module | None) -> tuple[int, int] | None:
-    """The features in and out of a Linear, of an adapter or quantised layer that stands for one, or of a Conv1D."""
+    """Return the input and output sizes of a Linear, a Conv1D, or an adapter or quantised layer in their place."""
     if child is not None and is_tensor_parallel(child) and isinstance(own_tensor(child, "weight"), Tensor):
         return local_shape(own_tensor(child, "weight"))[::-1][:2]  # type: ignore[return-value]
     for names in (("in_features", "out_features"), ("nx", "nf")):

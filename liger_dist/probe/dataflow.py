@@ -1,8 +1,8 @@
 """Run a module's forward on symbols, to learn exactly which calls it makes.
 
 The code gets no tensors, no builtins but `getattr`, and of its globals only RoPE, the attention registry and a dropout
-that is off. So it can branch on nothing but its module's plain settings, and on which arguments are None.
- Whatever else it tries ends the trace.
+that is off. So it can branch on nothing but its module's plain settings, and on which arguments are None. Whatever else
+it tries ends the trace.
 """
 
 import inspect
@@ -25,53 +25,55 @@ _TRANSPARENT = ("transformers/modeling_layers.py", "transformers/utils/deprecati
 class Symbol:
     """The result of `kind`, applied to `args` and `kwargs`. `target` is the module, function or argument concerned."""
 
-    def __init__(self, flow: "Dataflow", kind: str, target: Any = None, args: Any = (), kwargs: Any = None) -> None:
+    def __init__(
+        self, flow: "Dataflow", kind: str, target: Any = None, args: Args = (), kwargs: Kwargs | None = None
+    ) -> None:
         self.flow, self.kind, self.target, self.args, self.kwargs = flow, kind, target, args, kwargs or {}
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: object) -> Any:
         raise Declined("its forward looks at a value, or changes one in place")
 
     __bool__ = __eq__ = __ne__ = __iadd__ = __imul__ = _refuse
     __hash__ = object.__hash__
 
-    def __add__(self, other: Any) -> "Symbol":
+    def __add__(self, other: object) -> "Symbol":
         return self.flow.record("add", None, (self, other))
 
-    def __mul__(self, factor: Any) -> "Symbol":
+    def __mul__(self, factor: object) -> "Symbol":
         return self.flow.record("scale", factor, (self,))
 
     __rmul__ = __mul__
 
-    def __getitem__(self, index: Any) -> "Symbol":
+    def __getitem__(self, index: object) -> "Symbol":
         return Symbol(self.flow, "part", index, (self,))
 
     def __iter__(self) -> Iterator["Symbol"]:
-        """As a pair, which is what attention and some MoE blocks return."""
+        """A symbol unpacks as a pair, which is what attention and some MoE blocks return."""
         return iter((self[0], self[1]))
 
     @property
     def shape(self) -> tuple["Symbol", ...]:
-        """Asked of attention's input; `Dataflow.measured` lets the caller check that."""
+        """Only attention's input may be asked for this. The caller checks that in `Dataflow.measured`."""
         self.flow.measured.append(self)
         return tuple(Symbol(self.flow, "size", index) for index in range(3))
 
     def size(self) -> tuple["Symbol", ...]:
         return self.shape
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
         if name not in ("view", "reshape", "transpose", "contiguous", "update"):
             raise Declined(f"its forward uses `{name}`")
         return lambda *args, **kwargs: self.flow.record(name, None, (self, *args), kwargs)
 
 
 class Dataflow:
-    """`calls` are all that a forward did."""
+    """One symbolic run. `calls` holds all that the forward did."""
 
     def __init__(self) -> None:
         self.calls: list[Symbol] = []
         self.measured: list[Symbol] = []
 
-    def record(self, kind: str, target: Any, args: Any, kwargs: Any = None) -> Symbol:
+    def record(self, kind: str, target: object, args: Args, kwargs: Kwargs | None = None) -> Symbol:
         self.calls.append(Symbol(self, kind, target, args, kwargs))
         return self.calls[-1]
 
@@ -86,7 +88,7 @@ class Dataflow:
             function = function.__wrapped__
         if not isinstance(function, FunctionType) or function.__closure__:
             raise Declined("its forward is a closure")
-        scope: dict[str, Any] = {"__builtins__": {"getattr": getattr}}
+        scope: dict[str, object] = {"__builtins__": {"getattr": getattr}}
         for name in function.__code__.co_names:
             value = function.__globals__.get(name)
             if name in ropes:
@@ -107,11 +109,11 @@ class Dataflow:
             raise Declined("its forward does more than call its parts") from None
 
     def close(self) -> None:
-        """Symbols and their flow refer to each other, and would keep the modules alive."""
+        """Drop the symbols. They and their flow refer to each other, and would keep the modules alive."""
         vars(self).clear()
 
 
-def _dropout(x: Any, p: float = 0.5, training: bool = True) -> Any:
+def _dropout(x: Symbol, p: float = 0.5, training: bool = True) -> Symbol:
     if p and training:
         raise Declined("it has dropout")
     return x
@@ -123,7 +125,7 @@ _FUNCTIONAL = SimpleNamespace(dropout=_dropout)
 class Watched:
     """Stands for a module or a config."""
 
-    def __init__(self, flow: Dataflow, owner: Any) -> None:
+    def __init__(self, flow: Dataflow, owner: object) -> None:
         self.__dict__.update(_flow=flow, _owner=owner)
 
     def __getattr__(self, name: str) -> Any:
@@ -136,18 +138,18 @@ class Watched:
             raise Declined(f"its forward reads `{name}`")
         return value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise Declined(f"its forward sets `{name}`")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Symbol:
         return self._flow.record("module", self._owner, args, kwargs)
 
 
 class _Registry:
-    def __init__(self, flow: Dataflow, registry: Any) -> None:
+    def __init__(self, flow: Dataflow, registry: object) -> None:
         self._flow, self._registry = flow, registry
 
-    def get_interface(self, *choice: Any) -> Callable[..., Any]:
+    def get_interface(self, *choice: object) -> Callable[..., Symbol]:
         return lambda *args, **kwargs: self._flow.record("attend", (self._registry, choice), args, kwargs)
 
 
@@ -164,7 +166,7 @@ class Attribute(NamedTuple):
 
 
 def template(value: Any, made: Symbol | None = None) -> Any:
-    """`value` without symbols, for `fill`. Of all that was computed, only `made` may be in it."""
+    """Return `value` without symbols, for `fill` to complete. It may hold no computed symbol but `made`."""
     if type(value) in (tuple, list):
         return type(value)(template(item, made) for item in value)
     if type(value) is dict:

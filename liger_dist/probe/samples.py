@@ -22,7 +22,7 @@ from liger_dist.state.saved import KEEPS_STATE, leaving_no_trace
 
 T = TypeVar("T")
 
-# Of a row's length. Tanh and exact GELU, the closest pair of formulas that we tell apart, are ten times as far apart.
+# Relative to a row's length. Tanh and exact GELU, the closest formulas that we tell apart, differ ten times as much.
 _TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 _GRADIENT_TOLERANCE = 1e-3
 # Rows far below any usual eps, near it, and far above. The 16-bit rows stay where fp16 can square them.
@@ -55,10 +55,10 @@ CASES = (
 )
 
 
-def isolated(function: Callable[..., T], *args: Any) -> T:
+def isolated(function: Callable[..., T], *args: object) -> T:
     """Call `function` in a thread of its own, and so outside whatever surrounds the caller.
 
-    That is `no_grad`, autocast, a checkpoint's hooks, a dispatch mode that counts or replays, and hub kernels.
+    That may be `no_grad`, autocast, a checkpoint's hooks, a dispatch mode that counts or replays, or hub kernels.
     """
     with ThreadPoolExecutor(1) as thread:
         return _unless_declined(thread.submit(outcome_of, function, *args).result())
@@ -72,9 +72,10 @@ def _unless_declined(outcome: T | Declined) -> T:
 
 @contextmanager
 def probing(guard: Guard) -> Iterator[None]:
-    """Round trial runs of the code that `guard` watches. Whatever they change is put back.
+    """A context for trial runs of the code that `guard` watches. Whatever they change is restored.
 
-    Raises `Declined` if they have changed anything, since the next run could then differ; or if they might.
+    Raises `Declined` if they have changed anything, since the next run could then differ. It does so at once if they
+    could change something that cannot be restored.
     """
     if guard.opaque is not None:
         reason = f"its code uses `{guard.opaque}`, on which a trial run could leave a trace"
@@ -95,7 +96,7 @@ def _draw(shape: tuple[int, ...], seed: int, scales: tuple[float, ...]) -> Tenso
 
 
 def sample(shape: Sequence[int], seed: int, dtype: torch.dtype = torch.float32, *, spread: bool = False) -> Tensor:
-    """A random leaf on the CPU. With `spread`, its rows differ in size by many orders."""
+    """Return a random leaf on the CPU. With `spread`, its rows differ in size by many orders of magnitude."""
     scales = _ROW_SCALES[dtype == torch.float32] if spread else (1.0,)
     values = _draw(tuple(shape), seed, scales)
     if dtype.is_complex:
@@ -112,16 +113,17 @@ def call_traced(trace: Trace, copy: nn.Module, method: str, *args: Any) -> Any:
     return result
 
 
-def _state(module: nn.Module) -> list[Any]:
+def _state(module: nn.Module) -> list[object]:
+    state: list[object]
     state = [(id(value), len(value)) if type(value) in (list, dict) else id(value) for value in vars(module).values()]
     return state + [_state(child) for child in children(module).values() if child is not None]
 
 
 class Comparison(NamedTuple):
-    """What a module made of some stand-ins."""
+    """The inputs and outputs of one traced run of a module."""
 
     inputs: Sequence[Tensor]
-    outputs: Sequence[Any]
+    outputs: Sequence[Any]  # tensors, if the module is what we take it for
     trace: Trace
 
     def equals(self, formula: Callable[..., Tensor | Sequence[Tensor]], dtype: torch.dtype = torch.float32) -> bool:
@@ -148,7 +150,10 @@ def matching(
     exact: Callable[..., Tensor | Sequence[Tensor]],
     cases: Sequence[Case] = CASES,
 ) -> T | None:
-    """The first for which `exact(candidate, *inputs)` is what `run` gives. It must then be so in all the `cases`."""
+    """Return the first candidate for which `exact(candidate, *inputs)` is what `run` gives, or None.
+
+    Raises `Declined` unless that candidate then matches in all the `cases`.
+    """
     first = run(Case())
     found = next((it for it in candidates if first.equals(partial(exact, it))), None)
     if found is not None and not all(run(case).equals(partial(exact, found), case.dtype) for case in cases):
@@ -157,7 +162,7 @@ def matching(
 
 
 def steps_of(run: Callable[[Case], Comparison]) -> tuple[object, ...]:
-    """In training and in evaluation, for the key of a verdict."""
+    """Return the traced steps in training and in evaluation, as the key of a verdict."""
     return tuple(tuple(run(Case(training=mode)).trace.steps) for mode in (True, False))
 
 
@@ -177,9 +182,9 @@ def _gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[
 
 
 def judge(guard: Guard, key: Callable[[], Hashable], decide: Callable[[], T]) -> T:
-    """`decide()`, remembered under `key()`. Both may probe the code that `guard` watches, and raise `Declined`.
+    """Return `decide()`, cached under `key()`. Both may probe the code that `guard` watches, and raise `Declined`.
 
-    A key holds the steps of one traced run. It thus changes with every setting, config entry or patched global that
+    A key holds the steps of one traced run. So it changes with every setting, config entry or patched global that
     changes the formula, while the layers of one model share a verdict.
     """
 

@@ -39,7 +39,7 @@ def can_recompute(layer: nn.Module) -> bool:
 
 
 def checkpoints_in_forward(layer: nn.Module) -> bool:
-    """As in transformers 5.27. In 5.17 the checkpoint is in `__call__`, round whatever runs as the forward."""
+    """Whether the checkpoint is inside `forward`, as in transformers 5.27. In 5.17 it is in `__call__`."""
     return (base := _checkpointing_base(layer)) is not None and "__call__" not in vars(base)
 
 

@@ -20,6 +20,7 @@ from liger_dist.probe.clone import Stub, overlapping, weightless_clone
 from liger_dist.probe.code import features, settings, settings_key
 from liger_dist.probe.followed import Followed
 from liger_dist.probe.samples import isolated, judge, probing, sample
+from liger_dist.probe.trace import TorchFunction
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
 
@@ -33,7 +34,7 @@ PICKED = torch.arange(57, device="cpu").view(SAMPLE_SHAPE) % 5 % 3 == 1
 
 
 class Trial:
-    """How a module is called on sample tokens. As it stands, it is given the hidden states alone."""
+    """How a module is called on sample tokens. This base class passes the hidden states alone."""
 
     key: Hashable = ()  # all that the call depends on
     attends = False
@@ -44,7 +45,7 @@ class Trial:
         """Change the weightless clone, before it first runs."""
 
     def run(self, clone: nn.Module, x: Tensor, arrange: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """The results, each as (rows, length, ...). `arrange` lays out any tensor of `SAMPLE_SHAPE` as `x` is."""
+        """Return the results, each as (rows, length, ...). `arrange` lays out a tensor of `SAMPLE_SHAPE` as `x` is."""
         return [clone(x)]
 
     def check(self) -> None:
@@ -58,7 +59,11 @@ def check_tokenwise(module: nn.Module, width: int, weights: Callable[[], Weights
 
 
 def probed(module: nn.Module, key: tuple[Hashable, ...], probe: Callable[[Guard], _T]) -> _T:
-    """The libraries' modules share a verdict where their settings are equal. A user's code may read much else."""
+    """Return the result of `probe`.
+
+    The libraries' modules share one verdict where their settings are equal. A user's code may read much else, so it is
+    probed each time.
+    """
     guard = Guard(module.modules(), calls=False)
     try:
         if guard.foreign:
@@ -80,16 +85,17 @@ def check_weights(modules: Iterable[nn.Module]) -> None:
         if getattr(vars(module).get("state"), "threshold", 0):
             raise Declined("its 8-bit weights pick their outliers from all tokens together", "set llm_int8_threshold=0")
         for weight in parameters(module).values():
-            if (
-                weight is not None
-                and (kind := special_kind(weight))
-                and not isolated(_multiplies_alone, module, weight)
-            ):
+            kind = None if weight is None else special_kind(weight)
+            if kind and not isolated(_multiplies_alone, module, weight):
                 raise Declined(f"a weight is a {kind}, whose product for one token may depend on the others")
 
 
 def _multiplies_alone(module: nn.Module, weight: Tensor) -> bool:
-    """No stand-in has such a product, so the weight itself is tried. A trained one's gradient could not be held so."""
+    """Whether the weight's own product treats each token alone.
+
+    No stand-in has such a product, so the weight itself is tried. A trained weight fails, since its gradient cannot be
+    checked in this way.
+    """
     if not isinstance(module, nn.Linear) or weight.requires_grad or hasattr(weight, "to_local"):
         return False
     results = []
@@ -105,7 +111,7 @@ def _multiplies_alone(module: nn.Module, weight: Tensor) -> bool:
 
 
 def _form_of(module: nn.Module) -> tuple[Hashable, ...]:
-    """All that a library's code in it may read, but for the values of its weights."""
+    """Return all that a library's code in the module may read, except for the values of its weights."""
     inside = [*module.modules()]
     functions = [id(value) for each in inside for value in settings(each).values() if callable(value)]
     return module.training, settings_key(*inside), *functions, *map(_has_bias, inside)
@@ -127,7 +133,7 @@ def _probe(module: nn.Module, width: int, weights: Callable[[], Weights], trial:
     trial.prepare(clone)
     whole = run(x, lambda it: it)
     joined = whole if is_lenient else run(x, lambda it: it[PICKED][None])
-    # A weak dependence would pass for rounding above. With the same shapes there is none to hide behind.
+    # A weak dependence would pass for rounding above. This run has the same shapes, and so rounds in the same way.
     other = run(x.where(PICKED[..., None], 100 * x), lambda it: it) if guard.foreign or is_lenient else whole
     for found, tolerance, floor in ((joined, 1e-3, 1e-4), (other, 0, 2e-6)):
         pairs = zip(whole, found, strict=False)
@@ -139,11 +145,6 @@ def _probe(module: nn.Module, width: int, weights: Callable[[], Weights], trial:
         trial.check()
 
 
-def hidden_states_in(result: Any) -> Tensor:
-    """Of what a layer returns."""
-    return result[0] if type(result) is tuple else result
-
-
 def check_causal(
     layer: nn.Module, weights: Weights, x: Tensor, real: Tensor, args: Args, kwargs: Kwargs, kept: Tensor | None
 ) -> None:
@@ -153,11 +154,10 @@ def check_causal(
     """
 
     def forward(x: Tensor) -> list[Tensor]:
-        with (
-            torch.random.fork_rng(devices=[]),
-            _Without(_COUNTING, noise=False, along=real.shape),
-        ):  # the same dropout each time
-            return [hidden_states_in(copy(x, *args, **kwargs))]
+        # Each run draws the same dropout.
+        with torch.random.fork_rng(devices=[]), _Without(_COUNTING, noise=False, along=real.shape):
+            result = copy(x, *args, **kwargs)
+        return [result[0] if type(result) is tuple else result]
 
     # A maximum over all tokens may lie among those that count. So one run has few of them, and spikes in the others.
     copy, to_the_last, few = tokenwise_clone(weights, layer), real.flip(1).cumsum(1).flip(1) > 0, torch.zeros_like(real)
@@ -176,7 +176,7 @@ def check_causal(
 def results_at(
     followed: Followed, forward: Callable[[Tensor], list[Tensor]], x: Tensor, picked: Tensor
 ) -> list[Tensor]:
-    """The results at the `picked` positions, and the gradient that they give `x` there, and nowhere else."""
+    """Return the results at the `picked` positions, and their gradient for `x` there. Elsewhere it must be 0."""
     try:
         with followed:
             *results, gradient = followed.finish([it[picked] for it in forward(followed.start(x))])
@@ -197,7 +197,7 @@ def tokenwise_clone(weights: Weights, module: nn.Module) -> nn.Module:
 
 
 def _stub(weights: Weights, module: Any) -> nn.Module | None:
-    """Linear maps, with adapters or quantised, and the experts of transformers' interface are known to mix none."""
+    """Return a stub for a module that is known to mix no tokens: a linear map, or experts behind their interface."""
     inner = module.get_base_layer() if kind_name(module) == LORA_ON_PARAMETER else module
     if behind_experts_interface(inner):
         return Stub(inner, lambda x, chosen, scores: x * (scores * (1 + chosen)).sum(-1, keepdim=True).to(x.dtype))
@@ -221,12 +221,12 @@ def _stub(weights: Weights, module: Any) -> nn.Module | None:
 
 
 def _autoep_stub(weights: Weights, block: Any) -> nn.Module:
-    """Its own code would wait for the other ranks. It routes each token alone, so only shared experts run."""
+    """AutoEP's own code would wait for the other ranks. It routes each token alone, so only shared experts run."""
     if block.expert_bias is not None:
         raise Declined("it balances its experts by their counts of tokens", "set load_balance_coeff to null")
     shared = [tokenwise_clone(weights, it) for it in (block.shared_experts, block.shared_experts_gate) if it]
 
-    def forward(x: Tensor) -> Any:
+    def forward(x: Tensor) -> Tensor | tuple[Tensor, None]:
         out = x.sin() + sum(it(x) for it in shared)
         out = out.flatten(0, 1) if block.moe_output_shape == "flat" else out
         return (out, None) if block.return_router_logits else out
@@ -244,20 +244,22 @@ class _Without(TorchFunctionMode):
         super().__init__()
         self._names, self._noise, self._along, self._dropout = names, noise, tuple(along), dropout
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        dim = (kwargs or {}).get("dim", args[1] if len(args) > 1 else None) if name.startswith("cum") else None
+    def __torch_function__(
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        dim = kwargs.get("dim", args[1] if len(args) > 1 else None) if name.startswith("cum") else None
         in_rows = type(dim) is int and dim % args[0].ndim > 0 and (len(args[0]), args[0].shape[dim]) == self._along
         if name in self._names and not in_rows:
             raise Declined(MIXES)
         if not self._noise:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         if "rand" in name or name in ("uniform_", "normal_", "exponential_", "bernoulli", "multinomial"):
             raise Declined("it draws random numbers", "turn its noise off")
-        if name == "dropout" and (kwargs or {}).get("p", (*args, 0.5)[1]) and (kwargs or {}).get("training", True):
+        if name == "dropout" and kwargs.get("p", (*args, 0.5)[1]) and kwargs.get("training", True):
             if not self._dropout:
                 raise Declined("it has dropout", "set that to 0")
             if not args[0].requires_grad:
                 raise Declined("it has dropout of something that its tokens share", "set that to 0")
             return args[0]  # it treats each element alone
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)

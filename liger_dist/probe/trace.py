@@ -26,11 +26,18 @@ _VIEWS = "view view_as reshape flatten unflatten squeeze unsqueeze transpose per
 _QUERIES = "device dtype ndim dim shape size is_floating_point is_complex"
 _SMOOTH = frozenset(" ".join((_ARITHMETIC, _FUNCTIONS, _CASTS, _LAYOUT, _VIEWS, _QUERIES)).split())
 
+TorchFunction = Callable[..., Any]  # as a function mode is given it
+
+
+def name_of(func: Any) -> str:
+    """Return the name of a torch function, or of the property that it reads."""
+    return func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+
 
 class _Opaque(int):
     """A size that differs from call to call. It may be handed back to PyTorch, but not looked at."""
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise Declined("it depends on the size of its input")
 
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __bool__ = __hash__ = __float__ = _refuse
@@ -39,11 +46,11 @@ class _Opaque(int):
 
 
 class Trace(TorchFunctionMode):
-    """`steps` lists every call with its constants and the origin of its tensors: equal steps, equal formula.
+    """Records each call in `steps`, with its constants and the origin of its tensors. Equal steps are equal formulas.
 
-    `visible` says which sizes the code may look at; the caller then vouches for those sizes alone. With `clamps` it
-    vouches for those, whose thresholds are among the `constants`. With `relu` the code may apply that to one
-    of the `inputs` itself, so that its kink lies at 0, where the samples show it. `products` admits matrix products.
+    The code may look only at the sizes in `visible`, and the result holds for those sizes alone. `clamps` admits
+    clamps, whose thresholds join the `constants` for the caller to check. `relu` admits a ReLU of one of the `inputs`
+    itself, whose kink lies at 0, where the samples show it. `products` admits matrix products.
     """
 
     def __init__(
@@ -84,18 +91,20 @@ class Trace(TorchFunctionMode):
             raise Declined("it draws random numbers")
         self.steps.append(("return", self._describe(result)))
         if any(step[0] == "device" and "device(" not in repr(then[1:]) for step, then in pairwise(self.steps)):
-            raise Declined("it depends on the device")  # looked at it, and not to move a tensor there
+            raise Declined("it depends on the device")  # it has read that, and not to move a tensor
         if any(isinstance(tensor.grad_fn, BackwardCFunction) for _, tensor in self._seen.values()):
             raise Declined("it has a backward of its own")
         return result
 
-    def note(self, name: str, *args: Any) -> None:
+    def note(self, name: str, *args: object) -> None:
         """Record a call that the trace cannot see."""
         self.steps.append((name, self._describe(args)))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
-        name = name + "_" if func.__name__.endswith("_") and not func.__name__.endswith("__") else name
+    def __torch_function__(
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        name = name_of(func)
+        name = name.strip("_") if name.endswith("__") else name.lstrip("_")  # an op in place keeps its underscore
         args, kwargs = _plain(args), {key: _plain(value) for key, value in (kwargs or {}).items()}
         try:
             self._admit(name, args, kwargs)
@@ -131,7 +140,7 @@ class Trace(TorchFunctionMode):
     def _hide(self, size: int) -> int:
         return size if size in self._visible else _Opaque(size)
 
-    def _describe(self, value: Any) -> Any:
+    def _describe(self, value: object) -> object:
         if isinstance(value, tuple | list):
             return tuple(map(self._describe, value))
         if isinstance(value, Tensor):
@@ -144,8 +153,8 @@ class Trace(TorchFunctionMode):
         return repr(value)
 
 
-def _cuts_features_only(tensor: Tensor, index: Any) -> bool:
-    """`x[:, :4096]` leaves a small sample whole, and would pass for `x`."""
+def _cuts_features_only(tensor: Tensor, index: object) -> bool:
+    """Whether the index slices no dimension but the last. `x[:, :4096]` leaves a small sample whole."""
     *leading, last = index if isinstance(index, tuple) else (index,)
     if any(isinstance(item, slice) and item != slice(None) for item in leading):
         return False

@@ -22,17 +22,18 @@ from liger_dist.state.reach import CONSTANTS, CONTAINERS, LONGEST, MUTABLE, Reac
 
 _IMMUTABLE = (*CONSTANTS, FunctionType, BuiltinFunctionType, type, ModuleType, property)
 _DATA = (*CONSTANTS, *MUTABLE)
-_DEEPEST = 4  # of containers inside each other
-_SMALL = 64  # elements of a tensor that may well be a setting
-_REMEMBERED = 8  # such as training and evaluation, with the adapters on and off, and the weights sharded and gathered
+_DEEPEST = 4  # levels of nested containers that are compared
+_SMALL = 64  # a tensor of at most so many elements is compared by value
+_REMEMBERED = 8  # guards: training and evaluation, with adapters on and off, and with weights sharded and gathered
 _MOST_VERDICTS = 64
 _T = TypeVar("_T")
 
 
 class Guard:
-    """Of `modules` alone, not of their other children. See `Reach` for the arguments.
+    """A snapshot of what the code of `modules` may read. It covers no child that is not among them.
 
-    With `calls` it also watches which hooks they have and the classes of their weights.
+    `Reach` explains the arguments. With `calls` it also watches which hooks the modules have, and the classes of their
+    weights.
     """
 
     def __init__(
@@ -46,9 +47,9 @@ class Guard:
         reach = Reach(modules, *more, calls=calls, follows_hooks=follows_hooks, ignored=ignored)
         self.foreign, self.opaque, self.raw = reach.foreign, reach.opaque, reach.raw
         self.cells, self.generators, self.tables = reach.cells, reach.generators, list(reach.tables.values())
-        self.module_names = reach.names - reach.ignored  # that matter in the modules' own `__dict__`
+        self.module_names = reach.names - reach.ignored  # those that matter in the modules' own `__dict__`
         self.verdicts: dict[Hashable, Any] = {}
-        # Those with no forward, such as PEFT's many ModuleDicts, come last: only their children matter.
+        # Modules with no forward, such as PEFT's many ModuleDicts, come last: only their children matter.
         found = sorted(reach.modules.values(), key=_only_holds)
         self.references, self._called = [*map(weakref.ref, found)], sum(not _only_holds(it) for it in found)
         self._weighted = [weakref.ref(it) for it in found if parameters(it)]
@@ -87,6 +88,7 @@ class Guard:
         self._identities: list[object] = [None] * len(self._objects)
 
     def holds(self) -> bool:
+        """Whether all that it watches is as it was."""
         try:
             if (tables := self._unchanged_tables()) is None:
                 return False
@@ -102,7 +104,7 @@ class Guard:
             return False
 
     def remember(self, key: Hashable, decide: Callable[..., _T], *args: object) -> _T:
-        """`decide(*args)`, or its `Declined`, for as long as this guard holds."""
+        """Return `decide(*args)`, or raise its `Declined`. The outcome is cached under `key` on this guard."""
         if (verdict := self.verdicts.get(key, self)) is self:
             if len(self.verdicts) > _MOST_VERDICTS:  # an argument of the call changes at each step
                 self.verdicts.clear()
@@ -112,7 +114,7 @@ class Guard:
         return verdict
 
     def still_reaches(self) -> bool:
-        """Whether it watches the right places, though the data there may have changed, as a logger's does."""
+        """Whether it still watches the right places. The data there may have changed, as a logger's does."""
         if not self.foreign:
             return self.holds()
         try:
@@ -121,7 +123,7 @@ class Guard:
             return False
 
     def _unchanged_tables(self) -> list[Mapping[str, object]] | None:
-        """None unless the modules, their hooks and the names in the tables are as they were."""
+        """Return the namespaces, or None if the modules, their hooks or the names in a namespace have changed."""
         tables, now = self._read()
         if now != self._outline:
             return None
@@ -137,27 +139,27 @@ class Guard:
         return [type(it) if isinstance(it, _DATA) else id(it) for it in values]
 
     def modules(self) -> list[nn.Module]:
-        """While the guard holds, they all live."""
+        """Return the modules. They are all alive while the guard holds."""
         return cast("list[nn.Module]", [*map(call, self.references)])
 
     def weighted(self) -> list[nn.Module]:
-        """The modules that have parameters."""
+        """Return the modules that have parameters."""
         return cast("list[nn.Module]", [*map(call, self._weighted)])
 
     def weights(self) -> Iterator[Tensor]:
         return weights_in(map(vars, map(call, self._weighted)))
 
     def read_entries(self) -> list[dict[str, object]]:
-        """What matters in each of `tables`, as it is now. `entries` has the same, for as long as the guard holds."""
+        """Return the watched entries of each of `tables`. While the guard holds, `entries` has the same."""
         return [{key: it.entries[key] for key in it.names & it.entries.keys()} for it in self.tables]
 
     def mutable(self) -> list[object]:
-        """The containers, tensors and arrays among what it watches."""
+        """Return the containers, tensors and arrays that it watches."""
         tables, _ = self._read()
         return [*(tables[at].get(key) for at, key in self._mutable), *map(getattr, self._owners, self._attributes)]
 
     def _read(self) -> tuple[list[Mapping[str, object]], list[object]]:
-        """The namespaces that it watches, and the outline of the modules."""
+        """Return the namespaces that it watches, and the outline of the modules."""
         modules = cast("list[nn.Module]", [*map(call, self.references)])
         states = [*map(vars, modules)]
         buffered = map(buffers, map(modules.__getitem__, self._buffered))
@@ -165,7 +167,10 @@ class Guard:
         return [*states[: self._called], *buffered, *self._outside], [*map(type, modules), *outline]
 
     def _watched(self, table: Mapping[str, object], names: Collection[str]) -> list[str]:
-        """A tensor counts only where a user's code names it, and never a weight, which FSDP1 keeps as an attribute."""
+        """Return the keys to watch.
+
+        A tensor counts only where a user's code names it. A weight, which FSDP1 keeps as an attribute, never does.
+        """
         keys = table.keys() & names
         return sorted(key for key in keys if not isinstance(it := table[key], Tensor) or self._is_setting(key, it))
 
@@ -174,6 +179,7 @@ class Guard:
 
 
 def outcome_of(function: Callable[..., _T], *args: object) -> _T | Declined:
+    """Return the result of `function`, or the `Declined` that it raises."""
     try:
         return function(*args)
     except Declined as reason:
@@ -187,7 +193,7 @@ class Watch:
         self._guards: list[Guard] = []
 
     def current(self, build: Callable[[], Guard], exact: bool = True) -> Guard:
-        """One that holds or, unless it must be `exact`, one that `still_reaches`."""
+        """Return a guard that holds, and build one if none does. Without `exact`, one that `still_reaches` will do."""
         guards = self._guards
         guard = next(filter(Guard.holds if exact else Guard.still_reaches, guards), None) or build()
         if not guards or guards[0] is not guard:
@@ -195,7 +201,7 @@ class Watch:
         return guard
 
     def release(self) -> None:
-        """Let go of a user's code that the modules no longer reach. Its closures may hold tensors."""
+        """Drop the guard on a user's code that the modules no longer reach. Its closures may hold tensors."""
         if self._guards and self._guards[0].foreign and not self._guards[0].still_reaches():
             self._guards = self._guards[1:]
 
@@ -205,7 +211,7 @@ def _only_holds(module: nn.Module) -> bool:
 
 
 class _Like:
-    """Equal to any value of which `summary` is what it was of the first."""
+    """It equals any value that has the same `summary` as the first one had."""
 
     __slots__ = "_first", "_summary"
 
@@ -217,6 +223,8 @@ class _Like:
 
 
 class _Weak:
+    """It equals the object that it was given, and holds that weakly."""
+
     __slots__ = ("_reference",)
 
     def __init__(self, value: object) -> None:
@@ -228,7 +236,7 @@ class _Weak:
 
 
 def _contents(value: object) -> object:
-    """Of a tensor or an array. Those on a GPU are not read, which would wait for it."""
+    """Summarise a tensor or an array. One on a GPU is not read, since that would wait for the device."""
     if isinstance(value, Tensor):
         readable = type(value) is Tensor and value.is_cpu and value.numel() <= _SMALL
         return value.tolist() if readable else (id(value), value.is_inference() or version(value))
@@ -236,7 +244,7 @@ def _contents(value: object) -> object:
 
 
 def _plain_parts(value: object) -> object:
-    """Those of a `partial` of a function with constants, and else None."""
+    """Return the parts of a `partial` of a function and constants. For any other value, return None."""
     if type(value) is not partial or type(value.func) is not FunctionType:
         return None
     is_plain = all(isinstance(it, CONSTANTS) for it in (*value.args, *value.keywords.values()))
@@ -244,7 +252,7 @@ def _plain_parts(value: object) -> object:
 
 
 def _frozen(value: object, by_user: bool, depth: int = 0) -> object:
-    """What compares equal to `value` for as long as that stays as it is now."""
+    """Return something that equals `value` for as long as that stays as it is now."""
     if isinstance(value, _IMMUTABLE):
         return value
     if isinstance(value, Tensor | np.ndarray):

@@ -29,7 +29,7 @@ CONSTANTS = (Number, np.generic, str, bytes, range, slice, Enum, torch.dtype, to
 CONTAINERS = (tuple, list, dict, set, frozenset, deque)
 MUTABLE = (*CONTAINERS, Tensor, np.ndarray)  # or able to hold something that is
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-LONGEST = 4096  # of a container whose items are looked at
+LONGEST = 4096  # the most items of a container that are looked at
 
 # The parts of the libraries that define what a model computes.
 _MODEL_CODE = ("transformers.models.", "transformers.activations", "peft.tuners.", "torch.nn.modules.")
@@ -41,7 +41,7 @@ _HARMLESS = frozenset(
 )
 _WITH_EFFECTS = frozenset(("print", "open", "input", "eval", "exec", "globals"))
 _RAW_MEMORY = frozenset(("data", "numpy", "storage", "untyped_storage", "asarray", "to_dlpack"))
-_MOST_FUNCTIONS = 300  # of a user's. Beyond that the walk has strayed into some other library.
+_MOST_FUNCTIONS = 300  # of a user's. A walk that finds more has strayed into some other library.
 
 
 class Table(NamedTuple):
@@ -73,20 +73,21 @@ def _names(code: CodeType) -> _Names:
 
 
 class Reach:
-    """`more` are other functions and objects to start from, or the names of other methods than `forward`.
+    """The walk from `modules`, and what it has found.
 
-    With `calls` it also covers instance-level forwards, which a call runs and a weightless clone lacks; and if it
-    `follows_hooks`, the code of those.
+    `more` are other functions and objects to start from, or the names of methods other than `forward`. With `calls` the
+    walk also covers instance-level forwards, which a call runs and a weightless clone lacks. With `follows_hooks` as
+    well, it covers the code of hooks. Attributes of the modules that are named in `ignored` are left out.
 
-    `foreign` says whether any of the code is a user's. `opaque` names something that this code uses, whose state can
-    be neither read nor put back. `raw` says whether it may change a tensor in a way that autograd cannot see.
+    `foreign` says whether any of the code is a user's. `opaque` names something that a user's code uses whose state can
+    be neither read nor restored. `raw` says whether the code may change a tensor in a way that autograd cannot see.
     """
 
     def __init__(
         self, modules: Iterable[nn.Module], *more: object, calls: bool, follows_hooks: bool, ignored: Collection[str]
     ) -> None:
         self.modules = {id(module): module for module in modules}
-        self._given = set(self.modules)  # whose other children are left out
+        self._given = set(self.modules)  # the children of these are not walked, unless they are given too
         self.tables: dict[int, Table] = {}
         self.cells: list[tuple[object, str]] = []  # attributes that stand in no table
         self.generators: list[object] = []
@@ -97,11 +98,8 @@ class Reach:
         self._seen: dict[tuple[int, bool], object] = {}
         self._budget = _MOST_FUNCTIONS
         self.names.update(it for it in more if isinstance(it, str))
-        for value in (
-            Tensor,
-            *more,
-            *(hook for it in self.modules.values() if calls and follows_hooks for hook in hooks(it)),
-        ):
+        their_hooks = [hook for it in self.modules.values() for hook in hooks(it)] if calls and follows_hooks else []
+        for value in (Tensor, *more, *their_hooks):
             self._visit(value, "", False)
         size = None
         while size != (size := (len(self.names), len(self.users_names), len(self.tables), len(self.modules))):
@@ -220,17 +218,17 @@ class Reach:
         self.names |= names.attributes
         self._visit_globals(function.__globals__, names.globals, names.attributes, users, set())
         self._visit(vars(function).get("__wrapped__"), name, by_user)
-        for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if users and not _is_empty(cell):
+        for variable, cell in filled_cells(function).items():
+            if users:
                 self.cells.append((cell, "cell_contents"))
                 self._visit(cell.cell_contents, variable, True)
-            elif not _is_empty(cell) and isinstance(cell.cell_contents, FunctionType):  # as hub kernels wrap RoPE
+            elif isinstance(cell.cell_contents, FunctionType):  # as hub kernels wrap RoPE
                 self._visit(cell.cell_contents, variable, by_user)
 
     def _visit_globals(
         self, scope: dict[str, object], names: Collection[str], attributes: Collection[str], users: bool, met: set[int]
     ) -> None:
-        """And the `attributes` of the modules among them, as `linear` in `F.linear`."""
+        """Visit these globals, and the `attributes` of the Python modules among them, as in `F.linear`."""
         met.add(id(scope))
         table = self.tables.setdefault(id(scope), Table(None, scope, set()))
         table.names.update(names)
@@ -253,9 +251,7 @@ class Reach:
             self.opaque = name
 
 
-def _is_empty(cell: CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return True
-    return False
+def filled_cells(function: FunctionType) -> dict[str, CellType]:
+    """Return the cells of its closure that have a value, by the names of their variables."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell for name, cell in cells if cell != CellType()}

@@ -1,4 +1,4 @@
-"""Put back what some modules' code may read: for a recompute, which must repeat its first run, and after a probe."""
+"""Save and restore what some modules' code may read: for a recompute, which repeats its first run, and for a probe."""
 
 import logging
 import pickle
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, filterfalse
 from operator import is_
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,19 +22,23 @@ from liger_dist.state.guard import Guard
 from liger_dist.state.reach import CONTAINERS, LONGEST, MUTABLE
 
 KEEPS_STATE = "it keeps state from call to call"
+_T = TypeVar("_T")
 _ABSENT = object()
 _IN_PLACE = dict, list, set, deque
-_LARGEST = 2**16  # elements of a buffer whose values are kept. Larger ones are masks and tables, which nothing changes.
+_Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
+# The values of a buffer are saved up to so many elements. Larger ones are masks and tables, which nothing changes.
+_LARGEST = 2**16
 
 
 class SavedState:
-    """All that `guard` watches, as it is now, with the modules' weights, hooks and buffers. It keeps all that alive.
+    """The present state of all that `guard` watches, with the modules' weights, hooks and buffers.
 
-    `earlier` is a state that is about to be written: this one also covers the containers and tensors that it changes.
+    It keeps all that alive. `earlier` is a state that is about to be restored, and this one then also covers the
+    containers and tensors which that changes.
     """
 
-    _contents: list[tuple[Any, Any]]  # each container that has any, and a copy
-    _empty: list[Any]
+    _contents: list[tuple[_Container, _Container]]  # each container that has items, and a copy
+    _empty: list[_Container]
     _values: list[tuple[Any, Any]]  # each small tensor or array, and a copy
 
     def __init__(self, guard: Guard, earlier: "SavedState | None" = None) -> None:
@@ -57,11 +61,11 @@ class SavedState:
         self._values = [(it, it.copy() if isinstance(it, np.ndarray) else it.clone()) for it in found if _is_small(it)]
         self._versions = self._read_versions()
         generators = (*guard.generators, random, np.random) if guard.foreign else ()
-        self._random = [(put, get()) for get, put in map(_accessors, generators)]
+        self._random = [(get, put, get()) for get, put in map(_accessors, generators)]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the modules are as they were. Afterwards they are as they are now, whatever has run inside."""
+        """Restore the saved state for the length of a block. Afterwards the present state returns, whatever ran."""
         if not self._guard.foreign and self._is_current():
             yield
             return
@@ -74,9 +78,7 @@ class SavedState:
 
     def has_drawn(self) -> bool:
         """Whether a generator that a user's code may use, other than torch's default one, has moved on."""
-        generators = (*self._guard.generators, random, np.random) if self._random else ()
-        now = (get() for get, _ in map(_accessors, generators))
-        return not all(_same(state, first) for state, (_, first) in zip(now, self._random, strict=True))
+        return any(_comparable(get()) != _comparable(first) for get, _, first in self._random)
 
     def _is_current(self) -> bool:
         same_weights = all(all(map(is_, table.values(), own.values())) for table, own in self._weights)
@@ -103,15 +105,15 @@ class SavedState:
         for weight, flag in self._trained:
             if weight.requires_grad != flag:
                 weight.requires_grad = flag
-        for tensor, values in self._values:  # with no new version, for which autograd would refuse a backward
+        for tensor, values in self._values:  # through `.data`: after a new version, autograd refuses a backward
             if tensor.shape == values.shape:
                 (tensor if isinstance(tensor, np.ndarray) else tensor.data)[...] = values
-        for put, first in self._random:
+        for _, put, first in self._random:
             put(first)
 
 
 class RandomState:
-    """Torch's, for the CPU and for one device."""
+    """The state of torch's generators for the CPU and for one device."""
 
     def __init__(self, device: torch.device) -> None:
         self.devices = [device] if device.type == "cuda" else []
@@ -128,7 +130,7 @@ class RandomState:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Afterwards the generators are as they are now."""
+        """Restore the saved state for the length of a block."""
         with torch.random.fork_rng(self.devices):
             self.restore()
             yield
@@ -136,9 +138,9 @@ class RandomState:
 
 @contextmanager
 def leaving_no_trace(guard: Guard) -> Iterator[Callable[[], str | None]]:
-    """For a probe of a user's code. The libraries' own changes only the weightless clone that it runs on.
+    """Undo all that a probe of a user's code does. The libraries' code changes only the clone that it runs on.
 
-    Inside, the function that it gives says what the code has done so far that a real call would do too.
+    This yields a function that names a side effect which the code has had so far, or returns None.
     """
     if not guard.foreign:
         yield lambda: None
@@ -164,11 +166,11 @@ def leaving_no_trace(guard: Guard) -> Iterator[Callable[[], str | None]]:
         logging.Logger.handle = handle  # type: ignore[method-assign]
 
 
-def as_in_first_run(guard: Guard, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which in later calls finds the modules as they were before its first, and leaves no trace on them."""
+def as_in_first_run(guard: Guard, function: Callable[..., _T]) -> Callable[..., _T]:
+    """Wrap `function`, so that each later call finds the modules as the first did, and leaves no trace on them."""
     first: list[SavedState] = []
 
-    def run(*args: object) -> object:
+    def run(*args: object) -> _T:
         if not first:
             first.append(SavedState(guard))
             return function(*args)
@@ -179,7 +181,7 @@ def as_in_first_run(guard: Guard, function: Callable[..., Any]) -> Callable[...,
 
 
 def _nested(values: list[object]) -> list[object]:
-    """Them, and the containers, tensors and arrays inside them."""
+    """Return the values, and the containers, tensors and arrays inside them."""
     found = {id(value): value for value in values}
     for value in (waiting := [*found.values()]):
         if isinstance(value, CONTAINERS) and 0 < len(value) <= LONGEST:
@@ -210,8 +212,8 @@ def _write_entries(owner: object, now: Any, first: Mapping[str, object], names: 
             now[name] = new
 
 
-def _write_contents(container: Any, items: Any) -> None:
-    def flat(each: Any) -> Iterable[object]:
+def _write_contents(container: _Container, items: Any) -> None:
+    def flat(each: _Container) -> Iterable[object]:
         return chain.from_iterable(each.items()) if isinstance(each, dict) else each
 
     if len(container) != len(items) or not all(map(is_, flat(container), flat(items))):
@@ -224,18 +226,15 @@ def _write_contents(container: Any, items: Any) -> None:
 
 
 def _accessors(generator: Any) -> tuple[Callable[[], object], Callable[[Any], object]]:
-    """What reads the state of a random generator, and what sets it."""
+    """Return the functions that get and set the state of a random generator."""
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
         return lambda: bits.state, lambda state: setattr(bits, "state", state)
-    return (
-        (generator.getstate, generator.setstate)
-        if hasattr(generator, "getstate")
-        else (generator.get_state, generator.set_state)
-    )
+    if hasattr(generator, "getstate"):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state
 
 
-def _same(a: Any, b: Any) -> bool:
-    return pickle.dumps(a.tolist() if isinstance(a, Tensor) else a) == pickle.dumps(
-        b.tolist() if isinstance(b, Tensor) else b
-    )
+def _comparable(state: object) -> bytes:
+    """The state of a random generator may hold arrays, which `==` cannot compare."""
+    return pickle.dumps(state.tolist() if isinstance(state, Tensor) else state)

@@ -3,6 +3,7 @@
 import functools
 from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -129,6 +130,16 @@ def test_a_decorator_still_runs():
 
     class Decorated(Attention):
         forward = doubled(doubled(Attention.forward))
+
+    assert_same_module(install(FusedRope, Decorated()), Decorated(), *inputs())
+
+
+def test_a_decorator_may_hold_an_array():
+    def scaled(forward, factors):
+        return functools.wraps(forward)(lambda *args: float(factors[0]) * forward(*args))
+
+    class Decorated(Attention):
+        forward = scaled(Attention.forward, np.array([2.0, 3.0]))
 
     assert_same_module(install(FusedRope, Decorated()), Decorated(), *inputs())
 

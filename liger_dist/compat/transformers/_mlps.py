@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _described(config: "PreTrainedConfig", activation: str | None, inner: int | None = None) -> SimpleNamespace:
-    """What the base classes read of a config."""
+    """Return what the base classes read of a config."""
     sizes = {"hidden_size": config.hidden_size, "intermediate_size": inner or config.intermediate_size}
     return SimpleNamespace(**sizes, hidden_act=activation, mlp_bias=getattr(config, "mlp_bias", False))
 
@@ -78,14 +78,15 @@ class LigerFalconH1SwiGLUMLP(LigerSwiGLUMLP):
         return _by_children(self, x, (self.gate_multiplier, self.down_multiplier))
 
 
-def _by_children(mlp: Any, x: Tensor, scales: tuple[float, float]) -> Tensor:
+def _by_children(mlp: LigerSwiGLUMLP, x: Tensor, scales: tuple[float, float]) -> Tensor:
+    """Run the MLP by calling its projections."""
     if getattr(mlp.down_proj, "bias", None) is not None:  # which Falcon-H1 multiplies too
         return gated_down(mlp.down_proj, mlp.gate_proj(x), mlp.up_proj(x), "silu", (scales[0], 1.0)) * scales[1]
     return gated_down(mlp.down_proj, mlp.gate_proj(x), mlp.up_proj(x), "silu", scales)
 
 
-def _by_weights(mlp: Any, x: Tensor, scales: tuple[float, float]) -> Tensor:
-    """Unless that would pass over an adapter, a bias or a hook."""
+def _by_weights(mlp: LigerSwiGLUMLP, x: Tensor, scales: tuple[float, float]) -> Tensor:
+    """Run the MLP as one op on its weights, unless that would bypass an adapter, a bias or a hook."""
     children = mlp.gate_proj, mlp.up_proj, mlp.down_proj
     if not torch.compiler.is_compiling() and all(is_bare(it) and it.bias is None for it in children):
         return swiglu_mlp(x, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight, scales)

@@ -1,7 +1,7 @@
 """Activations, the embedding, the two kinds of attention, and hyper-connections."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -168,6 +168,6 @@ class LigerMHC(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-2:] != (self.hc, self.c):
             raise ValueError(f"x must be (..., {self.hc}, {self.c}), streams by width, not {tuple(x.shape)}")
-        names = "allow_fp32", "tmax", "rms_eps", "pre_eps", "sinkhorn_eps", "post_mult"
         parameters = self.phi, self.b, self.alpha_pre, self.alpha_post, self.alpha_res
-        return functional.liger_mhc_forward(x, self.layer, *parameters, **{name: getattr(self, name) for name in names})
+        settings = {name: getattr(self, name) for name in functional.MHC_SETTINGS}
+        return cast(Tensor, functional.liger_mhc_forward(x, self.layer, *parameters, **settings))

@@ -72,7 +72,7 @@ def patch_functions() -> dict[str, Any]:
 
 
 def _apply_liger_kernel(model_type: str, **kwargs: Any) -> None:
-    """As in Liger, a type that is not known and keywords that are no flags are passed over."""
+    """As in Liger, an unknown type and keywords that are no flags are ignored."""
     if (patch := patch_functions().get(model_type)) is not None:
         patch(**_taken_by(patch, kwargs))
 
@@ -86,7 +86,7 @@ def _apply_liger_kernel_to_instance(model: nn.Module, **kwargs: Any) -> None:
 
 
 def _taken_by(patch: Callable[..., None], kwargs: Kwargs) -> dict[str, Any]:
-    """Users put functions of their own into the table."""
+    """Return the keywords that `patch` takes. It may be a function that a user has put into the table."""
     named = signature(patch).parameters
     others = FLAGS if any(it.kind is it.VAR_KEYWORD for it in named.values()) else ()
     return {name: value for name, value in kwargs.items() if name in named or name in others}

@@ -101,7 +101,7 @@ def _whole(parameter: Any) -> Any:
 
 
 def negative_logprobs(logits: Tensor, ids: Tensor, temperature: float) -> Tensor:
-    """The logits have one position more than the ids, and so has the result: a copy would be needed to drop it."""
+    """The logits have one position more than the ids, and so has the result, since dropping it would need a copy."""
     target, scale = F.pad(ids, (0, 1), value=-100), tempered(1.0, None, temperature)[0]
     if logits.numel() and fusable(logits):
         return logits_loss(logits, target, -100, "none", RowOptions(scale=plain(scale)), in_place=False)[0]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from torch.distributed import ProcessGroup
 
 from liger_dist import ops
 from liger_dist._internals.tracing import outside_compiler
+from liger_dist._types import Kwargs
 from liger_dist.compat._arguments import Refusal, call, summing
 from liger_dist.compat._layers import (
     cast_of,
@@ -77,6 +77,7 @@ liger_qwen2vl_mrope = liger_multimodal_rotary_pos_emb
 liger_relu_squared = relu_squared
 liger_rope = liger_rotary_pos_emb
 liger_softmax = softmax
+MHC_SETTINGS = "allow_fp32", "tmax", "rms_eps", "pre_eps", "sinkhorn_eps", "post_mult"  # in Liger's order
 
 
 def _legacy(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -337,9 +338,9 @@ def liger_mhc_forward(
     sinkhorn_eps: float = 1e-6,
     post_mult: float = 2.0,
     return_coeffs: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
     """`layer` gets its input in the dtype of its first floating-point parameter."""
-    options: Any = {"rms_eps": rms_eps, "pre_eps": pre_eps, "sinkhorn_eps": sinkhorn_eps, "post_mult": post_mult}
+    options: Kwargs = {"rms_eps": rms_eps, "pre_eps": pre_eps, "sinkhorn_eps": sinkhorn_eps, "post_mult": post_mult}
     found = liger_mhc_coeffs(x, phi, b, alpha_pre, alpha_post, alpha_res, allow_fp32=allow_fp32, tmax=tmax, **options)
     parameters = layer.parameters() if isinstance(layer, nn.Module) else ()
     dtype = next((it.dtype for it in parameters if it.is_floating_point()), None)
