@@ -58,13 +58,17 @@ class FusedModule(Patch):
 
     @classmethod
     def fuse(cls, module: nn.Module, name: str, fusion: Fusion) -> None:
-        """Install a patch on `module` if it is of this kind, and tell the report."""
+        """Install a patch on `module` if it is of this kind, and tell the report.
+
+        One kind's refusal does not count if another kind fuses the module, so no kind needs to know of the others.
+        """
         option = cls.part or "enabled"
         patch = outcome_of(cls.of, module) if getattr(fusion.config, option) else None
         if isinstance(patch, Declined):
-            fusion.skip(name, option, str(patch), patch.remedy)
+            if not any(other.part == option for other in patches(module)):
+                fusion.skip(name, option, str(patch), patch.remedy)
         elif patch is not None:
-            fusion.report.fused[name] = option
+            fusion.claim(name, option)
             # It stays installed even if other code is in its way, which may go: a hub kernel can, at `train()`.
             installed = patch.install(fusion, name).ensure_installed()
             if obstacle := patch.others_code(fusion) if installed else own_forward(module, fusion):

@@ -84,6 +84,13 @@ class Fusion:
         self.report.skipped[name] = reason
         self.fail(Failure(option, f"{starred(name)} is skipped", reason, remedy), name)
 
+    def claim(self, name: str, option: str) -> None:
+        """Record that a module is fused, and withdraw any earlier `skip` of it."""
+        self.report.fused[name] = option
+        self.report.skipped.pop(name, None)
+        if self.failures and (others := [it for it in self.failures.pop(name, ()) if it.option != option]):
+            self.failures[name] = others
+
     def _is_training(self) -> bool:
         """A script may leave only some modules in training mode, to be rid of dropout."""
         patches = (reference() for reference in self.patches)

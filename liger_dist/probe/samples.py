@@ -185,17 +185,23 @@ def judge(guard: Guard, key: Callable[[], Hashable], decide: Callable[[], T]) ->
     """Return `decide()`, cached under `key()`. Both may probe the code that `guard` watches, and raise `Declined`.
 
     A key holds the steps of one traced run. So it changes with every setting, config entry or patched global that
-    changes the formula, while the layers of one model share a verdict.
+    changes the formula, while the layers of one model share a verdict. Two kinds of probe never share one.
     """
 
     def verdict() -> tuple[T | Declined]:
-        if (name := key()) not in _verdicts:
+        if (name := (_asker(decide), key())) not in _verdicts:
             _verdicts[name] = outcome_of(decide)
         return (_verdicts[name],)
 
     with probing(guard):
         (outcome,) = isolated(verdict)
     return _unless_declined(outcome)
+
+
+def _asker(decide: Callable[[], object]) -> Hashable:
+    """Return what tells one kind of probe from another: its code, and its class if `decide` is a method."""
+    function = decide.func if isinstance(decide, partial) else decide
+    return getattr(function, "__code__", None), type(getattr(function, "__self__", None))
 
 
 @lru_cache(maxsize=1024)

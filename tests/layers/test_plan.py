@@ -14,10 +14,13 @@ import liger_dist
 from liger_dist.config import LEVELS
 from liger_dist.layers.body import FusedBody
 from liger_dist.layers.linear.modules import projection_of
+from liger_dist.layers.mlp import MlpProbe, probe_mlp
 from liger_dist.layers.sublayers import Body
 from liger_dist.memory.cost import Part
 from liger_dist.patches.fused import FusedModule
-from liger_dist.report import describe_layers, fused_layers
+from liger_dist.patches.patch import patches
+from liger_dist.probe.samples import Case, matching
+from liger_dist.report import Declined, describe_layers, fused_layers
 from tests.support import assert_same_step, batch, padded, pair, step, tiny, with_lora
 
 PACKAGE = Path(liger_dist.__file__).parent
@@ -90,69 +93,87 @@ def test_the_report_has_one_line_for_each_kind_of_layer():
     assert all(line in " ".join(str(report).split()) for line in describe_layers(report))
 
 
-class TanhMlp(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = nn.Linear(32, 48), nn.Linear(48, 32)
+class TanhGlu(Body):
+    """`down(tanh(gate) * up)`."""
 
-    def forward(self, x):
-        return self.down(self.up(x).tanh())
+    def __init__(self, in_proj, out_proj):
+        super().__init__(out_proj, in_proj)
+        self.in_proj = in_proj
+
+    def start(self, run, policy, rows, needs_input_grad):
+        first = self.in_proj.prepare(run, rows)
+        gate, up = self.in_proj.forward(run, rows, first)
+        inner = gate.tanh_() * up
+        saved = inner, self.out_proj.prepare(run, inner), first, gate, up
+        return saved, saved
+
+    def finish(self, run, policy, rows, started, out):
+        self.out_proj.forward(run, *started[:2], (out,))
+
+    def needs_rows(self, run, saved):
+        return run.trains(self.in_proj.slots)
+
+    def backward(self, run, policy, rows, grad, saved, out):
+        inner, last, first, tanh, up = saved
+        self.out_proj.backward(run, (grad,), inner, last, of_inner := torch.empty_like(inner))
+        self.in_proj.backward(run, (of_inner * up * (1 - tanh.square()), of_inner * tanh), rows, first, out)
+
+    def formula(self, run, rows):
+        gate, up = self.in_proj.formula(run, rows)
+        return self.out_proj.formula(run, gate.tanh() * up)[0]
+
+    def cost(self, precision):
+        return Part(kept=3 * self.out_proj.inputs * precision.compute)
 
 
-@pytest.fixture
-def new_kind(monkeypatch):
-    """What CONTRIBUTING.md says that a file in `layers/` must have."""
+class TanhProbe(MlpProbe):
+    def decide(self):
+        self.run(Case())
+        is_tanh = len(self.order) == 3 and matching(self.run, [torch.tanh], lambda f, x, g, u, y: (x, x, f(g) * u, y))
+        if not is_tanh:
+            raise Declined("its gate is no tanh")
+        self.check_types()
+        return self.form(None)
+
+
+@pytest.fixture(params=["tried first", "tried last"])
+def new_kind(monkeypatch, request):
+    """With the two classes above, what CONTRIBUTING.md says that a file in `layers/` must have."""
     monkeypatch.setattr(FusedModule, "kinds", FusedModule.kinds[:])
 
-    class TanhBody(Body):
-        def __init__(self, in_proj, out_proj):
-            super().__init__(out_proj, in_proj)
-            self.in_proj = in_proj
+    class FusedTanhGlu(FusedBody):
+        def __init__(self, module, form):
+            super().__init__(module, form.bypassed)
+            self.form = form
 
-        def start(self, run, policy, rows, needs_input_grad):
-            first = self.in_proj.prepare(run, rows)
-            inner = self.in_proj.forward(run, rows, first)[0].tanh_()
-            saved = inner, first, self.out_proj.prepare(run, inner)
-            return saved, saved
-
-        def finish(self, run, policy, rows, started, out):
-            self.out_proj.forward(run, started[0], started[2], (out,))
-
-        def needs_rows(self, run, saved):
-            return run.trains(self.in_proj.slots)
-
-        def backward(self, run, policy, rows, grad, saved, out):
-            inner, first, last = saved
-            self.out_proj.backward(run, (grad,), inner, last, of_inner := torch.empty_like(inner))
-            self.in_proj.backward(run, (of_inner.mul_(1 - inner.square()),), rows, first, out)
-
-        def formula(self, run, rows):
-            return self.out_proj.formula(run, self.in_proj.formula(run, rows)[0].tanh())[0]
-
-        def cost(self, precision):
-            return Part(kept=self.out_proj.inputs * precision.compute)
-
-    class FusedTanh(FusedBody):
         @classmethod
         def of(cls, module):
-            return cls(module) if type(module) is TanhMlp else None
+            form = probe_mlp(module, TanhProbe)
+            return None if form is None else cls(module, form)
 
         def recognised(self):
-            return TanhMlp
+            return self.form
 
         def body(self, planning):
-            return TanhBody(*(projection_of([it], planning) for it in (self.module.up, self.module.down)))
+            in_proj = projection_of([*map(self.module.get_submodule, self.form.in_proj)], planning)
+            return TanhGlu(in_proj, projection_of([self.module.get_submodule(self.form.down)], planning))
+
+    if request.param == "tried first":
+        FusedModule.kinds.insert(0, FusedModule.kinds.pop())
 
 
 @pytest.mark.parametrize("level", [*LEVELS, "fit"])
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_new_kind_of_block_runs_at_every_level_with_no_other_change(new_kind, level, lora):
-    models = []
-    for model in (tiny(), tiny()):
-        torch.manual_seed(0)
-        for layer in model.model.layers:
-            layer.mlp = TanhMlp()
-        models.append(with_lora(model) if lora else model)
+    models = [with_lora(model) if lora else model for model in (tiny(hidden_act="tanh"), tiny(hidden_act="tanh"))]
     report = liger_dist.apply(models[1], activations=level)
     assert_same_step(*models, **padded([11, 3], side="left"))
-    assert fused_layers(report) == (2, 2) and describe_layers(report)[0].endswith("LlamaAttention and TanhMlp fused")
+    assert fused_layers(report) == (2, 2) and not report.skipped
+
+
+@pytest.mark.parametrize("activation", ["tanh", "silu"])
+def test_a_kind_of_block_gets_neither_the_refusal_nor_the_verdict_of_another(new_kind, activation):
+    stock, fused = tiny(hidden_act=activation), tiny(hidden_act=activation)
+    assert not liger_dist.apply(fused, strict=True).skipped
+    assert len(patches(fused.model.layers[0].mlp)) == 1
+    assert_same_step(stock, fused, **padded([11, 3]))
