@@ -1,8 +1,11 @@
 """The products of adapters, up to three in a launch. They read the matrices as they are stored, in fp32 or not.
 
 Through cuBLAS each would be a cast and a GEMM, and those calls take a host longer than the whole layer takes the card.
-A job has a wide matrix (rows, WIDTH), RANK columns of a narrow one from OFFSET on, and an adapter's matrix, which is
-(RANK, WIDTH), or with TALL its transpose. All are contiguous. With a THRESHOLD, the wide one has dropout.
+A job has a wide matrix (rows, width), RANK columns of a narrow one from an offset on, and an adapter's matrix, which is
+(RANK, width), or with TALL its transpose. All are contiguous. With a THRESHOLD, the wide one has dropout.
+
+A step with LoRA has 18 forms of this kernel, and Triton traces them in Python, so threads do not speed that part up. It
+traces a loop's body twice and a function once, which is why no function here has a loop inside another.
 """
 
 from collections.abc import Sequence
@@ -23,10 +26,8 @@ TILES = {"shrink": (32, 128, 4, 4), "collect": (128, 64, 4, 4), "expand": (32, 1
 
 
 @triton.jit
-def _place(
-    rank: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, RANK: tl.constexpr, TALL: tl.constexpr
-) -> tl.tensor:
-    return column * RANK + rank if TALL else rank * WIDTH + column
+def _place(rank: tl.tensor, column: tl.tensor, width: tl.tensor, RANK: tl.constexpr, TALL: tl.constexpr) -> tl.tensor:
+    return column * RANK + rank if TALL else rank * width + column
 
 
 @triton.jit
@@ -35,60 +36,70 @@ def _rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _job(
-    wide: tl.tensor,
-    low: tl.tensor,
-    matrix: tl.tensor,
-    seed: tl.tensor,
-    factor: tl.tensor,
-    count: tl.tensor,
-    first: tl.tensor,
-    KIND: tl.constexpr,
-    WIDTH: tl.constexpr,
+def _shrink(
+    job: tl.tuple,
+    row: tl.tensor,
+    rank: tl.tensor,
     RANK: tl.constexpr,
-    OFFSET: tl.constexpr,
+    TALL: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    wide, low, matrix, seed, factor, count, first, width, offset = job
+    total = tl.full((row.shape[0], rank.shape[0]), 0, tl.float32)
+    for start in range(0, width, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        tile = tl.load(wide + row[:, None] * width + column, (row[:, None] < count) & (column < width), 0.0)
+        at = matrix + _place(rank[None, :], column[:, None], width, RANK, TALL)
+        small = _rounded(tl.load(at, (rank < RANK) & (column[:, None] < width), 0.0), tile.dtype)
+        total = dot(dropped(tile, row + first, column, seed, THRESHOLD), small, total)
+    store(low + row[:, None] * STRIDE + offset + rank, total * factor, (row[:, None] < count) & (rank < RANK))
+
+
+@triton.jit
+def _collect(
+    job: tl.tuple,
+    part: tl.tensor,
+    rank: tl.tensor,
+    RANK: tl.constexpr,
+    TALL: tl.constexpr,
+    THRESHOLD: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    wide, low, matrix, seed, factor, count, first, width, offset = job
+    column, total = part * BLOCK + tl.arange(0, BLOCK), tl.full((BLOCK, rank.shape[0]), 0, tl.float32)
+    for start in range(0, count if part * BLOCK < width else 0, ROWS):
+        rows = start + tl.arange(0, ROWS).to(tl.int64)
+        tile = tl.load(wide + rows[:, None] * width + column, (rows[:, None] < count) & (column < width), 0.0)
+        small = tl.load(low + rows[:, None] * STRIDE + offset + rank, (rows[:, None] < count) & (rank < RANK), 0.0)
+        total = dot(tl.trans(dropped(tile, rows + first, column, seed, THRESHOLD)), small, total)
+    at = matrix + _place(rank[None, :], column[:, None], width, RANK, TALL)
+    store(at, total * factor, (rank < RANK) & (column[:, None] < width))
+
+
+@triton.jit
+def _expand(
+    job: tl.tuple,
+    row: tl.tensor,
+    part: tl.tensor,
+    RANK: tl.constexpr,
     TALL: tl.constexpr,
     THRESHOLD: tl.constexpr,
     STRIDE: tl.constexpr,
     RANKS: tl.constexpr,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    part: tl.tensor,
-    row: tl.tensor,
 ) -> tl.tensor:
-    """One program's share: `part` numbers its rows to shrink, and else its columns. To expand, it returns its tile."""
-    dtype: tl.constexpr = wide.dtype.element_ty
-    result = tl.zeros((ROWS, BLOCK), tl.float32)
+    _, low, matrix, seed, factor, count, first, width, offset = job
+    total = tl.full((row.shape[0], BLOCK), 0, tl.float32)
     for lowest in range(0, RANK, RANKS):
-        rank = lowest + tl.arange(0, RANKS)
-        if KIND == "shrink":
-            total = tl.zeros((ROWS, RANKS), tl.float32)
-            for start in range(0, WIDTH, BLOCK):
-                column = start + tl.arange(0, BLOCK)
-                tile = tl.load(wide + row[:, None] * WIDTH + column, (row[:, None] < count) & (column < WIDTH), 0.0)
-                at = matrix + _place(rank[None, :], column[:, None], WIDTH, RANK, TALL)
-                small = _rounded(tl.load(at, (rank < RANK) & (column[:, None] < WIDTH), 0.0), dtype)
-                total = dot(dropped(tile, row + first, column, seed, THRESHOLD), small, total)
-            store(low + row[:, None] * STRIDE + OFFSET + rank, total * factor, (row[:, None] < count) & (rank < RANK))
-        elif KIND == "collect":
-            column, total = part * BLOCK + tl.arange(0, BLOCK), tl.zeros((BLOCK, RANKS), tl.float32)
-            for start in range(0, count if part * BLOCK < WIDTH else 0, ROWS):
-                rows = start + tl.arange(0, ROWS).to(tl.int64)
-                tile = tl.load(wide + rows[:, None] * WIDTH + column, (rows[:, None] < count) & (column < WIDTH), 0.0)
-                small = tl.load(
-                    low + rows[:, None] * STRIDE + OFFSET + rank, (rows[:, None] < count) & (rank < RANK), 0.0
-                )
-                total = dot(tl.trans(dropped(tile, rows + first, column, seed, THRESHOLD)), small, total)
-            at = matrix + _place(rank[None, :], column[:, None], WIDTH, RANK, TALL)
-            store(at, total * factor, (rank < RANK) & (column[:, None] < WIDTH))
-        else:
-            column = part * BLOCK + tl.arange(0, BLOCK)
-            tile = tl.load(low + row[:, None] * STRIDE + OFFSET + rank, (row[:, None] < count) & (rank < RANK), 0.0)
-            at = matrix + _place(rank[:, None], column[None, :], WIDTH, RANK, TALL)
-            result = dot(tile, _rounded(tl.load(at, (rank[:, None] < RANK) & (column < WIDTH), 0.0), dtype), result)
-    if KIND == "expand" or KIND == "sum":
-        result = dropped(result * factor, row + first, part * BLOCK + tl.arange(0, BLOCK), seed, THRESHOLD)
-    return result
+        rank, column = lowest + tl.arange(0, RANKS), part * BLOCK + tl.arange(0, BLOCK)
+        tile = tl.load(low + row[:, None] * STRIDE + offset + rank, (row[:, None] < count) & (rank < RANK), 0.0)
+        at = matrix + _place(rank[:, None], column[None, :], width, RANK, TALL)
+        total = dot(tile, _rounded(tl.load(at, (rank[:, None] < RANK) & (column < width), 0.0), tile.dtype), total)
+    return dropped(total * factor, row + first, part * BLOCK + tl.arange(0, BLOCK), seed, THRESHOLD)
 
 
 @triton.jit(do_not_specialize=["seed0", "seed1", "seed2", "count", "first"])
@@ -121,25 +132,38 @@ def _adapters(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """FORMS has five numbers for each job. Programs that read the same rows are neighbours, and share them in L2."""
+    """FORMS has five numbers for each job. Programs that read the same rows are neighbours, and share them in L2.
+
+    `part` numbers a program's block of columns.
+    """
     wides, lows, matrices = (wide0, wide1, wide2), (low0, low1, low2), (matrix0, matrix1, matrix2)
     seeds, factors = (seed0, seed1, seed2), (factor0, factor1, factor2)
     APART: tl.constexpr = 1 if KIND == "sum" else JOBS
     own, part = tl.program_id(0) % APART, tl.program_id(0) // APART % ACROSS
     row = (tl.program_id(0) // (APART * ACROSS)).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for job in tl.static_range(JOBS):
-        if (own == job % APART) & (part * BLOCK < FORMS[5 * job]):
-            tile = _job(
-                *(wides[job], lows[job], matrices[job], whole_seed(seeds[job], device_seed), factors[job]),
-                *(count, first, KIND),
-                *(FORMS[5 * job], FORMS[5 * job + 1], FORMS[5 * job + 2], FORMS[5 * job + 3], FORMS[5 * job + 4]),
-                *(STRIDE, RANKS, ROWS, BLOCK, part, row),
-            )
-            if KIND == "sum":
-                total += tile
-            elif KIND == "expand":
-                _put(wides[job], tile, row, part, count, FORMS[5 * job], ADD)
+    total = tl.full((ROWS, BLOCK), 0, tl.float32)
+    for i in tl.static_range(JOBS):
+        # As tensors these let jobs share one trace of a function. They are constants again once it is inlined.
+        width, offset = tl.full((), FORMS[5 * i], tl.int32), tl.full((), FORMS[5 * i + 2], tl.int32)
+        if (own == i % APART) & (part * BLOCK < width):
+            RANK: tl.constexpr = FORMS[5 * i + 1]
+            TALL: tl.constexpr = FORMS[5 * i + 3]
+            THRESHOLD: tl.constexpr = FORMS[5 * i + 4]
+            seed = whole_seed(seeds[i], device_seed)
+            job = wides[i], lows[i], matrices[i], seed, factors[i], count, first, width, offset
+            if KIND == "shrink" or KIND == "collect":
+                for lowest in range(0, RANK, RANKS):
+                    rank = lowest + tl.arange(0, RANKS)
+                    if KIND == "shrink":
+                        _shrink(job, row, rank, RANK, TALL, THRESHOLD, STRIDE, BLOCK)
+                    else:
+                        _collect(job, part, rank, RANK, TALL, THRESHOLD, STRIDE, ROWS, BLOCK)
+            else:
+                tile = _expand(job, row, part, RANK, TALL, THRESHOLD, STRIDE, RANKS, BLOCK)
+                if KIND == "sum":
+                    total += tile
+                else:
+                    _put(wides[i], tile, row, part, count, width, ADD)
     if KIND == "sum":
         _put(wide0, total, row, part, count, FORMS[0], ADD)
 
@@ -151,11 +175,11 @@ def _put(
     row: tl.tensor,
     part: tl.tensor,
     count: tl.tensor,
-    WIDTH: tl.constexpr,
+    width: tl.tensor,
     ADD: tl.constexpr,
 ) -> None:
     column = part * tile.shape[1] + tl.arange(0, tile.shape[1])
-    at, inside = wide + row[:, None] * WIDTH + column, (row[:, None] < count) & (column < WIDTH)
+    at, inside = wide + row[:, None] * width + column, (row[:, None] < count) & (column < width)
     if ADD:
         tile += tl.load(at, inside).to(tl.float32)
     store(at, tile, inside)
@@ -203,7 +227,7 @@ def _side_by_side(
     ROWS: tl.constexpr,
     RANKS: tl.constexpr,
 ) -> None:
-    """FORMS has for each matrix its first row in `out`, and then its WIDTH, RANK, OFFSET and TALL."""
+    """FORMS has for each matrix its first row in `out`, and then its width, RANK, offset and TALL."""
     matrices, factors = (matrix0, matrix1, matrix2), (factor0, factor1, factor2)
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, RANKS)[None, :]
     total = tl.zeros((ROWS, RANKS), tl.float32)
