@@ -35,9 +35,9 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/installed
+bench: $(VENV)/unsloth/installed
 	$(BIN)/pip install -q -e ".[bench]"
-	$(BIN)/python -m benchmarks
+	UNSLOTH_SITE=$(abspath $(<D)) $(BIN)/python -m benchmarks
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -45,8 +45,16 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install -q --no-compile -e ".[dev]"
 	touch $@
 
-$(VENV)/sets/%/installed: tests/sets/%.txt | $(VENV)/installed
+# Other releases go into a folder of their own, which then stands first on the path.
+define install-apart
 	rm -rf $(@D)
 	$(BIN)/pip install -q --no-compile --no-deps --target $(@D) -r $<
 	rm -rf $(@D)/scripts $(@D)/tests  # verl ships its own, which would hide ours
 	touch $@
+endef
+
+$(VENV)/sets/%/installed: tests/sets/%.txt | $(VENV)/installed
+	$(install-apart)
+
+$(VENV)/unsloth/installed: benchmarks/unsloth.txt | $(VENV)/installed
+	$(install-apart)

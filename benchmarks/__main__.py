@@ -1,7 +1,7 @@
 """Run the benchmarks, print their tables, and keep the figures and the plot."""
 
 import argparse
-import gc
+import inspect
 import json
 import sys
 from importlib import import_module
@@ -10,10 +10,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.plot import draw
+from benchmarks.timing import free, is_chosen
 
 PARTS = (
     "loss",
     "layers",
+    "attention",
     "post_training",
     "step",
     "uneven",
@@ -23,7 +25,8 @@ PARTS = (
     "trainers",
     "prefixes",
     "rl",
-    "train",
+    "ways",
+    "unsloth",
     "optimizer",
     "fp8",
     "experts",
@@ -38,6 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--quick", action="store_true", help="leave out the peers that are slow to start")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="in a part with several jobs, just those so named")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="a folder for the results")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
@@ -49,10 +53,15 @@ def main() -> None:
     kept = options.output / "results.json"
     results = json.loads(kept.read_text()) if options.parts and kept.exists() else {}  # the other parts stay
     for part in options.parts or PARTS:
-        results[part] = import_module(f"benchmarks.{part}").run(options.quick)
+        run = import_module(f"benchmarks.{part}").run
+        if options.only and "names" in inspect.signature(run).parameters:
+            # A row starts with the name of its job.
+            others = [it for it in results.get(part, ()) if not is_chosen([*it.values()][0], options.only)]
+            results[part] = others + run(options.quick, options.only)
+        else:
+            results[part] = run(options.quick)
         kept.write_text(json.dumps(results, indent=1))
-        gc.collect()
-        torch.cuda.empty_cache()
+        free()
     draw(results, options.output / "speed-memory.png")
 
 

@@ -1,6 +1,7 @@
 """The rows of the benchmarks: full rectangles, and rows of log-normal length that are padded or packed."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -19,22 +20,23 @@ def lengths(rows: int, seed: int) -> list[int]:
 
 
 def batches(words: list[str], rows: int, length: int, model: Any) -> Iterator[tuple[Batch, int]]:
-    """Each with its real tokens. Uneven rows are new in each step, and the same for all variants."""
+    """Each with its real tokens. They are new in each step, and the same for all variants and processes."""
     vocabulary, has_tower = model.config.get_text_config().vocab_size, hasattr(model.config, "vision_config")
     for seed in count():
+        draw = partial(torch.randint, vocabulary, generator=torch.Generator().manual_seed(seed))
         if "padded" in words or "two rows" in words:
             sizes = torch.tensor(lengths(PADDED_ROWS if "padded" in words else 2, seed))[:, None]
             places = torch.arange(int(sizes.max()))
-            ids, real = torch.randint(vocabulary, (len(sizes), len(places))), places < sizes
+            ids, real = draw((len(sizes), len(places))), places < sizes
             batch = {"attention_mask": real.long(), "labels": ids.masked_fill(~real | (places < PROMPT * sizes), -100)}
         elif "packed" in words:
             places = torch.cat([torch.arange(size) for size in lengths(PACKED_TOKENS // 32, seed)])[
                 None, :PACKED_TOKENS
             ]
-            ids = torch.randint(vocabulary, places.shape)
+            ids = draw(places.shape)
             batch = {"position_ids": places, "labels": ids.masked_fill(places == 0, -100)}
         else:
-            ids = torch.randint(vocabulary, (rows, length))
+            ids = draw((rows, length))
             batch = {"labels": ids} | ({"attention_mask": torch.ones_like(ids)} if "mask of ones" in words else {})
         batch["input_ids"] = ids
         if has_tower:

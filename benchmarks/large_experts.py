@@ -6,7 +6,6 @@ with the adapters of `liger-dist train` at rank 4.
 python -m benchmarks.large_experts
 """
 
-import gc
 import re
 import tempfile
 from collections.abc import Callable
@@ -23,12 +22,12 @@ from typer.testing import CliRunner
 
 import liger_dist
 from benchmarks import experts
-from benchmarks.models import config_of
-from benchmarks.timing import bytes_of_graphs, elapsed, interleaved, show
+from benchmarks.models import config_of, optimizer_of, with_random_b
+from benchmarks.timing import elapsed, free, gib_in_all, interleaved, show
 from liger_dist.commands import adapters
 from liger_dist.commands.cli import app
 
-GIB, RANK, LENGTH = 2**30, 4, 2048
+RANK, LENGTH = 4, 2048
 # Its layers, whether its experts are stored in MXFP4, and the most GiB in all.
 MODELS = {"Qwen3 30B-A3B": (48, False, 22), "gpt-oss 20B": (24, True, 16)}
 
@@ -78,13 +77,11 @@ def _model(name: str, layers: int, packed: bool) -> Any:
 
 
 def _step(model: Any, rows: int) -> Callable[[], None]:
-    model = adapters.attach(model, LoraConfig(r=RANK, **adapters.targets_for(model, (), 0)), in_fp32=True).train()
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name:  # the card draws less power on zeros
-            torch.nn.init.normal_(parameter, std=0.01)
+    config = LoraConfig(r=RANK, **adapters.targets_for(model, (), 0))
+    model = with_random_b(adapters.attach(model, config, in_fp32=True))
     liger_dist.apply(model)
     model.gradient_checkpointing_enable()
-    optimizer = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], lr=0.0, fused=True)
+    optimizer = optimizer_of(model)
     ids = torch.randint(model.config.vocab_size, (rows, LENGTH), device="cuda")
 
     def step() -> None:
@@ -108,10 +105,9 @@ def _planned(name: str) -> float:
 
 
 def _peak(run: Callable[[], Any]) -> tuple[Any, float]:
-    gc.collect()
-    torch.cuda.empty_cache()  # with the pools of an earlier model's graphs
+    free()
     torch.cuda.reset_peak_memory_stats()
-    return run(), (torch.cuda.max_memory_allocated() + bytes_of_graphs()) / GIB
+    return run(), gib_in_all()
 
 
 def whole(name: str) -> dict[str, Any]:

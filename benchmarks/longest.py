@@ -14,8 +14,8 @@ import psutil
 import torch
 
 from benchmarks.step import LIGER_GC
-from benchmarks.timing import elapsed, peak_bytes, show
-from benchmarks.works import GIB, Work, steps_of
+from benchmarks.timing import GIB, elapsed, peak_bytes, show
+from benchmarks.works import Work, steps_of
 from liger_dist.fuse.estimate import predicted_peak
 
 # Both lengths are long enough for the activations, and not the gradients or the loss's scratch, to set the peak.

@@ -16,9 +16,10 @@ WORKS = [
         "Llama 3.2 1B",
         *(4, 2048),
         (FLOOR, "lean", DROPOUT, "default + GC", "lean + padded", "Liger", "Liger + GC", "compile"),
-        (("lean", FLOOR, 1 / 1.25, "7.5 GiB"), ("lean", "compile", 1.0, None), (DROPOUT, "lean", 1 / 1.10, None)),
+        (("lean", FLOOR, 1 / 1.10, "7.5 GiB"), ("lean", "compile", 1.0, None), (DROPOUT, "lean", 1 / 1.10, None)),
         kind="LoRA",
     ),
+    Work("Qwen3 4B", 4, 2048, (FLOOR, "lean"), (("lean", FLOOR, 1 / 1.08, None),), repeats=5, kind="LoRA"),
     Work(
         "Llama 3 8B",
         *(4, 2048),

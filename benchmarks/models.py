@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
@@ -24,6 +25,7 @@ from transformers import (
 
 import liger_dist
 from benchmarks.batches import Batch
+from benchmarks.timing import free
 from liger_dist.config import LEVELS
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -31,6 +33,7 @@ _KEYS += ("head_dim", "vocab_size", "tie_word_embeddings")  # type: ignore[assig
 _GEMMA_4 = {"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0}
 _GEMMA_4_LAYERS = {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7}
 _NEMOTRON_H = {"layers_block_type": ["mamba", "mlp", "mamba", "moe", "attention", "mlp"]}
+_EXAONE_4 = {"sliding_window": None, "layer_types": ["full_attention"] * 30}
 _SECTIONS = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
 _TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}
 _QWEN3_VL = {"rope_parameters": _SECTIONS, "vision_config": _TOWER | {"deepstack_visual_indexes": [5, 11, 17]}}
@@ -55,6 +58,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "GLM-4.7-Flash, 4 layers": ("glm4_moe_lite", (2048, 10240, 4, 20, 20, 64, 154880, False), {}),
     "Nemotron-H, 6 layers": ("nemotron_h", (4096, 21504, 6, 32, 8, 128, 131072, False), _NEMOTRON_H),
     "A 1B reward model": ("llama", (2048, 8192, 16, 32, 8, 64, 128256, False), {"num_labels": 1, "pad_token_id": 0}),
+    "EXAONE 4.0 1.2B": ("exaone4", (2048, 4096, 30, 32, 8, 64, 102400, True), _EXAONE_4),
     "Qwen3-VL 2B": ("qwen3_vl", (2048, 6144, 28, 16, 8, 128, 151936, True), _QWEN3_VL),
 }
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
@@ -103,13 +107,29 @@ def save(model: Any) -> None:
     model.save_pretrained(model.saved.name)
 
 
+def write(name: str, folder: Path, words: int = 1000) -> None:
+    """The model and a tokenizer of so many words, for other processes to load."""
+    build(name).save_pretrained(folder)
+    word_tokenizer(words).save_pretrained(folder)
+    free()
+
+
+def load(folder: str | Path) -> Any:
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda().train()
+
+
 def adapted(model: Any, words: list[str]) -> Any:
-    """With fp32 adapters, whose B is not zero: the card draws less power on zeros."""
+    """With fp32 adapters."""
     import peft
 
     if "4-bit" in words:
         _quantise(model)
-    model = peft.get_peft_model(model, peft.LoraConfig(**LORA, lora_dropout=0.05 * ("dropout" in words)))
+    config = peft.LoraConfig(**LORA, lora_dropout=0.05 * ("dropout" in words))
+    return with_random_b(peft.get_peft_model(model, config))
+
+
+def with_random_b(model: Any) -> Any:
+    """An adapter's B starts as zeros, on which the card draws less power."""
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             nn.init.normal_(parameter, std=0.01)
@@ -169,6 +189,18 @@ def prepare(variant: str, model: Any, engine: Sequence[Any] = (), autocast: bool
             engine[0].backward(loss) if engine and hasattr(engine[0], "backward") else loss.backward()
 
     return run
+
+
+def optimizer_of(model: Any) -> torch.optim.Optimizer | None:
+    """With its state made. With no learning rate the weights stay random, and so does the power that the card draws."""
+    if not (trained := [parameter for parameter in model.parameters() if parameter.requires_grad]):
+        return None
+    optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
+    for parameter in trained:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
 
 
 def with_torchao(layers: nn.Module) -> None:

@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM
 
 import liger_dist
 from benchmarks.models import build, config_of, word_tokenizer
-from benchmarks.timing import elapsed, in_processes, show, waits_its_turn
+from benchmarks.timing import elapsed, hands_back, in_processes, show, waits_its_turn
 from liger_dist.optim import CompactAdamW
 
 SMALL, LARGE, WORDS = "Llama 3.2 1B", "Llama 3 8B", 1000
@@ -135,4 +135,4 @@ def run(quick: bool) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     waits_its_turn()
-    print(json.dumps(held_under(sys.argv[1])))
+    hands_back(held_under(sys.argv[1]))

@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.engines import DATA_PARALLEL, PAIRED, Sharded
 from benchmarks.models import build
-from benchmarks.timing import elapsed, interleaved, kernels_ms, peak_bytes, show
+from benchmarks.timing import elapsed, interleaved, is_chosen, kernels_ms, peak_bytes, show
 
 STEPS, TOLERANCE = 4, 1e-3  # the largest error of a loss, as a share of what the steps take off it
 TARGETS = {"zero3": 1.15, "fsdp2, fp32 shards": 1.10}  # on one rank, as a multiple of the kernels' time
@@ -92,10 +92,10 @@ def _rank(output: str, quick: bool, names: list[str]) -> None:
     dist.destroy_process_group()
 
 
-def run(quick: bool, words: list[str] | None = None) -> list[dict[str, Any]]:
+def run(quick: bool, names: list[str] | None = None) -> list[dict[str, Any]]:
     """`quick` leaves Liger out."""
     ranks = torch.cuda.device_count() or 2
-    names = [it for it in DATA_PARALLEL + PAIRED * (ranks % 2 == 0) if not words or any(word in it for word in words)]
+    names = [it for it in DATA_PARALLEL + PAIRED * (ranks % 2 == 0) if is_chosen(it, names)]
     # DeepSpeed's engines are never quite freed, so on GPUs none follows another in one launch.
     later = [name for name in names if name.startswith("zero") and torch.cuda.is_available()][1:]
     launcher, rows = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"], []

@@ -7,7 +7,6 @@ The captures are paid for if a run's first 100 steps take no longer with graphs 
 python -m benchmarks.small [part of a name ...]
 """
 
-import json
 import statistics
 import sys
 from functools import partial
@@ -17,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import liger_dist
-from benchmarks.timing import elapsed, in_processes, kernels_ms, show, waits_its_turn
+from benchmarks.timing import elapsed, hands_back, in_processes, is_chosen, kernels_ms, show, waits_its_turn
 from benchmarks.works import Work, steps_of
 
 STEPS, TIMED, MOST_MEMORY = 100, 9, 1.15
@@ -74,15 +73,14 @@ def measure(name: str) -> dict[str, Any]:
     return row | {"steps 2 to 100 ÷ eager's": statistics.mean(first[1:]) / statistics.mean(eager)}
 
 
-def run(quick: bool, words: list[str] | None = None) -> list[dict[str, Any]]:
-    names = [name for name in JOBS if not words or any(word in name for word in words)]
-    rows = list(in_processes([(["benchmarks.small", "--time", name], {}) for name in names]))
+def run(quick: bool, names: list[str] | None = None) -> list[dict[str, Any]]:
+    rows = list(in_processes([(["benchmarks.small", "--time", name], {}) for name in JOBS if is_chosen(name, names)]))
     show("Small batches: ms", rows)
     return rows
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--time"]:
-        print(json.dumps(measure(sys.argv[2])))
+        hands_back(measure(sys.argv[2]))
     else:
         run(False, sys.argv[1:])

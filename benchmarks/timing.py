@@ -7,14 +7,15 @@ import random
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-_READY = "ready"
+GIB = 2**30
+_READY, _RESULT = "ready", "result: "
 
 
 def interleaved(
@@ -65,6 +66,17 @@ def bytes_of_graphs() -> int:
     return sum(it["total_size"] for it in torch.cuda.memory_snapshot() if any(it["segment_pool_id"]))
 
 
+def gib_in_all() -> float:
+    """The peak of allocated memory, with the graphs' pools."""
+    return (torch.cuda.max_memory_allocated() + bytes_of_graphs()) / GIB
+
+
+def free() -> None:
+    """Give the card back what earlier jobs held, with the pools of their graphs."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def kernels_ms(run: Callable[[], object]) -> float:
     """The sum of the kernels' times."""
     with profile(activities=[ProfilerActivity.CUDA]) as seen:
@@ -72,10 +84,10 @@ def kernels_ms(run: Callable[[], object]) -> float:
     return sum(event.self_device_time_total for event in seen.key_averages()) / 1000
 
 
-def in_processes(jobs: list[tuple[list[str], dict[str, str]]]) -> Iterator[Any]:
-    """The last line, as JSON, of each `python -m arguments`, with more variables in its environment.
+def in_processes(jobs: list[tuple[list[str], dict[str, str]]], may_fail: bool = False) -> Iterator[Any]:
+    """What each `python -m arguments` `hands_back`, with more variables in its environment.
 
-    They import side by side, and then each `waits_its_turn`.
+    They import side by side, and then each `waits_its_turn`. With `may_fail`, one that fails gives None.
     """
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with ExitStack() as stack:
@@ -87,14 +99,27 @@ def in_processes(jobs: list[tuple[list[str], dict[str, str]]]) -> Iterator[Any]:
             next((line for line in process.stdout if line.strip() == _READY), None)
         for process in started:
             output = process.communicate("\n")[0]
-            if process.returncode:
+            if not process.returncode:
+                yield json.loads(output.rpartition(f"\n{_RESULT}")[2].partition("\n")[0])
+            elif may_fail:
+                print(f"{' '.join(process.args)} failed with status {process.returncode}", file=sys.stderr)
+                yield None
+            else:
                 raise subprocess.CalledProcessError(process.returncode, process.args, output)
-            yield json.loads(output.splitlines()[-1])
 
 
 def waits_its_turn() -> None:
-    print(_READY, flush=True)
+    print(f"\n{_READY}", flush=True)
     input()
+
+
+def hands_back(result: object) -> None:
+    print(f"\n{_RESULT}{json.dumps(result)}", flush=True)
+
+
+def is_chosen(job: object, names: Sequence[str] | None) -> bool:
+    """Whether its name has any of `names` in it. With none, all jobs are chosen."""
+    return not names or any(name in str(job) for name in names)
 
 
 def show(title: str, rows: list[dict[str, Any]]) -> None:

@@ -7,7 +7,6 @@ in which they capture their CUDA graphs.
 python -m benchmarks.trainers
 """
 
-import json
 import math
 import sys
 import tempfile
@@ -23,7 +22,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 import liger_dist
 from benchmarks.batches import PADDED_ROWS, PROMPT, lengths
 from benchmarks.models import LORA, build, save, word_tokenizer
-from benchmarks.timing import bytes_of_graphs, in_processes, show, waits_its_turn
+from benchmarks.timing import GIB, gib_in_all, hands_back, in_processes, is_chosen, show, waits_its_turn
 
 WARM, CAPTURING, TIMED = 3, 30, 10
 SMALL = "SFT, batches of 2"
@@ -95,21 +94,20 @@ def train(job: str, variant: str, folder: str) -> dict[str, Any]:
     logs, last = trainer.state.log_history, len(clock.times) - 1
     first = last // 2 if variant == SORTED else last - TIMED
     tokens, seconds = logs[last]["num_tokens"] - logs[first]["num_tokens"], clock.times[last] - clock.times[first]
-    peak = torch.cuda.max_memory_allocated() + bytes_of_graphs()
-    figures = {"tokens a second": tokens / seconds, "GiB in all": peak / 2**30}
-    figures |= {"GiB reserved": torch.cuda.max_memory_reserved() / 2**30}
+    figures = {"tokens a second": tokens / seconds, "GiB in all": gib_in_all()}
+    figures |= {"GiB reserved": torch.cuda.max_memory_reserved() / GIB}
     figures |= {"s from step 2 on": clock.times[last] - clock.times[0]} if is_ours else {}  # with the captures
     return {"job": job, "variant": variant, **figures, "first loss": f"{logs[0]['loss']:.4f}"}
 
 
-def run(quick: bool) -> list[dict[str, Any]]:
+def run(quick: bool, names: list[str] | None = None) -> list[dict[str, Any]]:
     """`quick` leaves Liger out."""
     if not find_spec("trl"):
         return []
     save(model := build("Llama 3.2 1B").cpu())
     torch.cuda.empty_cache()
     peer = find_spec("liger_kernel") and not quick
-    runs = [(job, it) for job, variants in VARIANTS.items() for it in variants if peer or "Liger" not in it]
+    runs = [(job, it) for job in VARIANTS if is_chosen(job, names) for it in VARIANTS[job] if peer or "Liger" not in it]
     rows = list(in_processes([(["benchmarks.trainers", "--train", *it, model.saved.name], {}) for it in runs]))
     for row in (row for row in rows if row["variant"] == "ours"):
         peers = [it for it in rows if it["job"] == row["job"] and it["variant"] in ("stock", "Liger")]
@@ -123,6 +121,6 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--train"]:
         import_module(f"trl.trainer.{sys.argv[2][:3].lower()}_trainer")
         waits_its_turn()
-        print(json.dumps(train(*sys.argv[2:])))
+        hands_back(train(*sys.argv[2:]))
     else:
         run("--quick" in sys.argv)

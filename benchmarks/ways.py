@@ -1,34 +1,31 @@
-"""`liger-dist train --lora` on rows of log-normal length, against the bare LoRA step on the same rows.
+"""One LoRA job on padded rows through each way in: `apply`, the launcher, the JSON entry and `liger-dist train`.
 
-The trainer's own checks and loop run in this process, as one rank. A step's time runs from one line of its log to the
-next, so it has all that the loop does. The bare step gets its batches padded, and on the card beforehand.
+The first three run one plain loop, whose batches are on the card beforehand. The JSON entry needs an engine, which is
+ZeRO-2. A step of `train` runs from one line of its log to the next, so it has all that the command does. Each way has a
+process of its own, as one rank. The first steps capture CUDA graphs, and don't count.
 
-USE_HUB_KERNELS=0 python -m benchmarks.train [--tiny]
-
---tiny tries the script on a CPU, and its figures mean nothing.
+python -m benchmarks.ways [part of a name ...]
 """
 
-import gc
 import json
 import os
 import socket
-import statistics
 import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoModelForCausalLM, LlamaConfig
 
+import liger_dist
 from benchmarks import models
-from benchmarks.batches import PADDED_ROWS, PROMPT, lengths
-from benchmarks.timing import show
+from benchmarks.batches import PADDED_ROWS, PROMPT, Batch, lengths
+from benchmarks.timing import gib_in_all, hands_back, in_processes, is_chosen, show, waits_its_turn
 from liger_dist.commands.train import loop
 from liger_dist.commands.train.data.batches import Size, collate
 from liger_dist.commands.train.data.samples import samples_of
@@ -36,87 +33,136 @@ from liger_dist.commands.train.job import Job
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.peers import Peers
 from liger_dist.commands.train.prepare import prepare
+from liger_dist.fuse.apply import report_of
 
-MODEL, TARGET = "Llama 3.2 1B", 0.85
-WORDS, WARMUP = 1000, 4
+APPLY, LAUNCHER, ENTRY, TRAIN = "apply", "run --fuse", "JSON entry", "train"
+_LAUNCH = "liger_dist", "run", "--standalone", "--nproc-per-node=1"
+# What `python -m` gets in front of this module's name.
+STARTS = {APPLY: (), LAUNCHER: (*_LAUNCH, "--fuse", "-m"), ENTRY: (*_LAUNCH, "-m"), TRAIN: ()}
+WORDS, WARM, TIMED = 1000, 30, 20
 
 
-def write_inputs(folder: Path, model: Any, rows: int, shorter: int) -> None:
-    models.word_tokenizer(WORDS).save_pretrained(folder / "model")
-    model.save_pretrained(folder / "model")
-    generator = np.random.default_rng(0)
+class Case(NamedTuple):
+    model: str
+    rows: int
+    ways: tuple[str, ...] = tuple(STARTS)
+    least: float | None = None  # the speed of `train` as a multiple of the loop's with `apply`
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.rows} rows"
+
+
+# Nothing has been tuned to the first model.
+CASES = [
+    Case("EXAONE 4.0 1.2B", 2),
+    Case("EXAONE 4.0 1.2B", PADDED_ROWS),
+    Case("Llama 3.2 1B", PADDED_ROWS, (APPLY, TRAIN), 0.85),
+]
+
+
+def _job(model: Path, folder: Path, rows: int, scratch: str) -> Job:
+    paths: dict[str, Any] = {"data": str(folder / "rows.jsonl"), "output": str(folder / "run")}
+    options = Options(str(model), **paths, lora=True, batch_size=rows, seq_len=2048, nproc_per_node=1)
+    return prepare(options, Path(scratch))[0]
+
+
+def write_rows(model: Path, folder: Path, rows: int) -> list[int]:
+    """As text for `train`, and as the batches that it makes of them for the loop. Returns each step's real tokens."""
+    folder.mkdir()
+    generator, batches = np.random.default_rng(0), list[Batch]()
     with open(folder / "rows.jsonl", "w") as file:
-        for length in lengths(rows, 0):
-            words = [f"w{it} " for it in generator.integers(3, WORDS, length // shorter - 1)]
+        for length in lengths(rows * (WARM + TIMED), 0):
+            words = [f"w{it} " for it in generator.integers(3, WORDS, length - 1)]
             cut = round(PROMPT * len(words))
             print(json.dumps({"prompt": "".join(words[:cut]), "completion": "".join(words[cut:])}), file=file)
+    with TemporaryDirectory() as scratch:
+        data = loop.datasets(job := _job(model, folder, rows, scratch))[0]
+        for step in range(1, job.steps + 1):
+            samples = [data[index] for index in samples_of(step, rows, len(data), job.options.seed)]
+            made = collate(samples, samples[0], Size.of(samples), torch.device("cpu"), as_documents=False)
+            batches.append({"input_ids": made.input_ids, "labels": made.labels, "attention_mask": made.real().long()})
+    torch.save(batches, folder / "batches.pt")
+    return [int(it["attention_mask"].sum()) for it in batches]
 
 
-def trainer_seconds(job: Job) -> list[float]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    with patch.object(loop.saving, "final"):  # which would take longer than the steps
-        loop.run(job, Peers())
-    dist.destroy_process_group()
-    events = EventAccumulator(str(Path(job.options.output, "tensorboard"))).Reload().Scalars("loss")
-    return np.diff([event.wall_time for event in events])[WARMUP - 1 :].tolist()
+def in_train(model: Path, folder: Path, rows: int) -> list[float]:
+    """The time at which each step ends."""
+    with TemporaryDirectory() as scratch:
+        job = _job(model, folder, rows, scratch)
+        waits_its_turn()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        with patch.object(loop.saving, "final"):  # which would take longer than the steps
+            loop.run(job, Peers())
+    return [it.wall_time for it in EventAccumulator(str(folder / "run" / "tensorboard")).Reload().Scalars("loss")]
 
 
-def bare_seconds(job: Job, model: Any) -> tuple[list[float], list[int]]:
-    """And the real tokens of each step."""
-    data, device, batches, tokens, seconds = loop.datasets(job)[0], model.device, [], [], []
-    for step in range(1, job.steps + 1):
-        samples = [data[index] for index in samples_of(step, PADDED_ROWS, len(data), job.options.seed)]
-        batch = collate(samples, samples[0], Size.of(samples), device, as_documents=False)
-        batches.append({"input_ids": batch.input_ids, "labels": batch.labels, "attention_mask": batch.real().long()})
-        tokens.append(sum(batch.lengths))
-    model = models.adapted(model, [])
-    forward_and_backward = models.prepare("lean", model)
-    optimizer = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], lr=0.0, fused=True)
-    wait = torch.get_device_module(device).synchronize
-    for inputs in batches:
-        wait()
-        began = time.perf_counter()
-        forward_and_backward(inputs)
+def in_a_loop(way: str, saved: Path, folder: Path, rows: int) -> list[float]:
+    """The time at which each step ends."""
+    if way == ENTRY:
+        import deepspeed
+    model, engine, ends = models.adapted(models.load(saved), []), [], []
+    waits_its_turn()
+    batches = [{name: it.cuda() for name, it in batch.items()} for batch in torch.load(folder / "batches.pt")]
+    optimizer: Any = models.optimizer_of(model)
+    if way == APPLY:
+        liger_dist.apply(model)
+    elif way == ENTRY:
+        config = {"liger_dist": True, "zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}
+        config |= {"train_micro_batch_size_per_gpu": rows, "gradient_clipping": 0.0}
+        fresh = torch.optim.AdamW(optimizer.param_groups[0]["params"], lr=0.0, fused=True)
+        engine.append(optimizer := deepspeed.initialize(model=model, optimizer=fresh, config=config)[0])
+    forward_and_backward = models.prepare("as it is", model, engine)
+    for batch in batches:
+        forward_and_backward(batch)
         optimizer.step()
         optimizer.zero_grad()
-        wait()
-        seconds.append(time.perf_counter() - began)
-    return seconds[WARMUP:], tokens[WARMUP:]
+        torch.cuda.synchronize()
+        ends.append(time.perf_counter())
+    if not ((report := report_of(model)) and report.fused):
+        sys.exit(f"{way} fused nothing")
+    print(*(f"{way}: {note}\n" for note in report.notes), sep="", end="", file=sys.stderr)
+    return ends
 
 
-def run(quick: bool = False, tiny: bool = False) -> list[dict[str, Any]]:
-    steps = WARMUP + (3 if tiny else 20)
-    if tiny:
-        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-        model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=WORDS, use_cache=False, **sizes))
-    else:
-        model = models.build(MODEL)
-    with TemporaryDirectory() as name:
-        folder = Path(name)
-        write_inputs(folder, model, steps * PADDED_ROWS, 8 if tiny else 1)
-        paths: dict[str, Any] = {"data": str(folder / "rows.jsonl"), "output": str(folder / "run")}
-        options = Options(
-            str(folder / "model"), **paths, lora=True, batch_size=PADDED_ROWS, seq_len=2048, nproc_per_node=1
-        )
-        job = prepare(options, folder)[0]
-        bare, tokens = bare_seconds(job, model)
-        del model
-        gc.collect()
-        times = {"bare step": bare, "train --lora": trainer_seconds(job)}
+def measure(case: Case, folder: Path) -> list[dict[str, Any]]:
+    if not (model := folder / case.model).exists():
+        models.write(case.model, model, WORDS)
+    tokens = sum(write_rows(model, own := folder / str(case), case.rows)[WARM:])
+    arguments = str(model), str(own), str(case.rows)
+    jobs = [([*STARTS[way], "benchmarks.ways", "--time", way, *arguments], {}) for way in case.ways]
+    rows: dict[str, dict[str, Any]] = {}
+    for way, found in zip(case.ways, in_processes(jobs, may_fail=True), strict=True):
+        rows[way] = row = {"job": str(case), "way": way, "ms": "failed"}
+        if found:
+            row |= {"ms": 1000 * found["seconds"] / TIMED, "tokens a second": tokens / found["seconds"]}
+            row["GiB in all"] = found["GiB in all"]
+        if found and "tokens a second" in rows[APPLY]:
+            row[f"speed ÷ {APPLY}'s"] = rows[APPLY]["ms"] / row["ms"]
+    rows[TRAIN]["at least"] = case.least or ""
+    return [*rows.values()]
+
+
+def run(quick: bool, names: list[str] | None = None) -> list[dict[str, Any]]:
     rows = []
-    for variant, seconds in times.items():
-        speeds = [count / each for count, each in zip(tokens, seconds, strict=True)]
-        row = {"variant": variant, "median ms": 1000 * statistics.median(seconds)}
-        rows.append(row | {"tokens/s": sum(tokens) / sum(seconds), "median tokens/s": statistics.median(speeds)})
-    show(f"{'A tiny model' if tiny else MODEL}, LoRA, {len(tokens)} steps of {PADDED_ROWS} rows", rows)
-    ratio = sum(bare) / sum(times["train --lora"])
-    show("Target", [{"speed": ratio, "at least": TARGET, "met": "yes" if ratio >= TARGET else "NO"}])
+    with TemporaryDirectory() as folder:
+        for case in (it for it in CASES if is_chosen(it, names)):
+            show(f"Each way in: LoRA, {TIMED} steps", found := measure(case, Path(folder)))
+            rows += found
     return rows
 
 
+def _time(way: str, model: str, folder: str, rows: str) -> None:
+    job = Path(model), Path(folder), int(rows)
+    ends = in_train(*job) if way == TRAIN else in_a_loop(way, *job)
+    hands_back({"seconds": ends[WARM + TIMED - 1] - ends[WARM - 1], "GiB in all": gib_in_all()})
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 if __name__ == "__main__":
-    if "--tiny" not in sys.argv and not torch.cuda.is_available():
-        sys.exit("this benchmark needs a GPU; --tiny tries it without one")
-    run(tiny="--tiny" in sys.argv)
+    if sys.argv[1:2] == ["--time"]:
+        _time(*sys.argv[2:])
+    else:
+        run(False, sys.argv[1:])

@@ -1,6 +1,5 @@
 """Time and weigh whole training steps on one GPU, with fused AdamW. Memory is the peak above weights and state."""
 
-import gc
 import statistics
 import sys
 from collections.abc import Iterator
@@ -13,12 +12,10 @@ import torch
 
 import liger_dist
 from benchmarks.batches import Batch, batches
-from benchmarks.models import adapted, build, prepare, save
-from benchmarks.timing import bytes_of_graphs, peak_bytes, rounds, show
+from benchmarks.models import adapted, build, optimizer_of, prepare, save
+from benchmarks.timing import GIB, bytes_of_graphs, free, is_chosen, peak_bytes, rounds, show
 from liger_dist.config import LEVELS, Config
-from liger_dist.fuse.estimate import predicted_peak
 
-GIB = 2**30
 _PEERS = {"Liger": "liger_kernel", "4-bit": "bitsandbytes", "torchao": "torchao"}
 
 
@@ -41,17 +38,13 @@ class Work:
 class Step:
     """Each call takes the next of its batches, which are on the card beforehand."""
 
-    def __init__(self, work: Work, variant: str, base: Any, optimizer: Any) -> None:
-        words = variant.split(" + ")
-        self.model = build(work.model, base, base.dtype, loaded="from_pretrained" in words)
-        if work.kind == "LoRA" and "floor" not in words:
-            self.model = adapted(self.model, words)
-        self._run = prepare(variant, self.model)
+    def __init__(self, work: Work, variant: str, model: Any, optimizer: torch.optim.Optimizer | None = None) -> None:
+        words, self.model, self._run = variant.split(" + "), model, prepare(variant, model)
         if "FSDP2" in words:
-            liger_dist.fsdp.shard(self.model)
-        self._optimizer = optimizer or _optimizer(self.model)
+            liger_dist.fsdp.shard(model)
+        self._optimizer = optimizer or optimizer_of(model)
         self._is_ours = words[0].partition(" ")[0] in (*LEVELS, "fit", "default")
-        made = batches(words, work.rows, work.length, base)
+        made = batches(words, work.rows, work.length, model)
         self.batches: list[tuple[Batch, int]] = list(islice(made, work.repeats + 2))
         self._next: Iterator[tuple[Batch, int]] = iter(self.batches)
 
@@ -70,30 +63,22 @@ class Step:
         self.pool = bytes_of_graphs() - before
 
 
-def _optimizer(model: Any) -> Any:
-    """With its state made. With no learning rate the weights stay random, and so does the power that the card draws."""
-    if not (trained := [parameter for parameter in model.parameters() if parameter.requires_grad]):
-        return None
-    optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
-    for parameter in trained:
-        parameter.grad = torch.zeros_like(parameter)
-    optimizer.step()
-    optimizer.zero_grad()
-    return optimizer
-
-
 def steps_of(work: Work, variants: list[str]) -> dict[str, Step]:
     base = build(work.model, dtype=torch.float32 if work.kind == "fp32 weights" else torch.bfloat16)
-    optimizer = _optimizer(base.requires_grad_(work.kind != "LoRA"))
+    optimizer = optimizer_of(base.requires_grad_(work.kind != "LoRA"))
     if any("from_pretrained" in variant for variant in variants):
         save(base)
-    return {variant: Step(work, variant, base, optimizer) for variant in variants}
+    steps = {}
+    for variant in variants:
+        words = variant.split(" + ")
+        model = build(work.model, base, base.dtype, loaded="from_pretrained" in words)
+        model = adapted(model, words) if work.kind == "LoRA" and "floor" not in words else model
+        steps[variant] = Step(work, variant, model, optimizer)
+    return steps
 
 
-def measure(work: Work, quick: bool) -> list[dict[str, Any]]:
+def measure(work: Work, steps: dict[str, Step]) -> list[dict[str, Any]]:
     """Of uneven rows, the speed is the median over the batches, and the memory that of the median batch."""
-    absent = ["compile"] * quick + [word for word, package in _PEERS.items() if not find_spec(package)]
-    steps = steps_of(work, [variant for variant in work.variants if not any(word in variant for word in absent)])
     for step in steps.values():
         step.settle()
     times, rows = rounds(dict(steps), work.repeats), []
@@ -106,6 +91,8 @@ def measure(work: Work, quick: bool) -> list[dict[str, Any]]:
         row["GiB in all"] = torch.cuda.max_memory_allocated() / GIB
         level = variant.removesuffix(" + from_pretrained").replace("default", Config().activations)
         if level in LEVELS and work.kind in ("", "LoRA"):
+            from liger_dist.fuse.estimate import predicted_peak  # which another checkout may have elsewhere
+
             held = sum(it.nbytes * (1 + 2 * it.requires_grad) for it in step.model.parameters())
             row["GiB alone"] = row["GiB"] + held / GIB  # without the other variants' adapters and batches
             row["planned"] = predicted_peak(step.model, work.rows, work.length, level) / GIB
@@ -126,16 +113,17 @@ def verdicts(work: Work, rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]
 
 def run_works(works: list[Work], quick: bool, names: list[str] | None = None) -> list[dict[str, Any]]:
     """`quick` leaves torch.compile out."""
+    absent = ["compile"] * quick + [word for word, package in _PEERS.items() if not find_spec(package)]
     rows, targets = [], []
     for work in works:
-        if not names or any(name in str(work) for name in names):
-            found = measure(work, quick)
+        if is_chosen(work, names):
+            variants = [variant for variant in work.variants if not any(word in variant for word in absent)]
+            found = measure(work, steps_of(work, variants))
             show(str(work), [{key: value for key, value in row.items() if key != "work"} for row in found])
             rows += found
             targets += verdicts(work, found)
             torch.compiler.reset()
-            gc.collect()
-            torch.cuda.empty_cache()
+            free()
     show("Targets", targets)
     return rows
 
