@@ -198,7 +198,7 @@ def judge(guard: Guard, key: Callable[[], Hashable], decide: Callable[[], T]) ->
     return _unless_declined(outcome)
 
 
-def _asker(decide: Callable[[], object]) -> Hashable:
+def _asker(decide: Callable[[], object]) -> tuple[object, object]:
     """Return what tells one kind of probe from another: its code, and its class if `decide` is a method."""
     function = decide.func if isinstance(decide, partial) else decide
     return getattr(function, "__code__", None), type(getattr(function, "__self__", None))
