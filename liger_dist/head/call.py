@@ -37,13 +37,13 @@ from liger_dist.report import Declined
 
 
 class _Thread(threading.local):
-    """All that the calls of a thread know. None of it is on the model."""
+    """The state of the calls that are under way in this thread. None of it is kept on the model."""
 
     def __init__(self) -> None:
         # No defaults on the class: torch 2.11's compiler would take those for the values.
-        self.call: Any = None  # the innermost one
-        self.request: Any = None
-        self.fusing: Any = None  # a head, and what it runs just now in place of its linear map
+        self.call: Any = None  # the innermost `ModelCall`
+        self.request: Any = None  # a `Request` for the next one
+        self.fusing: tuple[nn.Module, Callable[..., Tensor]] | None = None  # a head, and its forward just now
 
 
 thread = _Thread()
@@ -95,12 +95,7 @@ def obstacle(modules: list[nn.Module]) -> str | None:
         return "the forward of the wrapper round the head has been replaced"
     if not linear_is_plain():
         return "nn.Linear.forward or F.linear has been replaced, and the fused loss would bypass that"
-    ours = patch_of(linear, _HeadForward)
-    if not (
-        ours.ensure_installed()
-        if ours
-        else split or is_stock(linear, vars(linear).get(inside.forward_slot(linear)), Fusion())
-    ):
+    if not _runs_stock_forward(linear, split is not None):
         return "the head's forward has been replaced"
     hooked = head is not linear or inside.any_hook(head) is not None
     if not FORWARD_GRAD or (hooked and not inside.call_can_be_replaced()) or not keeps_order():
@@ -115,6 +110,13 @@ def obstacle(modules: list[nn.Module]) -> str | None:
     return None
 
 
+def _runs_stock_forward(linear: nn.Module, is_split: bool) -> bool:
+    """Beneath our patch, if it has one. `split_of` has checked the forward of a split head."""
+    if ours := patch_of(linear, _HeadForward):
+        return ours.ensure_installed()
+    return is_split or is_stock(linear, vars(linear).get(inside.forward_slot(linear)), Fusion())
+
+
 def _has_other_forward(module: nn.Module) -> bool:
     found = vars(inner := unwrapped(module)).get("forward")
     return found is not None and not any(found == patch.entry for patch in patches(inner))
@@ -122,13 +124,13 @@ def _has_other_forward(module: nn.Module) -> bool:
 
 def intercept(head: nn.Module, fusion: Fusion) -> None:
     """From now on, a call of `head` is deferred wherever this thread's `ModelCall` says so."""
+    wanted: list[tuple[nn.Module, type[Patch]]] = [(unwrapped(route(head)[-1]), _HeadForward)]
+    if inside.call_can_be_replaced():
+        wanted.append((head, _HeadCall))
     with installing:
-        for module, kind in ((unwrapped(route(head)[-1]), _HeadForward), (head, _HeadCall))[
-            : 1 + inside.call_can_be_replaced()
-        ]:
-            (
-                next((it for it in patches(module) if type(it) is kind), None) or kind(module).install(fusion)
-            ).ensure_installed()
+        for module, kind in wanted:
+            found = next((it for it in patches(module) if type(it) is kind), None)
+            (found or kind(module).install(fusion)).ensure_installed()
 
 
 class _HeadCall(Patch):
@@ -176,8 +178,8 @@ class DeferredHead(Source):
         self.vocabulary = self.split.columns if self.split else shape[0] if len(shape) == 2 else linear.out_features
         self.classes = self.split.shard.classes if self.split else self.vocabulary  # what the labels may name
         self.scratch_mib = scratch_mib
-        self.fused = self.closed = False
-        self._more: Any = None  # in a fused call: the columns that LoRA adds
+        self.fused = self.closed = False  # whether a fused op has run, and whether the model's call has ended
+        self._lora: tuple[Tensor, Tensor] | None = None  # in a fused call: see `low_rank`
         # Whether the caller is to get lazy logits, and whether it is expected to use them.
         self.is_lazy = self.is_read = False
         self.origin: Origin | None = None  # theirs, from the first fused call on
@@ -203,16 +205,18 @@ class DeferredHead(Source):
         return self._call(self._hidden)
 
     def _call(self, hidden: Tensor, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Call the head, with its hooks, as the model would have. `forward` takes the place of its linear map."""
         if self._version not in (None, None if self._hidden.is_inference() else version(self._hidden)):
             raise RuntimeError('the model changes its hidden states in place after the head; set "loss": false')
-        outer, thread.call, thread.fusing = (thread.call, thread.fusing), None, forward and (self._linear, forward)
+        outer = thread.call, thread.fusing
+        thread.call, thread.fusing = None, (self._linear, forward) if forward else None
         try:
             unseen = unseen_by_selective_checkpoint() if forward else nullcontext()
             with torch.autocast(*self._autocast), torch.set_grad_enabled(self._grad_mode), unseen:
-                self._more = forward and low_rank(self._head, hidden)
-                return (self._head if self._more is None else route(self._head)[-1])(hidden)
+                self._lora = low_rank(self._head, hidden) if forward else None
+                return (self._head if self._lora is None else route(self._head)[-1])(hidden)
         finally:
-            (thread.call, thread.fusing), self._more = outer, None
+            (thread.call, thread.fusing), self._lora = outer, None
 
     def _with_head(self, hidden: Tensor, op: Callable[[Head], Tensor]) -> Tensor | None:
         """What the head's call returns with `op` in place of its product. None if the weight is of a special kind."""
@@ -226,7 +230,7 @@ class DeferredHead(Source):
             ran.append(True)
             head = Head.checked(hidden, weight, bias, hidden.shape[:-1])
             head = head if self.split is None else replace(head, shard=self.split.shard)
-            return op(head if self._more is None else head.widened(*self._more))
+            return op(head if self._lora is None else head.widened(*self._lora))
 
         # Once on every rank, even with no labels: ZeRO-3 gathers the weight in this call, and the others wait for it.
         result = self._call(hidden, forward)
@@ -263,6 +267,7 @@ class DeferredHead(Source):
         return exact(result, results[0]).to(logits.recipe.device)
 
     def _first_port(self, head: Head, loss: OwnLoss | None = None) -> Tensor:
+        """Make the `Origin` of the lazy logits, and the tensor through which their gradient reaches the head."""
         sharded, borrowed = is_sharded(self._linear), is_fsdp_managed(self._linear)
         self.origin = Origin(head, self.scratch_mib, self.is_read, sharded, borrowed, self.split)
         self.head_input = head.hidden
@@ -281,7 +286,7 @@ class DeferredHead(Source):
         is_reshaped = given.numel() == hidden.numel() and given.is_contiguous() and hidden.is_contiguous()
         if given is hidden or (is_reshaped and given.data_ptr() == hidden.data_ptr()):
             return head
-        return replace(head, hidden=hidden.to(head.hidden.device)) if self._more is None else None
+        return replace(head, hidden=hidden.to(head.hidden.device)) if self._lora is None else None
 
     def lazy_logits(self) -> Tensor | None:
         """At the end of the model's call, if it can have any.

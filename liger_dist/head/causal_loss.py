@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch.nn.functional as F
@@ -25,7 +26,7 @@ def stock_loss() -> Callable[..., Tensor]:
 
 
 def targets(labels: Tensor, shift_labels: Tensor | None = None, ignore_index: int = -100) -> Tensor:
-    """That of each position: the next label, and none at the last; or `shift_labels`, which are those already."""
+    """The target of each position, which is the next label. The last has none. `shift_labels` are targets already."""
     if shift_labels is not None:
         return shift_labels
     return F.pad(labels[..., 1:], (0, min(labels.shape[-1], 1)), value=ignore_index)
@@ -89,11 +90,11 @@ def own_loss(module: nn.Module) -> str | None:
     return None
 
 
-def _is_causal(function: Any) -> bool:
+def _is_causal(function: object) -> bool:
     return function is stock_loss() or is_autotp_loss(function)
 
 
-def _given(module: nn.Module) -> Any:
+def _given(module: nn.Module) -> object:
     """What the user has set `module.loss_function` to."""
     found = getattr(module, LossFunction.slot, None)
     for patch in patches(module)[::-1]:
@@ -101,17 +102,17 @@ def _given(module: nn.Module) -> Any:
     return found
 
 
-def _chosen(module: nn.Module) -> Any:
+def _chosen(module: nn.Module) -> object:
     """What `module.loss_function` gives without us. Asking for it would log a warning."""
     return _given(module) or _by_type(module)
 
 
-def _by_type(module: nn.Module) -> Any:
+def _by_type(module: nn.Module) -> Callable[..., Tensor]:
     mapping = _loss_utils().LOSS_MAPPING
     return mapping.get(getattr(module, "loss_type", None), mapping["ForCausalLM"])
 
 
-def _loss_utils() -> Any:
+def _loss_utils() -> ModuleType:
     from transformers.loss import loss_utils
 
     return loss_utils

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from liger_dist._types import Kwargs
 from liger_dist.config import Config
 from liger_dist.engines.zero3 import is_sharding_unit
 from liger_dist.head.through import next_tokens, through_head
@@ -44,10 +45,10 @@ def distill(
     targets, needed = Labels(shifted, -100, early=True), shifted != -100
     inputs = {"use_cache": False, **model_kwargs, "input_ids": input_ids}
     # Emptied by the one call that uses it: the models' hooks may keep these closures alive until backward.
-    taught = [_teach(teacher, inputs, needed)]
+    waiting = [_teacher_side(teacher, inputs, needed)]
 
-    def loss(side: Head | Tensor, transform: dict[str, Any], scratch_mib: float) -> Tensor:
-        (theirs, their_transform), side = taught.pop(), side.joined() if isinstance(side, Head) else side
+    def loss(side: Head | Tensor, transform: Kwargs, scratch_mib: float) -> Tensor:
+        (theirs, their_transform), side = waiting.pop(), side.joined() if isinstance(side, Head) else side
         for name, each in (("student", side), ("teacher", theirs)):
             if isinstance(each, Head) and each.shard is not None:
                 raise ValueError(f"the {name}'s head is split among ranks; leave it out of the tensor-parallel plan")
@@ -61,26 +62,26 @@ def distill(
     return through_head(student, inputs, needed, loss, lambda logits: loss(logits, {}, Config().loss_scratch_mib))[0]
 
 
-def _teach(teacher: nn.Module, inputs: dict[str, Any], needed: Tensor) -> tuple[Head | Tensor, dict[str, Any]]:
+def _teacher_side(teacher: nn.Module, inputs: Kwargs, needed: Tensor) -> tuple[Head | Tensor, Kwargs]:
     """The teacher's head with its scale and softcap or, where that cannot be fused, its logits."""
-    taken: list[tuple[Head | Tensor, dict[str, Any]]] = []
+    found: list[tuple[Head | Tensor, Kwargs]] = []
     # FSDP frees the storage of a gathered weight after the call. ZeRO-3 only drops its own reference.
     freed = isinstance(teacher, nn.Module) and any(map(is_sharding_unit, teacher.modules()))
 
-    def take_head(head: Head, transform: dict[str, Any], _: float) -> Tensor:
+    def take_head(head: Head, transform: Kwargs, _: float) -> Tensor:
         head = head.joined()
         weight = head.weight.detach().to(head.dtype, copy=freed)
         bias = None if head.bias is None else head.bias.detach().clone()
-        taken.append((replace(head, weight=weight, bias=bias), transform))
+        found.append((replace(head, weight=weight, bias=bias), transform))
         return head.hidden.new_zeros(())
 
     def take_logits(logits: Tensor) -> Tensor:
-        taken.append((logits, {}))
+        found.append((logits, {}))
         return logits.new_zeros(())
 
     with torch.no_grad():
         through_head(teacher, inputs, needed, take_head, take_logits)
-    return taken.pop()
+    return found.pop()
 
 
 def _rows(side: Head | Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Request:
 
     patch: "FusedLoss"
     skip: bool | None = None  # whether to build no logits: a trainer knows better than the training mode does
-    consumer: Callable[[Any], Tensor] | None = None  # turns the logits, lazy or real, into what replaces them
+    consumer: Callable[[Any], Tensor] | None = None  # turns the logits, or their handle, into what replaces them
     needed: Tensor | None = None  # the positions whose logits the consumer reads
     reads_logits: bool = False  # whether the caller is expected to, beside the loss
     teachers: Collection["FusedLoss"] = ()  # other models, whose logits are lazy meanwhile even without gradients
@@ -59,7 +59,7 @@ class FusedLoss(Patch):
         self.names = names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._labels_position = names.index("labels") if "labels" in names else None
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> Kwargs:
         return super()._state() | {"uses": Uses()}
 
     def __call__(self, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
@@ -80,7 +80,9 @@ class FusedLoss(Patch):
                 kwargs["labels"] = kwargs["shift_labels"]
                 call = ModelCall(self, kwargs["labels"], args, kwargs, request, has_only_shift_labels=True)
                 return self.run(call, args, kwargs)
-            skips = self._acts() and (self._skips_unasked(labels, kwargs) if skip_logits is None else skip_logits)
+            skips = self._is_enabled() and (
+                self._skips_by_default(labels, kwargs) if skip_logits is None else skip_logits
+            )
             if not skips or (labels is None and not self._may_be_lazy()):
                 if skip_logits is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
                     self._note_logits(labels is not None)
@@ -91,7 +93,7 @@ class FusedLoss(Patch):
                 return self.run(None, args, kwargs)
         return self.run(ModelCall(self, labels, args, kwargs, request, asked=bool(skip_logits)), args, kwargs)
 
-    def _skips_unasked(self, labels: Any, kwargs: Kwargs) -> bool:
+    def _skips_by_default(self, labels: object, kwargs: Kwargs) -> bool:
         """Without gradients and labels a call evaluates or generates, and its logits may be kept for long."""
         if labels is not None or torch.is_grad_enabled():
             return self.skips_logits() and not self.uses.trains_on_whole
@@ -101,7 +103,7 @@ class FusedLoss(Patch):
     def can_be_lazy(self) -> bool:
         """Whether `skip_logits=True` would get lazy logits now."""
         modules = modules_along(self.module, self.path)
-        return self._acts() and self._may_be_lazy() and obstacle(modules) is None and mode_obstacle() is None
+        return self._is_enabled() and self._may_be_lazy() and obstacle(modules) is None and mode_obstacle() is None
 
     def _may_be_lazy(self) -> bool:
         """A checkpoint's two runs must be alike, and what is learnt of the script between them changes a call."""
@@ -124,7 +126,7 @@ class FusedLoss(Patch):
     def _note_logits(self, has_labels: bool) -> None:
         """A call with gradients builds its logits, and has not asked for that."""
         request, lost = self._request(), "so it builds the logits and the loss is not fused"
-        if not self._acts() or (request is not None and request.skip is False):
+        if not self._is_enabled() or (request is not None and request.skip is False):
             return
         if self.uses.trains_on_whole and self.skips_logits():
             self.set_aside("the script trains on its logits in a way that needs them whole")
@@ -147,7 +149,11 @@ class FusedLoss(Patch):
 
         Stock returns only logits, for the caller to pass to `loss_function`. That then gives the same loss again.
         """
-        if not isinstance(kwargs.get("shift_labels"), Tensor) or not self._acts() or torch.compiler.is_compiling():
+        if (
+            not isinstance(kwargs.get("shift_labels"), Tensor)
+            or not self._is_enabled()
+            or torch.compiler.is_compiling()
+        ):
             return False
         if "shift_labels" in self.names:  # then the forward has a use of its own for them
             return False
@@ -161,8 +167,8 @@ class FusedLoss(Patch):
         """Whether it was patched under Liger's names, so that a call's `Keywords` are honoured."""
         return self.fusion.liger_flags is not None
 
-    def _acts(self) -> bool:
-        """One that is only lent to a request leaves the calls of other threads alone."""
+    def _is_enabled(self) -> bool:
+        """False also for a patch that `through_head` has installed, which must leave other threads' calls alone."""
         return not self.removed and self.fusion.config.enabled
 
     def _request(self) -> Request | None:

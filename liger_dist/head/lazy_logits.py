@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from liger_dist._internals.autograd import never_compiled
+from liger_dist._types import Kwargs
 from liger_dist.config import plain
 
 
@@ -57,7 +58,7 @@ class LogitsRecipe:
     outer: float | None = None
 
     @property
-    def transform(self) -> dict[str, Any]:
+    def transform(self) -> Kwargs:
         """As the `scale` and `softcap` of the ops."""
         if self.outer is None:
             return {"scale": self.scale, "softcap": None}

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from liger_dist._types import Kwargs
+from liger_dist.head.fused import FusedLoss
 from liger_dist.head.through import next_tokens, through_head
 from liger_dist.ops._chunks import Foresight, FormulaRows, Loop, transformed
 from liger_dist.ops._cross_entropy_rows import ENTROPY, LOSS, CrossEntropyRows, RowOptions
@@ -44,8 +46,8 @@ def logprobs(
 
 
 def token_values(
-    model: Any,
-    inputs: dict[str, Any],
+    model: nn.Module | FusedLoss,
+    inputs: Kwargs,
     shifted: Tensor,
     temperature: float | Tensor,
     options: RowOptions,
@@ -64,7 +66,7 @@ def token_values(
             )
         return targets.tokens(vocabulary, device)
 
-    def fused(head: Head, transform: dict[str, Any], scratch_mib: float) -> Tensor:
+    def fused(head: Head, transform: Kwargs, scratch_mib: float) -> Tensor:
         tokens = counted(head.hidden.shape[:-1], head.classes, head.hidden.device)
         scale, softcap = tempered(transform["scale"], transform["softcap"], shared)
         rows = CrossEntropyRows(tokens.target, replace(options, scale=scale, softcap=softcap))

@@ -126,7 +126,7 @@ class ModelCall:
         """Until a script that is expected to read them has done so, and has never needed them whole."""
         return self.patch.uses.has_built or (self._is_read and not self.patch.uses.has_read)
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Kwargs:
         return dict(zip(self.patch.names, self._given[0], strict=False)) | self._given[1]
 
     def wrap_router_logits(

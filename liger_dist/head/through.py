@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from liger_dist._types import Kwargs
 from liger_dist.config import Config
 from liger_dist.head.call import DeferredHead, exact, modules_along, path_to_head
 from liger_dist.head.causal_loss import targets
@@ -16,14 +17,14 @@ from liger_dist.ops._head import Head
 from liger_dist.patches.patch import Fusion, Patch, installing, patches_in, uninstall
 
 # Gets the head, the model's own `scale` and `softcap`, and the size of the scratch in MiB.
-HeadOp = Callable[[Head, dict[str, Any], float], Tensor]
+HeadOp = Callable[[Head, Kwargs, float], Tensor]
 
 _borrowed: dict[FusedLoss, int] = {}  # with the number of calls that use each
 
 
 def through_head(
     model: nn.Module | FusedLoss,
-    inputs: dict[str, Any],
+    inputs: Kwargs,
     needed: Tensor,
     op: HeadOp,
     fallback: Callable[[Tensor], Tensor],
@@ -35,7 +36,7 @@ def through_head(
     """
     computed: list[Tensor] = []
 
-    def consume(logits: Any) -> Tensor:
+    def consume(logits: Tensor | LazyLogits) -> Tensor:
         result = None
         if isinstance(logits, LazyLogits) and isinstance(source := logits.source, DeferredHead) and not source.real:
             result = source.fuse(logits, lambda head: op(head, logits.recipe.transform, source.scratch_mib))
@@ -49,7 +50,7 @@ def through_head(
         computed.append(result)
         return result
 
-    found = nullcontext(model) if isinstance(model, FusedLoss) else _loss_swap(model)
+    found = nullcontext(model) if isinstance(model, FusedLoss) else _patch_in(model)
     with found as patch, requested(Request(patch, consumer=consume, needed=needed)):
         output = model(**{**inputs, "return_dict": True})
     if not computed:
@@ -68,8 +69,8 @@ def next_tokens(input_ids: Tensor, labels: Tensor | None, shift_labels: Tensor |
 
 
 @contextmanager
-def _loss_swap(model: nn.Module) -> Iterator[FusedLoss]:
-    """The model's own, or one that is installed for as long as some thread needs it."""
+def _patch_in(model: nn.Module) -> Iterator[FusedLoss]:
+    """The patch that `apply` has put on the model, or one that is installed for as long as some thread needs it."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a model or an engine, not {type(model).__name__}")
     with installing:

@@ -1,1 +1,1 @@
-"""What is particular to transformers' Trainer and to TRL."""
+"""What is particular to transformers' Trainer, to TRL, and to other libraries that read logits."""

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from liger_dist._shadow import shadowed
+from liger_dist._types import Kwargs
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.fuse.apply import compact_fusion
 from liger_dist.optim import CompactAdamW
@@ -50,9 +51,8 @@ def _will_be_compact(trainer: Any) -> bool:
     if (given := getattr(trainer.optimizer, "optimizer", trainer.optimizer)) is not None:
         kind = type(given)
     else:
-        kind = (trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model))[
-            0
-        ]
+        chosen = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
+        kind = chosen[0]
     types = {it.dtype for it in trainer.model.parameters() if it.requires_grad}
     return types == {torch.bfloat16} and (kind is CompactAdamW or _name(kind) in _ADAMS)
 
@@ -112,7 +112,7 @@ def _check_zero(config: DeepSpeedJson) -> None:
             raise Declined(f'"{key}" needs the state of AdamW itself', "remove that")
 
 
-def settings_in(config: DeepSpeedJson) -> dict[str, Any]:
+def settings_in(config: DeepSpeedJson) -> Kwargs:
     """Those of the AdamW that DeepSpeed would build from the config. Its own has no decay unless it is asked to.
 
     Raises `Declined` if the compact optimizer cannot stand in under this config.
@@ -127,7 +127,7 @@ def settings_in(config: DeepSpeedJson) -> dict[str, Any]:
     return {key: given[key] for key in _SETTINGS if key in given}
 
 
-def _check_rule(group: dict[str, Any], decoupled: bool) -> None:
+def _check_rule(group: Kwargs, decoupled: bool) -> None:
     if group["weight_decay"] and not decoupled:
         raise Declined("the optimizer adds its weight decay to the gradient", "use AdamW")
     if group.get("amsgrad") or group.get("maximize") or not group.get("bias_correction", True):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from liger_dist._imports import when_imported
 from liger_dist._internals.trainers import without_piling_hooks
 from liger_dist._shadow import shadowed
+from liger_dist._types import Kwargs
 from liger_dist.engines.deepspeed_json import entry_of
 from liger_dist.fuse.apply import apply, compact_fusion, fusion_of
 from liger_dist.head.call import exact
@@ -93,8 +94,8 @@ def _where_fused(
     return method
 
 
-def training_step(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
-    reads, teachers = not has_trl_head(patch.module) and _reads_logits(trainer), _fused_teachers(trainer, patch)
+def training_step(trainer: Any, patch: FusedLoss, given: Kwargs, run: Callable[[], Any]) -> Any:
+    reads, teachers = _trains_on_logits(trainer, patch), _fused_teachers(trainer, patch)
     with (
         requested(Request(patch, reads_logits=reads, teachers=teachers)),
         without_needless_train(given["model"]),
@@ -107,7 +108,7 @@ def training_step(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Ca
     return loss
 
 
-def prediction_step(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+def prediction_step(trainer: Any, patch: FusedLoss, given: Kwargs, run: Callable[[], Any]) -> Any:
     skip = bool(given["prediction_loss_only"]) and not _reads_logits(trainer)
     _fused_teachers(trainer, patch)
     # With Liger's flag on, Trainer would ask for no logits even where it goes on to compute the loss from them.
@@ -115,29 +116,29 @@ def prediction_step(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: 
         return run()
 
 
-def floating_point_ops(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+def floating_point_ops(trainer: Any, patch: FusedLoss, given: Kwargs, run: Callable[[], Any]) -> Any:
     if not hasattr(model := trainer.model, "num_parameters"):
         return run()
     with shadowed(model, "num_parameters", functools.partial(remembered_count, model, model.num_parameters)):
         return run()
 
 
-def compute_loss(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+def compute_loss(trainer: Any, patch: FusedLoss, given: Kwargs, run: Callable[[], Any]) -> Any:
     """Trainer smooths labels by withholding them from the model, and taking a loss of its own from the logits."""
     smoother, labels = trainer.label_smoother, given["inputs"].get("labels")
     if not isinstance(labels, Tensor) or not _smooths_next_tokens(trainer, patch):
         return run()
-    is_read = not has_trl_head(patch.module) and _reads_logits(trainer)
-    if not (patch.skips_logits() and not is_read and _can_fuse_smoothing(trainer, patch, given)):
+    if not patch.skips_logits() or _trains_on_logits(trainer, patch) or not _can_fuse_smoothing(trainer, patch, given):
         with shadowed(trainer, "label_smoother", functools.partial(smoother, shift_labels=True)):
             return run()
     takes_count = "num_items_in_batch" in inspect.signature(smoother).parameters  # in transformers 5.6 it does not
     count, computed = given.get("num_items_in_batch") if takes_count else None, []
+    shifted = targets(labels, None, smoother.ignore_index)
 
     def loss_of(logits: Any) -> Tensor:
         loss = F.cross_entropy(
             logits.float().reshape(-1, logits.shape[-1]),
-            targets(labels, None, smoother.ignore_index).flatten().to(logits.device),
+            shifted.flatten().to(logits.device),
             ignore_index=smoother.ignore_index,
             reduction="mean" if count is None else "sum",
             label_smoothing=smoother.epsilon,
@@ -149,14 +150,17 @@ def compute_loss(trainer: Any, patch: FusedLoss, given: dict[str, Any], run: Cal
         loss, outputs["logits"] = outputs["logits"], SkippedLogits()
         return exact(loss, computed[0]).clone()  # Trainer multiplies it in place
 
-    needed = targets(labels, None, smoother.ignore_index) != smoother.ignore_index
+    needed = shifted != smoother.ignore_index
     with requested(Request(patch, consumer=loss_of, needed=needed)), shadowed(trainer, "label_smoother", take_loss):
         return run()
 
 
 def _smooths_next_tokens(trainer: Any, patch: FusedLoss) -> bool:
-    """Whether it should. Trainer itself goes by the name of the model's class, which FSDP2 and subclasses change, and
-    then trains each token to predict itself."""
+    """Whether the smoother must shift the labels.
+
+    Trainer decides by the name of the model's class, which FSDP2 and subclasses change. Each token would then be
+    trained to predict itself.
+    """
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_IMAGES
     from transformers.trainer_pt_utils import LabelSmoother
@@ -168,7 +172,7 @@ def _smooths_next_tokens(trainer: Any, patch: FusedLoss) -> bool:
     return decodes or not names.isdisjoint(CAUSAL.values())
 
 
-def _can_fuse_smoothing(trainer: Any, patch: FusedLoss, given: dict[str, Any]) -> bool:
+def _can_fuse_smoothing(trainer: Any, patch: FusedLoss, given: Kwargs) -> bool:
     model: Any = trainer.accelerator.unwrap_model(given["model"])
     model = model.get_base_model() if hasattr(type(model), "get_base_model") else model
     split = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_enabled", False)
@@ -188,7 +192,13 @@ def _fused_teachers(trainer: Any, patch: FusedLoss) -> list[FusedLoss]:
         if fusion_of(teacher) is None:
             model = trainer.accelerator.unwrap_model(teacher)
             apply(model, config, activations="keep", memory_budget=None, compact_optimizer=False, strict=False)
-    return [it for teacher in teachers if (it := next(patches_in(teacher, FusedLoss), None)) not in (None, patch)]  # type: ignore[misc]
+    heads = (next(patches_in(teacher, FusedLoss), None) for teacher in teachers)
+    return [it for it in heads if it is not None and it is not patch]
+
+
+def _trains_on_logits(trainer: Any, patch: FusedLoss) -> bool:
+    """A trainer that has put TRL's head on the model gets log-probabilities from that, whatever its code names."""
+    return not has_trl_head(patch.module) and _reads_logits(trainer)
 
 
 def _reads_logits(trainer: Any) -> bool:

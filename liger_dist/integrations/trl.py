@@ -18,7 +18,7 @@ from liger_dist._imports import rebind, when_imported
 from liger_dist._internals.trl import DISTILLATION, HOME, divergence_parts, settings_of
 from liger_dist._types import Kwargs, ModelConfig
 from liger_dist.head.call import thread
-from liger_dist.head.causal_loss import targets
+from liger_dist.head.causal_loss import Divisor, targets
 from liger_dist.head.fused import FusedLoss
 from liger_dist.head.lazy import Logits
 from liger_dist.head.logprobs import token_values
@@ -94,6 +94,7 @@ def _hook_distillation(module: ModuleType) -> None:
 
 
 def _divergence(ours: Tensor, theirs: Tensor, beta: float) -> Tensor:
+    """The terms of `ops.jsd`, in only those operations that lazy logits follow."""
     if beta in (0, 1):
         return ours.exp() * (ours - theirs) if beta else theirs.exp() * (theirs - ours)
     mixed = torch.logaddexp(ours + math.log1p(-beta), theirs + math.log(beta))
@@ -127,7 +128,7 @@ def _cover(model: nn.Module) -> None:
     vars(model).update(forward=MethodType(forward, model), _liger_dist_trl=True)
 
 
-def _obstacle(settings: dict[str, Any], kwargs: Kwargs) -> str | None:
+def _obstacle(settings: Kwargs, kwargs: Kwargs) -> str | None:
     if settings["cast_lm_head_to_fp32"]:
         return "cast_lm_head_to_fp32 is set"
     unknown = [name for name in ("support_ids", "score_ids") if kwargs.get(name) is not None]
@@ -137,22 +138,20 @@ def _obstacle(settings: dict[str, Any], kwargs: Kwargs) -> str | None:
 
 def _run(
     patch: Any,
-    settings: dict[str, Any],
+    settings: Kwargs,
     *,
     labels: Any = None,
     shift_labels: Tensor | None = None,
-    num_items_in_batch: Any = None,
+    num_items_in_batch: Divisor = None,
     router_aux_loss_coef: float | None = None,
     **inputs: Any,
 ) -> Any:
+    """What TRL's head returns, computed by ours."""
     from trl.trainer.utils import FusedCausalLMOutput
 
     inputs = {key: it for key, it in inputs.items() if key not in ("fused_lm_head", "support_ids", "score_ids")}
-    config, wanted, shifted = (
-        patch.module.config.get_text_config(),
-        set(settings["outputs"]),
-        targets(labels, shift_labels),
-    )
+    config, wanted = patch.module.config.get_text_config(), set(settings["outputs"])
+    shifted = targets(labels, shift_labels)
     if getattr(config, "output_router_logits", False):
         inputs.setdefault("output_router_logits", True)
     moments = bool(wanted & {"mean_logits", "log_sum_sq_probs"})

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import version
+from liger_dist._types import Kwargs
 from liger_dist.head.lazy.origin import REMEDY, Origin
 from liger_dist.ops._chunks import transformed
 from liger_dist.ops._head import Head
@@ -35,7 +36,7 @@ class Projected:
         return self.origin, id(self.port), id(self.rows), id(self.factors)
 
     @property
-    def transform(self) -> dict[str, Any]:
+    def transform(self) -> Kwargs:
         return {"scale": self.scale, "softcap": self.softcap}
 
     def head(self) -> Head:
@@ -48,7 +49,7 @@ class Projected:
 
 
 class Given:
-    """A tensor that exists and needs no gradient: (rows, 1) or (rows, vocabulary)."""
+    """An operand that is a real tensor and needs no gradient: (rows, 1) or (rows, vocabulary)."""
 
     def __init__(self, tensor: Tensor, rows: Tensor | None = None, first: "Given | None" = None) -> None:
         self.tensor, self.rows = tensor, rows

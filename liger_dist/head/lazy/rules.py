@@ -175,7 +175,7 @@ def _index(func: Function, x: Any, index: Any) -> Any:
 
 
 @_rule("cat concat concatenate")
-def _cat(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+def _cat(func: Function, tensors: Sequence[Any], dim: int = 0) -> Any:
     """Of views of one tensor, such as the real tokens of each row."""
     x = next(it for it in tensors if isinstance(it, Logits))
     _require(type(dim) is int and dim not in (-1, x.ndim - 1))
