@@ -56,7 +56,7 @@ def main() -> None:
         run = import_module(f"benchmarks.{part}").run
         if options.only and "names" in inspect.signature(run).parameters:
             # A row starts with the name of its job.
-            others = [it for it in results.get(part, ()) if not is_chosen([*it.values()][0], options.only)]
+            others = [it for it in results.get(part, ()) if not is_chosen(next(iter(it.values())), options.only)]
             results[part] = others + run(options.quick, options.only)
         else:
             results[part] = run(options.quick)
