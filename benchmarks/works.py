@@ -95,7 +95,7 @@ def measure(work: Work, steps: dict[str, Step]) -> list[dict[str, Any]]:
 
             held = sum(it.nbytes * (1 + 2 * it.requires_grad) for it in step.model.parameters())
             row["GiB alone"] = row["GiB"] + held / GIB  # without the other variants' adapters and batches
-            row["planned"] = predicted_peak(step.model, work.rows, work.length, level) / GIB
+            row["planned"] = predicted_peak(step.model, work.rows, work.length, level, replayed=step.pool > 0) / GIB
         rows.append(row)
     return rows
 
