@@ -4,7 +4,7 @@ python -m benchmarks.convergence STEPS              a fine-tune on Python's help
 python -m benchmarks.convergence STEPS --scratch    from random weights, on the source of Python's standard library
 
 With --fp8 the runs are bf16, our FP8 and torchao's, and the fine-tune is one of LoRA. On a GPU each run has a process
-of its own, and our FP8 takes GEMMs of every size, as it does on a CPU.
+of its own, and our FP8 takes GEMMs of every size, as it does on a CPU. `--only torchao`, say, makes one run alone.
 """
 
 import argparse
@@ -28,6 +28,9 @@ from benchmarks.optimizer import COMPACT, EXACT, PURE, WAYS
 from liger_dist.layers.linear import float8
 
 BF16, FP8, PEER = "bf16", "FP8", "torchao's FP8"
+# The runs by their names for --only: the baseline, ours, and a peer.
+PRECISIONS = {"bf16": BF16, "fp8": FP8, "torchao": PEER}
+OPTIMIZERS = {"fp32-adamw": EXACT, "compact": COMPACT, "bf16-adamw": PURE}
 MOST_GAPS = {COMPACT: 0.01, FP8: 0.02}
 
 
@@ -38,10 +41,8 @@ def rows_of(model: str, scratch: bool) -> Tensor:
         files = sorted([*library.glob("*.py"), *(it for it in library.glob("*/*.py") if "test" not in it.parent.name)])
         texts = [it.read_text("utf-8") for it in files if "-" not in it.parent.name and it.parent.name != "encodings"]
     else:
-        paragraphs = dict.fromkeys(
-            part for name in sorted(topics) for part in topics[name].split("\n\n")
-        )  # they repeat
-        texts = ["\n\n".join(paragraphs)]
+        paragraphs = (part for name in sorted(topics) for part in topics[name].split("\n\n"))
+        texts = ["\n\n".join(dict.fromkeys(paragraphs))]  # each once, since many repeat
     ids = torch.tensor([token for ids in AutoTokenizer.from_pretrained(model)(texts).input_ids for token in ids])
     length = 256 if scratch else 128
     rows = ids[: len(ids) // length * length].view(-1, length)
@@ -100,7 +101,12 @@ def losses(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> I
 
 @float8.at_any_size()
 def curve(name: str, source: str, rows: Tensor, steps: int, scratch: bool) -> list[tuple[int, float]]:
-    return [*losses(name, source, rows, steps, scratch)]
+    """Each point is printed as it comes, so that a run which is cut short still leaves them."""
+    points = []
+    for step, loss in losses(name, source, rows, steps, scratch):
+        print(f"{name}, step {step}: {loss:.4f}", flush=True)
+        points.append((step, loss))
+    return points
 
 
 def main() -> None:
@@ -108,21 +114,30 @@ def main() -> None:
     parser.add_argument("steps", type=int)
     parser.add_argument("--scratch", action="store_true", help="start from random weights")
     parser.add_argument("--fp8", action="store_true", help="compare precisions, and not optimizers")
+    parser.add_argument("--only", choices=[*PRECISIONS, *OPTIMIZERS], help="make this run alone")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="its name, or a copy's folder")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/held-out-loss.png"))
     options = parser.parse_args()
-    rows, names = rows_of(options.model, options.scratch), (BF16, FP8, PEER) if options.fp8 else (EXACT, COMPACT, PURE)
+    runs = PRECISIONS if options.fp8 or options.only in PRECISIONS else OPTIMIZERS
+    if options.only not in (None, *runs):
+        parser.error(f"--only {options.only} is an optimizer, and --fp8 compares precisions; leave out --fp8")
+    baseline, ours, _ = runs.values()
+    rows, names = rows_of(options.model, options.scratch), [runs[options.only]] if options.only else [*runs.values()]
     print(f"{rows.numel()} tokens", flush=True)
     run = partial(curve, source=options.model, rows=rows, steps=options.steps, scratch=options.scratch)
     with multiprocessing.get_context("spawn").Pool(len(names) if torch.cuda.is_available() else 1) as pool:
         curves = dict(zip(names, pool.map(run, names), strict=True))
-    axes, exact = (figure := Figure((6, 3.5), layout="constrained")).subplots(), curves[names[0]][-1][1]
-    for (name, (*points, (_, unrounded))), style in zip(curves.items(), ("-", "--", ":"), strict=True):
+
+    def with_gap(loss: float) -> str:
+        return f"{loss:.4f}" + ("" if options.only else f", {loss - curves[baseline][-1][1]:+.4f} from {baseline}")
+
+    axes = (figure := Figure((6, 3.5), layout="constrained")).subplots()
+    for (name, (*points, (_, unrounded))), style in zip(curves.items(), ("-", "--", ":"), strict=False):
         axes.plot(*zip(*points[options.scratch :], strict=True), style, label=name)  # random weights are off the scale
-        print(f"{name}: from {points[0][1]:.4f} to {points[-1][1]:.4f}, {points[-1][1] - exact:+.4f} from {names[0]}")
-        if options.fp8:
-            print(f"    with these weights in bf16: {unrounded:.4f}, {unrounded - exact:+.4f}")
-    print(f"The target for {names[1]} is within {MOST_GAPS[names[1]]}")
+        print(f"{name}: from {points[0][1]:.4f} to {with_gap(points[-1][1])}")
+        if runs is PRECISIONS:
+            print(f"    with these weights in bf16: {with_gap(unrounded)}")
+    print(f"The target for {ours} is within {MOST_GAPS[ours]} of {baseline}")
     axes.set(xlabel="Step", ylabel="Held-out loss", title="SmolLM2-135M" + " from scratch" * options.scratch)
     axes.legend()
     options.output.parent.mkdir(parents=True, exist_ok=True)

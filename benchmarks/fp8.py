@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.works import Work, main, run_works
 
-BF16, FP8, PEER = "lean + from_pretrained", "lean + from_pretrained + fp8", "compile + torchao"
+BF16, FP8, PEER = "lean + from_pretrained", "lean + from_pretrained + fp8", "compile + from_pretrained + torchao"
 
 WORKS = [
     *(
