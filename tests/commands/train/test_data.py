@@ -54,6 +54,7 @@ FORMS = {
     "semicolons.csv": table(";"),
     "tabs.tsv": table("\t"),
     "title.csv": 'Prompt, and "its answer\n,,\nsep=;\n' + table(";", ("Prompt", "COMPLETION")) + ";\n\n",
+    "fenced.csv": f"```csv\n{table()}```\n",
     "joined.csv": table().replace('"a ""dog', '\ufeffprompt,completion\n"a ""dog'),
 }
 
@@ -65,6 +66,17 @@ def test_files_as_people_save_them_give_the_same_tokens(read, name):
             assert read(name, FORMS[name].replace("\n", end).encode(encoding)) == SHOWN, (encoding, end)
     assert read(name + ".gz", gzip.compress(FORMS[name].encode(), mtime=0)) == SHOWN
     assert read(name, FORMS[name].replace("\ufeff", "").encode("cp1252"), encoding="cp1252") == SHOWN
+
+
+def test_a_fence_is_dropped_only_where_it_closes_one_above_the_header(read):
+    assert read("a.csv", "```\ntext\nthe cat\n```\n") == ["<s>[[the cat</s>]]"]
+    assert read("a.csv", "text\nthe cat\n```\n") == ["<s>[[the cat</s><s>```</s>]]"]
+
+
+def test_a_weight_may_be_written_as_text(read):
+    turns = [{"role": "assistant", "content": it, "weight": str(at)} for at, it in enumerate(("cat", "dog"))]
+    (shown,) = read("a.jsonl", json.dumps({"messages": [{"role": "user", "content": "a"}, *turns]}))
+    assert re.findall(r"\[\[(.*?)]]", shown) == ["dog</s>"]
 
 
 @pytest.mark.parametrize("start", ["一个人", "\u3000\u3000天下", "“So”", "%PDF-1.4", "# coding: cp1252"])

@@ -12,6 +12,7 @@ from liger_dist.commands.train.data.rows import Layout, Notice, Row, plain
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # in a file of one column, a comma is text
 _TITLE_LINES = 50
+_FENCE = "```"  # round a table that was copied from a chat or a page
 _KEPT_SPACE = "\udcfe"  # no text holds this
 
 
@@ -30,11 +31,14 @@ class CsvReader:
             if line.strip(f"{_DELIMITERS} \n"):
                 yield Notice(self._where(number), "lines above the header, passed over")
         header: list[str] = []
+        is_fenced = any(line.startswith(_FENCE) for line in top[:skipped])
         for where, cells, raw in self._records(chain(top[skipped:], source), skipped, delimiter):
             if not header:
                 header, written = _header(where, cells, self._layout), cells
             elif self._repeats(cells, written, header):
                 yield Notice(where, "dropped for repeating the header, as joined files do")
+            elif is_fenced and "".join(raw).strip() == _FENCE:
+                yield Notice(where, "dropped for closing a Markdown code block")
             elif any(map(str.strip, cells)):
                 if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
                     raise ValueError(

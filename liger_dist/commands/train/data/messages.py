@@ -62,7 +62,7 @@ def _message(given: Message, which: str) -> Message:
         message["reasoning_content"] = "\n".join(dict.fromkeys(thoughts))
     if not isinstance(content, str) and not (content is None and (calls or thoughts)):
         raise ValueError(f'{which} needs text as its "content"')
-    if weights := [message.pop(key) for key in _WEIGHTS if key in message]:
+    if weights := [decoded(message.pop(key)) for key in _WEIGHTS if key in message]:
         if any(weight not in (0, 1) for weight in weights):
             raise ValueError(f"{which} has the weight {weights[0]!r}; write 1 to train on it, or 0 to leave it out")
         message["weight"] = int(all(weights))
