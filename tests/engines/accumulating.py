@@ -10,8 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import liger_dist
 from tests import interpreter
 from tests.compare import assert_close
-from tests.engines.support import LEARNING_RATE, Engine, start
-from tests.leaving import leave
+from tests.engines.support import LEARNING_RATE, Engine, finish, start
 from tests.support import Counted, batch, tiny
 
 BATCHES, DENSE = 3, torch.ops.aten.embedding_dense_backward
@@ -60,5 +59,4 @@ if __name__ == "__main__":
     check_ddp(right, device, gradient_as_bucket_view=True, find_unused_parameters=True)
     for name in ("fsdp2", "zero2", "zero3"):
         check_engine(name, right, device)
-    dist.barrier()
-    leave()
+    finish()

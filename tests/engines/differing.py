@@ -20,8 +20,7 @@ from liger_dist.fuse.apply import report_of
 from liger_dist.report import fused_layers
 from tests import families
 from tests.compare import assert_close
-from tests.engines.support import LEARNING_RATE, Engine, start
-from tests.leaving import leave
+from tests.engines.support import LEARNING_RATE, Engine, finish, start
 from tests.support import batch, gradients_of, noted, packed, padded, tiny, with_lora
 
 
@@ -190,5 +189,4 @@ if __name__ == "__main__":
         check_documents_as_rows(engine_name)
         check_router_logits(engine_name)
     check_apply_before_deepspeeds_own_initialize()
-    dist.barrier()
-    leave()
+    finish()

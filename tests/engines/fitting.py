@@ -9,9 +9,8 @@ import torch.distributed as dist
 
 from liger_dist.planner.choice import CHOICES, least_budget
 from tests.compare import error, worst
-from tests.engines.support import LEARNING_RATE, Engine, start
+from tests.engines.support import LEARNING_RATE, Engine, finish, start
 from tests.engines.training import Case, build, update
-from tests.leaving import leave
 from tests.planner.test_plan import fit_of
 from tests.support import batch
 
@@ -78,8 +77,7 @@ def main(output, *engines):
             results[f"{name} {variant}"] = train(name, Case(variant=variant), device)
     results["refusal"] = refusal(device)
     Path(f"{output}{dist.get_rank()}").write_text(json.dumps(results))
-    dist.barrier()
-    leave()
+    finish()
 
 
 if __name__ == "__main__":

@@ -12,9 +12,8 @@ import torch.distributed as dist
 
 import liger_dist
 from liger_dist.fuse.apply import report_of
-from tests.engines.support import start
+from tests.engines.support import finish, start
 from tests.head.patterns import is_lazy
-from tests.leaving import leave
 from tests.support import batch, tiny
 
 
@@ -69,8 +68,7 @@ def main(folder, order):
     liger_dist.fsdp.install_with(None)
     results["fsdp"] = outcome(fsdp)
     Path(folder, f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
-    dist.barrier()
-    leave()
+    finish()
 
 
 if __name__ == "__main__":

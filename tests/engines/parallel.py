@@ -29,8 +29,7 @@ from tests.compare import assert_close
 from tests.engines import ring
 from tests.engines.collectives import Collectives
 from tests.engines.fitting import tighten
-from tests.engines.support import LEARNING_RATE, start
-from tests.leaving import leave
+from tests.engines.support import LEARNING_RATE, finish, start
 from tests.planner.test_plan import fit_of
 from tests.support import batch, noted, tiny, with_lora
 
@@ -352,8 +351,7 @@ def main(*names):
             check_update(way, case, device)
         check_collectives(way, device)
         check_refusals(way, device)
-    dist.barrier()
-    leave()
+    finish()
 
 
 if __name__ == "__main__":

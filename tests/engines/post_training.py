@@ -1,9 +1,7 @@
 """One rank of `test_post_training.py`: DPO and distillation through engines, held against one stock process."""
 
-import json
 import sys
 from functools import cache
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -12,8 +10,7 @@ import torch.nn.functional as F
 import liger_dist
 from liger_dist import losses
 from tests.compare import error, worst
-from tests.engines.support import LEARNING_RATE, Engine, start
-from tests.leaving import leave
+from tests.engines.support import LEARNING_RATE, Engine, finish, start
 from tests.ops.test_distillation import of_logits
 from tests.support import batch, tiny
 
@@ -100,10 +97,7 @@ def main(output):
         ours, right = our_weights(*case, device), stock_weights(case[0], device)
         begun = build(case[0])[0].named_parameters()
         errors[str(case)] = worst(error(ours[name] - first, right[name] - first) for name, first in begun)
-    if dist.get_rank() == 0:
-        Path(output).write_text(json.dumps(errors))
-    dist.barrier()
-    leave()
+    finish(errors, output)
 
 
 if __name__ == "__main__":

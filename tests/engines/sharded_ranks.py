@@ -12,8 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import liger_dist
 from scripts.sweep.compare import reached
 from tests.compare import assert_close
+from tests.engines.support import finish
 from tests.families import batch, build
-from tests.leaving import leave
 
 OPTIONS = {"loss": False, "activations": "keep"}
 
@@ -100,5 +100,4 @@ if __name__ == "__main__":
     check_fsdp(lambda model: fsdp1(model, use_orig_params=False))
     check_fsdp(fsdp2)
     check_dtensors()
-    dist.barrier()
-    leave()
+    finish()

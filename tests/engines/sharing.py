@@ -7,8 +7,7 @@ import liger_dist
 from liger_dist.fuse.trunk import SHARED
 from liger_dist.patches.patch import patches
 from tests.compare import assert_close
-from tests.engines.support import LEARNING_RATE, Engine, start
-from tests.leaving import leave
+from tests.engines.support import LEARNING_RATE, Engine, finish, start
 from tests.support import tiny, with_lora
 from tests.tokens.test_prefixes import ROWS, batch_of
 
@@ -59,5 +58,4 @@ if __name__ == "__main__":
     for name in ("zero3", "fsdp2"):
         for lora in (False, True):
             check(name, lora, device)
-    dist.barrier()
-    leave()
+    finish()

@@ -18,8 +18,7 @@ from liger_dist.layers.experts import FusedExperts
 from tests.compare import assert_close
 from tests.engines.fitting import tighten
 from tests.engines.parallel import engine_of
-from tests.engines.support import LEARNING_RATE, start
-from tests.leaving import leave
+from tests.engines.support import LEARNING_RATE, finish, start
 from tests.planner.test_plan import fit_of
 from tests.support import noted, padded, tiny
 
@@ -145,8 +144,7 @@ def main(*only):
                 print("running", way.__name__, case)
                 gc.freeze()
                 check(way, case)
-    dist.barrier()
-    leave()
+    finish()
 
 
 if __name__ == "__main__":

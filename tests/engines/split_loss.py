@@ -16,8 +16,7 @@ from liger_dist.ops._vocabulary_parallel import shard_in
 from tests import interpreter
 from tests.compare import TOLERANCE, assert_close
 from tests.engines.collectives import Collectives
-from tests.engines.support import start
-from tests.leaving import leave
+from tests.engines.support import finish, start
 from tests.ops.test_cross_entropy import DTYPES, problem, random_options, reference
 
 
@@ -119,5 +118,4 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         interpreter.install()
     check(start())
-    dist.barrier()
-    leave()
+    finish()

@@ -4,13 +4,11 @@ import contextlib
 import itertools
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import liger_dist
 from tests.compare import assert_close
-from tests.engines.support import LEARNING_RATE, Engine, start
-from tests.leaving import leave
+from tests.engines.support import LEARNING_RATE, Engine, finish, start
 from tests.support import padded, tiny
 
 STEPS, BATCHES = 3, 2  # the first two steps compile, and rebuild DDP's buckets
@@ -88,5 +86,4 @@ if __name__ == "__main__":
     engines = "ddp", "ddp with views", "fsdp1", "fsdp2", "zero2", "zero3"
     for case in itertools.product(engines, ON_THE_SIDE, right):
         check(*case)
-    dist.barrier()
-    leave()
+    finish()

@@ -1,5 +1,6 @@
 """Start real ranks, and wrap a model in each engine behind one interface."""
 
+import json
 import os
 import socket
 import subprocess
@@ -77,8 +78,10 @@ def start():
     return torch.device("cuda", 0) if gpu else torch.device("cpu")
 
 
-def finish():
-    """On a rank: wait for the others, and exit."""
+def finish(results=None, output=None):
+    """On a rank: wait for the others, and exit. Rank 0 first writes its `results` to the JSON file `output`."""
+    if output and dist.get_rank() == 0:
+        Path(output).write_text(json.dumps(results))
     dist.barrier()
     leave()
 

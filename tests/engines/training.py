@@ -1,14 +1,12 @@
 """One rank of `test_training.py`: train each case under each engine, and hold the update against one stock process."""
 
 import gc
-import json
 import os
 import re
 import sys
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,8 +15,7 @@ import liger_dist
 from liger_dist.config import LEVELS
 from liger_dist.fuse.apply import report_of
 from tests.compare import error, worst
-from tests.engines.support import LEARNING_RATE, Engine, start
-from tests.leaving import leave
+from tests.engines.support import LEARNING_RATE, Engine, finish, start
 from tests.memory.test_tiles import ScaledByToken
 from tests.support import batch, noted, tiny, with_lora
 
@@ -232,10 +229,7 @@ def main(output, *engines):
             elif dist.get_rank() == 0:
                 errors = (error(ours[name], right) for name, right in stock(case).items())
                 results[f"{engine} {case}"] = worst(errors), 1e-4
-    if dist.get_rank() == 0:
-        Path(output).write_text(json.dumps(results))
-    dist.barrier()
-    leave()
+    finish(results, output)
 
 
 if __name__ == "__main__":
