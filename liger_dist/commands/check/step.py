@@ -1,6 +1,5 @@
 """One forward and backward: its loss and gradients, and what it costs."""
 
-import os
 import time
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from liger_dist.commands.check.subject import ROWS, Subject
+from liger_dist.commands.profiling import quiet_profile
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -45,8 +45,7 @@ def cost(model: "PreTrainedModel", batch: Inputs) -> tuple[int, float]:
     """Peak bytes beyond the weights, and seconds. The model must have run before, so that nothing compiles."""
     device = batch["input_ids"].device
     if device.type == "cpu":
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        with quiet_profile(profile_memory=True) as profile:
             _step(model, batch)
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))

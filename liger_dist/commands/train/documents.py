@@ -6,7 +6,6 @@ loaded model shows only in the ranks, so they look once more for the mask that j
 
 import copy
 import io
-import os
 import re
 from collections.abc import Callable
 from contextlib import redirect_stderr
@@ -18,6 +17,7 @@ from torch import nn
 
 import liger_dist
 from liger_dist._internals.transformers import supports_sdpa
+from liger_dist.commands.profiling import quiet_profile
 from liger_dist.commands.train import models, noise
 from liger_dist.commands.train.job import Origin, TrainingRecipe
 from liger_dist.commands.train.options import Options
@@ -61,8 +61,7 @@ def squares(forward: Callable[[], object], tokens: int) -> bool:
     The profiler sees that, and unlike a hook or a dispatch mode it changes nothing about which code runs.
     """
     forward()  # the first call probes the model, on tensors of other kinds
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+    with quiet_profile(record_shapes=True) as profile:
         forward()
     return any(shape[-2:] == [tokens, tokens] for it in profile.kineto_results.events() for shape in it.shapes())
 

@@ -33,7 +33,7 @@ class Export:
         self._dtypes: dict[str, torch.dtype] = {}  # that `from_pretrained` gives the parameters
         source = {} if job.options.random_init else stored.tensors(job.model.base)
         self._stamps, self._tried = self._stamp(), False
-        self._settings = quantised.settings_of(pretrained.stored_config(job.model)) or {}
+        self._settings = pretrained.quantisation_of(job.model)
         self._kept = models.keeps_stored_form(job)
         model = models.outline(job.origin, pretrained.config_of(job.model), job.recipe.dtype)
         self._unloaded = stored.values(job.model.base, self._unloaded_keys(model, source))

@@ -34,7 +34,7 @@ def identity(
 def _defaults(options: Options) -> dict[str, object]:
     found: dict[str, object] = {}
     if options.adapted:
-        found |= {"lora_rank": 16, "lora_alpha": 2 * (options.lora_rank or 16), "lora_dropout": 0}
+        found |= options.lora_settings
     if options.teacher:
         found |= {"beta": 0.5, "temperature": 1, "hard_weight": 0}
     if options.pairs:

@@ -43,6 +43,11 @@ class TrainingRecipe:
         return bool(self.fusion.get("compact_optimizer"))
 
     @property
+    def frozen_fusion(self) -> JsonObject:
+        """The entry for a teacher or a reference model, which has no backward to save memory for."""
+        return self.fusion | {"activations": "keep", "memory_budget": None}
+
+    @property
     def forwards(self) -> int:
         """How many times each rank runs the model in a step."""
         return math.ceil(self.batch_size / (self.micro_batch_size * self.groups))

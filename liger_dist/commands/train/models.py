@@ -35,7 +35,7 @@ def in_four_bits(job: Job, teacher: bool = False) -> bool:
 
 def keeps_stored_form(job: Job, teacher: bool = False) -> bool:
     """Whether the model is stored in 4 bits, and is not dequantised."""
-    settings = quantised.settings_of(pretrained.stored_config(job.stored(teacher))) or {}
+    settings = pretrained.quantisation_of(job.stored(teacher))
     if job.options.qlora and not teacher:
         return bool(settings.get("load_in_4bit")) or (job.origin.rules.packs_experts and in_4_bits(settings))
     frozen = teacher or (job.options.adapted and not job.options.random_init)
@@ -143,7 +143,7 @@ def _may_keep_fp8(job: Job, teacher: bool) -> bool:
         return False
     card = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     return bool(
-        quantised.in_fp8(quantised.settings_of(pretrained.stored_config(stored)) or {})
+        quantised.in_fp8(pretrained.quantisation_of(stored))
         and recipe.fusion.get("fp8")
         and recipe.fusion.get("enabled", True)
         and recipe.precision != "fp16"
@@ -211,10 +211,9 @@ def frozen(stored: Stored, model: PreTrainedModel, in_fp32: bool) -> PreTrainedM
 def _new_adapters(options: Options, origin: Origin, model: PreTrainedModel, stored: Stored | None) -> "LoraConfig":
     from peft import LoraConfig
 
-    rank, dropout = options.lora_rank or 16, options.lora_dropout or 0.0
+    rank, alpha, dropout = options.lora_settings.values()
     targets = origin.rules.lora_targets(options, model, stored)
-    alpha = options.lora_alpha or 2 * rank
-    return LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, task_type="CAUSAL_LM", **targets)
+    return LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=float(dropout), task_type="CAUSAL_LM", **targets)
 
 
 def parameter_groups(job: Job, model: nn.Module) -> list[dict[str, Any]]:

@@ -151,6 +151,12 @@ class Options:
         return self.lora or self.qlora
 
     @property
+    def lora_settings(self) -> dict[str, float]:
+        """The rank, alpha and dropout of new adapters, by their flags, with the defaults filled in."""
+        rank = self.lora_rank or 16
+        return {"lora_rank": rank, "lora_alpha": self.lora_alpha or 2 * rank, "lora_dropout": self.lora_dropout or 0}
+
+    @property
     def trackers(self) -> list[str]:
         return _listed(self.report_to)
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from liger_dist._internals.engines import skip_cpu_all_reduce
 from liger_dist.commands.train.outcome import LOST_PEER
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -30,6 +31,14 @@ def follow(launcher: int) -> None:
         os._exit(LOST_PEER)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def join_deepspeed() -> None:
+    """Make DeepSpeed use the process group that this rank already has."""
+    import deepspeed
+
+    skip_cpu_all_reduce(deepspeed)
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
 
 
 class Peers:

@@ -128,7 +128,7 @@ def _opened(flag: str, name: str, origin: Origin, weights: bool) -> tuple[Stored
 
 def _check_quantisation(options: Options, model: Stored) -> bool:
     """Returns whether the weights that the run loads are stored quantised."""
-    if options.random_init or not (settings := quantised.settings_of(pretrained.stored_config(model))):
+    if options.random_init or not (settings := pretrained.quantisation_of(model)):
         return False
     stored = f"the weights of {model.base} are stored in {quantised.format_name(settings)}"
     if quantised.by_bitsandbytes(settings) and find_spec("bitsandbytes") is None:

@@ -85,6 +85,11 @@ def stored_config(model: Stored) -> PreTrainedConfig:
     return config
 
 
+def quantisation_of(model: Stored) -> quantised.Settings:
+    """The `quantization_config` of the stored files. It is empty if they are not quantised."""
+    return quantised.settings_of(stored_config(model)) or {}
+
+
 def config_of(model: Stored) -> PreTrainedConfig:
     """The config of the model as it is loaded, and as it is exported."""
     config = quantised.without_quantisation(stored_config(model))
@@ -145,6 +150,6 @@ def companions(model: Stored) -> list[Path]:
         folder = Path(cached_file(model.base, "config.json")).parent
         with suppress(OSError):  # with no network, those that the cache has
             snapshot_download(model.base, revision=folder.name, allow_patterns=list(_COMPANIONS), ignore_patterns="*/*")
-    stale = _OF_THE_WEIGHTS + _OF_QUANTISATION * bool(quantised.settings_of(stored_config(model)))
+    stale = _OF_THE_WEIGHTS + _OF_QUANTISATION * bool(quantisation_of(model))
     found = {path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file()}
     return sorted(path for path in found if not any(map(path.match, stale)))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from liger_dist.commands.train.documents import Verdict
 from liger_dist.commands.train.options import Options
+from liger_dist.commands.train.peers import join_deepspeed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -36,14 +37,9 @@ def check(options: Options, config: "PreTrainedConfig", verdict: Verdict) -> Non
 
 def register(config: "PreTrainedConfig", size: int) -> ModuleType:
     """Put Ulysses in the place of SDPA, for batches of one row. Returns the groups of ranks, for DeepSpeed."""
-    import deepspeed
-    import torch.distributed as dist
     from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
 
-    from liger_dist._internals.engines import skip_cpu_all_reduce
-
-    skip_cpu_all_reduce(deepspeed)
-    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    join_deepspeed()
     text = copy.deepcopy(config.get_text_config())
     for name, usual in (
         ("head_dim", text.hidden_size // text.num_attention_heads),

@@ -60,7 +60,7 @@ def _remarks(job: Job, groups: dict[str, Counter[str]]) -> list[str]:
     options, remarks = job.options, []
     if job.model.adapter:
         remarks.append(f"The adapter goes on from {job.model.adapter}, on the weights of {job.model.base}.")
-    settings = None if options.random_init else quantised.settings_of(pretrained.stored_config(job.model))
+    settings = {} if options.random_init else pretrained.quantisation_of(job.model)
     if settings:
         kept = models.keeps_stored_form(job) if options.qlora else bool(groups[_PACKED] or groups[_FP8])
         stored = f"The weights are stored in {quantised.format_name(settings)}"

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from liger_dist.commands.train.data.answers import Answers, Span
 from liger_dist.commands.train.data.marks import CALLS, Marks, shows
-from liger_dist.commands.train.data.messages import REASONING, Message, decoded
+from liger_dist.commands.train.data.messages import REASONING, ROLES, Message, decoded
 from liger_dist.commands.train.data.rows import strings
 from liger_dist.commands.train.data.template import Template
 from liger_dist.config import JsonObject
 
 # Whose words are marked. A template that acts on a message's exact text is disturbed by marks in it.
-_MARKED = (("system", "developer", "user", "assistant", "tool", "ipython"), ("assistant", "tool"), ("assistant",), ())
+_MARKED = (ROLES, ("assistant", "tool"), ("assistant",), ())
 # These are checked by their marks, or only tie a result to its call.
 _KNOWN = ("role", "content", "tool_calls", "weight", "id", "tool_call_id", *REASONING)
 _ABSENT = object()

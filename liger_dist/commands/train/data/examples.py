@@ -49,7 +49,7 @@ class Reading:
         for side, value in sides.items():
             if empty(value):
                 raise ValueError(f'"{side}" is empty; a preference needs both answers')
-        sides = {side: _listed(value) for side, value in sides.items()}
+        sides = {side: _as_list(value) for side, value in sides.items()}
         if all(isinstance(value, list) for value in sides.values()):
             return self._whole_conversations(*(parse(value, side) for side, value in sides.items()))
         if (prompt := self._prompt()) is not None:
@@ -150,7 +150,7 @@ class Reading:
         return arguments
 
 
-def _listed(value: object) -> object:
+def _as_list(value: object) -> object:
     """ShareGPT gives an answer as one message."""
     return [value] if isinstance(value, dict) else value
 

@@ -13,7 +13,7 @@ from liger_dist.config import JsonObject
 Message = JsonObject
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _ALIASES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "model", "function_call", "tool_call"), "assistant"),
@@ -45,8 +45,8 @@ def _message(given: Message, which: str) -> Message:
     if "role" not in message:
         raise ValueError(f'{which} has no "role"')
     named = plain(message.pop("role"))
-    if (role := _ALIASES.get(named, named)) not in _ROLES:
-        raise ValueError(f"{which} has the role {named!r}, which is none of {', '.join(_ROLES)}")
+    if (role := _ALIASES.get(named, named)) not in ROLES:
+        raise ValueError(f"{which} has the role {named!r}, which is none of {', '.join(ROLES)}")
     content = message.pop("content", None)
     message = {key: value for key, value in message.items() if not empty(value)}
     if named in ("function_call", "tool_call") and not empty(content):

@@ -19,7 +19,7 @@ def load(
 ) -> tuple[nn.Module, nn.Module | None]:
     """The model to shard. If its weights are on `meta`, rank 0 also gets the whole one, to fill it from."""
     stored = job.stored(teacher)
-    settings = quantised.settings_of(pretrained.stored_config(stored))
+    settings = pretrained.quantisation_of(stored)
     if job.recipe.ranks == 1 or models.in_four_bits(job, teacher):
         return finish(models.load(job, dtype, teacher, device)).to(device), None
     if teacher and settings and quantised.obstacle(settings):  # its modules are not those that its config builds

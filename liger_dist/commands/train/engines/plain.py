@@ -48,8 +48,7 @@ class Plain:
         return self.module
 
     def frozen(self, teacher: bool) -> nn.Module:
-        job = self._job
-        fusion = job.recipe.fusion | {"activations": "keep", "memory_budget": None}
+        job, fusion = self._job, self._job.recipe.frozen_fusion
         freeze = partial(models.frozen, job.stored(teacher), in_fp32=True)
         if teacher or job.options.adapted:
             return self._build(job.recipe.dtype, teacher, fusion, freeze)[1]

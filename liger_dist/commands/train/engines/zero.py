@@ -14,10 +14,9 @@ from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 import liger_dist
-from liger_dist._internals.engines import skip_cpu_all_reduce
-from liger_dist.commands import quantised
 from liger_dist.commands.train import models, pretrained, saved_adapter, schedule
 from liger_dist.commands.train.job import Job
+from liger_dist.commands.train.peers import join_deepspeed
 from liger_dist.deepspeed import initialize
 
 _TAG = "deepspeed"
@@ -29,9 +28,7 @@ class Zero:
         self._job, self._device, self._config = job, device, dict(job.deepspeed)
         if sequence_groups:
             self._config["sequence_parallel_size"] = job.options.sequence_parallel
-        # zero.Init joins the process group before `initialize` can keep DeepSpeed from compiling this on a CPU.
-        skip_cpu_all_reduce(deepspeed)
-        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+        join_deepspeed()  # before zero.Init would, which compiles an all-reduce on a CPU
         self.module = models.with_adapters(job.options, job.origin, self._load(teacher=False), False, job.model)
         groups = models.parameter_groups(job, self.module)
         if "optimizer" in self._config:
@@ -61,7 +58,7 @@ class Zero:
         whole = (
             (self._job.options.random_init and not teacher)
             or stored.absent
-            or quantised.settings_of(pretrained.stored_config(stored))
+            or pretrained.quantisation_of(stored)
             or (stored.adapter and saved_adapter.needs_whole_weights(stored.adapter))
         )
         sharding = None if whole else HfDeepSpeedConfig(copy.deepcopy(self._config))
@@ -74,7 +71,7 @@ class Zero:
 
     def frozen(self, teacher: bool) -> nn.Module:
         model = models.frozen(self._job.stored(teacher), self._load(teacher), in_fp32=False)
-        fusion = self._job.recipe.fusion | {"activations": "keep", "memory_budget": None}
+        fusion = self._job.recipe.frozen_fusion
         if self._job.recipe.engine != "zero3":
             liger_dist.apply(model, fusion)
             return model.to(self._device)
