@@ -70,7 +70,7 @@ def _in_nf4(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter 
 
 
 def _refuse_merge(model: Any) -> None:
-    """The experts themselves would refuse it halfway, when the adapters before theirs are gone."""
+    """Refuse a merge before it starts. The experts would refuse it halfway, after other adapters were gone."""
     if any(kind_name(it) == LORA_ON_PARAMETER and isinstance(it.get_param(), Packed) for it in model.modules()):
         raise frozen_error()
 

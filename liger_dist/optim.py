@@ -126,7 +126,7 @@ class CompactAdamW(torch.optim.Optimizer):
             self.state[weight] = dict(zip(_HELD, packed, strict=True), step=int(state["step"]))
 
     def _weights_by_key(self, saved: dict[str, Any]) -> dict[object, Tensor]:
-        """Where the groups do not match there are none, and torch says what is wrong."""
+        """Returns no weights if the groups do not match, and torch then says what is wrong."""
         keys, weights = ([it["params"] for it in groups] for groups in (saved["param_groups"], self.param_groups))
         if [*map(len, keys)] != [*map(len, weights)]:
             return {}
@@ -167,7 +167,7 @@ def _with_gradients(group: _Group) -> list[Tensor]:
 
 
 def _gradient(weight: Any) -> Tensor:
-    """Sharded as the weight is. Under tensor parallelism it may come as each rank's term of a sum."""
+    """The gradient, sharded as the weight is. Under tensor parallelism it may come as each rank's term of a sum."""
     gradient = weight.grad
     if isinstance(gradient, DTensor) and gradient.placements != weight.placements:
         return gradient.redistribute(placements=weight.placements)

@@ -40,7 +40,7 @@ def attach(model: PreTrainedModel, config: "LoraConfig", in_fp32: bool) -> "Peft
     return adapted
 
 
-def left_out(model: PreTrainedModel) -> list[str]:
+def unreached_layers(model: PreTrainedModel) -> list[str]:
     """Layers whose adapters would never run: those off the text's path, and those that Mamba's kernels bypass."""
     spared: set[nn.Module | None] = set(model.modules()) - set(text_path(model).modules())
     for module in model.modules():
@@ -54,7 +54,7 @@ def targets_for(model: PreTrainedModel, names: Sequence[str], dropout: float) ->
 
     A name is the end of a layer's or a weight's name, or a regular expression for all of it.
     """
-    spared, unusual, head = left_out(model), _unusual(model), model.get_output_embeddings()
+    spared, unusual, head = unreached_layers(model), _nonstandard_layers(model), model.get_output_embeddings()
     layers, bare = _candidates(model, set(spared), unusual)
     modules: str | list[str]
     if names:
@@ -66,7 +66,9 @@ def targets_for(model: PreTrainedModel, names: Sequence[str], dropout: float) ->
             )
     else:
         linear = {f"{name}.weight" for name, it in unusual.items() if isinstance(it, nn.Linear) and it is not head}
-        parameters = [it for it, shape in bare.items() if it in linear or (len(shape) == 3 and _of_experts(model, it))]
+        parameters = [
+            it for it, shape in bare.items() if it in linear or (len(shape) == 3 and _belongs_to_experts(model, it))
+        ]
         modules = EVERY_LINEAR
         if dropout and parameters:  # PEFT has none for these, and in some models "all-linear" means experts too
             modules = [name for name, it in layers.items() if isinstance(it, nn.Linear | Conv1D) and it is not head]
@@ -75,7 +77,7 @@ def targets_for(model: PreTrainedModel, names: Sequence[str], dropout: float) ->
     return {"target_modules": modules, "target_parameters": parameters or None, "exclude_modules": excluded or None}
 
 
-def _of_experts(model: PreTrainedModel, name: str) -> bool:
+def _belongs_to_experts(model: PreTrainedModel, name: str) -> bool:
     path, _, own = name.rpartition(".")
     return "expert" in name.lower() or is_stack(model.get_submodule(path), own)
 
@@ -83,8 +85,8 @@ def _of_experts(model: PreTrainedModel, name: str) -> bool:
 def _named(names: Sequence[str], layers: Collection[str], bare: Collection[str]) -> tuple[list[str], list[str]]:
     modules, parameters = [], []
     for target in names:
-        weights = [name for name in bare if any(_means(target, it) for it in _spellings(name))]
-        found = [name for name in layers if _means(target, name)]
+        weights = [name for name in bare if any(_matches(target, it) for it in _spellings(name))]
+        found = [name for name in layers if _matches(target, name)]
         if not found and not weights:  # which PEFT would pass over, as long as another name matches
             choices = sorted({name.removesuffix(".weight").rpartition(".")[2] for name in (*layers, *bare)})
             raise ValueError(f'--lora-targets: there is no layer "{target}" to adapt; choose from {", ".join(choices)}')
@@ -109,21 +111,21 @@ def _candidates(
     return layers, {name: shape for name, shape in shapes.items() if len(shape) in (2, 3) and min(shape) > 1}
 
 
-def _unusual(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Linear layers and embeddings in name only, such as a router, or a layer that normalises its weight.
+def _nonstandard_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Subclasses of Linear and Embedding that compute something else, such as a router or a normalised head.
 
     PEFT would add to their output, and merging would then give another model. An adapter on the weight itself is exact.
     """
     modules, plain = dict(model.named_modules()), dict[type, bool]()
     for module in modules.values():
         if isinstance(module, nn.Linear) and type(module) not in plain:
-            plain[type(module)] = type(module).forward is nn.Linear.forward or _multiplies(module)
+            plain[type(module)] = type(module).forward is nn.Linear.forward or _is_plain_matmul(module)
         elif isinstance(module, nn.Embedding):  # PEFT knows of a scale
             plain[type(module)] = type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
     return {name: module for name, module in modules.items() if not plain.get(type(module), True)}
 
 
-def _multiplies(layer: nn.Linear) -> bool:
+def _is_plain_matmul(layer: nn.Linear) -> bool:
     """Whether its own forward is that of `nn.Linear`, on a small weight."""
     if isinstance(layer, PairedLinear) or type(layer).__module__.startswith("bitsandbytes."):
         return True
@@ -143,7 +145,7 @@ def _spellings(name: str) -> list[str]:
     return [name, module, *(f"{module}.{it}" for it in _STACKED.get(own, ()))]
 
 
-def _means(target: str, name: str) -> bool:
+def _matches(target: str, name: str) -> bool:
     try:
         return f".{name}".endswith(f".{target}") or re.fullmatch(target, name) is not None
     except re.error:

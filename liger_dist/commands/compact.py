@@ -8,7 +8,7 @@ from liger_dist.report import Declined, explain
 
 
 def against_compact(dtype: torch.dtype, fused: bool, adapted: bool, zero: DeepSpeedJson | None) -> str | None:
-    """Why this one cannot, with the remedy. `zero` is its config under DeepSpeed."""
+    """Why the job cannot have it, with the remedy, or None. `zero` is the job's DeepSpeed config."""
     try:
         if dtype != torch.bfloat16 or not fused:
             raise Declined("it needs --precision bf16 and a fused model", "change those, or leave it out")

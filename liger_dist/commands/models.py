@@ -29,7 +29,7 @@ _CLASSIFIERS = {
 
 
 def language_class(config: PreTrainedConfig) -> AutoClass | None:
-    """The one that builds the class which was saved, if any does. The causal one may build only the text's part."""
+    """The auto class that builds the saved architecture, if any. The causal one may build only the text model."""
     built = _built(config, _LANGUAGE)
     if config.is_encoder_decoder:
         built = {kind: name for kind, name in built.items() if kind is transformers.AutoModelForCausalLM}

@@ -67,7 +67,7 @@ def in_fp8(settings: Settings) -> bool:
 
 
 def shape_of(weight: Any) -> tuple[int, ...]:
-    """At full size."""
+    """The shape that the weight has at full size."""
     return whole_shape(getattr(weight, "quant_state", None) or weight)
 
 

@@ -27,7 +27,7 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """The default is fused Adam."""
+    """What an optimizer holds. The defaults are those of fused Adam."""
 
     slots: float = 2  # tensors of state for each parameter, in its type
     temporaries: Literal["none", "all", "one by one"] = "none"
@@ -62,7 +62,7 @@ class Footprint:
 
 @dataclass(frozen=True, kw_only=True)
 class Engine:
-    """None at all: one process with the whole model."""
+    """No engine: one process has the whole model. The real engines derive from this."""
 
     optimizer: Optimizer = Optimizer()
     ranks: int = 1  # that share one copy of whatever is sharded

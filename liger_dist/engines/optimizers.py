@@ -10,7 +10,7 @@ from liger_dist.ops._adamw import FORMAT_KEY
 
 
 def eight_bit(size: int) -> Optimizer:
-    """For weights of `size` bytes. Each moment has a byte, and an fp32 scale for 256 of those."""
+    """8-bit Adam for weights of `size` bytes. Each moment takes a byte, and 256 of those share an fp32 scale."""
     return Optimizer(2 * (1 + 4 / 256) / size)
 
 
@@ -25,7 +25,7 @@ def muon(share: float = 1) -> Optimizer:
 
 
 def described(optimizers: Sequence[torch.optim.Optimizer], device: torch.device) -> Optimizer:
-    """All of them as one. If there is none, assume PyTorch's default Adam, with state in the weights' dtype."""
+    """Describe them as one optimizer. With none, assume the default Adam, with state in the weights' dtype."""
     found, seen = [], set[int]()
     # Of those that step on the same weights, such as one that was dropped and its successor, the one in use counts.
     for optimizer in sorted(optimizers, key=lambda it: -len(it.state)):

@@ -90,7 +90,7 @@ class Subject:
             return self._kind.from_config(copy.deepcopy(config))
 
     def _fits(self) -> bool:
-        """Whether a stock step in float64 does, with room to spare."""
+        """Whether a stock step in float64 fits in memory, with room to spare."""
         text = self.config.get_text_config()
         parameters = sum(parameter.numel() for parameter in self._outline(self.config).parameters())
         layer = 40 * text.hidden_size + 2 * getattr(text, "num_attention_heads", 0) * self.length
@@ -108,7 +108,7 @@ class Subject:
 
 
 def _without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
-    """Masks differ from one type to the next, so nothing could be compared under them."""
+    """Turn dropout off. Its masks differ from one dtype to the next, so nothing could be compared under them."""
     for part in config_parts(config):
         for key, value in list(vars(part).items()):
             if type(value) is float and _RANDOM.search(key):
@@ -136,7 +136,7 @@ def _smaller(config: PreTrainedConfig) -> Iterator[None]:
 
 
 def _fewer_layers(config: PreTrainedConfig) -> None:
-    """Two, or as many as it takes to have one of each kind."""
+    """Keep two layers, or as many as it takes to have one of each kind."""
     count = getattr(config, "num_hidden_layers", None)
     if type(count) is not int:
         return

@@ -110,7 +110,7 @@ def _judged(stock: dict[str, float], fused: dict[str, float], dtype: torch.dtype
 
 
 def _print_fp8(errors: dict[str, float], without: dict[str, float]) -> None:
-    """It has no verdict, since the result is meant to differ."""
+    """Print FP8's error with no verdict, since its result is meant to differ."""
     print(f"\n{'':<14}{'loss error':>12}{'median gradient error':>24}{'largest':>10}")
     for label, found in (("without FP8", without), ("with FP8", errors)):
         own = [it for name, it in found.items() if name != "loss"]

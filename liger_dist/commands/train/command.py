@@ -9,7 +9,7 @@ from liger_dist.commands.train.options import Options
 
 
 def train(**flags: Any) -> None:
-    """Fine-tune a causal language model under DeepSpeed or FSDP2. Starts its own ranks."""
+    """Fine-tune a causal language model under DeepSpeed, FSDP or no engine. Starts its own ranks."""
     options = Options(**flags)
     # Imported late, so that --help and a bad flag don't wait for transformers.
     from liger_dist.commands.train.launch import launch

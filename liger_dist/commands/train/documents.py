@@ -1,7 +1,7 @@
 """Whether a model can take rows as the documents of one sequence.
 
-A narrow copy of it with random weights shows that before a rank starts. What depends on the card, the precision or the
-loaded model shows only in the ranks, so they look once more for the mask that joined rows must not need.
+A narrow copy with random weights shows this before a rank starts. The answer can also depend on the card, the precision
+and the loaded model, so the ranks check again that joined rows need no dense mask.
 """
 
 import copy
@@ -36,26 +36,26 @@ _WIDTHS = re.compile(r"intermediate_size|ffn_dim|n_inner")
 _TOWERS = re.compile(r"(out_)?hidden_size|intermediate_size")
 _EXPERTS = re.compile(r"(num|n)_(local_|routed_)?experts")
 _RECURRENT_HEADS = re.compile(r"linear_num_(key_|value_)?heads|mamba_num_heads|n_groups")
-# What sets in only some way into a sequence is brought within the sample's reach.
+# Windows and the like have no effect on a short sequence, so they are made smaller than the sample.
 _REACHES = re.compile(r"sliding_window|window_size|attention_chunk_size|floor_scale|index_topk")
 
 
 class Verdict(NamedTuple):
-    """Each is None, or the reason why not."""
+    """Why rows cannot be joined as documents, for three rising demands. None means that they can."""
 
-    exact: str | None  # a document's result is that of the row alone
-    fast: str | None  # attention also costs no more than it does on the rows
-    shifted: str | None  # the loss also follows `shift_labels`, and attention is SDPA
+    why_not_exact: str | None  # a document must give the result of that row alone
+    why_not_fast: str | None  # attention must also cost no more than it does on the rows
+    why_not_split: str | None  # for sequence parallelism, the loss must follow `shift_labels` and attention be SDPA
 
 
-def tell(name: str, reason: str, packs: bool) -> None:
+def note_layout(name: str, reason: str, packs: bool) -> None:
     if packs:
         say(f"note: each pack is a row with a mask of its own, since {name} attends within no documents: {reason}")
     else:
         say(f"note: rows are padded, since {name} cannot take them as documents of one sequence: {reason}")
 
 
-def squares(forward: Callable[[], object], tokens: int) -> bool:
+def builds_dense_mask(forward: Callable[[], object], tokens: int) -> bool:
     """Whether a forward on one row of so many tokens uses a mask or scores of `tokens` by `tokens`.
 
     The profiler sees that, and unlike a hook or a dispatch mode it changes nothing about which code runs.
@@ -95,10 +95,10 @@ def examine(options: Options, origin: Origin, config: "PreTrainedConfig", recipe
         with torch.random.fork_rng([]), redirect_stderr(io.StringIO()):  # the copy's notes are not the run's
             torch.manual_seed(0)
             if not is_recurrent(models.outline(origin, config, torch.float32)):
-                return _examine(_narrow(origin, config), options, recipe)
+                return _examine(_narrow_copy(origin, config), options, recipe)
             # Only our own code keeps its documents apart, and then in one sequence. No rank can take a part of that.
-            liger_dist.apply(model := _narrow(origin, config), _fusion_of(recipe))
-            reason = _examine(model, options, recipe).fast or why_mixed(model)
+            liger_dist.apply(model := _narrow_copy(origin, config), _fusion_of(recipe))
+            reason = _examine(model, options, recipe).why_not_fast or why_mixed(model)
             return Verdict(reason, reason, "it carries state along the sequence")
     except Exception as error:  # an unusual model may fail in any way, and can still be trained on padded rows
         return Verdict(
@@ -134,13 +134,13 @@ def _examine(model: "PreTrainedModel", options: Options, recipe: TrainingRecipe)
     else:
         liger_dist.apply(model.train(), fusion)
         if options.pairs:
-            noise.switch_off(model, lambda: model(**inputs).logits)
-        if squares(lambda: model(**inputs, labels=tokens), sum(_LENGTHS)):
+            noise.disable_noise(model, lambda: model(**inputs).logits)
+        if builds_dense_mask(lambda: model(**inputs, labels=tokens), sum(_LENGTHS)):
             fast = why_dense(model)
     return Verdict(None, fast, fast or shifted)
 
 
-def _narrow(origin: Origin, config: "PreTrainedConfig") -> "PreTrainedModel":
+def _narrow_copy(origin: Origin, config: "PreTrainedConfig") -> "PreTrainedModel":
     """Build a narrow copy of the model, which keeps all its layers and the size of its heads."""
     config = copy.deepcopy(config)
     text = config.get_text_config()

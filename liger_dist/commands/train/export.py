@@ -39,7 +39,7 @@ class Export:
         self._unloaded = stored.values(job.model.base, self._unloaded_keys(model, source))
         # A vision tower that the files lack stays random. Saved, it would pass for a trained one.
         self._omitted = set(job.model.absent) & dict(model.named_parameters()).keys()
-        self._omitted -= set(pretrained.lacking(job.model, model))
+        self._omitted -= set(pretrained.missing_weights(job.model, model))
         self._outline = models.with_adapters(job.options, job.origin, model, False, job.model)
         shutil.rmtree(self._files, ignore_errors=True)
         self._write_small_files()
@@ -83,7 +83,7 @@ class Export:
         # `save_pretrained` refuses some generation configs that `from_pretrained` accepts. Ours is a small file.
         model.generation_config = GenerationConfig()
         model.save_pretrained(path, state_dict=dict(tensors), save_original_format=False)
-        for folder in ("companions", "tokenizer"):
+        for folder in ("side-files", "tokenizer"):
             shutil.copytree(self._files / folder, path, dirs_exist_ok=True)
 
     def merged(self, weights: Weights) -> tuple[PreTrainedModel, Weights]:
@@ -100,7 +100,7 @@ class Export:
         for name, parameter in model.named_parameters():
             if parameter.is_floating_point():
                 parameter.data = parameter.data.to(self._dtypes.get(name, self._job.recipe.dtype))
-        tensors = {name: it.detach() for name, it in _each_once(model).items() if name not in self._omitted}
+        tensors = {name: it.detach() for name, it in _untied_weights(model).items() if name not in self._omitted}
         tensors = as_stored(model, tensors)
         model.to("meta")
         for name, tensor in tensors.items():  # `save_pretrained` would copy the parts of a stack all at once
@@ -141,7 +141,7 @@ class Export:
         """The names of the stored tensors that transformers skips, such as a multi-token prediction head's."""
         known, modules = model.state_dict().keys(), dict(model.named_modules())
 
-        def describes_a_weight(name: str) -> bool:
+        def is_weight_metadata(name: str) -> bool:
             """Whether the key is a weight's metadata, such as the scales of a quantised weight."""
             if name.removeprefix(f"{model.base_model_prefix}.") == name and name.partition(".")[0] not in modules:
                 name = f"{model.base_model_prefix}.{name}"
@@ -150,7 +150,7 @@ class Export:
             return any(it.ndim > 1 for it in modules[name].parameters(recurse=False))
 
         names = adopt_names(model, source) if source else {}
-        return [key for key, it in names.items() if it not in known and not (self._settings and describes_a_weight(it))]
+        return [key for key, it in names.items() if it not in known and not (self._settings and is_weight_metadata(it))]
 
     def _write_small_files(self) -> None:
         job, folder = self._job, self._files / "tokenizer"
@@ -162,11 +162,11 @@ class Export:
         if new := [token for token in job.data.stops if token not in stops]:
             generation.eos_token_id = stops + new
         generation.to_json_file(folder / "generation_config.json", use_diff=True)
-        replaced = job.chat_template or pretrained.home_of(job.model, "tokenizer_config.json") != job.model.base
-        (self._files / "companions").mkdir()
-        for file in pretrained.companions(job.model):
+        replaced = job.chat_template or pretrained.source_of(job.model, "tokenizer_config.json") != job.model.base
+        (self._files / "side-files").mkdir()
+        for file in pretrained.side_files(job.model):
             if not (replaced and file.stem == "chat_template"):
-                shutil.copyfile(file, self._files / "companions" / file.name)
+                shutil.copyfile(file, self._files / "side-files" / file.name)
 
 
 def _assign(model: nn.Module, weights: Weights, unpacked: Callable[[str, Tensor], Tensor]) -> None:
@@ -183,7 +183,7 @@ def _assign(model: nn.Module, weights: Weights, unpacked: Callable[[str, Tensor]
         setattr(model.get_submodule(path), own, tensor)
 
 
-def _each_once(model: PreTrainedModel) -> Weights:
+def _untied_weights(model: PreTrainedModel) -> Weights:
     """The state dict without the weights that loading will tie. The config ties none, unless all of them are tied."""
     entries, ties = model.state_dict(keep_vars=True), model.get_expanded_tied_weights_keys(all_submodels=True)
     if any(entries[name] is not entries[source] for name, source in ties.items()):

@@ -1,4 +1,4 @@
-"""Files that can be trusted: things are written as `.partial`, synced, and then renamed, and have checksums."""
+"""Safe writes and checksums. A file or folder is written as `.partial`, synced, and only then renamed."""
 
 import errno
 import hashlib

@@ -1,4 +1,4 @@
-"""The output folder. Whatever is named in it is whole: things are written as `.partial`, synced, and then renamed."""
+"""The output folder. A part that has its final name is complete, since it was written through `files.py`."""
 
 import errno
 import fcntl
@@ -67,9 +67,9 @@ class Folder:
                 "or another --output"
             )
         for name in ("model", "teacher", "data", "eval_data", "config", "chat_template"):
-            self.check_spares(flag(name), getattr(options, name))
+            self.check_not_overwritten(flag(name), getattr(options, name))
 
-    def check_spares(self, what: str, source: str | None) -> None:
+    def check_not_overwritten(self, what: str, source: str | None) -> None:
         if source and any(Path(source).expanduser().resolve().is_relative_to(part) for part in self.parts()):
             raise ValueError(f"{what} {source} would be overwritten; choose another --output")
 

@@ -21,7 +21,7 @@ def entries(engine: Engine) -> Weights:
 
 
 def adapter_entries(job: Job, engine: Engine) -> Weights:
-    """All that PEFT may save, and little more."""
+    """The entries that PEFT may save: trained weights, buffers, and resized embeddings."""
     module = engine.unwrapped
     ends = (module.get_input_embeddings(), module.get_output_embeddings()) if job.model.embeddings else ()
     held = {parameter for end in ends for parameter in end.parameters()}

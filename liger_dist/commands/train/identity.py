@@ -1,4 +1,4 @@
-"""What makes a run the run that it is. Every flag is either part of that, or free to change when the run resumes."""
+"""Which flags must stay the same when a run resumes. Every flag is in one of the three lists below."""
 
 from liger_dist.commands.train.job import TrainingRecipe
 from liger_dist.commands.train.options import Options, flag
@@ -9,7 +9,7 @@ FIXED = (
     *("random_init", "lora", "qlora", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
     *("loss", "beta", "temperature", "hard_weight", "pack", "eval_share"),
 )
-# These may change as long as what they lead to does not: the tokens, and the kind of optimizer and the flags above.
+# These may change, if the tokens, the kind of optimizer and the settings above stay the same.
 INDIRECT = ("columns", "encoding", "chat_template", "config", "compact_optimizer")
 FREE = (
     *("steps", "epochs", "lr", "schedule", "warmup_steps", "max_grad_norm", "micro_batch_size"),

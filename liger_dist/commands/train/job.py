@@ -99,12 +99,12 @@ class Job:
     deepspeed: JsonObject | None
     chat_template: str | None  # one that replaces the tokenizer's
     identity: dict[str, object]  # what must stay the same when the run resumes, by the flag that sets it
-    scratch: str  # this node's folder for packs and for the ranks' last words
+    scratch: str  # this node's folder for packs, and for the ranks' notes on how they ended
     origin: Origin
     data: Data
     model: Stored
     teacher: Stored | None
-    lead: int = 0  # steps that DeepSpeed's scheduler takes before the run's first
+    skipped_steps: int = 0  # steps that DeepSpeed's scheduler takes before the run's first
     start: int = 0  # the step of the checkpoint to go on from
     finished: int | None = None  # the step of the folder's final model
     unmerged: bool = False  # whether all steps are made, and their adapter is saved but not yet merged

@@ -66,7 +66,7 @@ def _dry_run(options: Options) -> int:
 
 def _preview(options: Options) -> int:
     """Reads little more of the data than it shows."""
-    inputs = Inputs(options, resume.past(options).origin)
+    inputs = Inputs(options, resume.earlier_run(options).origin)
     encoder, tokenizer = inputs.encoding.encoder(inputs.encoding), inputs.encoding.tokenizer
     for index, tokens in enumerate(islice(encoder.sequences(inputs.source(options.data)), options.preview)):
         if options.json:

@@ -33,7 +33,7 @@ from liger_dist.report import describe_layers, say
 def run(job: Job, peers: Peers) -> int:
     """Train to the last step. Returns the signal that stopped the run before it, or 0."""
     options, folder = job.options, Folder(job.options.output)
-    job = _agreed(job, folder, peers)
+    job = _agree_across_nodes(job, folder, peers)
     start = job.start
     if job.finished == job.steps:
         say(f"liger-dist: {folder.path} has all its {job.steps} steps")
@@ -89,7 +89,7 @@ def _begin(job: Job, folder: Folder, engine: Engine, peers: Peers) -> None:
         say("\n".join(f"liger-dist: in the first step, {line}" for line in describe_layers(report)))
 
 
-def _agreed(job: Job, folder: Folder, peers: Peers) -> Job:
+def _agree_across_nodes(job: Job, folder: Folder, peers: Peers) -> Job:
     """Check that all nodes were given one job and one folder. Node 0 knows where the run goes on from."""
     mine = job.identity | {"--steps": job.steps, "--lr": job.recipe.lr, "--nproc-per-node": job.recipe.ranks}
     parallel = "sequence_parallel", "expert_parallel"
@@ -136,11 +136,11 @@ class _Trainer:
         self._forwards(samples, whole, sums)
         line = self._total(sums)
         if not math.isfinite(line["loss"]):
-            raise TrainingError(f"the loss is {line['loss']} at step {step}; {_steadier(job)}")
+            raise TrainingError(f"the loss is {line['loss']} at step {step}; {_remedy_for_divergence(job)}")
         norm = engine.step()
         # Under fp16, an overflow only means that the loss scale was too high: the engine skips the step and lowers it.
         if not math.isfinite(norm) and job.recipe.precision != "fp16":
-            raise TrainingError(f"the gradient is not finite at step {step}; {_steadier(job)}")
+            raise TrainingError(f"the gradient is not finite at step {step}; {_remedy_for_divergence(job)}")
         return {"step": step, **line} | {
             "lr": lr,
             "grad_norm": norm if math.isfinite(norm) else None,
@@ -180,7 +180,7 @@ class _Trainer:
         return dict(zip(sums, self._peers.reduce([total.item() for total in sums.values()]), strict=True))
 
 
-def _steadier(job: Job) -> str:
+def _remedy_for_divergence(job: Job) -> str:
     return "try a lower --lr" + (", or --precision bf16" if job.recipe.precision == "fp16" else " or --warmup-steps")
 
 

@@ -23,7 +23,7 @@ from liger_dist.commands.train.data.arrow_rows import ArrowReader
 from liger_dist.commands.train.data.csv_rows import CsvReader
 from liger_dist.commands.train.data.encode import Encoder
 from liger_dist.commands.train.data.examples import SIDES, Example, string
-from liger_dist.commands.train.data.marks import shared
+from liger_dist.commands.train.data.marks import common_length
 from liger_dist.commands.train.data.messages import Message
 from liger_dist.commands.train.data.rows import Layout, Notice, Row, empty, plain
 from liger_dist.commands.train.data.samples import Sample
@@ -166,8 +166,8 @@ class _Encoder1(Encoder):
             if text.startswith(after := self._render(messages[: index + 1])) and after.startswith(before):
                 return len(before), len(after)
         other = self._render([*messages[:index], {"role": "assistant", "content": _STAND_IN}, *messages[index + 1 :]])
-        start = shared(text, other)
-        end = len(text) - shared(text[start:][::-1], other[::-1])
+        start = common_length(text, other)
+        end = len(text) - common_length(text[start:][::-1], other[::-1])
         mark = len(text) - len(text[end:].lstrip())
         ends = [mark + len(token) for token in self._tokenizer.get_added_vocab() if text.startswith(token, mark)]
         return start, max(ends, default=end)
@@ -201,7 +201,7 @@ class _Rules2(_Rules3):
 
     def lora_targets(self, options: Options, model: PreTrainedModel, stored: Stored | None) -> Targets:
         """PEFT chooses. A weight that the files lack stays frozen."""
-        spared = adapters.left_out(model) or None
+        spared = adapters.unreached_layers(model) or None
         return {"target_modules": options.targets or adapters.EVERY_LINEAR, "exclude_modules": spared}
 
     def balance(self, name: str, config: PreTrainedConfig, forward: Callable[[], ModelOutput]) -> None:

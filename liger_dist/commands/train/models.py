@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def in_four_bits(job: Job, teacher: bool = False) -> bool:
-    """Whether `load` leaves weights so. Only frozen ones can be."""
+    """Whether `load` returns weights in 4 bits. Only frozen weights can be held so."""
     return (job.options.qlora and not teacher) or keeps_stored_form(job, teacher)
 
 

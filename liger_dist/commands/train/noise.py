@@ -1,7 +1,7 @@
 """Make a model deterministic while it trains. A preference loss would take noise for a preference.
 
-What a model does in eval mode is its function without noise, whatever the noise is called. But the activation levels
-need the layers in training mode. So as few modules as possible stay in that, and a probe says how many can.
+Eval mode turns off every kind of noise, but the activation levels need the layers in training mode. So only a few
+modules stay in training mode, and two trial forwards show which ones can.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from liger_dist.probe.stacks import stacks_of
 _ROUNDING = 2e-2  # by which two runs may differ on a GPU, where sums have no fixed order
 
 
-def switch_off(model: nn.Module, forward: Callable[[], Tensor]) -> list[nn.Module] | None:
-    """Returns the modules that may be in training mode, and leaves them so; or None if even eval mode has noise."""
+def disable_noise(model: nn.Module, forward: Callable[[], Tensor]) -> list[nn.Module] | None:
+    """Set the modes, and return the modules that stay in training mode. Returns None if even eval mode has noise."""
     layers = {layer for stack in stacks_of(model).values() for layer in stack}
     around = [module for module in model.modules() if not layers.isdisjoint(module.modules())]
     for module in around:  # a rate that is missed here costs the levels at worst

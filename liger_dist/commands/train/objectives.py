@@ -1,4 +1,4 @@
-"""What a batch costs. Each objective returns this batch's terms of the step's means, `"loss"` among them."""
+"""The training losses. Each objective returns this batch's terms of the step's means, `"loss"` among them."""
 
 from collections.abc import Callable
 from typing import Any

@@ -58,7 +58,7 @@ def explain(job: Job, error: BaseException) -> str | None:
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in story:
         if Path(job.scratch, TRAINED).exists():
             return "out of memory while the final model was put together, which rank 0 holds whole; use a larger node"
-        return f"out of memory; try {_less_memory(job)}"
+        return f"out of memory; try {_ways_to_save_memory(job)}"
     for number, words in (
         (errno.ENOSPC, "No space left"),
         (errno.EDQUOT, "quota exceeded"),
@@ -78,7 +78,7 @@ def unwritable(path: Path, error: OSError) -> str:
     return f"cannot write to {path}: {cause}; make room, then give --resume"
 
 
-def _less_memory(job: Job) -> str:
+def _ways_to_save_memory(job: Job) -> str:
     options, recipe, fusion = job.options, job.recipe, Config.parse(job.recipe.fusion)
     level, ways = fusion.activations, []
     if not fusion.enabled:
@@ -118,11 +118,11 @@ def report(job: Job, folder: Folder, failures: dict[int, int]) -> int:
     notes = [path.read_text() for path in sorted(scratch.glob("failure-*"), key=lambda path: path.stat().st_mtime)]
     # The agent ends the others with SIGTERM once one has failed, so that signal is the least telling.
     rank, code = min(failures.items(), key=lambda it: (it[1] == -signal.SIGTERM, it[1] == LOST_PEER))
-    say(f"error: {next(filter(None, notes), None) or _death(rank, code)}\nliger-dist: {resume}")
+    say(f"error: {next(filter(None, notes), None) or _describe_exit(rank, code)}\nliger-dist: {resume}")
     return 128 - code if code < 0 else _REFUSED if code == _REFUSED else 1
 
 
-def _death(rank: int, code: int) -> str:
+def _describe_exit(rank: int, code: int) -> str:
     if code == LOST_PEER:
         return f"rank {rank} lost contact with another rank; the cause is in the output of that rank's node"
     if code >= 0:

@@ -1,4 +1,4 @@
-"""A rank's ties to the others: the process group, requests to stop, and leaving when they have gone."""
+"""The process group of a rank, requests to stop, and its exit when another process has died."""
 
 import os
 import signal
@@ -17,17 +17,19 @@ from liger_dist.commands.train.outcome import LOST_PEER
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
-_PULSE = 0.25  # seconds
-_SILENCE = timedelta(minutes=5)  # after which a node that neither answers nor hangs up counts as dead
-_PATIENCE = timedelta(hours=2)  # ranks wait this long for one that is alive: downloading, or writing the model
+_HEARTBEAT = 0.25  # seconds
+_HEARTBEAT_TIMEOUT = timedelta(minutes=5)  # after which a node that neither answers nor hangs up counts as dead
+_COLLECTIVE_TIMEOUT = timedelta(
+    hours=2
+)  # ranks wait this long for one that is alive: downloading, or writing the model
 
 
-def follow(launcher: int) -> None:
-    """Leave when the launcher has. torchrun gives each rank its own session, so they would train on as orphans."""
+def exit_with_launcher(launcher: int) -> None:
+    """Exit when the launcher dies. torchrun gives each rank its own session, so the ranks would go on training."""
 
     def watch() -> None:
         while os.getppid() == launcher:
-            time.sleep(_PULSE)
+            time.sleep(_HEARTBEAT)
         os._exit(LOST_PEER)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -49,7 +51,7 @@ class Peers:
         if torch.cuda.is_available():
             self.device = torch.device("cuda", self.local_rank)
             torch.cuda.set_device(self.device)
-        dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=_COLLECTIVE_TIMEOUT)
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
 
     def defer_signals(self) -> None:
@@ -75,23 +77,23 @@ class Peers:
         """Leave as soon as any rank has died, on any node.
 
         NCCL waits for a dead peer until its timeout, and gloo notices the closed socket at once. So a thread keeps up a
-        pulse over gloo, until every rank has said that it is done.
+        heartbeat over gloo, until every rank has said that it is done.
         """
         if self.ranks == 1:
             yield
             return
-        group, done = dist.new_group(backend="gloo", timeout=_SILENCE), threading.Event()
+        group, done = dist.new_group(backend="gloo", timeout=_HEARTBEAT_TIMEOUT), threading.Event()
 
-        def pulse() -> None:
+        def heartbeat() -> None:
             everyone = torch.zeros(1)
             while not everyone.item():
-                time.sleep(_PULSE)
+                time.sleep(_HEARTBEAT)
                 try:
                     dist.all_reduce(everyone.fill_(done.is_set()), dist.ReduceOp.MIN, group)
                 except RuntimeError:
                     os._exit(LOST_PEER)
 
-        thread = threading.Thread(target=pulse, daemon=True)
+        thread = threading.Thread(target=heartbeat, daemon=True)
         thread.start()
         yield
         done.set()

@@ -38,10 +38,10 @@ class Inputs:
         self._options, self._rules = options, origin.rules
         needed = not (options.dry_run or options.preview)
         layout = self._rules.layout(options.pairs, Layout.parse_columns(options.columns), options.encoding)
-        self.model, tokenizer = _opened("--model", options.model, origin, needed and not options.random_init)
+        self.model, tokenizer = _open_model("--model", options.model, origin, needed and not options.random_init)
         self.configs, self.teacher = {options.model: pretrained.config_of(self.model)}, None
         if options.teacher:
-            self.teacher, theirs = _opened("--teacher", options.teacher, origin, needed)
+            self.teacher, theirs = _open_model("--teacher", options.teacher, origin, needed)
             self.configs[options.teacher] = pretrained.config_of(self.teacher)
             _check_same_tokens(options, tokenizer, theirs)
         if options.chat_template:
@@ -67,7 +67,7 @@ def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, "PreTrainedT
     A dry run writes to `scratch` at most.
     """
     _check_installed(options)
-    origin, engine = resume.past(options)
+    origin, engine = resume.earlier_run(options)
     file = recipes.read_file(options)
     inputs = Inputs(options, origin)
     model, teacher = inputs.model, inputs.teacher
@@ -105,18 +105,18 @@ def prepare(options: Options, scratch: Path) -> tuple[Job, Summary, "PreTrainedT
     if not options.dry_run:
         resolved["model"] = pretrained.fingerprint(model, weights=not options.random_init)
         resolved["teacher"] = teacher and pretrained.fingerprint(teacher, weights=True)
-        pretrained.companions(model)  # they are fetched now, while a failure costs nothing
-        model = model if options.random_init else _surveyed(options, "--model", model, origin, recipe)
-        teacher = teacher and _surveyed(options, "--teacher", teacher, origin, recipe)
+        pretrained.side_files(model)  # they are fetched now, while a failure costs nothing
+        model = model if options.random_init else _checked_files(options, "--model", model, origin, recipe)
+        teacher = teacher and _checked_files(options, "--teacher", teacher, origin, recipe)
     tokenizer = inputs.encoding.tokenizer
     template = tokenizer.chat_template if options.chat_template else None
     same = identity(options, recipe, deepspeed, **resolved)
-    lead = schedule.lead(options, file)
-    job = Job(options, recipe, steps, deepspeed, template, same, str(scratch), origin, data, model, teacher, lead)
+    skipped = schedule.skipped_steps(options, file)
+    job = Job(options, recipe, steps, deepspeed, template, same, str(scratch), origin, data, model, teacher, skipped)
     return job, summary, tokenizer
 
 
-def _opened(flag: str, name: str, origin: Origin, weights: bool) -> tuple[Stored, "PreTrainedTokenizerBase"]:
+def _open_model(flag: str, name: str, origin: Origin, weights: bool) -> tuple[Stored, "PreTrainedTokenizerBase"]:
     model, tokenizer = pretrained.open_model(flag, name, weights)
     if model.adapter:
         outline = models.outline(origin, pretrained.config_of(model), torch.float32)
@@ -138,15 +138,17 @@ def _check_quantisation(options: Options, model: Stored) -> bool:
     return True
 
 
-def _surveyed(options: Options, flag: str, model: Stored, origin: Origin, recipe: TrainingRecipe) -> Stored:
-    Folder(options.output).check_spares(f"the base model of {flag},", model.base)
-    model = pretrained.surveyed(flag, model, models.outline(origin, pretrained.stored_config(model), recipe.dtype))
+def _checked_files(options: Options, flag: str, model: Stored, origin: Origin, recipe: TrainingRecipe) -> Stored:
+    Folder(options.output).check_not_overwritten(f"the base model of {flag},", model.base)
+    model = pretrained.with_file_facts(
+        flag, model, models.outline(origin, pretrained.stored_config(model), recipe.dtype)
+    )
     model = origin.rules.with_ties(model, recipe)
     outline = models.outline(origin, pretrained.config_of(model), recipe.dtype)
-    if (lacking := pretrained.lacking(model, outline)) and not model.adapter:
-        cause = f"the files of {flag} {model.base} have no {lacking[0]}"
-        cause += f" and {len(lacking) - 1} more weights" * (len(lacking) > 1)
-        if outline.get_parameter(lacking[0]) is getattr(outline.get_output_embeddings(), "weight", None):
+    if (missing := pretrained.missing_weights(model, outline)) and not model.adapter:
+        cause = f"the files of {flag} {model.base} have no {missing[0]}"
+        cause += f" and {len(missing) - 1} more weights" * (len(missing) > 1)
+        if outline.get_parameter(missing[0]) is getattr(outline.get_output_embeddings(), "weight", None):
             cause += ' (if the head is meant to be the embedding, set "tie_word_embeddings": true in config.json)'
         if flag == "--teacher":
             raise ValueError(f"{cause}; name a teacher that has all its weights")

@@ -23,7 +23,7 @@ from liger_dist.commands.train import saved_adapter
 from liger_dist.commands.train.files import checksums
 from liger_dist.commands.train.job import Stored
 
-_COMPANIONS = ("*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt", "*.yaml", "LICENSE*", "NOTICE*")
+_SIDE_FILES = ("*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt", "*.yaml", "LICENSE*", "NOTICE*")
 _OF_THE_WEIGHTS = ("config.json", "*.index.json", ADAPTER_CONFIG_NAME, "trainer_state.json", "checkpoint.json")
 _OF_QUANTISATION = ("*quant*.json", "recipe.yaml")  # a server would take these to describe the final model
 
@@ -58,7 +58,7 @@ def open_model(flag: str, name: str, weights: bool) -> tuple[Stored, PreTrainedT
     return model, tokenizer
 
 
-def surveyed(flag: str, model: Stored, outline: PreTrainedModel) -> Stored:
+def with_file_facts(flag: str, model: Stored, outline: PreTrainedModel) -> Stored:
     """Add to `model` what its stored weights show. `outline` is built from its base model's config."""
     tensors, config = stored.tensors(model.base), stored_config(model)
     model = replace(model, untied=stored.has_own_copies(model.base, outline, tensors))
@@ -71,14 +71,14 @@ def surveyed(flag: str, model: Stored, outline: PreTrainedModel) -> Stored:
     return replace(model, absent=absent)
 
 
-def lacking(model: Stored, built: PreTrainedModel) -> list[str]:
+def missing_weights(model: Stored, built: PreTrainedModel) -> list[str]:
     """The parameters that text reaches and the files do not have, which `from_pretrained` draws at random."""
     reached = set(text_path(built).parameters())
     return [name for name, parameter in built.named_parameters() if name in model.absent and parameter in reached]
 
 
 def stored_config(model: Stored) -> PreTrainedConfig:
-    """The one to load the base model's files with."""
+    """The config with which the base model's files are loaded."""
     config = AutoConfig.from_pretrained(model.base, trust_remote_code=False)
     if model.untied:
         untie(config)
@@ -104,8 +104,8 @@ def auto_class(config: PreTrainedConfig) -> AutoClass:
     return kind
 
 
-def home_of(model: Stored, file: str) -> str:
-    """An adapter's own tokenizer and settings go before those of its base model."""
+def source_of(model: Stored, file: str) -> str:
+    """The adapter if it has this file, and otherwise its base model."""
     with suppress(OSError):
         if model.adapter and cached_file(model.adapter, file):
             return model.adapter
@@ -115,13 +115,13 @@ def home_of(model: Stored, file: str) -> str:
 def tokenizer_of(model: Stored) -> PreTrainedTokenizerBase:
     config = AutoConfig.from_pretrained(model.base, trust_remote_code=False)
     return AutoTokenizer.from_pretrained(
-        home_of(model, "tokenizer_config.json"), config=config, trust_remote_code=False
+        source_of(model, "tokenizer_config.json"), config=config, trust_remote_code=False
     )
 
 
 def generation_config(model: Stored) -> GenerationConfig:
     with suppress(OSError):
-        return GenerationConfig.from_pretrained(home_of(model, "generation_config.json"))
+        return GenerationConfig.from_pretrained(source_of(model, "generation_config.json"))
     return GenerationConfig.from_model_config(config_of(model))
 
 
@@ -141,7 +141,7 @@ def fingerprint(model: Stored, weights: bool) -> str:
     return f"(config{' and weights' * weights} with digest {sha256(content.encode()).hexdigest()[:16]})"
 
 
-def companions(model: Stored) -> list[Path]:
+def side_files(model: Stored) -> list[Path]:
     """The small files beside the base model's weights, such as a processor's settings."""
     folder = Path(model.base)
     if not folder.is_dir():
@@ -149,7 +149,7 @@ def companions(model: Stored) -> list[Path]:
 
         folder = Path(cached_file(model.base, "config.json")).parent
         with suppress(OSError):  # with no network, those that the cache has
-            snapshot_download(model.base, revision=folder.name, allow_patterns=list(_COMPANIONS), ignore_patterns="*/*")
+            snapshot_download(model.base, revision=folder.name, allow_patterns=list(_SIDE_FILES), ignore_patterns="*/*")
     stale = _OF_THE_WEIGHTS + _OF_QUANTISATION * bool(quantisation_of(model))
-    found = {path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file()}
+    found = {path for pattern in _SIDE_FILES for path in folder.glob(pattern) if path.is_file()}
     return sorted(path for path in found if not any(map(path.match, stale)))

@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 from liger_dist.commands.train import outcome
 from liger_dist.commands.train.job import Job
-from liger_dist.commands.train.peers import Peers, follow
+from liger_dist.commands.train.peers import Peers, exit_with_launcher
 
 
 def main(path: str, launcher: str) -> int:
-    follow(int(launcher))
+    exit_with_launcher(int(launcher))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts there is nothing to save
     warnings.simplefilter("ignore", FutureWarning)  # what the libraries tell each other, once for each rank
     job, finished = Job.read(Path(path)), threading.Event()

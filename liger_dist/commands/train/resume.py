@@ -14,19 +14,19 @@ from liger_dist.commands.train.records import FORMAT, Damaged, Record, read_reco
 from liger_dist.report import say
 
 
-class Past(NamedTuple):
+class EarlierRun(NamedTuple):
     """What must be known of the run in the folder before a job can be resolved."""
 
     origin: Origin
     engine: str | None = None
 
 
-def past(options: Options) -> Past:
+def earlier_run(options: Options) -> EarlierRun:
     folder = Folder(options.output)
     if not (options.resume and folder.record.exists() and folder.has_progress()):
-        return Past(Origin(FORMAT, date.today().isoformat(), uuid.uuid4().hex))
+        return EarlierRun(Origin(FORMAT, date.today().isoformat(), uuid.uuid4().hex))
     record = read_record(folder.record)
-    return Past(record.origin, str(record.identity.get("--engine", "")) or None)
+    return EarlierRun(record.origin, str(record.identity.get("--engine", "")) or None)
 
 
 def resumed(job: Job, folder: Folder) -> Job:

@@ -58,21 +58,21 @@ class Rules:
     def lora_targets(self, options: Options, model: PreTrainedModel, stored: Stored | None) -> Targets:
         """The arguments of `LoraConfig` that choose the weights for new adapters."""
         # What the files lack is drawn at random. Frozen, it would stay noise, and the adapter alone would not have it.
-        new = {name.rpartition(".")[0] for name in pretrained.lacking(stored, model)} if stored else ()
+        new = {name.rpartition(".")[0] for name in pretrained.missing_weights(stored, model)} if stored else ()
         targets = adapters.targets_for(model, options.targets, options.lora_dropout or 0.0)
         return targets | {"modules_to_save": sorted(new) or None}
 
     def joining(
         self, options: Options, configs: Mapping[str, PreTrainedConfig], recipe: TrainingRecipe
     ) -> tuple[bool, bool]:
-        """`Data`'s `as_documents` and `joined`. The ranks have the last word on the second."""
+        """Return `as_documents` and `joined` for `Data`. The ranks may still turn `joined` off."""
         verdicts = {name: documents.examine(options, self._origin, config, recipe) for name, config in configs.items()}
         sequence.check(options, configs[options.model], verdicts[options.model])
         # A pack's many short rows would each be padded to its longest, which costs more than a mask for the pack does.
-        packs = options.pack and not any(each.exact for each in verdicts.values())
+        packs = options.pack and not any(each.why_not_exact for each in verdicts.values())
         for name, each in verdicts.items():
-            if reason := each.fast if packs or not options.pack else each.exact:
-                documents.tell(name, reason, packs)
+            if reason := each.why_not_fast if packs or not options.pack else each.why_not_exact:
+                documents.note_layout(name, reason, packs)
                 return packs, False
         return True, True
 

@@ -17,8 +17,8 @@ _SHORTEST_WARMUP = 2  # that DeepSpeed allows
 _COMPARED = 10_000  # steps, within which a flag must show its effect
 
 
-def lead(options: Options, file: DeepSpeedJson) -> int:
-    """DeepSpeed's schedules cannot do without a warm-up. Where none is wanted, it is over before the first step."""
+def skipped_steps(options: Options, file: DeepSpeedJson) -> int:
+    """The scheduler steps to skip. DeepSpeed's schedules always warm up, so an unwanted warm-up is skipped."""
     none = not options.schedule and _from_flag(file, "warmup_num_steps", options.warmup_steps)
     return _SHORTEST_WARMUP + 1 if none and not options.warmup_steps else 0
 
@@ -28,7 +28,7 @@ def resolved(options: Options, file: DeepSpeedJson, lr: float, steps: int) -> Js
     section = _filled(options, file, lr, steps)
 
     def rates(options: Options, lr: float) -> Iterator[float]:
-        first = lead(options, file)
+        first = skipped_steps(options, file)
         return islice(_rates(file.name, _filled(options, file, lr, steps), lr), first, first + steps)
 
     def sample(options: Options, lr: float) -> list[float]:
@@ -64,7 +64,7 @@ def _filled(options: Options, file: DeepSpeedJson, lr: float, steps: int) -> Jso
     ):
         if _from_flag(file, key, given):
             parameters[key] = value
-    if lead(options, file) and isinstance(parameters.get("total_num_steps"), int):
+    if skipped_steps(options, file) and isinstance(parameters.get("total_num_steps"), int):
         parameters["total_num_steps"] += _SHORTEST_WARMUP
     return {"type": str(file.get("scheduler.type")), "params": parameters}
 

@@ -18,9 +18,9 @@ def check(options: Options, config: "PreTrainedConfig", verdict: Verdict) -> Non
     if size == 1:
         return
     refusal = f"--sequence-parallel {size} cannot split the sequences of {options.model}"
-    if verdict.shifted:
+    if verdict.why_not_split:
         instead = ", and save memory with --activations offload" * (options.fuse is not False)
-        raise ValueError(f"{refusal}: {verdict.shifted}; leave it out{instead}")
+        raise ValueError(f"{refusal}: {verdict.why_not_split}; leave it out{instead}")
     heads, groups = text.num_attention_heads, getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     sizes = [it for it in range(1, heads + 1) if heads % it == 0 and not (groups % it and it % groups)]
     if size not in sizes:

@@ -73,7 +73,7 @@ def _remarks(job: Job, groups: dict[str, Counter[str]]) -> list[str]:
 
 
 def _label(name: str) -> str:
-    """Within its layer, or else its last part."""
+    """The weight's name within its layer. Outside the layers, it is the last part of the name."""
     name = name.removesuffix(".weight")
     *before, inside = re.split(r"\.\d+\.", name, maxsplit=1)
     return re.sub(r"\b\d+\b", "*", inside) if before else name.rpartition(".")[2]

@@ -32,7 +32,7 @@ def run(job: Job, engine: Engine, objective: Objective, peers: Peers) -> Finding
     training = list(engine.model.modules())
     if job.options.sequence_parallel > 1:  # which builds no mask, and takes neither pairs nor a router's loss
         return Findings(training, as_documents, joined)
-    with _without_trace(engine):
+    with _restoring_buffers(engine):
         if job.options.pairs:
             training = _without_noise(job, engine, _batch(job, peers, as_documents=False))
         if isinstance(objective, CrossEntropy) and objective.routed:
@@ -43,19 +43,19 @@ def run(job: Job, engine: Engine, objective: Objective, peers: Peers) -> Finding
             batch = _batch(job, peers, as_documents=True)
             objective.begin([batch])
             # Ranks may have different cards, and must lay out their rows alike.
-            is_dense = documents.squares(lambda: objective.terms(batch), sum(batch.lengths))
+            is_dense = documents.builds_dense_mask(lambda: objective.terms(batch), sum(batch.lengths))
             models = [it for it in (engine.module, objective.frozen) if it is not None and documents.is_recurrent(it)]
             mixed = next(filter(None, peers.gather(next(filter(None, map(documents.why_mixed, models)), None))), None)
             if any(peers.gather(is_dense)) or mixed:
                 as_documents, joined = job.options.pack and not models, False
-                documents.tell(name, mixed or documents.why_dense(engine.module), as_documents)
+                documents.note_layout(name, mixed or documents.why_dense(engine.module), as_documents)
     if isinstance(objective, CrossEntropy) and objective.routed and not objective.balance:
         as_documents = joined  # its loss would count the padding of a pack
     return Findings(training, as_documents, joined)
 
 
 def _without_noise(job: Job, engine: Engine, batch: MicroBatch) -> list[nn.Module]:
-    training = noise.switch_off(engine.model, lambda: scorer(engine)(engine.model, batch.input_ids, batch.labels))
+    training = noise.disable_noise(engine.model, lambda: scorer(engine)(engine.model, batch.input_ids, batch.labels))
     if training is None:
         raise Refusal(
             f"{job.options.model} gives other results each time, even in eval mode, and --loss {job.options.loss} "
@@ -72,7 +72,7 @@ def _batch(job: Job, peers: Peers, as_documents: bool, lengths: tuple[tuple[int,
 
 
 @contextmanager
-def _without_trace(engine: Engine) -> Iterator[None]:
+def _restoring_buffers(engine: Engine) -> Iterator[None]:
     """A model may keep statistics in its buffers. Each step seeds the random numbers anew."""
     module = engine.unwrapped
     state = module.state_dict(keep_vars=True)

@@ -35,7 +35,7 @@ def storage_of(linear: nn.Module) -> Storage | None:
 
 
 class EightBit(Dense):
-    """Some of its Linears may be plain ones."""
+    """A projection of which at least one Linear is stored in FP8."""
 
     is_float8 = True
 
@@ -75,5 +75,5 @@ class EightBit(Dense):
 
 
 def has_been_cast(linear: nn.Module) -> bool:
-    """Of a Linear that was loaded in FP8. Whatever has cast its weight has cast its scales too."""
+    """Whether a weight that was loaded in FP8 now has another type. Such a cast has reached its scales too."""
     return type(linear) is not PairedLinear and own_tensor(linear, "weight").dtype != E4M3

@@ -32,7 +32,7 @@ def at_any_size() -> AbstractContextManager[None]:
 
 
 def in_float8(base: Dense, planning: Planning) -> Dense:
-    """`base` itself, with a note, where that cannot be or would gain nothing. A CPU rounds at any size."""
+    """`base` with FP8 GEMMs. Where those cannot run or gain nothing, it is `base` itself, with a note."""
     fusion, x = planning.fusion, planning.x
     on_card = x is None or x.is_cuda
     must_gain = _mode.must_gain and on_card and not base.is_float8  # whose weights would otherwise be cast up
@@ -57,7 +57,7 @@ def _note(fusion: Fusion | None, reason: str, remedy: str = "") -> None:
 
 
 class Float8(Dense):
-    """It has the weights of `base`, which may hold them in 4 or 8 bits."""
+    """A projection with FP8 GEMMs. It has the weights of `base`, which may hold them in 4 or 8 bits."""
 
     def __init__(self, base: Dense, fusion: Fusion | None, least_tokens: int, with_weight_grads: bool) -> None:
         vars(self).update(vars(base))

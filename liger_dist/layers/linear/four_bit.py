@@ -13,7 +13,7 @@ from liger_dist.report import Declined
 
 
 class FourBit(Dense):
-    """Some of its Linears may be plain ones."""
+    """A projection of which at least one Linear is in 4 bits."""
 
     restores_type = True
 
@@ -46,7 +46,7 @@ class FourBit(Dense):
 
 
 def _state(weight: Slot, of_module: Slot, weights: WeightList) -> Any:
-    """FSDP takes it off the weight, and the module has it too for that reason."""
+    """The weight's `QuantState`. FSDP takes it off the weight, so bitsandbytes keeps it on the module too."""
     return getattr(weights[weight], "quant_state", None) or weights[of_module]
 
 

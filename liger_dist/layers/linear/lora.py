@@ -1,4 +1,4 @@
-"""LoRA: what PEFT's layers add, for projections, experts and the head alike; and that over a dense or 4-bit projection.
+"""LoRA: the adapters of PEFT's layers, which experts and the head use too, and a projection with adapters.
 
 The adapters' product is written first, and the base GEMM adds to it. Only the small matrices are ever cast, and of all
 that the adapters compute only the LoRA activation, which is of the size of the rank, is kept.
@@ -65,7 +65,7 @@ class Adapter(NamedTuple):
 
 
 def adapters_of(layer: LoraLayer) -> list[Adapter]:
-    """Those that a call of the layer adds. Raises `Declined` unless they are plain LoRA."""
+    """The adapters that a call of the layer adds. Raises `Declined` unless they are plain LoRA."""
     if layer.disable_adapters and layer.merged:
         raise Declined("its adapters are both merged and disabled, which PEFT undoes in its forward", "unmerge them")
     tables, found = [children(children(layer)[name]) for name in ("lora_A", "lora_B", "lora_dropout")], []
@@ -110,7 +110,7 @@ class _Term(NamedTuple):
 
 
 class Adapted(Projection):
-    """`adapters` has those of each output."""
+    """A projection with adapters. `adapters` lists them for each output."""
 
     def __init__(self, base: Dense, adapters: Sequence[Sequence[Adapter]], planning: Planning) -> None:
         self.base, self.inputs, self.outputs, self.dtype = base, base.inputs, base.outputs, base.dtype
@@ -126,11 +126,8 @@ class Adapted(Projection):
         self.slots = tuple(chain(*reversed(self.orders)))
         self.is_random = any(it.with_a.threshold for it in self.terms)
         self.gathers = any(it.is_gathered_apart for it in self.terms)
-        self.kept, self.temporary, self.restores_type = (
-            self.rank * self.dtype.itemsize,
-            base.temporary,
-            base.restores_type,
-        )
+        self.kept = self.rank * self.dtype.itemsize
+        self.temporary, self.restores_type = base.temporary, base.restores_type
         self._adapted, self.casts_from = {it.output for it in self.terms}, base.casts_from
 
     def _term(self, adapter: Adapter, output: int, planning: Planning) -> _Term:
@@ -194,33 +191,35 @@ class Adapted(Projection):
         first: int = 0,
     ) -> None:
         kept = run.kept.pop(self, None)
-        of_lora = kept[1] if kept is not None and kept[0] is grads[0] else self._of_lora(run, grads)
+        lora_grad = kept[1] if kept is not None and kept[0] is grads[0] else self._lora_grad(run, grads)
         if rows is not None:
-            self._add_own(run, grads, rows, self.prepare(run, rows, first) if lora is None else lora, of_lora, first)
+            self._adapter_grads(
+                run, grads, rows, self.prepare(run, rows, first) if lora is None else lora, lora_grad, first
+            )
             self.base.backward(run, grads, rows, None, None)
         elif run.trains(self.slots):
-            run.kept[self] = grads[0], of_lora
+            run.kept[self] = grads[0], lora_grad
         if out is None:
             return
         if out.shape[0] < self.casts_from:
-            multiply("sum", self._with_a(run, out, of_lora), first)
+            multiply("sum", self._with_a(run, out, lora_grad), first)
             self.base.input_grad(run, grads, out, add=True)
         elif self.is_random:  # a GEMM in FP8 takes no dropout
             self.base.input_grad(run, grads, out)
-            multiply("sum", self._with_a(run, out, of_lora), first, adds=True)
+            multiply("sum", self._with_a(run, out, lora_grad), first, adds=True)
         else:
-            cast(Float8, self.base).input_grad(run, grads, out, low_rank=(of_lora, self._all_a(run, out)))
+            cast(Float8, self.base).input_grad(run, grads, out, low_rank=(lora_grad, self._all_a(run, out)))
 
-    def _of_lora(self, run: Run, grads: Sequence[Tensor]) -> Tensor:
-        of_lora = grads[0].new_empty(grads[0].shape[0], self.rank)
-        multiply("shrink", self._with_b(run, grads, of_lora))
-        return of_lora
+    def _lora_grad(self, run: Run, grads: Sequence[Tensor]) -> Tensor:
+        lora_grad = grads[0].new_empty(grads[0].shape[0], self.rank)
+        multiply("shrink", self._with_b(run, grads, lora_grad))
+        return lora_grad
 
-    def _add_own(
-        self, run: BackwardRun, grads: Sequence[Tensor], rows: Tensor, lora: Tensor, of_lora: Tensor, first: int
+    def _adapter_grads(
+        self, run: BackwardRun, grads: Sequence[Tensor], rows: Tensor, lora: Tensor, lora_grad: Tensor, first: int
     ) -> None:
         trained = [run.trained[it.a] for it in self.terms] + [run.trained[it.b] for it in self.terms]
-        given = [*compress(self._with_a(run, rows, of_lora) + self._with_b(run, grads, lora), trained)]
+        given = [*compress(self._with_a(run, rows, lora_grad) + self._with_b(run, grads, lora), trained)]
         jobs = [LowRankJob(it.wide, it.low, torch.empty_like(it.matrix), it.seed, it.factor, it.form) for it in given]
         multiply("collect", jobs, first)
         for of_weight, of_gradient in zip(given, jobs, strict=True):
@@ -248,15 +247,15 @@ class Adapted(Projection):
             return None
         if (of_base := self.base.matrices_back(run, grad, first)) is None:
             return None
-        of_lora, it = self._of_lora(run, (grad,)), self.terms[0]
+        lora_grad, it = self._lora_grad(run, (grad,)), self.terms[0]
         if run.trains(self.slots):
-            run.kept[self] = grad, of_lora
+            run.kept[self] = grad, lora_grad
         if of_base.scales:
             a = self._all_a(run, grad)
         else:
             a = torch.div(run.weights[it.a], it.kept_share, out=grad.new_empty(self.rank, self.inputs))
         dropout = Dropout(first, run.seed ^ it.salt, it.with_a.threshold) if it.with_a.threshold else None
-        return Transposed(of_base.grad, of_base.weight, 1, (of_lora, a), dropout, of_base.scales)
+        return Transposed(of_base.grad, of_base.weight, 1, (lora_grad, a), dropout, of_base.scales)
 
     def formula(self, run: Run, x: Tensor) -> list[Tensor]:
         results = self.base.formula(run, x)

@@ -95,7 +95,7 @@ class FusedLora(FusedProjection):
 
 
 class FusedEightBit(FusedProjection):
-    """Of a Linear whose weight is stored in FP8. Its own code would need a hub kernel, or all weights in 16 bits."""
+    """The forward of a Linear that is stored in FP8. Its own would need a hub kernel, or all weights in 16 bits."""
 
     label, unfused = "FP8 weights", "Some weights in FP8 are cast up for each call"
 
@@ -206,7 +206,7 @@ def _takes_all_compressed(model: nn.Module) -> bool:
 
 
 class LinearCost(NamedTuple):
-    """Of a linear map that runs its own code, with its adapter if it has one. The last three are bytes a token."""
+    """The cost of a linear map that runs its own code, with its adapter. The last three are in bytes a token."""
 
     inputs: int
     outputs: int
@@ -216,7 +216,7 @@ class LinearCost(NamedTuple):
 
 
 def linear_costs(module: nn.Module, precision: Precision) -> list[LinearCost]:
-    """Of all the linear maps in `module`. PEFT casts their input to the adapter's type, and drops out of that copy."""
+    """The costs of the linear maps in `module`. PEFT copies an input to the adapter's type before its dropout."""
     module = unwrapped(module)
     if (sizes := features(module)) is None:
         return [cost for child in module.children() for cost in linear_costs(child, precision)]

@@ -34,9 +34,8 @@ class Transposed(NamedTuple):
     factor: float
     low_rank: Sequence[Tensor] = ()
     dropout: Dropout | None = None  # of that product
-    scales: Sequence[
-        Tensor
-    ] = ()  # of the first two, if they hold pairs of e4m3. Both right operands are then transposed.
+    # Those of `grad` and `weight`, if they hold pairs of e4m3. Both right operands are then transposed.
+    scales: Sequence[Tensor] = ()
 
 
 class Projection(Block):
@@ -56,11 +55,11 @@ class Projection(Block):
     casts_from = sys.maxsize  # the rows from which on it casts its operands to FP8, as their kernels may do for it
 
     def prepare(self, run: Run, rows: Tensor, first: int = 0) -> Tensor | None:
-        """Whatever is small, and needed again in backward."""
+        """Return the LoRA activation, which is small and is kept for backward. None without adapters."""
         return None
 
     def forward(self, run: Run, rows: Tensor, lora: Tensor | None, outs: Sequence[Tensor] = ()) -> Sequence[Tensor]:
-        """Into `outs`, if they are given."""
+        """Return the results. They are written into `outs`, if that is given."""
         raise NotImplementedError
 
     def for_backward(self, run: Run, rows: Tensor) -> Tensor:
@@ -80,11 +79,11 @@ class Projection(Block):
         raise NotImplementedError
 
     def matrices(self, run: Run, rows: Tensor) -> Matrices | None:
-        """For a GEMM with an epilogue, if the map is nothing more."""
+        """The operands for a GEMM with an epilogue, or None if the map is more than such a product."""
         return None
 
     def matrices_back(self, run: BackwardRun, grad: Tensor, first: int) -> Transposed | None:
-        """The same in place of `backward` without rows, for a projection with one output."""
+        """Such operands for the rows' gradient, if there is one output. They replace `backward` without rows."""
         return None
 
     def formula(self, run: Run, x: Tensor) -> list[Tensor]:
@@ -122,13 +121,13 @@ class Dense(Projection):
         return weight if weight.dtype == self.dtype else weight.to(self.dtype)
 
     def stored(self, run: Run, index: int) -> Tensor | Blocks:
-        """The same in a form from which it can be cast to FP8."""
+        """A weight in a form from which it can be cast to FP8."""
         return self.matrix(run, index)
 
     def forward(
         self, run: Run, rows: Tensor, lora: Tensor | None, outs: Sequence[Tensor] = (), adds_to: Container[int] = ()
     ) -> Sequence[Tensor]:
-        """It `adds_to` some of `outs`, by their indices, if it has no bias."""
+        """`adds_to` has the indices of the `outs` to add to, and not overwrite. That needs a map with no bias."""
         results = []
         for index, slot in enumerate(self.biases):
             bias, matrix, out = run.weights[slot], self.matrix(run, index).t(), outs[index] if outs else None

@@ -1,4 +1,4 @@
-"""What can befall a job of `jobs.py`. Each is named by a key beside the job's flags."""
+"""The faults that a job of `jobs.py` can be given. Each is named by a key beside the job's flags."""
 
 import errno
 import resource

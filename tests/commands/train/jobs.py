@@ -47,7 +47,7 @@ for flags in json.loads(Path(sys.argv[1]).read_text()):
     gc.freeze()  # DeepSpeed collects garbage often, and would walk all imports and earlier engines each time
     peers.signal = flags.pop("signal", 0) * (peers.rank == peers.ranks - 1)  # as if the last rank alone had got it
     damaged, began_in = flags.pop("damage", None), flags.pop("format", None)
-    befall, said = faults.take(flags), io.StringIO()
+    with_faults, said = faults.take(flags), io.StringIO()
     options = Options(**flags, nproc_per_node=peers.ranks)
     folder = Folder(options.output)
     scratch = folder.path / ".node-0"
@@ -60,7 +60,7 @@ for flags in json.loads(Path(sys.argv[1]).read_text()):
                 job = resumed(prepare(options, scratch)[0], folder)
                 replace(job, origin=replace(job.origin, format=began_in or job.origin.format)).write()
             peers.barrier()
-            with befall():
+            with with_faults():
                 run(Job.read(scratch / "job.json"), peers)
     except TrainingError as error:
         (folder.path / "error").write_text(str(error))

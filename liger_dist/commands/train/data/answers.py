@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 
-from liger_dist.commands.train.data.marks import Marks, Piece, shared
+from liger_dist.commands.train.data.marks import Marks, Piece, common_length
 from liger_dist.commands.train.data.messages import Message
 from liger_dist.commands.train.data.template import Template
 
@@ -25,7 +25,7 @@ class Answers:
         self.stops: set[str] = set()
 
     def spans(self, trained: set[int], horizon: int) -> Iterator[Span]:
-        """Each costs a rendering, so those that start past `horizon` characters are not looked for."""
+        """Each span costs a rendering, so those that start past `horizon` characters are not looked for."""
         runs = [list(run) for _, run in groupby(self._pieces, lambda piece: piece.message)]
         begun: set[int] = set()
         for at, run in enumerate(runs):
@@ -46,13 +46,17 @@ class Answers:
         # The turns before are written in another way once this one follows, or the prompt opens a thought.
         header = self._template.header
         if prompt is not None and (closed := self._tail(earlier)) is not None:
-            common = _agreed(prompt, closed)
-            length = _agreed(prompt, between)
+            common = _common_prefix(prompt, closed)
+            length = _common_prefix(prompt, between)
             if length >= common and (length > common or len(between) == length or not prompt[common:].strip()):
                 return previous + length
             header = prompt[common:]
         for length in range(len(header), 0, -1):
-            if _agreed(header, header[:length]) == length and header[:length].strip() and header[:length] in between:
+            if (
+                _common_prefix(header, header[:length]) == length
+                and header[:length].strip()
+                and header[:length] in between
+            ):
                 return previous + between.rindex(header[:length]) + length
         return own
 
@@ -67,7 +71,7 @@ class Answers:
             return last.end + ends[0].end()
         if after is None:
             return self._close(last, messages, between)
-        length = _agreed(self._tail(messages, last) or "", between)
+        length = _common_prefix(self._tail(messages, last) or "", between)
         specials = [it for it in template.special.finditer(between) if not between[it.end() : length].strip()]
         if specials and not between[length : specials[0].start()].strip():
             return last.end + specials[0].end()
@@ -104,9 +108,9 @@ class Answers:
         return text[pieces[-1].end :] if pieces else None if piece else text
 
 
-def _agreed(first: str, second: str) -> int:
+def _common_prefix(first: str, second: str) -> int:
     """The length of what both start with, less a tag or a word that only begins alike."""
-    length = shared(first, second)
+    length = common_length(first, second)
     if length == len(first):
         return length
     if (tag := _UNFINISHED.search(first, 0, length)) is not None:

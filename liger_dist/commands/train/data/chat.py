@@ -13,7 +13,8 @@ from liger_dist.commands.train.data.rows import strings
 from liger_dist.commands.train.data.template import Template
 from liger_dist.config import JsonObject
 
-# Whose words are marked. A template that acts on a message's exact text is disturbed by marks in it.
+# The roles whose text gets marks, in the order in which they are tried.
+# A template that acts on a message's exact text is disturbed by marks in it.
 _MARKED = (ROLES, ("assistant", "tool"), ("assistant",), ())
 # These are checked by their marks, or only tie a result to its call.
 _KNOWN = ("role", "content", "tool_calls", "weight", "id", "tool_call_id", *REASONING)
@@ -76,21 +77,23 @@ def _spellings(messages: list[Message], arguments: JsonObject) -> Iterator[tuple
     listings = [arguments] if wrapped == tools else [arguments, arguments | {"tools": wrapped}]
     forms = (dict, None, str) if calling else (None,)
     for as_parts, listing, silence, form in product((False, True), listings, silences, forms):
-        yield [_spelt(message, as_parts, silence, form) for message in messages], listing
+        yield [_respelt(message, as_parts, silence, form) for message in messages], listing
 
 
-def _spelt(given: Message, as_parts: bool, silence: str | None, form: type | None) -> Message:
+def _respelt(given: Message, as_parts: bool, silence: str | None, form: type | None) -> Message:
     message = {key: value for key, value in given.items() if key != "weight"}
     if as_parts:
         message["content"] = [{"type": "text", "text": message["content"]}]
     if "tool_calls" in message:
-        message["tool_calls"] = [call | {"function": _in_form(call["function"], form)} for call in given["tool_calls"]]
+        message["tool_calls"] = [
+            call | {"function": _with_arguments_as(call["function"], form)} for call in given["tool_calls"]
+        ]
         if not given["content"] and silence != "":
             message["content"] = silence
     return {key: value for key, value in message.items() if value is not _ABSENT}
 
 
-def _in_form(function: JsonObject, form: type | None) -> JsonObject:
+def _with_arguments_as(function: JsonObject, form: type | None) -> JsonObject:
     arguments = function["arguments"]
     if form is str and not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)

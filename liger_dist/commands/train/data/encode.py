@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from liger_dist.commands.train.data import store
-from liger_dist.commands.train.data.examples import Example, Reading
+from liger_dist.commands.train.data.examples import Example, RowReader
 from liger_dist.commands.train.data.lines import MAX_ROW, NOT_TEXT, too_long
 from liger_dist.commands.train.data.rows import Layout, Notice, Passage, Row
 from liger_dist.commands.train.data.sources import Source
@@ -39,7 +39,7 @@ class Summary:
     digest: str = ""
     first: list[list[int]] = field(default_factory=list)
     stops: list[int] = field(default_factory=list)  # the tokens that answers and documents are trained to end with
-    notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # what befell rows: how many, and the first
+    notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # for each note: its count, and the first row
 
     def note(self, what: str, where: str) -> None:
         if what not in self.notes and '"' in what and len(self.notes) >= _MOST_NOTES:
@@ -102,7 +102,7 @@ class Encoder:
                 continue
             self.summary.rows += row.first if isinstance(row, Passage) else 1
             if found := self._passage(row) if isinstance(row, Passage) else self._row(row):
-                self._remark(found[0], row.where)
+                self._note_oddities(found[0], row.where)
                 yield row.where, found
             else:
                 self.summary.note("dropped as empty", row.where)
@@ -116,9 +116,9 @@ class Encoder:
     def _row(self, row: Row) -> tuple[Example, ...]:
         """One example, or chosen and rejected, or none for an empty row."""
         values, others = self._layout.select(row)
-        reading = Reading(values, self._template, self._horizon)
+        reader = RowReader(values, self._template, self._horizon)
         try:
-            found = reading.pair() if self._layout.pairs else reading.single()
+            found = reader.pair() if self._layout.pairs else reader.single()
         except ValueError as error:
             raise ValueError(f"{row.where}: {error}") from None
         except RecursionError:
@@ -128,21 +128,21 @@ class Encoder:
                 raise too_long(row.where)
             if (bad := NOT_TEXT.search(example.text.replace("\0", ""))) is not None:
                 raise ValueError(f"{row.where}: {bad[0]!r} is half of a character; remove it or complete the pair")
-        others |= {self._layout.names[role]: value for role, value in reading.values.items() if value is not None}
+        others |= {self._layout.names[role]: value for role, value in reader.values.items() if value is not None}
         for name, value in others.items() if found else ():
             # Many data sets repeat the question or the system prompt in a column of its own.
             if not (isinstance(value, str) and " " in value.strip() and value.strip() in found[0].text):
                 self.summary.note(f'with a column "{name[:40]}" that is not used', row.where)
-        for notice in sorted(reading.notices):
+        for notice in sorted(reader.notices):
             self.summary.note(notice, row.where)
-        self._add_stops(self._tokenizer.convert_tokens_to_ids(sorted(reading.stops)))
+        self._add_stops(self._tokenizer.convert_tokens_to_ids(sorted(reader.stops)))
         return found
 
     def _add_stops(self, ids: list[int]) -> None:
         self.summary.stops += [token for token in ids if token not in self.summary.stops]
 
-    def _remark(self, example: Example, where: str) -> None:
-        """Text is never altered, but these are seldom meant, and nobody would see them."""
+    def _note_oddities(self, example: Example, where: str) -> None:
+        """Note text that is seldom meant and hard to see. The text itself is never altered."""
         if example.answers and example.answers[0][0] == 0:
             self.summary.note("kept with an empty prompt", where)
         if not unicodedata.is_normalized("NFC", example.text):
@@ -198,7 +198,7 @@ class Encoder:
             yield from map(self._count, cut)
 
     def _alike(self, sides: list[Tokens]) -> bool:
-        """Whether these are a pair that prefers nothing."""
+        """Whether these are a pair whose chosen and rejected tokens are the same."""
         return len(sides) == 2 and np.array_equal(sides[0], sides[1])
 
     def _count(self, tokens: Tokens) -> Tokens:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from liger_dist.commands.train.data import chat
 from liger_dist.commands.train.data.answers import Span
-from liger_dist.commands.train.data.marks import shared
+from liger_dist.commands.train.data.marks import common_length
 from liger_dist.commands.train.data.messages import Message, decoded, parse
 from liger_dist.commands.train.data.rows import empty, strings
 from liger_dist.commands.train.data.template import Template
@@ -23,7 +23,7 @@ class Example(NamedTuple):
     closes: bool = True  # and its end token
 
 
-class Reading:
+class RowReader:
     """One row. Whatever is used is taken out of `values`, so that the rest can be reported."""
 
     def __init__(self, values: JsonObject, template: Template, horizon: int) -> None:
@@ -58,7 +58,7 @@ class Reading:
             return self._instructed(sides)
         texts = [string(value, side) for side, value in sides.items()]
         # The prompt is what they share, in whole words. A space belongs to the word after it, as in a token.
-        common = texts[0][: shared(*texts)]
+        common = texts[0][: common_length(*texts)]
         length = max(map(common.rfind, " \n")) if " " in common else len(common)
         if not length:
             raise ValueError('no "prompt", and "chosen" and "rejected" do not begin alike; add the prompt')

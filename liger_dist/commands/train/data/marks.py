@@ -71,13 +71,13 @@ class Marks:
                 continue
             words, found = self._words[number].text, places.setdefault(number, [])
             if mark[1]:  # if the template cuts off its end, it reaches as far as it agrees
-                found.append((at, at + shared(words, text[at : at + len(words)])))
+                found.append((at, at + common_length(words, text[at : at + len(words)])))
                 opened.add(number)
             elif number in opened:
                 found[-1] = found[-1][0], at
                 opened.remove(number)
             else:
-                found.append((at - shared(words[::-1], text[max(at - len(words), 0) : at][::-1]), at))
+                found.append((at - common_length(words[::-1], text[max(at - len(words), 0) : at][::-1]), at))
         return text, places
 
     def _message(self, message: Message, index: int, marked: bool) -> Message:
@@ -110,7 +110,7 @@ class Marks:
             yield part
 
 
-def shared(first: str, second: str) -> int:
+def common_length(first: str, second: str) -> int:
     """How many characters the two have in common at their start."""
     return len(commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
 

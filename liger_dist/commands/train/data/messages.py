@@ -57,7 +57,7 @@ def _message(given: Message, which: str) -> Message:
     if role == "tool" and not isinstance(content, str | None) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False)  # a result may be any JSON value
     elif isinstance(content, list):
-        content = _joined(content, thoughts, which)
+        content = _join_parts(content, thoughts, which)
     if thoughts:
         message["reasoning_content"] = "\n".join(dict.fromkeys(thoughts))
     if not isinstance(content, str) and not (content is None and (calls or thoughts)):
@@ -74,7 +74,7 @@ def _are_parts(content: object) -> bool:
     return bool(parts) and all(isinstance(it, dict) and "text" in it and it.keys() <= {"type", "text"} for it in parts)
 
 
-def _joined(parts: list[JsonObject | str], thoughts: list[str], which: str) -> str:
+def _join_parts(parts: list[JsonObject | str], thoughts: list[str], which: str) -> str:
     """The text of content parts. Their reasoning is added to `thoughts`."""
     texts: list[str] = []
     for part in parts:

@@ -28,7 +28,7 @@ class Passage(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """Something that befell a line or a file, for the summary to count."""
+    """Something that happened to a line or a file. The summary counts these."""
 
     where: str
     what: str

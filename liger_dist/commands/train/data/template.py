@@ -53,7 +53,7 @@ class Template:
         return token in self._stops or token == self._end_of_turn
 
     def _learn(self) -> None:
-        """See on a sample what opens an answer and what follows one. A base model doesn't stop at the latter."""
+        """Render a sample to find what opens an answer and what ends it. A base model does not stop at that end."""
         roles = ("user", "assistant", "user")
         talk = [{"role": role, "content": f"sample{index}"} for index, role in enumerate(roles)]
         for sample in (talk, [it | {"content": [{"type": "text", "text": it["content"]}]} for it in talk]):

@@ -28,7 +28,7 @@ def load(
     outline = models.outline(job.origin, pretrained.config_of(stored), dtype)
     _pair_alike(outline, whole, dtype)
     whole = None if whole is None else finish(whole)
-    return _conform(finish(outline), whole), whole
+    return _match_loaded(finish(outline), whole), whole
 
 
 def _pair_alike(outline: nn.Module, whole: nn.Module | None, dtype: torch.dtype) -> None:
@@ -45,7 +45,7 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_buffers(remove_duplicate=False)
 
 
-def _conform(outline: nn.Module, whole: nn.Module | None) -> nn.Module:
+def _match_loaded(outline: nn.Module, whole: nn.Module | None) -> nn.Module:
     """Give the outline the types and the ties of the loaded model: `from_pretrained` sets those by what is stored."""
     layout: list[Any] = [None]
     if whole is not None:

@@ -17,7 +17,7 @@ def mesh_of(device_type: str, ranks: int, parts: int) -> DeviceMesh:
 
 
 def split(model: Any, mesh: DeviceMesh) -> None:
-    """By the model's own `ep_plan`, whose names know nothing of PEFT's wrappers."""
+    """Split the experts by the model's own `ep_plan`. The names in that plan lack PEFT's wrappers."""
     from transformers.distributed.expert_parallel import apply_expert_parallelism
 
     base = model.get_base_model() if hasattr(model, "peft_config") else model
@@ -28,7 +28,7 @@ def split(model: Any, mesh: DeviceMesh) -> None:
 
 
 def shard(model: nn.Module, mesh: DeviceMesh, policy: MixedPrecisionPolicy) -> None:
-    """Before the layers round them. An expert gets the tokens of all ranks, so its gradient is a mean over them all."""
+    """Call this before the layers are sharded. An expert gets all ranks' tokens, so all ranks count in its mean."""
 
     def along(weight: Tensor) -> Shard:
         return Shard(0 if len(weight) % mesh.size() == 0 else 1)  # which is for fewer experts than ranks

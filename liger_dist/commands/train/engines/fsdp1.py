@@ -115,7 +115,7 @@ class Fsdp1(Plain):
         super()._restore(state)
 
     def _sliced_weights(self) -> dict[str, Slice]:
-        """The trained ones. A tied one stands under each of its names."""
+        """The slices of the trained weights. A tied weight stands under each of its names."""
         weights = self.unwrapped.named_parameters(remove_duplicate=False)
         return {name: found for name, it in weights if it.requires_grad and (found := self._slice(it))}
 
@@ -140,7 +140,7 @@ def _parametrized(model: nn.Module) -> Iterator[nn.Parameter]:
 
 
 def _average_gradients(weights: list[Tensor]) -> None:
-    """Over the ranks. A weight that no rank has used keeps no gradient."""
+    """Average the gradients over the ranks. A weight that no rank has used keeps no gradient."""
     used = weights[0].new_tensor([it.grad is not None for it in weights])
     flat = torch.cat([*((torch.zeros_like(it) if it.grad is None else it.grad).flatten() for it in weights), used])
     dist.all_reduce(flat)

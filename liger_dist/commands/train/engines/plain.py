@@ -34,7 +34,7 @@ class Plain:
         # Trained weights are their own fp32 master copies. Frozen ones need none, nor does the compact optimizer.
         dtype = job.recipe.dtype if job.options.adapted or job.recipe.compact else torch.float32
         adapt = partial(models.with_adapters, job.options, job.origin, in_fp32=True, stored=job.model)
-        finish = (lambda model: _all_in(dtype, adapt(model))) if job.recipe.compact else adapt
+        finish = (lambda model: _trained_in(dtype, adapt(model))) if job.recipe.compact else adapt
         self.module, self.model = self._build(dtype, False, job.recipe.fusion, finish)
         self._trained = {name: self._own(it) for name, it in self.unwrapped.named_parameters() if it.requires_grad}
         groups = models.parameter_groups(job, self.unwrapped)
@@ -54,7 +54,7 @@ class Plain:
             return self._build(job.recipe.dtype, teacher, fusion, freeze)[1]
         # A reference must round as the trained model does, or the loss would take the difference for a preference.
         dtype = torch.float32 if self._autocasts() else job.recipe.dtype
-        return self._build(dtype, teacher, fusion, lambda model: freeze(_all_in(dtype, model)))[1]
+        return self._build(dtype, teacher, fusion, lambda model: freeze(_trained_in(dtype, model)))[1]
 
     def _build(
         self, dtype: torch.dtype, teacher: bool, fusion: JsonObject, finish: Callable[["PreTrainedModel"], nn.Module]
@@ -67,7 +67,7 @@ class Plain:
         return model, self._shard(model, whole, dtype)
 
     def _split_experts(self, model: nn.Module) -> None:
-        """Give each rank its own, under `--expert-parallel`."""
+        """Give each rank its own experts, under `--expert-parallel`."""
 
     def _shard(self, model: nn.Module, whole: nn.Module | None, dtype: torch.dtype) -> nn.Module:
         """Shard a model that was loaded in `dtype`. If its weights are on `meta`, fill it from rank 0's `whole`."""
@@ -106,7 +106,7 @@ class Plain:
         return norm.item()
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
-        """Of the whole gradient, given this rank's parts."""
+        """The norm of the whole gradient, from this rank's parts of it."""
         return torch.nn.utils.get_total_norm(gradients)
 
     def gathered(self, tensor: Tensor) -> AbstractContextManager[Tensor]:
@@ -157,7 +157,7 @@ def by_mesh(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return list(found.values())
 
 
-def _all_in(dtype: torch.dtype, model: nn.Module) -> nn.Module:
+def _trained_in(dtype: torch.dtype, model: nn.Module) -> nn.Module:
     """FSDP wants one type in a unit, and transformers loads some weights, such as a router's, in fp32 always."""
     for parameter in model.parameters():
         if parameter.requires_grad:

@@ -67,7 +67,7 @@ def like(weight: Tensor, device: torch.device | str) -> nn.Parameter:
 
 
 def replace_parameters(model: nn.Module, new: dict[nn.Parameter, nn.Parameter]) -> None:
-    """Tied ones stay tied."""
+    """Put each new parameter in every place of the old one, so that tied weights stay tied."""
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if parameter in new:

@@ -40,7 +40,7 @@ class Zero:
             # DeepSpeed has made a step with no gradient, which decays the weights and shifts Adam's bias correction.
             self.model.basic_optimizer.state.clear()
             self.model.optimizer.refresh_fp32_params()
-        self._advance(job.lead)
+        self._advance(job.skipped_steps)
 
     @property
     def unwrapped(self) -> PreTrainedModel:
