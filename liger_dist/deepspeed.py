@@ -19,7 +19,7 @@ from liger_dist.engines.deepspeed_json import DeepSpeedJson
 from liger_dist.engines.live import watch_engines
 from liger_dist.fuse.apply import apply, apply_once, compact_fusion, report_of
 from liger_dist.integrations import compact, trainer
-from liger_dist.layers.linear.modules import pair_eight_bits
+from liger_dist.layers.linear.eight_bit_models import pair_eight_bits
 from liger_dist.layers.linear.paired import DEQUANTISE
 from liger_dist.patches.patch import Patch, patches_in
 from liger_dist.probe.stacks import layers

@@ -19,7 +19,7 @@ from liger_dist.config import Config
 from liger_dist.fuse.apply import apply_once, report_of
 from liger_dist.fuse.sample_batch import media_in
 from liger_dist.head.call import is_task_model
-from liger_dist.layers.linear.modules import pair_eight_bits, pair_under_wrappers
+from liger_dist.layers.linear.eight_bit_models import pair_eight_bits, pair_under_wrappers
 from liger_dist.ops._packed import Packed
 from liger_dist.probe.stacks import layers
 from liger_dist.report import say
@@ -155,7 +155,7 @@ def install_with(config: Config | None) -> None:
             return () if evaluation_mode else (model,)
 
         hook(accelerate.Accelerator, "prepare_model", to_train)
-        if config is not None and config.compact_optimizer:  # which FSDP2's weights must know of before they are upcast
+        if config is not None and (config.compact_optimizer or config.fp8):  # both act before FSDP2 casts the weights
             hook(
                 accelerate.Accelerator,
                 "prepare",

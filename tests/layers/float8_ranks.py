@@ -8,15 +8,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 
 import liger_dist
 from liger_dist.fuse.apply import report_of
-from liger_dist.layers.linear.modules import pair_eight_bits
+from liger_dist.layers.linear.eight_bit_models import pair_eight_bits
 from liger_dist.layers.linear.paired import paired_weights
 from liger_dist.report import fused_layers
 from tests.compare import assert_close
 from tests.engines.support import LEARNING_RATE, Engine, finish, start
+from tests.integrations import shim
 from tests.layers.test_eight_bit import FORMATS, load_in_fp8, save_in_fp8
 from tests.layers.test_float8 import SIZES
 from tests.support import noted, padded, tiny, with_lora
@@ -93,6 +95,23 @@ def check_torchs_own_calls():
         fully_shard(fused(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))(**rows(0))
 
 
+def check_accelerate():
+    """Trainer takes this way to FSDP2. The optimizer is given the frozen weights and their scales too."""
+    shim.install()
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=True
+    )
+    accelerator, model = Accelerator(mixed_precision="bf16", fsdp_plugin=plugin), fused(torch.bfloat16)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), LEARNING_RATE))
+    ours = liger_dist.fsdp.shard(fused(torch.bfloat16), mp_policy=plugin.mixed_precision_policy)
+    for each, steps in ((model, optimizer), (ours, torch.optim.SGD(ours.parameters(), LEARNING_RATE))):
+        with torch.autocast(device.type, torch.bfloat16):
+            each(**rows(dist.get_rank())).loss.backward()
+        steps.step()
+    for (key, found), right in zip(model.named_parameters(), ours.parameters(), strict=True):
+        assert torch.equal(found.to_local(), right.to_local()), key
+
+
 def check_deepspeed_that_would_round_the_pairs():
     config = BF16 | {"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}
     with pytest.raises(ValueError, match='"zero_quantized_weights" would corrupt the weights in FP8; turn it off'):
@@ -105,6 +124,7 @@ if __name__ == "__main__":
         save_in_fp8(form, Path(folder, kind), kind)
     dist.barrier()
     check_torchs_own_calls()
+    check_accelerate()
     for name in engines:
         gc.freeze()
         for case in CASES:

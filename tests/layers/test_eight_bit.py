@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import liger_dist
-from liger_dist.layers.linear.modules import pair_eight_bits
+from liger_dist.layers.linear.eight_bit_models import pair_eight_bits
 from liger_dist.layers.linear.paired import hold_in_pairs, paired_weights
 from liger_dist.ops._float8 import E4M3, Blocks
 from liger_dist.report import fused_layers
@@ -113,6 +113,14 @@ def test_an_engine_is_refused_if_the_weights_would_have_to_be_saved_or_loaded_la
     with pytest.raises(RuntimeError, match="on the meta device; load the model on every rank"):
         pair_eight_bits(with_lora(model).to("meta"))
     assert in_fp8(model) == 14
+
+
+def test_an_engine_that_may_cast_is_refused_for_other_weights_in_fp8(tmp_path):
+    liger_dist.apply(model := with_lora(stored_and_plain("fine-grained", tmp_path)[0]), fp8=True)
+    model.experts = torch.nn.Parameter(torch.zeros(2, 16, 16).to(E4M3), requires_grad=False)
+    with pytest.raises(RuntimeError, match=r"experts is in FP8 and is no Linear's weight.*use DDP"):
+        pair_eight_bits(model)
+    assert pair_eight_bits(model, may_cast=False)
 
 
 def test_compressed_tensors_own_code_runs_without_the_key_and_after_remove(tmp_path):

@@ -52,7 +52,10 @@ def hold_in_pairs(linear: nn.Module, blocks: Blocks, dtype: torch.dtype) -> None
     for name in {*parameters(linear), *buffers(linear)} - {"weight", "bias"}:
         delattr(linear, name)
     linear.__class__ = PairedLinear
-    linear.weight = nn.Parameter(pairs, requires_grad=False)
+    if (weight := own_tensor(linear, "weight")).is_meta:
+        linear.weight = nn.Parameter(pairs, requires_grad=False)
+    else:  # an optimizer may hold this parameter, and would keep the whole of a replaced one alive
+        weight.requires_grad_(False).data = pairs
     linear.register_buffer("scale_bits", blocks.scales.detach().contiguous().view(torch.int32), persistent=False)
     vars(linear)["block_size"] = blocks.size
 
