@@ -19,7 +19,7 @@ from liger_dist.fuse.layer import RECOMPUTING, LayerPatch, note_checkpointing
 from liger_dist.fuse.model import ModelPatch, is_hf_model
 from liger_dist.head.call import path_to_head
 from liger_dist.head.fused import FusedLoss
-from liger_dist.layers.linear.modules import cover_eight_bits
+from liger_dist.layers.linear.eight_bit_models import cover_eight_bits
 from liger_dist.layers.mixers.patch import cover_mixers
 from liger_dist.layers.mlp import unknown_form
 from liger_dist.layers.plan import expected_blocks, summarise

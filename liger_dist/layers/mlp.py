@@ -17,7 +17,8 @@ from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist.engines.live import weights_of
 from liger_dist.engines.zero3 import children_muted, is_sharding_unit, under_zero3
 from liger_dist.layers.body import FusedBody
-from liger_dist.layers.linear.modules import linear_costs, projection_of
+from liger_dist.layers.linear.cost import linear_costs
+from liger_dist.layers.linear.modules import projection_of
 from liger_dist.layers.linear.projection import Projection
 from liger_dist.layers.sublayers import Body, ForBackward, Started
 from liger_dist.layers.weights import BackwardRun, Planning, Run

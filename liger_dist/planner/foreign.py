@@ -19,7 +19,7 @@ from liger_dist.layers.attention.cost import HeadsShape, attention_cost
 from liger_dist.layers.attention.patch import FusedRope
 from liger_dist.layers.experts import FusedExperts
 from liger_dist.layers.gate import FusedGate
-from liger_dist.layers.linear.modules import linear_costs
+from liger_dist.layers.linear.cost import linear_costs
 from liger_dist.layers.mixers.cost import mixer_cost
 from liger_dist.layers.mixers.patch import MixerPatch
 from liger_dist.layers.mlp import FusedMlp, glu_temporaries

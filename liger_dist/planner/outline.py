@@ -16,7 +16,7 @@ from liger_dist.head.call import modules_along, path_to_head
 from liger_dist.head.fused import FusedLoss
 from liger_dist.layers.attention.block import AttentionBlock
 from liger_dist.layers.description import SublayerForm
-from liger_dist.layers.linear.modules import linear_costs
+from liger_dist.layers.linear.cost import linear_costs
 from liger_dist.layers.norm import norm_cost
 from liger_dist.layers.plan import Blocks, expected_blocks
 from liger_dist.memory.cost import Layer, Part, Precision

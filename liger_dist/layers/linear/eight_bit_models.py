@@ -1,4 +1,4 @@
-"""Put the FP8 weights of a fused model into pairs at the moment when an engine wraps it."""
+"""A model that is stored in FP8: patch its Linears, and put their weights into pairs when an engine wraps it."""
 
 from collections.abc import Iterable
 from functools import cache, wraps
@@ -8,14 +8,47 @@ import torch
 from torch import nn
 
 from liger_dist._imports import when_imported
-from liger_dist._internals.float8 import forget_compression
+from liger_dist._internals.float8 import decompress_unless, forget_compression, is_compressed
 from liger_dist._internals.modules import own_tensor
 from liger_dist.layers.linear.eight_bit import Storage, has_been_cast, storage_of
 from liger_dist.layers.linear.modules import FusedEightBit, cast_error, is_eight_bit
 from liger_dist.layers.linear.paired import DEQUANTISE, PairedLinear, hold_in_pairs
 from liger_dist.ops._dispatch import KERNEL_DTYPES
 from liger_dist.ops._float8 import E4M3
-from liger_dist.patches.patch import patches_in
+from liger_dist.patches.patch import Fusion, patches_in
+from liger_dist.report import explain, note
+
+
+def cover_eight_bits(model: nn.Module, fusion: Fusion) -> None:
+    """Patch the Linears of a checkpoint in FP8, if `"fp8"` allows that their inputs are rounded in our way."""
+    modules = dict(model.named_modules())
+    known = {it: name for name, it in modules.items() if storage_of(it) and _holds_float8(it)}
+    if fusion.config.fp8 and all(it in known for it in filter(is_compressed, modules.values())):
+        for linear, name in known.items():
+            FusedEightBit(linear).install(fusion, name)
+            pair_under_wrappers()
+    elif any(getattr(own_tensor(it, "weight"), "dtype", None) == E4M3 for it in modules.values()):
+        reason, remedy = "ours round otherwise", 'set "fp8": true'
+        if fusion.config.fp8:
+            reason, remedy = "some are of a form that we don't know", ""
+        sentence = explain("The weights in FP8 are left to their library's GEMMs", reason, remedy)
+        note(fusion.report, sentence, aloud=False)
+    for module in modules.values():
+        decompress_unless(module, _takes_all_compressed)
+
+
+def _holds_float8(linear: nn.Module) -> bool:
+    """A library's FP8 Linear may hold plain weights. Weights that were cast up from FP8 show by their values."""
+    weight = own_tensor(linear, "weight")
+    if weight is None or not has_been_cast(linear):
+        return weight is not None
+    values = weight.detach().to_local() if hasattr(weight, "to_local") else weight.detach()
+    is_readable = values.dtype in KERNEL_DTYPES and values.numel() > 0 and not values.is_meta
+    return is_readable and torch.equal(values.to(E4M3).to(values.dtype), values)
+
+
+def _takes_all_compressed(model: nn.Module) -> bool:
+    return all(map(is_eight_bit, filter(is_compressed, model.modules())))
 
 
 def pair_eight_bits(model: nn.Module, may_cast: bool = True) -> bool:

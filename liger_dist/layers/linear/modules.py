@@ -1,19 +1,17 @@
 """Turn modules that stand for a Linear into a projection, within a plan or inside code that we don't know."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from liger_dist._internals.float8 import decompress_unless, is_compressed, is_quantised_forward
+from liger_dist._internals.float8 import is_quantised_forward
 from liger_dist._internals.modes import selective_checkpoint
-from liger_dist._internals.modules import children, own_tensor, unwrapped
+from liger_dist._internals.modules import children
 from liger_dist._internals.parallel import is_tensor_parallel
 from liger_dist._internals.peft import FOUR_BIT, LORA, kind_name
-from liger_dist.config import Config
 from liger_dist.layers.body import NodePatch
 from liger_dist.layers.linear.eight_bit import EightBit, has_been_cast, storage_of
 from liger_dist.layers.linear.float8 import in_float8
@@ -23,16 +21,13 @@ from liger_dist.layers.linear.paired import DEQUANTISE
 from liger_dist.layers.linear.projection import Dense, Projection
 from liger_dist.layers.sublayers import Body
 from liger_dist.layers.weights import Planning
-from liger_dist.memory.cost import Precision
 from liger_dist.memory.pending import expect_recompute
 from liger_dist.memory.policy import CheckpointPolicy, current_policy
 from liger_dist.ops._dispatch import KERNEL_DTYPES
-from liger_dist.ops._float8 import E4M3
 from liger_dist.ops._linear import linear_is_plain
 from liger_dist.patches.fused import check_bypass
 from liger_dist.patches.modes import mode_obstacle
-from liger_dist.patches.patch import Fusion, patch_of
-from liger_dist.probe.code import features
+from liger_dist.patches.patch import patch_of
 from liger_dist.report import Declined, explain, note
 from liger_dist.state.guard import outcome_of
 
@@ -122,66 +117,3 @@ def cast_error(name: str) -> RuntimeError:
 
 def is_eight_bit(module: nn.Module) -> bool:
     return patch_of(module, FusedEightBit) is not None and storage_of(module) is not None
-
-
-def cover_eight_bits(model: nn.Module, fusion: Fusion) -> None:
-    """Patch the Linears of a checkpoint in FP8, if `"fp8"` allows that their inputs are rounded in our way."""
-    from liger_dist.layers.linear.eight_bit_models import pair_under_wrappers
-
-    modules = dict(model.named_modules())
-    known = {it: name for name, it in modules.items() if storage_of(it) and _holds_float8(it)}
-    if fusion.config.fp8 and all(it in known for it in filter(is_compressed, modules.values())):
-        for linear, name in known.items():
-            FusedEightBit(linear).install(fusion, name)
-            pair_under_wrappers()
-    elif any(getattr(own_tensor(it, "weight"), "dtype", None) == E4M3 for it in modules.values()):
-        reason, remedy = "ours round otherwise", 'set "fp8": true'
-        if fusion.config.fp8:
-            reason, remedy = "some are of a form that we don't know", ""
-        sentence = explain("The weights in FP8 are left to their library's GEMMs", reason, remedy)
-        note(fusion.report, sentence, aloud=False)
-    for module in modules.values():
-        decompress_unless(module, _takes_all_compressed)
-
-
-def _holds_float8(linear: nn.Module) -> bool:
-    """A library's FP8 Linear may hold plain weights. Weights that were cast up from FP8 show by their values."""
-    weight = own_tensor(linear, "weight")
-    if weight is None or not has_been_cast(linear):
-        return weight is not None
-    values = weight.detach().to_local() if hasattr(weight, "to_local") else weight.detach()
-    is_readable = values.dtype in KERNEL_DTYPES and values.numel() > 0 and not values.is_meta
-    return is_readable and torch.equal(values.to(E4M3).to(values.dtype), values)
-
-
-def _takes_all_compressed(model: nn.Module) -> bool:
-    return all(map(is_eight_bit, filter(is_compressed, model.modules())))
-
-
-class LinearCost(NamedTuple):
-    """The cost of a linear map that runs its own code, with its adapter. The last three are in bytes a token."""
-
-    inputs: int
-    outputs: int
-    kept: float = 0  # the adapter's
-    copy: float = 0  # of the input, in the adapter's type
-    working: float = 0
-
-
-def linear_costs(module: nn.Module, precision: Precision) -> list[LinearCost]:
-    """The costs of the linear maps in `module`. PEFT copies an input to the adapter's type before its dropout."""
-    module = unwrapped(module)
-    if (sizes := features(module)) is None:
-        return [cost for child in module.children() for cost in linear_costs(child, precision)]
-    adapters = [it for it in list(module.modules())[1:] if (own := features(it)) and min(own) < min(sizes)]
-    if not adapters:
-        return [LinearCost(*sizes)]
-    with suppress(Declined):
-        if kind_name(module) in LORA:  # which `FusedLora` runs, on its input as that is
-            return [LinearCost(*sizes, projection_of([module], Planning(Config(), precision.dtype), True).kept)]
-    stored = getattr(own_tensor(unwrapped(adapters[0]), "weight"), "dtype", precision.dtype).itemsize
-    size = precision.compute if precision.autocast else stored
-    kept, working = min(features(adapters[0]) or ()) * size, 2 * max(sizes) * stored
-    if any(isinstance(each, nn.Dropout) and each.p for each in module.modules()):
-        return [LinearCost(*sizes, kept + sizes[0] * (size + (1 if precision.cuda else stored)), 0, working)]
-    return [LinearCost(*sizes, kept, sizes[0] * size * (stored != precision.compute), working)]

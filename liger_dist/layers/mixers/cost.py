@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from liger_dist._internals.modules import parameters
 from liger_dist.engines.live import Weight, Weights
-from liger_dist.layers.linear.modules import linear_costs
+from liger_dist.layers.linear.cost import linear_costs
 from liger_dist.layers.mixers.form import forward_of, sample_arguments
 from liger_dist.layers.mixers.functions import thread
 from liger_dist.layers.mixers.norm import FusedGatedNorm
