@@ -209,7 +209,8 @@ def _stub(weights: Weights, module: Any) -> nn.Module | None:
             raise Declined(f"its adapter is a {name}, which may not treat each token alone", "plain LoRA and DoRA do")
     if sizes and home(forward) == "peft.tuners.lora.layer" and inner is module:  # it wraps any subclass of Linear
         return tokenwise_clone(weights, module.get_base_layer())
-    known = forward is nn.Linear.forward or home(forward).startswith(("peft.tuners.lora.", "bitsandbytes."))
+    homes = "peft.tuners.lora.", "bitsandbytes.", "liger_dist.layers.linear."
+    known = forward is nn.Linear.forward or home(forward).startswith(homes)
     if sizes and known and inner is module:
         columns = torch.arange(sizes[1]) % sizes[0]  # as an index, its gradient's sum would vary from run to run
         bias = any(map(_has_bias, module.modules()))

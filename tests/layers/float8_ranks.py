@@ -55,6 +55,7 @@ def check_update(name, kind, form):
     for key, (before, update) in alone(kind, form).items():
         assert_close(found[key] - before, update, 1e-3, f"{name} {kind} {form} {key}")  # 16 bits are 0.1 away
     assert len(paired_weights(model)) == 14 * bool(form) and not noted(report_of(model), "cast up")
+    assert not noted(report_of(model), "Padding is not dropped")
     assert kind == "cohere" or fused_layers(report_of(model)) == (2, 2)
 
 
