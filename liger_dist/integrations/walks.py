@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import repeat
-from operator import call, contains, itemgetter
+from operator import attrgetter, call, contains
 from typing import Any
 
 from torch import Tensor, nn
@@ -104,8 +104,8 @@ class _AllEnabled:
 
 
 def _is_training(tree: _Tree, modules: list[Any]) -> bool:
-    states = [*map(vars, modules)]
-    if not all(map(itemgetter("training"), states)) or any(map(contains, states, repeat("train"))):
+    # A compiled module has no mode of its own among its attributes, and gives that of the module inside.
+    if not all(map(attrgetter("training"), modules)) or any(map(contains, map(vars, modules), repeat("train"))):
         return False
     plain = all(home(it) in _SET_ONLY_THE_MODE for it in {kind.train for kind in set[Any](map(type, modules))})
     return plain and all(_has_its_kernels(it()) for it in tree.models)
