@@ -1,9 +1,7 @@
 """One rank of `test_lazy.py`: scripts that read the logits, through engines, held against one stock process."""
 
-import json
 import sys
 from functools import cache
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,9 +9,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import liger_dist
 from tests.compare import error, worst
-from tests.engines.support import LEARNING_RATE, Engine, start
+from tests.engines.support import LEARNING_RATE, Engine, finish, start
 from tests.head.patterns import BUILT, DIVERGENCES, FOLLOWED, counted, is_lazy
-from tests.leaving import leave
 from tests.support import padded, tiny
 
 RANKS, ACCUMULATION = 2, 2
@@ -138,11 +135,7 @@ def main(output):
         begun = tiny(tie_word_embeddings=case[1]).named_parameters()
         errors[str(case)] = worst(error(ours[name] - first, right[name] - first) for name, first in begun)
     errors |= {name: error_after_a_step(name, device) for name in ("zero2", "zero3", "fsdp2 frees")}
-    result = {"errors": errors, "lazy": LAZY, "refusals": refusals(device)}
-    if dist.get_rank() == 0:
-        Path(output).write_text(json.dumps(result))
-    dist.barrier()
-    leave()
+    finish({"errors": errors, "lazy": LAZY, "refusals": refusals(device)}, output)
 
 
 if __name__ == "__main__":
