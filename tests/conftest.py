@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 
@@ -21,6 +22,12 @@ if not GPU:
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that the tests have imported
+
+
+def pytest_unconfigure():
+    """Triton's bindings list all that is still frozen at exit as leaked, which buries pytest's summary."""
+    atexit.unregister(gc.freeze)
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):
