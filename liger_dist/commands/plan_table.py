@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 _PARTS = ("weights", "optimizer", "gradients", "engine's buffers", "activations", "working set")
+_NF4 = {"load_in_4bit": True, "bnb_4bit_use_double_quant": True}
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,9 @@ class PlannedJob:
             return f"the compact optimizer takes the place of AdamW, not of {self.optimizer}; leave out one of the two"
         return against_compact(self.dtype, True, lora, self.engine.config if isinstance(self.engine, Zero) else None)
 
-    def packing(self, config: "PreTrainedConfig", lora: bool) -> Packing:
-        """What is held in 4 bits."""
+    def packing(self, model: nn.Module, lora: bool) -> Packing:
+        """What is held in 4 or 8 bits."""
+        config = cast("PreTrainedConfig", model.config)
         settings = quantised.settings_of(config) or {}
         if self.experts > 1:
             return Packing()
@@ -104,8 +106,14 @@ class PlannedJob:
             kept = self.qlora or (lora and quantised.stays_packed(settings, self.name, self.engine.ranks))
             return Packing(expert_bytes=MXFP4_BYTES * kept)
         if self.qlora:
-            return Packing(four_bit_settings(config) or {"bnb_4bit_use_double_quant": True}, NF4_BYTES, whole=True)
+            return Packing(four_bit_settings(config) or _NF4, NF4_BYTES, whole=True)
+        if lora and quantised.in_fp8(settings) and self._may_keep_fp8() and not quantised.has_stacks(model):
+            return Packing(settings)
         return Packing(four_bit_settings(config))
+
+    def _may_keep_fp8(self) -> bool:
+        is_lossy = isinstance(self.engine, Zero) and self.engine.config.lossy_for_pairs
+        return bool(self.entry and self.entry.fp8 and not is_lossy)
 
 
 def meta_model(name: str, lora_rank: int, job: PlannedJob) -> nn.Module:
@@ -132,7 +140,7 @@ def meta_model(name: str, lora_rank: int, job: PlannedJob) -> nn.Module:
 def _outline(model: nn.Module, config: Config, job: PlannedJob, lora: bool) -> Outline:
     if type(job.engine) is not Engine or not job.has_fp32_weights(lora):
         # FSDP casts weights as it gathers them, and autocast does so with adapters.
-        mixed, packing = not isinstance(job.engine, Zero), job.packing(model.config, lora)
+        mixed, packing = not isinstance(job.engine, Zero), job.packing(model, lora)
         return planned_outline(model, config, job.dtype, mixed=mixed, packing=packing, expert_ranks=job.experts)
     return planned_outline(model, config, job.dtype, autocast=True)
 
@@ -150,14 +158,15 @@ def _split_heads(name: str, config: "PreTrainedConfig", job: PlannedJob) -> None
                 setattr(config, key, -(-whole // job.tensor))
 
 
-def _remarks(job: PlannedJob, model: nn.Module, parameters: Parameters) -> Iterator[str]:
-    in_four_bits = job.packing(model.config, lora=True).linear is not None
+def _remarks(job: PlannedJob, model: nn.Module, parameters: Parameters, lora: bool) -> Iterator[str]:
+    packing = job.packing(model, lora)
+    in_four_bits = packing.linear is not None and not packing.in_fp8
     if parameters.packed_bytes:
         yield f"Each rank holds all the 4-bit weights, which take {size(parameters.packed_bytes)}."
-    elif (settings := quantised.settings_of(model.config)) and not in_four_bits:
+    elif (settings := quantised.settings_of(model.config)) and packing.linear is None:
         yield f"Its weights are stored in {quantised.format_name(settings)}, and are counted dequantised."
     elif settings:
-        yield "Its linear layers are counted in 4 bits, and all else at full size."
+        yield f"Its linear layers are counted in {'FP8' if packing.in_fp8 else '4 bits'}, and all else at full size."
     sharded = job.engine.ranks > 1 and job.name in ("zero3", "fsdp1", "fsdp2")
     if in_four_bits and sharded and not job.qlora:
         yield (
@@ -244,7 +253,7 @@ def report(name: str, lora_rank: int, job: PlannedJob, length: int, padded: bool
         f"{name}: {sum(it.numel() for it in model.parameters()):,} parameters, {trained:,} trained",
         f"Engine {job.name} on {job.engine.ranks * job.tensor} x {size(memory)}, "
         f"of which tensors may take {size(budget)}; {job.rows} x {-(-length // job.sequence)} tokens on each rank",
-        *_remarks(job, model, parameters),
+        *_remarks(job, model, parameters, bool(lora_rank)),
         "",
         *_table(estimate, columns, lengths, budget),
         "",

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from liger_dist._internals.modules import whole_shape
+from liger_dist._internals.modules import parameters, whole_shape
 from liger_dist.commands.models import config_parts
 from liger_dist.config import JsonObject
+from liger_dist.layers.experts import is_stack
 from liger_dist.loading import in_4_bits
 from liger_dist.ops._packed import Packed
 
@@ -64,6 +65,11 @@ def is_packed(tensor: Tensor) -> bool:
 
 def in_fp8(settings: Settings) -> bool:
     return settings.get("quant_method") == "fp8" or settings.get("format") == "float-quantized"
+
+
+def has_stacks(model: nn.Module) -> bool:
+    """Whether it has stacked experts. Those have no FP8 GEMMs of ours, so such a checkpoint is dequantised."""
+    return any(is_stack(module, name) for module in model.modules() for name in parameters(module))
 
 
 def shape_of(weight: Any) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Estimates for a model that is not running: what it would need if it were fused."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,11 +25,28 @@ from liger_dist.probe.stacks import stacks_of
 
 
 class Packing(NamedTuple):
-    """Which frozen weights loading would leave in 4 bits, of a model that is built from its config."""
+    """Which frozen weights loading would leave in 4 or 8 bits, of a model that is built from its config."""
 
-    linear: dict[str, Any] | None = None  # bitsandbytes' settings
+    linear: dict[str, Any] | None = None  # the settings of the linear layers' format: bitsandbytes', or else FP8
     expert_bytes: float = 0  # of each weight of the experts, or 0 if they keep their size
     whole: bool = False  # whether each rank holds all the linear layers, as it does such experts
+
+    @property
+    def in_fp8(self) -> bool:
+        return self.linear is not None and not self.linear.get("load_in_4bit")
+
+    @property
+    def linear_bytes(self) -> float:
+        """Of each weight of the linear layers."""
+        is_double = (self.linear or {}).get("bnb_4bit_use_double_quant")
+        return 1 if self.in_fp8 else NF4_BYTES if is_double else 0.5 + 4 / NF4_BLOCK
+
+    def takes_linear(self, path: str) -> bool:
+        """Each library has its own key for the modules that it leaves out, and compressed-tensors takes patterns."""
+        keys = "llm_int8_skip_modules", "modules_to_not_convert", "ignore"
+        skipped = (name for key in keys for name in (self.linear or {}).get(key) or ())
+        found = (re.match(it[3:], path) if it.startswith("re:") else f".{it}." in f".{path}." for it in skipped)
+        return self.linear is not None and not any(found)
 
 
 def planned_outline(
@@ -72,17 +90,14 @@ def four_bit_settings(config: ModelConfig) -> dict[str, Any] | None:
 
 
 def _pack(model: nn.Module, weights: Weights, packing: Packing) -> None:
-    settings = packing.linear or {}
-    skipped = settings.get("llm_int8_skip_modules") or ()
-    linear_bytes = NF4_BYTES if settings.get("bnb_4bit_use_double_quant") else 0.5 + 4 / NF4_BLOCK
     inside = {module for stack in stacks_of(model).values() for layer in stack for module in layer.modules()}
     for path, module in model.named_modules():
-        is_linear = packing.linear is not None and type(module) is nn.Linear and module in inside
+        is_linear = type(module) is nn.Linear and module in inside and packing.takes_linear(path)
         for name, weight in [it for it in weights[module].items() if not it[1].trained]:
             if can_pack(module, name, weight.shape):
                 weights[module][name] = weight._replace(packed=int(weight.elements * packing.expert_bytes))
-            elif is_linear and name == "weight" and not any(f".{part}." in f".{path}." for part in skipped):
-                size = int(weight.elements * linear_bytes)
+            elif is_linear and name == "weight":
+                size = int(weight.elements * packing.linear_bytes)
                 flat = weight._replace(shape=(size // weight.stored.itemsize, 1))
                 weights[module][name] = weight._replace(packed=size) if packing.whole else flat
 

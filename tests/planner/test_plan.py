@@ -452,6 +452,30 @@ def test_plan_counts_the_parameters_of_a_4_bit_model_and_advises_only_what_is_no
     assert "--lora" in advice and "offload the weights" in advice and "optimizer" not in advice
 
 
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"quant_method": "fp8", "modules_to_not_convert": ["o_proj"]},
+        {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": ["lm_head", "re:.*o_proj"]},
+    ],
+    ids=["transformers", "compressed-tensors"],
+)
+def test_plan_counts_a_checkpoint_in_fp8_as_train_holds_it(tmp_path, stored):
+    def weights(flags):
+        result, rows = plan(tmp_path, f"--seq-len 8 --lora-rank 1 {flags}")
+        assert ("counted in FP8" in result.stdout) != ("counted dequantised" in result.stdout)
+        return float(rows["weights"][0]) * GIB
+
+    AutoConfig.for_model("llama", num_hidden_layers=4, vocab_size=8, quantization_config=stored).save_pretrained(
+        tmp_path
+    )
+    kept, quantised = 4 * 4096 * 4096, 4 * 3 * 4096 * (4096 + 11008)
+    found = weights("--lora --fp8"), weights("--lora --fp8 --gpus 2 --engine fsdp2"), weights("--lora")
+    assert found == pytest.approx([quantised + 2 * kept, quantised / 2 + kept, 2 * (quantised + kept)], rel=0.02)
+    AutoConfig.for_model("qwen3_moe", num_hidden_layers=1, quantization_config=stored).save_pretrained(tmp_path)
+    assert weights("--lora --fp8") == weights("--lora")
+
+
 def test_plan_counts_experts_in_4_bits_whole_on_each_rank(tmp_path):
     def weights(flags):
         return float(plan(tmp_path, f"--seq-len 2048 --lora-rank 1 {flags}")[1]["weights"][0]) * GIB

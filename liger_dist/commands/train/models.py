@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from liger_dist._internals.conversions import as_stored
-from liger_dist._internals.modules import parameters, whole_shape
+from liger_dist._internals.modules import whole_shape
 from liger_dist.commands import adapters, quantised
 from liger_dist.commands.models import AutoClass
 from liger_dist.commands.train import pretrained, saved_adapter
@@ -18,7 +18,6 @@ from liger_dist.commands.train.job import Job, Origin, Stored
 from liger_dist.commands.train.options import Options
 from liger_dist.commands.train.outcome import Refusal
 from liger_dist.engines.deepspeed_json import DeepSpeedJson
-from liger_dist.layers.experts import is_stack
 from liger_dist.layers.linear.eight_bit import storage_of
 from liger_dist.layers.linear.paired import hold_in_pairs
 from liger_dist.loading import in_4_bits, load_in_4bit, nf4_config
@@ -157,7 +156,7 @@ def _in_fp8(job: Job, dtype: torch.dtype, device: torch.device | None) -> PreTra
     """The model with its Linears in FP8, or None if it has other FP8 weights too, and must be dequantised."""
     config = pretrained.stored_config(job.model)
     plain, kind = outline(job.origin, config, dtype), job.origin.rules.auto_class(config)
-    if any(is_stack(module, name) for module in plain.modules() for name in parameters(module)):  # no FP8 GEMMs
+    if quantised.has_stacks(plain):
         return None
     source = _read_quantised(kind, job.model, config=config, dtype=dtype, device_map=device or "cpu")
     weights = source.state_dict(keep_vars=True)
