@@ -18,13 +18,14 @@ from liger_dist.patches.fused import FusedModule
 from liger_dist.patches.patch import Fusion, Patch
 
 _MODULES = {
-    "patch": "swap head levels block fit report fused_norm fused_mlp rope experts layer model",
+    "patch": "swap head levels block fit report fused_norm fused_mlp rope experts layer model pickles",
     "modules": "swap experts gate known mlp norm rope",
     "recognition": "mlp norm",
 }
-_OF_MODELS = "FusedLoss", "LayersOwner", "FusedModel"
+_OF_MODELS = "FusedLoss", "LayersOwner", "FusedModel", "_OldModelSwap"
 _PARTS = {"FusedNorm": "norm", "FusedMlp": "mlp", "FusedRope": "rope", "FusedExperts": "mlp"}
 _PATCHES = *_OF_MODELS, *_PARTS, "LayerAtLevel", "FusedGate", "AdaptedExperts", "KnownBlocks", "TheirCheckpoint"
+_PATCHES += "_OldSwap", "_OldLayerSwap"
 
 
 class _OldPatch(Patch):
@@ -79,6 +80,8 @@ def _set_state(module: nn.Module, state: dict[str, Any]) -> None:
 
 
 def _config_of(old: dict[str, Any]) -> Config:
+    if "_levels" in old:  # d87a00b has opened a pickle of 97021d2, and stored it again before any call
+        old = {"config": old["_config"], "layers": old["_levels"]}
     return old["fusion"].config if "fusion" in old else old.get("config") or old["layers"][0].old["levels"].config
 
 

@@ -18,11 +18,14 @@ from liger_dist._types import Args, Kwargs
 from liger_dist.head.call import modules_along, obstacle, thread
 from liger_dist.head.causal_loss import calls_loss_function, has_stock_loss, own_loss
 from liger_dist.head.lazy import Uses
+from liger_dist.head.loss_function import FusedLossFunction
 from liger_dist.head.model_call import ModelCall
 from liger_dist.head.split import all_fuse, split_of
 from liger_dist.patches.modes import mode_obstacle
 from liger_dist.patches.patch import Patch
 from liger_dist.report import note, reviewing
+
+_LazyLoss = FusedLossFunction  # the name by which the pickles of d87a00b look for it
 
 
 @dataclasses.dataclass

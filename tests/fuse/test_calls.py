@@ -157,20 +157,38 @@ for options in ({}, {"activations": "fit", "loss": False}, {"activations": "keep
     else:
         liger_dist.apply(model, options)
     model(input_ids=ids, attention_mask=(ids < 7).long(), labels=ids)
-    models.append(model)
+    models.append(pickle.dumps(model))
+pickle.dump(models, open(sys.argv[1] + "/models", "wb"))
+"""
+PICKLE_AGAIN = """
+import pickle, sys, liger_dist
+assert liger_dist.__file__.startswith(sys.argv[1])
+models = pickle.load(open(sys.argv[2], "rb"))
+for place in (0, 1, 4):  # of the other two, this release leaves one unfused and cannot open the other
+    models[place] = pickle.dumps(pickle.loads(models[place]))
 pickle.dump(models, open(sys.argv[1] + "/models", "wb"))
 """
 
 
-@pytest.mark.parametrize("release", ["97021d2", "d87a00b"])
-def test_a_model_that_a_release_pickled_opens_and_trains(release, tmp_path):
+def pickled_by(release, folder, script, *arguments):
     archive = shutil.which("git") and subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
     if not archive or archive.returncode:
         pytest.skip("needs the history")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
-    tiny("mixtral").save_pretrained(tmp_path)
-    subprocess.run([sys.executable, "-c", PICKLE, tmp_path], cwd=tmp_path, env=environment(), check=True)
-    models = pickle.loads((tmp_path / "models").read_bytes())
+    tiny("mixtral").save_pretrained(folder)
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    subprocess.run([sys.executable, "-c", script, folder, *arguments], cwd=folder, env=environment(), check=True)
+    return folder / "models"
+
+
+@pytest.mark.parametrize("release", ["97021d2", "d87a00b"])
+def test_a_model_that_a_release_pickled_opens_and_trains(release, tmp_path):
+    assert_opens_and_trains(stored := pickled_by(release, tmp_path / "first", PICKLE), release)
+    if release == "97021d2":
+        assert_opens_and_trains(pickled_by("d87a00b", tmp_path / "second", PICKLE_AGAIN, stored), release)
+
+
+def assert_opens_and_trains(stored, release):
+    models = [pickle.loads(model) for model in pickle.loads(stored.read_bytes())]
     for model, level in zip(models, ("lean", "fit", "keep", "lean", "layer"), strict=True):
         stock = (
             tiny("mixtral")

@@ -270,7 +270,7 @@ def test_packed_rows_give_one_loss_at_every_level(level, cache):
     stock, fused, report = pair(options={"activations": level})
     inputs = batch(2, 12) | {"position_ids": torch.tensor([[*range(5), *range(7)], [*range(12)]])}
     assert_close(fused(**inputs, use_cache=cache).loss, stock(**inputs, use_cache=bool(cache)).loss)
-    assert bool(noted(report, "kept apart")) == (cache is None)
+    assert bool(noted(report, "A packed row gets no key-value cache")) == (cache is None)
 
 
 def test_numpys_numbers_in_the_options():
