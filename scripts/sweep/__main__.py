@@ -40,7 +40,7 @@ FLOORS = {
     "rope": 134,
     "right": 157,
     "left": 154,
-    "packed": 158,
+    "packed": 160,
 }  # with the newest transformers
 APPLY_SECONDS = 2.0
 WORKER_SECONDS = 300
