@@ -41,7 +41,7 @@ class _Thread(threading.local):
 
 
 def _new_pools() -> tuple[ThreadPoolExecutor, ThreadPoolExecutor]:
-    """A GEMM in Gluon takes by far the longest, so it waits in no queue: with LoRA a step has 30 kernels."""
+    """A GEMM in Gluon takes by far the longest, so it waits in no queue behind the other kernels."""
     threads = min(os.cpu_count() or 1, 16)
     return ThreadPoolExecutor(threads, "liger-dist-compile"), ThreadPoolExecutor(3, "liger-dist-compile-gluon")
 

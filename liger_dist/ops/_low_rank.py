@@ -112,9 +112,7 @@ def multiply(
         dense = wide.is_contiguous() and low.is_contiguous() and matrix.is_contiguous()
         fits = fits and dense and (form.rank <= _MOST_RANK or form.threshold > 0)
     if fits:
-        module = kernels("low_rank")
-        for start in range(0, len(jobs), module.SLOTS):
-            module.run(kind, jobs[start : start + module.SLOTS], first, adds or (kind == "sum" and start > 0))
+        kernels("low_rank").run(kind, jobs, first, adds)
         return
     for index, (wide, low, matrix, seed, factor, (_, rank, offset, tall, threshold)) in enumerate(jobs):
         low, matrix = low[:, offset : offset + rank], matrix if tall else matrix.T

@@ -146,7 +146,7 @@ def cut_down(monkeypatch):
     """Gives `card.fit` another rule. Returns a list, which gets the settings that then differ from the tuned ones."""
 
     def forget():
-        for each in (kernels("low_rank")._launch, kernels("norm")._backward_launch):
+        for each in (kernels("low_rank")._launches, kernels("norm")._backward_launch):
             each.cache_clear()
 
     def cut_down(rule):

@@ -38,6 +38,21 @@ def test_each_product(kind, seed, device):
     check(kind, jobs, first)
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["shrink", "collect", "expand", "sum"])
+def test_jobs_that_share_a_launch_keep_their_own_sizes_seeds_and_factors(kind, seed, device):
+    draw, rank, jobs = random.Random(seed), (16, 4)[seed % 2], []
+    low = torch.randn(70, (2 + seed) * rank, device=device).bfloat16()
+    for index in range(2 + seed):
+        wide = torch.randn(70, draw.choice((8, 64, 200, 264)) + seed // 3, device=device).bfloat16()
+        wide = jobs[0].wide if kind == "sum" and jobs else wide
+        tall = bool((seed + index * (kind == "collect")) % 2)
+        form = LowRankForm(wide.shape[1], rank, index * rank, tall, seed // 2 * 2**29)
+        matrix = torch.randn(form[:2][:: 1 if tall else -1], device=device).bfloat16().float()
+        jobs.append(LowRankJob(wide, low, matrix, draw_seed(wide.device), 1 + index, form))
+    check(kind, jobs, 5)
+
+
 def check(kind, jobs, first):
     low, dtype = jobs[0].low, jobs[0].low.dtype
     masks = [dropped(torch.ones_like(it.wide), first, it.seed, it.form.threshold).double() * it.factor for it in jobs]
