@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.nn import attention as backends
 
 from benchmarks.timing import interleaved, show
+from liger_dist.ops import _attention
 from liger_dist.ops._attention import Pattern, attend
 from liger_dist.ops._documents import whole_rows
 
@@ -36,17 +38,8 @@ def each_document(q: Tensor, k: Tensor, v: Tensor, length: int) -> Tensor:
     return torch.cat([on_full_rows(*it, length) for it in documents])
 
 
-def ours(q: Tensor, k: Tensor, v: Tensor, length: int, in_triton: bool = False) -> Tensor:
-    """Ranges of keys are what only our own kernel takes."""
-    documents = whole_rows(len(q) // length, length, q.device)
-    ranges = documents.ranges(causal=True, window=None) if in_triton else None
-    return attend(q, k, v, None, Pattern(documents, q.shape[2] ** -0.5, own_ranges=ranges))[0]
-
-
-def with_bounds(q: Tensor, k: Tensor, v: Tensor, length: int) -> Tensor:
-    """`torch.nn.attention.varlen` offers this op only in later releases."""
-    bounds = whole_rows(len(q) // length, length, q.device).cu_seqlens
-    return torch.ops.aten._cudnn_attention_forward(q, k, v, None, bounds, bounds, length, length, True, 0.0, True)[0]
+def ours(q: Tensor, k: Tensor, v: Tensor, length: int) -> Tensor:
+    return attend(q, k, v, None, Pattern(whole_rows(len(q) // length, length, q.device), q.shape[2] ** -0.5))[0]
 
 
 @contextmanager
@@ -84,17 +77,14 @@ def _rows(name: str, attention: Attention) -> list[dict[str, Any]]:
 
 
 def _with_flash(name: str) -> list[dict[str, Any]]:
-    with _activated(name):
+    """FA2 is torch's own, which other cards and shorter documents take."""
+    with patch.object(_attention, "HOPPER_TOKENS", TOKENS + 1) if name == "FA2" else _activated(name):
         return _rows(f"{OURS} with {name}", ours)
 
 
 def run(quick: bool) -> list[dict[str, Any]]:
-    peers = {
-        "our Triton kernel": partial(ours, in_triton=True),
-        "cuDNN for each document": each_document,
-        "cuDNN with bounds": with_bounds,
-    }
-    others = [partial(_with_flash, name) for name in ("FA3", "FA4")] + [partial(_rows, *it) for it in peers.items()]
+    others = [partial(_with_flash, name) for name in ("FA2", "FA3", "FA4")]
+    others.append(partial(_rows, "cuDNN for each document", each_document))
     rows = _rows(OURS, ours)
     for other in () if quick else others:
         try:

@@ -30,20 +30,20 @@ ROWS, SIDE = gl.constexpr(128), gl.constexpr(64)
 _STAGES = gl.constexpr(4)
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
 
-_SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 WHOLE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _E4M3_SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2))
 _E4M3_WHOLE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 32]))
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 
 # Releases of Triton differ in these names.
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _as_e4m3 = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
-class _Descriptor(TensorDescriptor):
+class Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """`hopper.fits` has made Triton's checks, which cost the host more than a launch."""
 
@@ -52,7 +52,7 @@ def described(matrix: Tensor | None, rows: int = SIDE.value, columns: int = SIDE
     """`matrix` for the copy engine, in blocks of this size. Only those of a right operand are larger than a square."""
     if matrix is None:
         return None
-    return _Descriptor(matrix, matrix.shape, matrix.stride(), [rows, columns], _SHARED)
+    return Descriptor(matrix, matrix.shape, matrix.stride(), [rows, columns], SWIZZLED)
 
 
 def idle_share(left: Tensor, width: int, across: int = COLUMNS.value) -> float:
@@ -124,10 +124,10 @@ def _fill(
         _fill_left(left, ring, m, step * SIDE, stage, lap, ROWS + COLUMNS)
         filled = full.index(stage)
         if stacked.shape[1] == SIDE:
-            _load(rights[0], [step * SIDE, n * COLUMNS], filled, stacked.index(stage))
+            load(rights[0], [step * SIDE, n * COLUMNS], filled, stacked.index(stage))
         else:
             for i in gl.static_range(len(rights)):
-                _load(rights[i], [n * SHARE, step * SIDE], filled, stacked.index(stage).slice(i * SHARE, SHARE))
+                load(rights[i], [n * SHARE, step * SIDE], filled, stacked.index(stage).slice(i * SHARE, SHARE))
         stage, lap = _next(stage, lap)
     return stage, lap
 
@@ -147,7 +147,7 @@ def _fill_left(
     mbarrier.wait(empty.index(stage), lap ^ 1)  # passes at once on the first lap
     mbarrier.expect(full.index(stage), ALL * SIDE * 2)
     for i in gl.static_range(2):
-        _load(matrix, [m * ROWS + i * SIDE, first], full.index(stage), lefts.index(2 * stage + i))
+        load(matrix, [m * ROWS + i * SIDE, first], full.index(stage), lefts.index(2 * stage + i))
 
 
 @gluon.jit
@@ -157,7 +157,7 @@ def _draw(drawn: gl.tensor, ring: gl.tuple, stage: gl.tensor, lap: gl.tensor) ->
     tile = gl.atomic_add(drawn, 1, sem="relaxed")
     mbarrier.wait(empty.index(stage), lap ^ 1)
     tickets.index(stage).store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
-    _barrier()
+    barrier()
     return tile
 
 
@@ -282,7 +282,7 @@ def _take(ring: gl.tuple, stage: gl.tensor, lap: gl.tensor, HALF: gl.constexpr) 
 
 @gluon.jit
 def _release(empty: gl.tensor, condition: gl.tensor) -> None:
-    _barrier()  # one thread speaks for all four warps
+    barrier()  # one thread speaks for all four warps
     mbarrier.arrive(empty, pred=condition)
 
 
@@ -307,10 +307,10 @@ def rounded(x: gl.tensor) -> gl.tensor:
 def put(out: gl.tensor, top: gl.tensor, first: gl.tensor, square: gl.tensor, buffer: gl.tensor) -> None:
     """Store a square of bf16. An epilogue must use its two buffers in turn, and each as often as the other."""
     tma.store_wait(1)
-    _barrier()  # only the thread that started that store has waited for it
+    barrier()  # only the thread that started that store has waited for it
     buffer.store(square)
     hopper.fence_async_shared()
-    _store(out, [top, first], buffer)
+    store(out, [top, first], buffer)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Attention within documents: on torch's variable-length FlashAttention, or on our kernel where that falls short."""
+"""Attention within documents: on torch's variable-length FlashAttention, or on our kernels where that falls short."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.nn.attention import current_flash_attention_impl
 
 from liger_dist._internals.attention import Bounds, flash_backward, flash_forward, has_flash
 from liger_dist._internals.autograd import Context
@@ -21,6 +22,8 @@ from liger_dist.ops._low_rank import Seed, is_dropped
 # The PyTorch path's scores: so many queries at a time, or eight times that on a GPU, and at most so many elements.
 BLOCK_QUERIES, _SCORES = 128, 2**24
 LARGEST_FLASH_HEAD = 256
+# With fewer tokens in all or in the longest document, Hopper's kernels gain less than their launches cost the host.
+HOPPER_TOKENS, HOPPER_LENGTH = 4096, 1024
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,9 @@ def attend(
 def attention_forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern) -> tuple[Tensor, Tensor]:
     """The same two outside autograd, for a caller under `no_grad`."""
     k, v = whole_keys(pattern.documents, k, v)
-    if _on_flash(q, pattern):
+    if _on_hopper(q, pattern):
+        out, lse = kernels("warp_attention").forward(q, k, v, _for_our_kernel(pattern, q.device))
+    elif _on_flash(q, pattern):
         out, lse = flash_forward(q, k, v, *_for_flash(pattern, q.device))
     elif _on_our_kernel(q, pattern):
         out, lse = kernels("attention").forward(q, k, v, _for_our_kernel(pattern, q.device))
@@ -167,7 +172,9 @@ class _Attention(Node):
             formula = partial(_formula, pattern)
             return *differentiate(formula, (q, k, v, sinks), ctx.needs_input_grad[:4], grad), None, None
         k, v = whole_keys(pattern.documents, k, v)
-        if _on_flash(q, pattern):
+        if _on_hopper(q, pattern):
+            grads = kernels("warp_attention").backward(grad, q, k, v, out, lse, _for_our_kernel(pattern, q.device))
+        elif _on_flash(q, pattern):
             grads = flash_backward(grad.contiguous(), q, k, v, out, lse, *_for_flash(pattern, q.device))
         elif _on_our_kernel(q, pattern):
             grads = kernels("attention").backward(grad, q, k, v, out, lse, _for_our_kernel(pattern, q.device))
@@ -180,6 +187,16 @@ class _Attention(Node):
             along = (grad * out).sum(-1, dtype=lse.dtype)
             of_sinks = -((sinks.to(lse.dtype)[:, None] - lse).exp_() * along.T).sum(1)
         return *grads, of_sinks, None, None
+
+
+def _on_hopper(q: Tensor, pattern: Pattern) -> bool:
+    """A later FlashAttention that the user has activated stays."""
+    (tokens, heads, size), documents = q.shape, pattern.documents
+    if tokens < HOPPER_TOKENS or not q.is_cuda or (documents.whole or documents).longest < HOPPER_LENGTH:
+        return False
+    fits = q.dtype == torch.bfloat16 and size in (64, 128) and heads > 0 and pattern.scale > 0
+    is_ours = pattern.softcap is None and not pattern.dropout and current_flash_attention_impl() is None
+    return fits and is_ours and kernels("hopper").WARPS_APART and kernels("card").generation(q.device) == 9
 
 
 def _on_flash(q: Tensor, pattern: Pattern) -> bool:

@@ -221,6 +221,14 @@ def attention(new):
         kernels("attention").backward(out, q, k, k, out, lse, settings)
 
 
+@case(BF16)
+def hoppers_attention(new):
+    for size in (64, 128) if kernels("hopper").WARPS_APART and kernels("hopper").fits(new(8, 8)) else ():
+        q, k, settings = new(ROWS, 8, size), new(ROWS, 1, size), (ids(4, ROWS).int(), 1.0, None, 0, 0)
+        out, lse = kernels("warp_attention").forward(q, k, k, settings)
+        kernels("warp_attention").backward(out, q, k, k, out, lse, settings)
+
+
 @case(BF16, FP32)
 def shared_prefixes(new):
     kernels("copies").summed(new(ROWS, 2048), ids(ROWS).int(), ids(ROWS + 1).int())

@@ -26,6 +26,7 @@ from tests.ops import test_adapted_experts, test_low_rank
 from tests.ops.offline import SHARED_KIB
 
 GLUON = {"exp_warps.gemm", "glu_gemm._project", "glu_gemm._input_gradient", "float8_gemm._product"}
+GLUON |= {f"warp_attention._{it}" for it in ("forward", "backward_queries", "backward_keys")}
 HOPPERS = GLUON | {"exp_tiles.gemm", "exp_gemm._targets", "exp_gemm._finish"}
 NOT_ON_TURING = {"rare.ternary._matmul", *(f"recurrence._{it}" for it in ("prepare", "scan", "scan_back", "gradients"))}
 FLOAT8 = {"float8._cast", "float8._rows", "float8._column_maxima", "float8._transposed"}
@@ -82,9 +83,9 @@ def test_an_h100_compiles_only_the_tuned_settings(compiled):
 
 
 @pytest.mark.skipif(not TAKES_GLUON, reason="this Triton takes the plain form")
-def test_hoppers_gemms_fit_the_instruction_cache(compiled):
+def test_hoppers_kernels_fit_the_instruction_cache(compiled):
     counts = [each["instructions"] for each in compiled["sm90"] if each["kernel"] in GLUON]
-    assert len(counts) == 10 and all(1000 < count <= MOST_INSTRUCTIONS for count in counts), counts
+    assert len(counts) == 16 and all(1000 < count <= MOST_INSTRUCTIONS for count in counts), counts
 
 
 def test_stages_go_first_but_for_the_second_and_the_tile_stays():
