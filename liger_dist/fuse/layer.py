@@ -1,7 +1,7 @@
 """Run each layer by its plan, at its activation level."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from copy import copy
 from functools import cache, partial
@@ -130,13 +130,13 @@ class LayerPatch(Patch):
         trunk = masks.thread.maker if mask is None else mask.layout.rules
         if mask is not None and isinstance(trunk, Layers) and not mask.layout.is_resolved:
             trunk.enter(call, hidden)
-        guard = trunk.guard_of(self) if isinstance(trunk, Layers) else None
+        lasting = trunk.guards.get(self) if isinstance(trunk, Layers) else None
         if mask is not None and not mask.layout.is_uniform:
             mask = (call := call.changed(partial(mask.layout.resolved, hidden.device))).mask
-        guard, form = guard or self.guard(), call.form(hidden)
+        guard, form = lasting or self.guard(), call.form(hidden)
         if mask is not None and form.drops_padding:
             with_rows = mask.layout.with_rows[self.name]
-            if isinstance(trunk, Layers):
+            if isinstance(trunk, Layers) and (lasting is None or form != trunk.forms[self]):
                 trunk.check_form(self, guard, form)
         elif mask is not None and self._needs_dense_mask(guard, form, mask):
             call, mask = call.with_dense_mask(hidden.device), None
@@ -299,13 +299,11 @@ class Layers:
     """What a trunk's call offers to the layers that get its masks."""
 
     graphed: GraphedCall | None
+    guards: Mapping[LayerPatch, Guard] = {}  # those that are known to hold until their layers run
+    forms: Mapping[LayerPatch, CallForm] = {}  # of the layers' calls, as they were foreseen
 
     def enter(self, call: LayerCall, hidden: Tensor) -> None:
         """The first layer that gets a mask has them all resolved."""
-        raise NotImplementedError
-
-    def guard_of(self, layer: LayerPatch) -> Guard | None:
-        """If it is known to hold."""
         raise NotImplementedError
 
     def check_form(self, layer: LayerPatch, guard: Guard, form: CallForm) -> None:

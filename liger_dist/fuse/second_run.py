@@ -1,6 +1,6 @@
 """Run a trunk again with its padding, for somebody who reads an output there after the first run has dropped it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
 from itertools import chain
 from typing import Any, cast
@@ -30,17 +30,34 @@ def _optimizer_steps() -> list[int]:
     return count
 
 
-class SecondRun:
-    """It is made at the end of the first run.
+class Modules:
+    """The modules of a trunk's first run, by the `guards` of the trunk and its layers.
 
-    `guards` are those of the trunk and its layers. `read` gets the name of each output that somebody turns out to read.
+    One call may prepare a second run for its cache and another for its logits. They share one walk over the weights.
     """
 
+    def __init__(self, guards: Sequence[Guard]) -> None:
+        self.guards = guards
+
+    @cached_property
+    def are_sharded(self) -> bool:
+        return is_sharded(self.guards[-1].modules()[0])
+
+    @cached_property
+    def first_versions(self) -> list[int]:
+        return [] if self.are_sharded else self.versions()
+
+    def versions(self) -> list[int]:
+        return [*_optimizer_steps(), *_versions_of(chain(*map(Guard.weights, self.guards)))]
+
+
+class SecondRun:
+    """It is made at the end of the first run. `read` gets the name of each output that somebody turns out to read."""
+
     def __init__(
-        self, forward: "partial[Any]", layout: TokenLayout, random: RandomState, guards: Sequence[Guard], read: set[str]
+        self, forward: "partial[Any]", layout: TokenLayout, random: RandomState, modules: Modules, read: set[str]
     ) -> None:
-        self._layout, self._random, self._guards, self._read = layout, random, guards, read
-        self._sharded = is_sharded(guards[-1].modules()[0])
+        self._layout, self._random, self._modules, self._read = layout, random, modules, read
         args, kwargs = map(_own, forward.args), {key: _own(it) for key, it in forward.keywords.items()}
         self._forward = partial(forward.func, *args, **kwargs)
         self._autocast = (
@@ -49,7 +66,7 @@ class SecondRun:
             torch.is_autocast_enabled(kind),
         )
         self._grad_mode, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._versions, self._outputs = self._read_versions(), dict[bool, Any]()
+        self._versions, self._outputs = (modules.first_versions, self._input_versions()), dict[bool, Any]()
 
     @cached_property
     def kept(self) -> Tensor:
@@ -103,11 +120,12 @@ class SecondRun:
         return self._outputs[grad_mode]
 
     def _obstacle(self) -> str | None:
-        if self._sharded:
+        if self._modules.are_sharded:
             return "a sharded model cannot run again unless all ranks do"
-        if not all(map(Guard.holds, self._guards)):
+        if not all(map(Guard.holds, self._modules.guards)):
             return "the model's mode, adapters or settings have changed since"
-        return None if self._read_versions() == self._versions else "the weights or the inputs have changed since"
+        is_same = (self._modules.versions(), self._input_versions()) == self._versions
+        return None if is_same else "the weights or the inputs have changed since"
 
     def _as_in_first_run(self, grad_mode: bool) -> Any:
         outer, thread.call, masks.thread.maker = (thread.call, masks.thread.maker), None, None
@@ -118,14 +136,16 @@ class SecondRun:
         finally:
             thread.call, masks.thread.maker = outer
 
-    def _read_versions(self) -> list[int]:
-        if self._sharded:
-            return []
-        given = (it for it in (*self._forward.args, *self._forward.keywords.values()) if isinstance(it, Tensor))
-        try:
-            return [*_optimizer_steps(), *map(version, chain(given, *map(Guard.weights, self._guards)))]
-        except RuntimeError:  # a tensor that was made in inference mode has none
-            return [*_optimizer_steps()]
+    def _input_versions(self) -> list[int]:
+        given = *self._forward.args, *self._forward.keywords.values()
+        return _versions_of(it for it in given if isinstance(it, Tensor))
+
+
+def _versions_of(tensors: Iterable[Tensor]) -> list[int]:
+    try:
+        return [*map(version, tensors)]
+    except RuntimeError:  # a tensor that was made in inference mode has none
+        return []
 
 
 def _own(value: object) -> object:

@@ -20,7 +20,7 @@ from liger_dist.fuse.observers import along, check_forward, check_unobserved
 from liger_dist.fuse.prefixes import Embedding, check_no_dropout
 from liger_dist.fuse.route import Route, takes_cache
 from liger_dist.fuse.sample_batch import form_of, media_in
-from liger_dist.fuse.second_run import CACHE, ROUTER_LOGITS, SecondRun, is_sharded
+from liger_dist.fuse.second_run import CACHE, ROUTER_LOGITS, Modules, SecondRun, is_sharded
 from liger_dist.graphs.call import GraphedCall
 from liger_dist.graphs.stack import Graphs
 from liger_dist.head.call import thread
@@ -294,9 +294,6 @@ class Trunk(Layers):
         self._layout.resolve()
         del self._first_form
 
-    def guard_of(self, layer: LayerPatch) -> Guard | None:
-        return self._route.guards.get(layer) if self._route is not None and self._route.guards_last else None
-
     def check(self, layout: TokenLayout) -> None:
         route, hides_states = cast(Route, self._route), layout.joins and self._config.unpad != "always"
         for name in ("output_attentions", "output_hidden_states")[: 1 + hides_states]:
@@ -332,7 +329,9 @@ class Trunk(Layers):
     def _checked_route(self) -> Route:
         if obstacle := mode_obstacle():
             raise obstacle
-        self._route = self._route or Route(self._patch, self._layers, self._arguments, self._masks)
+        if self._route is None:
+            self._route = route = Route(self._patch, self._layers, self._arguments, self._masks)
+            self.guards, self.forms = route.guards if route.guards_last else {}, route.forms
         return self._route
 
     def _passed_on(self) -> Collection[Patch]:
@@ -436,8 +435,8 @@ class Trunk(Layers):
         if self._asked_for("output_hidden_states") and output.get("hidden_states"):
             output["hidden_states"] = tuple(it if it is None else with_zeros(it) for it in output["hidden_states"])
         assert self._random is not None and self._route is not None
-        guards, read = [self._route.guard, *self._route.guards.values()], self._readers.read
-        self._call.second_run = partial(SecondRun, layout=layout, random=self._random, guards=guards, read=read)
+        modules, read = Modules([self._route.guard, *self._route.guards.values()]), self._readers.read
+        self._call.second_run = partial(SecondRun, layout=layout, random=self._random, modules=modules, read=read)
         if not (routed := output.get(ROUTER_LOGITS)) and not layout.updates and not layout.without_cache:
             return
         again = self._call.second_run(forward)

@@ -37,7 +37,8 @@ from liger_dist.report import Declined
 class AttentionBlock(Step):
     """`rest` has the output projection, and the sublayers that follow in the same node."""
 
-    _tables: Template = (None, None)
+    _given: Template  # RoPE's two tables and then the function's arguments, in one flat tuple
+    _keywords: tuple[str, ...]  # of the last of those
     _widen: Callable[[Sequence[Tensor]], tuple[RopeTable, RopeTable]] | None = None
 
     def __init__(
@@ -50,11 +51,12 @@ class AttentionBlock(Step):
         self.qkv, self.rest = QkvProjection(form, pre, in_proj, planning), rest
         self._module, self._update = weakref.ref(form.module), tuple(form.update or ())
         (registry, choice), args, kwargs = form.attend
-        self._function, self._arguments = registry.get_interface(*choice), (args, kwargs)
+        self._function, self._keywords = registry.get_interface(*choice), tuple(kwargs)
+        self._given = *(form.rope.args if form.rope else (None, None)), *args, *kwargs.values()
 
     def fit_to(self, form: AttentionForm, call: CallForm, has_documents: bool) -> None:
         """Finish it for one form of call. Raises `Declined` if it cannot take that."""
-        args, options = fill(self._arguments, call.kinds)
+        args, options = fill(form.attend[1:], call.kinds)
         # transformers collects them with a hook on the module, which `check_bypass` does not count.
         if options.get("output_attentions", getattr(getattr(form.module, "config", None), "output_attentions", False)):
             raise Declined("the attention weights are returned", "pass output_attentions=False")
@@ -78,7 +80,7 @@ class AttentionBlock(Step):
         layout, result = rope.target.plain_layout((head, head, table, table), rope.kwargs)
         if result != head.dtype and call.autocast is None:
             raise Declined("its RoPE changes the type of q and k")
-        self.qkv.rope, self._tables = (layout.pairs == "interleaved", 2, None), rope.args
+        self.qkv.rope = layout.pairs == "interleaved", 2, None
         self._widen = layout.tables if layout.widen != "whole" or layout.backwards else None
 
     def followed_by(self, step: Step) -> Step | None:
@@ -92,16 +94,19 @@ class AttentionBlock(Step):
         if self.qkv.weights.gathers or self.rest.weights.gathers:
             return None
         step = copy(self)
-        step._update, step._has_documents, step._arguments = (), False, ((), {})
+        step._update, step._has_documents, step._given, step._keywords = (), False, self._given[:2], ()
         step._function = lambda module, q, k, v: (q.transpose(1, 2), None)
         return step
 
     def run(self, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> Tensor:
-        tables, args, options, *update = fill((self._tables, *self._arguments, *self._update), call.values)
+        given = fill(self._given, call.values)
+        tables, positional = given[:2], len(given) - len(self._keywords)
+        args, options = given[2:positional], dict(zip(self._keywords, given[positional:], strict=True))
         with policy.no_attention():
             x, q, k, v = self.qkv.apply(call.weights, policy, x, *(self._widen(tables) if self._widen else tables))
-        if update:
-            k, v = update[0].update(k, v, *update[1], **update[2])
+        if self._update:
+            cache, place, named = fill(self._update, call.values)
+            k, v = cache.update(k, v, *place, **named)
         function: AttentionFunction = (
             partial(within_documents, policy, self._function) if self._has_documents else self._function
         )
