@@ -95,7 +95,7 @@ def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None
 
 def may_install_hooks() -> bool:
     """Whether we may install saved-tensor hooks. We may not under anybody else's, nor in a recompute."""
-    return saved_tensor_hooks() is None and _GRAPH_TASK.value() == -1 and _HOOKS_REFUSED.value() is None
+    return _TOP_HOOKS.value(False) is None and _GRAPH_TASK.value() == -1 and _HOOKS_REFUSED.value() is None
 
 
 def checkpoint_frame() -> CheckpointFrame | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 
@@ -16,7 +17,8 @@ _DISPATCH_STACK = Private("torch.utils._python_dispatch:_get_current_dispatch_mo
 _DUAL_LEVEL = Private("torch.autograd.forward_ad:_current_level", "forward-mode AD refuses the fused ops")
 _IS_BATCHED = Private("torch:_C._functorch.is_batchedtensor", "`vmap` refuses packed rows", lambda _: False)
 Private("torch.compiler:_is_exporting_flag", "`torch.export` refuses the fused forms")
-_FORWARD_AD = vars(torch.autograd.forward_ad)
+dual_level = partial(vars(torch.autograd.forward_ad).get, "_current_level", -1)  # it is -1 outside forward-mode AD
+jit_tracing = Private("torch:_C._is_tracing", "each op takes more of the host's time", torch.jit.is_tracing).value
 SOFTMAX_OPS = "_softmax", "_log_softmax"  # as a dispatch mode is given them
 _NOTHING = nullcontext()
 
@@ -28,10 +30,6 @@ def function_modes() -> Sequence[object]:
 
 def dispatch_modes() -> Sequence[object]:
     return _DISPATCH_STACK.value()
-
-
-def in_forward_ad() -> bool:
-    return _FORWARD_AD.get("_current_level", -1) >= 0
 
 
 def traces(mode: object) -> bool:
@@ -61,4 +59,4 @@ def selective_checkpoint() -> type | None:
 
 def unseen_by_selective_checkpoint() -> AbstractContextManager[object]:
     """Hide ops from a selective checkpoint. It keeps single ops' results, and our ops change some in place."""
-    return _NOTHING if (kind := selective_checkpoint()) is None else outside(kind)
+    return outside(kind) if DISPATCH_MODES.value() and (kind := selective_checkpoint()) else _NOTHING

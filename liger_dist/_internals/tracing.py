@@ -13,7 +13,6 @@ from liger_dist._internals.autograd import KEEPS_GRAPH, TRANSFORMED, never_compi
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _transformed = TRANSFORMED.value
-_jit_tracing = Private("torch:_C._is_tracing", "each op takes more of the host's time", torch.jit.is_tracing).value
 _is_batched = Private("torch:_C._functorch.is_legacy_batchedtensor", "`is_grads_batched` fails", lambda _: False).value
 
 
@@ -21,7 +20,7 @@ def is_traced(*tensors: Tensor | None) -> bool:
     """Whether an op must use plain PyTorch, and read no value on the host. `torch.compile` alone does not count."""
     if torch.compiler.is_dynamo_compiling():
         return modes.is_exporting() or _transformed()
-    if _transformed() or modes.in_forward_ad() or _jit_tracing():
+    if _transformed() or modes.dual_level() >= 0 or modes.jit_tracing():
         return True
     return bool(tensors or modes.DISPATCH_MODES.value()) and has_no_values(*tensors)
 

@@ -6,14 +6,14 @@ from contextlib import nullcontext
 from copy import copy
 from functools import cache, partial
 from types import MethodType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from liger_dist._internals.autograd import may_install_hooks, never_compiled, when_traced
-from liger_dist._internals.modes import selective_checkpoint
+from liger_dist._internals.modes import DISPATCH_MODES, selective_checkpoint
 from liger_dist._internals.trainers import bare_checkpoint
 from liger_dist._internals.transformers import CHECKPOINT
 from liger_dist._types import Args, Kwargs
@@ -97,11 +97,16 @@ class LayerPatch(Patch):
         if obstacle := _obstacle_to_levels(hidden) or (checkpointed and self.checkpoint_obstacle(args, kwargs)):
             self._miss_level(obstacle)
             hidden = _caught_up(hidden)
-            if call.mask:
-                return self._as_stock(call, hidden, obstacle)
-            return self._stock(*_with_hidden(hidden, args, kwargs), obstacle)
-        output = self._fused(call, hidden, checkpointed)
-        return output if call.mask is None else call.mask.layout.as_returned(output)
+            if torch.is_grad_enabled():
+                record_layer(self.fusion.report, self.name, self._summary_of(obstacle))
+            if call.mask is None:
+                args, kwargs = _with_hidden(hidden, args, kwargs)
+                return self.call_muted(self.stock, *args, **kwargs)
+            output = self._as_stock(call, hidden)
+        else:
+            output = self._fused(call, hidden, checkpointed)
+        layout = call.mask and call.mask.layout
+        return layout.returned(output, layout.refilled) if layout and layout.pads_between_layers else output
 
     def _fused(self, call: LayerCall, hidden: Tensor, checkpointed: bool) -> Any:
         (plan, call, hidden), config = self._planned(call, hidden, fused=True), self.fusion.config
@@ -126,7 +131,7 @@ class LayerPatch(Patch):
 
     def _planned(self, call: LayerCall, hidden: Tensor, fused: bool) -> tuple[Plan, LayerCall, Tensor]:
         """The plan, with the call and the hidden states as it takes them."""
-        mask, with_rows = call.mask, cast("tuple[bool, ...]", ())
+        mask = call.mask
         trunk = masks.thread.maker if mask is None else mask.layout.rules
         if mask is not None and isinstance(trunk, Layers) and not mask.layout.is_resolved:
             trunk.enter(call, hidden)
@@ -134,6 +139,7 @@ class LayerPatch(Patch):
         if mask is not None and not mask.layout.is_uniform:
             mask = (call := call.changed(partial(mask.layout.resolved, hidden.device))).mask
         guard, form = lasting or self.guard(), call.form(hidden)
+        with_rows: tuple[bool, ...] = ()
         if mask is not None and form.drops_padding:
             with_rows = mask.layout.with_rows[self.name]
             if isinstance(trunk, Layers) and (lasting is None or form != trunk.forms[self]):
@@ -185,18 +191,12 @@ class LayerPatch(Patch):
             policy.guard = self.recompute_guard()
         return policy.run(partial(self.call_muted, plan.run, call), hidden, False)
 
-    def _stock(self, args: Args, kwargs: Kwargs, obstacle: Declined) -> Any:
-        """At no level, and with no mask of ours."""
-        if torch.is_grad_enabled():
-            record_layer(self.fusion.report, self.name, self._summary_of(obstacle))
-        return self.call_muted(self.stock, *args, **kwargs)
-
     def _summary_of(self, obstacle: Declined) -> LayerSummary:
         if mode_obstacle():  # then nothing inside it is fused either
             return summarise(self, obstacle)._replace(line=f"{type(self.module).__name__} runs its own code")
         return self.guard().remember(("summary", str(obstacle)), self.call_muted, summarise, self, obstacle)
 
-    def _as_stock(self, call: LayerCall, hidden: Tensor, obstacle: Declined) -> Any:
+    def _as_stock(self, call: LayerCall, hidden: Tensor) -> Any:
         """At no level, with a mask. A plan may not call the layer's forward, so a checkpoint in that is made here."""
 
         def run(hidden: Tensor, *positional: object) -> Any:
@@ -205,13 +205,11 @@ class LayerPatch(Patch):
             return self.call_muted(plan.run, own, CheckpointPolicy("keep", 0), hidden)
 
         layer, count = self.module, max(len(call.values) - len(call.keywords), 1)
-        if torch.is_grad_enabled():
-            record_layer(self.fusion.report, self.name, self._summary_of(obstacle))
         in_forward = _checkpointed(layer) and torch.is_grad_enabled() and checkpoints_in_forward(layer) and CHECKPOINT
         plan, _, hidden = self._planned(copy(call), hidden, fused=False)
         if in_forward and not plan.calls_forward and not has_cache(*call.values):  # which a recompute would fill again
             run = partial(getattr(layer, CHECKPOINT.uses), run)
-        return cast(Mask, call.mask).layout.as_returned(run(hidden, *call.values[1:count]))
+        return run(hidden, *call.values[1:count])
 
     def call_muted(self, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Also in a recompute that is not ours, or ranks with and without a mask would differ in their collectives."""
@@ -227,13 +225,15 @@ class LayerPatch(Patch):
             level = fit.level(self.module, hidden, call, plan.needs_rows, level == "fit" or not self.recomputable)
         if level == "offload" and not hidden.is_cuda:
             self.note('runs at "layer" and not at "offload"', "it is on no GPU, where nothing would be gained", "")
-        policy: Lean | Recompute
+        policy: CheckpointPolicy
         if level in RECOMPUTING:
             if any(_outweighs(value, hidden) for value in call.values):
                 reason = "a recompute needs its other arguments too, and one is far larger than the hidden states"
                 self.note(f'may keep more at "{level}" than at "mlp"', reason, "compare the two")
             offloads = level == "offload" and hidden.is_cuda
             policy = Recompute(config.mlp_tile_tokens, self._offloader(hidden) if offloads else None)
+        elif plan.needs_no_checkpoint and fit is None:  # the blocks rebuild by themselves, and need no recipes
+            policy = CheckpointPolicy(level, config.mlp_tile_tokens)
         else:
             policy = Lean(level, config.mlp_tile_tokens, owner=fit)
         if fit is not None:
@@ -375,7 +375,7 @@ def _with_hidden(hidden: object, args: Args, kwargs: Kwargs) -> tuple[Args, Kwar
 def _obstacle_to_levels(hidden: object) -> Declined | None:
     if type(hidden) is not Tensor:
         return Declined("its input is no plain tensor, so no level applies either")
-    if selective_checkpoint():
+    if DISPATCH_MODES.value() and selective_checkpoint():
         return Declined("a checkpoint's policy chooses among its ops", "take that away, and set a level")
     return mode_obstacle()
 

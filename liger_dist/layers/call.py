@@ -1,7 +1,7 @@
 """One call of a layer, and its form, which is all of it that a plan may depend on."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -87,6 +87,7 @@ def kinds_of(values: Sequence[object], shape: Sequence[int], keywords: int = 0) 
 class LayerCall:
     """It holds all that a recompute needs but the hidden states, or offloading those would free nothing."""
 
+    mask: Mask | None = None
     guard: Guard  # of the layer
     kinds: tuple[ArgumentKind, ...]  # of its form
     weights: WeightList
@@ -94,7 +95,7 @@ class LayerCall:
     with_rows: "LayerCall"  # the same call with stock's arguments, if a step has its padding put back
 
     def __init__(self, forward: Callable[..., Any], values: Values, keywords: tuple[str, ...]) -> None:
-        self.forward, self.values, self.keywords, self.mask = forward, values, keywords, cast("Mask | None", None)
+        self.forward, self.values, self.keywords = forward, values, keywords
         for value in values:
             if type(value) is Mask:
                 self.mask = value

@@ -13,7 +13,6 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from liger_dist._internals.autograd import keeps_order
 from liger_dist._internals.expert_parallel import dispatchers
-from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._internals.modules import children, clone_with, own_tensor
 from liger_dist._internals.peft import LORA_ON_PARAMETER, acts_on_columns, kind_name
 from liger_dist._internals.transformers import GATE, behind_experts_interface, chosen_experts, default_experts
@@ -173,7 +172,7 @@ class FusedExperts(GatedExperts):
         policy = current_policy() or CheckpointPolicy("keep", 0)
         if not (keeps := policy.level in ("keep", "lean")):
             policy.reach("mlp")
-        with policy.no_attention(), unseen_by_selective_checkpoint():
+        with policy.no_attention():
             policy.before_save()
             out, finish = begin(replace(form, keeps=keeps), chosen, *tensors)
             policy.after_save()

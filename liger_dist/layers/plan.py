@@ -5,7 +5,7 @@ attention, and asks no questions as it runs.
 """
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple, cast
 
@@ -34,20 +34,26 @@ from liger_dist.report import Declined, LayerSummary, explain, starred
 from liger_dist.state.guard import outcome_of
 
 Blocks = AttentionBlock | Sublayers  # of one sublayer
+RunSteps = Callable[[LayerCall, CheckpointPolicy, Tensor], Any]
 
 
 class Plan(NamedTuple):
     steps: tuple[Step, ...]
+    run: RunSteps  # which is `in_turn(steps)`
     slots: WeightSlots
     summary: LayerSummary
     needs_no_checkpoint: bool = False  # see `Step`
     needs_rows: bool = False  # whether a step has its padding put back
     calls_forward: bool = False  # whether its one step is the layer's own forward
 
-    def run(self, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> Any:
-        for step in self.steps:
+
+def in_turn(steps: Sequence[Step]) -> RunSteps:
+    def run(call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> Any:
+        for step in steps:
             x = step.run(call, policy, x)
         return x
+
+    return steps[0].run if len(steps) == 1 else run
 
 
 def plan_layer(patch: Patch, form: CallForm, x: Tensor, with_rows: Sequence[bool], fused: bool) -> Plan:
@@ -58,7 +64,8 @@ def plan_layer(patch: Patch, form: CallForm, x: Tensor, with_rows: Sequence[bool
     if isinstance(described, Declined) or len(with_rows) not in (0, len(described)):
         reason = described if isinstance(described, Declined) else Declined("it has changed since its first run")
         whole = WithRows(OwnLayer()) if any(with_rows) else OwnLayer()
-        return Plan((whole,), planning.slots, summarise(patch, reason), needs_rows=any(with_rows), calls_forward=True)
+        summary = summarise(patch, reason)
+        return Plan((whole,), whole.run, planning.slots, summary, needs_rows=any(with_rows), calls_forward=True)
     steps, outcomes = list[Step](), []
     for sublayer, gets_rows in zip_longest(described, with_rows):
         has_documents = form.mask is not None and not gets_rows
@@ -71,7 +78,8 @@ def plan_layer(patch: Patch, form: CallForm, x: Tensor, with_rows: Sequence[bool
     if form.mask is None and all(type(step) is OwnSublayer for step in steps):
         steps = [OwnLayer()]
     summary, needs_no_checkpoint = summarise(patch, obstacle or outcomes), all(it.needs_no_checkpoint for it in steps)
-    return Plan(tuple(steps), planning.slots, summary, needs_no_checkpoint, any(with_rows), type(steps[0]) is OwnLayer)
+    is_own = type(steps[0]) is OwnLayer
+    return Plan(tuple(steps), in_turn(steps), planning.slots, summary, needs_no_checkpoint, any(with_rows), is_own)
 
 
 def sublayers_of(patch: Patch, keywords: tuple[str, ...], kinds: Sequence[ArgumentKind]) -> tuple[SublayerForm, ...]:
@@ -192,7 +200,7 @@ def warm_up_blocks(plan: Plan, call: LayerCall, policy: CheckpointPolicy, x: Ten
 
     def run() -> None:
         start = x.detach().contiguous().requires_grad_()
-        out = plan._replace(steps=steps).run(call, CheckpointPolicy(policy.level, policy.tile_tokens), start)
+        out = in_turn(steps)(call, CheckpointPolicy(policy.level, policy.tile_tokens), start)
         torch.autograd.grad(out, start, out.detach())
         # The model's last norm, which has no residual, is most likely like the layer's last.
         last = getattr(steps[-1], "rest", steps[-1])

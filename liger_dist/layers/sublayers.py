@@ -6,7 +6,7 @@ Each residual add is done in the kernel of the next norm, and so is the sum of t
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, chain, pairwise
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -106,7 +106,8 @@ class Sublayers(Step):
         self, weights: WeightList, policy: CheckpointPolicy, stream: Tensor | None, source: Tensor | None = None
     ) -> Tensor:
         """The stream afterwards. With a `source`, the first body takes that; without a stream, nothing is added."""
-        run = Run(self.weights, weights, cast(Tensor, stream if source is None else source))
+        first: Any = stream if source is None else source
+        run = Run(self.weights, weights, first)
         arguments = torch.is_grad_enabled(), stream, source, *run.inputs
         if not policy.stops_early:
             out = _apply(policy, self.sublayers, run, None, *arguments)

@@ -1,16 +1,16 @@
 """The checkpoint policy, through which the fused modules in a layer learn that layer's level."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from liger_dist._internals.autograd import saved_tensor_hooks
+from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist.state.guard import Guard
 
-_NOTHING = nullcontext()
 LayerForward = Callable[["CheckpointPolicy", Tensor], Any]  # it returns whatever the layer does
 
 
@@ -52,8 +52,8 @@ class CheckpointPolicy:
         """Note that `output` need not be kept, since it is `rebuild(*inputs)` and those are kept anyway."""
 
     def no_attention(self) -> AbstractContextManager[object]:
-        """Return a context for code that has no attention, and so need not be watched for it."""
-        return _NOTHING
+        """Return a context for our own ops, among which no checkpoint need look for attention or results to keep."""
+        return unseen_by_selective_checkpoint()
 
     def before_save(self) -> None:
         """A node calls this before it saves its tensors. It computes its output only after `after_save`."""
@@ -67,7 +67,6 @@ class CheckpointPolicy:
 
     def record(self, *results: Tensor) -> None:
         """Keep these results for the recompute."""
-        pass
 
     def once(self, function: Callable[[], Tensor], device: torch.device) -> Tensor:
         """Return `function()`, which may draw random numbers. A recompute skips it, so all that it saves is kept."""

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionMeta
 
-from liger_dist._internals.autograd import TRANSFORMED, Context
+from liger_dist._internals.autograd import KEEPS_GRAPH, TRANSFORMED, Context
 from liger_dist._internals.compiled_autograd import Replay, install_backward
-from liger_dist._internals.tracing import is_traced_backward, keeps_graph
+from liger_dist._internals.tracing import is_traced_backward
 
 
 class _Managed(FunctionMeta):
@@ -54,7 +54,7 @@ def _managed(backward: Callable[..., Any]) -> Callable[..., Any]:
             found = tuple(it if it is None else it.clone() for it in (found if type(found) is tuple else (found,)))
         else:
             found = backward(ctx, *grads)
-        if not keeps_graph():
+        if not KEEPS_GRAPH.value():
             state.clear()
             state["freed"] = True
         return found

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from liger_dist._internals.autograd import Context
 from liger_dist.config import plain
-from liger_dist.ops._dispatch import kernels, math_dtype
+from liger_dist.ops._dispatch import kernels, math_dtype, on_triton
 from liger_dist.ops._layer import Node, check_device, check_input, fusable, needs_formula
 
 # Whether pairs are interleaved, the dimension of the heads, and the multimodal sections.
@@ -151,12 +151,14 @@ def rotate_into(
     settings: RopeSettings,
     transpose: bool,
     cast: Sequence[Tensor] = (),
+    are_plain: bool = False,
 ) -> Sequence[Any]:
     """Outside autograd, for q and k or None. `transpose` rotates gradients back. Returns `outs`.
 
-    `cast` is empty, or `outs` as contiguous matrices and a third one, of which `by_rows` will follow.
+    `cast` is empty, or `outs` as contiguous matrices and a third one, of which `by_rows` will follow. A caller that
+    has ruled out subclasses, tracers and complex tables says that the tensors `are_plain`.
     """
-    if fusable(*heads, sin, cos if sin is not None else cos.real):
+    if on_triton(heads[0]) and on_triton(cos) if are_plain else fusable(*heads, sin, cos.real if sin is None else cos):
         kernels("rope").rotate(*heads, *outs, cos, sin, settings, transpose, cast)
         return outs
     rotated = rope_formula(heads[0], heads[1], cos, sin, settings, transpose)

@@ -32,7 +32,7 @@ _thread = _Thread()
 
 def mode_obstacle() -> Declined | None:
     """Return the reason why nothing may run fused now, or None. A mode expects to see stock's ops."""
-    if TRANSFORMED.value() or torch.jit.is_tracing() or modes.in_forward_ad():
+    if TRANSFORMED.value() or modes.jit_tracing() or modes.dual_level() >= 0:
         return Declined("`torch.func`, `torch.jit.trace` or forward-mode AD is at work", _OUTSIDE)
     if not (modes.FUNCTION_MODES.value() or modes.DISPATCH_MODES.value()):
         return _thread.repeated

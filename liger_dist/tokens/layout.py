@@ -376,10 +376,6 @@ class TokenLayout:
         """What a layer gets in place of `value`, if that is a key-value cache."""
         return DeferredCache(value, self.updates) if is_cache(type(value)) else value
 
-    def as_returned(self, result: Any) -> Any:
-        """What a layer has returned, as the trunk's own code needs it."""
-        return self.returned(result, self.refilled) if self.pads_between_layers else result
-
     @staticmethod
     def returned(result: Any, arrange: Callable[[Tensor], Tensor]) -> Any:
         """What a layer has returned, with its hidden states arranged in another way."""

@@ -80,10 +80,10 @@ def reached() -> Iterator[set[str]]:
         return op(x, *args, **kwargs)
 
     def spy_on(part: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def spied(*args: Any) -> Any:
+        def spied(*args: Any, **kwargs: Any) -> Any:
             if current_thread() is caller:
                 parts.add(part)
-            return method(*args)
+            return method(*args, **kwargs)
 
         return spied
 

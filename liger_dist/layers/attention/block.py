@@ -102,8 +102,7 @@ class AttentionBlock(Step):
         given = fill(self._given, call.values)
         tables, positional = given[:2], len(given) - len(self._keywords)
         args, options = given[2:positional], dict(zip(self._keywords, given[positional:], strict=True))
-        with policy.no_attention():
-            x, q, k, v = self.qkv.apply(call.weights, policy, x, *(self._widen(tables) if self._widen else tables))
+        x, q, k, v = self.qkv.apply(call.weights, policy, x, *(self._widen(tables) if self._widen else tables))
         if self._update:
             cache, place, named = fill(self._update, call.values)
             k, v = cache.update(k, v, *place, **named)

@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from liger_dist._home import home
 from liger_dist._internals.attention import has_flash
-from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._internals.modules import clone_with, parameters
 from liger_dist._internals.transformers import attention_implementation, has_foreign_flash
 from liger_dist._types import Args, Kwargs, ModelConfig
@@ -68,7 +67,7 @@ def within_documents(
     sinks = options.get(SINKS) if mask.backend == "eager" else None  # transformers' SDPA ignores them, and a softcap
     softcap, dropout = options.get("softcap") if mask.backend == "eager" else None, float(options.get("dropout") or 0)
     scale = size**-0.5 if options.get("scaling") is None else float(options["scaling"])
-    with policy.no_attention(), unseen_by_selective_checkpoint():
+    with policy.no_attention():
         seed = draw_seed(q.device) if dropout else 0
         pattern = Pattern(documents, scale, mask.causal, mask.window, softcap, dropout, seed, mask.ranges)
         known = _rebuildable(policy, pattern, q, k, v, sinks) if policy.rebuilds_all else policy.replayed()

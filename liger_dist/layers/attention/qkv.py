@@ -58,7 +58,12 @@ class QkvProjection:
         if self.pre is not None:
             policy.reach("lean")
         again = _Again(self, run, cos, sin) if policy.rebuilds else None
-        outputs = _apply(again is None and policy.level == "keep", again, self, run, cos, sin, x, *run.inputs)
+        arguments = again is None and policy.level == "keep", again, self, run, cos, sin, x, *run.inputs
+        if policy.stops_early:
+            with policy.no_attention():
+                outputs = _apply(*arguments)
+        else:
+            outputs = _apply(*arguments)
         for index, output in enumerate(outputs[1:] if again else ()):
             policy.rebuildable(output.transpose(1, 2), partial(again.result, index), x)  # type: ignore[union-attr]
         if self.weights.keeps_order:
@@ -94,7 +99,8 @@ class QkvProjection:
         if self.rope is None:
             return [*map(Tensor.contiguous, heads)]
         q, k = heads
-        return rotate_into(heads, (q.new_empty(q.shape), k.new_empty(k.shape)), cos, sin, self.rope, False)
+        outs = q.new_empty(q.shape), k.new_empty(k.shape)
+        return rotate_into(heads, outs, cos, sin, self.rope, False, are_plain=True)
 
     def rotated_backward(
         self,

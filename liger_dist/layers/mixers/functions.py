@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_dist import ops
-from liger_dist._internals.modes import unseen_by_selective_checkpoint
 from liger_dist._shadow import shadowed
 from liger_dist._types import Kwargs
 from liger_dist.memory.policy import CheckpointPolicy, current_policy
@@ -108,7 +107,7 @@ class MixerFunction:
             thread.working.append(self.working(Arguments(**values)))
         first, shape = next(iter(self.tensors.items()))
         rows, length = len(values[first]), values[first].shape[shape.index(_LENGTH)]
-        with (current_policy() or CheckpointPolicy("keep", 0)).no_attention(), unseen_by_selective_checkpoint():
+        with (current_policy() or CheckpointPolicy("keep", 0)).no_attention():
             return self.run(Arguments(**values), thread.documents or whole_rows(rows, length, values[first].device))
 
     def _check(self, values: Kwargs, kwargs: Kwargs) -> None:
