@@ -4,8 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from liger_dist._internals.attention import has_flash
 from liger_dist.layers.attention.cost import HeadsShape, attention_cost
 from liger_dist.layers.attention.documents import (
     SINKS,
-    AttentionFunction,
+    attend_by_token,
     check_within_documents,
     is_plain_sdpa,
     within_documents,
@@ -32,6 +31,7 @@ from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.patches.fused import check_bypass, fused_patch
 from liger_dist.probe.dataflow import Attribute
 from liger_dist.report import Declined
+from liger_dist.tokens.cache import is_cache
 
 
 class AttentionBlock(Step):
@@ -65,6 +65,10 @@ class AttentionBlock(Step):
         dtype, mask, self._has_documents = self.qkv.projection.dtype, call.mask, has_documents
         if has_documents and mask is not None:
             keeps_little = mask.backend != "flash" and not mask.has_blind_tokens
+            # A cache that is not deferred may return other keys and values than it is given.
+            cache = fill(self._update, call.kinds)[0] if self._update else None
+            is_deferred = not self._update or (call.drops_padding and isinstance(cache, type) and is_cache(cache))
+            self.qkv.by_token = keeps_little and is_deferred
         else:
             keeps_little = is_plain_sdpa(self._function, args, options) and _has_kernel(call.device, dtype, form.size)
         self.needs_no_checkpoint = keeps_little and not self.qkv.weights.gathers and self.rest.needs_no_checkpoint
@@ -95,7 +99,7 @@ class AttentionBlock(Step):
             return None
         step = copy(self)
         step._update, step._has_documents, step._given, step._keywords = (), False, self._given[:2], ()
-        step._function = lambda module, q, k, v: (q.transpose(1, 2), None)
+        step._function = lambda module, q, k, v: (q if self.qkv.by_token else q.transpose(1, 2), None)
         return step
 
     def run(self, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> Tensor:
@@ -105,11 +109,17 @@ class AttentionBlock(Step):
         x, q, k, v = self.qkv.apply(call.weights, policy, x, *(self._widen(tables) if self._widen else tables))
         if self._update:
             cache, place, named = fill(self._update, call.values)
-            k, v = cache.update(k, v, *place, **named)
-        function: AttentionFunction = (
-            partial(within_documents, policy, self._function) if self._has_documents else self._function
-        )
-        attended = function(self._module(), q, k, v, *args, **options)[0]
+            if self.qkv.by_token:  # the tokens are one row
+                cache.update(k.transpose(0, 1).unsqueeze(0), v.transpose(0, 1).unsqueeze(0), *place, **named)
+            else:
+                k, v = cache.update(k, v, *place, **named)
+        if not self._has_documents:
+            attended = self._function(self._module(), q, k, v, *args, **options)[0]
+        elif self.qkv.by_token:
+            attended = attend_by_token(policy, q, k, v, *args, **options)
+        else:
+            module: Any = self._module()
+            attended = within_documents(policy, self._function, module, q, k, v, *args, **options)[0]
         del q, k, v
         return self.rest.apply(call.weights, policy, x, attended)
 

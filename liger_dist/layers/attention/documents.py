@@ -64,16 +64,26 @@ def within_documents(
     if value_size < size:  # as in latent attention. FlashAttention takes one size for all three.
         v = F.pad(v, (0, size - value_size))
     q, k, v = [x.to(dtype).transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
-    sinks = options.get(SINKS) if mask.backend == "eager" else None  # transformers' SDPA ignores them, and a softcap
-    softcap, dropout = options.get("softcap") if mask.backend == "eager" else None, float(options.get("dropout") or 0)
-    scale = size**-0.5 if options.get("scaling") is None else float(options["scaling"])
+    out = attend_by_token(policy, q, k, v, mask, **options)
+    return (out if value_size == size else out[..., :value_size].contiguous()).unflatten(0, (rows, -1)), None
+
+
+def attend_by_token(
+    policy: CheckpointPolicy, q: Tensor, k: Tensor, v: Tensor, /, attention_mask: Mask, **options: Any
+) -> Tensor:
+    """The same in our own op, on tensors of one type that are (tokens, heads, size), as the result is."""
+    mask, is_eager = attention_mask, attention_mask.backend == "eager"
+    sinks = options.get(SINKS) if is_eager else None  # transformers' SDPA ignores them, and a softcap
+    softcap, dropout = options.get("softcap") if is_eager else None, float(options.get("dropout") or 0)
+    scale = q.shape[2] ** -0.5 if options.get("scaling") is None else float(options["scaling"])
+    documents: Any = mask.documents
     with policy.no_attention():
         seed = draw_seed(q.device) if dropout else 0
         pattern = Pattern(documents, scale, mask.causal, mask.window, softcap, dropout, seed, mask.ranges)
         known = _rebuildable(policy, pattern, q, k, v, sinks) if policy.rebuilds_all else policy.replayed()
         out, lse = attend(q, k, v, sinks, pattern, known)
         policy.record(out, lse)
-    return (out if value_size == size else out[..., :value_size].contiguous()).unflatten(0, (rows, -1)), None
+    return out
 
 
 def _repeated(policy: CheckpointPolicy, copies: Copies, x: Tensor) -> Tensor:

@@ -28,6 +28,8 @@ class QkvProjection:
     """From the stream to q, k and v. Here they are (batch, length, heads, size)."""
 
     rope: RopeSettings | None = None
+    # Whether its results are (tokens, heads, size), as our own attention takes them. That spares autograd seven views.
+    by_token = False
 
     def __init__(self, form: AttentionForm, pre: Norm | None, projection: Projection, planning: Planning) -> None:
         """Raises `Declined` unless calling each part does just what the node does."""
@@ -53,7 +55,7 @@ class QkvProjection:
     def apply(
         self, weights: WeightList, policy: CheckpointPolicy, x: Tensor, cos: RopeTable, sin: RopeTable
     ) -> Sequence[Tensor]:
-        """x again, through which the residual's gradient returns, and q, k and v as (batch, heads, length, size)."""
+        """x again, through which the residual's gradient returns, and q, k and v as `for_attention` gives them."""
         run = Run(self.weights, weights, x)
         if self.pre is not None:
             policy.reach("lean")
@@ -65,10 +67,24 @@ class QkvProjection:
         else:
             outputs = _apply(*arguments)
         for index, output in enumerate(outputs[1:] if again else ()):
-            policy.rebuildable(output.transpose(1, 2), partial(again.result, index), x)  # type: ignore[union-attr]
+            dense = output if self.by_token else output.transpose(1, 2)
+            policy.rebuildable(dense, partial(again.result, index), x)  # type: ignore[union-attr]
         if self.weights.keeps_order:
             set_gradient_order(run.in_order, outputs[1])
         return outputs
+
+    def for_attention(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """As (batch, heads, length, size), unless they go `by_token`."""
+        if self.by_token:
+            return q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+    def from_attention(self, shape: Sequence[int], q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The reverse, for a stream of this shape."""
+        if self.by_token:
+            sizes = shape[0], shape[1], -1, self.size
+            return q.view(sizes), k.view(sizes), v.view(sizes)
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def rows(self, run: Run, stream: Tensor, casts: bool = False) -> Tensor:
         dtype = self.projection.dtype
@@ -145,7 +161,7 @@ class QkvProjection:
             heads = [norm.formula(run, self._rows(y)).view(y.shape) for y, norm in zip(heads, self.norms, strict=True)]
         if self.rope is not None:
             heads = list(rope_formula(heads[0], heads[1], cos, sin, self.rope, False))  # type: ignore[arg-type]
-        return x, *(y.transpose(1, 2) for y in (*heads, v))
+        return x, *self.for_attention(heads[0], heads[1], v)
 
 
 class _Again:
@@ -188,7 +204,7 @@ class _Qkv(Node):
         same = x.detach()
         if not ctx.needs_input_grad[6]:
             ctx.mark_non_differentiable(same)
-        return same, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        return same, *qkv.for_attention(q, k, v)
 
     @staticmethod
     def backward(ctx: Context, *incoming: Tensor) -> tuple[Tensor | None, ...]:
@@ -200,7 +216,7 @@ class _Qkv(Node):
         rows, lora, *raw = saved or again.result(3, x)
         stream, count = x.reshape(-1, shape[-1]), shape[0] * shape[1]
         with without_autocast(x):
-            q, k, v = (grad.transpose(1, 2) for grad in incoming[1:])
+            q, k, v = qkv.from_attention(shape, *incoming[1:])
             joint = [v.new_empty(count, sum(qkv.widths))] if len(projection.outputs) == 1 else []
             outs, cast = joint and qkv.split(joint, shape), []
             if count >= projection.casts_from and qkv.rope is not None and not (joint or qkv.norms):
