@@ -26,6 +26,17 @@ class Declined(Exception):
         return Declined(f"{place}, {self}" if place else str(self), self.remedy)
 
 
+@contextmanager
+def declining_errors(reason: str = "it fails on a sample input") -> Iterator[None]:
+    """A context for a trial run of somebody's code. It raises `Declined` in place of any other error."""
+    try:
+        yield
+    except Declined:
+        raise
+    except Exception as error:
+        raise Declined(f"{reason} ({type(error).__name__})") from None
+
+
 def explain(what: str, reason: object, remedy: str = "") -> str:
     return f"{what}: {reason}; {remedy}." if remedy else f"{what}: {reason}."
 

@@ -32,8 +32,8 @@ from liger_dist.probe.code import features
 from liger_dist.probe.followed import Followed
 from liger_dist.probe.samples import isolated, probing, sample
 from liger_dist.probe.tokenwise import check_causal
-from liger_dist.report import Declined
-from liger_dist.state.guard import Guard, outcome_of
+from liger_dist.report import Declined, declining_errors
+from liger_dist.state.guard import Guard, outcome_of, result_of
 from liger_dist.tokens import masks
 from liger_dist.tokens.recurrent import deferring_forward
 
@@ -127,9 +127,7 @@ def drops_padding(
     if must_pad or media_in(arguments):
         return check(True)
     joined = outcome_of(check, False)
-    if isinstance(joined, Declined) and (guard.foreign or isinstance(joined := outcome_of(check, True), Declined)):
-        raise joined.within()
-    return joined
+    return check(True) if isinstance(joined, Declined) and not guard.foreign else result_of(joined)
 
 
 class _DryRun:
@@ -175,9 +173,7 @@ class _DryRun:
                     reached, self._returns_tuples = len(self.layers), True
                     second = outcome_of(isolated, self._run, arguments)
                     outcome = outcome if isinstance(second, Declined) and len(self.layers) <= reached else second
-                if isinstance(outcome, Declined):
-                    raise outcome.within()
-                return outcome
+                return result_of(outcome)
         except Declined as reason:
             if str(reason).startswith("it"):
                 raise Declined(f"of the model's own forward, {reason}", reason.remedy) from None
@@ -203,7 +199,8 @@ class _DryRun:
         if head is not None:
             stubs[unwrapped(head)] = Stub(head, _lazy_head(head))
             vars(stubs[unwrapped(head)])["weight"] = torch.empty(0, dtype=torch.float32, device="cpu")  # for its type
-        try:
+        what = "masks" if self._caller is None else "tokens"
+        with declining_errors(f"the model does more with its {what} than pass them on"):
             copy = weightless_clone(self._model, self._weights, overlapping, "cpu", stubs.get)
             for name, module in list(copy.named_modules())[1:]:
                 if module in layers or not isinstance(module, Stub):
@@ -216,11 +213,6 @@ class _DryRun:
             with torch.random.fork_rng(devices=[]), Followed(copy, self._guard.foreign) as followed:
                 self._followed: Any = weakref.proxy(followed)  # it holds the clone, which holds this
                 returned = self._results(copy(**batch | _no_cache(copy)))
-        except Declined:
-            raise
-        except Exception as error:
-            what = "masks" if self._caller is None else "tokens"
-            raise Declined(f"the model does more with its {what} than pass them on ({type(error).__name__})") from None
         if not self.layers:
             raise Declined("the model gives no layer a mask of transformers' own making")
         if self._caller is not None:

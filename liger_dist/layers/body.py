@@ -17,7 +17,7 @@ from liger_dist.patches.fused import FusedModule
 from liger_dist.patches.patch import Patch
 from liger_dist.probe.samples import RANKS
 from liger_dist.report import Declined
-from liger_dist.state.guard import outcome_of
+from liger_dist.state.guard import outcome_of, result_of
 
 
 class _Alone(NamedTuple):
@@ -39,9 +39,7 @@ class NodePatch(Patch):
         hooked = known_to_zero3(self.module) and under_zero3(self.module)  # a guard cannot tell a muted hook
         key = x.dtype, x.device, x.shape[-1], autocast_dtype(x), needs_order(), hooked, self.fusion.named_kernels
         (_, node), weights = current_plan(self.guard(), key, self._plan, x)
-        if isinstance(node, Declined):
-            raise node.within()
-        return node, weights
+        return result_of(node), weights
 
     def _plan(self, x: Tensor) -> _Alone:
         planning = Planning(self.fusion.config, autocast_dtype(x) or x.dtype, x, self.fusion)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_dist._internals.autograd import needs_order
+from liger_dist._types import Args, Kwargs
 from liger_dist.layers.weights import WeightList
 from liger_dist.memory.policy import CheckpointPolicy
 from liger_dist.ops._dispatch import autocast_dtype
@@ -115,8 +116,14 @@ class LayerCall:
         return LayerCall(self.forward, (*map(change, self.values),), self.keywords)
 
     def run_own_code(self, x: Tensor) -> Any:
-        values, positional = (x, *self.values[1:]), len(self.values) - len(self.keywords)
-        return self.forward(*values[:positional], **dict(zip(self.keywords, values[positional:], strict=True)))
+        args, kwargs = as_arguments((x, *self.values[1:]), self.keywords)
+        return self.forward(*args, **kwargs)
+
+
+def as_arguments(values: Values, keywords: Sequence[str]) -> tuple[Args, Kwargs]:
+    """The last of the values are passed by the `keywords`."""
+    positional = len(values) - len(keywords)
+    return values[:positional], dict(zip(keywords, values[positional:], strict=True))
 
 
 def fill(template: Template, values: Values) -> Any:

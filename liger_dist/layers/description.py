@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from liger_dist.config import plain
 from liger_dist.layers.attention.form import AttentionForm, calls_attention, describe_attention
-from liger_dist.layers.call import ArgumentKind, PerToken, Template
+from liger_dist.layers.call import ArgumentKind, PerToken, Template, as_arguments
 from liger_dist.probe.dataflow import Argument, Attribute, Dataflow, Symbol, template
 from liger_dist.report import Declined
 from liger_dist.state.guard import outcome_of
@@ -33,11 +33,10 @@ class SublayerForm(NamedTuple):
 
 def describe(layer: nn.Module, keywords: tuple[str, ...], kinds: Sequence[ArgumentKind]) -> tuple[SublayerForm, ...]:
     """Raises `Declined` if it is no such chain. The last of the call's arguments are passed by `keywords`."""
-    flow, positional = Dataflow(), len(kinds) - len(keywords)
+    flow = Dataflow()
     try:
         x, *others = (_symbol(flow, kind, position) for position, kind in enumerate((Tensor, *kinds[1:])))
-        symbols = x, *others
-        out = flow.run(layer, symbols[:positional], dict(zip(keywords, symbols[positional:], strict=True)), {})
+        out = flow.run(layer, *as_arguments((x, *others), keywords), {})
         return _sublayers(flow, out, x)
     finally:
         flow.close()

@@ -33,7 +33,7 @@ from liger_dist.patches.strict import Failure
 from liger_dist.probe.code import settings_key
 from liger_dist.probe.samples import Comparison, call_traced, judge, sample, takes_one_tensor
 from liger_dist.probe.trace import Trace
-from liger_dist.report import Declined, explain, note, starred
+from liger_dist.report import Declined, declining_errors, explain, note, starred
 from liger_dist.state.guard import Guard
 
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
@@ -267,10 +267,8 @@ def _probe(module: nn.Module, names: tuple[str, ...]) -> Form:
     weights = [sample(shape, seed) for seed, shape in enumerate(shapes[: len(names)])]
     x, scores, chosen = sample((40, 16), 5), sample((40, 2), 6), torch.arange(80).view(40, 2) % 7 % 3
     copy = clone_with(module, {**dict(zip(names, weights, strict=True)), "num_experts": 3}, True)
-    try:
+    with declining_errors("they fail on a sample input"):
         out = default_experts()(copy, x, chosen, scores)
-    except Exception as error:
-        raise Declined(f"they fail on a sample input ({type(error).__name__})") from None
 
     def ours(*tensors: Tensor) -> Tensor:
         return formula(form, chosen, *tensors, *[None] * (4 - len(names)))

@@ -25,7 +25,7 @@ from liger_dist.memory.policy import current_policy
 from liger_dist.ops._glu import Activation
 from liger_dist.patches.fused import FusedModule
 from liger_dist.probe.code import class_names, settings_key
-from liger_dist.probe.samples import CASES, Case, Comparison, call_traced, judge, sample
+from liger_dist.probe.samples import CASES, Case, Comparison, call_traced, judge, sample, steps_of
 from liger_dist.probe.trace import Trace
 from liger_dist.report import Declined
 from liger_dist.state.guard import Guard
@@ -161,8 +161,7 @@ def _activation(module: nn.Module, method: str, children: list[str]) -> Activati
             return Comparison((x,), (call_traced(trace, clone_with(module, {}, case.training), method, x),), trace)
 
     def key() -> tuple[object, ...]:
-        steps = [tuple(run(Case(training=mode)).trace.steps) for mode in (True, False)]
-        return method, settings_key(module, *map(module.get_submodule, children)), *steps
+        return method, settings_key(module, *map(module.get_submodule, children)), *steps_of(run)
 
     def decide() -> Activation:
         runs = [(run(case, width), case.dtype) for case in CASES for width in (48, 74)]

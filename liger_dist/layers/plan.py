@@ -31,7 +31,7 @@ from liger_dist.ops._dispatch import KERNEL_DTYPES, compile_ahead
 from liger_dist.patches.fused import check_bypass, fused_patch
 from liger_dist.patches.patch import Patch, patches, patches_in
 from liger_dist.report import Declined, LayerSummary, explain, starred
-from liger_dist.state.guard import outcome_of
+from liger_dist.state.guard import outcome_of, result_of
 
 Blocks = AttentionBlock | Sublayers  # of one sublayer
 RunSteps = Callable[[LayerCall, CheckpointPolicy, Tensor], Any]
@@ -103,9 +103,7 @@ def _fitted(sublayer: SublayerForm, planning: Planning, form: CallForm, has_docu
 
 def blocks_of(form: SublayerForm, planning: Planning, width: int | None = None) -> Blocks:
     """Raises `Declined` unless calling each module does just what the blocks do."""
-    child, attention = form.calls[form.body], form.attention
-    if isinstance(attention, Declined):
-        raise attention.within()
+    child, attention = form.calls[form.body], result_of(form.attention)
     if attention is not None:
         in_proj, body = projection_of(attention.in_proj, planning), Body(projection_of([attention.out_proj], planning))
     elif child.kwargs or len(child.args) != 1 or child.part is not None:

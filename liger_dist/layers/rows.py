@@ -13,7 +13,7 @@ from liger_dist.engines.zero3 import children_muted
 from liger_dist.layers.attention.block import check_described_call
 from liger_dist.layers.attention.form import AttentionForm
 from liger_dist.layers.attention.patch import check_takes_documents
-from liger_dist.layers.call import CallForm, PerToken, fill
+from liger_dist.layers.call import CallForm, PerToken, as_arguments, fill
 from liger_dist.layers.description import ChildCall, SublayerForm
 from liger_dist.layers.plan import blocks_in_any, sublayers_of
 from liger_dist.layers.trial import check_own_call, masks_of
@@ -59,11 +59,8 @@ def rows_needed(patch: Patch, form: CallForm, weights: Callable[[], Weights]) ->
         described = outcome_of(sublayers_of, patch, form.keywords, form.kinds)
         if not isinstance(described, Declined):
             return tuple(need(it.calls, partial(_check_sublayer, it, form, patch.fusion, weights)) for it in described)
-        given, positional = (
-            (Argument(-1), *map(Argument, range(1, len(form.kinds)))),
-            len(form.kinds) - len(form.keywords),
-        )
-        whole = ChildCall(layer, given[:positional], dict(zip(form.keywords, given[positional:], strict=True)), None)
+        given = Argument(-1), *map(Argument, range(1, len(form.kinds)))
+        whole = ChildCall(layer, *as_arguments(given, form.keywords), None)
         return (need([whole], partial(check_own_call, whole, form, patch.fusion, weights)),)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from liger_dist._internals.modules import children
 from liger_dist.probe.trace import Trace
 from liger_dist.report import Declined
-from liger_dist.state.guard import Guard, outcome_of
+from liger_dist.state.guard import Guard, outcome_of, result_of
 from liger_dist.state.saved import KEEPS_STATE, leaving_no_trace
 
 T = TypeVar("T")
@@ -61,13 +61,7 @@ def isolated(function: Callable[..., T], *args: object) -> T:
     That may be `no_grad`, autocast, a checkpoint's hooks, a dispatch mode that counts or replays, or hub kernels.
     """
     with ThreadPoolExecutor(1) as thread:
-        return _unless_declined(thread.submit(outcome_of, function, *args).result())
-
-
-def _unless_declined(outcome: T | Declined) -> T:
-    if isinstance(outcome, Declined):
-        raise outcome.within()
-    return outcome
+        return result_of(thread.submit(outcome_of, function, *args).result())
 
 
 @contextmanager
@@ -195,7 +189,7 @@ def judge(guard: Guard, key: Callable[[], Hashable], decide: Callable[[], T]) ->
 
     with probing(guard):
         (outcome,) = isolated(verdict)
-    return _unless_declined(outcome)
+    return result_of(outcome)
 
 
 def _asker(decide: Callable[[], object]) -> tuple[object, object]:

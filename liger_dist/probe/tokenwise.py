@@ -21,7 +21,7 @@ from liger_dist.probe.code import features, settings, settings_key
 from liger_dist.probe.followed import Followed
 from liger_dist.probe.samples import isolated, judge, probing, sample
 from liger_dist.probe.trace import TorchFunction
-from liger_dist.report import Declined
+from liger_dist.report import Declined, declining_errors
 from liger_dist.state.guard import Guard
 
 _T = TypeVar("_T")
@@ -177,13 +177,8 @@ def results_at(
     followed: Followed, forward: Callable[[Tensor], list[Tensor]], x: Tensor, picked: Tensor
 ) -> list[Tensor]:
     """Return the results at the `picked` positions, and their gradient for `x` there. Elsewhere it must be 0."""
-    try:
-        with followed:
-            *results, gradient = followed.finish([it[picked] for it in forward(followed.start(x))])
-    except Declined:
-        raise
-    except Exception as error:
-        raise Declined(f"it fails on a sample input ({type(error).__name__})") from None
+    with declining_errors(), followed:
+        *results, gradient = followed.finish([it[picked] for it in forward(followed.start(x))])
     followed.check()
     if gradient[~picked].any():
         raise Declined(MIXES)

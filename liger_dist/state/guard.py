@@ -186,6 +186,13 @@ def outcome_of(function: Callable[..., _T], *args: object) -> _T | Declined:
         return reason.within()
 
 
+def result_of(outcome: _T | Declined) -> _T:
+    """The reverse of `outcome_of`."""
+    if isinstance(outcome, Declined):
+        raise outcome.within()
+    return outcome
+
+
 class Watch:
     """The guards of the last few states of some modules, so that going back and forth between them costs nothing."""
 

@@ -21,7 +21,7 @@ from liger_dist.layers.attention.documents import (
 from liger_dist.layers.attention.form import AttentionForm, CallTemplate
 from liger_dist.layers.attention.patch import FusedRope
 from liger_dist.layers.attention.qkv import QkvProjection, RopeTable
-from liger_dist.layers.call import CallForm, LayerCall, PerToken, Step, Template, fill
+from liger_dist.layers.call import CallForm, LayerCall, PerToken, Step, Template, as_arguments, fill
 from liger_dist.layers.linear.projection import Projection
 from liger_dist.layers.norm import Norm
 from liger_dist.layers.sublayers import Sublayers
@@ -104,8 +104,7 @@ class AttentionBlock(Step):
 
     def run(self, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> Tensor:
         given = fill(self._given, call.values)
-        tables, positional = given[:2], len(given) - len(self._keywords)
-        args, options = given[2:positional], dict(zip(self._keywords, given[positional:], strict=True))
+        tables, (args, options) = given[:2], as_arguments(given[2:], self._keywords)
         x, q, k, v = self.qkv.apply(call.weights, policy, x, *(self._widen(tables) if self._widen else tables))
         if self._update:
             cache, place, named = fill(self._update, call.values)

@@ -26,7 +26,7 @@ from liger_dist.ops._low_rank import draw_seed
 from liger_dist.probe.code import settings_key
 from liger_dist.probe.samples import Comparison, judge, sample
 from liger_dist.probe.trace import Trace
-from liger_dist.report import Declined
+from liger_dist.report import Declined, declining_errors
 from liger_dist.state.guard import Guard
 from liger_dist.tokens.masks import Mask
 
@@ -237,13 +237,8 @@ def check_eager(function: AttentionFunction, module: nn.Module, options: Kwargs,
             inputs = (q, k, v, sample((2 * groups,), 4))[: 4 if sinks else 3]
             copy = clone_with(module, dict.fromkeys(parameters(module)) | {sinks or "": inputs[-1]}, module.training)
             mask = torch.full((1, 1, 9, 9), torch.finfo(torch.float32).min).triu(1)
-            try:
-                with _Smooth(softcap is not None) as smooth:
-                    out = function(copy, q * size, k, v, mask, **plain | ({SINKS: inputs[-1]} if sinks else {}))[0]
-            except Declined:
-                raise
-            except Exception as error:
-                raise Declined(f"its attention fails on a sample input ({type(error).__name__})") from None
+            with declining_errors("its attention fails on a sample input"), _Smooth(softcap is not None) as smooth:
+                out = function(copy, q * size, k, v, mask, **plain | ({SINKS: inputs[-1]} if sinks else {}))[0]
 
             def formula(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, size: float = size) -> Tensor:
                 q, k, v = (x[0].transpose(0, 1) for x in (q * size, k, v))

@@ -27,7 +27,7 @@ from liger_dist.ops._layer import ORDINARY
 from liger_dist.ops._recurrence import Recurrence, linear_attention
 from liger_dist.patches.rebind import Rebinding
 from liger_dist.probe.samples import isolated, sample
-from liger_dist.report import Declined
+from liger_dist.report import Declined, declining_errors
 from liger_dist.state.guard import outcome_of
 
 Arguments = SimpleNamespace  # of one call, by name, with the defaults
@@ -149,11 +149,9 @@ class MixerFunction:
             return [*outs, *torch.autograd.grad(outs, [*inputs.values()], [sample(it.shape, 9) for it in outs])]
 
         documents = whole_rows(_ROWS, _LENGTH, torch.device("cpu"))
-        try:
+        with declining_errors():
             right = results(lambda given: self._reference(**given))
             found = results(lambda given: self.run(Arguments(**self._defaults | given), documents))
-        except Exception as error:
-            raise Declined(f"it fails on a sample input ({type(error).__name__})") from None
         same = [it.shape for it in found] == [it.shape for it in right]
         if not same or not all((a - b).norm() <= 2e-4 * b.norm() for a, b in zip(found, right, strict=True)):
             raise Declined(f"it is not the usual {self.label}")
