@@ -143,11 +143,8 @@ class Trunk(Layers):
         return positions if is_plain and not any(map(calls_attention, self._patch.module.modules())) else None
 
     def _asked_for(self, name: str) -> object:
-        return (
-            self._arguments.get(name)
-            if self._arguments.get(name) is not None
-            else getattr(self._patch.module.config, name, None)
-        )
+        given = self._arguments.get(name)
+        return getattr(self._patch.module.config, name, None) if given is None else given
 
     def defer(self, mask: masks.Mask) -> Any:
         """What the model gets for a mask that it has asked for."""

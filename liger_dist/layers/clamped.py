@@ -7,12 +7,10 @@ from itertools import product as combinations
 import torch
 from torch import Tensor, nn
 
-from liger_dist._internals.modules import children
 from liger_dist.layers.body import FusedBody
-from liger_dist.layers.linear.modules import projection_of
 from liger_dist.layers.linear.projection import Projection
 from liger_dist.layers.mlp import ACTIVATIONS, Mlp, MlpForm, MlpProbe, clamps, probe_mlp
-from liger_dist.layers.weights import BackwardRun, Planning, Run
+from liger_dist.layers.weights import Planning, Run
 from liger_dist.memory.cost import Part, Precision
 from liger_dist.ops._routing import Gate, Routing
 from liger_dist.probe.samples import Case, matching
@@ -34,24 +32,14 @@ class ClampedMlp(Mlp):
     def _product(self, run: Run, rows: Tensor, lora: Tensor | None, kept: Sequence[Tensor]) -> Tensor:
         return _one_expert(rows).gated(self.gate, self._joint(self.in_proj.forward(run, rows, lora, kept)), None)
 
-    def _back_to_projected(
-        self,
-        run: BackwardRun,
-        grad: Tensor,
-        projected: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        last: Tensor | None,
-        product: Tensor | None,
-        first: int = 0,
+    def _back_through_activation(
+        self, grad: Tensor, projected: Sequence[Tensor], grads: Sequence[Tensor], product: Tensor | None
     ) -> None:
-        inner, joint = grad.new_empty(len(grad), self.out_proj.inputs), self._joint(projected)
-        rebuilds, of_joint = product is None and run.trains(self.out_proj.slots), torch.empty_like(joint)
-        self.out_proj.backward(run, (grad,), product, last, inner, first)
-        _one_expert(grad).gated_backward(self.gate, joint, None, grad.new_ones(len(grad), 1), inner, of_joint, rebuilds)
+        joint, scores = self._joint(projected), grad.new_ones(len(grad), 1)
+        of_joint = torch.empty_like(joint)
+        _one_expert(grad).gated_backward(self.gate, joint, None, scores, grad, of_joint, product is not None)
         for target, found in zip(self._gate_and_up(grads), of_joint.chunk(2, -1), strict=True):
             target.copy_(found)
-        if rebuilds:
-            self.out_proj.backward(run, (grad,), inner, last, None, first)
 
     def formula(self, run: Run, rows: Tensor) -> Tensor:
         return self.out_proj.formula(run, self.gate(self._joint(self.in_proj.formula(run, rows))))[0]
@@ -80,9 +68,7 @@ class FusedClampedMlp(FusedBody):
         return self.form[:-1], self.gate
 
     def body(self, planning: Planning) -> ClampedMlp:
-        form, inside = self.form, children(self.module)
-        in_proj = projection_of([inside[name] for name in form.in_proj], planning)
-        return ClampedMlp(in_proj, projection_of([inside[form.down]], planning), self.gate, form.gate_first)
+        return ClampedMlp(*self.form.projections(self.module, planning), self.gate, self.form.gate_first)
 
 
 class _Probe(MlpProbe):

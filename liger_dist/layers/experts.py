@@ -68,7 +68,7 @@ class FusedExperts(GatedExperts):
 
     def __init__(self, module: nn.Module, form: Form) -> None:
         super().__init__(module, list(children(module)))
-        self.form = form
+        self.form: Form = form
 
     @classmethod
     def takes(cls, module: nn.Module) -> bool:
@@ -102,9 +102,6 @@ class FusedExperts(GatedExperts):
             fusion.fail(Failure("experts", what, str(reason), reason.remedy), name)
             topic = name if patch_of(module, cls) else None  # they are asked again in each call
             note(report, explain(what, reason, reason.remedy), aloud=False, topic=topic)
-
-    def recognised(self) -> object:
-        return self.form
 
     def is_in_effect(self) -> bool:
         return super().is_in_effect() and chosen_experts(self.module) is None

@@ -52,15 +52,12 @@ class FusedGate(GatedExperts):
 
     def __init__(self, module: nn.Module, activation: Activation, inline: str | None, bypassed: list[str]) -> None:
         super().__init__(module, bypassed)
-        self.activation, self.inline = activation, inline
+        self.form = self.activation, self.inline = activation, inline
 
     @classmethod
     def of(cls, module: nn.Module) -> "FusedGate | None":
         found = None if dispatchers(module) else recognise_gate(module)  # whose forward is an exchange of tokens
         return None if found is None else cls(module, *found)
-
-    def recognised(self) -> object:
-        return self.activation, self.inline
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module

@@ -67,6 +67,11 @@ class MlpForm(NamedTuple):
     ungated: Ungated
     bypassed: tuple[str, ...]
 
+    def projections(self, module: nn.Module, planning: Planning) -> tuple[Projection, Projection]:
+        inside = children(module)
+        in_proj = projection_of([inside[name] for name in self.in_proj], planning)
+        return in_proj, projection_of([inside[self.down]], planning)
+
 
 class Mlp(Body):
     """`out_proj` of `activation(gate) * up`, or with no activation of `ungated(up)`, from the results of `in_proj`.
@@ -170,22 +175,27 @@ class Mlp(Body):
         first: int = 0,
     ) -> None:
         """Go back through `out_proj` and the activation, and leave the gradients of `projected` in `grads`."""
-        out_proj, activation = self.out_proj, self.activation
+        out_proj = self.out_proj
         inner, trained = grad.new_empty(grad.shape[0], out_proj.inputs), run.trains(out_proj.slots)
         rebuilt = inner if product is None and trained else None
         if self._back_in_one_gemm(run, grad, projected, grads, rebuilt, first):
             rebuilt = product if rebuilt is None and trained else rebuilt
         else:
             out_proj.backward(run, (grad,), product, last, inner, first)
-            if activation is None:
-                activated_backward(self.ungated, inner, projected[0], grads[0], rebuilt)
-            else:
-                (gate, up), (of_gate, of_up) = self._gate_and_up(projected), self._gate_and_up(grads)
-                cast_for = grads[0] if self.gate_first and grad.shape[0] >= self.in_proj.casts_from else None
-                results = {"grad_gate": of_gate, "grad_up": of_up, "product": rebuilt}
-                glu_backward(inner, gate, up, activation, **results, cast_for=cast_for)
+            self._back_through_activation(inner, projected, grads, rebuilt)
         if rebuilt is not None:
             out_proj.backward(run, (grad,), rebuilt, last, None, first)
+
+    def _back_through_activation(
+        self, grad: Tensor, projected: Sequence[Tensor], grads: Sequence[Tensor], product: Tensor | None
+    ) -> None:
+        """`product` is None, or it is `grad`, which then receives the product again."""
+        if self.activation is None:
+            activated_backward(self.ungated, grad, projected[0], grads[0], product)
+            return
+        (gate, up), (of_gate, of_up) = self._gate_and_up(projected), self._gate_and_up(grads)
+        casts = grads[0] if self.gate_first and grad.shape[0] >= self.in_proj.casts_from else None
+        glu_backward(grad, gate, up, self.activation, grad_gate=of_gate, grad_up=of_up, product=product, cast_for=casts)
 
     def _back_in_one_gemm(
         self,
@@ -250,11 +260,8 @@ class FusedMlp(FusedBody):
         return self.form[:-1]
 
     def body(self, planning: Planning) -> Mlp:
-        form, inside = self.form, children(self.module)
-        in_proj = projection_of([inside[name] for name in form.in_proj], planning)
-        return Mlp(
-            in_proj, projection_of([inside[form.down]], planning), form.activation, form.gate_first, form.ungated
-        )
+        form = self.form
+        return Mlp(*form.projections(self.module, planning), form.activation, form.gate_first, form.ungated)
 
     def by_children(self, x: Tensor) -> Tensor:
         if (policy := current_policy()) is None or policy.level != "mlp":

@@ -157,16 +157,13 @@ class FusedNorm(FusedModule):
 
     def __init__(self, module: nn.Module, formula: NormFormula, names: tuple[str, ...], width: int | None) -> None:
         super().__init__(module)
-        self.formula, self.names, self.width = formula, names, width
+        self.form = self.formula, self.names, self.width = formula, names, width
         self._forms: dict[tuple[Any, ...], NormFormula | None] = {}
 
     @classmethod
     def of(cls, module: nn.Module) -> "FusedNorm | None":
         found = recognise_norm(module)
         return None if found is None else cls(module, *found)
-
-    def recognised(self) -> object:
-        return self.formula, self.names, self.width
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.applies() or (self.formula.kind == "dyt" and not keeps_order()):

@@ -29,6 +29,7 @@ class FusedModule(Patch):
     """
 
     kinds: ClassVar[list[type["FusedModule"]]] = []
+    form: Any  # what the probe has found, unless the kind has a `recognised` of its own
     wraps_anything = False
     _probe_guard: Guard | None = None
     _is_as_probed = True
@@ -76,7 +77,7 @@ class FusedModule(Patch):
 
     def recognised(self) -> object:
         """Return what the probe has found the module to compute, in a form that can be compared."""
-        raise NotImplementedError
+        return self.form
 
     def _new_probe_guard(self, *more: object) -> Guard | None:
         """It ignores `training`, since the probes try both modes."""

@@ -13,7 +13,6 @@ from torch import nn
 import liger_dist
 from liger_dist.config import LEVELS
 from liger_dist.layers.body import FusedBody
-from liger_dist.layers.linear.modules import projection_of
 from liger_dist.layers.mlp import MlpProbe, probe_mlp
 from liger_dist.layers.sublayers import Body
 from liger_dist.memory.cost import Part
@@ -151,12 +150,8 @@ def new_kind(monkeypatch, request):
             form = probe_mlp(module, TanhProbe)
             return None if form is None else cls(module, form)
 
-        def recognised(self):
-            return self.form
-
         def body(self, planning):
-            in_proj = projection_of([*map(self.module.get_submodule, self.form.in_proj)], planning)
-            return TanhGlu(in_proj, projection_of([self.module.get_submodule(self.form.down)], planning))
+            return TanhGlu(*self.form.projections(self.module, planning))
 
     if request.param == "tried first":
         FusedModule.kinds.insert(0, FusedModule.kinds.pop())

@@ -55,7 +55,7 @@ def mixer_cost(module: nn.Module, width: int, weights: Weights, precision: Preci
     def stub(child: nn.Module) -> nn.Module | None:
         if norm := patch_of(child, FusedGatedNorm):
             weight = stand_in(weights[child]["weight"])
-            found = Stub(child, lambda x, gate: norm.formula(x, gate, weight))
+            found = Stub(child, lambda x, gate: norm.form(x, gate, weight))
         elif features(child):
             found = Stub(child, partial(project, child))
         else:

@@ -55,9 +55,9 @@ class GatedNorm(NamedTuple):
 class FusedGatedNorm(FusedModule):
     part, label = "norm", "norms"
 
-    def __init__(self, module: nn.Module, formula: GatedNorm) -> None:
+    def __init__(self, module: nn.Module, form: GatedNorm) -> None:
         super().__init__(module)
-        self.formula = formula
+        self.form: GatedNorm = form
 
     @classmethod
     def of(cls, module: nn.Module) -> "FusedGatedNorm | None":
@@ -68,9 +68,6 @@ class FusedGatedNorm(FusedModule):
         key, decide = partial(_key, module, shape[0]), partial(_probe, module, shape[0])
         return cls(module, judge(Guard([module], calls=False), key, decide))
 
-    def recognised(self) -> object:
-        return self.formula
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.applies():
             return self.stock(*args, **kwargs)
@@ -79,9 +76,9 @@ class FusedGatedNorm(FusedModule):
             *(kwargs[name] for name in kwargs if name == "gate"),
             getattr(self.module, "weight", None),
         ]
-        if len(given) != 3 or len(args) + len(kwargs) != 2 or not _are_usual(self.formula.width, *given):
+        if len(given) != 3 or len(args) + len(kwargs) != 2 or not _are_usual(self.form.width, *given):
             return self.unusual(*args, **kwargs)
-        return self.formula(*given)
+        return self.form(*given)
 
 
 def _are_usual(width: int, x: Tensor, gate: Tensor, weight: Tensor) -> bool:
