@@ -153,10 +153,8 @@ class LayerPatch(Patch):
         if mask is not None and form.drops_padding:
             if plan.needs_rows:
                 call.with_rows = call.with_dense_mask(hidden.device)
-                call.with_rows.weights, call.with_rows.values = (
-                    call.weights,
-                    (*map(mask.layout.deferred, call.with_rows.values),),
-                )
+                call.with_rows.weights = call.weights
+                call.with_rows.values = (*map(mask.layout.deferred, call.with_rows.values),)
             call.values = mask.layout.joined(call.values)
             hidden = mask.layout.unpadded(hidden) if hidden.shape[:2] == mask.shape else hidden
         return plan, call, hidden

@@ -42,7 +42,7 @@ class HeldTensors:
                 self.slots.add(module, name)
                 if (id(table_with(module, name)(module)), name) not in read_by_plan:
                     self._others.add(module, name)
-        self._in_plan, self._in_others = planned.tensor_slots(), self._others.tensor_slots()
+        self._in_plan, self._in_others = planned.is_tensor, self._others.is_tensor
         self.trained_bytes = sum(it.nbytes for it in self.read(planned.read() or []) or () if it.requires_grad)
 
     def read(self, of_plan: WeightList) -> list[Tensor] | None:

@@ -56,8 +56,24 @@ class FusedGate(GatedExperts):
 
     @classmethod
     def of(cls, module: nn.Module) -> "FusedGate | None":
-        found = None if dispatchers(module) else recognise_gate(module)  # whose forward is an exchange of tokens
-        return None if found is None else cls(module, *found)
+        kind, has_method = type(module), hasattr(type(module), GATE)
+        if dispatchers(module):  # whose forward is an exchange of tokens
+            return None
+        if not (has_method or _NAMED_EXPERTS.search(kind.__name__)) or not getattr(module, "has_gate", True):
+            return None
+        inside = dict(module.named_children())
+        weightless = [name for name, child in inside.items() if next(child.parameters(), None) is None]
+        inline = next((name for name in weightless if _only_multiplied(getattr(kind, "forward", None), name)), None)
+        if not has_method and inline is None:
+            return None
+        if GATE in vars(module):
+            raise Declined(f"something else has replaced its `{GATE}`")
+        used = [name for name in weightless if name in class_names(kind)]
+        found = {_activation(module, GATE, used)} if has_method else set()
+        found |= {_activation(inside[inline], "forward", [])} if inline else set()
+        if len(found) > 1:
+            raise Declined("its implementations use different activations")
+        return cls(module, found.pop(), inline, used)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
@@ -100,28 +116,6 @@ class _Activated:
         return gated_product(self.activation, self.gate, up)
 
     __rmul__ = __mul__
-
-
-def recognise_gate(module: nn.Module) -> tuple[Activation, str | None, list[str]] | None:
-    """The activation; its child, if forward only multiplies that one's result; and the children that a fused gate
-    bypasses. None for a module of another kind."""
-    cls = type(module)
-    has_method = hasattr(cls, GATE)
-    if not (has_method or _NAMED_EXPERTS.search(cls.__name__)) or not getattr(module, "has_gate", True):
-        return None
-    inside = dict(module.named_children())
-    weightless = [name for name, child in inside.items() if next(child.parameters(), None) is None]
-    inline = next((name for name in weightless if _only_multiplied(getattr(cls, "forward", None), name)), None)
-    if not has_method and inline is None:
-        return None
-    if GATE in vars(module):
-        raise Declined(f"something else has replaced its `{GATE}`")
-    used = [name for name in weightless if name in class_names(cls)]
-    found = {_activation(module, GATE, used)} if has_method else set()
-    found |= {_activation(inside[inline], "forward", [])} if inline else set()
-    if len(found) > 1:
-        raise Declined("its implementations use different activations")
-    return found.pop(), inline, used
 
 
 @lru_cache(maxsize=256)

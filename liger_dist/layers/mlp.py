@@ -99,10 +99,8 @@ class Mlp(Body):
         if policy.level not in ("keep", "lean") or not (needs_input_grad or run.trains(self.in_proj.slots)):
             policy.reach("mlp")
             return (), None
-        lora, kept = (
-            self.in_proj.prepare(run, rows),
-            [*map(rows.new_empty, repeat(rows.shape[0]), self.in_proj.outputs)],
-        )
+        lora = self.in_proj.prepare(run, rows)
+        kept = [*map(rows.new_empty, repeat(rows.shape[0]), self.in_proj.outputs)]
         product = self._product(run, rows, lora, kept)
         last = self.out_proj.prepare(run, product)
         whole = self.out_proj.for_backward(run, product) if policy.level == "keep" else None
@@ -253,7 +251,7 @@ class FusedMlp(FusedBody):
 
     @classmethod
     def of(cls, module: nn.Module) -> "FusedMlp | None":
-        form = recognise_mlp(module)
+        form = None if clamps(module) else probe_mlp(module, MlpProbe)
         return None if form is None else cls(module, form)
 
     def recognised(self) -> object:
@@ -346,10 +344,6 @@ def _gathered_apart(child: nn.Module) -> bool:
     return is_tensor_parallel(child) or (under_zero3(child) if known_to_zero3(child) else is_sharding_unit(child))
 
 
-def recognise_mlp(module: nn.Module) -> MlpForm | None:
-    return None if clamps(module) else probe_mlp(module, MlpProbe)
-
-
 def clamps(module: nn.Module) -> bool:
     """Whether it may be of the kind in `clamped.py`."""
     return "clamp" in class_names(type(module))
@@ -361,10 +355,10 @@ def probe_mlp(module: nn.Module, kind: "type[MlpProbe]") -> Any:
         return None
     widths = {name: found for name, child in children(module).items() if (found := features(child))}
     gated = _could_be_gated(list(widths.values()))
+    if not (gated or _could_be_ungated(module, widths)):
+        return None
     try:
-        probe = kind(module, widths, gated) if gated or _could_be_ungated(module, widths) else None
-        if probe is None:
-            return None
+        probe = kind(module, widths, gated)
         guard = Guard([module, *(it for child in probe.others.values() for it in child.modules())], calls=False)
         return judge(guard, probe.key, probe.decide)
     except Declined:

@@ -131,11 +131,8 @@ class Norm(Block):
         needs = needs_input_grad, run.trained[self.weight], run.trained[self.bias]
         if not any(needs):
             return None
-        weight, bias, residual_grad = (
-            run.weights[self.weight],
-            run.weights[self.bias],
-            residual_grad if needs[0] else None,
-        )
+        weight, bias = run.weights[self.weight], run.weights[self.bias]
+        residual_grad = residual_grad if needs_input_grad else None
         of_x, of_weight, of_bias = norm_backward(grad, residual_grad, x, weight, bias, needs, self.settings, casts)
         run.sink.add(weight, of_weight)
         run.sink.add(bias, of_bias)
@@ -162,8 +159,18 @@ class FusedNorm(FusedModule):
 
     @classmethod
     def of(cls, module: nn.Module) -> "FusedNorm | None":
-        found = recognise_norm(module)
-        return None if found is None else cls(module, *found)
+        # The name decides only whether a refusal is worth a line in the report.
+        named = not children(module) and _NAMED_A_NORM.search(type(module).__name__)
+        if takes_gate(module) or not (named or may_be_norm(module)):
+            return None
+        try:
+            probe = _Probe(module)
+            found = judge(Guard([module], calls=False), probe.key, probe.decide)
+        except Declined:
+            if named:
+                raise
+            return None
+        return cls(module, *found)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.applies() or (self.formula.kind == "dyt" and not keeps_order()):
@@ -255,21 +262,6 @@ def group_counts(module: nn.Module, width: int) -> list[int]:
 def takes_gate(module: nn.Module) -> bool:
     code = getattr(inspect.unwrap(getattr(type(module), "forward", takes_gate)), "__code__", None)
     return code is not None and code.co_varnames[: code.co_argcount][2:] == ("gate",)
-
-
-def recognise_norm(module: nn.Module) -> tuple[NormFormula, tuple[str, ...], int | None] | None:
-    """Its formula, the attributes that hold its parameters, and its only width. None for a module of another kind."""
-    if takes_gate(module):
-        return None
-    # The name decides only whether a refusal is worth a line in the report.
-    named = not children(module) and _NAMED_A_NORM.search(type(module).__name__)
-    try:
-        probe = _Probe(module) if named or may_be_norm(module) else None
-        return None if probe is None else judge(Guard([module], calls=False), probe.key, probe.decide)
-    except Declined:
-        if named:
-            raise
-        return None
 
 
 class _Probe:

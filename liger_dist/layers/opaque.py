@@ -27,10 +27,8 @@ class OwnLayer(Step):
 
 class OwnSublayer(Step):
     def __init__(self, form: SublayerForm) -> None:
-        self._calls, self._scale = (
-            [(weakref.ref(it.module), (it.args, it.kwargs), it.part) for it in form.calls],
-            form.scale,
-        )
+        self._calls = [(weakref.ref(it.module), (it.args, it.kwargs), it.part) for it in form.calls]
+        self._scale = form.scale
 
     def run(self, call: LayerCall, policy: CheckpointPolicy, x: Tensor) -> Tensor:
         made = x

@@ -40,7 +40,7 @@ _T = TypeVar("_T")
 class WeightSlots:
     def __init__(self) -> None:
         self._modules, self._names = list[Callable[[], Any]](), list[str]()
-        self._tables, self._is_tensor = list[Callable[[nn.Module], dict[str, object]]](), list[bool]()
+        self._tables, self.is_tensor = list[Callable[[nn.Module], dict[str, object]]](), list[bool]()
         self._types, self._layouts = list[type](), list[object]()
         self._watched: list[tuple[Callable[[WeightList], object], object]] = []
 
@@ -50,19 +50,13 @@ class WeightSlots:
         self._tables.append(table_with(module, name))
         self._names.append(name)
         self._types.append(type(found := own_tensor(module, name)))
-        self._is_tensor.append(isinstance(found, Tensor))
+        self.is_tensor.append(isinstance(found, Tensor))
         self._layouts += [_LAYOUT(found)] if isinstance(found, Tensor) else []
         return len(self._names) - 1
 
     def places(self) -> Iterable[tuple[dict[str, Any], str]]:
         """Of each slot: the table, and the name there."""
         return zip(map(call, self._tables, map(call, self._modules)), self._names, strict=True)
-
-    def holds_tensor(self, slot: Slot) -> bool:
-        return self._is_tensor[slot]
-
-    def tensor_slots(self) -> list[bool]:
-        return self._is_tensor
 
     def watch(self, function: Callable[[WeightList], _T]) -> _T:
         """What `function` now says of the weights. The plan rests on that too."""
@@ -72,7 +66,7 @@ class WeightSlots:
     def read(self) -> WeightList | None:
         """None if a weight has another class, shape, type or device than it had."""
         weights = [*map(dict.get, map(call, self._tables, map(call, self._modules)), self._names)]
-        if [*map(type, weights)] != self._types or [*map(_LAYOUT, compress(weights, self._is_tensor))] != self._layouts:
+        if [*map(type, weights)] != self._types or [*map(_LAYOUT, compress(weights, self.is_tensor))] != self._layouts:
             return None
         for function, first in self._watched:
             if function(weights) != first:

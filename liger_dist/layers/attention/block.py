@@ -125,10 +125,8 @@ class AttentionBlock(Step):
     def cost(self, precision: Precision) -> Part:
         """From the rows to the output projection's result."""
         qkv, in_proj, out_proj = self.qkv, self.qkv.projection, self.rest.sublayers[0].body.out_proj
-        module, shape = (
-            cast(nn.Module, self._module()),
-            HeadsShape(qkv.widths[0], sum(qkv.widths), qkv.widths[0] // qkv.size),
-        )
+        module = cast(nn.Module, self._module())
+        shape = HeadsShape(qkv.widths[0], sum(qkv.widths), qkv.widths[0] // qkv.size)
         part = attention_cost(module, getattr(module, "config", None), shape, precision)
         return replace(
             part,

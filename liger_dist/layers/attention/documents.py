@@ -167,6 +167,7 @@ def check_within_documents(
     if mask.backend == "flash":
         return
     check_options(options)
+    needs_flash = form.device.type == "cuda" and dtype.itemsize == 2 and size <= LARGEST_FLASH_HEAD
     if mask.backend == "eager":
         check_eager(function, module, options, sinks)
         if options.get(SINKS) is None and mask.has_blind_tokens:
@@ -177,12 +178,8 @@ def check_within_documents(
         raise Declined(
             "attention has a softcap, which transformers' SDPA refuses", 'load with attn_implementation="eager"'
         )
-    elif _needs_flash(form.device, dtype, size) and not has_flash(form.device, dtype, size):
+    elif needs_flash and not has_flash(form.device, dtype, size):
         raise Declined("torch has no FlashAttention for this card and this size of head")
-
-
-def _needs_flash(device: torch.device, dtype: torch.dtype, size: int) -> bool:
-    return device.type == "cuda" and dtype.itemsize == 2 and size <= LARGEST_FLASH_HEAD
 
 
 def _check_function(function: AttentionFunction, backend: str, has_choice: bool) -> None:

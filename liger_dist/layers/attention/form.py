@@ -6,12 +6,13 @@ k, v = cache.update(k, v)
 return project(attend(q, k, v))   # through transformers' attention interface
 """
 
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from liger_dist._types import Args, Kwargs
-from liger_dist.layers.attention.rebound import rope_calls
+from liger_dist.layers.attention.rebound import rebound
 from liger_dist.probe.code import class_names
 from liger_dist.probe.dataflow import Dataflow, Symbol, Watched, template
 from liger_dist.report import Declined
@@ -44,7 +45,8 @@ def calls_attention(module: nn.Module) -> bool:
 
 def describe_attention(flow: Dataflow, call: Symbol, x: Symbol, part: int | None) -> AttentionForm:
     """`call` gives the module `x`, and the layer goes on with that `part` of the result."""
-    out = flow.run(call.target, call.args, call.kwargs, rope_calls(type(call.target).forward))
+    ropes = rebound(forward).calls if isinstance(forward := type(call.target).forward, FunctionType) else {}
+    out = flow.run(call.target, call.args, call.kwargs, ropes)
     _need(part is None or (type(out) is tuple and -len(out) <= part < len(out)))
     return _Matcher(flow, x).form(call.target, out if part is None else out[part])
 

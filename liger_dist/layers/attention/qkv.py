@@ -49,7 +49,7 @@ class QkvProjection:
             bool(norms and form.norms_per_head and not cuts and form.size <= 2048)
             and norms[0].settings == norms[1].settings
             and not norms[0].settings[2]
-            and all(planning.slots.holds_tensor(norm.weight) for norm in norms)
+            and all(planning.slots.is_tensor[norm.weight] for norm in norms)
         )
 
     def apply(
@@ -130,10 +130,8 @@ class QkvProjection:
     ) -> Sequence[Tensor]:
         """The gradients of q and k, perhaps in `outs`. `heads` are needed only with norms."""
         if self._norms_are_alike and self._in_one_launch(grads[0], cos):
-            weights, needs = (
-                [run.weights[it.weight] for it in self.norms],
-                [run.trained[it.weight] for it in self.norms],
-            )
+            weights = [run.weights[it.weight] for it in self.norms]
+            needs = [run.trained[it.weight] for it in self.norms]
             grads, settings = [grad.contiguous() for grad in grads], self.norms[0].settings[:2]
             *grads, of_q, of_k = kernels("norm_rope").run(heads, weights, cos, sin, *settings, grads, needs)
             run.sink.add(weights[0], of_q)

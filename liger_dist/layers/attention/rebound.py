@@ -17,11 +17,6 @@ from liger_dist.report import Declined
 _NAMED_ROPE = re.compile(r"apply.*(rot|rope)")
 
 
-def rope_calls(forward: Any) -> dict[str, RopeCall]:
-    """By global name, the RoPE functions of a class's forward. The same object for as long as they stay the same."""
-    return rebound(forward).calls if isinstance(forward, FunctionType) else {}
-
-
 class Rebound(Rebinding):
     def __init__(self, stock: FunctionType) -> None:
         super().__init__(stock)
