@@ -6,13 +6,14 @@ images are compared by their embeddings, which serves only while the tower that 
 """
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from liger_dist._internals.autograd import tensors_in
 from liger_dist._internals.modules import foreign_hook, may_change_modules
 from liger_dist._types import Kwargs
 from liger_dist.engines.live import weights_of
@@ -121,7 +122,7 @@ class _AlikeDryRun(_DryRun):
         return batch | {"attention_mask": real.long() if has_mask else None}
 
     def _layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        for tensor in _tensors_in((*args, *kwargs.values())):
+        for tensor in tensors_in((*args, *kwargs.values())):
             if tensor.shape[:2] in (REAL.shape, (1, REAL.shape[1])):
                 found = tensor.detach().expand(*REAL.shape, *tensor.shape[2:])[self._alike].unflatten(0, (-1, _ALIKE))
                 if not found.allclose(found[0], 1e-5, 1e-6):
@@ -139,11 +140,3 @@ class _AlikeDryRun(_DryRun):
     def _check_no_draws(self) -> None:
         if not torch.get_rng_state().equal(self._random):
             raise Declined("the model has dropout or noise outside its layers", "set that to 0")
-
-
-def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
-    for value in values:
-        if type(value) is tuple:
-            yield from _tensors_in(value)
-        elif type(value) is Tensor:
-            yield value
