@@ -20,7 +20,7 @@ from liger_dist.patches.fused import FusedModule
 from liger_dist.patches.patch import patches
 from liger_dist.probe.samples import Case, matching
 from liger_dist.report import Declined, describe_layers, fused_layers
-from tests.support import assert_same_step, batch, padded, pair, step, tiny, with_lora
+from tests.support import assert_same_step, batch, packed, padded, pair, step, tiny, with_lora
 
 PACKAGE = Path(liger_dist.__file__).parent
 
@@ -46,8 +46,20 @@ def calls_in_a_forward(model, inputs):
 
 def test_a_warm_layer_with_lora_on_padded_rows_makes_few_calls_and_none_into_the_probes():
     more, fewer = (calls_in_a_forward(with_lora(tiny(num_hidden_layers=n)), padded([11, 3, 6])) for n in (3, 2))
-    assert (more - fewer).total() <= 200
+    assert (more - fewer).total() <= 180 and len(more - fewer) <= 32
     assert not [name for name in more if name.startswith("probe/")]
+
+
+@pytest.mark.parametrize("inputs", [padded([11, 3, 6]), packed([4, 7, 5, 6], rows=2)], ids=["padded", "packed"])
+def test_a_layer_that_attends_within_documents_is_three_autograd_nodes(inputs):
+    def nodes(layers):
+        liger_dist.apply(model := with_lora(tiny(num_hidden_layers=layers)))
+        found = [model(**inputs).loss.grad_fn]
+        for node in found:
+            found += {it for it, _ in node.next_functions if it is not None and it not in found}
+        return sum(not hasattr(node, "variable") for node in found)
+
+    assert nodes(3) - nodes(2) == 3
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "gemma2", "cohere"])
