@@ -1,8 +1,9 @@
 """Which of torch's transforms and modes are active."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -17,7 +18,8 @@ _DISPATCH_STACK = Private("torch.utils._python_dispatch:_get_current_dispatch_mo
 _DUAL_LEVEL = Private("torch.autograd.forward_ad:_current_level", "forward-mode AD refuses the fused ops")
 _IS_BATCHED = Private("torch:_C._functorch.is_batchedtensor", "`vmap` refuses packed rows", lambda _: False)
 Private("torch.compiler:_is_exporting_flag", "`torch.export` refuses the fused forms")
-dual_level = partial(vars(torch.autograd.forward_ad).get, "_current_level", -1)  # it is -1 outside forward-mode AD
+# It is -1 outside forward-mode AD.
+dual_level: Callable[[], Any] = partial(vars(torch.autograd.forward_ad).get, "_current_level", -1)
 jit_tracing = Private("torch:_C._is_tracing", "each op takes more of the host's time", torch.jit.is_tracing).value
 SOFTMAX_OPS = "_softmax", "_log_softmax"  # as a dispatch mode is given them
 _NOTHING = nullcontext()

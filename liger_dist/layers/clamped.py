@@ -57,7 +57,8 @@ def _one_expert(rows: Tensor) -> Routing:
 class FusedClampedMlp(FusedBody):
     def __init__(self, module: nn.Module, form: MlpForm, gate: Gate) -> None:
         super().__init__(module, form.bypassed)
-        self.form, self.gate = form, gate
+        self.form: MlpForm = form
+        self.gate = gate
 
     @classmethod
     def of(cls, module: nn.Module) -> "FusedClampedMlp | None":

@@ -247,7 +247,7 @@ def _tiles(policy: CheckpointPolicy, *matrices: Tensor) -> list[tuple[Any, ...]]
 class FusedMlp(FusedBody):
     def __init__(self, module: nn.Module, form: MlpForm) -> None:
         super().__init__(module, form.bypassed)
-        self.form = form
+        self.form: MlpForm = form
 
     @classmethod
     def of(cls, module: nn.Module) -> "FusedMlp | None":
