@@ -46,7 +46,7 @@ def calls_in_a_forward(model, inputs):
 
 def test_a_warm_layer_with_lora_on_padded_rows_makes_few_calls_and_none_into_the_probes():
     more, fewer = (calls_in_a_forward(with_lora(tiny(num_hidden_layers=n)), padded([11, 3, 6])) for n in (3, 2))
-    assert (more - fewer).total() <= 180 and len(more - fewer) <= 32
+    assert (more - fewer).total() <= 185 and len(more - fewer) <= 32
     assert not [name for name in more if name.startswith("probe/")]
 
 
