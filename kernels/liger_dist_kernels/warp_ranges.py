@@ -4,6 +4,9 @@ A tile is ROWS tokens of one head on the own side: queries in forward, for examp
 on the other side. As in `warp_gemm`, programs draw their tiles from a counter, one warp copies, and two warpgroups
 each take half the rows. The tile's own matrices stay in the shared memory. Two matrices of the other side pass through
 a ring of slots, STEP tokens at a time.
+
+With the own matrices in registers the kernels would be up to 8% faster. But the assembler that comes with Triton 3.6
+can overwrite an operand in registers that the next round of a loop still needs, and the keys' gradient was then wrong.
 """
 
 from typing import NamedTuple
@@ -42,7 +45,6 @@ class Shared(NamedTuple):
     ticket: gl.shared_memory_descriptor
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
-    turns: gl.shared_memory_descriptor
 
 
 @gluon.constexpr_function
@@ -110,18 +112,11 @@ def _announced(shared: Shared, lap: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _multiply(
-    shared: Shared,
-    walk: Walk,
-    data: gl.tuple,
-    half: gl.tensor,
-    BODY: gl.constexpr,
-    BACKWARDS: gl.constexpr,
-    OPT: gl.constexpr,
+    shared: Shared, walk: Walk, data: gl.tuple, half: gl.tensor, BODY: gl.constexpr, BACKWARDS: gl.constexpr
 ) -> None:
     STEP: gl.constexpr = shared.slots.shape[1]
     starts, ends, last = walk.ranges, walk.ranges + walk.count, walk.count - 1
     used, lap = 0, 0
-    mbarrier.arrive(shared.turns.index(0), pred=half == 1)
     ticket = _announced(shared, lap)
     while ticket < gl.cdiv(walk.count, ROWS) * walk.heads:
         tile = _tile(ticket, walk, STEP, BACKWARDS)
@@ -129,7 +124,7 @@ def _multiply(
         row = gl.minimum(top + gl.arange(0, SIDE, gl.SliceLayout(1, sums(STEP))), last)
         common = gl.load(starts + gl.minimum(top + SIDE - 1, last)), gl.load(ends + gl.minimum(top, last))
         seen = gl.load(starts + row), gl.load(ends + row), common[0], common[1]
-        BODY(shared, walk, Tile(top, tile.head, tile.start, tile.steps), seen, data, used, half, OPT)
+        BODY(shared, walk, Tile(top, tile.head, tile.start, tile.steps), seen, data, used, half)
         used, lap = used + 2 * tile.steps * walk.each, lap ^ 1
         ticket = _announced(shared, lap)
     tma.store_wait(0)
@@ -145,7 +140,6 @@ def run(
     data: gl.tuple,
     BODY: gl.constexpr,
     SLOTS: gl.constexpr,
-    OPT: gl.constexpr,
 ) -> None:
     """For its half of each tile, a warpgroup calls `BODY(shared, walk, tile, seen, data, used, half)`.
 
@@ -166,18 +160,15 @@ def run(
         ticket,
         gl.allocate_shared_memory(gl.int64, [SLOTS + 1, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [SLOTS + 1, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout()),
     )
     for slot in gl.static_range(SLOTS + 1):
         mbarrier.init(shared.full.index(slot), count=1)
         mbarrier.init(shared.empty.index(slot), count=2)
-    for half in gl.static_range(2):
-        mbarrier.init(shared.turns.index(half), count=1)
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (_multiply, (shared, walk, data, gl.to_tensor(0), BODY, BACKWARDS, OPT)),
-            (_multiply, (shared, walk, data, gl.to_tensor(1), BODY, BACKWARDS, OPT)),
+            (_multiply, (shared, walk, data, gl.to_tensor(0), BODY, BACKWARDS)),
+            (_multiply, (shared, walk, data, gl.to_tensor(1), BODY, BACKWARDS)),
             (_copy, (owns, others, notes, shared, walk, drawn)),
         ],
         [4, 1],  # the warps of the last two, and then their registers
@@ -194,16 +185,12 @@ def arrived(shared: Shared, used: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def free(shared: Shared, slots: gl.tuple) -> None:
+def free(shared: Shared, slots: gl.tuple, with_owns: gl.tensor = None) -> None:
     barrier()  # one thread speaks for all four warps
     for i in gl.static_range(len(slots)):
         mbarrier.arrive(shared.empty.index(slots[i] % shared.slots.shape[0]))
-
-
-@gluon.jit
-def free_owns(shared: Shared, condition: gl.tensor) -> None:
-    barrier()
-    mbarrier.arrive(shared.empty.index(shared.slots.shape[0]), pred=condition)
+    if with_owns is not None:
+        mbarrier.arrive(shared.empty.index(shared.slots.shape[0]), pred=with_owns)
 
 
 @gluon.jit

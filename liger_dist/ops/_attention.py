@@ -22,7 +22,7 @@ from liger_dist.ops._low_rank import Seed, is_dropped
 # The PyTorch path's scores: so many queries at a time, or eight times that on a GPU, and at most so many elements.
 BLOCK_QUERIES, _SCORES = 128, 2**24
 LARGEST_FLASH_HEAD = 256
-# With fewer tokens in all or in the longest document, Hopper's kernels gain less than their launches cost the host.
+# With fewer tokens in all or in the longest document, attention is too little of a step to compile Hopper's kernels.
 HOPPER_TOKENS, HOPPER_LENGTH = 4096, 1024
 
 

@@ -325,7 +325,7 @@ def test_in_bf16_it_is_as_close_to_fp32_as_stock(kind, side):
 def test_a_new_length_compiles_nothing_and_a_step_waits_for_the_device_once(lora, monkeypatch):
     model = tiny("qwen3").bfloat16().cuda()
     model = with_lora(model, r=8, lora_dropout=0.1) if lora else model
-    liger_dist.apply(model)
+    liger_dist.apply(model, graphs=False)  # whose start brings a dry run, with waits of its own
     step(model, **padded([37, 5], 37, device="cuda"))
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda repr, **_: compiled.append(repr))
@@ -338,7 +338,8 @@ def test_a_new_length_compiles_nothing_and_a_step_waits_for_the_device_once(lora
                 model(**inputs).loss.backward()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        assert len([wait for wait in waits if "synchronizing CUDA" in str(wait.message)]) == 1
+        places = [f"{it.filename}:{it.lineno}" for it in waits if "synchronizing CUDA" in str(it.message)]
+        assert len(places) == 1, (length, places)
     assert compiled == []
 
 
