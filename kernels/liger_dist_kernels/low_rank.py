@@ -134,8 +134,9 @@ def _adapters(
     UNITS are those of the widths, and of the offsets and the stride. They tell the compiler how the rows are aligned.
     Programs that read the same rows are neighbours, and share them in L2.
     """
-    slots = (wide0, wide1, wide2), (low0, low1, low2), (matrix0, matrix1, matrix2), (seed0, seed1, seed2)
-    slots += (factor0, factor1, factor2), (width0, width1, width2), (offset0, offset1, offset2)
+    tensors = (wide0, wide1, wide2), (low0, low1, low2), (matrix0, matrix1, matrix2)
+    numbers = (seed0, seed1, seed2), (factor0, factor1, factor2), (width0, width1, width2), (offset0, offset1, offset2)
+    slots = tensors + numbers
     shared, apart = (device_seed, talls, count, first, stride), 1 if KIND == "sum" else jobs
     job, left = _job(tl.program_id(0) % apart, slots, shared, UNITS), tl.program_id(0) // apart % across * BLOCK
     row = (tl.program_id(0) // (apart * across)).to(tl.int64) * ROWS + tl.arange(0, ROWS)

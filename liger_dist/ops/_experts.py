@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,16 @@ from torch import Tensor
 
 from liger_dist._internals.autograd import Context
 from liger_dist._internals.tracing import is_traced, outside_compiler
-from liger_dist.ops._dispatch import autocast_dtype, math_dtype, plain_numbers, without_autocast
+from liger_dist.ops._dispatch import autocast_dtype, kernels, math_dtype, on_triton, plain_numbers, without_autocast
 from liger_dist.ops._glu import Activation
 from liger_dist.ops._layer import Node, check_device, check_input, differentiate
 from liger_dist.ops._packed import Packed
-from liger_dist.ops._routing import Gate, Routing
+from liger_dist.ops._routing import Gate, Routing, Unsorted
 from liger_dist.ops._sink import delivered, set_gradient_order
+
+# `grouped_mm` is a few percent faster than the GEMMs that sort as they go. With larger experts that outweighs the
+# passes that these spare, and with fewer rows for each expert, so do their half-empty tiles.
+UNSORTED_INNER, UNSORTED_ROWS = 2048, 1024
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Form:
     # Whether each token is one row, and they are sorted by expert. Their scores are then 1, there are no biases, and
     # rows of no expert get any values. gate_up is the gate's half, and the other half is the last tensor.
     in_order: bool = False
+    unsorted: bool = False  # whether x and the result pass to and from the GEMMs as they are. `begin` decides that.
 
 
 @outside_compiler
@@ -115,6 +120,8 @@ def begin(form: Form, chosen: Tensor, *tensors: Any) -> tuple[Tensor, Callable[[
     """The result, not yet computed, and what computes it. A recompute that has saved all it needs can stop between."""
     waiting: list[Callable[[Tensor], None]] = []  # which stays empty if the rows are in order
     recording = torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in tensors)
+    if chosen.shape[1] == 1 and _may_stay_unsorted(form, *tensors[:6]):
+        form = replace(form, unsorted=True)
     out = _Experts.apply(form, recording, waiting, chosen, *tensors)
     set_gradient_order((tensors[3], tensors[5], tensors[-1] if form.in_order else None, tensors[2], tensors[4]), out)
 
@@ -124,6 +131,24 @@ def begin(form: Form, chosen: Tensor, *tensors: Any) -> tuple[Tensor, Callable[[
                 waiting.pop()(out.data)
 
     return out, finish
+
+
+def _may_stay_unsorted(form: Form, x: Tensor, _: Tensor, gate_up: Any, down: Any, *biases: Tensor | None) -> bool:
+    """For tokens with one choice each, as an engine delivers them to the rank of their expert."""
+    if (
+        form.in_order
+        or form.adapted
+        or biases[1] is not None
+        or isinstance(gate_up, Packed)
+        or isinstance(down, Packed)
+    ):
+        return False
+    inner = down.shape[1 if form.transposed else 2]
+    pays = inner <= UNSORTED_INNER and len(x) >= UNSORTED_ROWS * len(down)
+    if not (pays and on_triton(x) and x.dtype == form.dtype == torch.bfloat16):
+        return False
+    step = kernels("grouped_gemm").LARGE["STEP"]
+    return not (inner % step or x.shape[1] % step) and (x.is_cpu or kernels("card").generation(x.device) == 9)
 
 
 class _Stack:
@@ -146,6 +171,20 @@ class _Stack:
         for at in self._pairs:
             routing.narrow_product(routing.narrow_product(rows, tensors[at]), tensors[at + 1], out)
         return out
+
+    def forward_into(self, rows: Tensor, scores: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        """`out` has a row for each token."""
+        if self._form.unsorted:
+            self._routing.product_into(rows, self._matrices(), scores, out)
+        else:
+            rows = self.forward(rows)  # which frees the argument
+            self._routing.combine(rows, scores, bias, out)
+
+    def input_grad_into(self, grad: Tensor, out: Tensor) -> None:
+        if self._form.unsorted:
+            self._routing.product_into(grad, self._matrices().mT, None, out)
+        else:
+            self._routing.combine(self.input_grad(grad), None, None, out)
 
     def _low_grad(self, grad: Tensor, at: int) -> Tensor:
         """The gradient between an adapter's two factors. A stack gets only one `grad`, and needs this twice."""
@@ -190,18 +229,18 @@ class _Experts(Node):
         def project() -> Tensor:
             return _Stack(form, routing, tensors, 0).forward(_rows(form, routing, x))
 
-        def results() -> Tensor:
-            inner = routing.gated(form.gate, project() if projected is None else projected, gate_up_bias)
-            return _Stack(form, routing, tensors, 1).forward(inner)
+        def inner() -> Tensor:
+            return routing.gated(form.gate, project() if projected is None else projected, gate_up_bias)
 
+        second = _Stack(form, routing, tensors, 1)
         with without_autocast(x):
             projected = project() if form.keeps and recording else None
-            out = results().to(x.dtype) if form.in_order else x.new_empty(x.shape)
+            out = second.forward(inner()).to(x.dtype) if form.in_order else x.new_empty(x.shape)
         # Without the product, the routing is this run's own, whatever a recompute's would be.
         ctx.form, ctx.routing = form, routing if projected is None else None
         ctx.save_for_backward(projected, *(routing if ctx.routing is None else [None] * 4), *tensors)
         if not form.in_order:
-            waiting.append(lambda into: routing.combine(results(), scores.contiguous(), down_bias, into))
+            waiting.append(lambda into: second.forward_into(inner(), scores.contiguous(), down_bias, into))
         return out
 
     @staticmethod
@@ -218,7 +257,9 @@ class _Experts(Node):
         return None, None, None, None, *found
 
 
-def _rows(form: Form, routing: Routing, x: Tensor) -> Tensor:
+def _rows(form: Form, routing: Routing, x: Tensor) -> Any:
+    if form.unsorted:
+        return Unsorted(x.contiguous())
     return x.to(form.dtype).contiguous() if form.in_order else routing.rows(x, form.dtype)
 
 
@@ -253,7 +294,7 @@ def _backward(
         found[0] = first.input_grad(of_projected)
     elif needs[0]:
         found[0] = x.new_empty(x.shape)
-        routing.combine(first.input_grad(of_projected), None, None, found[0])
+        first.input_grad_into(of_projected, found[0])
     return [each if need else None for each, need in zip(found, needs, strict=True)]
 
 

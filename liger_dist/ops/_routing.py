@@ -45,6 +45,12 @@ class Gate:
         return glu_formula(self.activation, gate * self.alpha, (up + self.up_offset) / self.alpha)
 
 
+class Unsorted(NamedTuple):
+    """Tokens with one choice each, in place of their sorted rows. The GEMMs then find each row themselves."""
+
+    tokens: Tensor
+
+
 class Routing(NamedTuple):
     """Rows that have no expert here come last. They hold anything, and nothing reads them."""
 
@@ -86,8 +92,16 @@ class Routing(NamedTuple):
             total += term.masked_fill_(ids[:, None] == experts, 0)
         out.copy_(total)
 
-    def product(self, rows: Tensor, stack: Tensor) -> Tensor:
+    def product_into(self, rows: Tensor, stack: Tensor, scores: Tensor | None, out: Tensor) -> None:
+        """`product` and `combine` in one kernel, for tokens with one choice each."""
+        kernels("grouped_gemm").unsorted_product(rows, stack, out, scores, self.order, self.ends, False)
+
+    def product(self, rows: Tensor | Unsorted, stack: Tensor) -> Tensor:
         """Each row times its expert's matrix, of (experts, inputs, outputs)."""
+        if isinstance(rows, Unsorted):
+            out = stack.new_empty(len(self.ids), stack.shape[2])
+            kernels("grouped_gemm").unsorted_product(rows.tokens, stack, out, None, self.order, self.ends, True)
+            return out
         if isinstance(stack, Packed):
             return self._packed_product(rows, stack)
         if self._grouped(rows, stack):
@@ -108,8 +122,14 @@ class Routing(NamedTuple):
             out[start:end] = self._replace(ends=self.ends[experts] - start).product(rows[start:end], piece)
         return cast(Tensor, out)
 
-    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+    def outer(self, left: Tensor | Unsorted, right: Tensor | Unsorted) -> Tensor:
         """For each expert, `left.T @ right` over its rows."""
+        if isinstance(left, Unsorted) or isinstance(right, Unsorted):
+            orders = [self.order if isinstance(it, Unsorted) else None for it in (left, right)]
+            left, right = (it.tokens if isinstance(it, Unsorted) else it for it in (left, right))
+            out = left.new_empty(len(self.ends), left.shape[1], right.shape[1])
+            kernels("grouped_gemm").outer(left, right, self.ends, out, orders)
+            return out
         if self._grouped(left, right):
             return F.grouped_mm(left.T, right, offs=self.ends)
         out = left.new_zeros(len(self.ends), left.shape[1], right.shape[1])

@@ -15,7 +15,7 @@ from liger_dist.ops._rare import ternary
 from liger_dist.ops._rare.fused import WIDEST_ROW
 from liger_dist.ops._rare.hyper_connections import _MOST_STREAMS
 from liger_dist.ops._rare.score_centering import _MOST_IDS
-from liger_dist.ops._routing import Gate, Routing
+from liger_dist.ops._routing import Gate, Routing, Unsorted
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ROWS, WIDTH, VOCABULARY = 48, 16384, 262144
@@ -57,6 +57,14 @@ def adapters_on_experts(new):
     routing, rows, low, stack = Routing.of(ids(ROWS, 1), 2), new(ROWS, WIDTH), new(ROWS, 256), new(2, 256, WIDTH)
     routing.narrow_product(rows, stack.mT, low)
     routing.narrow_outer(low, rows)
+
+
+@case(BF16)
+def unsorted_experts(new):
+    routing, x, stack = Routing.of(ids(ROWS, 1), 2), new(ROWS, 2048), new(2, 2048, 2048)
+    if kernels("hopper").fits(x):
+        routing.product_into(routing.product(Unsorted(x), stack), stack.mT, new(ROWS, 1), x)
+        routing.outer(x, Unsorted(x))
 
 
 @case(BF16, smallest=FP32)

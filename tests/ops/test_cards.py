@@ -27,7 +27,7 @@ from tests.ops.offline import SHARED_KIB
 
 GLUON = {"exp_warps.gemm", "glu_gemm._project", "glu_gemm._input_gradient", "float8_gemm._product"}
 GLUON |= {f"warp_attention._{it}" for it in ("forward", "backward_queries", "backward_keys")}
-HOPPERS = GLUON | {"exp_tiles.gemm", "exp_gemm._targets", "exp_gemm._finish"}
+HOPPERS = GLUON | {"exp_tiles.gemm", "exp_gemm._targets", "exp_gemm._finish", "grouped_gemm._unsorted_product"}
 NOT_ON_TURING = {"rare.ternary._matmul", *(f"recurrence._{it}" for it in ("prepare", "scan", "scan_back", "gradients"))}
 FLOAT8 = {"float8._cast", "float8._rows", "float8._column_maxima", "float8._transposed"}
 MOST_INSTRUCTIONS = 8192  # 128 KiB; with 10,300 the GEMM back through the gate takes over twice as long

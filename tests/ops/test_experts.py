@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from liger_dist import ops
 from liger_dist.layers.mlp import ACTIVATIONS
+from liger_dist.ops._dispatch import runs_kernels
 from scripts.sweep.meter import Meter
 from tests.compare import assert_close
 from tests.conftest import GPU
@@ -48,7 +49,10 @@ def check(seed, device, dtype, tokens, sizes, tolerance):
     shape = draw.choice(tokens), draw.choice(sizes), draw.choice(sizes), count, k
     chosen, tensors = problem(*shape, device, dtype, biases=seed % 2 == 0, transposed=draw.random() < 0.5)
     chosen = draw.choice((chosen, chosen, chosen * 0 + count // 2, chosen * 2 + 1 - (chosen == 0).long(), chosen.int()))
-    trained = [name for name in tensors if draw.random() < 0.75] or ["down"]
+    compare(chosen, tensors, [name for name in tensors if draw.random() < 0.75] or ["down"], form, tolerance)
+
+
+def compare(chosen, tensors, trained, form, tolerance):
     ours = {name: it.requires_grad_(name in trained) for name, it in tensors.items()}
     exact = {name: it.detach().double().requires_grad_(name in trained) for name, it in tensors.items()}
     out, right = ops.experts(chosen=chosen, **ours, **form), formula(chosen, **exact, **form)
@@ -70,6 +74,22 @@ def test_it_is_the_formula(seed, device):
 def test_it_is_the_formula_in_bf16(seed, triton_device):
     tokens, sizes = ((33, 500, 4099), (8, 72, 264, 1544)) if GPU else ((19,), (8, 72))
     check(seed, triton_device, torch.bfloat16, tokens, sizes, 1.2e-2)
+
+
+@pytest.mark.parametrize("seed", range(16 if GPU else 8))
+def test_tokens_with_one_choice_are_never_sorted(seed, device, monkeypatch):
+    if not runs_kernels(torch.empty(0, device=device)) or (GPU and torch.cuda.get_device_capability()[0] != 9):
+        pytest.skip("it needs Hopper or the interpreter")
+    monkeypatch.setattr("liger_dist.ops._experts.UNSORTED_ROWS", 1)
+    for name in ("rows", "combine"):
+        monkeypatch.setattr(f"liger_dist.ops._routing.Routing.{name}", None)
+    draw, sizes = random.Random(seed), (64, 320, 768) if GPU else (64, 128)
+    shape = draw.choice((128, 4099) if GPU else (128, 300)), draw.choice(sizes), draw.choice(sizes), 1 + seed % 4, 1
+    chosen, tensors = problem(*shape, device, torch.bfloat16, biases=seed % 2, transposed=draw.random() < 0.5)
+    tensors.pop("down_bias", None)
+    chosen = (chosen, chosen * 2, chosen * 0 + seed % 4)[seed % 3]  # some have no expert, or some experts no rows
+    trained = [name for name in tensors if seed < 4 or draw.random() < 0.6] or ["x"]
+    compare(chosen, tensors, trained, {"activation": "silu"}, 1.2e-2)
 
 
 def test_no_tokens_and_no_expert_here(device):

@@ -42,25 +42,26 @@ def test_short_documents_with_any_strides_windows_and_sinks(seed, calls):
 @pytest.mark.parametrize("seed", range(12))
 def test_long_documents_in_several_rounds_of_tiles_and_the_same_bits_each_time(seed, calls):
     draw, size = random.Random(seed), (64, 128)[seed % 2]
-    bounds = [0, *itertools.accumulate(draw.choice((1, 127, 128, 515, 1031)) for _ in range(3)), 4099]
+    bounds = [0, *itertools.accumulate(draw.choice((1, 127, 128, 515, 700)) for _ in range(3)), 2309]
     documents = Documents.of(bounds, torch.device("cuda"))
     causal, window, ranges = seed % 6 < 4, draw.choice((None, None, 300)), None
     if seed % 3 == 0:  # the last 200 tokens are an image
-        usual, is_image = documents.ranges(True, None), np.arange(4099) >= 3899
-        ranges = KeyRanges(usual.firsts, np.where(is_image, 4099, usual.ends), usual.device)
+        usual, is_image = documents.ranges(True, None), np.arange(2309) >= 2109
+        ranges = KeyRanges(usual.firsts, np.where(is_image, 2309, usual.ends), usual.device)
     pattern = Pattern(documents, draw.choice((size**-0.5, 0.2)), causal, window, own_ranges=ranges)
-    shared, group = draw.choice(((1, 8), (4, 3), (13, 1), (7, 2)))
-    joint = torch.randn(4099, shared * (group + 2), size, device="cuda").bfloat16()
+    shared, group = ((1, 4), (7, 4), (13, 1), (14, 3), (5, 6))[seed % 5]
+    joint = torch.randn(2309, shared * (group + 2), size, device="cuda").bfloat16()
     tensors = *joint.split((shared * group, shared, shared), 1), torch.randn(shared * group, device="cuda")
     ours, exact = [x.detach().requires_grad_() for x in tensors], [x.double().requires_grad_() for x in tensors]
     grad, found = torch.randn_like(tensors[0]), []
     for _ in range(3):
         out = attend(*ours, pattern)[0]
         found.append((out, *torch.autograd.grad(out, ours[:3], grad)))
-    right = dense_reference(*exact, pattern)
-    for wanted, first, *again in zip(
-        (right, *torch.autograd.grad(right, exact[:3], grad.double())), *found, strict=True
-    ):
+    rights = []
+    for *inputs, incoming in zip(*(x.chunk(shared, min(x.ndim - 1, 1)) for x in (*exact, grad.double())), strict=True):
+        rights.append(dense_reference(*inputs, pattern))  # for one head of keys at a time, to spare memory
+        rights[-1].backward(incoming)
+    for wanted, first, *again in zip((torch.cat(rights, 1), *(x.grad for x in exact[:3])), *found, strict=True):
         assert_close(first, wanted, 1e-2)
         assert all(torch.equal(first, it) for it in again)
 
