@@ -163,7 +163,8 @@ def _launch(kind: str, jobs: Sequence[_Outline], shape: torch.Size, add: bool, s
     """Of jobs that are alike. `shape` is that of the narrow matrices, and `size` the bytes of one of their elements."""
     (rows, block, warps, stages), (count, stride) = TILES[kind], shape
     widths, ranks, offsets, talls, thresholds = zip(*(form for form, _, _ in jobs), strict=True)
-    block, units = max(block * 2 // size, 16), (math.gcd(8, *widths), math.gcd(8, stride, *offsets))
+    block = max(min(block * 2 // size, next_power_of_2(max(widths))), 16)
+    units = math.gcd(8, *widths), math.gcd(8, stride, *offsets)
     down, across = 1 if kind == "collect" else cdiv(count, rows), 1 if kind == "shrink" else cdiv(max(widths), block)
     numbers = [(float(factor), form[0] // units[0], form[2] // units[1]) for form, factor, _ in jobs]
     return Launch(
